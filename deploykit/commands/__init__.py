@@ -1,0 +1,1 @@
+"""One module per command: the Python API, which strings the stages together."""

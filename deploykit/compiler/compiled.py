@@ -1,0 +1,110 @@
+"""What the compiler is asked for, and what it hands back.
+
+The driver is C99 that defines three functions. It trusts its arguments: the artifact's API checks them first.
+
+    size_t NAME_core_workspace(const int64_t *sizes);
+    void   NAME_core_capacity(const int64_t *sizes, int64_t *dims);
+    int    NAME_core_run(const int64_t *sizes, void *const *tensors, void *workspace, int64_t *dims,
+                         const dk_host *host);
+
+`sizes` follows `Signature.sizes`. `tensors` holds the inputs, then the outputs, then the states, each dense and
+row-major. States are updated in place, and only by a call that succeeds. `workspace` is aligned to 64 bytes.
+`dims` receives every output's dimensions, one output after another: the largest possible from `capacity`, the
+actual ones from `run`. The result is 0 or a `Fault`. `run` flushes denormals, and restores the caller's mode.
+
+    typedef struct {
+        void (*parallel_for)(void *pool, int count, void (*task)(void *context, int index), void *context);
+        void *pool;
+        int (*external)(void *device, int region, void *const *tensors);
+        void *device;
+    } dk_host;
+
+A null `host` or `parallel_for` runs the tasks in turn. `external` answers `deploykit.External` nodes, and a result
+other than 0 ends the call with that status.
+
+Each kernel call is written `DK_KERNEL(site, multiply_adds, bytes, call)`. Define that macro first to profile them.
+"""
+
+from dataclasses import dataclass
+from enum import IntEnum
+
+import numpy as np
+
+
+class Fault(IntEnum):
+    SIZE = 1  # the run-time sizes do not fit the model or each other
+    INDEX = 2  # a token, index or sequence length is out of range
+    LIMIT = 3  # a loop or a computed size passed its stated maximum
+
+
+@dataclass(frozen=True)
+class Machine:
+    triple: str  # LLVM's, such as aarch64-linux-gnu
+    cpu: str  # LLVM's name for the core to schedule for
+    isa: str  # a key of kernels.isa.ISAS
+
+
+@dataclass(frozen=True)
+class SizeInfo:
+    name: str
+    least: int
+    limit: int
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    """A dimension is a number, the name of a size or, in an output, a formula for people to read."""
+
+    name: str
+    dtype: str
+    shape: tuple[int | str, ...]
+    # Whether only running the model tells this output's shape. `shape` then holds its bounds.
+    varies: bool = False
+
+
+@dataclass(frozen=True)
+class StateInfo:
+    name: str
+    output: str
+    first: np.ndarray
+
+
+@dataclass(frozen=True)
+class Signature:
+    sizes: tuple[SizeInfo, ...]
+    inputs: tuple[TensorInfo, ...]
+    outputs: tuple[TensorInfo, ...]
+    states: tuple[StateInfo, ...]
+
+
+@dataclass(frozen=True)
+class SiteInfo:
+    """One kernel call in the driver."""
+
+    node: str
+    kind: str  # dense, recurrence, map, …
+    precision: str  # fp32, fp16, int8x15 or int8
+    weight_bytes: int
+
+
+@dataclass(frozen=True)
+class BufferInfo:
+    """One entry of the memory plan. Offsets and sizes that depend on run-time sizes are formulas."""
+
+    name: str
+    offset: int | str
+    size: int | str
+
+
+@dataclass(frozen=True)
+class Compiled:
+    signature: Signature
+    driver: str  # C, which reads `extern const unsigned char NAME_weights[]`, aligned to 64 bytes
+    assembly: str  # the kernels, as hidden symbols that start with NAME
+    weights: bytes
+    workspace_formula: str
+    workspace_limit: int  # bytes, with every size at its limit
+    kernel_stack: int  # bytes of stack that the deepest kernel takes
+    threads: int  # tasks per `parallel_for`; 1 when it is never called
+    sites: tuple[SiteInfo, ...]
+    buffers: tuple[BufferInfo, ...]

@@ -1,0 +1,37 @@
+"""Errors that are meant for the user's eyes."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from difflib import get_close_matches
+
+
+class DeploykitError(Exception):
+    """Bad input or a missing tool. The message names the place, the cause and the way out."""
+
+    exit_status = 2
+
+
+class CheckFailed(DeploykitError):
+    """A result differs from its reference by more than is allowed."""
+
+    exit_status = 1
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest known word, or else lists them."""
+    choices = sorted(known)
+    if nearest := get_close_matches(word.lower(), choices, n=1):
+        return f"Did you mean {nearest[0]!r}?"
+    return f"Choose from: {', '.join(choices)}."
+
+
+@contextmanager
+def stage(doing: str) -> Iterator[None]:
+    """Name the work in hand when a library fails inside it, as in `stage("simplifying the graph")`."""
+    try:
+        yield
+    except (DeploykitError, OSError):
+        raise
+    except Exception as cause:
+        said = str(cause).strip().splitlines()
+        raise DeploykitError(f"failed while {doing}: {said[0] if said else type(cause).__name__}") from cause

@@ -1,0 +1,53 @@
+"""What `export` and `quantize` were told, carried in the ONNX file so that no later command asks again."""
+
+from typing import Any, Self
+
+import onnx_ir as ir
+from pydantic import BaseModel, ValidationError
+
+from deploykit.errors import DeploykitError
+
+KEY = "deploykit"
+FORMAT_VERSION = 1
+
+
+class Metadata(BaseModel):
+    format_version: int = FORMAT_VERSION
+    # State input -> the output that feeds it. An initializer of the input's name is its first value; else zeros.
+    state: dict[str, str] = {}
+    # Run-time size -> its largest value.
+    limits: dict[str, int] = {}
+    # The size that a streamed model takes in chunks.
+    stream: str | None = None
+    # The kind of decoding loop that `export` composed.
+    decode: str | None = None
+    # "calibration" or "evaluation" -> a path relative to the ONNX file.
+    data: dict[str, str] = {}
+    # The value that holds a dequantized weight -> the precision that its products run in.
+    precisions: dict[str, str] = {}
+    # The fp32 file that a quantized model came from, relative to the ONNX file, and its SHA-256.
+    source: str | None = None
+    source_sha256: str | None = None
+    # The budget and what `quantize` measured against it; absent in an fp32 model.
+    quantization: dict[str, Any] | None = None
+
+    @classmethod
+    def of(cls, model: ir.Model) -> Self:
+        """The defaults for a file that another tool wrote."""
+        try:
+            metadata = cls.model_validate_json(model.metadata_props.get(KEY, "{}"))
+        except ValidationError as cause:
+            raise DeploykitError("the model's deploykit metadata is damaged. Export it again.") from cause
+        if metadata.format_version > FORMAT_VERSION:
+            raise DeploykitError(
+                f"the model has format version {metadata.format_version}, and this deploykit reads up to "
+                f"{FORMAT_VERSION}. Upgrade deploykit."
+            )
+        return metadata
+
+    def store(self, model: ir.Model) -> None:
+        model.metadata_props[KEY] = self.model_dump_json(exclude_none=True)
+
+
+def is_exported(model: ir.Model) -> bool:
+    return KEY in model.metadata_props
