@@ -17,6 +17,8 @@ class Metadata(BaseModel):
     state: dict[str, str] = {}
     # Run-time size -> its largest value.
     limits: dict[str, int] = {}
+    # Run-time sizes that may be 0, such as a prompt's length. The others start at 1.
+    may_be_empty: list[str] = []
     # The size that a streamed model takes in chunks.
     stream: str | None = None
     # The kind of decoding loop that `export` composed.
