@@ -1,0 +1,61 @@
+"""Run a model in ONNX Runtime, as the reference for everything that deploykit makes of it."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import onnx_ir as ir
+import onnxruntime
+
+from deploykit.errors import stage
+from deploykit.metadata import Metadata
+
+Arrays = dict[str, np.ndarray]
+
+
+class Reference:
+    """A snapshot of the model, on one thread."""
+
+    def __init__(self, model: ir.Model) -> None:
+        metadata = Metadata.of(model)
+        self._state = metadata.state
+        self._call_per_row = bool(metadata.state) and metadata.stream is None
+        self._first = {value.name: first_state(value) for value in model.graph.inputs if value.name in self._state}
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = options.inter_op_num_threads = 1
+        options.log_severity_level = 4
+        # Fusing DequantizeLinear into its product would round the activations, which the graph does not ask for.
+        options.add_session_config_entry("session.disable_quant_qdq", "1")
+        with stage("loading the model into ONNX Runtime"):
+            self.session = onnxruntime.InferenceSession(
+                ir.to_proto(model).SerializeToString(), options, providers=["CPUExecutionProvider"]
+            )
+        self._outputs = [output.name for output in self.session.get_outputs()]
+
+    def run(self, feeds: Mapping[str, np.ndarray]) -> Arrays:
+        """One call, with every output. A state that `feeds` leaves out has its first value."""
+        with stage("running the model in ONNX Runtime"):
+            results = self.session.run(None, self._first | {name: np.asarray(x) for name, x in feeds.items()})
+        return dict(zip(self._outputs, results, strict=True))
+
+    def run_sample(self, sample: Mapping[str, np.ndarray]) -> Arrays:
+        """A whole sample, with state fed back, in the form of a result file. A streamed model takes it in one chunk."""
+        kept = [name for name in self._outputs if name not in self._state.values()]
+        if not self._call_per_row:
+            result = self.run(sample)
+            return {name: result[name] for name in kept}
+        state: Arrays = {}
+        rows: dict[str, list[np.ndarray]] = {name: [] for name in kept}
+        for call in zip(*sample.values(), strict=True):
+            result = self.run(dict(zip(sample, call, strict=True)) | state)
+            state = {name: result[output] for name, output in self._state.items()}
+            for name in kept:
+                rows[name].append(result[name])
+        return {name: np.stack(arrays) for name, arrays in rows.items()}
+
+
+def first_state(value: ir.Value) -> np.ndarray:
+    """What a state input holds before the first call."""
+    if value.const_value is not None:
+        return value.const_value.numpy()
+    assert value.shape is not None and value.dtype is not None
+    return np.zeros(value.shape.numpy(), value.dtype.numpy())
