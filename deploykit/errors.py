@@ -1,8 +1,12 @@
 """Errors that are meant for the user's eyes."""
 
+import mmap
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
+
+# Memory that a forked process shares, so that the command line can name the stage in which native code crashed.
+_STAGE = mmap.mmap(-1, 512)
 
 
 class DeploykitError(Exception):
@@ -28,6 +32,8 @@ def suggestion(word: str, known: Iterable[str]) -> str:
 @contextmanager
 def stage(doing: str) -> Iterator[None]:
     """Name the work in hand when a library fails inside it, as in `stage("simplifying the graph")`."""
+    outer = _STAGE[:]
+    _STAGE[:] = doing.encode(errors="replace")[: len(outer)].ljust(len(outer), b"\0")
     try:
         yield
     except (DeploykitError, OSError):
@@ -35,3 +41,10 @@ def stage(doing: str) -> Iterator[None]:
     except Exception as cause:
         said = str(cause).strip().splitlines()
         raise DeploykitError(f"failed while {doing}: {said[0] if said else type(cause).__name__}") from cause
+    finally:
+        _STAGE[:] = outer
+
+
+def current_stage() -> str:
+    """The innermost `stage` in progress, or an empty string."""
+    return _STAGE[:].rstrip(b"\0").decode(errors="ignore")

@@ -1,0 +1,107 @@
+"""The command line. It parses and prints; `deploykit.commands` does the work."""
+
+import faulthandler
+import sys
+import traceback
+from collections.abc import Sequence
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Annotated, Any, NoReturn
+
+import typer
+from typer.core import TyperCommand, TyperGroup, TyperOption
+
+from deploykit import __version__, progress
+from deploykit.cli import printing
+from deploykit.cli.display import terminal_or_pipe
+from deploykit.cli.supervisor import supervised
+from deploykit.errors import DeploykitError
+
+COMMANDS = ["build", "export", "quantize", "compile", "run", "verify", "bench", "inspect", "targets", "doctor", "setup"]
+SWITCHES = {"json": "Print the result as JSON.", "debug": "Show the traceback of an error."}
+
+
+def main() -> NoReturn:
+    if "--debug" in sys.argv:
+        faulthandler.enable()
+    sys.exit(supervised(lambda: invoke(sys.argv[1:])))
+
+
+def invoke(arguments: Sequence[str]) -> int:
+    """Run one command in this process, and return its exit status."""
+    printing.switches.clear()
+    try:
+        with terminal_or_pipe() as display, progress.shown_on(display):
+            _app()(list(arguments), prog_name="deploykit")
+    except SystemExit as finished:
+        return int(finished.code or 0)
+    except Exception as error:
+        if "debug" in printing.switches:
+            traceback.print_exception(error)
+        printing.error(_explained(error))
+        return error.exit_status if isinstance(error, DeploykitError) else 2
+    return 0
+
+
+def _explained(error: Exception) -> str:
+    match error:
+        case DeploykitError():
+            return str(error)
+        case OSError(strerror=str(cause), filename=file):
+            return f"{file}: {cause}" if file else cause
+        case MemoryError():
+            return "out of memory. Use a smaller model, shorter samples or lower limits."
+    said = str(error).strip().partition("\n")[0]
+    return f"unexpected {type(error).__name__}: {said}. Run again with --debug for the traceback."
+
+
+def _switches() -> list[TyperOption]:
+    def remember(context: typer.Context, option: TyperOption, given: bool) -> None:
+        if given:
+            printing.switches.add(str(option.name))
+
+    flag: dict[str, Any] = {"is_flag": True, "default": False, "expose_value": False, "callback": remember}
+    return [TyperOption(param_decls=[f"--{name}"], help=text, **flag) for name, text in SWITCHES.items()]
+
+
+class _Command(TyperCommand):
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self.params += _switches()
+
+
+class _Group(TyperGroup):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self.params += _switches()
+
+
+def _show_version(given: bool) -> None:
+    if given:
+        print(f"deploykit {__version__}")
+        raise typer.Exit
+
+
+def _root(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None:
+    """Compile a trained recurrent model to a small, fast, verified C library.
+
+    Exit status: 0 done, 1 a check failed, 2 bad input or a missing tool.
+    """
+
+
+def _app() -> typer.Typer:
+    app = typer.Typer(
+        cls=_Group,
+        callback=_root,
+        no_args_is_help=True,
+        add_completion=False,
+        rich_markup_mode=None,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+    )
+    for name in COMMANDS:
+        if find_spec(f"deploykit.cli.{name}"):
+            app.command(name, cls=_Command)(getattr(import_module(f"deploykit.cli.{name}"), name))
+    return app

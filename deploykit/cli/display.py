@@ -1,0 +1,55 @@
+"""Progress on standard error: live bars on a terminal, and an occasional plain line in a pipe."""
+
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from deploykit.cli.printing import printable
+from deploykit.progress import Display
+
+SECONDS_BETWEEN_LINES = 10
+
+
+@contextmanager
+def terminal_or_pipe() -> Iterator[Display]:
+    if not sys.stderr.isatty():
+        yield _lines
+        return
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, SpinnerColumn, TaskProgressColumn, TextColumn, TimeElapsedColumn
+
+    label = TextColumn("{task.description}", markup=False)
+    columns = SpinnerColumn(), label, BarColumn(), TaskProgressColumn(), TimeElapsedColumn()
+    bars = Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False)
+
+    @contextmanager
+    def bar(description: str, total: int | None) -> Iterator[Callable[[], None]]:
+        task = bars.add_task(printable(description), total=total)
+        bars.start()
+        try:
+            yield lambda: bars.advance(task)
+        finally:
+            bars.remove_task(task)
+            if not bars.tasks:
+                bars.stop()
+
+    try:
+        yield bar
+    finally:
+        if bars.tasks:  # an error left a loop unfinished
+            bars.stop()
+
+
+@contextmanager
+def _lines(description: str, total: int | None) -> Iterator[Callable[[], None]]:
+    done, last_line = 0, time.monotonic()
+
+    def advance() -> None:
+        nonlocal done, last_line
+        done += 1
+        if time.monotonic() - last_line > SECONDS_BETWEEN_LINES:
+            last_line = time.monotonic()
+            print(f"{printable(description)}: {done}" + (f" of {total}" if total else ""), file=sys.stderr)
+
+    yield advance

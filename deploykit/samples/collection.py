@@ -1,0 +1,57 @@
+"""Samples that fit a model, read one at a time."""
+
+from collections.abc import Iterable, Iterator
+from copy import copy
+from dataclasses import dataclass
+from typing import Self
+
+import onnx_ir as ir
+
+from deploykit.errors import DeploykitError
+from deploykit.samples.interface import Arrays, Interface
+from deploykit.samples.sources import Data, Source, find_sources
+
+
+@dataclass(frozen=True)
+class Sample:
+    name: str  # the file's, without its suffix
+    place: str  # where it came from, for messages
+    arrays: Arrays  # the model's inputs
+    extras: Arrays  # whatever else it holds, such as labels for a metric
+
+
+class Samples:
+    """Sized, indexed and re-iterable. Each sample is read and checked when it is asked for, and never kept."""
+
+    def __init__(self, data: Data, model: ir.Model | Interface) -> None:
+        self.interface = model if isinstance(model, Interface) else Interface.of(model)
+        inputs = self.interface.inputs
+        if inputs and getattr(data, "ndim", None) == len(inputs[0].shape) + self.interface.stacks_calls:
+            data = [data]  # one array, which is not to be taken for a list of its rows
+        names = [tensor.name for tensor in inputs]
+        self._sources: list[Source] = data._sources if isinstance(data, Samples) else find_sources(data, names)
+
+    def __len__(self) -> int:
+        return len(self._sources)
+
+    def __iter__(self) -> Iterator[Sample]:
+        return (self[index] for index in range(len(self)))
+
+    def __getitem__(self, index: int) -> Sample:
+        source = self._sources[index]
+        found = source.read()
+        try:
+            arrays = self.interface.checked(found)
+        except DeploykitError as error:
+            raise DeploykitError(f"{source.place}: {error}") from error
+        return Sample(source.name, source.place, arrays, {k: v for k, v in found.items() if k not in arrays})
+
+    def select(self, indices: Iterable[int]) -> Self:
+        chosen = copy(self)
+        chosen._sources = [self._sources[index] for index in indices]
+        return chosen
+
+    def spread(self, count: int) -> Self:
+        """At most `count` samples, evenly spaced."""
+        count = min(count, len(self))
+        return self.select(i * len(self) // count for i in range(count))

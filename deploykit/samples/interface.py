@@ -1,0 +1,146 @@
+"""The form of a model's samples, and how one sample becomes calls."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+import onnx_ir as ir
+
+from deploykit.errors import DeploykitError
+from deploykit.metadata import Metadata
+
+Arrays = dict[str, np.ndarray]
+KINDS = {"f": "floats", "i": "integers", "u": "integers", "b": "booleans"}
+
+
+@dataclass(frozen=True)
+class Tensor:
+    name: str
+    dtype: str
+    shape: tuple[int | str, ...]
+
+
+@dataclass(frozen=True)
+class Interface:
+    """Inputs and outputs leave the state out."""
+
+    inputs: tuple[Tensor, ...]
+    outputs: tuple[Tensor, ...]
+    states: tuple[str, ...]
+    # Run-time size -> its least and largest value, where one is known.
+    bounds: Mapping[str, tuple[int, int | None]]
+    stream: str | None
+
+    @classmethod
+    def of(cls, model: ir.Model) -> Self:
+        metadata, graph = Metadata.of(model), model.graph
+        inputs = [_tensor(v) for v in graph.inputs if v.name not in metadata.state and v.name not in graph.initializers]
+        outputs = [_tensor(v) for v in graph.outputs if v.name not in metadata.state.values()]
+        sizes = [dim for tensor in inputs for dim in tensor.shape if isinstance(dim, str)]
+        bounds = {size: (int(size not in metadata.may_be_empty), metadata.limits.get(size)) for size in sizes}
+        return cls(tuple(inputs), tuple(outputs), tuple(metadata.state), bounds, metadata.stream)
+
+    @classmethod
+    def of_compiled(cls, signature: Any, stream: str | None) -> Self:
+        """From the compiler's signature or an artifact's manifest, whose limits and output shapes are exact."""
+        inputs, outputs = (
+            tuple(Tensor(tensor.name, tensor.dtype, tuple(tensor.shape)) for tensor in tensors)
+            for tensors in (signature.inputs, signature.outputs)
+        )
+        bounds = {size.name: (size.least, size.limit) for size in signature.sizes}
+        return cls(inputs, outputs, tuple(state.name for state in signature.states), bounds, stream)
+
+    @property
+    def stacks_calls(self) -> bool:
+        """Whether a sample's arrays have one more leading axis, for the calls."""
+        return bool(self.states) and not self.stream
+
+    def checked(self, arrays: Arrays) -> Arrays:
+        """The inputs among `arrays`, in the model's own types."""
+        if missing := [tensor.name for tensor in self.inputs if tensor.name not in arrays]:
+            raise DeploykitError(
+                f"it has no array named {missing[0]!r}, only {list(arrays)}. "
+                f"Name the arrays after the model's inputs: {[tensor.name for tensor in self.inputs]}."
+            )
+        if given := [name for name in self.states if name in arrays]:
+            raise DeploykitError(f"{given[0]!r} is state, which the model carries from call to call. Leave it out.")
+        self.sizes(arrays)
+        return {tensor.name: _cast(arrays[tensor.name], tensor) for tensor in self.inputs}
+
+    def sizes(self, arrays: Arrays) -> dict[str, int]:
+        """The run-time sizes of a sample."""
+        sizes: dict[str, int] = {}
+        for tensor in self.inputs:
+            wanted, shape = ("calls",) * self.stacks_calls + tensor.shape, arrays[tensor.name].shape
+            if len(shape) != len(wanted) or any(w != n for w, n in zip(wanted, shape, strict=True) if type(w) is int):
+                hint = " A sample is a whole stream, with a leading axis for the calls." * self.stacks_calls
+                raise DeploykitError(
+                    f"{tensor.name!r} has shape {list(shape)}, but the model takes "
+                    f"[{', '.join(map(str, wanted))}].{hint}"
+                )
+            for size, length in zip(wanted, shape, strict=True):
+                if isinstance(size, str) and sizes.setdefault(size, length) != length:
+                    raise DeploykitError(f"{size} is {length} in {tensor.name!r}, but {sizes[size]} before it.")
+        for size, length in sizes.items():
+            least, limit = self.bounds.get(size, (1, None))
+            if length < least:
+                raise DeploykitError(f"it is empty: {size} is {length}.")
+            if limit is not None and length > limit and size != self.stream:
+                raise DeploykitError(f"{size} is {length}, over its limit of {limit}. Shorten it, or raise [limit].")
+        return sizes
+
+    def calls(self, arrays: Arrays) -> Iterator[Arrays]:
+        """The inputs of each call. A streamed model takes a whole sequence in chunks as long as its limit."""
+        if self.stacks_calls:
+            for call in range(len(arrays[self.inputs[0].name])):
+                yield {name: array[call, ...] for name, array in arrays.items()}
+        elif self.stream and (chunk := self.bounds[self.stream][1]):
+            for start in range(0, max(self.sizes(arrays)[self.stream], 1), chunk):
+                frames: dict[int | str, slice] = {self.stream: slice(start, start + chunk)}
+                yield {t.name: arrays[t.name][*(frames.get(d, slice(None)) for d in t.shape), ...] for t in self.inputs}
+        else:
+            yield arrays
+
+    def join(self, results: Iterable[Arrays]) -> Arrays:
+        """The results of `calls`, in the form of a result file."""
+        results = list(results)
+        return {output.name: self._joined(output, [r[output.name] for r in results]) for output in self.outputs}
+
+    def time_axis(self, output: Tensor) -> int | None:
+        """The axis of a result that runs along the calls, or along the streamed size."""
+        if self.stacks_calls or not self.stream:
+            return 0 if self.stacks_calls else None
+        computed = [i for i, dim in enumerate(output.shape) if isinstance(dim, str)]
+        named = [i for i in computed if re.search(rf"(?<!\w){re.escape(self.stream)}(?!\w)", str(output.shape[i]))]
+        return next(iter(named + [i for i in computed if output.shape[i] not in self.bounds]), None)
+
+    def _joined(self, output: Tensor, parts: list[np.ndarray]) -> np.ndarray:
+        if not self.stacks_calls:
+            axis = self.time_axis(output)
+            return parts[-1] if axis is None else np.concatenate(parts, axis)
+        if len({part.shape for part in parts}) > 1:
+            raise DeploykitError(
+                f"the shape of {output.name!r} changes from call to call, so one array cannot hold it."
+            )
+        return np.stack(parts)
+
+
+def _tensor(value: ir.Value) -> Tensor:
+    dims = enumerate(value.shape or ())
+    shape = tuple(dim if isinstance(dim, int) else str(dim.value or f"{value.name}_{axis}") for axis, dim in dims)
+    return Tensor(str(value.name), (value.dtype or ir.DataType.FLOAT).numpy().name, shape)
+
+
+def _cast(array: np.ndarray, tensor: Tensor) -> np.ndarray:
+    dtype = np.dtype(tensor.dtype)
+    if KINDS.get(array.dtype.kind) != KINDS.get(dtype.kind):
+        raise DeploykitError(f"{tensor.name!r} is {array.dtype}, but the model takes {dtype}. Save it as {dtype}.")
+    if array.dtype.kind == "f" and not np.isfinite(array).all():
+        raise DeploykitError(f"{tensor.name!r} holds NaN or infinity. Mend or remove this sample.")
+    with np.errstate(over="ignore"):
+        cast = np.asarray(array, dtype, order="C")
+    if array.dtype != dtype and not (np.isfinite(cast) if dtype.kind == "f" else cast == array).all():
+        raise DeploykitError(f"{tensor.name!r} holds values that do not fit the model's {dtype}.")
+    return cast
