@@ -1,0 +1,102 @@
+"""manifest.json: what an artifact is, how to call it, and the hashes of its files."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict
+
+from deploykit.artifact import binding
+from deploykit.compiler.compiled import BufferInfo, SiteInfo, SizeInfo, TensorInfo
+from deploykit.errors import DeploykitError
+from deploykit.target import Target
+
+FILE = "manifest.json"
+# Holds what `verify` needs. It need not ship, so the manifest has no hashes for it.
+VERIFY_FOLDER = "verify"
+
+
+class _Section(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+
+class StateMember(_Section):
+    """One tensor in the state struct."""
+
+    name: str
+    output: str
+    dtype: str
+    shape: tuple[int, ...]
+    offset: int
+
+
+class Interface(_Section):
+    sizes: tuple[SizeInfo, ...]
+    inputs: tuple[TensorInfo, ...]
+    outputs: tuple[TensorInfo, ...]
+    states: tuple[StateMember, ...]
+
+
+class Memory(_Section):
+    """Sizes are in bytes."""
+
+    weights: int
+    code: int
+    state: int
+    stack: int  # a bound for one call, on each thread that takes part
+    workspace_limit: int  # with every size at its limit
+    workspace_formula: str  # of the planned buffers; the C API adds room to align them
+    buffers: tuple[BufferInfo, ...]
+
+
+class Manifest(_Section):
+    format_version: int = binding.FORMAT_VERSION
+    deploykit: str  # the version that made it
+    name: str
+    target: Target
+    threads: int
+    interface: Interface
+    memory: Memory
+    sites: tuple[SiteInfo, ...]
+    npu: dict[str, Any] | None = None
+    files: dict[str, str]  # path in the folder -> SHA-256
+
+    @property
+    def runner(self) -> str:
+        return f"bin/{self.name}-run"
+
+    @property
+    def library(self) -> str:
+        return f"lib/lib{self.name}.so"
+
+
+def is_artifact(folder: Path) -> bool:
+    """Whether deploykit made this folder, even if it is damaged or of another version."""
+    return (folder / FILE).is_file() and b'"deploykit":' in (folder / FILE).read_bytes()[:200]
+
+
+def read_manifest(folder: Path) -> Manifest:
+    """The manifest of an artifact whose runner and shared library are whole."""
+    try:
+        fields = binding.read_manifest(folder)
+        manifest = Manifest.model_validate(fields)
+        for file in (manifest.runner, manifest.library):
+            binding.open_checked(folder, fields, file).close()
+    except binding.ModelError as cause:
+        raise DeploykitError(str(cause)) from cause
+    return manifest
+
+
+def write_manifest(folder: Path, manifest: Manifest) -> None:
+    fields = manifest.model_dump(mode="json")
+    (folder / FILE).write_text(json.dumps(fields | {"checksum": binding.checksum(fields)}, indent=1) + "\n")
+
+
+def hash_files(folder: Path) -> dict[str, str]:
+    paths = sorted(path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
+    return {
+        path.as_posix(): hashlib.sha256((folder / path).read_bytes()).hexdigest()
+        for path in paths
+        if path.parts[0] != VERIFY_FOLDER
+    }
