@@ -9,7 +9,7 @@ from importlib.util import find_spec
 from typing import Annotated, Any, NoReturn
 
 import typer
-from typer.core import TyperCommand, TyperGroup, TyperOption
+from typer.core import TyperCommand, TyperGroup
 
 from deploykit import __version__, progress
 from deploykit.cli import printing
@@ -18,7 +18,6 @@ from deploykit.cli.supervisor import supervised
 from deploykit.errors import DeploykitError
 
 COMMANDS = ["build", "export", "quantize", "compile", "run", "verify", "bench", "inspect", "targets", "doctor", "setup"]
-SWITCHES = {"json": "Print the result as JSON.", "debug": "Show the traceback of an error."}
 
 
 def main() -> NoReturn:
@@ -55,13 +54,24 @@ def _explained(error: Exception) -> str:
     return f"unexpected {type(error).__name__}: {said}. Run again with --debug for the traceback."
 
 
-def _switches() -> list[TyperOption]:
-    def remember(context: typer.Context, option: TyperOption, given: bool) -> None:
+def _switches() -> list[Any]:
+    """The options that every command takes, before or after its name."""
+
+    def remember(option: typer.CallbackParam, given: bool) -> None:
         if given:
             printing.switches.add(str(option.name))
 
-    flag: dict[str, Any] = {"is_flag": True, "default": False, "expose_value": False, "callback": remember}
-    return [TyperOption(param_decls=[f"--{name}"], help=text, **flag) for name, text in SWITCHES.items()]
+    def declared(
+        json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.", callback=remember)] = False,
+        debug: Annotated[bool, typer.Option("--debug", help="Show an error's traceback.", callback=remember)] = False,
+    ) -> None: ...
+
+    holder = typer.Typer(add_completion=False)
+    holder.command()(declared)
+    options = typer.main.get_command(holder).params
+    for option in options:
+        option.expose_value = False
+    return options
 
 
 class _Command(TyperCommand):
