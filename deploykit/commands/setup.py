@@ -1,0 +1,35 @@
+"""Set up a tool that deploykit cannot ship."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from deploykit import progress
+from deploykit.errors import DeploykitError, suggestion
+from deploykit.npu import environment
+
+
+@dataclass(frozen=True)
+class SetUp:
+    python: Path  # of the toolkit's environment
+    changed: bool
+
+
+def setup(tool: str, *, accept_licence: bool = False, python: str | Path | None = None) -> SetUp:
+    """Install Rockchip's toolkit, "rknn", in an environment of its own, or use the one that `python` runs."""
+    if tool.lower() != "rknn":
+        raise DeploykitError(f"unknown tool {tool!r}. {suggestion(tool, ['rknn'])}")
+    before = environment.chosen_python()
+    if python is not None:
+        chosen = environment.interpreter(Path(python))
+    elif before:
+        return SetUp(before, changed=False)
+    elif accept_licence:
+        with progress.working("Installing Rockchip's toolkit"):
+            chosen = environment.install()
+    else:
+        raise DeploykitError(
+            f"Rockchip's toolkit has a proprietary licence: {environment.LICENCE}. "
+            "If you accept it, run `deploykit setup rknn --accept-licence`."
+        )
+    environment.choose(chosen)
+    return SetUp(chosen, changed=chosen != before)
