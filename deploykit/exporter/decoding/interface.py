@@ -1,0 +1,81 @@
+"""Read a model's inputs and outputs, and give the composed model its own."""
+
+from collections.abc import Iterable, Sequence
+
+import onnx_ir as ir
+from onnx_ir.passes import common as passes
+
+from deploykit.errors import DeploykitError, suggestion
+from deploykit.graph.build import Builder
+
+Dim = int | str | None  # a number, a size's name, or unknown
+
+
+def find(values: Iterable[ir.Value], name: str, key: str, what: str) -> ir.Value:
+    """The value that the recipe's `key` names."""
+    known = {str(value.name): value for value in values}
+    if name not in known:
+        raise DeploykitError(f"[decode] {key} names {name!r}, which is no {what}. {suggestion(name, known)}")
+    return known[name]
+
+
+def dims(value: ir.Value) -> list[Dim]:
+    """Empty when even the rank is unknown."""
+    return [dim if isinstance(dim, int) else dim.value for dim in value.shape or ()]
+
+
+def free_axes(value: ir.Value) -> list[int]:
+    return [axis for axis, dim in enumerate(dims(value)) if not isinstance(dim, int)]
+
+
+def describe(value: ir.Value) -> str:
+    return f"{value.name!r} [{', '.join(str(dim or '?') for dim in dims(value))}]"
+
+
+def may_match(one: ir.Value, other: ir.Value) -> bool:
+    """Whether nothing that is known of two shapes tells them apart."""
+    if one.shape is None or other.shape is None:
+        return True
+    return len(one.shape) == len(other.shape) and not any(
+        isinstance(a, int) and isinstance(b, int) and a != b for a, b in zip(dims(one), dims(other), strict=True)
+    )
+
+
+def infer_afresh(model: ir.Model) -> None:
+    """Replace declared shapes, which real files get wrong, by what follows from the inputs."""
+    graph = model.graph
+    for node in graph.all_nodes():
+        for value in node.outputs:
+            value.shape = None
+    passes.ShapeInferencePass(check_type=False, strict_mode=False)(model)
+    sizes = {dim for value in graph.inputs for dim in dims(value)}
+    for node in graph.all_nodes():
+        for value in node.outputs:
+            if value.shape is not None:  # the names that inference invents would clash between encoder and step
+                value.shape = ir.Shape([dim if isinstance(dim, int) or dim in sizes else None for dim in dims(value)])
+
+
+def size_along(b: Builder, value: ir.Value, axis: int) -> ir.Value:
+    """As a vector of one number, ready to be part of a shape."""
+    return b.Shape(value, start=axis, end=axis + 1 or None)
+
+
+def add_input(b: Builder, name: str, dtype: ir.DataType, shape: Sequence[Dim]) -> ir.Value:
+    if any(value.name == name for value in b.graph.inputs):
+        raise DeploykitError(f"[decode] adds an input named {name!r}, and the model has one already. Rename yours.")
+    value = ir.val(name, dtype, ir.Shape(shape))
+    b.graph.inputs.append(value)
+    return value
+
+
+def add_output(b: Builder, name: str, value: ir.Value, dtype: ir.DataType, shape: Sequence[Dim]) -> None:
+    """ONNX has one namespace, so an input that is called `tokens` makes the output `decoded_tokens`."""
+    while any(taken.name == name for taken in b.graph.inputs):
+        name = f"decoded_{name}"
+    value.name, value.dtype, value.shape = name, dtype, ir.Shape(shape)
+    b.graph.outputs.append(value)
+
+
+def output_tokens(b: Builder, tokens: ir.Value, length: ir.Value, batch: Dim, width: Dim) -> None:
+    add_output(b, "tokens", tokens, ir.DataType.INT64, [batch, width])
+    add_output(b, "length", length, ir.DataType.INT64, [batch])
