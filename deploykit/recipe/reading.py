@@ -1,0 +1,86 @@
+"""Turn a recipe file, or a model and some flags, into a `Recipe` whose paths are absolute."""
+
+import re
+import tomllib
+from pathlib import Path
+from typing import Any
+
+from deploykit.errors import DeploykitError
+from deploykit.recipe.defaults import RECIPE
+from deploykit.recipe.schema import Recipe, validated
+
+MAX_BYTES = 1 << 20
+_MEMBER = re.compile(r"(.+):(\w+(?:\.\w+)*)", re.DOTALL)
+
+
+def load_recipe(path: str | Path, **overrides: Any) -> Recipe:
+    """Overrides add to the file's tables and replace its other keys. Their paths are relative to the current folder."""
+    path = Path(path)
+    keys = _resolved(_read(path), path.absolute().parent)
+    return validated(_merged(keys, _resolved(overrides, Path.cwd())), f"{path}: ")
+
+
+def find_recipe(source: str | Path | None, **overrides: Any) -> Recipe:
+    """The recipe for a command's SOURCE: a recipe, a folder that holds one, a model, or None for ./deploy.toml."""
+    if source is None and not RECIPE.exists():
+        raise DeploykitError(
+            f"there is no {RECIPE} here. Name a recipe or a model, or write a first recipe with "
+            f"`deploykit inspect model.onnx --recipe {RECIPE}`."
+        )
+    path = Path(source or RECIPE)
+    if path.is_dir() and (path / RECIPE).exists():
+        path /= RECIPE
+    if path.suffix.lower() == ".toml":
+        return load_recipe(path, **overrides)
+    return validated(_merged({}, _resolved({"model": path, **overrides}, Path.cwd())), "")
+
+
+def split_source(source: str) -> tuple[Path, list[str]]:
+    """The file and the names in it: net.py:Class.step gives net.py and ["Class", "step"]."""
+    parts = _MEMBER.fullmatch(source)
+    return (Path(parts[1]), parts[2].split(".")) if parts and not Path(source).exists() else (Path(source), [])
+
+
+def _read(path: Path) -> dict[str, Any]:
+    if not path.is_file():
+        raise DeploykitError(f"{path} {'is not a file' if path.exists() else 'does not exist'}. Give a recipe.")
+    if path.stat().st_size > MAX_BYTES:
+        raise DeploykitError(f"{path} is over {MAX_BYTES >> 20} MiB, the limit for a recipe. Keep arrays in files.")
+    try:
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except UnicodeDecodeError as cause:
+        raise DeploykitError(f"{path} is not UTF-8 text. Save it as UTF-8.") from cause
+    except tomllib.TOMLDecodeError as cause:
+        raise DeploykitError(
+            f'{path} is not valid TOML: {cause}. Write `key = value`, text in "straight quotes", and / in paths.'
+        ) from cause
+    except RecursionError as cause:
+        raise DeploykitError(f"{path} nests its values too deeply. Flatten them.") from cause
+
+
+def _resolved(keys: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """Values of a wrong type pass through, for the schema to refuse."""
+
+    def is_path(table: str, key: str, value: str | Path) -> bool:
+        if table == "decode":
+            return key == "step" and not str(value).isidentifier()  # a bare name is a method of the encoder
+        if table == "initial":
+            return str(value).lower().endswith(".npy")
+        return table == "data" or (not table and key in ("model", "weights", "example"))
+
+    def resolved(table: str, key: str, value: Any) -> Any:
+        if isinstance(value, dict) and not table:
+            return {inner: resolved(key, inner, item) for inner, item in value.items()}
+        if isinstance(value, str | Path) and is_path(table, key, value):
+            return str(folder / Path(value).expanduser())
+        return value
+
+    return {key: resolved("", key, value) for key, value in keys.items() if value is not None}
+
+
+def _merged(keys: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    merged = dict(keys)
+    for key, value in overrides.items():
+        both_tables = isinstance(value, dict) and isinstance(keys.get(key), dict)
+        merged[key] = _merged(keys[key], value) if both_tables else value
+    return merged

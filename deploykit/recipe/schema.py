@@ -1,0 +1,113 @@
+"""The recipe's keys, and what is said when one is wrong."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, get_args
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from deploykit.errors import DeploykitError, suggestion
+from deploykit.recipe.decoding import Decode
+
+MAX_SIZE = 2**31 - 1
+_DTYPE_ALIASES = {"float": "float32", "float64": "float32", "double": "float32", "long": "int64"}
+
+
+def _dimension(dim: Any) -> int | str:
+    if isinstance(dim, str) and dim.strip().lstrip("-").isdecimal():
+        dim = int(dim)
+    if isinstance(dim, str) and dim.strip():
+        return dim.strip()
+    if type(dim) is int and 1 <= dim <= MAX_SIZE:
+        return dim
+    raise ValueError(f'{dim!r} is no size. Give a positive whole number or, for a run-time size, a name such as "T"')
+
+
+def _dtype(name: Any) -> str:
+    name = str(name).lower().removeprefix("torch.")
+    return _DTYPE_ALIASES.get(name, name)
+
+
+def _existing(path: Path) -> Path:
+    if not path.exists():
+        raise ValueError(f"{path} does not exist. Paths are relative to the recipe")
+    return path
+
+
+Shape = list[Annotated[int | str, BeforeValidator(_dimension)]]
+DType = Annotated[Literal["float32", "int64", "int32", "int16", "int8", "uint8", "bool"], BeforeValidator(_dtype)]
+Existing = Annotated[Path, AfterValidator(_existing)]
+Name = Annotated[str, Field(min_length=1)]
+
+
+class _Table(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+
+class Data(_Table):
+    calibration: Existing | None = None
+    evaluation: Existing | None = None
+
+
+class Recipe(_Table):
+    model: str  # a file, and after a colon the class or method in it
+    weights: Existing | None = None
+    weights_key: str | None = None  # where the weights are, in a checkpoint that holds several sets
+    args: dict[str, Any] | list[Any] = {}  # for the constructor
+    outputs: list[Name] | None = Field(default=None, min_length=1)
+    example: Existing | None = None
+    stream: Name | None = None
+    loop: Name | None = None  # the run-time size over which the step repeats
+    simplify: bool = True
+    shape: dict[str, Shape] = {}
+    limit: dict[str, Annotated[int, Field(ge=1, le=MAX_SIZE, strict=True)]] = {}
+    dtype: dict[str, DType] = {}
+    fix: dict[str, Any] = {}
+    state: dict[str, str] = {}
+    initial: dict[str, Any] = {}  # state -> a number, an array, a .npy file or the name of one of the model's weights
+    decode: Decode | None = None
+    data: Data = Data()
+
+
+_TABLES: dict[str, type[BaseModel]] = {"": Recipe, "data": Data, "decode": Decode}
+
+
+def validated(keys: dict[str, Any], place: str) -> Recipe:
+    """`place` starts each message."""
+    _check_nesting(keys, place)
+    try:
+        return Recipe.model_validate(keys)
+    except ValidationError as cause:
+        # A mistyped key also makes the right one missing, so it is told first.
+        error = min(cause.errors(), key=lambda error: error["type"] != "extra_forbidden")
+        raise DeploykitError(place + _explained(error)) from cause
+
+
+def _check_nesting(keys: dict[str, Any], place: str) -> None:
+    """TOML puts a key that follows a table's heading into that table, wherever its writer meant it to be."""
+    for table in ("shape", "limit", "dtype"):
+        for key, value in keys[table].items() if isinstance(keys.get(table), dict) else ():
+            if (
+                key in Recipe.model_fields
+                and isinstance(value, str)
+                and _dtype(value) not in get_args(get_args(DType)[0])
+            ):
+                raise DeploykitError(f"{place}{key} is inside [{table}]. Move it above the first table.")
+
+
+def _explained(error: Any) -> str:
+    *tables, key = [part for part in error["loc"][:2] if isinstance(part, str)]
+    if tables == ["args"]:
+        return 'args should be a table of the constructor\'s arguments, such as args = { hidden = 64, cell = "gru" }.'
+    where = "".join(f"[{table}] " for table in tables) + key
+    match error["type"]:
+        case "extra_forbidden" if tables and key in Recipe.model_fields:
+            return f"{key} is inside [{tables[0]}]. Move it above the first table."
+        case "extra_forbidden":
+            return f"{where} is an unknown key. {suggestion(key, _TABLES[''.join(tables)].model_fields)}"
+        case "missing":
+            return 'it names no model. Start it with model = "model.onnx" or model = "net.py:Class".'
+        case "value_error":
+            return f"{where}: {error['ctx']['error']}."
+        case "dict_type" | "model_type":
+            return f"{where} should be a table of `name = value` lines, not {error['input']!r}."
+    return f"{where} {error['msg'].removeprefix('Input ').removeprefix('Value ')}, not {error['input']!r}."
