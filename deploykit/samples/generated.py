@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from deploykit.samples.collection import Samples
-from deploykit.samples.interface import Arrays, Interface, Tensor
+from deploykit.samples.interface import Arrays, Interface, Tensor, is_batch
 
 # Operators whose result holds values of their first input.
 MOVES = {"Cast", "Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Expand", "Tile", "Slice"}
@@ -16,13 +16,14 @@ INDEXES = {"Gather", "GatherElements", "GatherND", "ScatterElements", "ScatterND
 RECURRENT = {"RNN", "GRU", "LSTM"}
 
 
-def random_samples(model: ir.Model, count: int = 4, length: int = 32, seed: int = 0) -> Samples:
+def random_samples(
+    model: ir.Model, count: int = 4, length: int = 32, seed: int = 0, interface: Interface | None = None
+) -> Samples:
     """`length` is the value of each run-time size but the batch, and the number of calls in a stream."""
-    interface, random = Interface.of(model), np.random.default_rng(seed)
+    interface, random = interface or Interface.of(model), np.random.default_rng(seed)
     values = {value.name: value for value in model.graph.inputs}
     sizes = {
-        size: min(1 if "batch" in size.lower() or size == "B" else length, limit or length)
-        for size, (_, limit) in interface.bounds.items()
+        size: min(1 if is_batch(size) else length, limit or length) for size, (_, limit) in interface.bounds.items()
     }
 
     def sample() -> Arrays:
