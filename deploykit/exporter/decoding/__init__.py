@@ -13,6 +13,7 @@ from deploykit.exporter.decoding.ctc import ctc
 from deploykit.exporter.decoding.forecast import forecast
 from deploykit.exporter.decoding.generation import PROMPT_LENGTH, greedy, sample
 from deploykit.graph.build import make_names_unique
+from deploykit.graph.edit import prune
 from deploykit.metadata import Metadata
 from deploykit.recipe.decoding import Decode
 
@@ -39,7 +40,7 @@ def compose(model: ir.Model, step: ir.Model | None, decode: Decode) -> ir.Model:
             if value not in composed.graph.outputs:
                 value.shape = None  # the step's names for sizes may mean something else in the encoder
     make_names_unique(composed.graph)
-    passes.RemoveUnusedNodesPass()(composed)
+    prune(composed.graph)
     passes.DeduplicateHashedInitializersPass(size_limit=sys.maxsize)(composed)
     metadata.decode = decode.kind
     if decode.kind == "sample" and decode.start is not None:

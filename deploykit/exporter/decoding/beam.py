@@ -71,12 +71,15 @@ def beam_search(encoder: ir.Model, step: ir.Model, decode: Decode) -> ir.Model:
 
 def _batch_axis(decoder: Decoder, state: ir.Value) -> int | None:
     """None where all rows of the batch share the state, as they do a count of steps, or where there is one row."""
-    if decoder.batch == 1 or (decoder.batch_name and not free_axes(state)):
-        return None
     if (axis := decoder.batch_axis(state)) is not None:
         return axis
-    if dims(state).count(decoder.batch) == 1:
-        return dims(state).index(decoder.batch)
+    axes = (
+        free_axes(state) if decoder.batch_name else [at for at, dim in enumerate(dims(state)) if dim == decoder.batch]
+    )
+    if decoder.batch == 1 or not axes:
+        return None
+    if len(axes) == 1:
+        return axes[0]
     raise DeploykitError(
         f"[decode] state: beam search cannot tell which axis of {describe(state)} is the batch. Export the step "
         "with a batch of 1, or with one name for that axis throughout."

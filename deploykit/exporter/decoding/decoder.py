@@ -39,7 +39,7 @@ class Decoder(Step):
             )
 
     def _has_rows(self, rows: int) -> bool:
-        return rows == 1 or all(rows in dims(state) for state in self.states)
+        return rows == 1 or any(rows in dims(value) for value in self.states or self.others)
 
     def _count_classes(self) -> int | None:
         """None for a number that only a run tells, as when the step points at a position of the input."""

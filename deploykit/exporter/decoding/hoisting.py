@@ -1,22 +1,18 @@
 """Find the part of a step that changes from one trip to the next, so that the rest can leave the loop."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 import onnx_ir as ir
 
 from deploykit.exporter.decoding.interface import dims
 from deploykit.graph.build import Builder, constant_of, replace
-
-
-def readers(node: ir.Node) -> Iterator[ir.Node]:
-    """The node, and those in its subgraphs."""
-    return iter(ir.traversal.RecursiveGraphIterator([node]))  # type: ignore[arg-type]
+from deploykit.graph.edit import attribute, operands, operator, reads
 
 
 def varying_values(graph: ir.Graph, sources: Iterable[ir.Value]) -> set[ir.Value]:
     varying = set(sources)
     for node in graph:
-        if any(value in varying for reader in readers(node) for value in reader.inputs):
+        if not varying.isdisjoint(reads(node)):
             varying.update(node.outputs)
     return varying
 
@@ -28,7 +24,7 @@ def split_joint_products(graph: ir.Graph, sources: Iterable[ir.Value]) -> None:
     """
     varying, builder = varying_values(graph, sources), Builder(graph)
     for node in list(graph):
-        if node.op_type != "MatMul" or (parts := _halves(node, varying)) is None:
+        if operator(node) != "MatMul" or (parts := _halves(node, varying)) is None:
             continue
         b, weight = builder.before(node), constant_of(node.inputs[1])
         assert weight is not None
@@ -37,7 +33,6 @@ def split_joint_products(graph: ir.Graph, sources: Iterable[ir.Value]) -> None:
             terms.append(_product(b, part, b.constant(weight[row : row + width], "weight"), width))
             row += width
         total = b.Add(*terms)
-        total.type, total.shape = node.outputs[0].type, node.outputs[0].shape
         varying.add(total)
         replace(node.outputs[0], total)
 
@@ -48,11 +43,11 @@ def _halves(product: ir.Node, varying: set[ir.Value]) -> list[tuple[ir.Value, in
     concat = joined.producer() if joined is not None else None
     if weight is None or weight.ndim != 2 or concat is None or concat.op_type != "Concat":
         return None
-    parts = [part for part in concat.inputs if part is not None]
+    parts = operands(concat)
     steady = [dims(part) for part in parts if part not in varying]
     if len(parts) != 2 or len(steady) != 1 or not steady[0] or not isinstance(width := steady[0][-1], int):
         return None
-    if concat.attributes.get_int("axis") not in (-1, len(steady[0]) - 1):
+    if attribute(concat, "axis") not in (-1, len(steady[0]) - 1):
         return None
     return [(part, len(weight) - width if part in varying else width) for part in parts]
 

@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Sequence
 
 import onnx_ir as ir
-from onnx_ir.passes import common as passes
 
 from deploykit.errors import DeploykitError, suggestion
 from deploykit.graph.build import Builder
+from deploykit.graph.facts import Facts
 
 Dim = int | str | None  # a number, a size's name, or unknown
 
@@ -43,16 +43,11 @@ def may_match(one: ir.Value, other: ir.Value) -> bool:
 
 def infer_afresh(model: ir.Model) -> None:
     """Replace declared shapes, which real files get wrong, by what follows from the inputs."""
-    graph = model.graph
-    for node in graph.all_nodes():
-        for value in node.outputs:
-            value.shape = None
-    passes.ShapeInferencePass(check_type=False, strict_mode=False)(model)
-    sizes = {dim for value in graph.inputs for dim in dims(value)}
-    for node in graph.all_nodes():
-        for value in node.outputs:
-            if value.shape is not None:  # the names that inference invents would clash between encoder and step
-                value.shape = ir.Shape([dim if isinstance(dim, int) or dim in sizes else None for dim in dims(value)])
+    facts = Facts(model)
+    names = {size: dims(value)[axis] for size, (value, axis) in facts.origins.items()}
+    for value in (value for node in model.graph for value in node.outputs):
+        shape = facts[value].shape
+        value.shape = None if shape is None else ir.Shape(n if isinstance(n, int) else names.get(n) for n in shape)
 
 
 def size_along(b: Builder, value: ir.Value, axis: int) -> ir.Value:

@@ -36,4 +36,4 @@ class Loop:
         body = self.body.finish(running, *(self._next[variable] for variable in self._first), *collect)
         keys = [*self._first, *collect]
         results = self.outer.Loop(trips, True, *self._first.values(), body=body, outputs=len(keys))
-        return dict(zip(keys, results, strict=True))
+        return dict(zip(keys, results if len(keys) > 1 else [results], strict=True))

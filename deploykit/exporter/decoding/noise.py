@@ -8,13 +8,13 @@ import onnx_ir as ir
 from deploykit.graph.build import Builder
 
 _WORD = 2**31
+_SEEDS = 2_038_074_743  # a prime far from any power of two, so that all 64 bits of a seed count
 # The first 31 bits of the fractions of the square roots of 2, 3 and 5.
 _ROUND_KEYS = (0x3504F333, 0x5DB3D742, 0x1E3779B9)
 
 
 def key_of(b: Builder, seed: ir.Value) -> ir.Value:
-    """The modulus is prime, so that all 64 bits of the seed count."""
-    return _mix(b, b.Mod(seed, _WORD - 1))
+    return _mix(b, b.Mod(seed, _SEEDS))
 
 
 def gumbel(b: Builder, key: ir.Value, counters: ir.Value) -> ir.Value:

@@ -1,7 +1,7 @@
 """Run a step for all beams at once, whatever batch it was exported for.
 
 Each value that differs between beams gains a leading axis. The others, such as attention keys, stay as they are and
-are shared. An operator that no rule covers runs once per beam, in a Scan, so every step comes out exact.
+are shared. An operator that no rule covers runs once per beam, in a loop of its own, so every step comes out exact.
 """
 
 from collections.abc import Callable
@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from deploykit.errors import DeploykitError
-from deploykit.exporter.decoding.hoisting import readers
+from deploykit.exporter.decoding.loop import Loop
 from deploykit.graph.build import Builder, constant_of
+from deploykit.graph.edit import attribute, operand, operands, operator, reads, subgraphs
 
 
 class _NoRule(Exception):
@@ -26,17 +26,16 @@ class Stacker:
 
     def add(self, node: ir.Node) -> None:
         """Append the node's stacked form. The node itself is left for dead-code removal, where it is not needed."""
-        varying = [x for reader in readers(node) for x in reader.inputs if x is not None and x in self.twins]
-        if not varying:
+        if not any(value in self.twins for value in reads(node)):
             self.b.graph.append(node)
             return
         try:
-            if node.domain or node.op_type not in _RULES:
+            if operator(node) not in _RULES:
                 raise _NoRule
             results = _RULES[node.op_type](self, node)
             self.b.graph.append(node)
         except _NoRule:
-            results = self._scan(node, list(dict.fromkeys(varying)))
+            results = self._beam_by_beam(node)
         self.twins.update(zip(node.outputs, results if isinstance(results, tuple) else (results,), strict=False))
 
     def stacked(self, value: ir.Value) -> ir.Value:
@@ -59,7 +58,7 @@ class Stacker:
         return self.b.Unsqueeze(self.twins[value], missing) if missing else self.twins[value]
 
     def like(self, node: ir.Node, *inputs: Any, **changes: Any) -> Any:
-        attributes = {name: attribute.value for name, attribute in node.attributes.items()} | changes
+        attributes = {name: given.value for name, given in node.attributes.items()} | changes
         return self.b.op(node.op_type, *inputs, outputs=len(node.outputs), name=f"{node.name}/beams", **attributes)
 
     def merge(self, value: ir.Value | None, axis: int) -> ir.Value | None:
@@ -75,34 +74,22 @@ class Stacker:
         x = self.b.Reshape(value, shape)
         return self.b.Transpose(x, perm=[axis, *range(axis), axis + 1, axis + 2]) if axis else x
 
-    def _scan(self, node: ir.Node, varying: list[ir.Value]) -> tuple[ir.Value, ...]:
-        if untyped := [value for value in varying if value.dtype is None]:
-            raise DeploykitError(
-                f"[decode] cannot run {node.name!r} for several beams, as the type of {untyped[0].name!r} is unknown. "
-                "Export the step with standard operators only."
-            )
-        body = self.b.subgraph("each_beam")
-        slices = {value: body.input("beam", value.dtype) for value in varying}
-        for reader in readers(node):
+    def _beam_by_beam(self, node: ir.Node) -> tuple[ir.Value, ...]:
+        loop = Loop(self.b)
+        for reader in (node, *(inner for graph in subgraphs(node) for inner in graph.all_nodes())):
             for index, value in enumerate(reader.inputs):
-                if value is not None and value in slices:
-                    reader.replace_input_with(index, slices[value])
-        body.graph.append(node)
+                if value is not None and value in self.twins:
+                    reader.replace_input_with(index, loop.body.Gather(self.twins[value], loop.index))
+        loop.body.graph.append(node)
         for output in node.outputs:
             output.name = output.name or self.b.names.fresh("unused")
-        graph = body.finish(*map(body.Identity, node.outputs))
-        sequences = (self.twins[value] for value in varying)
-        return self.b.Scan(*sequences, body=graph, num_scan_inputs=len(varying), outputs=len(node.outputs))
+        return tuple(loop.close(self.beams, collect=node.outputs).values())
 
 
 def _rank(value: ir.Value | None) -> int:
     if value is None or value.shape is None:
         raise _NoRule
     return len(value.shape)
-
-
-def _input(node: ir.Node, index: int) -> ir.Value | None:
-    return node.inputs[index] if index < len(node.inputs) else None
 
 
 def _shifted(axes: Any) -> Any:
@@ -123,34 +110,33 @@ def _broadcasting(s: Stacker, node: ir.Node) -> Any:
 
 def _along(default: int) -> Callable[[Stacker, ir.Node], Any]:
     def rule(s: Stacker, node: ir.Node) -> Any:
-        return s.like(node, s.only(node), *node.inputs[1:], axis=_shifted(node.attributes.get_int("axis", default)))
+        return s.like(node, s.only(node), *node.inputs[1:], axis=_shifted(attribute(node, "axis", default)))
 
     return rule
 
 
 def _over_axes(s: Stacker, node: ir.Node) -> Any:
     if "axes" in node.attributes:
-        return s.like(node, s.only(node), axes=_shifted(node.attributes.get_ints("axes")))
-    return s.like(node, s.only(node), _shifted(constant_of(_input(node, 1))))
+        return s.like(node, s.only(node), axes=_shifted(attribute(node, "axes")))
+    return s.like(node, s.only(node), _shifted(constant_of(operand(node, 1))))
 
 
 def _slice(s: Stacker, node: ir.Node) -> Any:
-    return s.like(node, s.only(node), *node.inputs[1:3], _shifted(constant_of(_input(node, 3))), *node.inputs[4:])
+    return s.like(node, s.only(node), *node.inputs[1:3], _shifted(constant_of(operand(node, 3))), *node.inputs[4:])
 
 
 def _gather(s: Stacker, node: ir.Node) -> Any:
-    if node.inputs[0] in s.twins or node.attributes.get_int("axis", 0) != 0:
+    if node.inputs[0] in s.twins or attribute(node, "axis", 0) != 0:
         return _along(0)(s, node)
     return s.like(node, node.inputs[0], s.only(node, 1))
 
 
 def _concat(s: Stacker, node: ir.Node) -> Any:
-    parts = (s.stacked(value) for value in node.inputs if value is not None)
-    return s.like(node, *parts, axis=_shifted(node.attributes.get_int("axis")))
+    return s.like(node, *map(s.stacked, operands(node)), axis=_shifted(attribute(node, "axis")))
 
 
 def _transpose(s: Stacker, node: ir.Node) -> Any:
-    return s.like(node, s.only(node), perm=[0, *_shifted(node.attributes.get_ints("perm"))])
+    return s.like(node, s.only(node), perm=[0, *_shifted(attribute(node, "perm"))])
 
 
 def _reshape(s: Stacker, node: ir.Node) -> Any:
@@ -184,7 +170,7 @@ def _matmul(s: Stacker, node: ir.Node) -> Any:
 def _per_row(s: Stacker, node: ir.Node) -> Any:
     """Gemm or Conv, whose rows are independent unless the bias has rows too."""
     s.only(node)
-    if node.attributes.get_int("transA") or ((bias := _input(node, 2)) is not None and _rank(bias) > 1):
+    if attribute(node, "transA") or ((bias := operand(node, 2)) is not None and _rank(bias) > 1):
         raise _NoRule
     return s.unmerge(s.like(node, s.merge(node.inputs[0], 0), *node.inputs[1:]), 0)
 
@@ -192,7 +178,7 @@ def _per_row(s: Stacker, node: ir.Node) -> Any:
 def _recurrent(s: Stacker, node: ir.Node) -> Any:
     batch_axes = {0: 1, 4: 0, 5: 1, 6: 1}  # of X, sequence_lens and the first states
     weights = [value for index, value in enumerate(node.inputs) if index not in batch_axes]
-    if node.attributes.get_int("layout") or any(value in s.twins for value in weights):
+    if attribute(node, "layout") or any(value in s.twins for value in weights):
         raise _NoRule
     inputs = [s.merge(x, batch_axes[index]) if index in batch_axes else x for index, x in enumerate(node.inputs)]
     results = s.like(node, *inputs)

@@ -2,7 +2,6 @@
 
 import numpy as np
 import onnx_ir as ir
-from onnx_ir.passes import common as passes
 
 from deploykit.errors import DeploykitError
 from deploykit.exporter.decoding.hoisting import split_joint_products, varying_values
@@ -10,6 +9,7 @@ from deploykit.exporter.decoding.interface import describe, dims, find, free_axe
 from deploykit.exporter.decoding.loop import Loop
 from deploykit.exporter.decoding.stacking import Stacker
 from deploykit.graph.build import Builder, all_values, new_model
+from deploykit.graph.edit import prune
 
 
 class Step:
@@ -114,23 +114,25 @@ class Step:
     def _hoist(self, b: Builder) -> list[ir.Node]:
         """Move the weights, and all work that is the same on every trip, ahead of the loop. The rest is returned."""
         graph, sources = self._model.graph, [self.source, *self.states]
-        own = Builder(graph)
         # The results get nodes of their own, which outlive any rewrite and any replacement of an input.
-        self.result, *updates = outputs = [_copy(own, value) for value in (self.result, *self.states.values())]
+        self.result, *updates = outputs = list(map(Builder(graph).Identity, (self.result, *self.states.values())))
         self.states = dict(zip(self.states, updates, strict=True))
         graph.outputs[:] = outputs
         split_joint_products(graph, sources)
-        passes.RemoveUnusedNodesPass()(self._model)
+        prune(graph)
+        infer_afresh(self._model)
         graph.outputs.clear()
 
         weights = [value for value in graph.initializers.values() if not value.is_graph_input()]
         graph.initializers.clear()
-        for thing in (*weights, *all_values(graph), *graph.all_nodes()):
+        named: list[ir.Value | ir.Node] = [*weights, *all_values(graph), *graph.all_nodes()]
+        for thing in named:
             if thing.name and thing not in graph.inputs:
                 thing.name = b.names.fresh(f"step/{thing.name}")
         for weight in weights:
             b.graph.register_initializer(weight)
         for value in self.others:
+            self.given[value].shape = self.given[value].shape or value.shape
             value.replace_all_uses_with(self.given[value])
         for state in self.states:
             for node, index in tuple(state.uses()):
@@ -141,9 +143,3 @@ class Step:
         graph.remove(nodes)
         b.graph.extend(node for node in nodes if node.outputs[0] not in varying)
         return [node for node in nodes if node.outputs[0] in varying]
-
-
-def _copy(b: Builder, value: ir.Value) -> ir.Value:
-    copy = b.Identity(value)
-    copy.type, copy.shape = value.type, value.shape
-    return copy
