@@ -10,11 +10,11 @@ from deploykit.errors import DeploykitError
 
 
 @contextmanager
-def atomic_file(path: str | Path) -> Iterator[Path]:
+def atomic_file(path: str | Path, is_ours: Callable[[Path], bool] = Path.is_file) -> Iterator[Path]:
     """Give a temporary path of the same name, which becomes `path` if the block succeeds."""
     final = Path(path).resolve()
-    if final.exists() and not final.is_file():
-        raise DeploykitError(f"{path} exists and is not a file. Choose another output path.")
+    if final.exists() and not (final.is_file() and is_ours(final)):
+        raise _not_ours(path)
     with _scratch_beside(final) as scratch:
         yield (new := scratch / final.name)
         with new.open("rb") as written:
@@ -32,10 +32,7 @@ def atomic_folder(path: str | Path, is_ours: Callable[[Path], bool]) -> Iterator
     if Path.cwd().is_relative_to(final):
         raise DeploykitError(f"{path} is or holds the current folder, and would be replaced. Name a folder inside it.")
     if final.exists() and not (final.is_dir() and (not any(final.iterdir()) or is_ours(final))):
-        raise DeploykitError(
-            f"{path} holds something that deploykit did not make, and would be replaced. "
-            "Choose another output path, or remove it."
-        )
+        raise _not_ours(path)
     with _scratch_beside(final) as scratch:
         new, old = scratch / "new", scratch / "old"
         new.mkdir()
@@ -47,6 +44,13 @@ def atomic_folder(path: str | Path, is_ours: Callable[[Path], bool]) -> Iterator
         finally:
             if old.exists() and not final.exists():
                 old.rename(final)
+
+
+def _not_ours(path: str | Path) -> DeploykitError:
+    return DeploykitError(
+        f"{path} holds something that deploykit did not make, and would be replaced. "
+        "Choose another output path, or remove it."
+    )
 
 
 @contextmanager

@@ -22,3 +22,12 @@ def figure(value: float) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def decibels(snr: float | None) -> str:
+    return "-" if snr is None else f"{snr:.1f} dB"
+
+
+def percent(share: float | None) -> str:
+    """Only a whole shows as 100%."""
+    return "-" if share is None else f"{min(share, 0.999) if share < 1 else share:.1%}"

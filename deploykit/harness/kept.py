@@ -16,6 +16,7 @@ from deploykit.graph.files import load_model
 from deploykit.graph.reference import Reference
 from deploykit.metadata import Metadata
 from deploykit.samples import Arrays, Interface, Sample, Samples, random_samples, save_arrays
+from deploykit.samples.sources import Source, read_npz
 
 NOTES, FP32_GRAPH, QUANTIZED_GRAPH, SAMPLES, RESULTS = "kept.json", "fp32.onnx", "quantized.onnx", "samples", "results"
 # Every compile pays for these. Small samples are many, so that one changed sequence is not a large share.
@@ -24,6 +25,10 @@ MAX_SAMPLES, ENOUGH_BYTES, MAX_CALLS = 64, 1 << 20, 256
 RANDOM_LENGTHS = (32, 512, 4096, 8, 1)
 # In a graph from another tool, these turn a difference in the last bit into a whole step.
 ROUNDING = {"QuantizeLinear", "DynamicQuantizeLinear", "DynamicQuantizeLSTM"}
+CAUTIONS = {
+    "random": "The samples are random: they check the code, but say little about accuracy on real data.",
+    "calibration": "Accuracy was measured on calibration samples, which flatter a quantized model.",
+}
 
 Origin = Literal["evaluation", "calibration", "random"]
 Replayed = tuple[list[Arrays], list[Arrays]]  # one sample's calls, and their results
@@ -70,8 +75,15 @@ class Kept:
             raise DeploykitError(f"the artifact has no kept samples: {self.notes.problems[-1]} Give some with --data.")
         return Samples(self.folder / SAMPLES, interface)
 
-    def result_path(self, sample: Sample) -> Path:
-        return self.folder / RESULTS / f"{sample.name}.npz"
+    def results(self, sample: Sample) -> Arrays:
+        path = self.folder / RESULTS / f"{sample.name}.npz"
+        return Source(sample.name, str(path), lambda: read_npz(path)).read()
+
+    def cautions(self) -> list[str]:
+        """What limits the worth of a figure from the kept samples."""
+        problems = [f"When it was compiled, {problem}" for problem in self.notes.problems]
+        origin = self.notes.origin
+        return problems + ([CAUTIONS[origin]] if origin in CAUTIONS else [])
 
 
 def keep_reference(folder: Path, model: ir.Model, model_path: Path, signature: Signature) -> list[Replayed]:
@@ -89,7 +101,8 @@ def keep_reference(folder: Path, model: ir.Model, model_path: Path, signature: S
     if not missing:
         ir.save(fp32, folder / FP32_GRAPH)
 
-    interface, problems = Interface.of_compiled(signature, metadata.stream), []
+    interface = Interface.of_compiled(signature, metadata.stream)
+    problems: dict[Origin, str] = {}
     origin, kept = None, []
     for source, data in _sources(metadata, model_path):
         try:
@@ -101,14 +114,18 @@ def keep_reference(folder: Path, model: ir.Model, model_path: Path, signature: S
             origin, kept = source, list(_replayed(samples, fp32))
             break
         except (DeploykitError, OSError) as error:
-            problems.append(f"the {source} samples could not be used: {str(error).rstrip('.')}.")
+            problems[source] = f"the {source} samples could not be used: {str(error).rstrip('.')}."
     for sample, (_, results) in kept:
         save_arrays(folder / SAMPLES / f"{sample.name}.npz", sample.arrays | sample.extras)
         save_arrays(folder / RESULTS / f"{sample.name}.npz", interface.join(results))
 
     budget = Budget() if metadata.quantization is None and _rounds(model) else Budget.recorded(metadata.quantization)
     notes = Notes(
-        origin=origin, problems=problems, fp32_missing=missing, decoder=bool(metadata.decode), budget=budget.record()
+        origin=origin,
+        problems=[problem for source, problem in problems.items() if source != origin],
+        fp32_missing=missing,
+        decoder=bool(metadata.decode),
+        budget=budget.record(),
     )
     (folder / NOTES).write_text(notes.model_dump_json(indent=1), encoding="utf-8")
     return [replayed for _, replayed in kept]

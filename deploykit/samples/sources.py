@@ -68,9 +68,10 @@ def first_arrays(data: Data, inputs: Sequence[str]) -> Arrays:
     return find_sources(data, inputs)[0].read()
 
 
-def save_arrays(path: Path, arrays: Arrays) -> None:
+def save_arrays(path: Path, arrays: Arrays, comment: bytes = b"") -> None:
     """Like `numpy.savez`, but any name is allowed, and the same arrays give the same bytes."""
     with zipfile.ZipFile(path, "w") as archive:
+        archive.comment = comment
         for name, array in arrays.items():
             with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as member:
                 np.lib.format.write_array(member, array, allow_pickle=False)

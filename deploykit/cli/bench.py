@@ -1,0 +1,75 @@
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from deploykit.cli import options
+from deploykit.cli.printing import say, show, table
+from deploykit.units import counted, duration, figure, percent, size
+
+if TYPE_CHECKING:
+    from deploykit.commands.bench import Benchmark, Speed
+    from deploykit.harness.profile import Profile
+
+KERNELS_SHOWN = 30
+
+
+def bench(
+    artifact: options.Artifact = None,
+    data: options.Data = None,
+    device: options.Device = None,
+    seconds: options.Seconds = 1.0,
+    profile: Annotated[bool, typer.Option("--profile", help="Time each kernel too.")] = False,
+) -> None:
+    """Measure latency, throughput and memory, beside ONNX Runtime."""
+    from deploykit.commands.bench import bench
+
+    def for_people(result: "Benchmark") -> None:
+        describe(result)
+        if result.speed and result.speed.profile:
+            _profile(result.speed.profile)
+
+    show(bench(artifact, data, device=device, seconds=seconds, profile=profile), for_people)
+
+
+def describe(result: "Benchmark") -> None:
+    say(f"Memory of {result.artifact} on {result.target}", "bold")
+    memory = result.memory
+    headings = ["weights", "code", "workspace", "at its limits", "state", "stack"]
+    counts = [memory.weights, memory.code, memory.workspace, memory.workspace_limit, memory.state, memory.stack]
+    table(headings, [["-" if count is None else size(count) for count in counts]])
+    if speed := result.speed:
+        say()
+        whose = f"Speed of a host build, not of {result.target}," if speed.host_build else "Speed"
+        say(f"{whose} on {speed.place}", "bold")
+        say(f"{result.work.description} ({result.data}); {counted(speed.threads, 'thread')}", "dim")
+        _timings(speed)
+    for note in result.notes:
+        say(note, "dim")
+
+
+def _timings(speed: "Speed") -> None:
+    sides = {"deploykit, in native code": speed.deploykit, f"{speed.peer} fp32, from Python": speed.onnxruntime}
+    rows = [[side, duration(t.median), duration(t.p99), figure(t.steps_per_second)] for side, t in sides.items() if t]
+    table(["one call", "median", "p99", "steps a second"], rows)
+    if speed.speedup:
+        say(f"{speed.speedup:.2f} times as fast as ONNX Runtime, by the medians.")
+
+
+def _profile(profile: "Profile") -> None:
+    say()
+    rows = [
+        [
+            *(kernel.node, kernel.kind, kernel.precision, duration(kernel.seconds), percent(kernel.share)),
+            *(figure(kernel.multiply_adds_per_second / 1e9), figure(kernel.bytes_per_second / 1e9)),
+            *(f"{kernel.of_limit:.0%}", kernel.bound),
+        ]
+        for kernel in profile.kernels[:KERNELS_SHOWN]
+    ]
+    table(["node", "kernel", "precision", "time", "share", "GMAC/s", "GB/s", "of limit", "limit"], rows)
+    if rest := profile.kernels[KERNELS_SHOWN:]:
+        say(f"{counted(len(rest), 'more kernel')}: {percent(sum(k.share for k in rest))}. --json lists them.", "dim")
+    peaks = ", ".join(
+        f"{figure(rate / 1e9)} GMAC/s in {name}" for name, rate in profile.multiply_adds_per_second.items()
+    )
+    reads = ", ".join(f"{figure(rate / 1e9)} GB/s over {size(n)}" for n, rate in profile.bytes_per_second.items())
+    say(f"Limits measured on one core: {peaks}; {reads}.", "dim")

@@ -1,0 +1,79 @@
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from deploykit.cli import bench, options, verify
+from deploykit.cli.printing import say, show, table, warn
+from deploykit.errors import CheckFailed
+from deploykit.units import decibels, duration, percent, size
+
+if TYPE_CHECKING:
+    from deploykit.commands.build import Build, TargetBuild
+
+
+def build(
+    source: Annotated[str | None, typer.Argument(help="A recipe or an ONNX file. Default: ./deploy.toml.")] = None,
+    output: Annotated[Path | None, typer.Option("--output", "-o", help="A folder. Default: build.")] = None,
+    target: Annotated[
+        list[str] | None, typer.Option(help="A target's name or file. Give several to compare them. Default: host.")
+    ] = None,
+    name: Annotated[str | None, typer.Option(help="The prefix of the C API. Default: model.")] = None,
+    threads: Annotated[int, typer.Option(min=1, help="Split large layers over this many cores.")] = 1,
+    fp32: Annotated[bool, typer.Option("--fp32", help="Do not quantize.")] = False,
+    device: options.Device = None,
+    min_snr: options.MinSnr = None,
+    min_agreement: options.MinAgreement = None,
+    metric: options.Metric = None,
+    max_drop: options.MaxDrop = None,
+    seconds: options.Seconds = 1.0,
+) -> None:
+    """Export, quantize, compile, verify and time a model, and write a report."""
+    from deploykit.commands.build import build
+
+    result = build(
+        source,
+        output,
+        target=target or "host",
+        name=name,
+        threads=threads,
+        fp32=fp32,
+        device=device,
+        min_snr=min_snr,
+        min_agreement=min_agreement,
+        metric=metric,
+        max_drop=max_drop,
+        seconds=seconds,
+    )
+    show(result, _describe)
+    if not result.passed:
+        missed = [f"on {each.target}, {failure}" for each in result.targets for failure in each.verification.failures]
+        raise CheckFailed(f"the build is over budget: {'; '.join(missed)}. See {result.report}.")
+
+
+def _describe(result: "Build") -> None:
+    for each in result.targets:
+        verify.describe(each.verification)
+        say()
+        bench.describe(each.benchmark)
+        say()
+    if len(result.targets) > 1:
+        table(["target", "verdict", "SNR", "agreement", "library", "median", "timed on"], map(_row, result.targets))
+        say()
+    for note in result.notes:
+        warn(note)
+    say(f"Report: {result.report}", "bold")
+
+
+def _row(built: "TargetBuild") -> list[str]:
+    accuracy, speed = built.verification.accuracy, built.benchmark.speed
+    own = speed if speed and not speed.host_build else None
+    return [
+        built.target,
+        "PASS" if built.verification.passed else "FAIL",
+        decibels(accuracy.snr),
+        percent(accuracy.agreement),
+        size(built.benchmark.memory.library),
+        duration(own.deploykit.median) if own else "-",
+        f"the {own.place.kind}" if own else "needs a board",
+    ]

@@ -1,0 +1,26 @@
+"""Arguments and options that several commands take."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+Artifact = Annotated[Path | None, Argument(help="The artifact's folder. Default: the newest in build/.")]
+Data = Annotated[
+    Path | None,
+    Option(help="A folder with one .npz per sample, or one file. Default: the samples kept in the artifact."),
+]
+Device = Annotated[
+    str | None,
+    Option(help="local, qemu or ssh://user@board. Default: this machine, under qemu if it has to be."),
+]
+MinSnr = Annotated[float | None, Option(metavar="DB", help="The least SNR of the worst output.")]
+MinAgreement = Annotated[
+    float | None, Option(metavar="SHARE", help="The least share of equal sequences or argmax labels, from 0 to 1.")
+]
+Metric = Annotated[
+    str | None,
+    Option(metavar="FILE.py:FUNCTION", help="Your function(sample, results) that scores a sample; higher is better."),
+]
+MaxDrop = Annotated[float | None, Option(help="How far the metric's mean may fall.")]
+Seconds = Annotated[float, Option(help="How long to time each side.")]

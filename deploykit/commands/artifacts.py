@@ -1,0 +1,65 @@
+"""What the commands that take an artifact have in common."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Self
+
+import onnx_ir as ir
+
+from deploykit.artifact.manifest import FILE, Manifest, is_artifact, read_manifest
+from deploykit.errors import DeploykitError
+from deploykit.harness.devices import open_device
+from deploykit.harness.kept import Kept
+from deploykit.harness.program import Program, interface_of
+from deploykit.recipe.defaults import BUILD
+from deploykit.samples import Data, Samples
+from deploykit.target import Target
+
+ORIGINS = {
+    "evaluation": "evaluation samples kept in the artifact",
+    "calibration": "calibration samples kept in the artifact",
+    "random": "random samples kept in the artifact",
+}
+
+
+@dataclass(frozen=True)
+class Artifact:
+    folder: Path
+    manifest: Manifest
+
+    @classmethod
+    def at(cls, folder: str | Path | None) -> Self:
+        """With no folder, the one that was compiled into build/ last."""
+        if folder is None:
+            found = [path for path in BUILD.glob("[!.]*") if is_artifact(path)]
+            if not found:
+                raise DeploykitError(f"there is no artifact in {BUILD}. Name one, or run `deploykit compile` first.")
+            folder = max(found, key=lambda path: (path / FILE).stat().st_mtime_ns)
+        return cls(Path(folder), read_manifest(Path(folder)))
+
+    def samples(self, data: Data | None) -> tuple[Samples, str]:
+        """The samples in `data` or else the kept ones, and what to call them."""
+        interface = interface_of(self.manifest)
+        if data is not None:
+            return Samples(data, interface), str(data) if isinstance(data, str | Path) else "the given samples"
+        kept = Kept(self.folder)
+        return kept.samples(interface), ORIGINS[str(kept.notes.origin)]
+
+    @contextmanager
+    def program(self, device: str | None) -> Iterator[Program]:
+        with open_device(self.folder, self.manifest, device) as opened:
+            yield Program(self.manifest, opened)
+
+    @contextmanager
+    def rebuilt(self, model: ir.Model, target: str | Target) -> Iterator["Artifact"]:
+        """A temporary artifact of another graph or target, with this one's name and threads."""
+        from deploykit.commands.compile import compile  # it loads TVM, which only this needs
+
+        with TemporaryDirectory(prefix="deploykit-") as scratch:
+            ir.save(model, graph := Path(scratch, "model.onnx"))
+            folder = Path(scratch, "artifact")
+            compile(graph, folder, target=target, name=self.manifest.name, threads=self.manifest.threads)
+            yield Artifact.at(folder)

@@ -1,0 +1,140 @@
+"""Measure an artifact's speed and memory."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from deploykit import progress
+from deploykit.artifact.manifest import VERIFY_FOLDER
+from deploykit.commands.artifacts import Artifact
+from deploykit.errors import DeploykitError
+from deploykit.harness.devices import is_board, keeps_time
+from deploykit.harness.kept import Kept
+from deploykit.harness.places import Place
+from deploykit.harness.profile import Profile, profile_of
+from deploykit.harness.timing import Timing, Work, onnxruntime_name, time_onnxruntime
+from deploykit.samples import Data, Samples
+from deploykit.target.host import host_isas
+
+MAX_SECONDS = 3600
+# Timed samples are all held in memory, on the board too.
+TIMED_SAMPLES = 64
+
+
+@dataclass(frozen=True)
+class Memory:
+    """Bytes, in the target's own build."""
+
+    weights: int
+    code: int
+    library: int  # the shared library's file, which holds both
+    workspace: int | None  # the most that these samples needed
+    workspace_limit: int  # with every run-time size at its limit
+    state: int
+    stack: int
+
+
+@dataclass(frozen=True)
+class Speed:
+    place: Place
+    # The target's code cannot be timed here, so these figures are of the same graph compiled for the host.
+    host_build: bool
+    threads: int
+    deploykit: Timing
+    onnxruntime: Timing | None  # on the fp32 model, called from Python
+    peer: str | None  # its name and version
+    speedup: float | None  # of the medians
+    profile: Profile | None
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    artifact: Path
+    target: str
+    data: str
+    work: Work
+    memory: Memory
+    speed: Speed | None
+    notes: tuple[str, ...]
+
+
+def bench(
+    artifact: str | Path | None = None,
+    data: Data | None = None,
+    *,
+    device: str | None = None,
+    seconds: float = 1.0,
+    profile: bool = False,
+) -> Benchmark:
+    """Time the artifact in its own program. An emulator or a simulator is never timed."""
+    check_seconds(seconds)
+    return measure(Artifact.at(artifact), data, device, seconds, profile)
+
+
+def check_seconds(seconds: float) -> None:
+    if not 0 < seconds <= MAX_SECONDS:
+        raise DeploykitError(f"--seconds must be over 0 and at most {MAX_SECONDS}, not {seconds:g}.")
+
+
+def measure(
+    chosen: Artifact, data: Data | None, device: str | None, seconds: float, profile: bool, on_host: Speed | None = None
+) -> Benchmark:
+    """`on_host` is the same graph's speed on the host, if that has been measured already."""
+    manifest, target = chosen.manifest, chosen.manifest.target
+    samples, called = chosen.samples(data)
+    samples = samples.spread(TIMED_SAMPLES)
+    work = Work.of(samples)
+    kept = Kept(chosen.folder) if (chosen.folder / VERIFY_FOLDER).exists() else None
+    elsewhere = f"For {target.name}'s speed, add --device ssh://user@board."
+
+    speed, workspace, notes = None, None, []
+    if keeps_time(target, device):
+        peer = None if is_board(device) else kept  # a time on this machine says nothing beside a board's
+        speed, workspace = _speed(chosen, device, peer, samples, work, seconds, profile, host_build=False)
+    elif target.npu:
+        notes.append(f"The NPU's simulator does not keep time. {elsewhere}")
+    else:
+        with chosen.program(device) as program:
+            workspace = program.measure("bench", _largest(samples), 0)["workspace"]
+        notes.append(f"Time under an emulator means nothing. {elsewhere}")
+        if on_host:
+            speed = replace(on_host, host_build=True)
+        elif kept and host_isas():
+            with progress.working("Compiling for the host"), chosen.rebuilt(kept.compiled_model(), "host") as twin:
+                speed, _ = _speed(twin, None, kept, samples, work, seconds, profile, host_build=True)
+    if speed and not speed.onnxruntime and not is_board(device):
+        notes.append("The artifact holds no fp32 model, so ONNX Runtime was not timed.")
+
+    planned, library = manifest.memory, (chosen.folder / manifest.library).stat().st_size
+    memory = Memory(
+        planned.weights, planned.code, library, workspace, planned.workspace_limit, planned.state, planned.stack
+    )
+    return Benchmark(chosen.folder, target.name, called, work, memory, speed, tuple(notes))
+
+
+def _speed(
+    timed: Artifact,
+    device: str | None,
+    kept: Kept | None,
+    samples: Samples,
+    work: Work,
+    seconds: float,
+    profile: bool,
+    host_build: bool,
+) -> tuple[Speed, int]:
+    """The speed, and the bytes of workspace that the samples needed."""
+    threads = timed.manifest.threads
+    with timed.program(device) as program, progress.working("Timing"):
+        figures = program.measure("bench", samples, seconds)
+        place = program.device.place
+        kernels = profile_of(program.measure("profile", samples, seconds), timed.manifest.sites) if profile else None
+    ours, theirs = Timing.of(figures, work), None
+    if kept and not kept.notes.fp32_missing:
+        with progress.working("Timing ONNX Runtime"):
+            theirs = time_onnxruntime(kept.fp32_model(), samples, work, seconds, threads)
+    peer, speedup = (onnxruntime_name(), theirs.median / ours.median) if theirs else (None, None)
+    return Speed(place, host_build, threads, ours, theirs, peer, speedup, kernels), figures["workspace"]
+
+
+def _largest(samples: Samples) -> Samples:
+    sizes = [sum(array.size for array in next(samples.interface.calls(s.arrays)).values()) for s in samples]
+    return samples.select([sizes.index(max(sizes))])

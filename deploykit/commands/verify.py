@@ -1,0 +1,157 @@
+"""Hold an artifact's results against its fp32 model."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import onnx_ir as ir
+
+from deploykit import progress
+from deploykit.accuracy import Accuracy, Budget, Comparison, Metric
+from deploykit.accuracy.budget import DEFAULT_SNR
+from deploykit.commands.artifacts import Artifact
+from deploykit.errors import DeploykitError
+from deploykit.exporter import normalize
+from deploykit.graph.files import load_model
+from deploykit.graph.reference import Reference
+from deploykit.harness.drift import Drift, DriftMeter
+from deploykit.harness.kept import Kept
+from deploykit.harness.layers import Layer, add_probes, layers_of
+from deploykit.harness.places import Place
+from deploykit.samples import Arrays, Data, Interface, Sample, Samples
+
+LAYER_SAMPLES = 16
+
+
+@dataclass(frozen=True)
+class Verification:
+    passed: bool
+    failures: tuple[str, ...]
+    budget: str
+    min_snr: float | None
+    min_agreement: float | None
+    artifact: Path
+    target: str
+    place: Place
+    data: str
+    random: bool
+    accuracy: Accuracy
+    drift: tuple[Drift, ...]
+    layers: tuple[Layer, ...] | None
+    first_bad_layer: str | None  # the first under the budget's SNR
+    notes: tuple[str, ...]
+
+
+def verify(
+    artifact: str | Path | None = None,
+    data: Data | None = None,
+    *,
+    device: str | None = None,
+    min_snr: float | None = None,
+    min_agreement: float | None = None,
+    metric: str | Metric | None = None,
+    max_drop: float | None = None,
+    layers: bool = False,
+    reference: str | Path | None = None,
+) -> Verification:
+    """Compare the results of the artifact's own program with ONNX Runtime's on the fp32 model.
+
+    The budget is the one that the artifact was built to, unless one is stated. A miss does not raise: read `passed`.
+    """
+    chosen = Artifact.at(artifact)
+    kept, target = Kept(chosen.folder), chosen.manifest.target
+    if layers and target.npu:
+        raise DeploykitError("--layers would change which layers the NPU takes. Use it on a CPU target's artifact.")
+    budget = _budget(kept.budget, bool(target.npu), min_snr, min_agreement, metric, max_drop)
+    fp32 = kept.fp32_model() if reference is None else normalize(load_model(reference))
+    samples, called = chosen.samples(data)
+    _check_same_interface(fp32, samples.interface, reference or kept.folder)
+    expected = kept.results if data is None and reference is None else _results_of(fp32)
+
+    comparison = budget.comparison(kept.notes.decoder)
+    meters = [DriftMeter(output, samples.interface) for output in samples.interface.outputs]
+    with chosen.program(device) as program:
+        with program.results(samples, "Verifying") as results:
+            for sample, got in results:
+                comparison.add(wanted := expected(sample), got, sample)
+                for meter in meters:
+                    meter.add(wanted, got)
+        place = program.device.place
+    accuracy = comparison.result()
+    failures = tuple(budget.failures(accuracy))
+    by_layer = compare_layers(chosen, fp32, samples, device) if layers else None
+    bar = DEFAULT_SNR if budget.min_snr is None else budget.min_snr
+    return Verification(
+        passed=not failures,
+        failures=failures,
+        budget=budget.describe(accuracy),
+        min_snr=budget.min_snr,
+        min_agreement=budget.min_agreement,
+        artifact=chosen.folder,
+        target=target.name,
+        place=place,
+        data=called,
+        random=data is None and kept.notes.origin == "random",
+        accuracy=accuracy,
+        drift=tuple(drift for meter in meters if (drift := meter.result(comparison.signal(meter.name)))),
+        layers=by_layer,
+        first_bad_layer=next((layer.name for layer in by_layer or () if layer.snr < bar), None),
+        notes=tuple(kept.cautions()) if data is None else (),
+    )
+
+
+def _budget(
+    built_to: Budget,
+    npu: bool,
+    min_snr: float | None,
+    min_agreement: float | None,
+    metric: str | Metric | None,
+    max_drop: float | None,
+) -> Budget:
+    if metric is not None and max_drop is None and built_to.metric is not None:
+        return replace(built_to, metric=metric)
+    if any(option is not None for option in (min_snr, min_agreement, metric, max_drop)):
+        return Budget.stated(min_snr, min_agreement, metric, max_drop)
+    if built_to.metric is not None:
+        raise DeploykitError(
+            f"the artifact's budget uses the metric {built_to.metric}, and deploykit runs no code that an artifact "
+            "names. Give it again with --metric, or state another budget with --min-snr."
+        )
+    # The NPU computes in fp16 at best.
+    return Budget() if npu and built_to == Budget.recorded(None) else built_to
+
+
+def _results_of(model: ir.Model) -> Callable[[Sample], Arrays]:
+    reference = Reference(model)
+
+    def results(sample: Sample) -> Arrays:
+        try:
+            return reference.run_sample(sample.arrays)
+        except DeploykitError as error:
+            raise DeploykitError(f"{sample.place}: {error}") from error
+
+    return results
+
+
+def _check_same_interface(model: ir.Model, interface: Interface, source: str | Path) -> None:
+    theirs, ours = (sorted(tensor.name for tensor in i.inputs + i.outputs) for i in (Interface.of(model), interface))
+    if theirs != ours:
+        raise DeploykitError(
+            f"{source} is not this artifact's model: it has the tensors {theirs}, and the artifact {ours}. "
+            "Give --reference the file that `export` wrote."
+        )
+
+
+def compare_layers(chosen: Artifact, fp32: ir.Model, samples: Samples, device: str | None) -> tuple[Layer, ...]:
+    fp32, compiled = fp32.clone(), Kept(chosen.folder).compiled_model()
+    probes, comparison = add_probes(fp32, compiled), Comparison()
+    expected = _results_of(fp32)
+    with (
+        progress.working("Compiling with each layer as an output"),
+        chosen.rebuilt(compiled, chosen.manifest.target) as probed,
+        probed.program(device) as program,
+        program.results(probed.samples(samples.spread(LAYER_SAMPLES))[0], "Comparing layers") as results,
+    ):
+        for sample, got in results:
+            comparison.add(expected(sample), got, sample)
+    return layers_of(probes, {output.name: output.snr for output in comparison.result().outputs})

@@ -1,0 +1,89 @@
+"""Where an artifact's program runs: this machine, an emulator, the NPU's simulator or a board."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import IO, Protocol
+
+from deploykit.artifact.manifest import Manifest
+from deploykit.errors import DeploykitError
+from deploykit.harness import ssh
+from deploykit.harness.places import Place, local_cpu
+from deploykit.harness.processes import output_of
+from deploykit.target import Target, emulator_command, runs_natively
+
+LOCAL, QEMU = "local", "qemu"
+
+
+class Device(Protocol):
+    @property
+    def place(self) -> Place: ...
+
+    def launch(self, arguments: Sequence[str], stdin: IO[bytes]) -> AbstractContextManager[IO[bytes]]:
+        """Start the artifact's program, and give its output. Leaving the block raises if the program failed."""
+
+
+@dataclass(frozen=True)
+class Subprocess:
+    place: Place
+    command: list[str]
+    environment: dict[str, str] = field(default_factory=dict)
+
+    def launch(self, arguments: Sequence[str], stdin: IO[bytes]) -> AbstractContextManager[IO[bytes]]:
+        return output_of([*self.command, *arguments], stdin, os.environ | self.environment)
+
+
+@contextmanager
+def open_device(artifact: Path, manifest: Manifest, device: str | None) -> Iterator[Device]:
+    """`device` is "local", "qemu", an ssh:// address, or None for the first of the two that runs the target."""
+    target, program = manifest.target, artifact.absolute() / manifest.runner
+    if is_board(device):
+        with ssh.connect(str(device), target) as board:
+            board.install(program)
+            yield board
+        return
+    emulator = _emulator(target, device)
+    if not os.access(program, os.X_OK):
+        raise DeploykitError(f"{program} may not be run, as after some ways of copying. Mend it with `chmod +x`.")
+    command = [*emulator, str(program)]
+    if not emulator and target.cores:
+        command += ["--cores", ",".join(map(str, target.cores))]
+    if target.npu:
+        from deploykit.npu.simulator import simulated
+
+        with simulated(artifact) as environment:
+            yield Subprocess(Place("simulator", "Rockchip's simulator, not a board"), command, environment)
+    elif emulator:
+        yield Subprocess(Place("emulator", f"{emulator[0]} as {target.emulator}"), command)
+    else:
+        yield Subprocess(Place("host", local_cpu()), command)
+
+
+def check_device(target: Target, device: str | None) -> None:
+    """Refuse a device that cannot run the target, before the work of building for it."""
+    if is_board(device):
+        with ssh.connect(str(device), target):
+            return
+    _emulator(target, device)
+
+
+def is_board(device: str | None) -> bool:
+    if device is None or device.lower() in (LOCAL, QEMU):
+        return False
+    if not device.lower().startswith("ssh://"):
+        raise DeploykitError(f"unknown device {device!r}. Give {LOCAL}, {QEMU} or ssh://user@board.")
+    return True
+
+
+def keeps_time(target: Target, device: str | None) -> bool:
+    """Whether the program would run on real hardware."""
+    return is_board(device) or (runs_natively(target) and not target.npu and (device or LOCAL).lower() == LOCAL)
+
+
+def _emulator(target: Target, device: str | None) -> list[str]:
+    choice = (device or (LOCAL if runs_natively(target) else QEMU)).lower()
+    if choice == LOCAL and not runs_natively(target):
+        raise DeploykitError(f"this machine cannot run {target.name} code. Use --device qemu or ssh://user@board.")
+    return emulator_command(target) if choice == QEMU else []

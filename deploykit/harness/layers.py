@@ -1,0 +1,53 @@
+"""Find where an artifact leaves its reference, by making each layer's result an output of both graphs."""
+
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from deploykit.graph.build import Builder, constant_of
+
+# A body runs many times or never, so what is inside one counts as the Loop, Scan or If that holds it.
+LAYERS = {"RNN", "GRU", "LSTM", "MatMul", "Gemm", "Conv", "ConvTranspose", "Loop", "Scan", "If"}
+LAYERS |= {"Softmax", "LogSoftmax", "LayerNormalization", "STFT", "DFT"}
+MAX_PROBES = 256
+
+
+@dataclass(frozen=True)
+class Layer:
+    name: str
+    operator: str
+    snr: float  # dB, of its worst result, with all the error of the layers before it
+
+
+def add_probes(reference: ir.Model, compiled: ir.Model) -> dict[str, ir.Node]:
+    """Give both graphs the same extra outputs. Returns each one's layer, in the order in which they run."""
+    twins = {value.name: value for node in compiled.graph for value in node.outputs}
+    values = [
+        value
+        for node in reference.graph
+        if _is_layer(node)
+        for value in node.outputs
+        if value.name in twins and value.dtype == ir.DataType.FLOAT and (value.uses() or value.is_graph_output())
+    ]
+    probes, builders = {}, [Builder(reference.graph), Builder(compiled.graph)]
+    for index, value in enumerate(values[:: len(values) // MAX_PROBES + 1]):
+        name = f"deploykit_probe_{index}"
+        for builder, source in zip(builders, (value, twins[value.name]), strict=True):
+            probe = builder.Identity(source)
+            probe.name, probe.type, probe.shape = name, value.type, value.shape
+            builder.graph.outputs.append(probe)
+        probes[name] = value.producer()
+    return {name: node for name, node in probes.items() if node is not None}
+
+
+def layers_of(probes: dict[str, ir.Node], snr: dict[str, float | None]) -> tuple[Layer, ...]:
+    found: dict[ir.Node, list[float]] = {}
+    for name, node in probes.items():
+        if (figure := snr[name]) is not None:
+            found.setdefault(node, []).append(figure)
+    return tuple(Layer(str(node.name), node.op_type, min(figures)) for node, figures in found.items())
+
+
+def _is_layer(node: ir.Node) -> bool:
+    embedding = node.op_type == "Gather" and constant_of(node.inputs[0]) is not None
+    return node.op_type in LAYERS or embedding

@@ -1,0 +1,43 @@
+"""Where a figure was measured."""
+
+import platform
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Core:
+    index: int
+    megahertz: int
+    max_megahertz: int
+    governor: str
+
+
+@dataclass(frozen=True)
+class Place:
+    kind: Literal["host", "emulator", "simulator", "board"]
+    description: str
+    pinned: tuple[int, ...] = ()
+    clocks: tuple[Core, ...] = ()  # of the cores in use, where the board reports them
+
+    def __str__(self) -> str:
+        details = [self.description]
+        if self.pinned:
+            details.append(f"pinned to cores {', '.join(map(str, self.pinned))}")
+        details += dict.fromkeys(
+            f"{core.megahertz} of {core.max_megahertz} MHz, governor {core.governor}" for core in self.clocks
+        )
+        if self.kind == "board" and not self.clocks:
+            details.append("clock not reported")
+        return f"the {self.kind} ({'; '.join(details)})"
+
+
+def cpu_name(cpuinfo: str, architecture: str) -> str:
+    named = re.search(r"^(?:model name|Model|Hardware)\s*:\s*(\S.*)$", cpuinfo, re.MULTILINE)
+    return named[1].strip() if named else architecture
+
+
+def local_cpu() -> str:
+    return cpu_name(Path("/proc/cpuinfo").read_text(), platform.machine())

@@ -1,0 +1,57 @@
+"""An artifact's own program, as functions of samples."""
+
+import json
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from tempfile import TemporaryFile
+from typing import IO, Any
+
+from deploykit import progress
+from deploykit.artifact import protocol
+from deploykit.artifact.manifest import Manifest
+from deploykit.errors import DeploykitError
+from deploykit.harness.devices import Device
+from deploykit.samples import Arrays, Interface, Sample, Samples
+
+
+def interface_of(manifest: Manifest) -> Interface:
+    return Interface.of_compiled(manifest.interface, manifest.interface.stream)
+
+
+class Program:
+    def __init__(self, manifest: Manifest, device: Device) -> None:
+        self._interface, self.device = manifest.interface, device
+
+    @contextmanager
+    def results(self, samples: Samples, description: str) -> Iterator[Iterable[tuple[Sample, Arrays]]]:
+        """Each sample with its results, as they arrive."""
+        with self._launch(samples, "run", "-", "-") as output:
+            yield progress.track(self._paired(samples, output), description, len(samples))
+
+    def measure(self, mode: str, samples: Samples, seconds: float) -> dict[str, Any]:
+        """The figures that `bench` or `profile` prints."""
+        with self._launch(samples, mode, "-", str(seconds)) as output:
+            printed = output.read()
+        return json.loads(printed)
+
+    @contextmanager
+    def _launch(self, samples: Samples, *arguments: str) -> Iterator[IO[bytes]]:
+        # Writing every call first refuses a bad sample before any of them has run.
+        with TemporaryFile() as calls:
+            read = progress.track(samples, "Reading samples")
+            protocol.write_calls(calls, self._interface, (list(samples.interface.calls(s.arrays)) for s in read))
+            calls.seek(0)
+            with self.device.launch(arguments, calls) as output:
+                yield output
+
+    def _paired(self, samples: Samples, output: IO[bytes]) -> Iterator[tuple[Sample, Arrays]]:
+        results = protocol.read_results(output, self._interface)
+        for sample in samples:
+            try:
+                calls = next(results, None)
+            except protocol.CallFailed as failure:
+                call = f" at call {failure.call}" if samples.interface.stacks_calls else ""
+                raise DeploykitError(f"{sample.place}: the artifact refused it{call}: {failure}.") from failure
+            if calls is None:
+                raise DeploykitError(f"the artifact's program stopped before {sample.place}.")
+            yield sample, samples.interface.join(calls)

@@ -1,0 +1,86 @@
+"""Latency of an artifact's program, and of ONNX Runtime on the same calls."""
+
+import time
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+import onnx_ir as ir
+import onnxruntime
+
+from deploykit.errors import stage
+from deploykit.graph.reference import Reference, first_state
+from deploykit.metadata import Metadata
+from deploykit.samples import Samples
+from deploykit.samples.interface import is_batch
+from deploykit.units import counted
+
+
+@dataclass(frozen=True)
+class Work:
+    """What is timed. A step is one position along the longest run-time size or, where there is none, one call."""
+
+    description: str
+    steps_per_call: float
+
+    @classmethod
+    def of(cls, samples: Samples) -> Self:
+        interface = samples.interface
+        calls = sum(1 for sample in samples for _ in interface.calls(sample.arrays))
+        sizes = [{"calls": 1} | interface.sizes(sample.arrays) for sample in samples]
+        parts, totals = [counted(len(samples), "sample")], []
+        if calls != len(samples):
+            parts.append(counted(calls, "call"))
+        for name in interface.bounds:
+            least, most = min(size[name] for size in sizes), max(size[name] for size in sizes)
+            parts.append(f"{name} = {least:,}" + f" to {most:,}" * (most > least))
+            if not is_batch(name):
+                totals.append(sum(size[name] * size["calls"] for size in sizes))
+        return cls(", ".join(parts), max(totals, default=calls) / calls)
+
+
+@dataclass(frozen=True)
+class Timing:
+    """Seconds for one call."""
+
+    calls: int
+    median: float
+    p99: float
+    steps_per_second: float
+
+    @classmethod
+    def of(cls, figures: dict[str, Any], work: Work) -> Self:
+        """From the program's own figures."""
+        median, p99, mean = (max(figures[f"{key}_ns"], 1) / 1e9 for key in ("median", "p99", "mean"))
+        return cls(figures["calls"], median, p99, work.steps_per_call / mean)
+
+
+def time_onnxruntime(model: ir.Model, samples: Samples, work: Work, seconds: float, threads: int) -> Timing:
+    """Whole passes over the samples, after one to warm up. Only `run` itself is timed."""
+    session, state = Reference(model, threads).session, Metadata.of(model).state
+    first = {value.name: first_state(value) for value in model.graph.inputs if value.name in state}
+    names = [output.name for output in session.get_outputs()]
+    streams = [list(samples.interface.calls(sample.arrays)) for sample in samples]
+
+    def one_pass() -> list[int]:
+        times = []
+        for calls in streams:
+            carried = first
+            for call in calls:
+                feeds, start = call | carried, time.perf_counter_ns()
+                results = session.run(names, feeds)
+                times.append(time.perf_counter_ns() - start)
+                carried = {name: results[names.index(output)] for name, output in state.items()}
+        return times
+
+    with stage("timing ONNX Runtime"):
+        one_pass()
+        deadline, times = time.monotonic() + seconds, one_pass()
+        while time.monotonic() < deadline:
+            times += one_pass()
+    figures = {"median_ns": np.median(times), "p99_ns": np.percentile(times, 99), "mean_ns": np.mean(times)}
+    return Timing.of({key: float(value) for key, value in figures.items()} | {"calls": len(times)}, work)
+
+
+def onnxruntime_name() -> str:
+    return f"ONNX Runtime {onnxruntime.__version__}"
