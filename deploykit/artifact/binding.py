@@ -16,8 +16,9 @@ import os
 import platform
 import threading
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from ctypes import c_int, c_size_t, c_void_p
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -39,6 +40,7 @@ STATUSES = (
 # An open workspace starts with this many bytes that stand for the NPU.
 NPU_HANDLE_BYTES = 16
 _MAX_PLANS = 1024
+_Buffers = list[tuple[str, np.ndarray]]
 
 
 class ModelError(Exception):
@@ -76,16 +78,13 @@ class Model:
             plan = self._sessions.current.plans[tuple([(name, x.shape, x.dtype) for name, x in inputs.items()])]
         except (AttributeError, KeyError, TypeError):
             inputs, plan = self._prepare(inputs)
-        call, address, buffers, outputs, dims, _ = plan
+        call, address, buffers, outputs, produced, _ = plan
         for name, buffer in buffers:
             buffer[...] = inputs[name]
         call.state = state
         if status := self._library.invoke(address):
             raise self._error(f"{self.manifest['name']}: {STATUSES[status][1]}.")
-        if dims is None:
-            return {name: buffer.copy() for name, buffer in outputs}
-        shapes = _split(dims.tolist(), [buffer.ndim for _, buffer in outputs])
-        return {name: np.ndarray(shape, x.dtype, x).copy() for (name, x), shape in zip(outputs, shapes, strict=True)}
+        return {name: buffer.copy() for name, buffer in (produced() if produced else outputs)}
 
     def _prepare(self, inputs: Mapping[str, Any]) -> tuple[dict[str, np.ndarray], _Plan]:
         try:
@@ -152,9 +151,9 @@ class _Plan(NamedTuple):
 
     call: _Call
     address: c_void_p
-    inputs: list[tuple[str, np.ndarray]]
-    outputs: list[tuple[str, np.ndarray]]
-    dims: np.ndarray | None  # the outputs' actual dimensions, if they vary
+    inputs: _Buffers
+    outputs: _Buffers
+    produced: Callable[[], _Buffers] | None  # if the outputs' shapes vary, the parts that the last call filled
     pointed_to: tuple[np.ndarray, ...]
 
 
@@ -202,9 +201,9 @@ class _Session:
         views = [(n, np.ndarray(s, t, self.arena, offset)) for (n, s, t), offset in zip(tensors, offsets, strict=True)]
         pointed_to = size_array, np.array([self.address + offset for offset in offsets], np.uintp), dims
         call = _Call(None, self.address, workspace.value, *(x.ctypes.data for x in pointed_to), *self.threads)
-        varying = dims if any(output["varies"] for output in outputs) else None
-        address, first_output = c_void_p(ctypes.addressof(call)), len(arrays)
-        self.plans[form] = _Plan(call, address, views[:first_output], views[first_output:], varying, pointed_to)
+        inputs, results = views[: len(arrays)], views[len(arrays) :]
+        produced = _produced_parts(results, dims) if any(output["varies"] for output in outputs) else None
+        self.plans[form] = _Plan(call, c_void_p(ctypes.addressof(call)), inputs, results, produced, pointed_to)
         return self.plans[form]
 
 
@@ -282,6 +281,15 @@ def _allocate(size: int) -> tuple[np.ndarray, int]:
     memory = np.zeros(size + 64, np.uint8)
     address = memory.ctypes.data
     return memory[-address % 64 :][:size], address + -address % 64
+
+
+def _produced_parts(outputs: _Buffers, dims: np.ndarray) -> Callable[[], _Buffers]:
+    @lru_cache(16)
+    def parts(_: bytes) -> _Buffers:
+        shapes = _split(dims.tolist(), [buffer.ndim for _, buffer in outputs])
+        return [(name, np.ndarray(shapes[i], buffer.dtype, buffer)) for i, (name, buffer) in enumerate(outputs)]
+
+    return lambda: parts(dims.tobytes())
 
 
 def _split(dims: list[int], ranks: list[int]) -> list[tuple[int, ...]]:

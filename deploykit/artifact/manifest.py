@@ -36,6 +36,7 @@ class Interface(_Section):
     inputs: tuple[TensorInfo, ...]
     outputs: tuple[TensorInfo, ...]
     states: tuple[StateMember, ...]
+    stream: str | None = None  # the size that a streamed model takes in chunks
 
 
 class Memory(_Section):

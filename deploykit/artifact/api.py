@@ -1,0 +1,118 @@
+"""A model's C API, as the templates see it."""
+
+import math
+from dataclasses import dataclass
+from functools import cache, cached_property
+
+import jinja2
+import numpy as np
+
+from deploykit import __version__
+from deploykit.artifact import binding
+from deploykit.artifact.manifest import Interface, StateMember
+from deploykit.artifact.names import comment, identifiers
+from deploykit.compiler.compiled import Compiled, SizeInfo, TensorInfo
+from deploykit.target import Target
+
+WORKSPACE_ALIGNMENT = 64
+_C_TYPES = {"float32": "float", "float64": "double", "float16": "uint16_t", "bool": "uint8_t"}
+
+
+@dataclass(frozen=True)
+class Tensor:
+    identifier: str
+    info: TensorInfo | StateMember
+
+    @property
+    def dtype(self) -> np.dtype:
+        return np.dtype(self.info.dtype)
+
+    @property
+    def c_type(self) -> str:
+        return _C_TYPES.get(self.info.dtype, f"{self.info.dtype}_t")
+
+    @property
+    def count(self) -> int | None:
+        """Its elements, unless that depends on a run-time size."""
+        fixed = [dim for dim in self.info.shape if isinstance(dim, int)]
+        return math.prod(fixed) if len(fixed) == len(self.info.shape) else None
+
+    @property
+    def summary(self) -> str:
+        return comment(f"{self.info.name!r}: {self.info.dtype} [{', '.join(map(str, self.info.shape))}]")
+
+
+class Api:
+    def __init__(self, compiled: Compiled, target: Target, name: str, npu: bool) -> None:
+        self.compiled, self.target, self.name, self.npu = compiled, target, name, npu
+        self.threaded = compiled.threads > 1
+        signature = compiled.signature
+
+        members, end = [], 0
+        for state in signature.states:
+            first = state.first
+            offset = end + -end % first.itemsize
+            members.append(
+                StateMember(
+                    name=state.name, output=state.output, dtype=first.dtype.name, shape=first.shape, offset=offset
+                )
+            )
+            end = offset + max(first.nbytes, first.itemsize)  # C has no empty arrays
+        self.state_bytes = end + -end % max((state.first.itemsize for state in signature.states), default=1)
+        self.interface = Interface(
+            sizes=signature.sizes, inputs=signature.inputs, outputs=signature.outputs, states=tuple(members)
+        )
+
+        size_names = identifiers("n", (size.name for size in signature.sizes))
+        self.sizes: dict[str, SizeInfo] = dict(zip(size_names, signature.sizes, strict=True))
+        self.inputs, self.outputs, self.states = (
+            [Tensor(*pair) for pair in zip(identifiers(prefix, (info.name for info in infos)), infos, strict=True)]
+            for prefix, infos in (("in", signature.inputs), ("out", signature.outputs), ("state", members))
+        )
+        self.varies = any(output.varies for output in signature.outputs)
+        self.has_shapes = self.varies or any(output.count is None for output in self.outputs)
+        self.dim_count = sum(len(output.shape) for output in signature.outputs)
+        self.entry = f"{name}_step" if members else f"{name}_run"
+        self.workspace_head = binding.NPU_HANDLE_BYTES if npu else 0
+        self.workspace_extra = self.workspace_head + WORKSPACE_ALIGNMENT
+        self.workspace_limit = compiled.workspace_limit + self.workspace_extra
+        self.libraries = ["m", "dl"] if npu else ["m"]
+        self.statuses = [status for status in binding.STATUSES if npu or "NPU" not in status[0]]
+
+    @cached_property
+    def parameters(self) -> list[str]:
+        """Of the run or step function."""
+        return [
+            *([f"{self.name}_state *state"] if self.states else []),
+            "void *workspace",
+            "size_t workspace_size",
+            *([f"{self.name}_parallel_for *parallel_for", "void *pool"] if self.threaded else []),
+            *self.size_parameters,
+            *(f"const {tensor.c_type} *{tensor.identifier}" for tensor in self.inputs),
+            *(f"{tensor.c_type} *{tensor.identifier}" for tensor in self.outputs),
+            *([f"{self.name}_shapes *shapes"] if self.varies else []),
+        ]
+
+    @property
+    def size_parameters(self) -> list[str]:
+        return [f"int64_t {identifier}" for identifier in self.sizes]
+
+    def size_index(self, name: str) -> int:
+        return [size.name for size in self.sizes.values()].index(name)
+
+    def render(self, template: str, **more: object) -> str:
+        shared = {"api": self, "name": self.name, "NAME": self.name.upper(), "version": __version__}
+        return _templates().get_template(f"{template}.j2").render(shared | more)
+
+
+@cache
+def _templates() -> jinja2.Environment:
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader("deploykit.artifact"),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+    templates.filters["comment"] = comment
+    return templates

@@ -1,0 +1,56 @@
+"""Users' names as C identifiers and as comments."""
+
+import re
+from collections.abc import Iterable
+
+from deploykit.artifact.toolchain import zig_folder
+from deploykit.errors import DeploykitError
+
+MAX_LENGTH = 64
+# libNAME would hide the first of these from the linker. The last is the prefix of the runner's own symbols.
+_RESERVED = {"c", "m", "dl", "rt", "pthread", "gcc", "gcc_s", "dk"}
+
+
+def model_name(stem: str) -> str:
+    """The name for a model that was given none, made from its file's stem."""
+    name = _words(stem) or "model"
+    if name[0].isdigit():
+        return f"model_{name}"[:MAX_LENGTH]
+    return f"{name}_model" if _is_taken(name) else name
+
+
+def check_name(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII) or len(name) > MAX_LENGTH:
+        raise DeploykitError(
+            f"the name {name!r} cannot start C symbols: it takes a letter and then letters, digits or _, "
+            f"up to {MAX_LENGTH} in all. Try --name {model_name(name)}"
+        )
+    if _is_taken(name):
+        raise DeploykitError(f"the name {name!r} would hide a system header or library. Try --name {model_name(name)}")
+    return name
+
+
+def _is_taken(name: str) -> bool:
+    folders = (zig_folder() / "lib/include", zig_folder() / "lib/libc/include/generic-glibc")
+    return name in _RESERVED or any((folder / f"{name}.h").exists() for folder in folders)
+
+
+def identifiers(prefix: str, names: Iterable[str]) -> list[str]:
+    """Distinct in upper case too, for macros. The prefix keeps them from being keywords or the system's macros."""
+    made: dict[str, str] = {}
+    for position, name in enumerate(names):
+        identifier = f"{prefix}_{_words(name) or position}"
+        while identifier.upper() in made:
+            identifier += f"_{position}"
+        made[identifier.upper()] = identifier
+    return list(made.values())
+
+
+def comment(text: object) -> str:
+    """Text that stays inside a /* comment */: on one line, with no delimiter, trigraph or hidden character."""
+    printable = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in str(text))
+    return re.sub(r"(?<=\*)/|(?<=/)\*|(?<=\?)\?", r"\\\g<0>", printable)
+
+
+def _words(text: str) -> str:
+    return re.sub(r"[^A-Za-z0-9]+", "_", text).strip("_")[:MAX_LENGTH].rstrip("_")

@@ -1,0 +1,48 @@
+/* bin/NAME-run. These files are the same for every model; protocol.py describes the files that it reads and writes. */
+#ifndef DK_RUNNER_INCLUDED
+#define DK_RUNNER_INCLUDED
+
+#include <stddef.h>
+#include <stdint.h>
+
+/* The model, from templates/model.c.j2. */
+
+typedef struct {
+    const char *name;
+    int item_size, is_float, rank;
+    const int64_t *shape; /* of an input; ~i stands for run-time size i */
+} dk_tensor;
+
+typedef struct {
+    const char *name;
+    int size_count, input_count, output_count, dim_count, site_count;
+    const dk_tensor *tensors; /* the inputs, then the outputs */
+    size_t weight_bytes;
+    double min_snr, min_agreement; /* of the self-test */
+} dk_description;
+
+typedef struct {
+    void *workspace;
+    size_t workspace_size;
+    int64_t *sizes;
+    void **tensors;
+    int64_t *dims;
+} dk_arguments;
+
+/* The bytes at the start of a workspace that must outlive a call. */
+#define DK_WORKSPACE_HEAD 16
+
+extern const dk_description dk_model;
+int dk_open(void *workspace);
+void dk_close(void *workspace);
+void dk_reset(void);
+int dk_plan(const int64_t *sizes, size_t *workspace_size, int64_t *dims);
+int dk_invoke(const dk_arguments *arguments, int profiled);
+const char *dk_status_text(int status);
+
+/* What the profiled driver calls. */
+
+int64_t dk_now(void);
+void dk_record(int site, int64_t start, double multiply_adds, double bytes);
+
+#endif

@@ -1,0 +1,97 @@
+/* bench and profile. Both take whole passes over the calls, so that each call counts the same. */
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+
+#include "calls.h"
+
+#define MAX_TIMINGS (1 << 20)
+
+typedef struct {
+    double count, ns, multiply_adds, bytes;
+} site;
+
+static site *sites;
+static int64_t clock_cost;
+
+int64_t dk_now(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec * (int64_t)1000000000 + now.tv_nsec;
+}
+
+/* What reading the clock twice adds to the time between. */
+static void measure_clock(void) {
+    clock_cost = INT64_MAX;
+    for (int i = 0; i < 100; i++) {
+        const int64_t start = dk_now(), cost = dk_now() - start;
+        if (cost < clock_cost) clock_cost = cost;
+    }
+}
+
+static double since(int64_t start) {
+    const int64_t ns = dk_now() - start - clock_cost;
+    return ns > 1 ? ns : 1;
+}
+
+static double time_call(const dk_call *call, int profiled) {
+    dk_require(dk_prepare(call));
+    const int64_t start = dk_now();
+    const int status = dk_invoke(&dk_session, profiled);
+    const double ns = since(start);
+    dk_require(status);
+    return ns;
+}
+
+/* Fills the caches and raises the clock rate, for a tenth of the time. */
+static void warm_up(dk_calls calls, double seconds) {
+    measure_clock();
+    const int64_t start = dk_now();
+    size_t done = 0;
+    do time_call(&calls.items[done++ % calls.count], 0);
+    while (since(start) < seconds * 1e8);
+}
+
+static int ascending(const void *a, const void *b) {
+    return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
+}
+
+dk_timing dk_bench(dk_calls calls, double seconds) {
+    double *times = dk_allocate((MAX_TIMINGS + calls.count) * sizeof *times), total = 0;
+    size_t count = 0;
+    warm_up(calls, seconds);
+    const int64_t start = dk_now();
+    do
+        for (size_t i = 0; i < calls.count; i++) total += times[count++] = time_call(&calls.items[i], 0);
+    while (since(start) < seconds * 1e9 && count < MAX_TIMINGS);
+    qsort(times, count, sizeof *times, ascending);
+    const dk_timing timing = {count, times[count / 2], times[count * 99 / 100], times[0], total / count};
+    free(times);
+    return timing;
+}
+
+void dk_record(int index, int64_t start, double multiply_adds, double bytes) {
+    sites[index].ns += since(start);
+    sites[index].count += 1;
+    sites[index].multiply_adds += multiply_adds;
+    sites[index].bytes += bytes;
+}
+
+void dk_profile(dk_calls calls, double seconds) {
+    sites = memset(dk_allocate(dk_model.site_count * sizeof *sites), 0, dk_model.site_count * sizeof *sites);
+    double total = 0;
+    size_t count = 0;
+    warm_up(calls, seconds);
+    const int64_t start = dk_now();
+    do
+        for (size_t i = 0; i < calls.count; i++, count++) total += time_call(&calls.items[i], 1);
+    while (since(start) < seconds * 1e9);
+
+    printf("{\"calls\": %zu, \"total_ns\": %.0f, \"sites\": [", count, total);
+    for (int i = 0; i < dk_model.site_count; i++)
+        printf("%s\n {\"count\": %.0f, \"ns\": %.0f, \"multiply_adds\": %.0f, \"bytes\": %.0f}", i ? "," : "",
+               sites[i].count, sites[i].ns, sites[i].multiply_adds, sites[i].bytes);
+    printf("],\n \"limits\": ");
+    dk_print_limits();
+    printf("}\n");
+}

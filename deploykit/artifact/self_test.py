@@ -1,0 +1,47 @@
+"""The samples and results that travel with an artifact, for `NAME-run --self-test`."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from io import BytesIO
+from itertools import islice
+
+from deploykit.artifact.manifest import Interface
+from deploykit.artifact.protocol import Tensors, write_calls, write_results
+
+MAX_SAMPLES = 8
+# The first call is kept whatever its size.
+MAX_BYTES = 1 << 18
+# The test is for a device that computes wrongly, and has few samples, so it asks much less than `verify` does.
+_MARGIN_DB, _LEAST_SNR, _MOST_SNR = 12.0, 3.0, 60.0
+
+
+@dataclass(frozen=True)
+class SelfTest:
+    calls: list[Sequence[Tensors]]
+    results: list[Sequence[Tensors]]
+    min_snr: float  # of a float output
+    min_agreement: float  # the share of an integer output's values that must be equal
+
+    def files(self, interface: Interface) -> dict[str, bytes]:
+        calls, results = BytesIO(), BytesIO()
+        write_calls(calls, interface, self.calls)
+        write_results(results, interface, self.results)
+        return {"self-test/calls.bin": calls.getvalue(), "self-test/results.bin": results.getvalue()}
+
+
+def choose_self_test(
+    samples: Iterable[tuple[Sequence[Tensors], Sequence[Tensors]]], budget_snr: float | None
+) -> SelfTest | None:
+    """The first of the samples, each given as its calls and the fp32 model's results. A long stream is cut short."""
+    kept_calls, kept_results, size = [], [], 0
+    for calls, results in islice(samples, MAX_SAMPLES):
+        count = 0
+        while count < len(calls) and size < MAX_BYTES:
+            size += sum(array.nbytes for array in (*calls[count].values(), *results[count].values()))
+            count += 1
+        if count:
+            kept_calls.append(calls[:count])
+            kept_results.append(results[:count])
+    min_snr = min(max((budget_snr or 0) - _MARGIN_DB, _LEAST_SNR), _MOST_SNR)
+    min_agreement = 0.9 if min_snr == _MOST_SNR else 0.5
+    return SelfTest(kept_calls, kept_results, min_snr, min_agreement) if kept_calls else None

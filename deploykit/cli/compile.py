@@ -1,0 +1,42 @@
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+from deploykit import units
+from deploykit.cli import printing
+
+if TYPE_CHECKING:
+    from deploykit.commands.compile import CompiledArtifact
+
+
+def compile(
+    model: Annotated[Path | None, Argument(help="An ONNX file. Default: the last one made in build/.")] = None,
+    output: Annotated[
+        Path | None, Option("--output", "-o", help="A folder. Default: build/NAME, or build/NAME-TARGET.")
+    ] = None,
+    target: Annotated[str, Option(help="A name from `deploykit targets`, or a target file.")] = "host",
+    name: Annotated[str | None, Option(help="What the C symbols start with. Default: the file's stem.")] = None,
+    threads: Annotated[int, Option(help="Split large layers over this many cores.")] = 1,
+    dump: Annotated[Path | None, Option(help="Keep the graph after each phase in this folder.")] = None,
+) -> None:
+    """Compile an ONNX model into a C library for a target."""
+    from deploykit.commands.compile import compile
+
+    result = compile(model, output, target=target, name=name, threads=threads, dump=dump)
+    if result.threads < threads:
+        printing.warn(f"the library uses {units.counted(result.threads, 'thread')}: no layer gains from more.")
+    printing.show(result, _for_people)
+
+
+def _for_people(result: "CompiledArtifact") -> None:
+    printing.say(f"Compiled {result.model} for {result.target}: {result.artifact}", "bold")
+    parts = f"{units.size(result.weights_bytes)} of weights, {units.size(result.code_bytes)} of code"
+    rows = [
+        ("header", result.artifact / "include" / f"{result.name}.h"),
+        ("library", f"{units.size(result.library_bytes)}: {parts}"),
+        ("workspace", f"up to {units.size(result.workspace_bytes)}"),
+        *([("state", units.size(result.state_bytes))] if result.state_bytes else []),
+        ("stack", f"up to {units.size(result.stack_bytes)}"),
+    ]
+    printing.table([], rows)

@@ -1,0 +1,89 @@
+"""Compile an ONNX file into an artifact for one target."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from deploykit import progress
+from deploykit.artifact.manifest import VERIFY_FOLDER, is_artifact
+from deploykit.artifact.names import check_name, model_name
+from deploykit.artifact.self_test import choose_self_test
+from deploykit.artifact.writer import write_artifact
+from deploykit.compiler import compile_graph
+from deploykit.compiler.compiled import Machine
+from deploykit.errors import DeploykitError
+from deploykit.exporter import normalize
+from deploykit.files import atomic_folder
+from deploykit.graph.files import load_model
+from deploykit.harness.kept import Kept, keep_reference
+from deploykit.metadata import Metadata
+from deploykit.recipe.defaults import BUILD, latest_model
+from deploykit.target import Target, find_target
+
+MAX_THREADS = 64
+
+
+@dataclass(frozen=True)
+class CompiledArtifact:
+    artifact: Path
+    model: Path
+    name: str
+    target: str
+    threads: int  # 1 when no layer was large enough to split
+    weights_bytes: int
+    code_bytes: int
+    library_bytes: int
+    state_bytes: int
+    workspace_bytes: int  # with every size at its limit
+    stack_bytes: int
+    npu: dict[str, Any] | None
+
+
+def compile(
+    model: str | Path | None = None,
+    output: str | Path | None = None,
+    *,
+    target: str | Path | Target = "host",
+    name: str | None = None,
+    threads: int = 1,
+    dump: str | Path | None = None,
+) -> CompiledArtifact:
+    """Compile anyone's ONNX file; with no `model`, the one that `export` or `quantize` left in build/.
+
+    The artifact goes in `output`, or else in build/NAME for the host and build/NAME-TARGET for any other target.
+    """
+    chosen = target if isinstance(target, Target) else find_target(target)
+    if not 1 <= threads <= MAX_THREADS:
+        raise DeploykitError(f"--threads takes 1 to {MAX_THREADS}, not {threads}.")
+    source = latest_model() if model is None else Path(model)
+    name = model_name(source.stem) if name is None else check_name(name)
+    artifact = Path(output or BUILD / (name if chosen.name == "host" else f"{name}-{chosen.name}"))
+    if source.resolve().is_relative_to(artifact.resolve()):
+        raise DeploykitError(f"{artifact} is or holds the model, and would be replaced. Choose another output path.")
+
+    graph = normalize(load_model(source))
+    with atomic_folder(artifact, is_artifact) as folder:
+        with progress.working(f"Compiling for {chosen.name}"):
+            machine = Machine(chosen.triple, chosen.cpu, chosen.isa)
+            compiled = compile_graph(graph, machine, name, threads=threads, dump=Path(dump) if dump else None)
+        with progress.working("Keeping samples to verify with"):
+            kept = keep_reference(folder / VERIFY_FOLDER, graph, source, compiled.signature)
+        with progress.working("Linking"):
+            self_test = choose_self_test(kept, Kept(folder).budget.min_snr)
+            stream = Metadata.of(graph).stream
+            manifest = write_artifact(folder, compiled, chosen, name, stream=stream, self_test=self_test)
+
+    return CompiledArtifact(
+        artifact=artifact,
+        model=source,
+        name=name,
+        target=chosen.name,
+        threads=manifest.threads,
+        weights_bytes=manifest.memory.weights,
+        code_bytes=manifest.memory.code,
+        library_bytes=(artifact / manifest.library).stat().st_size,
+        state_bytes=manifest.memory.state,
+        workspace_bytes=manifest.memory.workspace_limit,
+        stack_bytes=manifest.memory.stack,
+        npu=manifest.npu,
+    )

@@ -1,0 +1,75 @@
+"""Say what this machine lacks, and how to get it."""
+
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from deploykit import progress
+from deploykit.artifact.toolchain import Toolchain
+from deploykit.errors import DeploykitError
+from deploykit.npu.environment import toolkit_python
+from deploykit.target import emulator_command, find_target, runs_natively
+
+
+@dataclass(frozen=True)
+class Finding:
+    tool: str
+    needed_for: str
+    required: bool
+    found: str | None
+    fix: str | None
+
+
+def doctor() -> list[Finding]:
+    checks: list[tuple[str, str, bool, Callable[[], object]]] = [
+        ("TVM", "compiling", True, partial(_version, "tvm", "deploykit")),
+        ("zig", "linking", True, _zig),
+        ("ONNX Runtime", "reference results", True, partial(_version, "onnxruntime", "deploykit")),
+        ("onnxsim", "exporting", True, partial(_version, "onnxsim", "deploykit")),
+        ("PyTorch", "PyTorch models", False, partial(_version, "torch", "'deploykit[torch]'")),
+        ("this CPU", "--target host", False, lambda: find_target("host").isa),
+        ("qemu for aarch64", "verifying 64-bit Arm targets", False, partial(_emulator, "rk3588")),
+        ("qemu for armv7", "verifying armv7", False, partial(_emulator, "armv7")),
+        ("ssh", "--device", False, _ssh),
+        ("Rockchip's toolkit", "-npu targets", False, toolkit_python),
+    ]
+    findings = []
+    for tool, needed_for, required, check in progress.track(checks, "Checking"):
+        try:
+            findings.append(Finding(tool, needed_for, required, str(check()), None))
+        except DeploykitError as missing:
+            findings.append(Finding(tool, needed_for, required, None, str(missing)))
+    return findings
+
+
+def _version(module: str, requirement: str) -> str:
+    """In a process of its own, since a broken native library can crash on import."""
+    command = [sys.executable, "-P", "-c", f"import {module}; print({module}.__version__)"]
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
+    if done.returncode:
+        said = done.stderr.strip().splitlines() or [f"exit status {done.returncode}"]
+        raise DeploykitError(f"{said[-1]}. Install it: {sys.executable} -m pip install {requirement}")
+    return done.stdout.strip()
+
+
+def _zig() -> str:
+    with tempfile.TemporaryDirectory() as scratch:
+        toolchain = Toolchain(find_target("aarch64"), Path(scratch))
+        toolchain.link_shared("libempty.so", [toolchain.compile("empty.c", "")])
+    return "links for Arm"
+
+
+def _emulator(name: str) -> str:
+    target = find_target(name)
+    return "not needed" if runs_natively(target) else str(shutil.which(emulator_command(target)[0]))
+
+
+def _ssh() -> str:
+    if found := shutil.which("ssh"):
+        return found
+    raise DeploykitError("there is no ssh program. Install it: sudo apt-get install openssh-client")
