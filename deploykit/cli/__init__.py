@@ -6,6 +6,7 @@ import traceback
 from collections.abc import Sequence
 from importlib import import_module
 from importlib.util import find_spec
+from io import TextIOWrapper
 from typing import Annotated, Any, NoReturn
 
 import typer
@@ -21,6 +22,8 @@ COMMANDS = ["build", "export", "quantize", "compile", "run", "verify", "bench", 
 
 
 def main() -> NoReturn:
+    if isinstance(sys.stdout, TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a name that the locale cannot show is no reason to fail
     if "--debug" in sys.argv:
         faulthandler.enable()
     sys.exit(supervised(lambda: invoke(sys.argv[1:])))
@@ -33,7 +36,10 @@ def invoke(arguments: Sequence[str]) -> int:
         with terminal_or_pipe() as display, progress.shown_on(display):
             _app()(list(arguments), prog_name="deploykit")
     except SystemExit as finished:
-        return int(finished.code or 0)
+        if isinstance(finished.code, int | None):
+            return finished.code or 0
+        printing.error(f"your code called sys.exit: {finished.code}")
+        return 2
     except Exception as error:
         if "debug" in printing.switches:
             traceback.print_exception(error)

@@ -100,8 +100,7 @@ def build(
 
         built: list[TargetBuild] = []
         for each, draft in zip(targets, progress.track(drafts, "Building targets"), strict=True):
-            with progress.working(f"Compiling for {each.name}"):
-                compile(model, draft, target=each, name=name, threads=threads)
+            compile(model, draft, target=each, name=name, threads=threads)
             artifact, final = Artifact.at(draft), folder / each.name
             verification = replace(verify(draft, data, device=device, **budget), artifact=final)
             benchmark = replace(measure(artifact, data, device, seconds, True, _on_host(built)), artifact=final)

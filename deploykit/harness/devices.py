@@ -11,7 +11,7 @@ from deploykit.artifact.manifest import Manifest
 from deploykit.errors import DeploykitError
 from deploykit.harness import ssh
 from deploykit.harness.places import Place, local_cpu
-from deploykit.harness.processes import output_of
+from deploykit.harness.processes import output_of, pinning
 from deploykit.target import Target, emulator_command, runs_natively
 
 LOCAL, QEMU = "local", "qemu"
@@ -47,9 +47,8 @@ def open_device(artifact: Path, manifest: Manifest, device: str | None) -> Itera
     emulator = _emulator(target, device)
     if not os.access(program, os.X_OK):
         raise DeploykitError(f"{program} may not be run, as after some ways of copying. Mend it with `chmod +x`.")
-    command = [*emulator, str(program)]
-    if not emulator and target.cores:
-        command += ["--cores", ",".join(map(str, target.cores))]
+    pinned = () if emulator else tuple(core for core in target.cores if core in os.sched_getaffinity(0))
+    command = [*emulator, str(program), *pinning(pinned)]
     if target.npu:
         from deploykit.npu.simulator import simulated
 
@@ -58,7 +57,7 @@ def open_device(artifact: Path, manifest: Manifest, device: str | None) -> Itera
     elif emulator:
         yield Subprocess(Place("emulator", f"{emulator[0]} as {target.emulator}"), command)
     else:
-        yield Subprocess(Place("host", local_cpu()), command)
+        yield Subprocess(Place("host", local_cpu(), pinned), command)
 
 
 def check_device(target: Target, device: str | None) -> None:

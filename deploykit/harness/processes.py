@@ -44,6 +44,11 @@ def output_of(
             raise ProgramFailed(process.returncode, last_line(errors))
 
 
+def pinning(cores: Sequence[int]) -> list[str]:
+    """The arguments that keep an artifact's program on these cores."""
+    return ["--cores", ",".join(map(str, cores))] if cores else []
+
+
 def last_line(file: IO[bytes]) -> str:
     file.seek(0)
     return file.read().decode(errors="replace").strip().rpartition("\n")[2]

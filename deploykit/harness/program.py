@@ -1,6 +1,7 @@
 """An artifact's own program, as functions of samples."""
 
 import json
+from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from tempfile import TemporaryFile
@@ -11,6 +12,7 @@ from deploykit.artifact import protocol
 from deploykit.artifact.manifest import Manifest
 from deploykit.errors import DeploykitError
 from deploykit.harness.devices import Device
+from deploykit.harness.processes import ProgramFailed
 from deploykit.samples import Arrays, Interface, Sample, Samples
 
 
@@ -30,8 +32,13 @@ class Program:
 
     def measure(self, mode: str, samples: Samples, seconds: float) -> dict[str, Any]:
         """The figures that `bench` or `profile` prints."""
-        with self._launch(samples, mode, "-", str(seconds)) as output:
-            printed = output.read()
+        try:
+            with self._launch(samples, mode, "-", str(seconds)) as output:
+                printed = output.read()
+        except ProgramFailed:
+            with self.results(samples, "Finding the sample at fault") as results:
+                deque(results, maxlen=0)
+            raise
         return json.loads(printed)
 
     @contextmanager

@@ -16,7 +16,7 @@ from typing import IO
 
 from deploykit.errors import DeploykitError
 from deploykit.harness.places import Core, Place, cpu_name
-from deploykit.harness.processes import ProgramFailed, last_line, output_of
+from deploykit.harness.processes import ProgramFailed, last_line, output_of, pinning
 from deploykit.target import ISAS, Target
 
 ADDRESS = re.compile(
@@ -25,7 +25,7 @@ ADDRESS = re.compile(
 )
 # Without these, a board that loses power leaves ssh waiting for hours.
 TIMEOUTS = ["-o", "ConnectTimeout=20", "-o", "ServerAliveInterval=5", "-o", "ServerAliveCountMax=6"]
-SSH_FAILED = 255
+NOT_EXECUTABLE, SSH_FAILED = 126, 255
 # A login script may print anything first.
 MARK = "deploykit-output-follows"
 HOLD_FOLDER = f"""
@@ -72,8 +72,7 @@ class Board:
 
     @contextmanager
     def launch(self, arguments: Sequence[str], stdin: IO[bytes]) -> Iterator[IO[bytes]]:
-        pinning = ["--cores", ",".join(map(str, self._pinned))] if self._pinned else []
-        with self._shell(shlex.join(["exec", self._program, *pinning, *arguments]), stdin) as output:
+        with self._shell(shlex.join(["exec", self._program, *pinning(self._pinned), *arguments]), stdin) as output:
             yield output
 
     def _check(self, architecture: str, features: set[str]) -> None:
@@ -102,7 +101,12 @@ class Board:
                     f"the connection to {self._address} was lost ({failure.said or 'ssh gave no reason'}). "
                     "Check the board's power and network, and run the command again."
                 ) from failure
-            raise DeploykitError(f"on {self._address}, {failure}") from failure
+            if failure.status == NOT_EXECUTABLE:
+                raise DeploykitError(
+                    f"{self._address} would not start the artifact's program ({failure.said}). "
+                    "If its /tmp is mounted noexec, set TMPDIR there to another folder."
+                ) from failure
+            raise
 
 
 @contextmanager

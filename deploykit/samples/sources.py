@@ -50,6 +50,8 @@ class Source:
             return self.reader()
         except DeploykitError as error:
             raise DeploykitError(f"{self.place}: {error}") from error
+        except OSError as error:
+            raise DeploykitError(f"{self.place}: it cannot be read ({error.strerror or error}).") from error
         except DAMAGE as error:
             raise DeploykitError(
                 f"{self.place}: it is damaged, or not numpy's format ({error}). Save it again."
@@ -171,7 +173,10 @@ class _Spool:
 
     def keep(self, source: Source) -> Source:
         save_arrays(self.folder / source.name, source.read())
-        return Source(source.name, source.place, lambda: read_npz(self.folder / source.name))
+        return Source(source.name, source.place, partial(self._read, source.name))
+
+    def _read(self, name: str) -> Arrays:
+        return read_npz(self.folder / name)
 
 
 def _converted(item: Any, inputs: Sequence[str]) -> Arrays:
