@@ -1,8 +1,9 @@
 """A model's C API, as the templates see it."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache
 
 import jinja2
 import numpy as np
@@ -65,10 +66,9 @@ class Api:
 
         size_names = identifiers("n", (size.name for size in signature.sizes))
         self.sizes: dict[str, SizeInfo] = dict(zip(size_names, signature.sizes, strict=True))
-        self.inputs, self.outputs, self.states = (
-            [Tensor(*pair) for pair in zip(identifiers(prefix, (info.name for info in infos)), infos, strict=True)]
-            for prefix, infos in (("in", signature.inputs), ("out", signature.outputs), ("state", members))
-        )
+        self.inputs = _tensors("in", signature.inputs)
+        self.outputs = _tensors("out", signature.outputs)
+        self.states = _tensors("state", members)
         self.varies = any(output.varies for output in signature.outputs)
         self.has_shapes = self.varies or any(output.count is None for output in self.outputs)
         self.dim_count = sum(len(output.shape) for output in signature.outputs)
@@ -79,7 +79,7 @@ class Api:
         self.libraries = ["m", "dl"] if npu else ["m"]
         self.statuses = [status for status in binding.STATUSES if npu or "NPU" not in status[0]]
 
-    @cached_property
+    @property
     def parameters(self) -> list[str]:
         """Of the run or step function."""
         return [
@@ -103,6 +103,10 @@ class Api:
     def render(self, template: str, **more: object) -> str:
         shared = {"api": self, "name": self.name, "NAME": self.name.upper(), "version": __version__}
         return _templates().get_template(f"{template}.j2").render(shared | more)
+
+
+def _tensors(prefix: str, infos: Sequence[TensorInfo | StateMember]) -> list[Tensor]:
+    return list(map(Tensor, identifiers(prefix, (info.name for info in infos)), infos))
 
 
 @cache

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,10 @@ from deploykit.target import Target
 FILE = "manifest.json"
 # Holds what `verify` needs. It need not ship, so the manifest has no hashes for it.
 VERIFY_FOLDER = "verify"
+# Known without the manifest, so that a damaged artifact can be replaced too. The last two are the system's litter.
+_OUR_PATHS = r"""(?x) manifest\.json | include/NAME(_pool)?\.h | lib/(lib)?NAME(_pool)?\.(a|so) | bin/NAME-run
+    | lib/cmake/NAME/NAMEConfig\.cmake | lib/pkgconfig/NAME\.pc | example/main\.c | python/NAME_binding\.py
+    | self-test/(calls|results)\.bin | verify/.* | python/__pycache__/.* | (.*/)?\.DS_Store"""
 
 
 class _Section(BaseModel):
@@ -74,7 +79,26 @@ class Manifest(_Section):
 
 def is_artifact(folder: Path) -> bool:
     """Whether deploykit made this folder, even if it is damaged or of another version."""
-    return (folder / FILE).is_file() and b'"deploykit":' in (folder / FILE).read_bytes()[:200]
+    return _recorded_name(folder) is not None
+
+
+def is_replaceable(folder: Path) -> bool:
+    """Whether this is an artifact. One that the user has added files to is an error, which names one of them."""
+    if (name := _recorded_name(folder)) is None:
+        return False
+    ours = re.compile(_OUR_PATHS.replace("NAME", name))
+    for path in folder.rglob("*"):
+        if not path.is_dir() and not ours.fullmatch(path.relative_to(folder).as_posix()):
+            raise DeploykitError(
+                f"deploykit did not make {path}, which would be lost. Move it, or choose another output path."
+            )
+    return True
+
+
+def _recorded_name(folder: Path) -> str | None:
+    head = (folder / FILE).read_bytes()[:400] if (folder / FILE).is_file() else b""
+    found = re.search(rb'"deploykit": "[^"]*",\s*"name": "(\w+)"', head)
+    return found[1].decode() if found else None
 
 
 def read_manifest(folder: Path) -> Manifest:

@@ -7,8 +7,8 @@ from deploykit.artifact.toolchain import zig_folder
 from deploykit.errors import DeploykitError
 
 MAX_LENGTH = 64
-# libNAME would hide the first of these from the linker. The last is the prefix of the runner's own symbols.
-_RESERVED = {"c", "m", "dl", "rt", "pthread", "gcc", "gcc_s", "dk"}
+# Libraries that libNAME would hide from the linker, and the prefixes of the generated code's other names.
+_RESERVED = {"c", "m", "dl", "rt", "pthread", "gcc", "gcc_s", "dk", "in", "out", "n", "state"}
 
 
 def model_name(stem: str) -> str:
@@ -26,7 +26,10 @@ def check_name(name: str) -> str:
             f"up to {MAX_LENGTH} in all. Try --name {model_name(name)}"
         )
     if _is_taken(name):
-        raise DeploykitError(f"the name {name!r} would hide a system header or library. Try --name {model_name(name)}")
+        raise DeploykitError(
+            f"the name {name!r} clashes with a system header, a library or the API's own names. "
+            f"Try --name {model_name(name)}"
+        )
     return name
 
 

@@ -12,7 +12,9 @@ MAX_SAMPLES = 8
 # The first call is kept whatever its size.
 MAX_BYTES = 1 << 18
 # The test is for a device that computes wrongly, and has few samples, so it asks much less than `verify` does.
-_MARGIN_DB, _LEAST_SNR, _MOST_SNR = 12.0, 3.0, 60.0
+_MARGIN_DB, _LEAST_SNR = 12.0, 3.0
+# Above this SNR, a token hardly ever changes. Below it, one change may alter the rest of its sequence.
+_EXACT_SNR = 40.0
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,6 @@ def choose_self_test(
         if count:
             kept_calls.append(calls[:count])
             kept_results.append(results[:count])
-    min_snr = min(max((budget_snr or 0) - _MARGIN_DB, _LEAST_SNR), _MOST_SNR)
-    min_agreement = 0.9 if min_snr == _MOST_SNR else 0.5
+    min_snr = max((budget_snr or 0) - _MARGIN_DB, _LEAST_SNR)
+    min_agreement = 0.9 if min_snr > _EXACT_SNR else 0.5
     return SelfTest(kept_calls, kept_results, min_snr, min_agreement) if kept_calls else None

@@ -114,7 +114,7 @@ def _build(folder: Path, toolchain: Toolchain, api: Api, self_test: SelfTest | N
         objects = dict(zip(sources, workers.map(toolchain.compile, sources, sources.values()), strict=True))
     library = [*(objects[file] for file in library_sources), toolchain.embed(f"{name}_weights", compiled.weights)]
 
-    runner = [*sorted(_RUNNER.glob("*.c")), *(objects[file] for file in runner_sources), *library]
+    runner: list[str | Path] = [*sorted(_RUNNER.glob("*.c")), *(objects[file] for file in runner_sources), *library]
     isa = toolchain.target.isa.upper().replace("-", "_")
     made = {
         f"lib/lib{name}.a": toolchain.archive(f"lib{name}.a", library),

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from deploykit import progress
-from deploykit.artifact.manifest import VERIFY_FOLDER, is_artifact
+from deploykit.artifact.manifest import VERIFY_FOLDER, is_replaceable
 from deploykit.artifact.names import check_name, model_name
 from deploykit.artifact.self_test import choose_self_test
 from deploykit.artifact.writer import write_artifact
@@ -62,7 +62,7 @@ def compile(
         raise DeploykitError(f"{artifact} is or holds the model, and would be replaced. Choose another output path.")
 
     graph = normalize(load_model(source))
-    with atomic_folder(artifact, is_artifact) as folder:
+    with atomic_folder(artifact, is_replaceable) as folder:
         with progress.working(f"Compiling for {chosen.name}"):
             machine = Machine(chosen.triple, chosen.cpu, chosen.isa)
             compiled = compile_graph(graph, machine, name, threads=threads, dump=Path(dump) if dump else None)
