@@ -1,0 +1,134 @@
+"""Cut fixed-shape regions out of a graph and its subgraphs, and leave an External node in the place of each."""
+
+import math
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from deploykit.graph.build import Builder, constant_of, new_model, replace
+from deploykit.npu import rules
+
+NEWEST_OPSET = 19  # the toolkit's; no operator that a region may hold has changed its meaning since
+
+
+@dataclass(frozen=True)
+class Region:
+    """The model's inputs are in0, in1, … and its outputs out0, out1, …
+
+    Its node `nodeN` stands for the one named `names[N]`, so that users' text stays out of the toolkit and its log.
+    """
+
+    model: ir.Model
+    names: list[str]
+    work: int
+
+
+def cut_regions(model: ir.Model, chunked: Collection[ir.Node]) -> list[Region]:
+    """Of the recurrent layers it takes only `chunked`, whose form is known to suit the toolkit."""
+    root, regions = Builder(model.graph), list[Region]()
+    movable = {
+        node
+        for node in rules.products(model.graph)
+        if rules.is_fixed(node)
+        and not rules.obstacle(node)
+        and (node.op_type not in rules.RECURRENT or node in chunked)
+    }
+    for graph in list(model.graphs()):
+        for nodes in list(_groups(graph, movable)):
+            work = sum(rules.work(node) for node in nodes if node in movable)
+            if work >= rules.LEAST_WORK:
+                inputs, outputs = _boundary(nodes)
+                region = _region_model(nodes, inputs, outputs, min(model.opset_imports[""], NEWEST_OPSET))
+                _call_region(root.before(nodes[0]), len(regions), nodes, inputs, outputs)
+                regions.append(Region(region, [str(node.name) for node in nodes], work))
+    model.opset_imports["deploykit"] = 1
+    model.graph.sort()
+    return regions
+
+
+def _groups(graph: ir.Graph, movable: set[ir.Node]) -> Iterator[list[ir.Node]]:
+    """The products that can share a call, with the operators between them, in the graph's order.
+
+    A node's round counts the returns to the CPU that must come before it. No path leaves a round and enters it
+    again, so each round can be one call. What comes before or after a round's products stays in fp32, on the CPU.
+    """
+    rounds: dict[ir.Node, int] = {}
+    on_npu: set[ir.Node] = set()
+    for node in graph:
+        sources = [source for source in _sources(node) if source in rounds]
+        may_join = node in movable or rules.is_link(node)
+        rounds[node] = max((rounds[source] + (source in on_npu and not may_join) for source in sources), default=0)
+        if node in movable or (may_join and any(s in on_npu and rounds[s] == rounds[node] for s in sources)):
+            on_npu.add(node)
+    groups: dict[int, list[ir.Node]] = defaultdict(list)
+    for node in reversed(graph):
+        if node in on_npu:
+            feeds_product = any(user in on_npu and rounds[user] == rounds[node] for user in node.successors())
+            if node in movable or feeds_product:
+                groups[rounds[node]].append(node)
+            else:
+                on_npu.remove(node)
+    return (groups[number][::-1] for number in sorted(groups))
+
+
+def _sources(node: ir.Node) -> Iterator[ir.Node]:
+    """The nodes whose results this one reads, from inside its subgraphs too."""
+    for reader in ir.traversal.RecursiveGraphIterator([node]):  # type: ignore[arg-type]
+        yield from reader.predecessors()
+
+
+def _data(node: ir.Node) -> list[ir.Value]:
+    """A reshape's target is known by now, however the graph computes it."""
+    return [value for value in rules.computed(node) if node.op_type not in rules.RESHAPES or value is node.inputs[0]]
+
+
+def _boundary(nodes: list[ir.Node]) -> tuple[list[ir.Value], list[ir.Value]]:
+    inside = set(nodes)
+    inputs = dict.fromkeys(value for node in nodes for value in _data(node) if value.producer() not in inside)
+    outputs = [
+        value
+        for node in nodes
+        for value in node.outputs
+        if value.is_graph_output() or any(user not in inside for user in value.consumers())
+    ]
+    return list(inputs), outputs
+
+
+def _region_model(nodes: list[ir.Node], inputs: list[ir.Value], outputs: list[ir.Value], opset: int) -> ir.Model:
+    model = new_model("region", opset)
+    b = Builder(model.graph)
+    copies = {
+        value: _reshaped(b, b.input(f"in{index}", ir.DataType.FLOAT, _flat(value)), _flat(value), rules.dims(value))
+        for index, value in enumerate(inputs)
+    }
+    for index, node in enumerate(nodes):
+        if node.op_type in rules.RESHAPES:
+            results = b.Reshape(copies[_data(node)[0]], rules.dims(node.outputs[0]), name=f"node{index}")
+        else:
+            operands = [copies[value] if value in copies else constant_of(value) for value in node.inputs]
+            results = b.op(node.op_type, *operands, outputs=len(node.outputs), name=f"node{index}", **node.attributes)
+        copies.update(zip(node.outputs, results if isinstance(results, tuple) else [results], strict=True))
+    b.finish(*(_reshaped(b, copies[value], rules.dims(value), _flat(value)) for value in outputs))
+    for index, (copy, value) in enumerate(zip(model.graph.outputs, outputs, strict=True)):
+        copy.name, copy.dtype, copy.shape = f"out{index}", ir.DataType.FLOAT, ir.Shape(_flat(value))
+    return model
+
+
+def _flat(value: ir.Value) -> list[int | None]:
+    """Three dimensions. The board's runtime takes a tensor of four for an image, and wants its channels last."""
+    shape = [size or 1 for size in rules.dims(value)] or [1]
+    return [1, math.prod(shape[:-1]), shape[-1]]
+
+
+def _reshaped(b: Builder, value: ir.Value, shape: list[int | None], wanted: list[int | None]) -> ir.Value:
+    return value if shape == wanted else b.Reshape(value, wanted)
+
+
+def _call_region(b: Builder, index: int, nodes: list[ir.Node], inputs: list[ir.Value], outputs: list[ir.Value]) -> None:
+    results = b.op("External", *inputs, outputs=len(outputs), domain="deploykit", name=f"npu{index}", region=index)
+    for old, new in zip(outputs, results if isinstance(results, tuple) else [results], strict=True):
+        new.dtype, new.shape = old.dtype, old.shape
+        replace(old, new)
+    b.graph.remove(nodes, safe=True)

@@ -1,0 +1,133 @@
+"""What the NPU may take, and what is worth handing over. Every function reads the shapes declared on the values."""
+
+import math
+from collections.abc import Callable
+
+import onnx_ir as ir
+
+from deploykit.graph.build import constant_of
+
+# Multiply-adds that one call of the NPU must do to earn its hand-over. A judgement: no board was timed.
+LEAST_WORK = 50_000
+# Frames, or rows of a dense layer, that one call takes from a longer or a run-time length.
+CHUNK = 16
+
+RECURRENT = {"LSTM", "GRU", "RNN"}
+DENSE = {"Gemm", "MatMul"}
+PRODUCTS = {*RECURRENT, *DENSE, "Conv", "ConvTranspose"}
+RESHAPES = {"Flatten", "Reshape", "Squeeze", "Unsqueeze"}
+_ACTIVATIONS = {"LSTM": ["sigmoid", "tanh", "tanh"], "GRU": ["sigmoid", "tanh"]}
+# Operators that may lie between two products -> how many of their inputs may be computed. Divisions, roots,
+# normalisations and reductions are absent because fp16 lacks the range for them.
+_LINKS = {
+    **dict.fromkeys(["Add", "Mul", "Sub"], 2),
+    **dict.fromkeys(["BatchNormalization", "Clip", "LeakyRelu", "PRelu", "Relu", "Sigmoid", "Tanh"], 1),
+    **dict.fromkeys(["Slice", "Split", "Transpose"], 1),
+    "Concat": None,
+}
+
+
+def dims(value: ir.Value | None) -> list[int | None]:
+    """None stands for a run-time size."""
+    assert value is not None and value.shape is not None
+    return [size if isinstance(size, int) else None for size in value.shape]
+
+
+def elements(value: ir.Value | None) -> int:
+    """With run-time sizes at 1."""
+    return math.prod(1 if size is None else size for size in dims(value))
+
+
+def operand(node: ir.Node, index: int) -> ir.Value | None:
+    return node.inputs[index] if index < len(node.inputs) else None
+
+
+def products(graph: ir.Graph) -> list[ir.Node]:
+    """Those that can run, in subgraphs too. A branch that is never taken has no shapes."""
+    nodes = (node for node in graph.all_nodes() if node.op_type in PRODUCTS and not node.domain)
+    return [node for node in nodes if all(value.shape is not None for value in node.inputs[:2] if value)]
+
+
+def work(node: ir.Node) -> int:
+    """A product's multiply-adds, with run-time sizes at 1."""
+    x, weights = node.inputs[:2]
+    if node.op_type in RECURRENT:
+        return elements(x) // (dims(x)[-1] or 1) * (elements(weights) + elements(node.inputs[2]))
+    if node.op_type in DENSE:
+        inner = dims(x)[0 if node.attributes.get_int("transA", 0) else -1]
+        return elements(node.outputs[0]) * (inner or 1)
+    pixels = node.outputs[0] if node.op_type == "Conv" else x
+    return elements(pixels) * elements(weights) // (dims(weights)[0] or 1)
+
+
+def obstacle(node: ir.Node) -> str | None:
+    """Why no rewrite can put this product on the NPU."""
+    return next((reason for reason, applies in _OBSTACLES.items() if applies(node)), None)
+
+
+def is_fixed(node: ir.Node) -> bool:
+    """Whether the node's data has a form that can cross to the NPU."""
+    data = [node.inputs[0], *node.outputs] if node.op_type in RESHAPES else [*computed(node), *node.outputs]
+    return all(
+        value and value.dtype == ir.DataType.FLOAT and value.shape is not None and len(value.shape) <= 4
+        and all(dims(value))
+        for value in data
+    )  # fmt: skip
+
+
+def is_link(node: ir.Node) -> bool:
+    if node.domain or node.op_type not in {*_LINKS, *RESHAPES} or not is_fixed(node):
+        return False
+    if node.op_type in RESHAPES:
+        return True
+    if _LINKS[node.op_type] == 2:  # the NPU broadcasts little but constants
+        return all(value.shape == node.outputs[0].shape for value in computed(node))
+    return all(_is_constant(value) for value in node.inputs[_LINKS[node.op_type] or len(node.inputs) :])
+
+
+def computed(node: ir.Node) -> list[ir.Value]:
+    return [value for value in node.inputs if value and not _is_constant(value)]
+
+
+def _is_constant(value: ir.Value | None) -> bool:
+    return value is None or constant_of(value) is not None
+
+
+def _has_computed_weights(node: ir.Node) -> bool:
+    return not all(map(_is_constant, node.inputs[1:4] if node.op_type in RECURRENT else node.inputs[1:]))
+
+
+def _is_unusual_cell(node: ir.Node) -> bool:
+    if node.op_type not in _ACTIVATIONS:
+        return False
+    usual = _ACTIVATIONS[node.op_type] * (dims(node.inputs[1])[0] or 1)
+    return (
+        [name.lower() for name in node.attributes.get_strings("activations", usual)] != usual
+        or operand(node, 7) is not None
+        or "clip" in node.attributes
+        or any(node.attributes.get_int(name, 0) for name in ("input_forget", "layout"))
+    )
+
+
+def _is_unusual_dense(node: ir.Node) -> bool:
+    return node.op_type in DENSE and (len(dims(node.inputs[1])) != 2 or bool(node.attributes.get_int("transA", 0)))
+
+
+def keeps_cell_state(node: ir.Node) -> bool:
+    """Whether anything reads an LSTM's last cell state."""
+    return any(value.uses() or value.is_graph_output() for value in node.outputs[2:])
+
+
+_OBSTACLES: dict[str, Callable[[ir.Node], bool]] = {
+    "the NPU has no plain RNN": lambda node: node.op_type == "RNN",
+    "it is not float32": lambda node: any(value.dtype != ir.DataType.FLOAT for value in node.inputs[:2] if value),
+    "its weights are computed": _has_computed_weights,
+    "it has peepholes, clipping or other activations": _is_unusual_cell,
+    "it is no product of rows and one matrix": _is_unusual_dense,
+    "it has both sequence_lens and a cell state that is read": (
+        lambda node: operand(node, 4) is not None and keeps_cell_state(node)
+    ),
+    "it is a convolution of a run-time size, or in three dimensions": (
+        lambda node: node.op_type.startswith("Conv") and not is_fixed(node)
+    ),
+}

@@ -1,0 +1,55 @@
+"""Run an NPU artifact with no board.
+
+The simulator cannot load a .rknn file: it runs a graph that it has just built. So the artifact keeps what each region
+was built from, and a region is answered only if building it again gives the very bytes that the artifact holds.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from io import BytesIO
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+
+from deploykit import progress
+from deploykit.artifact.manifest import VERIFY_FOLDER, read_manifest
+from deploykit.errors import stage
+from deploykit.graph.files import load_model
+from deploykit.npu.bridge import Answerer, answering
+from deploykit.npu.toolkit import Built, Call, Toolkit, start_toolkit
+from deploykit.samples.sources import read_npz
+
+
+def answerer(toolkit: Toolkit, built: Built) -> Answerer:
+    return Answerer(built.input_shapes, built.output_shapes, partial(toolkit.simulate, built))
+
+
+def kept_files(index: int, model: ir.Model, calibration: list[Call]) -> dict[str, bytes]:
+    """What `simulated` needs of a region, by its path in the artifact."""
+    np.savez(arrays := BytesIO(), *(np.stack(inputs) for inputs in zip(*calibration, strict=True)))
+    graph_file, calibration_file = _paths(index)
+    return {graph_file: ir.to_proto(model).SerializeToString(), calibration_file: arrays.getvalue()}
+
+
+@contextmanager
+def simulated(artifact: Path) -> Iterator[dict[str, str]]:
+    """The environment in which the artifact's program has its NPU calls answered by the toolkit's simulator."""
+    manifest = read_manifest(artifact)
+    assert manifest.npu is not None
+    with start_toolkit(manifest.npu["platform"]) as toolkit:
+        answerers = {}
+        for index, region in enumerate(progress.track(manifest.npu["regions"], "Starting the NPU's simulator")):
+            graph_file, calibration_file = (artifact / path for path in _paths(index))
+            model = load_model(graph_file)
+            with stage(f"reading {calibration_file}"):
+                calibration = list(zip(*read_npz(calibration_file).values(), strict=True))
+            built = toolkit.build(model, region["precision"], calibration, f"region {index}")
+            answerers[built.rknn] = answerer(toolkit, built)
+        with answering(manifest.target, answerers) as environment:
+            yield environment
+
+
+def _paths(index: int) -> tuple[str, str]:
+    return f"{VERIFY_FOLDER}/npu/region{index}.onnx", f"{VERIFY_FOLDER}/npu/region{index}.npz"

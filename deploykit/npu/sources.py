@@ -1,0 +1,37 @@
+"""The C that calls the NPU."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from deploykit.npu.partition import Region
+from deploykit.npu.toolkit import shapes
+
+_TEMPLATES = Environment(
+    loader=PackageLoader("deploykit.npu"), undefined=StrictUndefined, trim_blocks=True, keep_trailing_newline=True
+)
+
+
+def render(file: str, **values: Any) -> str:
+    return _TEMPLATES.get_template(f"{file}.j2").render(values)
+
+
+def model_file(index: int) -> str:
+    """Where `regions_source` looks for a region's .rknn model."""
+    return f"region{index}.rknn"
+
+
+def regions_source(name: str, regions: Sequence[Region]) -> str:
+    """Defines NAME_npu_open, NAME_npu_run and NAME_npu_close."""
+    table = [
+        {
+            "file": model_file(index),
+            "inputs": len(graph.inputs),
+            "outputs": len(graph.outputs),
+            "elements": [math.prod(shape) for shape in shapes([*graph.inputs, *graph.outputs])],
+        }
+        for index, graph in enumerate(region.model.graph for region in regions)
+    ]
+    return render("regions.c", name=name, regions=table)

@@ -1,0 +1,143 @@
+"""Rockchip's toolkit, kept at arm's length: it crashes, writes into its working folder and logs errors as success."""
+
+import os
+import re
+import signal
+import subprocess
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from multiprocessing.connection import Connection, Pipe
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from deploykit.errors import DeploykitError
+from deploykit.npu.environment import toolkit_python
+
+TIME_LIMIT = 600.0  # seconds for one request
+SCHEMES = {"int8": "w8a8", "int16": "w16a16i_dfp", "fp16": ""}  # fewest bytes first
+
+Call = Sequence[np.ndarray]  # a region's inputs
+
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+_ERROR = re.compile(r"^E (?:RKNN: \[[\d:.]+\])?\s*(\S.*)", re.MULTILINE)
+_EXCEPTION = re.compile(r"^(?:E +)?(\w*(?:Error|Exception)\b.*)", re.MULTILINE)
+_LAYER = re.compile(r"\] \d+ +(\w+) +(\w+) +(NPU|CPU|GPU) .* (\S+) *$", re.MULTILINE)
+_MEMORY = re.compile(r"Total (Internal|Weight) Memory Size: ([\d.e+]+)KB")
+
+
+@dataclass(frozen=True)
+class Layer:
+    """A row of the toolkit's table, in its own words."""
+
+    operator: str
+    dtype: str
+    place: str
+    name: str
+
+
+@dataclass(frozen=True)
+class Built:
+    """A compiled region, which the toolkit that built it can simulate."""
+
+    stem: str
+    rknn: bytes
+    input_shapes: list[tuple[int, ...]]
+    output_shapes: list[tuple[int, ...]]
+    layers: list[Layer]
+    weight_bytes: int
+    internal_bytes: int
+
+
+class Toolkit:
+    def __init__(self, platform: str, folder: Path, process: subprocess.Popen[bytes], connection: Connection) -> None:
+        self._platform, self._folder, self._process, self._connection = platform, folder, process, connection
+        self._builds = 0
+
+    def build(self, model: ir.Model, precision: str, calibration: Sequence[Call], label: str) -> Built:
+        """`label` names the region in an error."""
+        self._builds += 1
+        path = self._folder / f"region{self._builds}"
+        ir.save(model, path.with_suffix(".onnx"))
+        with path.with_suffix(".txt").open("w") as listing:
+            for number, call in enumerate(calibration):
+                names = [f"{path.name}_{number}_{index}.npy" for index in range(len(call))]
+                for name, array in zip(names, call, strict=True):
+                    np.save(self._folder / name, array)
+                print(*names, file=listing)
+        doing = f"compiling {label} in {precision}"
+        _, log = self._ask(doing, "build", path.name, self._platform, SCHEMES[precision])
+        layers = [Layer(*row) for row in _LAYER.findall(log) if row[0] not in ("InputOperator", "OutputOperator")]
+        memory = {kind: round(float(size) * 1024) for kind, size in _MEMORY.findall(log)}
+        if not layers or len(memory) != 2:
+            raise _failure(doing, "its log has no table of layers and memory")
+        rknn = path.with_suffix(".rknn").read_bytes()
+        inputs, outputs = shapes(model.graph.inputs), shapes(model.graph.outputs)
+        return Built(path.name, rknn, inputs, outputs, layers, memory["Weight"], memory["Internal"])
+
+    def simulate(self, built: Built, call: Call) -> list[np.ndarray]:
+        inputs = [(shape, array.tobytes()) for shape, array in zip(built.input_shapes, call, strict=True)]
+        outputs, _ = self._ask("simulating the NPU", "simulate", built.stem, inputs)
+        pairs = zip(outputs, built.output_shapes, strict=True)
+        return [np.frombuffer(data, np.float32).reshape(shape) for data, shape in pairs]
+
+    def _ask(self, doing: str, *request: Any) -> tuple[Any, str]:
+        """The answer, and what the toolkit logged on the way."""
+        try:
+            self._connection.send(request)
+            if not self._connection.poll(TIME_LIMIT):
+                raise _failure(doing, f"it gave no answer in {TIME_LIMIT:g} seconds")
+            answer = self._connection.recv()
+        except (EOFError, ConnectionError) as cause:
+            status, log = self._process.wait(), self._take_log()
+            said = _EXCEPTION.findall(log)[-1:] or _ERROR.findall(log) or [f"it ended with status {status}"]
+            raise _failure(doing, f"it crashed ({signal.strsignal(-status)})" if status < 0 else said[0]) from cause
+        log = self._take_log()
+        if error := _ERROR.search(log):
+            raise _failure(doing, error[1])
+        return answer, log
+
+    def _take_log(self) -> str:
+        path = self._folder / "log"
+        text = path.read_text(errors="replace")
+        os.truncate(path, 0)
+        return _COLOUR.sub("", text)
+
+
+@contextmanager
+def start_toolkit(platform: str) -> Iterator[Toolkit]:
+    """A process in a scratch folder. Both are gone afterwards."""
+    python = toolkit_python()
+    ours, theirs = Pipe()
+    with ours, theirs, tempfile.TemporaryDirectory(prefix="deploykit-rknn-") as scratch:
+        with (Path(scratch) / "log").open("ab") as log:
+            process = subprocess.Popen(
+                [python, "-I", Path(__file__).with_name("worker.py"), str(theirs.fileno())],
+                cwd=scratch,
+                env=os.environ | {"TMPDIR": scratch},
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                pass_fds=[theirs.fileno()],
+            )
+        theirs.close()
+        try:
+            yield Toolkit(platform, Path(scratch), process, ours)
+        finally:
+            process.kill()
+            process.wait()
+
+
+def shapes(values: Sequence[ir.Value]) -> list[tuple[int, ...]]:
+    return [value.shape.numpy() for value in values if value.shape is not None]
+
+
+def _failure(doing: str, cause: str) -> DeploykitError:
+    return DeploykitError(
+        f"Rockchip's toolkit failed while {doing}: {cause.strip().rstrip('.')}. "
+        "The same chip's target without -npu does not need it."
+    )
