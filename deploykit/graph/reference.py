@@ -13,15 +13,15 @@ Arrays = dict[str, np.ndarray]
 
 
 class Reference:
-    """A snapshot of the model, on one thread."""
+    """A snapshot of the model."""
 
-    def __init__(self, model: ir.Model) -> None:
+    def __init__(self, model: ir.Model, threads: int = 1) -> None:
         metadata = Metadata.of(model)
         self._state = metadata.state
         self._call_per_row = bool(metadata.state) and metadata.stream is None
         self._first = {value.name: first_state(value) for value in model.graph.inputs if value.name in self._state}
         options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = options.inter_op_num_threads = 1
+        options.intra_op_num_threads, options.inter_op_num_threads = threads, 1
         options.log_severity_level = 4
         # Fusing DequantizeLinear into its product would round the activations, which the graph does not ask for.
         options.add_session_config_entry("session.disable_quant_qdq", "1")

@@ -1,0 +1,86 @@
+"""`deploykit export`: a recipe, an ONNX file or a PyTorch model in; one simplified, checked ONNX file out."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+
+from deploykit.compiler import unsupported_nodes
+from deploykit.errors import DeploykitError
+from deploykit.exporter import Export
+from deploykit.exporter.summary import Layer, recurrent_layers
+from deploykit.graph.files import check_replaceable, save_model
+from deploykit.metadata import Metadata
+from deploykit.recipe import Recipe, find_recipe, split_source
+from deploykit.recipe.defaults import EXPORTED
+from deploykit.samples import Interface, Tensor
+
+MOST_NODES_NAMED = 5
+
+
+@dataclass(frozen=True)
+class Exported:
+    path: Path
+    bytes: int
+    inputs: tuple[Tensor, ...]
+    outputs: tuple[Tensor, ...]
+    state: dict[str, str]
+    layers: tuple[Layer, ...]
+    checked_at: tuple[dict[str, int], ...]  # the run-time sizes at which it gave its source's results
+    notes: tuple[str, ...]
+
+
+def export(
+    source: Any = None, output: str | Path | None = None, *, dump: str | Path | None = None, **keys: Any
+) -> Exported:
+    """Write the ONNX file that the other commands take, once it has given its source's results at several sizes.
+
+    `source` is a recipe, an ONNX file, "net.py:Class", or a live `nn.Module` or method of one. `keys` are the
+    recipe's, such as `shape={"x": [1, "T", 40]}`. For PyTorch, `example` may be a tensor, or a tuple or dict of them.
+    """
+    path = Path(output or EXPORTED)
+    module = None if isinstance(source, str | Path | None) else source
+    example = None if isinstance(keys.get("example"), str | Path | None) else keys.pop("example")
+    recipe = find_recipe(source if module is None else type(getattr(module, "__self__", module)).__name__, **keys)
+    if module is not None:
+        recipe = recipe.model_copy(update={"model": Path(recipe.model).name})
+    _check_output(path, recipe)
+
+    work = Export(recipe, _refuse_unsupported, Path(dump) if dump else None)
+    model = work.run(module, example)
+    metadata = Metadata.of(model)
+    metadata.data = {
+        key: os.path.relpath(data.resolve(), path.resolve().parent) for key, data in recipe.data if data is not None
+    }
+    metadata.store(model)
+    save_model(model, path)
+
+    interface = Interface.of(model)
+    return Exported(
+        path=path,
+        bytes=path.stat().st_size,
+        inputs=interface.inputs,
+        outputs=interface.outputs,
+        state=metadata.state,
+        layers=recurrent_layers(model),
+        checked_at=tuple(probe.sizes for probe in work.probes),
+        notes=tuple(work.notes),
+    )
+
+
+def _check_output(path: Path, recipe: Recipe) -> None:
+    sources = [recipe.model, recipe.decode.step if recipe.decode else None]
+    if path.resolve() in [split_source(source)[0].resolve() for source in sources if source]:
+        raise DeploykitError(f"{path} is the source, and would be replaced. Choose another -o.")
+    check_replaceable(path)
+
+
+def _refuse_unsupported(model: ir.Model) -> None:
+    if nodes := unsupported_nodes(model):
+        rest = f"; and {len(nodes) - MOST_NODES_NAMED} more" if len(nodes) > MOST_NODES_NAMED else ""
+        raise DeploykitError(
+            f"deploykit cannot compile {'; '.join(nodes[:MOST_NODES_NAMED])}{rest}. Write that part with the "
+            "operators in docs/operators.md, or cut it off with `outputs` and leave it to the app."
+        )

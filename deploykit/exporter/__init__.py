@@ -1,0 +1,5 @@
+"""Get a model in: from PyTorch or anyone's ONNX file to one simplified, checked ONNX model."""
+
+from deploykit.exporter.pipeline import Export, normalize
+
+__all__ = ["Export", "normalize"]

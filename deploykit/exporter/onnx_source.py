@@ -1,0 +1,42 @@
+"""An ONNX model as a source."""
+
+from functools import cache
+
+import onnx_ir as ir
+
+from deploykit.errors import DeploykitError
+from deploykit.exporter.interface import choose_outputs, fix_inputs, shape_inputs
+from deploykit.exporter.shapes import forget_shapes, with_inferred_shapes
+from deploykit.exporter.source import Source, own_part, read_example
+from deploykit.exporter.standardize import refuse_foreign_operators, standardize
+from deploykit.graph.edit import prune
+from deploykit.graph.reference import Reference
+from deploykit.metadata import Metadata
+from deploykit.recipe import Recipe
+
+
+def onnx_source(model: ir.Model, recipe: Recipe) -> Source:
+    """Takes `model` over."""
+    for key in ("weights", "weights_key", "args", "dtype"):
+        if getattr(recipe, key):
+            raise DeploykitError(f"`{key}` is for PyTorch sources, and an ONNX file holds its own. Remove it.")
+    if Metadata.of(model).quantization is not None:
+        raise DeploykitError("deploykit has quantized this file. Compile it, or export its fp32 source.")
+    notes = standardize(model)
+    names = [str(value.name) for value in model.graph.inputs]
+    weights = {name: value.const_value.numpy() for name, value in model.graph.initializers.items() if value.const_value}
+    recipe = own_part(recipe, names)
+    fix_inputs(model, recipe)
+    shape_inputs(model, recipe)
+    if recipe.outputs:
+        choose_outputs(model, recipe.outputs)
+    prune(model.graph)
+    refuse_foreign_operators(model)
+    model = with_inferred_shapes(model)
+
+    original = model.clone()
+    original.metadata_props.clear()
+    forget_shapes(original)
+    reference = cache(lambda: Reference(original))
+    example = read_example(recipe, [str(value.name) for value in model.graph.inputs])
+    return Source(model, lambda feeds: reference().run(feeds), example, weights.get, names, notes)

@@ -1,0 +1,46 @@
+"""Declared shapes are often wrong, and a simplifier would bake them in. Only the inputs' shapes are trusted."""
+
+import onnx
+import onnx_ir as ir
+
+from deploykit.errors import stage
+
+
+def dims(value: ir.Value) -> list[int | str | None]:
+    return [dim if isinstance(dim, int) else dim.value for dim in value.shape or ()]
+
+
+def size_names(model: ir.Model) -> list[str]:
+    return list(dict.fromkeys(dim for value in model.graph.inputs for dim in dims(value) if isinstance(dim, str)))
+
+
+def forget_shapes(model: ir.Model) -> None:
+    """The edges of each graph keep their ranks, which ONNX asks for."""
+    for node in model.graph.all_nodes():
+        for value in node.outputs:
+            value.shape = _rank_only(value) if value.is_graph_output() else None
+        if body := node.attributes.get("body"):
+            # A Loop's counter and condition have one shape only.
+            for value in body.as_graph().inputs[2 if node.op_type == "Loop" else 0 :]:
+                value.shape = _rank_only(value)
+
+
+def with_inferred_shapes(model: ir.Model) -> ir.Model:
+    forget_shapes(model)
+    declared = [value.shape for value in model.graph.outputs]
+    for value in model.graph.outputs:
+        if value.producer():
+            value.shape = None  # even the rank may be wrong
+    with stage("inferring shapes"):
+        inferred = ir.from_proto(onnx.shape_inference.infer_shapes(ir.to_proto(model), data_prop=True))
+    for old, new, shape in zip(model.graph.outputs, inferred.graph.outputs, declared, strict=True):
+        old.shape, new.shape = shape, shape if new.shape is None else new.shape
+    # The names that inference invents mean nothing to a reader, and would clash when two graphs are joined.
+    known = size_names(inferred)
+    for value in (value for node in inferred.graph.all_nodes() for value in node.outputs if value.shape is not None):
+        value.shape = ir.Shape([dim if isinstance(dim, int) or dim in known else None for dim in dims(value)])
+    return inferred
+
+
+def _rank_only(value: ir.Value) -> ir.Shape | None:
+    return None if value.shape is None else ir.Shape([None] * len(value.shape))
