@@ -2,10 +2,10 @@
 
 The driver is C99 that defines three functions. It trusts its arguments: the artifact's API checks them first.
 
-    size_t NAME_core_workspace(const int64_t *sizes);
-    void   NAME_core_capacity(const int64_t *sizes, int64_t *dims);
-    int    NAME_core_run(const int64_t *sizes, void *const *tensors, void *workspace, int64_t *dims,
-                         const dk_host *host);
+    uint64_t NAME_core_workspace(const int64_t *sizes);
+    void NAME_core_capacity(const int64_t *sizes, int64_t *dims);
+    int NAME_core_run(const int64_t *sizes, void *const *tensors, void *workspace, int64_t *dims,
+                      const dk_host *host);
 
 `sizes` follows `Signature.sizes`. `tensors` holds the inputs, then the outputs, then the states, each dense and
 row-major. States are updated in place, and only by a call that succeeds. `workspace` is aligned to 64 bytes.

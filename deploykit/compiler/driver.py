@@ -1,0 +1,106 @@
+"""The driver's C: it lays out the workspace, makes the checks, and sequences the kernels. See `compiled` for its API."""
+
+import json
+from collections.abc import Callable, Iterator, Mapping
+from functools import reduce
+
+import jinja2
+import numpy as np
+
+from deploykit.compiler.ir import dims
+from deploykit.compiler.ir.dims import Dim, Symbol
+from deploykit.compiler.ir.expr import Buffer, Load
+from deploykit.compiler.ir.kernel import Function, as_function
+from deploykit.compiler.ir.program import Assign, Block, Branch, Call, External, Parallel, Program, Repeat, Require
+from deploykit.compiler.lowering import capacity
+from deploykit.compiler.memory import Plan, Slot
+from deploykit.compiler.work import work_of
+
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.PackageLoader("deploykit.compiler", ""),
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    keep_trailing_newline=True,
+)
+_C_TYPES = {"bool": "uint8_t", "float32": "float", "float64": "double"}
+
+
+def slot_size(slot: Slot, name: Callable[[Symbol], str]) -> str:
+    return "aligned({})".format(reduce("max({}, {})".format, (dims.spell(size, name) for size in slot.candidates)))
+
+
+class Driver:
+    """All run-time values live in one struct, so that a task for another thread needs only a pointer to it."""
+
+    def __init__(self, program: Program, plan: Plan, constants: Mapping[Buffer, range], name: str) -> None:
+        self.program, self.plan, self.name = program, plan, name
+        self.variables = {symbol: f"n{i}" for i, symbol in enumerate(program.sizes)}
+        self.homes = {buffer: (f"{name}_weights", place.start) for buffer, place in constants.items()}
+        self.homes |= {buffer: (f"(char *)f.tensors[{i}]", 0) for i, buffer in enumerate(program.tensors)}
+        self.homes |= {buffer: ("f.workspace", place.start) for buffer, place in plan.fixed.items()}
+        self.homes |= {buffer: (f"f.slots[{i}]", 0) for i, slot in enumerate(plan.slots) for buffer in slot.sizes}
+        self.constants = constants
+        self.functions: dict[Function, str] = {}
+        self.calls: list[Call] = []
+        self.tasks: list[list[str]] = []
+
+    def source(self) -> str:
+        program = self.program
+        return _TEMPLATES.get_template("driver.c.j2").render(
+            body=list(self.block(program.body)),
+            output_dims=[self.formula(dim) for dim in program.output_dims],
+            capacities=[self.formula(capacity(dim, program.sizes)) for dim in program.output_dims],
+            slots=[slot_size(slot, self.variable) for slot in self.plan.slots],
+            driver=self,
+        )
+
+    def variable(self, symbol: Symbol) -> str:
+        return "f." + self.variables.setdefault(symbol, f"n{len(self.variables)}")
+
+    def formula(self, dim: Dim) -> str:
+        return dims.spell(dim, self.variable)
+
+    def pointer(self, place: Load) -> str:
+        base, start = self.homes[place.buffer]
+        offset = start + place.offset * np.dtype(place.dtype).itemsize
+        return base if offset == 0 else f"{base} + {self.formula(offset)}"
+
+    def invocation(self, call: Call) -> str:
+        function, pointers, scalars = as_function(call.kernel)
+        symbol = self.functions.setdefault(function, f"{self.name}_kernel{len(self.functions)}")
+        return f"{symbol}({', '.join([*map(self.pointer, pointers), *map(self.variable, scalars)])})"
+
+    def block(self, block: Block) -> Iterator[str]:
+        """Lines, indented by one level."""
+        return (f"    {line}" for statement in block for line in self._lines(statement))
+
+    def _lines(self, statement: object) -> Iterator[str]:
+        match statement:
+            case Call():
+                # JSON leaves only printable ASCII, and without "*" or "?" nothing can end the comment.
+                yield f"/* {json.dumps(statement.node).translate({ord('*'): '_', ord('?'): '_'})} */"
+                work = ", ".join(map(self.formula, work_of(statement.kernel, self.constants)))
+                yield f"DK_KERNEL({len(self.calls)}, {work}, {self.invocation(statement)});"
+                self.calls.append(statement)
+            case Assign(symbol, Load() as place):
+                value = f"*(const {_C_TYPES.get(place.dtype, place.dtype + '_t')} *)({self.pointer(place)})"
+                yield f"{self.variable(symbol)} = min(max({value}, {symbol.low}), {symbol.high});"
+            case Assign(symbol, value):
+                yield f"{self.variable(symbol)} = {self.formula(value)};"  # type: ignore[arg-type]
+            case Require(margin, fault):
+                yield f"if ({self.formula(margin)} < 0) return {fault.value}; /* {fault.name} */"
+            case Repeat(index, count, body, going):
+                counter, also = self.variable(index), "" if going == 1 else f" && {self.formula(going)}"
+                yield f"for ({counter} = 0; {counter} < {self.formula(count)}{also}; {counter}++) {{"
+                yield from (*self.block(body), "}")
+            case Branch(condition, then, otherwise):
+                yield f"if ({self.formula(condition)} != 0) {{"
+                yield from (*self.block(then), "} else {", *self.block(otherwise), "}")
+            case Parallel(index, count, body):
+                yield f"share(&f, {count}, task{len(self.tasks)});"
+                self.tasks.append([f"    {self.variable(index)} = index;", *self.block(body)])
+            case External(region, inputs, outputs):
+                pointers = ", ".join(f"(void *)({self.pointer(place)})" for place in (*inputs, *outputs))
+                yield f"{{ void *const tensors[] = {{{pointers}}};"
+                yield f"  const int status = f.host->external(f.host->device, {region}, tensors);"
+                yield "  if (status != 0) return status; }"

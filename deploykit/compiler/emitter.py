@@ -1,0 +1,202 @@
+"""Where lazy tensors become buffers, kernel calls and checks."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+
+from deploykit.compiler.compiled import Fault
+from deploykit.compiler.ir import dims
+from deploykit.compiler.ir.dims import UNBOUNDED, Dim, Symbol, high, low, product
+from deploykit.compiler.ir.expr import MEANINGS, Buffer, Const, Expr, Load, as_dim, margins_of
+from deploykit.compiler.ir.kernel import Kernel, Loop, Nest, Store
+from deploykit.compiler.ir.matrix import Matrix
+from deploykit.compiler.ir.program import Assign, Block, Call, Parallel, Repeat, Require
+from deploykit.compiler.ir.tensor import Tensor, flatten, memory_order
+from deploykit.compiler.schedule import schedule
+from deploykit.errors import DeploykitError
+
+
+def neutral(reduction: str, dtype: str) -> Const:
+    """What a reduction over nothing gives."""
+    if reduction in ("add", "mul"):
+        return Const(reduction == "mul", dtype)
+    kind = np.dtype(dtype).kind
+    ends = (-np.inf, np.inf) if kind == "f" else (0, 1) if kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return Const(ends[reduction == "min"], dtype)
+
+
+def address(x: Tensor) -> Load:
+    """Where a stored tensor begins."""
+    if not isinstance(x.value, Load):
+        raise TypeError(f"{x.value} is not stored")
+    return Load(x.value.buffer, dims.substitute(x.value.offset, {a: 0 for a in x.axes if isinstance(a, Symbol)}))
+
+
+def is_dense(x: Tensor) -> bool:
+    return isinstance(x.value, Load) and x.value.offset - address(x).offset == flatten(x.axes, x.shape)
+
+
+class Emitter:
+    def __init__(self, lanes: int, threads: int) -> None:
+        self.lanes, self.threads = lanes, threads
+        self.block: Block = []
+        self.matrices: dict[Buffer, Matrix] = {}
+        self.node = ""  # the name that calls are reported under
+
+    def allocate(self, shape: Sequence[Dim], dtype: str) -> Tensor:
+        return Tensor.over(Buffer(dtype, product(shape)), shape)
+
+    def call(self, kernel: Kernel) -> None:
+        self.block.append(Call(kernel, self.node))
+
+    def store(self, target: Tensor, x: Tensor) -> None:
+        """Write `x` to a view of a buffer."""
+        self._nest(x, x.rank, target.at(x.axes), None)
+
+    def _nest(self, x: Tensor, kept: int, target: Expr, reduction: str | None) -> None:
+        if 0 in x.shape[:kept]:
+            return
+        assert isinstance(target, Load)
+        loops, reduced = (
+            tuple(
+                Loop(axis, n) for axis, n in zip(x.axes[part], x.shape[part], strict=True) if isinstance(axis, Symbol)
+            )
+            for part in (slice(kept), slice(kept, None))
+        )
+        for nest in schedule(Nest(loops, (Store(target, x.value),), reduced, reduction), self.lanes):
+            self.call(nest)
+
+    def copy(self, x: Tensor, order: Sequence[int] | None = None) -> Tensor:
+        """`x` in a new buffer, whose axes lie in `order` from slowest to fastest."""
+        order = range(x.rank) if order is None else order
+        result = self.allocate([x.shape[axis] for axis in order], x.dtype).transpose(np.argsort(order).tolist())
+        self.store(result, x)
+        return result
+
+    def dense(self, x: Tensor) -> Tensor:
+        """`x` in row-major memory, where it may already be."""
+        if is_dense(x):
+            return x
+        if x.is_constant:
+            return Tensor.over(Buffer(x.dtype, x.size, x.numpy().flatten()), x.shape)
+        return self.copy(x)
+
+    def computed(self, x: Tensor) -> Tensor:
+        """`x` with its arithmetic done, for a reader that takes each element many times."""
+        return self.stored(x) if x.computes else x
+
+    def stored(self, x: Tensor) -> Tensor:
+        """`x` as a plain view of memory. An axis that only repeats takes no room."""
+        once = x.distinct()
+        kept = Tensor.constant(once.numpy()) if once.is_constant else self.copy(once, memory_order(once))
+        return kept.broadcast(x.shape)
+
+    def assign(self, targets: Sequence[Tensor], values: Sequence[Tensor]) -> None:
+        """Store all at once: each value sees every target as it was before."""
+        written = {address(target).buffer for target in targets}
+        ready = []
+        for target, x in zip(targets, values, strict=True):
+            element = target.at(x.axes)
+            if x.value != element:
+                clash = any(read.buffer in written and read != element for read in x.value.loads())
+                ready.append((target, self.copy(x) if clash else x))
+        for target, x in ready:
+            self.store(target, x)
+
+    def fitted(self, x: Tensor, shape: Sequence[Dim]) -> Tensor:
+        """`x`, which has to be of this shape."""
+        if x.rank != len(shape):
+            raise DeploykitError(f"a tensor has {x.rank} axes where {len(shape)} are needed")
+        for a, b in zip(x.shape, shape, strict=True):
+            self.same(a, b)
+        return Tensor.of(shape, x.at)
+
+    def reduce(self, reduction: str, x: Tensor, axes: Sequence[int]) -> Tensor:
+        """Fold `x` over `axes`, which stay with an extent of 1."""
+        shape = [1 if axis in axes else extent for axis, extent in enumerate(x.shape)]
+        if shape == list(x.shape):
+            return x
+        if x.is_constant and high(x.size) <= 1 << 24:
+            first = neutral(reduction, x.dtype).value
+            folded = MEANINGS[reduction].reduce(x.numpy(), tuple(axes), x.dtype, keepdims=True, initial=first)  # type: ignore[attr-defined]
+            return Tensor.constant(np.asarray(folded))
+        kept = [axis for axis in memory_order(x) if axis not in axes]
+        result = self.allocate([shape[axis] for axis in kept], x.dtype)
+        x = x.transpose([*kept, *axes])
+        self._nest(x, len(kept), result.at(x.axes[: len(kept)]), reduction)
+        return Tensor.of(shape, lambda index: result.at([index[axis] for axis in kept]))
+
+    def require(self, margin: Dim, problem: str, fault: Fault = Fault.SIZE) -> None:
+        """Refuse the model if `margin` is always negative, and the call whenever it is."""
+        if high(margin) < 0:
+            raise DeploykitError(problem)
+        if low(margin) < 0 and Require(margin, fault) not in self.block:
+            self.block.append(Require(margin, fault))
+
+    def same(self, a: Dim, b: Dim) -> Dim:
+        """The simpler of two sizes that have to be equal."""
+        for margin in (a - b, b - a):
+            self.require(margin, f"sizes {_described(a)} and {_described(b)} should be equal")
+        return min(a, b, key=lambda size: len(dims.atoms_of(size)))
+
+    def define(self, value: Dim | Load, least: int, upper: Dim) -> Symbol:
+        symbol = Symbol(least, upper)
+        self.block.append(Assign(symbol, value))
+        return symbol
+
+    def integers(self, x: Tensor) -> list[Dim]:
+        """The elements of a small tensor, which the driver reads if they are data."""
+        if not isinstance(x.size, int):
+            raise DeploykitError("a list of sizes or axes has a length that is only known at run time")
+        return [self.integer(item) for item in x.items()]
+
+    def integer(self, x: Expr) -> Dim:
+        if (known := as_dim(x)) is not None:
+            return known
+        if x.dtype == "bool" and (margins := margins_of(x)) is not None:
+            return product(dims.clamp(margin + 1, 0, 1) for margin in margins)
+        source = x if isinstance(x, Load) and not x.loads()[1:] else address(self.copy(Tensor.full([], x)))
+        return self.define(source, *((0, 1) if x.dtype == "bool" else (-UNBOUNDED, UNBOUNDED)))
+
+    @contextmanager
+    def inside(self, block: Block) -> Iterator[None]:
+        outer, self.block = self.block, block
+        yield
+        self.block = outer
+
+    @contextmanager
+    def repeat(self, count: Dim) -> Iterator[Dim]:
+        if count == 1:
+            yield 0
+            return
+        loop = Repeat(Symbol(0, count - 1), count, [])
+        with self.inside(loop.body):
+            yield loop.index
+        self.block.append(loop)
+
+    @contextmanager
+    def tiles(self, total: Dim, size: int) -> Iterator[tuple[Dim, Dim]]:
+        """Loop over `total` items, `size` at a time. Gives each tile's start and length."""
+        if high(total) <= size:
+            yield 0, total
+            return
+        with self.repeat(dims.ceil_div(total, size)) as tile:
+            length = size if total % size == 0 else self.define(dims.least(total - tile * size, size), 1, size)
+            yield tile * size, length
+
+    @contextmanager
+    def parallel(self, count: int) -> Iterator[Dim]:
+        """Tasks that may run at once. They hold no checks, and no tasks of their own."""
+        if count == 1:
+            yield 0
+            return
+        tasks, threads, self.threads = Parallel(Symbol(0, count - 1), count, []), self.threads, 1
+        with self.inside(tasks.body):
+            yield tasks.index
+        self.block.append(tasks)
+        self.threads = threads
+
+
+def _described(size: Dim) -> str:
+    return str(size) if isinstance(size, int) else f"({low(size)} to {high(size)})"

@@ -1,0 +1,1 @@
+"""The compiler's own terms: symbolic integers, scalar expressions, lazy tensors and the program that they become."""

@@ -1,0 +1,328 @@
+"""Symbolic integers, for sizes and for indices alike.
+
+A `Dim` is an int, or a polynomial over atoms that is kept in one canonical form, so equal formulas print alike. There
+is no remainder atom: `x % d` is `x - d * (x // d)`, so the index of a reshaped dense tensor cancels back to a sum.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Iterable, Mapping, Set
+from functools import cached_property
+from typing import TypeAlias
+
+# No size or index comes near this, and sums of a few such values still fit in 64 bits.
+UNBOUNDED = 1 << 40
+_serials = itertools.count()
+
+
+def fresh_name(prefix: str) -> str:
+    """Names sort in the order of their making, which keeps the compiler's output reproducible."""
+    return f"{prefix}{next(_serials):09}"
+
+
+class Printed:
+    """Equal when printed alike."""
+
+    text: str
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Printed) and self.text == other.text
+
+    def __hash__(self) -> int:
+        return hash(self.text)
+
+    def __repr__(self) -> str:
+        return self.text
+
+
+class Formula(Printed):
+    def __init__(self, terms: dict[Monomial, int]) -> None:
+        self.terms = dict(sorted(terms.items(), key=lambda term: _rank(term[0]), reverse=True))
+        self.text = "(" + "+".join("*".join([str(c), *map(repr, atoms)]) for atoms, c in self.terms.items()) + ")"
+        self.atoms: frozenset[Atom] = frozenset().union(*(atom.atoms for atoms in terms for atom in atoms))
+
+    def __add__(self, other: Dim) -> Dim:
+        return _collect([*self.terms.items(), *terms_of(other).items()])
+
+    def __mul__(self, other: Dim) -> Dim:
+        pairs = itertools.product(self.terms.items(), terms_of(other).items())
+        return _collect((tuple(sorted(a + b, key=repr, reverse=True)), c * d) for (a, c), (b, d) in pairs)
+
+    def __radd__(self, other: int) -> Dim:
+        return self + other
+
+    def __rmul__(self, other: int) -> Dim:
+        return self * other
+
+    def __neg__(self) -> Dim:
+        return self * -1
+
+    def __sub__(self, other: Dim) -> Dim:
+        return self + -other
+
+    def __rsub__(self, other: int) -> Dim:
+        return -self + other
+
+    def __floordiv__(self, divisor: Dim) -> Dim:
+        return _quotient(self, divisor)
+
+    def __rfloordiv__(self, dividend: int) -> Dim:
+        return _quotient(dividend, self)
+
+    def __mod__(self, divisor: Dim) -> Dim:
+        return self - self // divisor * divisor
+
+    def __rmod__(self, dividend: int) -> Dim:
+        return dividend - dividend // self * self
+
+    @cached_property
+    def low(self) -> int:
+        """Interval arithmetic, tightened by opening up one atom so that its parts can cancel with the rest."""
+        bound = sum(min(_corners(atoms, c)) for atoms, c in self.terms.items())
+        linear = [(atoms[0], c) for atoms, c in self.terms.items() if len(atoms) == 1]
+        for atom, c in sorted(linear, key=lambda term: isinstance(term[0], Symbol)):
+            if (opened := atom.lowest_in(self, c)) is not None:
+                return max(bound, opened)
+        return bound
+
+    @cached_property
+    def high(self) -> int:
+        return -low(-self)
+
+
+class Atom(Formula):
+    def __init__(self, text: str, least: int, most: int, *parts: frozenset[Atom]) -> None:
+        self.text, self.low, self.high = text, least, most
+        self.terms = {(self,): 1}
+        self.atoms = frozenset([self]).union(*parts)
+
+    def rebuilt(self, values: Substitution) -> Dim:
+        return self
+
+    def lowest_in(self, total: Formula, c: int) -> int | None:
+        """A lower bound of `total`, which holds the term `c * self`, from what this atom knows of itself."""
+        return None
+
+
+Dim: TypeAlias = int | Formula
+Monomial: TypeAlias = tuple[Atom, ...]
+Substitution: TypeAlias = Mapping[Atom, Dim]
+
+
+class Symbol(Atom):
+    """A run-time integer from `least` to `upper`."""
+
+    def __init__(self, least: int, upper: Dim, name: str | None = None) -> None:
+        super().__init__(name or fresh_name("s"), least, max(high(upper), least))
+        self.upper = upper
+
+    def lowest_in(self, total: Formula, c: int) -> int | None:
+        return low(total + c * (self.upper - self)) if c < 0 and isinstance(self.upper, Formula) else None
+
+
+class Quotient(Atom):
+    """Rounds down. The divisor is positive wherever the value is used."""
+
+    def __init__(self, dividend: Dim, divisor: Dim) -> None:
+        ends = [x // max(d, 1) for x in (low(dividend), high(dividend)) for d in (low(divisor), high(divisor))]
+        super().__init__(f"div({dividend},{divisor})", min(ends), max(ends), atoms_of(dividend), atoms_of(divisor))
+        self.dividend, self.divisor = dividend, divisor
+
+    def rebuilt(self, values: Substitution) -> Dim:
+        return _quotient(substitute(self.dividend, values), substitute(self.divisor, values))
+
+    def lowest_in(self, total: Formula, c: int) -> int | None:
+        if not isinstance(d := self.divisor, int):
+            return None
+        scaled = d * (total - c * self) + c * (self.dividend - (d - 1 if c > 0 else 0))
+        return ceil_div(low(scaled), d)  # type: ignore[return-value]
+
+
+class Least(Atom):
+    def __init__(self, a: Dim, b: Dim) -> None:
+        self.parts = a, b = tuple(sorted((a, b), key=repr))
+        super().__init__(f"min({a},{b})", min(low(a), low(b)), min(high(a), high(b)), atoms_of(a), atoms_of(b))
+
+    def rebuilt(self, values: Substitution) -> Dim:
+        return least(*(substitute(part, values) for part in self.parts))
+
+    def lowest_in(self, total: Formula, c: int) -> int | None:
+        return (min if c > 0 else max)(low(total + c * (part - self)) for part in self.parts)
+
+
+def low(x: Dim) -> int:
+    return x if isinstance(x, int) else x.low
+
+
+def high(x: Dim) -> int:
+    return x if isinstance(x, int) else x.high
+
+
+def terms_of(x: Dim) -> dict[Monomial, int]:
+    return x.terms if isinstance(x, Formula) else {(): x} if x else {}
+
+
+def atoms_of(x: Dim) -> frozenset[Atom]:
+    """Nested ones too."""
+    return frozenset() if isinstance(x, int) else x.atoms
+
+
+def product(factors: Iterable[Dim]) -> Dim:
+    return math.prod(factors)  # type: ignore[type-var,return-value]
+
+
+def least(a: Dim, b: Dim) -> Dim:
+    return a if low(b - a) >= 0 else b if low(a - b) >= 0 else Least(a, b)
+
+
+def most(a: Dim, b: Dim) -> Dim:
+    return -least(-a, -b)
+
+
+def clamp(x: Dim, bottom: Dim, top: Dim) -> Dim:
+    return least(most(x, bottom), top)
+
+
+def ceil_div(x: Dim, divisor: Dim) -> Dim:
+    return (x + divisor - 1) // divisor
+
+
+def round_up(x: int, multiple: int) -> int:
+    return -(-x // multiple) * multiple
+
+
+def reach(x: Dim) -> int:
+    """The largest magnitude that any partial sum takes while `x` is computed."""
+    return sum(max(map(abs, _corners(atoms, c))) for atoms, c in terms_of(x).items())
+
+
+def substitute(x: Dim, values: Substitution) -> Dim:
+    if isinstance(x, int) or x.atoms.isdisjoint(values):
+        return x
+    if isinstance(x, Atom):
+        return values[x] if x in values else x.rebuilt(values)
+    parts = (product([c, *(substitute(atom, values) for atom in atoms)]) for atoms, c in x.terms.items())
+    return _collect(term for part in parts for term in terms_of(part).items())
+
+
+def ceiling(x: Dim, unknown: Set[Atom]) -> Dim:
+    """An upper bound of `x` in which none of the `unknown` symbols appears."""
+    if isinstance(x, int) or x.atoms.isdisjoint(unknown):
+        return x
+    match x:
+        case Symbol():
+            return most(ceiling(x.upper, unknown), x.low)
+        case Least():
+            return least(*(ceiling(part, unknown) for part in x.parts))
+        case Quotient():
+            divisor = x.divisor if atoms_of(x.divisor).isdisjoint(unknown) else max(low(x.divisor), 1)
+            return most(ceiling(x.dividend, unknown), 0) // divisor
+        case Atom():
+            return x.high
+    bound: Dim = 0
+    for atoms, c in x.terms.items():
+        term = product([c, *atoms])
+        if atoms_of(term).isdisjoint(unknown):
+            bound += term
+        elif c > 0 and (len(atoms) == 1 or all(atom.low >= 0 for atom in atoms)):
+            bound += c * product(ceiling(atom, unknown) for atom in atoms)
+        elif len(atoms) == 1 and isinstance(atoms[0], Least):  # a maximum, since the factor is negative
+            bound += most(*(ceiling(c * part, unknown) for part in atoms[0].parts))
+        else:
+            bound += high(term)
+    return least(bound, x.high)
+
+
+def stride(x: Dim, symbol: Atom) -> Dim | None:
+    """How far `x` moves when `symbol` grows by one, or None when that varies with `symbol`."""
+    rest = [(tuple(a for a in atoms if a != symbol), atoms, c) for atoms, c in terms_of(x).items()]
+    if any(len(atoms) - len(others) > 1 or any(symbol in a.atoms for a in others) for others, atoms, _ in rest):
+        return None
+    return _collect((others, c) for others, atoms, c in rest if others != atoms)
+
+
+def divide(x: Dim, divisor: Dim) -> tuple[Dim, Dim]:
+    """Long division: `whole` and `rest` such that `x == whole * divisor + rest`."""
+    lead, size = next(iter(terms_of(divisor).items()))
+    whole: Dim = 0
+    while True:
+        for atoms, c in terms_of(x).items():
+            left = _without(atoms, lead)
+            if left is not None and (part := _collect([(left, c // size if not atoms or c % size == 0 else 0)])) != 0:
+                whole, x = whole + part, x - part * divisor
+                break
+        else:
+            return whole, x
+
+
+def spell(x: Dim, name: Callable[[Symbol], str]) -> str:
+    """As C, given functions `min` and `floor_div`, which is also how people read it."""
+    match x:
+        case Symbol():
+            return name(x)
+        case Least():
+            return "min({}, {})".format(*(spell(part, name) for part in x.parts))
+        case Quotient() if low(x.dividend) >= 0 and isinstance(x.divisor, int):
+            dividend = spell(x.dividend, name)
+            return f"({dividend if isinstance(x.dividend, Atom) else f'({dividend})'} / {x.divisor})"
+        case Quotient():
+            return f"floor_div({spell(x.dividend, name)}, {spell(x.divisor, name)})"
+        case Atom():
+            raise TypeError(f"only a kernel can compute {x}")
+    text = ""
+    for atoms, c in terms_of(x).items():
+        factors = [str(abs(c))] * (abs(c) != 1 or not atoms) + [spell(atom, name) for atom in reversed(atoms)]
+        text += (" - " if c < 0 else " + ") + " * ".join(factors)
+    return text.removeprefix(" + ").replace(" - ", "-", text.startswith(" - ")) or "0"
+
+
+def _quotient(x: Dim, divisor: Dim) -> Dim:
+    if divisor == 0:  # only the index of an empty tensor, which is never used
+        return 0
+    whole, rest = divide(x, divisor)
+    if isinstance(divisor, int) and low(rest) // divisor == high(rest) // divisor:
+        return whole + low(rest) // divisor
+    if low(rest) >= 0 and low(divisor - rest) >= 1:
+        return whole
+    common = math.gcd(*terms_of(divisor).values())
+    for factor in sorted({math.gcd(c, common) for atoms, c in terms_of(rest).items() if atoms} - {1}, reverse=True):
+        upper, lower = divide(rest, factor)
+        if low(lower) >= 0 and high(lower) < factor:
+            return whole + _quotient(upper, divide(divisor, factor)[0])
+    if isinstance(rest, Quotient):
+        return whole + _quotient(rest.dividend, rest.divisor * divisor)
+    return whole + Quotient(rest, divisor)
+
+
+def _without(atoms: Monomial, factors: Monomial) -> Monomial | None:
+    left = list(atoms)
+    for factor in factors:
+        if factor not in left:
+            return None
+        left.remove(factor)
+    return tuple(left)
+
+
+def _rank(atoms: Monomial) -> tuple[int, list[str]]:
+    return len(atoms), [atom.text for atom in atoms]
+
+
+def _corners(atoms: Monomial, c: int) -> list[int]:
+    return [c * math.prod(ends) for ends in itertools.product(*((atom.low, atom.high) for atom in atoms))]
+
+
+def _collect(terms: Iterable[tuple[Monomial, int]]) -> Dim:
+    sums: dict[Monomial, int] = {}
+    for atoms, c in terms:
+        sums[atoms] = sums.get(atoms, 0) + c
+    match [term for term in sums.items() if term[1]]:
+        case []:
+            return 0
+        case [((), c)]:
+            return c
+        case [((atom,), 1)]:
+            return atom
+        case kept:
+            return Formula(dict(kept))

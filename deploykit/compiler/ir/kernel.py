@@ -1,0 +1,186 @@
+"""What a kernel computes, with no word of an instruction set. `compiler.kernels` turns these into TIR."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, TypeAlias, TypeVar
+
+from deploykit.compiler.ir import dims
+from deploykit.compiler.ir.dims import Atom, Dim, Formula, Symbol
+from deploykit.compiler.ir.expr import Buffer, Expr, Load, Lookup
+
+Part = TypeVar("Part")
+# A product kernel prepares this many rows at a time. It is a multiple of every register tile's height.
+ROWS_PER_CHUNK = 48
+
+
+@dataclass(frozen=True)
+class Loop:
+    index: Symbol
+    extent: Dim
+
+    @staticmethod
+    def over(extent: Dim) -> Loop:
+        return Loop(Symbol(0, extent - 1), extent)
+
+
+@dataclass(frozen=True)
+class Store:
+    target: Load
+    value: Expr
+
+
+@dataclass(frozen=True)
+class Nest:
+    """For each index of `loops`: each store's value, folded by `reduction` over `reduced`.
+
+    The last loop of one of the two lists may run `width` lanes at a time.
+    """
+
+    loops: tuple[Loop, ...]
+    stores: tuple[Store, ...]
+    reduced: tuple[Loop, ...] = ()
+    reduction: str | None = None
+    width: int = 1
+    lanes_reduce: bool = False
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How a matrix is cut: into panels of `groups` times `gates` vectors, each for `lanes` units."""
+
+    precision: str
+    depth: int
+    panels: int
+    groups: int
+    gates: int
+    lanes: int
+
+    @property
+    def vectors(self) -> int:
+        return self.groups * self.gates
+
+    @property
+    def units(self) -> int:
+        return self.panels * self.groups * self.lanes
+
+
+@dataclass(frozen=True)
+class Product:
+    """Multiply each row by a constant matrix, and compute `stores` from the totals while they are in registers."""
+
+    layout: Layout
+    weights: Load
+    scratch: Load
+    rows: Loop
+    source: Load  # the first of a row's `depth` adjacent values
+    unit: Symbol
+    stores: tuple[Store, ...]
+    first_panel: Dim
+    panels: Dim
+    backwards: Dim = 0  # 1 to sweep the panels from last to first
+
+
+@dataclass(frozen=True)
+class Products:
+    """A dense layer is one step of one product. A recurrence is many steps, each reading what the last one stored."""
+
+    steps: Loop
+    phases: tuple[Product, ...]
+
+
+@dataclass(frozen=True)
+class TopK:
+    """Of each dense row, the `k` best values in order and their positions. Ties go to the earlier position."""
+
+    source: Load
+    values: Load
+    positions: Load
+    rows: Dim
+    length: Dim
+    k: Dim
+    largest: bool
+
+
+Kernel: TypeAlias = Nest | Products | TopK
+
+
+def leaves(part: Any) -> Iterator[Any]:
+    """Every expression, formula and plain value in a kernel or a statement."""
+    if dataclasses.is_dataclass(part):
+        part = tuple(getattr(part, field.name) for field in dataclasses.fields(part))
+    if isinstance(part, tuple | list):
+        for item in part:
+            yield from leaves(item)
+    else:
+        yield part
+
+
+def transform(part: Part, change: Callable[[Any], Any]) -> Part:
+    """A copy with `change` applied to each expression and formula."""
+    if dataclasses.is_dataclass(part) and not isinstance(part, type):
+        fields = {f.name: transform(getattr(part, f.name), change) for f in dataclasses.fields(part)}
+        return dataclasses.replace(part, **fields)
+    if isinstance(part, tuple):
+        return tuple(transform(item, change) for item in part)  # type: ignore[return-value]
+    return change(part) if isinstance(part, Expr | Formula) else part
+
+
+def loads_in(part: Any) -> list[Load]:
+    return [read for leaf in leaves(part) if isinstance(leaf, Expr) for read in leaf.loads()]
+
+
+def atoms_in(part: Any) -> frozenset[Atom]:
+    return frozenset().union(*(leaf.atoms for leaf in leaves(part) if isinstance(leaf, Expr | Formula)))
+
+
+def written_by(kernel: Kernel) -> set[Buffer]:
+    match kernel:
+        case Nest():
+            return {store.target.buffer for store in kernel.stores}
+        case Products():
+            return {store.target.buffer for phase in kernel.phases for store in phase.stores}
+    return {kernel.values.buffer, kernel.positions.buffer}
+
+
+def _own_symbols(kernel: Kernel) -> list[Symbol]:
+    match kernel:
+        case Nest():
+            return [loop.index for loop in (*kernel.loops, *kernel.reduced)]
+        case Products():
+            return [kernel.steps.index, *(s for phase in kernel.phases for s in (phase.rows.index, phase.unit))]
+    return []
+
+
+@dataclass(frozen=True)
+class Function:
+    """A kernel in terms of parameters. Kernels that differ only in their arguments give equal functions."""
+
+    kernel: Kernel
+    pointers: tuple[Buffer, ...]
+    scalars: tuple[Symbol, ...]
+
+
+def as_function(kernel: Kernel) -> tuple[Function, list[Load], list[Symbol]]:
+    """The function, and the pointers and scalars to call it with. No buffer is passed twice, so none aliases."""
+    starts: dict[Buffer, int] = {}
+    for read in loads_in(kernel):
+        start = max(dims.terms_of(read.offset).get((), 0), 0)
+        starts[read.buffer] = min(start, starts.get(read.buffer, start))
+    pointers = {b: Buffer(b.dtype, 0, name=f"p{i}_{b.dtype}") for i, b in enumerate(starts)}
+    own = list(dict.fromkeys(_own_symbols(kernel)))
+    free = sorted((a for a in atoms_in(kernel) if isinstance(a, Symbol) and a not in own), key=repr)
+    symbols = {s: Symbol(s.low, s.high, f"n{i:03}[{s.low},{s.high}]") for i, s in enumerate([*free, *own])}
+
+    def rename(x: Any) -> Any:
+        if isinstance(x, Load):
+            return Load(pointers[x.buffer], rename(x.offset - starts[x.buffer]))
+        if isinstance(x, Expr):
+            return x.rebuilt([rename(part) for part in x.operands], [rename(index) for index in x.indices])
+        lookups = {a: Lookup(rename(a.value), a.count) for a in dims.atoms_of(x) if isinstance(a, Lookup)}
+        return dims.substitute(x, {**symbols, **lookups})  # type: ignore[dict-item]
+
+    function = Function(transform(kernel, rename), tuple(pointers.values()), tuple(symbols[s] for s in free))
+    return function, [Load(buffer, start) for buffer, start in starts.items()], free

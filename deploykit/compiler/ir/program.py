@@ -1,0 +1,124 @@
+"""The driver's side of a model: kernel calls, checks and control flow, in order."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, TypeAlias
+
+from deploykit.compiler.compiled import Fault, Signature
+from deploykit.compiler.ir.dims import Dim, Symbol
+from deploykit.compiler.ir.expr import Buffer, Load
+from deploykit.compiler.ir.kernel import Kernel, loads_in, written_by
+
+if TYPE_CHECKING:
+    from deploykit.compiler.ir.matrix import Matrix
+
+
+@dataclass(frozen=True)
+class Call:
+    kernel: Kernel
+    node: str
+
+
+@dataclass(frozen=True)
+class External:
+    region: int
+    inputs: tuple[Load, ...]
+    outputs: tuple[Load, ...]
+
+
+@dataclass(frozen=True)
+class Assign:
+    """A loaded value is clamped to the symbol's range."""
+
+    symbol: Symbol
+    value: Dim | Load
+
+
+@dataclass(frozen=True)
+class Require:
+    """End the call with `fault` if `margin` is negative."""
+
+    margin: Dim
+    fault: Fault
+
+
+@dataclass(frozen=True)
+class Repeat:
+    """Run `body` up to `count` times, while `going` is not 0. Afterwards `index` holds the number of rounds."""
+
+    index: Symbol
+    count: Dim
+    body: Block
+    going: Dim = 1
+
+
+@dataclass(frozen=True)
+class Parallel:
+    index: Symbol
+    count: int
+    body: Block
+
+
+@dataclass(frozen=True)
+class Branch:
+    condition: Dim
+    then: Block
+    otherwise: Block
+
+
+Statement: TypeAlias = Call | External | Assign | Require | Repeat | Parallel | Branch
+Block: TypeAlias = list[Statement]
+
+
+@dataclass
+class Program:
+    signature: Signature
+    sizes: list[Symbol]
+    tensors: list[Buffer]  # the caller's, in the order of the driver's argument
+    output_dims: list[Dim]
+    body: Block
+    matrices: dict[Buffer, Matrix] = field(default_factory=dict)  # buffers that the back end fills with packed weights
+
+
+def blocks_of(statement: Statement) -> list[Block]:
+    match statement:
+        case Repeat() | Parallel():
+            return [statement.body]
+        case Branch():
+            return [statement.then, statement.otherwise]
+    return []
+
+
+def statements(block: Block) -> Iterator[Statement]:
+    """Nested ones too."""
+    for statement in block:
+        yield statement
+        for inner in blocks_of(statement):
+            yield from statements(inner)
+
+
+def buffers_of(statement: Statement) -> list[Buffer]:
+    """Those that the statement itself touches, without its blocks."""
+    return [] if blocks_of(statement) else list(dict.fromkeys(read.buffer for read in loads_in(statement)))
+
+
+def remove_dead_calls(program: Program) -> None:
+    """Drop the kernels whose results reach no output or check, such as those that only gave a shape."""
+    flat = list(statements(program.body))
+    live = {*program.tensors, *(b for s in flat if not isinstance(s, Call) for b in buffers_of(s))}
+    waiting = [statement for statement in flat if isinstance(statement, Call)]
+    while True:
+        still = []
+        for call in reversed(waiting):
+            if written_by(call.kernel) & live:
+                live.update(buffers_of(call))
+            else:
+                still.append(call)
+        if len(still) == len(waiting):
+            break
+        waiting = still[::-1]
+    dead = {id(call) for call in waiting}
+    for block in (program.body, *(inner for statement in flat for inner in blocks_of(statement))):
+        block[:] = [statement for statement in block if id(statement) not in dead]

@@ -1,0 +1,166 @@
+"""How each primitive of an expression is computed, on vectors of any width.
+
+The approximations are minimax fits that come within 4 units in the last place of float32, and pass NaN on.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
+
+from deploykit.compiler.kernels.isa import Isa
+from deploykit.compiler.kernels.tir import (
+    T,
+    Value,
+    convert,
+    element_of,
+    fma,
+    intrinsic,
+    lanes_of,
+    like,
+    reinterpret,
+    shuffle,
+    vector,
+)
+
+# Adding this leaves a small float's nearest integer in the low bits of the sum.
+ROUNDER = 1.5 * 2**23
+_LN2_HIGH, _LN2_LOW = 0.693359375, math.log(2) - 0.693359375
+_SQRT_HALF_BITS = 0x3F3504F3
+# Coefficients, from the constant one up.
+_EXP_TAIL = (0.5, 0.166665769, 0.0416664648, 0.00836318609, 0.00139336578)
+_ATANH_TAIL = (0.666666851, 0.399887475, 0.295811312)
+_TANH = (
+    (1.0, 0.133810267, 0.0034955896, 2.06091045e-05, 1.33546889e-08),
+    (1.0, 0.467143416, 0.0258769877, 0.000328563707, 7.77657021e-07),
+)
+_ERF = (
+    (1.12837911, 0.19354552, 0.0531018116, 0.00388336531, 0.00028456666, 1.98678254e-06),
+    (1.0, 0.504857779, 0.115350194, 0.0152072925, 0.0011855769, 3.74202173e-05),
+)
+
+
+def _is_float(x: Value) -> bool:
+    return element_of(x).startswith("float")
+
+
+def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    return reduce(lambda total, c: fma(total, x, c), coefficients[-2::-1], like(x, coefficients[-1]))
+
+
+def extreme(which: str, isa: Isa, a: Value, b: Value, a_is_number: bool = False) -> Value:
+    """The "min" or "max" of two values, and NaN if either is."""
+    if element_of(a) == "bool":
+        return T.And(a, b) if which == "min" else T.Or(a, b)
+    if _is_float(a) and isa.nan_minimum:
+        return intrinsic(f"{which}imum", a, b)
+    chosen = (T.Min if which == "min" else T.Max)(a, b)  # `b` if they are unordered
+    return T.Select(T.isnan(a), a, chosen) if _is_float(a) and not a_is_number else chosen
+
+
+def _clamp(isa: Isa, x: Value, bottom: float, top: float) -> Value:
+    raised = extreme("max", isa, like(x, bottom), x, a_is_number=True)
+    return T.Bind(extreme("min", isa, like(x, top), raised, a_is_number=True))
+
+
+def _sigmoidal(fit: Sequence[Sequence[float]], reach: float, isa: Isa, x: Value) -> Value:
+    """An odd rational function. At `reach` it has passed 1, so a saturated gate is exactly 0 or 1."""
+    x = _clamp(isa, x, -reach, reach)
+    square = T.Bind(x * x)
+    return _clamp(isa, x * _polynomial(square, fit[0]) / _polynomial(square, fit[1]), -1.0, 1.0)
+
+
+def _exp(isa: Isa, x: Value) -> Value:
+    x = _clamp(isa, x, -104.0, 89.0)
+    shifted = T.Bind(fma(x, 1 / math.log(2), ROUNDER))
+    whole = T.Bind(shifted - ROUNDER)
+    rest = T.Bind(fma(whole, -_LN2_LOW, fma(whole, -_LN2_HIGH, x)))
+    result = fma(_polynomial(rest, _EXP_TAIL), rest * rest, rest) + 1.0
+    # Two factors, since 2^128 and 2^-150 are no floats but the result may round to infinity or zero.
+    exponent = T.Bind((reinterpret(shifted, "int32") & 0x3FF ^ 0x200) - 0x200 + 254)
+    half = T.Bind(exponent >> 1)
+    return result * reinterpret(half << 23, "float32") * reinterpret((exponent - half) << 23, "float32")
+
+
+def _log(isa: Isa, x: Value) -> Value:
+    bits = T.Bind(reinterpret(x, "int32") & 0x7FFFFFFF)
+    exponent = T.Bind((bits - _SQRT_HALF_BITS) >> 23)
+    mantissa = T.Bind(reinterpret(((bits - _SQRT_HALF_BITS) & 0x7FFFFF) + _SQRT_HALF_BITS, "float32"))
+    ratio = T.Bind((mantissa - 1.0) / (mantissa + 1.0))
+    square = T.Bind(ratio * ratio)
+    result = fma(convert(exponent, "float32"), math.log(2), fma(_polynomial(square, _ATANH_TAIL), square, 2.0) * ratio)
+    special = T.Select(T.EQ(x, like(x, 0.0)), like(x, -math.inf), T.Select(x < 0.0, like(x, math.nan), x))
+    return T.Select(T.And(x > 0.0, x < like(x, math.inf)), result, special)
+
+
+def _or_libm(name: str, fast: Callable[[Isa, Value], Value]) -> Callable[[Isa, Value], Value]:
+    def compute(isa: Isa, x: Value) -> Value:
+        if element_of(x) == "float32":
+            return fast(isa, x)
+        results = [T.call_pure_extern(element_of(x), name, shuffle([x], [lane])) for lane in range(lanes_of(x))]
+        return shuffle(results, range(len(results)))
+
+    return compute
+
+
+def _divided(op: Callable[[Value, Value], Value], by_minus_one: Callable[[Value], Value], a: Value, b: Value) -> Value:
+    """Integer division that never traps: a divisor of 0 counts as 1."""
+    minus_one = T.EQ(b, like(b, -1)) if element_of(b).startswith("int") else T.LT(b, b)
+    return T.Select(minus_one, by_minus_one(a), op(a, T.Select(T.Or(minus_one, T.EQ(b, like(b, 0))), like(b, 1), b)))
+
+
+def _negated(x: Value) -> Value:
+    return x * like(x, -1.0) if _is_float(x) else like(x, 0) - x
+
+
+def _shift(op: Callable[[Value, Value], Value], a: Value, b: Value) -> Value:
+    return T.Select(b < like(b, a.ty.dtype.bits), op(a, b), like(a, 0))
+
+
+def cast(x: Value, dtype: str) -> Value:
+    if _is_float(x) and "int" in dtype:  # a plain conversion of NaN is undefined, and could pass an index check
+        return intrinsic(f"fpto{'u' if dtype[0] == 'u' else 's'}i.sat", x, dtype=vector(dtype, lanes_of(x)))
+    return convert(x, dtype)
+
+
+def _bitwise(logical: Callable[..., Value], bitwise: Callable[..., Value]) -> Callable[..., Value]:
+    return lambda *items: (logical if element_of(items[0]) == "bool" else bitwise)(*items)
+
+
+_PLAIN: dict[str, Callable[..., Value]] = {
+    "add": T.Add,
+    "sub": T.Sub,
+    "mul": T.Mul,
+    "div": lambda a, b: T.Div(a, b) if _is_float(a) else _divided(T.Div, _negated, a, b),
+    "rem": lambda a, b: T.Mod(a, b) if _is_float(a) else _divided(T.Mod, lambda a: like(a, 0), a, b),
+    "neg": _negated,
+    "abs": lambda x: intrinsic("fabs", x) if _is_float(x) else T.Select(x < like(x, 0), _negated(x), x),
+    "less": T.LT,
+    "at_most": T.LE,
+    "equal": lambda a, b: T.EQ(*(convert(x, "uint8") if element_of(x) == "bool" else x for x in (a, b))),
+    "where": T.Select,
+    "and": _bitwise(T.And, T.BitwiseAnd),
+    "or": _bitwise(T.Or, T.BitwiseOr),
+    "xor": _bitwise(lambda a, b: T.Select(a, T.Not(b), b), T.BitwiseXor),
+    "not": _bitwise(T.Not, T.BitwiseNot),
+    "shift_left": partial(_shift, T.LShift),
+    "shift_right": partial(_shift, T.RShift),
+    "round": partial(intrinsic, "rint"),
+    **{name: partial(intrinsic, name) for name in "pow floor ceil sqrt sin cos tan asin acos atan sinh cosh".split()},  # noqa: SIM905
+}
+PRIMITIVES: dict[str, Callable[..., Value]] = {
+    **{name: lambda isa, *operands, op=op: op(*operands) for name, op in _PLAIN.items()},
+    "min": partial(extreme, "min"),
+    "max": partial(extreme, "max"),
+    "exp": _or_libm("exp", _exp),
+    "log": _or_libm("log", _log),
+    "tanh": _or_libm("tanh", partial(_sigmoidal, _TANH, 10.5)),
+    "erf": _or_libm("erf", partial(_sigmoidal, _ERF, 4.5)),
+}
+
+
+def across_lanes(op: str, isa: Isa, x: Value) -> Value:
+    """Fold a vector whose width is a power of two."""
+    while (half := lanes_of(x) // 2) >= 1:
+        x = T.Bind(x)
+        x = PRIMITIVES[op](isa, T.Bind(shuffle([x], range(half))), T.Bind(shuffle([x], range(half, 2 * half))))
+    return x

@@ -1,0 +1,119 @@
+"""Expressions and indices as TIR, one vector at a time."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import reduce
+
+from deploykit.compiler.ir import dims
+from deploykit.compiler.ir.dims import Atom, Dim, Least, Quotient, Symbol
+from deploykit.compiler.ir.expr import Apply, Buffer, Const, Expr, Guard, Index, Load, Lookup
+from deploykit.compiler.ir.kernel import Store
+from deploykit.compiler.kernels import tir
+from deploykit.compiler.kernels.isa import Isa
+from deploykit.compiler.kernels.primitives import PRIMITIVES, cast, extreme
+from deploykit.compiler.kernels.tir import Array, T, Value
+
+
+def stored_as(dtype: str) -> str:
+    return "uint8" if dtype == "bool" else dtype
+
+
+@dataclass(frozen=True)
+class Scope:
+    """What each symbol stands for at one point of a kernel. `lane` counts up across a vector of `width`."""
+
+    isa: Isa
+    arrays: Mapping[Buffer, Array]
+    symbols: Mapping[Atom, Value]
+    lane: Symbol | None = None
+    width: int = 1
+    known: dict[Expr, Value] = field(default_factory=dict)
+
+    def at(self, symbol: Symbol, value: Value, width: int = 1) -> Scope:
+        inner = replace(self, symbols={**self.symbols, symbol: tir.index(value)}, known={})
+        return inner if width == 1 else replace(inner, lane=symbol, width=width)
+
+    @property
+    def first_lane(self) -> Scope:
+        return self if self.lane is None else replace(self, lane=None, width=1, known={})
+
+    def index(self, dim: Dim) -> Value:
+        """A Python int if it is one, and a vector only if it differs from lane to lane."""
+        if isinstance(dim, int):
+            return dim
+        if self.lane is not None and self.lane not in dim.atoms:
+            return self.first_lane.index(dim)
+        match dim:
+            case Symbol():
+                return tir.run(self.symbols[dim], self.width if dim == self.lane else 1)
+            case Lookup():
+                return tir.convert(self.value(dim.value), "int64")
+            case Least():
+                return T.min(*(tir.index(self.index(part)) for part in dim.parts))
+            case Quotient():
+                a, b = (T.Bind(tir.splat(tir.index(self.index(x)), self.width)) for x in (dim.dividend, dim.divisor))
+                b = b if dims.low(dim.divisor) > 0 else T.max(b, tir.like(b, 1))
+                return T.Div(a if dims.low(dim.dividend) >= 0 else T.Select(a < 0, a - b + 1, a), b)
+        return reduce(
+            lambda a, b: a + b,
+            (math.prod(map(self.index, atoms), start=tir.index(c)) for atoms, c in dim.terms.items()),
+        )
+
+    def _elements(self, offset: Dim) -> Value:
+        stride = 0 if self.lane is None else dims.stride(offset, self.lane)
+        if stride is None:
+            return self.index(offset)
+        return tir.run(self.first_lane.index(offset), 1 if stride == 0 else self.width, self.first_lane.index(stride))
+
+    def value(self, x: Expr) -> Value:
+        if isinstance(x, Const):
+            return tir.constant(x.value, x.dtype, self.width)
+        if x not in self.known:
+            self.known[x] = T.Bind(tir.splat(self._computed(x), self.width))
+        return self.known[x]
+
+    def _computed(self, x: Expr) -> Value:
+        match x:
+            case Index():
+                return tir.convert(tir.index(self.index(x.dim)), x.dtype)
+            case Load():
+                return tir.convert(self.arrays[x.buffer][self._elements(x.offset)], x.dtype)
+            case Guard():
+                return self._guarded(x)
+            case Apply(op="cast"):
+                return cast(self.value(x.operands[0]), x.dtype)
+            case Apply(
+                op="add", operands=(Apply(op="mul") as term, other) | (other, Apply(op="mul") as term), dtype="float32"
+            ):
+                return tir.fma(*map(self.value, (*term.operands, other)))
+            case Apply(op="min" | "max", operands=(other, Const() as bound)) if not math.isnan(bound.value):
+                return extreme(x.op, self.isa, self.value(bound), self.value(other), a_is_number=True)
+            case Apply():
+                return PRIMITIVES[x.op](self.isa, *map(self.value, x.operands))
+        raise TypeError(f"{x} has no value here")
+
+    def _guarded(self, x: Guard) -> Value:
+        tests = [tir.index(self.index(margin)) >= 0 for margin in x.indices]
+        if not x.loads() or any(tir.lanes_of(test) > 1 for test in tests):
+            inside = reduce(T.And, (tir.splat(test, self.width) for test in tests))
+            return T.Select(inside, *map(self.value, x.operands))
+        result = tir.registers(1, tir.vector(stored_as(x.dtype), self.width))
+        with T.If(reduce(T.And, tests)):
+            for side, branch in zip(x.operands, (T.Then, T.Else), strict=True):
+                with branch():
+                    value = replace(self, known=dict(self.known)).value(side)
+                    tir.store(result, 0, tir.convert(value, stored_as(x.dtype)))
+        return tir.convert(result[0], x.dtype)
+
+    def write(self, target: Load, value: Value) -> None:
+        tir.store(
+            self.arrays[target.buffer], self._elements(target.offset), tir.convert(value, stored_as(target.dtype))
+        )
+
+    def store(self, stores: Sequence[Store]) -> None:
+        """Every value is computed before any is written."""
+        for target, value in [(store.target, self.value(store.value)) for store in stores]:
+            self.write(target, value)

@@ -1,0 +1,124 @@
+"""The few pieces of TVM's builder that the kernels are written in. Its private names appear only here."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import tvm
+from tvm.script.ir_builder import IRBuilder
+from tvm.tirx.script import builder as T
+
+from deploykit.compiler.compiled import Machine
+
+__all__ = ["IRBuilder", "T"]
+Value = Any  # a TIR expression, or a Python number where TVM converts one
+Array = Any  # a TIR buffer
+PrimFunc = Any
+# Every loop is vectorised and unrolled as intended already. LLVM's own attempts only add code.
+_LLVM_OPTIONS = ["-vectorize-loops=0", "-vectorize-slp=0", "-unroll-runtime=0", "-unroll-allow-partial=0"]
+
+
+def vector(dtype: str, lanes: int) -> str:
+    return dtype if lanes == 1 else f"{dtype}x{lanes}"
+
+
+def type_of(x: Value) -> str:
+    return str(x.ty.dtype)
+
+
+def element_of(x: Value) -> str:
+    return type_of(x).partition("x")[0]
+
+
+def lanes_of(x: Value) -> int:
+    return x.ty.dtype.lanes
+
+
+def splat(x: Value, lanes: int) -> Value:
+    return x if lanes_of(x) == lanes else T.broadcast(x, lanes)
+
+
+def constant(value: float, dtype: str, lanes: int = 1) -> Value:
+    return splat(tvm.tirx.const(value, dtype), lanes)
+
+
+def like(x: Value, value: Value) -> Value:
+    """`value`, which may be a Python number, with the type of `x`."""
+    return constant(value, element_of(x), lanes_of(x)) if isinstance(value, int | float) else value
+
+
+def convert(x: Value, dtype: str) -> Value:
+    return x if element_of(x) == dtype else T.Cast(vector(dtype, lanes_of(x)), x)
+
+
+def reinterpret(x: Value, dtype: str) -> Value:
+    lanes = lanes_of(x) * x.ty.dtype.bits // tvm.DataType(dtype).bits
+    return x if element_of(x) == dtype else T.reinterpret(vector(dtype, lanes), x)
+
+
+def shuffle(vectors: Sequence[Value], lanes: Sequence[int]) -> Value:
+    return vectors[0] if sum(map(lanes_of, vectors)) == 1 else T.Shuffle(list(vectors), list(lanes))
+
+
+def intrinsic(name: str, *operands: Value, dtype: str | None = None) -> Value:
+    """Its result has the first operand's type, unless stated."""
+    return T.call_llvm_pure_intrin(dtype or type_of(operands[0]), f"llvm.{name}", *operands)
+
+
+def fma(a: Value, b: Value, c: Value) -> Value:
+    return intrinsic("fma", a, like(a, b), like(a, c))
+
+
+def index(x: Value) -> Value:
+    return T.int64(x) if isinstance(x, int) else x
+
+
+def run(start: Value, lanes: int, stride: Value = 1) -> Value:
+    """The indices of `lanes` elements."""
+    return index(start) if lanes == 1 else T.ramp(index(start), index(stride), lanes)
+
+
+def store(array: Array, at: Value, value: Value) -> None:
+    T.buffer_store(array, value, [index(at)])
+
+
+def registers(count: int, dtype: str) -> Array:
+    """LLVM keeps these in registers for as long as every index is constant."""
+    return T.alloc_buffer((count,), dtype, scope="local")
+
+
+def pointer_argument(name: str, dtype: str) -> Value:
+    return T.arg(name, tvm.tirx.Var(name, tvm.ir.PointerType(tvm.ir.PrimType(dtype))))
+
+
+def scalar_argument(name: str) -> Value:
+    return T.arg(name, tvm.tirx.Var(name, "int64"))
+
+
+def array_at(pointer: Value, dtype: str) -> Array:
+    return T.decl_buffer((T.int64(1 << 56),), dtype, data=pointer)
+
+
+@contextmanager
+def loop(count: Value) -> Iterator[Value]:
+    if isinstance(count, int) and count == 1:
+        yield 0
+        return
+    with T.serial(index(0), index(count)) as counter:
+        yield counter
+
+
+@contextmanager
+def when(condition: Value) -> Iterator[None]:
+    with T.If(condition), T.Then():
+        yield
+
+
+def to_assembly(function: PrimFunc, machine: Machine, features: Sequence[str]) -> str:
+    """No pass runs, `MakePackedAPI` least of all, so the result is a plain C function that needs no runtime."""
+    options = {"mtriple": machine.triple, "mcpu": machine.cpu, "mattr": list(features), "cl-opt": _LLVM_OPTIONS}
+    target = tvm.target.Target(
+        {"kind": "llvm", **options, **({"mfloat-abi": "hard"} if "hf" in machine.triple else {})}
+    )
+    module = tvm.IRModule({function.attrs["global_symbol"]: function.with_attr("target", target)})
+    return tvm.get_global_func("target.build.llvm")(module, target).inspect_source("asm")

@@ -1,0 +1,29 @@
+"""TopK, by insertion into the sorted results. Most elements fail the first comparison, so a small k is nearly free."""
+
+from deploykit.compiler.ir.kernel import TopK
+from deploykit.compiler.kernels import tir
+from deploykit.compiler.kernels.scope import Scope
+from deploykit.compiler.kernels.tir import T, Value
+
+
+def emit_top_k(scope: Scope, kernel: TopK) -> None:
+    places = (kernel.source, kernel.values, kernel.positions)
+    source, values, positions = (scope.arrays[place.buffer] for place in places)
+    length, k = (tir.index(scope.index(size)) for size in (kernel.length, kernel.k))
+    slot = tir.registers(1, "int64")
+    with tir.loop(scope.index(kernel.rows)) as row:
+        first, best, where = (scope.index(p.offset) + row * n for p, n in zip(places, (length, k, k), strict=True))
+
+        def put(value: Value, position: Value) -> None:
+            with tir.when(slot[0] < k):
+                tir.store(values, best + slot[0], value)
+                tir.store(positions, where + slot[0], tir.index(position))
+
+        with tir.loop(length) as position:
+            value = T.Bind(source[first + position])
+            tir.store(slot, 0, T.min(position, k))
+            above = values[best + slot[0] - 1]
+            with T.While(T.if_then_else(slot[0] > 0, value > above if kernel.largest else value < above, False)):
+                put(above, positions[where + slot[0] - 1])
+                tir.store(slot, 0, slot[0] - 1)
+            put(value, position)

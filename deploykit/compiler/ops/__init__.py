@@ -1,0 +1,15 @@
+"""ONNX's operators, by family. Importing a module enters its operators in `walk.OPERATORS`."""
+
+from deploykit.compiler.ops import (  # noqa: F401
+    control,
+    convolution,
+    elementwise,
+    indexing,
+    linear,
+    quantized,
+    recurrent,
+    reduction,
+    resize,
+    shape,
+    spectral,
+)

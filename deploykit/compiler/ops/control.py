@@ -1,0 +1,233 @@
+"""If, Loop and Scan, as control flow in the driver, and the two private operators."""
+
+from collections.abc import Sequence
+
+import onnx_ir as ir
+
+from deploykit.compiler.compiled import Fault
+from deploykit.compiler.emitter import address
+from deploykit.compiler.ir import dims
+from deploykit.compiler.ir.dims import UNBOUNDED, Dim, Symbol, high, low
+from deploykit.compiler.ir.expr import Const, Expr, as_dim, integer, margins_of
+from deploykit.compiler.ir.kernel import ROWS_PER_CHUNK
+from deploykit.compiler.ir.program import Assign, Block, Branch, External, Repeat, Require, Statement, statements
+from deploykit.compiler.ir.tensor import Tensor, replaced
+from deploykit.compiler.walk import Node, dtype_name, is_unbounded, operator
+from deploykit.errors import DeploykitError
+
+# Several chunks, so that a layer's weights are fetched into cache seldom.
+FRAMES_PER_TILE = 4 * ROWS_PER_CHUNK
+MOST_ROUNDS = 1 << 23  # of a loop that nothing else bounds
+
+
+def _defined_in(block: Block) -> set[Symbol]:
+    inner = list(statements(block))
+    return {s.symbol for s in inner if isinstance(s, Assign)} | {s.index for s in inner if isinstance(s, Repeat)}
+
+
+@operator("If")
+def branch(node: Node) -> list[Tensor]:
+    emit, graphs = node.emit, (node.attribute("then_branch"), node.attribute("else_branch"))
+    (condition,) = emit.integers(node[0])
+    if isinstance(condition, int):
+        return node.walk.run(graphs[not condition], [], node.caller)
+    blocks: tuple[Block, Block] = [], []
+    sides = []
+    for graph, block in zip(graphs, blocks, strict=True):
+        with emit.inside(block):
+            sides.append(node.walk.run(graph, [], node.caller))
+    results = []
+    for pair in zip(*sides, strict=True):
+        if pair[0].rank != pair[1].rank:
+            raise DeploykitError("its branches give results of different ranks. Fix the sizes that it tests")
+        extents = zip(pair[0].shape, pair[1].shape, strict=True)
+        results.append(emit.allocate([_either(a, b, blocks) for a, b in extents], pair[0].dtype))
+        for x, block in zip(pair, blocks, strict=True):
+            with emit.inside(block):
+                emit.store(results[-1], x)
+    emit.block.append(Branch(condition, *blocks))
+    return results
+
+
+def _either(a: Dim, b: Dim, blocks: tuple[Block, Block]) -> Dim:
+    if a == b:
+        return a
+    inner = _defined_in(blocks[0]) | _defined_in(blocks[1])
+    size = Symbol(max(min(low(a), low(b)), 0), dims.most(dims.ceiling(a, inner), dims.ceiling(b, inner)))
+    for value, block in zip((a, b), blocks, strict=True):
+        block.append(Assign(size, value))
+    return size
+
+
+class Rounds:
+    """The body of a loop, and the values that it carries from round to round."""
+
+    def __init__(self, node: Node, firsts: Sequence[Tensor], count: Dim) -> None:
+        self.node, self.emit = node, node.emit
+        self.carried = [node.emit.copy(x) for x in firsts]
+        self.index, self.block = Symbol(0, count - 1), list[Statement]()
+
+    def run(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        with self.emit.inside(self.block):
+            return self.node.walk.run(self.node.attribute("body"), inputs, self.node.caller)
+
+    def steady(self, x: Tensor, free: int | None = None) -> Tensor:
+        """`x`, whose shape has to be the same in every round but for the axis `free`."""
+        inner = _defined_in(self.block)
+        shape = [
+            n if axis == free else dims.substitute(dims.ceiling(n, inner), {self.index: 0})
+            for axis, n in enumerate(x.shape)
+        ]
+        with self.emit.inside(self.block):
+            return self.emit.fitted(x, shape)
+
+    def stack(self, x: Tensor, count: Dim) -> Tensor:
+        x = self.steady(x)
+        stacked = self.emit.allocate([count, *x.shape], x.dtype)
+        with self.emit.inside(self.block):
+            self.emit.store(stacked.pick(0, self.index), x)
+        return stacked
+
+    def close(self, nexts: Sequence[Tensor], count: Dim, going: Dim = 1) -> None:
+        with self.emit.inside(self.block):
+            try:
+                fitted = [self.emit.fitted(x, held.shape) for x, held in zip(nexts, self.carried, strict=True)]
+            except DeploykitError as cause:
+                raise DeploykitError(f"a carried value changes its shape ({cause}). Give it a fixed size") from cause
+            self.emit.assign(self.carried, fitted)
+        self.emit.block.append(Repeat(self.index, count, self.block, going))
+
+
+def _increment(before: ir.Value, after: ir.Value, first: Tensor) -> int | None:
+    """What each round adds to a carried value: 0 if it passes through, and a constant if it counts."""
+    while (source := after.producer()) and source.op_type == "Identity" and source.inputs[0]:
+        after = source.inputs[0]
+    if after is before:
+        return 0
+    if source and source.op_type == "Add" and before in source.inputs and first.size == 1 and "int" in first.dtype:
+        other = source.inputs[source.inputs[0] is before]
+        step = ir.convenience.get_const_tensor(other) if other else None
+        if step is not None and step.size == 1 and len(step.shape) <= first.rank and as_dim(first.value) is not None:
+            return int(step.numpy().item())
+    return None
+
+
+def _counted(first: Tensor, increment: int, rounds: Dim) -> Tensor:
+    return first.map(lambda start: integer(as_dim(start) + increment * rounds, first.dtype)) if increment else first  # type: ignore[operator]
+
+
+def _rounds_allowed(condition: Expr, rounds: Rounds) -> Dim | None:
+    """How many rounds pass until a condition on the counter fails."""
+    allowed: Dim = UNBOUNDED
+    if (margins := margins_of(condition)) is None:
+        return None
+    for margin in margins:
+        pace = dims.stride(margin, rounds.index)
+        if not isinstance(pace, int) or pace >= 0 or dims.atoms_of(margin) & _defined_in(rounds.block):
+            return None
+        allowed = dims.least(allowed, dims.most((margin - pace * rounds.index) // -pace + 2, 1))
+    return allowed
+
+
+@operator("Loop")
+def loop(node: Node) -> list[Tensor]:
+    emit, body = node.emit, node.attribute("body")
+    count = dims.clamp(emit.integers(trips)[0], 0, UNBOUNDED) if (trips := node.optional(0)) else UNBOUNDED
+    tested = node.optional(1)
+    starting = emit.integers(tested)[0] if tested else 1
+    firsts = [node[position] for position in range(2, len(node.source.inputs))]
+    increments = [_increment(*ends) for ends in zip(body.inputs[2:], body.outputs[1:], firsts, strict=False)]
+    firsts = [emit.computed(x) if step == 0 and x.reads_data else x for x, step in zip(firsts, increments, strict=True)]
+    most = max(MOST_ROUNDS, node.limit) if is_unbounded(count) else count
+    rounds = Rounds(node, [x for x, step in zip(firsts, increments, strict=True) if step is None], most)
+
+    def carried(after: Dim) -> list[Tensor]:
+        held = iter(rounds.carried)
+        return [next(held) if s is None else _counted(x, s, after) for x, s in zip(firsts, increments, strict=True)]
+
+    true = Tensor.full(tested.shape if tested else [], Const(True, "bool"))
+    condition, *results = rounds.run([Tensor.full([], integer(rounds.index)), true, *carried(rounds.index)])
+    nexts = [x for x, step in zip(results, increments, strict=False) if step is None]
+    allowed = _rounds_allowed(condition.items()[0], rounds) if tested else UNBOUNDED
+    going: Dim = 1
+    if allowed is not None:
+        count = dims.least(count, allowed) * starting
+    else:
+        going = emit.define(starting, 0, 1)
+        with emit.inside(rounds.block):
+            rounds.block.append(Assign(going, emit.integers(condition)[0]))
+    room = count
+    if is_unbounded(count):  # its outputs need room, and no input may make it run for ever
+        room = node.limit if results[len(firsts) :] else most
+        rounds.block.insert(0, Require(room - 1 - rounds.index, Fault.LIMIT))
+    else:
+        emit.require(most - count, "it runs past its limit", Fault.LIMIT)
+    stacks = [rounds.stack(x, room) for x in results[len(firsts) :]]
+    rounds.close(nexts, count, going)
+    done = count if going == 1 and room == count else emit.define(rounds.index, 0, room)
+    return [*carried(done), *(x.slice(0, 0, done) for x in stacks)]
+
+
+def _scanned(node: Node) -> tuple[list[Tensor], list[Tensor], list[int], Dim]:
+    """The first carried values, the sequences, their time axes and their length."""
+    count = node.attribute("num_scan_inputs")
+    firsts, sequences = node.inputs[:-count], node.inputs[-count:]
+    axes = [
+        node.axis(x.rank, a) for x, a in zip(sequences, node.attribute("scan_input_axes") or [0] * count, strict=True)
+    ]
+    length = sequences[0].shape[axes[0]]
+    for x, axis in zip(sequences, axes, strict=True):
+        length = node.emit.same(length, x.shape[axis])
+    return firsts, sequences, axes, length
+
+
+@operator("Scan")
+def scan(node: Node) -> list[Tensor]:
+    firsts, sequences, axes, length = _scanned(node)
+    rounds = Rounds(node, firsts, length)
+
+    def flags(name: str) -> list[int]:
+        return list(node.attribute(name) or [0] * (len(sequences) + len(node.source.outputs)))
+
+    places = [length - 1 - rounds.index if reverse else rounds.index for reverse in flags("scan_input_directions")]
+    frames = [x.pick(axis, place) for x, axis, place in zip(sequences, axes, places, strict=False)]
+    results = rounds.run([*rounds.carried, *frames])
+    outputs = []
+    for x, axis, reverse in zip(
+        results[len(firsts) :], flags("scan_output_axes"), flags("scan_output_directions"), strict=False
+    ):
+        stacked = rounds.stack(x, length)
+        outputs.append((stacked.slice(0, length - 1, length, -1) if reverse else stacked).move_axis(0, axis))
+    rounds.close(results[: len(firsts)], length)
+    return [*rounds.carried, *outputs]
+
+
+@operator("deploykit.TimeTiles")
+def time_tiles(node: Node) -> list[Tensor]:
+    emit, (firsts, sequences, axes, length) = node.emit, _scanned(node)
+    if high(length) <= FRAMES_PER_TILE and low(length) > 0:
+        return node.walk.run(node.attribute("body"), node.inputs)
+    tiles = dims.ceil_div(length, FRAMES_PER_TILE)
+    rounds = Rounds(node, firsts, tiles)
+    start, longest = rounds.index * FRAMES_PER_TILE, dims.least(length, FRAMES_PER_TILE)
+    with emit.inside(rounds.block):
+        frames = emit.define(dims.least(length - start, FRAMES_PER_TILE), 1, longest)
+    results = rounds.run([*rounds.carried, *(x.slice(a, start, frames) for x, a in zip(sequences, axes, strict=True))])
+    outputs = []
+    for x, axis in zip(results[len(firsts) :], node.attribute("scan_output_axes") or [0] * len(results), strict=False):
+        x = rounds.steady(x, axis := node.axis(x.rank, axis))
+        outputs.append(emit.allocate(replaced(x.shape, axis, length), x.dtype))
+        with emit.inside(rounds.block):
+            emit.store(outputs[-1].slice(axis, start, frames), emit.fitted(x, replaced(x.shape, axis, frames)))
+    rounds.close(results[: len(firsts)], tiles)
+    return [*rounds.carried, *outputs]
+
+
+@operator("deploykit.External")
+def external(node: Node) -> list[Tensor]:
+    declared = [(value.shape.numpy(), dtype_name(value.dtype)) for value in node.source.outputs]  # type: ignore[union-attr,arg-type]
+    inputs, outputs = map(node.emit.dense, node.inputs), [node.emit.allocate(*form) for form in declared]
+    node.emit.block.append(
+        External(node.attribute("region"), tuple(map(address, inputs)), tuple(map(address, outputs)))
+    )
+    return outputs

@@ -1,0 +1,115 @@
+"""Operators that work element by element, with broadcasting."""
+
+from collections.abc import Callable
+from functools import partial, reduce
+
+import numpy as np
+
+from deploykit.compiler.emitter import Emitter
+from deploykit.compiler.ir.dims import Dim, low
+from deploykit.compiler.ir.expr import Const, Expr, apply, as_dim, cast, integer
+from deploykit.compiler.ir.tensor import Tensor
+from deploykit.compiler.ops.functions import FUNCTIONS, equal, maximum, minimum, parameters, where
+from deploykit.compiler.walk import Node, dtype_name, operator
+from deploykit.errors import DeploykitError
+
+
+def broadcast_shape(emit: Emitter, *shapes: tuple[Dim, ...]) -> list[Dim]:
+    """Only a fixed size of 1 stretches. Run-time sizes that meet have to be equal."""
+    rank = max(map(len, shapes))
+    columns = zip(*((1,) * (rank - len(shape)) + tuple(shape) for shape in shapes), strict=True)
+    return [reduce(emit.same, [n for n in column if n != 1] or [1]) for column in columns]
+
+
+def combine(emit: Emitter, function: Callable[..., Expr], *tensors: Tensor) -> Tensor:
+    shape = broadcast_shape(emit, *(x.shape for x in tensors))
+    stretched = sum(n != 1 for n in shape)
+    # Arithmetic on data is done before it is stretched, not again for each copy.
+    ready = [emit.computed(x) if x.reads_data and sum(n != 1 for n in x.shape) < stretched else x for x in tensors]
+    return Tensor.of(shape, lambda index: function(*(x.broadcast_at(index) for x in ready)))
+
+
+def _power(x: Expr, y: Expr) -> Expr:
+    if isinstance(y, Const) and y.value in (3, 4):
+        return x * x * (x if y.value == 3 else x * x)
+    working = x.dtype if np.dtype(x.dtype).kind == "f" else "float64"
+    return cast(apply("pow", cast(x, working), cast(y, working)), x.dtype)
+
+
+def _folded(op: str) -> Callable[..., Expr]:
+    return lambda *items: reduce(partial(apply, op), items)
+
+
+COMBINATIONS: dict[str, Callable[..., Expr]] = {
+    **{name: _folded(name.lower()) for name in ("Add", "Sub", "Mul", "Div", "Min", "Max", "And", "Or", "Xor", "Equal")},
+    **{f"Bitwise{name}": _folded(name.lower()) for name in ("And", "Or", "Xor")},
+    "Greater": lambda a, b: a > b,
+    "GreaterOrEqual": lambda a, b: a >= b,
+    "Less": lambda a, b: a < b,
+    "LessOrEqual": lambda a, b: a <= b,
+    "Mean": lambda *items: _folded("add")(*items) / len(items),
+    "Pow": _power,
+    "PRelu": lambda x, slope: where(x < 0, slope * x, x),
+    "Sum": _folded("add"),
+    "Where": where,
+}
+
+
+@operator(*COMBINATIONS)
+def combination(node: Node) -> Tensor:
+    return combine(node.emit, COMBINATIONS[node.op], *node.inputs)
+
+
+@operator(*FUNCTIONS)
+def function(node: Node) -> Tensor:
+    compute = FUNCTIONS[node.op]
+    stated = {name: value for name in parameters(compute) if (value := node.attribute(name)) is not None}
+    return node[0].map(partial(compute, **stated))
+
+
+@operator("Mod")
+def modulo(node: Node) -> Tensor:
+    def with_divisors_sign(a: Expr, b: Expr) -> Expr:
+        rest = apply("rem", a, b)
+        if (
+            as_dim(rest) is not None
+            and (size := as_dim(a)) is not None
+            and (by := as_dim(b)) is not None
+            and low(by) > 0
+        ):
+            return integer(size % by, a.dtype)
+        return where(~equal(rest, 0) & apply("xor", rest < 0, b < 0), rest + b, rest)
+
+    return combine(node.emit, partial(apply, "rem") if node.attribute("fmod") else with_divisors_sign, *node.inputs)
+
+
+@operator("BitShift")
+def bit_shift(node: Node) -> Tensor:
+    op = "shift_left" if node.attribute("direction") == "LEFT" else "shift_right"
+    return combine(node.emit, partial(apply, op), *node.inputs)
+
+
+@operator("Clip")
+def clip(node: Node) -> Tensor:
+    x = node[0]
+    for position, bound in ((1, maximum), (2, minimum)):
+        if limit := node.optional(position):
+            x = combine(node.emit, bound, x, limit)
+    return x
+
+
+@operator("Cast")
+def convert(node: Node) -> Tensor:
+    return node[0].cast(dtype_name(node.attribute("to")))
+
+
+@operator("CastLike")
+def convert_like(node: Node) -> Tensor:
+    return node[0].cast(node[1].dtype)
+
+
+@operator("Dropout")
+def dropout(node: Node) -> list[Tensor]:
+    if (training := node.optional(2)) and training.items() != [Const(False, "bool")]:
+        raise DeploykitError("it is in training mode. Export the model for inference")
+    return [node[0], Tensor.full(node[0].shape, Const(True, "bool"))]

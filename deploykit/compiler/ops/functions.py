@@ -1,0 +1,80 @@
+"""Functions of one element, shared by the element-wise operators and the recurrent cells.
+
+A parameter after the first is the ONNX attribute of that name.
+"""
+
+import math
+from collections.abc import Callable
+from functools import partial
+
+from deploykit.compiler.ir.expr import Expr, Operand, apply, cast
+
+exp, log, tanh, sqrt, absolute = (partial(apply, op) for op in ("exp", "log", "tanh", "sqrt", "abs"))
+where, equal, minimum, maximum = (partial(apply, op) for op in ("where", "equal", "min", "max"))
+
+
+def clip(x: Expr, bottom: Operand, top: Operand) -> Expr:
+    return minimum(maximum(x, bottom), top)
+
+
+def sigmoid(x: Expr) -> Expr:
+    return 1 / (1 + exp(-x))
+
+
+def log1p(x: Expr) -> Expr:
+    """Dividing by what was really added to 1 undoes its rounding."""
+    added = (1 + x) - 1
+    return where(equal(added, 0), x, log(1 + x) * (x / added))
+
+
+def softplus(x: Expr) -> Expr:
+    return maximum(x, 0) + log1p(exp(-absolute(x)))
+
+
+def sign(x: Expr) -> Expr:
+    return where(equal(x, x), cast(x > 0, x.dtype) - cast(x < 0, x.dtype), x)
+
+
+def elu(x: Expr, alpha: float = 1.0) -> Expr:
+    return where(x < 0, alpha * (exp(x) - 1), x)
+
+
+def gelu(x: Expr, approximate: str = "none") -> Expr:
+    if approximate == "tanh":
+        return 0.5 * x * (1 + tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
+    return 0.5 * x * (1 + apply("erf", x * math.sqrt(0.5)))
+
+
+def is_inf(x: Expr, detect_negative: int = 1, detect_positive: int = 1) -> Expr:
+    return (equal(x, -math.inf) & bool(detect_negative)) | (equal(x, math.inf) & bool(detect_positive))
+
+
+_PRIMITIVES = "Abs Acos Asin Atan Ceil Cos Cosh Erf Exp Floor Log Neg Not Round Sin Sinh Sqrt Tan Tanh"
+FUNCTIONS: dict[str, Callable[..., Expr]] = {
+    **{name: lambda x, *, _op=name.lower(): apply(_op, x) for name in _PRIMITIVES.split()},
+    "Acosh": lambda x: log(x + sqrt(x - 1) * sqrt(x + 1)),
+    "Affine": lambda x, alpha=1.0, beta=0.0: alpha * x + beta,
+    "Asinh": lambda x: sign(x) * log1p(absolute(x) + x * x / (1 + sqrt(1 + x * x))),
+    "Atanh": lambda x: 0.5 * (log1p(x) - log1p(-x)),
+    "BitwiseNot": lambda x: ~x,
+    "Celu": lambda x, alpha=1.0: alpha * elu(x / alpha),
+    "Elu": elu,
+    "Gelu": gelu,
+    "HardSigmoid": lambda x, alpha=0.2, beta=0.5: clip(alpha * x + beta, 0, 1),
+    "Identity": lambda x: x,
+    "IsInf": is_inf,
+    "IsNaN": lambda x: ~equal(x, x),
+    "LeakyRelu": lambda x, alpha=0.01: where(x < 0, alpha * x, x),
+    "Reciprocal": lambda x: 1 / x,
+    "Relu": lambda x: maximum(x, 0),
+    "ScaledTanh": lambda x, alpha=1.0, beta=1.0: alpha * tanh(beta * x),
+    "Sigmoid": sigmoid,
+    "Sign": sign,
+    "Softplus": softplus,
+    "Softsign": lambda x: x / (1 + absolute(x)),
+    "ThresholdedRelu": lambda x, alpha=1.0: where(x <= alpha, 0, x),
+}
+
+
+def parameters(function: Callable[..., Expr]) -> tuple[str, ...]:
+    return function.__code__.co_varnames[1 : function.__code__.co_argcount]

@@ -1,0 +1,101 @@
+"""The compiler, from top to bottom."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import onnx_ir as ir
+
+from deploykit.compiler.compiled import BufferInfo, Compiled, Machine, SiteInfo
+from deploykit.compiler.driver import Driver, slot_size
+from deploykit.compiler.ir.dims import round_up
+from deploykit.compiler.ir.expr import Buffer
+from deploykit.compiler.ir.kernel import Nest, Products
+from deploykit.compiler.ir.program import Call, Parallel, Program, buffers_of, statements
+from deploykit.compiler.kernels.assembly import assemble, stack_bytes
+from deploykit.compiler.kernels.formats import FORMATS
+from deploykit.compiler.kernels.functions import build
+from deploykit.compiler.kernels.isa import ISAS, Isa
+from deploykit.compiler.lowering import Lowering, lower
+from deploykit.compiler.memory import ALIGNMENT, Plan, plan_memory
+from deploykit.errors import stage
+from deploykit.files import atomic_file
+from deploykit.graph.streaming import tile_time
+
+
+def compile_graph(model: ir.Model, machine: Machine, name: str, threads: int = 1, dump: Path | None = None) -> Compiled:
+    isa = ISAS[machine.isa]
+
+    def keep(file: str, text: Callable[[], str]) -> None:
+        if dump:
+            with atomic_file(dump / file) as path:
+                path.write_text(text(), encoding="utf-8")
+
+    with stage("tiling time"):
+        tile_time(model := model.clone())
+    keep("compile-1-tiled.txt", lambda: str(model))
+    with stage("walking the graph"):
+        lowering = lower(model, isa.lanes, threads)
+    with stage("planning memory and packing the weights"):
+        plan = plan_memory(program := lowering.program)
+        weights, constants = pack_constants(program, isa)
+    with stage("writing the driver"):
+        driver = Driver(program, plan, constants, name)
+        source = driver.source()
+    keep("compile-2-driver.c", lambda: source)
+    keep("compile-3-kernels.py", lambda: "\n\n".join(build(f, isa, n).script() for f, n in driver.functions.items()))
+    with stage("generating the kernels with TVM"):
+        kernels = assemble(driver.functions, machine)
+    keep("compile-4-kernels.s", lambda: "".join(kernels))
+
+    workspace, buffers = _described(plan, lowering)
+    return Compiled(
+        signature=program.signature,
+        driver=source,
+        assembly="".join(kernels),
+        weights=weights,
+        workspace_formula=workspace,
+        workspace_limit=plan.most_bytes,
+        kernel_stack=max(map(stack_bytes, kernels), default=0),
+        threads=max((s.count for s in statements(program.body) if isinstance(s, Parallel)), default=1),
+        sites=tuple(_site(call, constants) for call in driver.calls),
+        buffers=buffers,
+    )
+
+
+def pack_constants(program: Program, isa: Isa) -> tuple[bytes, dict[Buffer, range]]:
+    """All read-only data, in the order of its first use. Equal pieces are stored once."""
+    packed = bytearray()
+    pieces: dict[bytes, range] = {}
+    places: dict[Buffer, range] = {}
+    for buffer in dict.fromkeys(b for statement in statements(program.body) for b in buffers_of(statement)):
+        if matrix := program.matrices.get(buffer):
+            layout = matrix.layout(isa.lanes)
+            piece = FORMATS[layout.precision](layout, isa).pack(matrix)
+        elif buffer.data is not None:
+            piece = buffer.data.tobytes()
+        else:
+            continue
+        if piece not in pieces:
+            pieces[piece] = range(len(packed), len(packed) + len(piece))
+            packed += piece.ljust(round_up(len(piece), ALIGNMENT), b"\0")
+        places[buffer] = pieces[piece]
+    return bytes(packed), places
+
+
+def _site(call: Call, constants: dict[Buffer, range]) -> SiteInfo:
+    held = sum(len(constants.get(buffer, ())) for buffer in buffers_of(call))
+    match call.kernel:
+        case Products(phases=[first, *_]):
+            kind = "dense" if all(store.value.size == 1 for store in first.stores) else "recurrence"
+            return SiteInfo(call.node, kind, first.layout.precision, held)
+        case Nest(reduced=reduced):
+            return SiteInfo(call.node, "reduction" if reduced else "map", "fp32", held)
+    return SiteInfo(call.node, "top-k", "fp32", held)
+
+
+def _described(plan: Plan, lowering: Lowering) -> tuple[str, tuple[BufferInfo, ...]]:
+    """The workspace's size and its parts, in the names of the run-time sizes."""
+    parts = [BufferInfo(f"fixed{i}", place.start, len(place)) for i, place in enumerate(plan.fixed.values())]
+    sizes = [slot_size(slot, lambda symbol: str(lowering.spell(symbol))) for slot in plan.slots]
+    parts += [BufferInfo(f"slot{i}", f"after slot{i - 1}" if i else plan.fixed_bytes, n) for i, n in enumerate(sizes)]
+    return " + ".join([str(plan.fixed_bytes), *sizes]), tuple(parts)

@@ -1,0 +1,253 @@
+"""The walk over an ONNX graph: each node's operator turns lazy tensors into lazy tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from deploykit.compiler.compiled import Fault
+from deploykit.compiler.emitter import Emitter
+from deploykit.compiler.ir import dims
+from deploykit.compiler.ir.dims import UNBOUNDED, Dim
+from deploykit.compiler.ir.tensor import Tensor
+from deploykit.errors import DeploykitError
+from deploykit.graph.weights import StoredWeight, read_weight
+from deploykit.metadata import Metadata
+
+Operator = Callable[["Node"], Tensor | Sequence[Tensor | None]]
+OPERATORS: dict[str, Operator] = {}
+DTYPES = {"bool", "float32", "float64", *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))}
+DEFAULT_COMPUTED_LIMIT = 4096  # for a size that the data decides
+LARGEST_EXPRESSION = 96
+LONGEST_SHAPE = 16
+
+
+class NodeRefused(DeploykitError):
+    """An error that already names its node."""
+
+
+def operator(*names: str) -> Callable[[Operator], Operator]:
+    def register(function: Operator) -> Operator:
+        OPERATORS.update(dict.fromkeys(names, function))
+        return function
+
+    return register
+
+
+def operator_name(node: ir.Node) -> str:
+    return f"{node.domain}.{node.op_type}" if node.domain else node.op_type
+
+
+def dtype_name(onnx_type: int) -> str:
+    if (name := ir.DataType(onnx_type).numpy().name) not in DTYPES:
+        raise DeploykitError(f"tensors of {ir.DataType(onnx_type).name} are not supported. Bring the float32 model")
+    return name
+
+
+def constant(tensor: ir.TensorProtocol) -> Tensor:
+    # Half precision is for storage: the Cast that follows is the only arithmetic that it gets.
+    if tensor.dtype != ir.DataType.FLOAT16:
+        dtype_name(tensor.dtype)
+    return Tensor.constant(tensor.numpy())
+
+
+def schema_of(node: ir.Node, opset: int) -> onnx.defs.OpSchema | None:
+    return onnx.defs.get_schema(node.op_type, opset) if not node.domain and onnx.defs.has(node.op_type, opset) else None
+
+
+def has_definition(schema: onnx.defs.OpSchema | None) -> bool:
+    """Whether the standard spells the operator out in simpler ones."""
+    return schema is not None and (schema.has_function or schema.has_context_dependent_function)  # type: ignore[attr-defined]
+
+
+class Walk:
+    def __init__(self, emit: Emitter, opset: int, metadata: Metadata) -> None:
+        self.emit, self.opset, self.metadata = emit, opset, metadata
+        self.tensors: dict[ir.Value, Tensor] = {}
+
+    def tensor(self, value: ir.Value) -> Tensor:
+        if value not in self.tensors:
+            if value.const_value is None:
+                raise DeploykitError(f"nothing computes {value.name!r} before it is used")
+            self.tensors[value] = constant(value.const_value)
+        return self.tensors[value]
+
+    def run(self, graph: ir.Graph, inputs: Sequence[Tensor], caller: Node | None = None) -> list[Tensor]:
+        """`caller` is the node whose standard definition `graph` is part of."""
+        self.tensors.update(zip(graph.inputs, inputs, strict=True))
+        self.run_nodes(graph, caller)
+        return [self.tensor(value) for value in graph.outputs]
+
+    def run_nodes(self, graph: ir.Graph, caller: Node | None) -> None:
+        outer = self.emit.node
+        for source in graph:
+            self.emit.node = outer if caller else source.name or source.op_type
+            try:
+                node = Node(self, source, caller)
+                results = OPERATORS.get(operator_name(source), _by_definition)(node)
+                for value, x in zip(
+                    source.outputs, [results] if isinstance(results, Tensor) else results, strict=False
+                ):
+                    if x is not None:
+                        self.tensors[value] = self._settled(x, value)
+            except NodeRefused:
+                raise
+            except DeploykitError as cause:
+                if caller:
+                    raise
+                raise NodeRefused(f"node {source.name!r} ({source.op_type}): {cause}.") from cause
+        self.emit.node = outer
+
+    def _settled(self, x: Tensor, value: ir.Value) -> Tensor:
+        """Decide whether a result stays lazy, to fuse with its reader."""
+        if isinstance(x.size, int) and 0 < x.size <= LONGEST_SHAPE and not x.reads_data:
+            return Tensor.vector(x.items(), x.dtype).reshape(x.shape)
+        if x.distinct().is_constant:
+            widened = x.dtype == "float32" and any(np.dtype(r.dtype).itemsize < 4 for r in x.value.loads())
+            held = sum(dims.high(read.buffer.size) for read in x.value.loads())
+            cheaper_stored = x.computes and not widened and dims.high(x.distinct().size) <= 2 * held
+            return self.emit.stored(x) if cheaper_stored or x.value.size > LARGEST_EXPRESSION else x
+        readers = {use.node for use in value.uses() if use.node.op_type not in ("Shape", "Size")}
+        repeated = len(readers) + value.is_graph_output() > 1 or any(r.graph is not value.graph for r in readers)
+        return self.emit.stored(x) if (repeated and x.computes) or x.value.size > LARGEST_EXPRESSION else x
+
+
+@dataclass
+class Node:
+    """What an operator sees of its node."""
+
+    walk: Walk
+    source: ir.Node
+    caller: Node | None
+
+    @property
+    def emit(self) -> Emitter:
+        return self.walk.emit
+
+    @property
+    def op(self) -> str:
+        return self.source.op_type
+
+    @property
+    def inputs(self) -> list[Tensor]:
+        return [x for position in range(len(self.source.inputs)) if (x := self.optional(position))]
+
+    def optional(self, position: int) -> Tensor | None:
+        value = self.source.inputs[position] if position < len(self.source.inputs) else None
+        if value is None or (self.caller and value.is_graph_input() and value not in self.walk.tensors):
+            return None
+        return self.walk.tensor(value)
+
+    def __getitem__(self, position: int) -> Tensor:
+        if (x := self.optional(position)) is None:
+            raise DeploykitError(f"input {position} is missing")
+        return x
+
+    def wants(self, position: int) -> bool:
+        outputs = self.source.outputs
+        return position < len(outputs) and bool(outputs[position].uses() or outputs[position].is_graph_output())
+
+    def attribute(self, name: str, otherwise: Any = None) -> Any:
+        """The node's value, else the standard's default, else `otherwise`."""
+        stated = self.source.attributes.get(name)
+        if stated is not None and not stated.is_ref():
+            return stated.value
+        if (
+            stated is not None
+            and self.caller
+            and (passed := self.caller.attribute(stated.ref_attr_name or "")) is not None
+        ):
+            return passed
+        schema = schema_of(self.source, self.walk.opset)
+        if schema and name in schema.attributes and (default := schema.attributes[name].default_value).name:
+            return ir.serde.deserialize_attribute(default).value
+        return otherwise
+
+    def sizes(self, name: str, position: int) -> list[Dim] | None:
+        """A list that is an attribute in older opsets and an input in newer ones."""
+        if x := self.optional(position):
+            return self.emit.integers(x)
+        stated = self.attribute(name)
+        return None if stated is None else np.ravel(stated).tolist()
+
+    def numbers(self, name: str, position: int) -> list[int] | None:
+        """Such a list, where it decides what code there is."""
+        found = self.sizes(name, position)
+        if found and not all(isinstance(item, int) for item in found):
+            raise DeploykitError(f"its {name} must be constant. Name the input that decides it under [fix]")
+        return found  # type: ignore[return-value]
+
+    def axis(self, rank: int, given: int | None = None) -> int:
+        axis = self.attribute("axis") if given is None else given
+        if not -rank <= axis < rank:
+            raise DeploykitError(f"axis {axis} is not one of a tensor's {rank}")
+        return axis % rank
+
+    def axes(self, rank: int, position: int) -> list[int] | None:
+        found = self.numbers("axes", position)
+        return None if found is None else [self.axis(rank, axis) for axis in found]
+
+    @property
+    def limit(self) -> int:
+        """The stated maximum of a size that the data decides, under the node's name or a declared dimension's."""
+        declared = [str(dim) for value in self.source.outputs for dim in value.shape or ()]
+        limits: Mapping[str, int] = self.walk.metadata.limits
+        return next((limits[n] for n in (self.emit.node, *declared) if n in limits), DEFAULT_COMPUTED_LIMIT)
+
+    def extent(self, size: Dim) -> Dim:
+        """`size` as the extent of a result: never negative, and bounded so that memory can be planned for it."""
+        self.emit.require(size, f"it gives a result the size {dims.high(size)}")
+        if is_unbounded(size):
+            self.emit.require(self.limit - size, "its result passes its limit", Fault.LIMIT)
+            return self.emit.define(size, 0, self.limit)
+        return size if dims.low(size) >= 0 else dims.most(size, 0)
+
+    def weight(self, position: int) -> StoredWeight | None:
+        """The input as a layer's weights, if it is a float32 constant."""
+        x, value = self[position], self.source.inputs[position]
+        if not x.is_constant or x.dtype != "float32" or x.size == 0 or value is None:
+            return None
+        return read_weight(value, x.numpy(), self.walk.metadata.precisions.get(value.name or "", "fp32"))
+
+
+def is_unbounded(size: Dim) -> bool:
+    """Whether nothing but the data's own type limits it."""
+    parts = [size, *dims.atoms_of(size)]
+    return dims.high(size) > UNBOUNDED >> 16 and any(
+        isinstance(part, int | dims.Symbol) and dims.high(part) >= UNBOUNDED for part in parts
+    )
+
+
+def _by_definition(node: Node) -> list[Tensor | None]:
+    """Walk the standard's own definition of an operator that has no code here."""
+    walk, schema = node.walk, schema_of(node.source, node.walk.opset)
+    if schema is None or not has_definition(schema):
+        raise DeploykitError(f"the operator {operator_name(node.source)} is not supported")
+    given = [node.optional(position) for position in range(len(node.source.inputs))]
+    if versions := [v for v in schema.function_opset_versions if v <= walk.opset]:  # type: ignore[attr-defined]
+        text = schema.get_function_with_opset_version(max(versions))  # type: ignore[attr-defined]
+    elif versions := schema.context_dependent_function_opset_versions:  # type: ignore[attr-defined]
+        proto = ir.serde.serialize_node(node.source)
+        types = [_type_proto(x).SerializeToString() for x in given]
+        text = schema.get_context_dependent_function_with_opset_version(min(versions), proto.SerializeToString(), types)  # type: ignore[attr-defined]
+    else:
+        text = schema.get_function_with_opset_version(min(schema.function_opset_versions))  # type: ignore[attr-defined]
+    function = ir.serde.deserialize_function(onnx.FunctionProto.FromString(text))
+    if not len(function):
+        raise DeploykitError("this form of it is not supported")
+    inner = Walk(walk.emit, function.opset_imports.get("", walk.opset), walk.metadata)
+    inner.tensors = {value: walk.emit.computed(x) for value, x in zip(function.inputs, given, strict=False) if x}
+    inner.run_nodes(function.graph, node)
+    return [inner.tensors.get(value) for value in function.outputs]
+
+
+def _type_proto(x: Tensor | None) -> onnx.TypeProto:
+    if x is None:
+        return onnx.TypeProto()
+    shape = [extent if isinstance(extent, int) else None for extent in x.shape]
+    return onnx.helper.make_tensor_type_proto(onnx.helper.np_dtype_to_tensor_dtype(np.dtype(x.dtype)), shape)

@@ -1,0 +1,44 @@
+"""Compile a graph and run its real artifact, on the host or under qemu."""
+
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+import deploykit
+from deploykit.artifact.writer import write_artifact
+from deploykit.compiler import compile_graph
+from deploykit.compiler.compiled import Machine
+from deploykit.metadata import Metadata
+from deploykit.target import find_target
+
+_FOLDER = tempfile.TemporaryDirectory(prefix="deploykit-tests-")
+
+
+def parse(text, opset=18, **constants):
+    """A model from ONNX text, with initializers by name."""
+    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": {opset}]>\n{text}')
+    model.graph.initializer.extend(onnx.numpy_helper.from_array(np.asarray(v), n) for n, v in constants.items())
+    return model
+
+
+def compiled(model, target="host", threads=1, **metadata):
+    model, target = ir.from_proto(model), find_target(target)
+    Metadata(**metadata).store(model)
+    return compile_graph(model, Machine(target.triple, target.cpu, target.isa), "model", threads)
+
+
+def artifact(model, target="host", threads=1, **metadata):
+    folder = Path(tempfile.mkdtemp(dir=_FOLDER.name))
+    write_artifact(folder, compiled(model, target, threads, **metadata), find_target(target), "model")
+    return deploykit.load(folder)
+
+
+def side_by_side(models):
+    """One model that holds them all, so that they share a link. Names get the prefix "0_", "1_", …"""
+    whole = onnx.helper.make_model(onnx.GraphProto(name="all"), opset_imports=models[0].opset_import, ir_version=10)
+    for number, model in enumerate(models):
+        whole.graph.MergeFrom(onnx.compose.add_prefix_graph(model.graph, f"{number}_", rename_edges=True))
+    return whole
