@@ -1,5 +1,3 @@
-from itertools import groupby
-
 import numpy as np
 import onnx_ir as ir
 import pytest
@@ -7,21 +5,7 @@ import pytest
 from deploykit.errors import DeploykitError
 from deploykit.graph.reference import Reference
 from deploykit.metadata import Metadata
-from tests.decoding.toys import assert_decoded, composed
-
-
-def acoustic(layout, batch="B"):
-    """Passes its scores through in the given order of axes, and halves the lengths."""
-    return ir.from_onnx_text(f"""<ir_version: 9, opset_import: ["": 17]>
-        net (float[{batch}, T, 3] scores, int32[{batch}] samples) => (float[?, ?, ?] logits, int32[?] frames)
-        <int32 two = {{2}}> {{
-            logits = Transpose<perm = {["BTC".index(axis) for axis in layout]}>(scores)
-            frames = Div(samples, two)
-        }}""")
-
-
-def best_path(scores, blank):
-    return [label for label, _ in groupby(scores.argmax(1).tolist()) if label != blank]
+from tests.decoding.toys import acoustic, assert_decoded, best_path, composed
 
 
 @pytest.mark.parametrize("layout", ["BTC", "TBC", "BCT"])

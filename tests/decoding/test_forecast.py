@@ -1,50 +1,10 @@
 import numpy as np
 import pytest
 import torch
-from torch import nn
 
 from deploykit.errors import DeploykitError
 from deploykit.graph.reference import Reference
-from tests.decoding.toys import WIDTH, composed, seeded, traced
-
-FEATURES, STEPS = 2, 5
-
-
-class Forecaster(nn.Module):
-    """One network behind each of the interfaces that users write."""
-
-    def __init__(self):
-        super().__init__()
-        self.rnn, self.out = nn.RNN(FEATURES, WIDTH, batch_first=True), nn.Linear(WIDTH, FEATURES)
-
-    def sequence(self, x, h):
-        y, h = self.rnn(x, h)
-        return self.out(y), h
-
-    def time_first(self, x, h):
-        y, h = self.sequence(x.transpose(0, 1), h)
-        return y[:, -1], h
-
-    def cell(self, x, h):
-        y, h = self.sequence(x[:, None], h)
-        return y[:, 0], h
-
-    def first_feature(self, x, h):
-        y, h = self.sequence(x, h)
-        return y[..., :1], h
-
-    def window(self, x):
-        return self.sequence(x, None)[0]
-
-    def window_last(self, x):
-        return self.window(x)[:, -1]
-
-    def ahead(self, history, slides):
-        x = torch.from_numpy(history)
-        for step in range(STEPS):
-            x = torch.cat([x, self.window(x[:, step * slides :])[:, -1:]], 1)
-        return x[:, -STEPS:].numpy()
-
+from tests.decoding.toys import FEATURES, STEPS, WIDTH, Forecaster, composed, seeded, traced
 
 MODULE = seeded(Forecaster, gain=1.5)
 

@@ -4,37 +4,13 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 import torch
-from torch import nn
 
 from deploykit.errors import DeploykitError
 from deploykit.exporter.decoding.noise import gumbel, key_of
 from deploykit.graph.build import Builder, new_model
 from deploykit.graph.reference import Reference
 from deploykit.metadata import Metadata
-from tests.decoding.toys import CLASSES, END, LONGEST, START, WIDTH, assert_decoded, composed, seeded, traced
-
-
-class Language(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.embed, self.out = nn.Embedding(CLASSES, WIDTH), nn.Linear(WIDTH, CLASSES)
-        self.gru = nn.GRU(WIDTH, WIDTH, batch_first=True)
-
-    def forward(self, tokens, h=None):
-        y, h = self.gru(self.embed(tokens), h)
-        return self.out(y), h
-
-    def probabilities(self, tokens, h):
-        logits, h = self(tokens, h)
-        return logits.softmax(-1), h
-
-    def biased(self, tokens, h, temperature):
-        logits, h = self(tokens, h)
-        return logits / temperature, h
-
-    def next_logits(self, tokens):
-        return self(torch.tensor([tokens]))[0][0, -1].double()
-
+from tests.decoding.toys import CLASSES, END, LONGEST, START, WIDTH, Language, assert_decoded, composed, seeded, traced
 
 MODULE = seeded(Language, gain=2.0)
 INPUTS = {"tokens": (torch.int64, ["B", "T"]), "h": (torch.float32, [1, "B", WIDTH])}

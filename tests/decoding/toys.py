@@ -2,6 +2,7 @@
 
 import io
 import warnings
+from itertools import groupby
 
 import numpy as np
 import onnx
@@ -13,6 +14,7 @@ from deploykit.exporter.decoding import compose
 from deploykit.recipe.decoding import Decode
 
 CLASSES, WIDTH, START, END, LONGEST = 7, 6, 0, 1, 9
+FEATURES, STEPS = 2, 5
 
 
 def seeded(module_type, *arguments, gain=3.0):
@@ -174,6 +176,78 @@ class Odd(nn.Module):
     def advance(self, token, carried):
         probabilities, *states = self.step(torch.tensor([token]), *carried)
         return probabilities.log(), states
+
+
+class Language(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.out = nn.Embedding(CLASSES, WIDTH), nn.Linear(WIDTH, CLASSES)
+        self.gru = nn.GRU(WIDTH, WIDTH, batch_first=True)
+
+    def forward(self, tokens, h=None):
+        y, h = self.gru(self.embed(tokens), h)
+        return self.out(y), h
+
+    def probabilities(self, tokens, h):
+        logits, h = self(tokens, h)
+        return logits.softmax(-1), h
+
+    def biased(self, tokens, h, temperature):
+        logits, h = self(tokens, h)
+        return logits / temperature, h
+
+    def next_logits(self, tokens):
+        return self(torch.tensor([tokens]))[0][0, -1].double()
+
+
+class Forecaster(nn.Module):
+    """One network behind each of the interfaces that users write."""
+
+    def __init__(self):
+        super().__init__()
+        self.rnn, self.out = nn.RNN(FEATURES, WIDTH, batch_first=True), nn.Linear(WIDTH, FEATURES)
+
+    def sequence(self, x, h):
+        y, h = self.rnn(x, h)
+        return self.out(y), h
+
+    def time_first(self, x, h):
+        y, h = self.sequence(x.transpose(0, 1), h)
+        return y[:, -1], h
+
+    def cell(self, x, h):
+        y, h = self.sequence(x[:, None], h)
+        return y[:, 0], h
+
+    def first_feature(self, x, h):
+        y, h = self.sequence(x, h)
+        return y[..., :1], h
+
+    def window(self, x):
+        return self.sequence(x, None)[0]
+
+    def window_last(self, x):
+        return self.window(x)[:, -1]
+
+    def ahead(self, history, slides):
+        x = torch.from_numpy(history)
+        for step in range(STEPS):
+            x = torch.cat([x, self.window(x[:, step * slides :])[:, -1:]], 1)
+        return x[:, -STEPS:].numpy()
+
+
+def acoustic(layout, batch="B"):
+    """Passes its scores through in the given order of axes, and halves the lengths."""
+    return ir.from_onnx_text(f"""<ir_version: 9, opset_import: ["": 17]>
+        net (float[{batch}, T, 3] scores, int32[{batch}] samples) => (float[?, ?, ?] logits, int32[?] frames)
+        <int32 two = {{2}}> {{
+            logits = Transpose<perm = {["BTC".index(axis) for axis in layout]}>(scores)
+            frames = Div(samples, two)
+        }}""")
+
+
+def best_path(scores, blank):
+    return [label for label, _ in groupby(scores.argmax(1).tolist()) if label != blank]
 
 
 def keys(module, **changes):

@@ -9,8 +9,9 @@ import onnx_ir as ir
 
 from deploykit.errors import DeploykitError
 from deploykit.exporter.decoding.decoder import Decoder
-from deploykit.exporter.decoding.interface import describe, dims, free_axes, output_tokens, size_along
+from deploykit.exporter.decoding.interface import describe, free_axes, output_tokens, size_along
 from deploykit.exporter.decoding.loop import Loop
+from deploykit.exporter.shapes import dims
 from deploykit.graph.build import Builder
 from deploykit.recipe.decoding import Decode
 

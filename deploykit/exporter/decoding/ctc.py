@@ -3,7 +3,8 @@
 import onnx_ir as ir
 
 from deploykit.errors import DeploykitError
-from deploykit.exporter.decoding.interface import describe, dims, find, infer_afresh, output_tokens, size_along
+from deploykit.exporter.decoding.interface import describe, find, infer_afresh, output_tokens, size_along
+from deploykit.exporter.shapes import dims
 from deploykit.graph.build import Builder
 from deploykit.recipe.decoding import Decode
 

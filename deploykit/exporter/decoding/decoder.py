@@ -5,8 +5,9 @@ import math
 import onnx_ir as ir
 
 from deploykit.errors import DeploykitError
-from deploykit.exporter.decoding.interface import Dim, describe, dims, find, infer_afresh, may_match, size_along
+from deploykit.exporter.decoding.interface import Dim, describe, find, infer_afresh, may_match, size_along
 from deploykit.exporter.decoding.step import Step
+from deploykit.exporter.shapes import dims
 from deploykit.graph.build import Builder
 from deploykit.recipe.decoding import Decode
 

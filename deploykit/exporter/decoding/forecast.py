@@ -10,13 +10,13 @@ from deploykit.exporter.decoding.interface import (
     add_input,
     add_output,
     describe,
-    dims,
     find,
     free_axes,
     size_along,
 )
 from deploykit.exporter.decoding.loop import Loop
 from deploykit.exporter.decoding.step import Step
+from deploykit.exporter.shapes import dims
 from deploykit.graph.build import Builder
 from deploykit.recipe.decoding import Decode
 

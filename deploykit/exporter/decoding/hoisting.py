@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import onnx_ir as ir
 
-from deploykit.exporter.decoding.interface import dims
+from deploykit.exporter.shapes import dims
 from deploykit.graph.build import Builder, constant_of, replace
 from deploykit.graph.edit import attribute, operands, operator, reads
 

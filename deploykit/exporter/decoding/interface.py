@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 import onnx_ir as ir
 
 from deploykit.errors import DeploykitError, suggestion
+from deploykit.exporter.shapes import dims
 from deploykit.graph.build import Builder
 from deploykit.graph.facts import Facts
 
@@ -17,11 +18,6 @@ def find(values: Iterable[ir.Value], name: str, key: str, what: str) -> ir.Value
     if name not in known:
         raise DeploykitError(f"[decode] {key} names {name!r}, which is no {what}. {suggestion(name, known)}")
     return known[name]
-
-
-def dims(value: ir.Value) -> list[Dim]:
-    """Empty when even the rank is unknown."""
-    return [dim if isinstance(dim, int) else dim.value for dim in value.shape or ()]
 
 
 def free_axes(value: ir.Value) -> list[int]:

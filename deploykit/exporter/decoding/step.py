@@ -5,9 +5,10 @@ import onnx_ir as ir
 
 from deploykit.errors import DeploykitError
 from deploykit.exporter.decoding.hoisting import split_joint_products, varying_values
-from deploykit.exporter.decoding.interface import describe, dims, find, free_axes, infer_afresh, may_match, size_along
+from deploykit.exporter.decoding.interface import describe, find, free_axes, infer_afresh, may_match, size_along
 from deploykit.exporter.decoding.loop import Loop
 from deploykit.exporter.decoding.stacking import Stacker
+from deploykit.exporter.shapes import dims
 from deploykit.graph.build import Builder, all_values, new_model
 from deploykit.graph.edit import prune
 
@@ -65,7 +66,7 @@ class Step:
         return model, Builder(model.graph, "decode/")
 
     def start_states(self, b: Builder, batch: ir.Value) -> None:
-        """A state that nothing feeds starts at its initializer, or else at zero."""
+        """A state that nothing feeds starts at zero."""
         sizes = {dim: (value, axis) for own, value in self.given.items() for axis, dim in enumerate(dims(own))}
         for state in self.states:
             if state in self.given:
@@ -84,8 +85,8 @@ class Step:
                         "Feed the state, or make that size a number."
                     )
             assert state.dtype is not None
-            first = np.zeros((), state.dtype.numpy()) if state.const_value is None else state.const_value.numpy()
-            self.given[state] = b.Expand(first, b.Concat(*shape, axis=0)) if shape else b.constant(first)
+            zero = np.zeros((), state.dtype.numpy())
+            self.given[state] = b.Expand(zero, b.Concat(*shape, axis=0)) if shape else b.constant(zero)
 
     def run(self, loop: Loop, source: ir.Value) -> ir.Value:
         """Place the step in the loop, carry its states, and give its result."""
@@ -123,7 +124,7 @@ class Step:
         infer_afresh(self._model)
         graph.outputs.clear()
 
-        weights = [value for value in graph.initializers.values() if not value.is_graph_input()]
+        weights = list(graph.initializers.values())
         graph.initializers.clear()
         named: list[ir.Value | ir.Node] = [*weights, *all_values(graph), *graph.all_nodes()]
         for thing in named:
