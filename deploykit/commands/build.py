@@ -8,7 +8,7 @@ from typing import Any
 
 from deploykit import __version__, progress
 from deploykit.accuracy import Budget, Metric
-from deploykit.artifact.manifest import is_artifact
+from deploykit.artifact.manifest import is_replaceable
 from deploykit.commands.artifacts import Artifact
 from deploykit.commands.bench import Benchmark, Speed, check_seconds, measure
 from deploykit.commands.compile import compile
@@ -86,7 +86,7 @@ def build(
     with ExitStack() as outputs:
         as_html = outputs.enter_context(atomic_file(folder / report.HTML, report.is_report))
         as_json = outputs.enter_context(atomic_file(folder / report.JSON, report.is_report))
-        drafts = [outputs.enter_context(atomic_folder(folder / each.name, is_artifact)) for each in targets]
+        drafts = [outputs.enter_context(atomic_folder(folder / each.name, is_replaceable)) for each in targets]
 
         with progress.working("Exporting"):
             exported = export(source, folder / EXPORTED.name)

@@ -95,7 +95,7 @@ def keep_reference(folder: Path, model: ir.Model, model_path: Path, signature: S
     if metadata.quantization is not None:
         ir.save(model, folder / QUANTIZED_GRAPH)
         try:
-            fp32 = _fp32_source(metadata, model_path)
+            fp32 = fp32_source(metadata, model_path)
         except DeploykitError as error:
             missing = str(error)
     if not missing:
@@ -131,7 +131,7 @@ def keep_reference(folder: Path, model: ir.Model, model_path: Path, signature: S
     return [replayed for _, replayed in kept]
 
 
-def _fp32_source(metadata: Metadata, model_path: Path) -> ir.Model:
+def fp32_source(metadata: Metadata, model_path: Path) -> ir.Model:
     path = model_path.parent / (metadata.source or "")
     if not path.is_file():
         raise DeploykitError(f"its fp32 file ({metadata.source}) was not beside {model_path.name}")

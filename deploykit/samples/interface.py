@@ -98,8 +98,9 @@ class Interface:
                 yield {name: array[call, ...] for name, array in arrays.items()}
         elif self.stream and (chunk := self.bounds[self.stream][1]):
             for start in range(0, max(self.sizes(arrays)[self.stream], 1), chunk):
-                frames: dict[int | str, slice] = {self.stream: slice(start, start + chunk)}
-                yield {t.name: arrays[t.name][*(frames.get(d, slice(None)) for d in t.shape), ...] for t in self.inputs}
+                frames, whole = slice(start, start + chunk), slice(None)
+                cuts = {t.name: tuple(frames if dim == self.stream else whole for dim in t.shape) for t in self.inputs}
+                yield {name: np.asarray(array[cuts[name]]) for name, array in arrays.items()}
         else:
             yield arrays
 
