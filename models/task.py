@@ -99,7 +99,7 @@ def shuffled(items: Sequence[Item]) -> list[Item]:
 
 
 def commonest_label_accuracy(split: Split, keys: Sequence[np.ndarray]) -> float:
-    """Guess the label that training saw most with each key. `keys` holds one per target: training's, then held-out's."""
+    """Guess the label that training saw most with each key. Each target has a key, and training's come first."""
     labels = targets(split.training)
     _, rows = np.unique(np.concatenate(keys), return_inverse=True, axis=0)
     counts = np.zeros((rows.max() + 1, labels.max() + 1))

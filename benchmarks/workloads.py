@@ -1,0 +1,116 @@
+"""A recipe with its samples, and the files built from it. Whatever is already in its folder is used again."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+import torch
+from safetensors.torch import save_file
+
+import deploykit
+from benchmarks import layer
+from deploykit.graph.files import load_model
+from deploykit.graph.reference import first_state
+from deploykit.metadata import Metadata
+from deploykit.recipe import Recipe, load_recipe
+from deploykit.samples import Arrays, Samples
+
+STEPS = 100
+LONGEST = 100_000
+
+
+@dataclass
+class Workload:
+    name: str
+    recipe_path: Path
+    folder: Path
+
+    def onnx(self, precision: str = "fp32") -> Path:
+        path = self.folder / f"{precision}.onnx"
+        if not path.exists():
+            if precision == "fp32":
+                deploykit.export(self.recipe_path, path)
+            else:
+                deploykit.quantize(self.onnx(), path, calibration=self.recipe.data.calibration)
+        return path
+
+    def artifact(self, precision: str, threads: int = 1) -> Path:
+        path = self.folder / "artifacts" / f"{precision}-{threads}"
+        if not path.exists():
+            deploykit.compile(self.onnx(precision), path, name="model", threads=threads)
+        return path
+
+    @cached_property
+    def recipe(self) -> Recipe:
+        return load_recipe(self.recipe_path)
+
+    @cached_property
+    def model(self) -> ir.Model:
+        return load_model(self.onnx())
+
+    @cached_property
+    def metadata(self) -> Metadata:
+        return Metadata.of(self.model)
+
+    @property
+    def outputs(self) -> list[str]:
+        return [str(value.name) for value in self.model.graph.outputs]
+
+    @property
+    def first_state(self) -> Arrays:
+        return {str(v.name): first_state(v) for v in self.model.graph.inputs if v.name in self.metadata.state}
+
+    @cached_property
+    def samples(self) -> Samples:
+        if not (data := self.recipe.data.evaluation or self.recipe.data.calibration):
+            raise deploykit.DeploykitError(f"{self.recipe_path} names no samples. Add [data] evaluation.")
+        return Samples(data, self.model)
+
+    @cached_property
+    def streams(self) -> list[list[Arrays]]:
+        """The inputs of each call of each sample."""
+        return [list(self.samples.interface.calls(sample.arrays)) for sample in self.samples]
+
+    @cached_property
+    def examples(self) -> list[Arrays]:
+        """The smallest and the largest call, or one if all are alike. Inputs, state included, in the graph's order."""
+        shapes = {tuple(x.shape for x in call.values()): call for stream in self.streams for call in stream}
+        calls = [shapes[shape] | self.first_state for shape in sorted({min(shapes), max(shapes)})]
+        return [{v.name: call[v.name] for v in self.model.graph.inputs if v.name in call} for call in calls]
+
+
+def recipe_workloads(recipes: Path, root: Path) -> list[Workload]:
+    paths = sorted(recipes.resolve().glob("*/deploy.toml"))
+    return [Workload(path.parent.name, path, root / "recipes" / path.parts[-3] / path.parent.name) for path in paths]
+
+
+def layer_workload(cell: str, size: int, form: str, root: Path) -> Workload:
+    """`form` is "whole" for a sequence a call, "last" for its last state alone, or "step" for one step a call."""
+    folder = root / "layers" / f"{cell}-{size}-{form}"
+    workload = Workload(f"{cell} {size}", folder / "deploy.toml", folder)
+    if workload.recipe_path.exists():
+        return workload
+
+    random, shape = np.random.default_rng(size), (STEPS, 1, 1, size) if form == "step" else (STEPS, 1, size)
+    for part, count in (("calibration", 8), ("evaluation", 2)):
+        (folder / part).mkdir(parents=True, exist_ok=True)
+        for number in range(count):
+            np.savez(folder / part / f"{number}.npz", x=np.float32(random.uniform(-1, 1, shape)))
+    torch.manual_seed(size)
+    save_file(layer.Layer(cell, size).state_dict(), folder / "weights.safetensors")
+
+    states = {"LSTM": ["h", "c"], "GRU": ["h"]}[cell] if form == "step" else []
+    method = f"{cell.lower()}_step" if states else form
+    lines = [
+        f"model = '{layer.__file__}:Layer.{method}'",
+        "weights = 'weights.safetensors'",
+        f"args = {[cell, size]}",
+        f"outputs = {['y', *(f'{state}n' for state in states)]}",
+        *(f"shape.{name} = {[1 if states else 'T', 1, size]}" for name in ["x", *states]),
+        *([f"state.{state} = '{state}n'" for state in states] or [f"limit.T = {LONGEST}"]),
+        "data = { calibration = 'calibration', evaluation = 'evaluation' }",
+    ]
+    workload.recipe_path.write_text("\n".join(lines) + "\n")
+    return workload
