@@ -5,6 +5,7 @@ from typer import Argument, Option
 
 from deploykit import units
 from deploykit.cli import printing
+from deploykit.cli.npu import show_npu
 
 if TYPE_CHECKING:
     from deploykit.commands.compile import CompiledArtifact
@@ -40,3 +41,5 @@ def _for_people(result: "CompiledArtifact") -> None:
         ("stack", f"up to {units.size(result.stack_bytes)}"),
     ]
     printing.table([], rows)
+    if result.npu:
+        show_npu(result.npu)

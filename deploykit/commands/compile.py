@@ -5,10 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from deploykit import progress
+from deploykit.accuracy.budget import DEFAULT_SNR
 from deploykit.artifact.manifest import VERIFY_FOLDER, is_replaceable
 from deploykit.artifact.names import check_name, model_name
 from deploykit.artifact.self_test import choose_self_test
 from deploykit.artifact.writer import write_artifact
+from deploykit.commands.offloading import offload
 from deploykit.compiler import compile_graph
 from deploykit.compiler.compiled import Machine
 from deploykit.errors import DeploykitError
@@ -63,15 +65,19 @@ def compile(
 
     graph = normalize(load_model(source))
     with atomic_folder(artifact, is_replaceable) as folder:
+        npu = offload(graph, source, chosen.npu, name) if chosen.npu else None
         with progress.working(f"Compiling for {chosen.name}"):
             machine = Machine(chosen.triple, chosen.cpu, chosen.isa)
-            compiled = compile_graph(graph, machine, name, threads=threads, dump=Path(dump) if dump else None)
+            for_cpu = npu.model if npu else graph
+            compiled = compile_graph(for_cpu, machine, name, threads=threads, dump=Path(dump) if dump else None)
         with progress.working("Keeping samples to verify with"):
             kept = keep_reference(folder / VERIFY_FOLDER, graph, source, compiled.signature)
         with progress.working("Linking"):
-            self_test = choose_self_test(kept, Kept(folder).budget.min_snr)
+            min_snr = Kept(folder).budget.min_snr
+            # The NPU computes in fp16 at best, so it is not held to an fp32 model's bar.
+            self_test = choose_self_test(kept, min(min_snr or 0, DEFAULT_SNR) if npu else min_snr)
             stream = Metadata.of(graph).stream
-            manifest = write_artifact(folder, compiled, chosen, name, stream=stream, self_test=self_test)
+            manifest = write_artifact(folder, compiled, chosen, name, stream=stream, self_test=self_test, npu=npu)
 
     return CompiledArtifact(
         artifact=artifact,

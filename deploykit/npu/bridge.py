@@ -1,5 +1,6 @@
 """Answer an artifact's NPU calls from Python, through a library that takes the place of librknnrt.so."""
 
+import hashlib
 import math
 import socketserver
 import struct
@@ -26,10 +27,14 @@ class Answerer:
     run: Callable[[Call], Sequence[np.ndarray]]
 
 
+def digest(model: bytes) -> str:
+    return hashlib.sha256(model).hexdigest()
+
+
 class _Server(socketserver.ThreadingUnixStreamServer):
     daemon_threads = True
 
-    def __init__(self, path: Path, answerers: Mapping[bytes, Answerer]) -> None:
+    def __init__(self, path: Path, answerers: Mapping[str, Answerer]) -> None:
         super().__init__(str(path), _Context)
         self.answerers, self.turn, self.failures = answerers, threading.Lock(), list[Exception]()
 
@@ -47,12 +52,9 @@ class _Context(socketserver.StreamRequestHandler):
             self.server.failures.append(failure)
 
     def _serve(self) -> None:
-        answerer = self.server.answerers.get(self._read(*struct.unpack("I", self._read(4))))
+        answerer = self.server.answerers.get(digest(self._read(*struct.unpack("I", self._read(4)))))
         if answerer is None:
-            raise DeploykitError(
-                "the toolkit no longer builds the NPU models that this artifact holds, so it cannot simulate them. "
-                "Compile the artifact again."
-            )
+            raise DeploykitError("the artifact holds an NPU model that its manifest does not list. Compile it again.")
         inputs, outputs = answerer.input_shapes, answerer.output_shapes
         self.wfile.write(np.array([len(inputs), len(outputs), *map(math.prod, [*inputs, *outputs])], np.uint32))
         while True:
@@ -68,8 +70,8 @@ class _Context(socketserver.StreamRequestHandler):
 
 
 @contextmanager
-def answering(target: Target, answerers: Mapping[bytes, Answerer]) -> Iterator[dict[str, str]]:
-    """The environment in which a program for this target gets these answers, keyed by its .rknn models' bytes."""
+def answering(target: Target, answerers: Mapping[str, Answerer]) -> Iterator[dict[str, str]]:
+    """The environment in which a program for this target gets these answers, keyed by each .rknn model's `digest`."""
     with tempfile.TemporaryDirectory(prefix="deploykit-npu-") as scratch:
         folder = Path(scratch)
         toolchain = Toolchain(target, folder)

@@ -7,6 +7,7 @@ from typing import Any
 
 import onnx_ir as ir
 
+from deploykit.npu.bridge import digest
 from deploykit.npu.partition import Region
 from deploykit.npu.precision import Choice
 from deploykit.npu.simulator import kept_files
@@ -32,6 +33,7 @@ def package(split: Split, choices: Sequence[Choice], platform: str, name: str, n
             {
                 "precision": choice.precision,
                 "multiply_adds": region.work,
+                "sha256": digest(choice.built.rknn),
                 "file_bytes": len(choice.built.rknn),
                 "weight_bytes": choice.built.weight_bytes,
                 "internal_bytes": choice.built.internal_bytes,

@@ -129,6 +129,7 @@ def _reshaped(b: Builder, value: ir.Value, shape: list[int | None], wanted: list
 def _call_region(b: Builder, index: int, nodes: list[ir.Node], inputs: list[ir.Value], outputs: list[ir.Value]) -> None:
     results = b.op("External", *inputs, outputs=len(outputs), domain="deploykit", name=f"npu{index}", region=index)
     for old, new in zip(outputs, results if isinstance(results, tuple) else [results], strict=True):
-        new.dtype, new.shape = old.dtype, old.shape
+        new.dtype, new.shape = ir.DataType.FLOAT, ir.Shape(rules.dims(old))
+        new.meta.update(old.meta)  # for the later regions that read it
         replace(old, new)
     b.graph.remove(nodes, safe=True)

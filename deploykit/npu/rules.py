@@ -1,11 +1,12 @@
-"""What the NPU may take, and what is worth handing over. Every function reads the shapes declared on the values."""
+"""What the NPU may take, and what is worth handing over. Call `learn_shapes` first, and after each rewrite."""
 
 import math
 from collections.abc import Callable
 
 import onnx_ir as ir
 
-from deploykit.graph.build import constant_of
+from deploykit import compiler
+from deploykit.graph.build import all_values, constant_of
 
 # Multiply-adds that one call of the NPU must do to earn its hand-over. A judgement: no board was timed.
 LEAST_WORK = 50_000
@@ -27,10 +28,21 @@ _LINKS = {
 }
 
 
+def learn_shapes(model: ir.Model) -> None:
+    """From the compiler, since ONNX's inference loses them in loops and in shape arithmetic."""
+    tensors = compiler.tensors_of(model)
+    for value in all_values(model.graph):
+        value.meta["tensor"] = tensors.get(str(value.name))
+
+
 def dims(value: ir.Value | None) -> list[int | None]:
     """None stands for a run-time size."""
-    assert value is not None and value.shape is not None
-    return [size if isinstance(size, int) else None for size in value.shape]
+    assert value is not None
+    return [size if isinstance(size, int) else None for size in value.meta["tensor"].shape]
+
+
+def _is_float(value: ir.Value | None) -> bool:
+    return value is not None and value.meta["tensor"] is not None and value.meta["tensor"].dtype == "float32"
 
 
 def elements(value: ir.Value | None) -> int:
@@ -45,7 +57,7 @@ def operand(node: ir.Node, index: int) -> ir.Value | None:
 def products(graph: ir.Graph) -> list[ir.Node]:
     """Those that can run, in subgraphs too. A branch that is never taken has no shapes."""
     nodes = (node for node in graph.all_nodes() if node.op_type in PRODUCTS and not node.domain)
-    return [node for node in nodes if all(value.shape is not None for value in node.inputs[:2] if value)]
+    return [node for node in nodes if any(value.meta["tensor"] for value in node.outputs)]
 
 
 def work(node: ir.Node) -> int:
@@ -68,11 +80,7 @@ def obstacle(node: ir.Node) -> str | None:
 def is_fixed(node: ir.Node) -> bool:
     """Whether the node's data has a form that can cross to the NPU."""
     data = [node.inputs[0], *node.outputs] if node.op_type in RESHAPES else [*computed(node), *node.outputs]
-    return all(
-        value and value.dtype == ir.DataType.FLOAT and value.shape is not None and len(value.shape) <= 4
-        and all(dims(value))
-        for value in data
-    )  # fmt: skip
+    return all(_is_float(value) and len(dims(value)) <= 4 and all(dims(value)) for value in data)
 
 
 def is_link(node: ir.Node) -> bool:
@@ -81,7 +89,7 @@ def is_link(node: ir.Node) -> bool:
     if node.op_type in RESHAPES:
         return True
     if _LINKS[node.op_type] == 2:  # the NPU broadcasts little but constants
-        return all(value.shape == node.outputs[0].shape for value in computed(node))
+        return all(dims(value) == dims(node.outputs[0]) for value in computed(node))
     return all(_is_constant(value) for value in node.inputs[_LINKS[node.op_type] or len(node.inputs) :])
 
 
@@ -120,7 +128,7 @@ def keeps_cell_state(node: ir.Node) -> bool:
 
 _OBSTACLES: dict[str, Callable[[ir.Node], bool]] = {
     "the NPU has no plain RNN": lambda node: node.op_type == "RNN",
-    "it is not float32": lambda node: any(value.dtype != ir.DataType.FLOAT for value in node.inputs[:2] if value),
+    "it is not float32": lambda node: not _is_float(node.inputs[0]),
     "its weights are computed": _has_computed_weights,
     "it has peepholes, clipping or other activations": _is_unusual_cell,
     "it is no product of rows and one matrix": _is_unusual_dense,

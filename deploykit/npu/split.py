@@ -2,11 +2,8 @@
 
 from dataclasses import dataclass
 
-import numpy as np
 import onnx_ir as ir
 
-from deploykit import compiler
-from deploykit.graph.build import all_values
 from deploykit.npu import rules
 from deploykit.npu.partition import Region, cut_regions
 from deploykit.npu.rewrites import chunk_lengths, open_single_steps
@@ -30,23 +27,15 @@ class Split:
 
 def split(source: ir.Model) -> Split:
     model = source.clone()
-    _declare_shapes(model)
+    rules.learn_shapes(model)
     open_single_steps(model.graph)
-    _declare_shapes(model)
+    rules.learn_shapes(model)
     work = {node: rules.work(node) for node in rules.products(model.graph)}
     reasons = {node: rules.obstacle(node) or "it is too small to be worth a hand-over" for node in work}
     chunked = chunk_lengths(model.graph)
-    _declare_shapes(model)
+    rules.learn_shapes(model)
     regions = cut_regions(model, chunked)
     left = [LeftOnCpu(str(node.name), node.op_type, work[node], reasons[node]) for node in work if node.graph]
     left.sort(key=lambda product: -product.multiply_adds)
     total = sum(work.values())
     return Split(model, regions, left, (total - sum(product.multiply_adds for product in left)) / (total or 1))
-
-
-def _declare_shapes(model: ir.Model) -> None:
-    """The compiler's own, since ONNX's inference loses them in loops and in shape arithmetic."""
-    tensors = compiler.tensors_of(model)
-    for value in all_values(model.graph):
-        if info := tensors.get(str(value.name)):
-            value.dtype, value.shape = ir.DataType.from_numpy(np.dtype(info.dtype)), ir.Shape(info.shape)

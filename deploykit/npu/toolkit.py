@@ -23,6 +23,8 @@ SCHEMES = {"int8": "w8a8", "int16": "w16a16i_dfp", "fp16": ""}  # fewest bytes f
 
 Call = Sequence[np.ndarray]  # a region's inputs
 
+# The toolkit copies memory that it never wrote into its files. With that zeroed, equal graphs give equal bytes.
+_ZEROED_MEMORY = "glibc.malloc.perturb=255:glibc.malloc.tcache_count=0"
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _ERROR = re.compile(r"^E (?:RKNN: \[[\d:.]+\])?\s*(\S.*)", re.MULTILINE)
 _EXCEPTION = re.compile(r"^(?:E +)?(\w*(?:Error|Exception)\b.*)", re.MULTILINE)
@@ -118,7 +120,7 @@ def start_toolkit(platform: str) -> Iterator[Toolkit]:
             process = subprocess.Popen(
                 [python, "-I", Path(__file__).with_name("worker.py"), str(theirs.fileno())],
                 cwd=scratch,
-                env=os.environ | {"TMPDIR": scratch},
+                env=os.environ | {"TMPDIR": scratch, "GLIBC_TUNABLES": _ZEROED_MEMORY},
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,

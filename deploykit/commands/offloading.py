@@ -1,0 +1,76 @@
+"""The part of `compile` that is for a target with an NPU."""
+
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import onnx_ir as ir
+
+from deploykit import progress
+from deploykit.accuracy import Budget
+from deploykit.artifact.writer import write_artifact
+from deploykit.compiler import compile_graph
+from deploykit.compiler.compiled import Machine
+from deploykit.errors import DeploykitError
+from deploykit.harness.devices import Subprocess
+from deploykit.harness.kept import fp32_source
+from deploykit.harness.places import Place
+from deploykit.harness.program import Program
+from deploykit.metadata import Metadata
+from deploykit.npu.bridge import Answerer, answering, digest
+from deploykit.npu.offload import Offload, package, stand_ins
+from deploykit.npu.precision import Rehearsal, build_region, lower_precisions
+from deploykit.npu.split import Split, split
+from deploykit.npu.toolkit import start_toolkit
+from deploykit.samples import Arrays, Sample, Samples
+from deploykit.target import find_target
+
+
+def offload(model: ir.Model, path: Path, platform: str, name: str) -> Offload:
+    """The toolkit quantizes in its own way, so a quantized model gives only its fp32 source, budget and samples."""
+    metadata = Metadata.of(model)
+    if metadata.quantization is not None:
+        try:
+            model = fp32_source(metadata, path)
+        except DeploykitError as error:
+            raise DeploykitError(f"the NPU needs the fp32 model of {path}, but {error}. Quantize it again.") from error
+    with start_toolkit(platform) as toolkit, tempfile.TemporaryDirectory(prefix="deploykit-") as scratch:
+        parts = split(model)
+        samples = _calibration(metadata, path, model) if parts.regions else "Nothing in this model suits the NPU."
+        if isinstance(samples, str):
+            regions = progress.track(parts.regions, "Compiling for the NPU")
+            return package(parts, [build_region(toolkit, r, "fp16", []) for r in regions], platform, name, samples)
+        budget, rehearsal = Budget.recorded(metadata.quantization), _rehearsal(parts, Path(scratch))
+        choices = lower_precisions(toolkit, parts.regions, model, samples, budget, rehearsal)
+        return package(parts, choices, platform, name, "Precisions were chosen in the simulator, not on a board.")
+
+
+def _calibration(metadata: Metadata, path: Path, model: ir.Model) -> Samples | str:
+    """The samples to choose precisions with, or the reason for staying in fp16."""
+    if metadata.quantization is None:
+        return "It runs in fp16. To try int8 and int16, compile the file that `quantize` writes."
+    if Budget.recorded(metadata.quantization).metric is not None:
+        return "It runs in fp16, because the budget is a metric, and deploykit runs no code that a model names."
+    if "calibration" not in metadata.data or not (data := path.parent / metadata.data["calibration"]).exists():
+        return "It runs in fp16, because the calibration samples were not found."
+    samples = Samples(data, model)
+    return samples if len(samples) > 1 else "It runs in fp16, because one calibration sample is too few to judge by."
+
+
+def _rehearsal(parts: Split, folder: Path) -> Rehearsal:
+    """The same driver, built for this machine."""
+    host, name = find_target("host"), "rehearsal"
+    npu = stand_ins(parts, name)
+    with progress.working("Compiling for the simulator"):
+        compiled = compile_graph(parts.model, Machine(host.triple, host.cpu, host.isa), name)
+        stream = Metadata.of(parts.model).stream
+        manifest = write_artifact(folder, compiled, host, name, stream=stream, npu=npu)
+    digests = [digest(model) for model in npu.files.values()]
+
+    def rehearse(answerers: Sequence[Answerer], samples: Samples) -> Iterator[tuple[Sample, Arrays]]:
+        with answering(host, dict(zip(digests, answerers, strict=True))) as environment:
+            device = Subprocess(Place("simulator", host.name), [str(folder / manifest.runner)], environment)
+            with Program(manifest, device).results(samples, "Simulating") as results:
+                yield from results
+
+    return rehearse

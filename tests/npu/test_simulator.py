@@ -1,0 +1,115 @@
+"""Real artifacts, the real toolkit and its simulator. No board."""
+
+import json
+import shutil
+import subprocess
+
+import numpy as np
+import onnx_ir as ir
+import pytest
+
+import deploykit
+from deploykit import DeploykitError
+from deploykit.artifact.manifest import read_manifest
+from deploykit.cli import invoke
+from deploykit.graph.reference import Reference
+from deploykit.npu.environment import chosen_python
+from deploykit.npu.split import split
+from deploykit.npu.toolkit import start_toolkit
+from deploykit.target import emulator_command, find_target
+from tests.npu.graphs import feeds, layer
+
+pytestmark = pytest.mark.skipif(
+    not chosen_python(), reason="Rockchip's toolkit is not set up: run `deploykit setup rknn`"
+)
+
+FORMS = {
+    "LSTM": {"kind": "LSTM", "outputs": "y h c", "units": 128},
+    "GRU": {"kind": "GRU", "outputs": "h", "direction": "bidirectional", "batch": "B", "lengths": True},
+}
+
+
+def samples(model, lengths=(1, 16, 21, 35)):
+    return [feeds(model, seed=seed, T=length, B=2) for seed, length in enumerate(lengths)]
+
+
+@pytest.fixture(scope="module")
+def artifacts(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("npu")
+    for kind, form in FORMS.items():
+        ir.save(layer(**form), folder / f"{kind}.onnx")
+        deploykit.compile(folder / f"{kind}.onnx", folder / kind, target="rk3588-npu", name="net")
+    return folder
+
+
+def placed(report, operator):
+    layers = [each for region in report["regions"] for each in region["layers"]]
+    return {(each["place"], each["dtype"]) for each in layers if operator in each["operator"]}
+
+
+@pytest.mark.parametrize("kind", FORMS)
+def test_a_layer_runs_on_the_npu_in_fp16(kind, artifacts):
+    report = read_manifest(artifacts / kind).npu
+    assert (report["share"], placed(report, kind)) == (1, {("NPU", "FLOAT16")})
+    assert all(region["weight_bytes"] > 0 and region["internal_bytes"] > 0 for region in report["regions"])
+    result = deploykit.verify(artifacts / kind, samples(layer(**FORMS[kind])))
+    assert result.passed
+    assert "simulator, not a board" in str(result.place)
+    assert 45 < result.accuracy.snr < 90  # fp16's error: over 90 dB, the simulator would not have been asked
+
+
+def test_a_missing_runtime_is_a_status(artifacts):
+    command = [*emulator_command(find_target("rk3588-npu")), artifacts / "GRU/bin/net-run", "--self-test"]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert done.returncode == 2
+    assert "librknnrt.so" in done.stderr
+
+
+def test_a_runtime_that_sees_other_tensors_is_a_status(artifacts, tmp_path):
+    copy = shutil.copytree(artifacts / "LSTM", tmp_path / "copy")
+    shutil.copy(copy / "verify/npu/region1.onnx", copy / "verify/npu/region0.onnx")
+    with pytest.raises(DeploykitError, match="the NPU failed"):
+        deploykit.verify(copy)
+
+
+def test_the_same_model_gives_the_same_bytes(artifacts):
+    with start_toolkit("rk3588") as toolkit:
+        built = [toolkit.build(region.model, "fp16", [], "") for region in split(layer(**FORMS["LSTM"])).regions]
+    library = (artifacts / "LSTM/lib/libnet.so").read_bytes()
+    assert [each.rknn in library for each in built] == [True, True]
+
+
+def test_a_model_with_nothing_for_the_npu_needs_no_runtime(tmp_path, capsys):
+    ir.save(layer("RNN", steps=4), tmp_path / "rnn.onnx")
+    assert invoke(["compile", str(tmp_path / "rnn.onnx"), "--target", "rk3566-npu", "-o", str(tmp_path / "out")]) == 0
+    assert "the NPU has no plain RNN" in capsys.readouterr().out
+    command = [*emulator_command(find_target("rk3566-npu")), tmp_path / "out/bin/rnn-run", "--self-test"]
+    assert subprocess.run(command, capture_output=True, check=False).returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("kind", "min_snr", "dtype"), [("LSTM", 15, "INT8"), ("LSTM", 50, "INT16"), ("GRU", 15, "FLOAT16")]
+)
+def test_the_budget_chooses_the_precision(kind, min_snr, dtype, tmp_path, capsys):
+    ir.save(model := layer(kind, outputs="y"), tmp_path / "source.onnx")
+    (tmp_path / "data").mkdir()
+    for index, arrays in enumerate(samples(model, [40] * 8)):
+        np.savez(tmp_path / f"data/{index}.npz", **arrays)
+    deploykit.export(tmp_path / "source.onnx", tmp_path / "net.onnx")
+    deploykit.quantize(tmp_path / "net.onnx", tmp_path / "small.onnx", calibration=tmp_path / "data", min_snr=min_snr)
+    arguments = [tmp_path / "small.onnx", "--target", "rk3588-npu", "-o", tmp_path / "out", "--json"]
+    assert invoke(["compile", *map(str, arguments)]) == 0
+    assert placed(json.loads(capsys.readouterr().out)["npu"], kind) == {("NPU", dtype)}
+    assert deploykit.verify(tmp_path / "out", samples(model, [33, 34, 35, 36])).passed
+
+
+@pytest.mark.parametrize("target", ["rk3576-npu", "rk3568-npu", "rk3566-npu"])
+def test_the_other_chips_take_the_same_regions(target):
+    regions = [region for form in FORMS.values() for region in split(layer(**form)).regions]
+    with start_toolkit(find_target(target).npu) as toolkit:
+        for region in regions:
+            built, arrays = toolkit.build(region.model, "fp16", [], target), feeds(region.model)
+            assert {each.place for each in built.layers if each.operator in ("exLSTM", "exGRU", "Conv")} == {"NPU"}
+            expected = Reference(region.model).run(arrays).values()
+            for got, wanted in zip(toolkit.simulate(built, list(arrays.values())), expected, strict=True):
+                np.testing.assert_allclose(got, wanted, atol=5e-3)
