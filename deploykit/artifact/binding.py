@@ -167,7 +167,7 @@ class _Session:
         self.threads: tuple[Any, ...] = ()
         if manifest["npu"]:
             _check(library.open(self.address, NPU_HANDLE_BYTES))
-            self._on_end(library.close, self.arena.tobytes())
+            self._on_end(library.close, ctypes.create_string_buffer(self.arena.tobytes()))
         if manifest["threads"] > 1 and (pool := library.pool_create(manifest["threads"])):
             self.threads = (library.parallel_for, pool)
             self._on_end(library.pool_destroy, pool)
@@ -213,15 +213,12 @@ class _Library:
     def __init__(self, folder: Path, manifest: dict[str, Any]) -> None:
         name, target = manifest["name"], manifest["target"]
 
-        def function(file: str, suffix: str, result: Any, *arguments: Any) -> Any:
-            try:
-                found = _open_library(folder, manifest, file)[f"{name}_{suffix}"]
-            except OSError:
-                raise _foreign(folder, target, f"Python on this {platform.machine()} machine cannot load it") from None
+        def function(library: ctypes.CDLL, suffix: str, result: Any, *arguments: Any) -> Any:
+            found = library[f"{name}_{suffix}"]
             found.restype, found.argtypes = result, arguments
             return found
 
-        model, pool = f"lib/lib{name}.so", f"lib/{name}_pool.so"
+        model = _open_library(folder, manifest, f"lib/lib{name}.so")
         if function(model, "check_cpu", c_int)():
             raise _foreign(folder, target, f"this CPU lacks {target['isa']}")
         self.plan = function(model, "plan", c_int, c_void_p, c_void_p, c_void_p)
@@ -233,6 +230,7 @@ class _Library:
             self.open = function(model, "open", c_int, c_void_p, c_size_t)
             self.close = function(model, "close", None, c_void_p)
         if manifest["threads"] > 1:
+            pool = _open_library(folder, manifest, f"lib/{name}_pool.so")
             self.pool_create = function(pool, "pool_create", c_void_p, c_int)
             self.pool_destroy = function(pool, "pool_destroy", None, c_void_p)
             self.parallel_for = ctypes.cast(function(pool, "pool_parallel_for", None), c_void_p)
@@ -243,16 +241,19 @@ _MODELS: weakref.WeakSet[Model] = weakref.WeakSet()
 
 
 def _open_library(folder: Path, manifest: dict[str, Any], file: str) -> ctypes.CDLL:
-    if (digest := manifest["files"][file]) not in _LIBRARIES:
-        # The loader knows a library by its path, and would answer a rebuilt one's path with the old code.
-        # A descriptor that stays open is a path of its own.
-        with open_checked(folder, manifest, file) as opened:
+    digest = manifest["files"][file]
+    with open_checked(folder, manifest, file) as opened:
+        if digest not in _LIBRARIES:
+            # The loader knows a library by its path, and would answer a rebuilt one's path with the old code.
+            # A descriptor that stays open is a path of its own.
             descriptor = os.dup(opened.fileno())
-        try:
-            _LIBRARIES[digest] = ctypes.CDLL(f"/proc/self/fd/{descriptor}")
-        except OSError:
-            os.close(descriptor)
-            raise
+            try:
+                _LIBRARIES[digest] = ctypes.CDLL(f"/proc/self/fd/{descriptor}")
+            except OSError as cause:
+                os.close(descriptor)
+                raise _foreign(
+                    folder, manifest["target"], f"this {platform.machine()} Python cannot load it"
+                ) from cause
     return _LIBRARIES[digest]
 
 
