@@ -8,13 +8,14 @@ import onnx_ir as ir
 
 from deploykit.compiler import ops  # noqa: F401
 from deploykit.compiler.compiled import Signature, SizeInfo, StateInfo, TensorInfo
+from deploykit.compiler.definitions import has_definition
 from deploykit.compiler.emitter import Emitter, address, is_dense
 from deploykit.compiler.ir import dims
 from deploykit.compiler.ir.dims import Dim, Symbol
 from deploykit.compiler.ir.expr import Buffer
 from deploykit.compiler.ir.program import Program, Require, buffers_of, remove_dead_calls, statements
 from deploykit.compiler.ir.tensor import Tensor
-from deploykit.compiler.walk import OPERATORS, Walk, dtype_name, has_definition, operator_name, schema_of
+from deploykit.compiler.walk import OPERATORS, Walk, dtype_name, operator_name
 from deploykit.errors import DeploykitError
 from deploykit.metadata import Metadata
 
@@ -28,7 +29,7 @@ def unsupported_nodes(model: ir.Model) -> list[str]:
     return [
         f"{node.name!r} ({operator_name(node)})"
         for node in model.graph.all_nodes()
-        if operator_name(node) not in OPERATORS and not has_definition(schema_of(node, opset))
+        if operator_name(node) not in OPERATORS and not has_definition(node, opset)
     ]
 
 

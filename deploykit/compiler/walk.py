@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import onnx
 import onnx_ir as ir
 
 from deploykit.compiler.compiled import Fault
+from deploykit.compiler.definitions import definition, has_definition, schema_of
 from deploykit.compiler.emitter import Emitter
 from deploykit.compiler.ir import dims
 from deploykit.compiler.ir.dims import UNBOUNDED, Dim
@@ -54,15 +54,6 @@ def constant(tensor: ir.TensorProtocol) -> Tensor:
     if tensor.dtype != ir.DataType.FLOAT16:
         dtype_name(tensor.dtype)
     return Tensor.constant(tensor.numpy())
-
-
-def schema_of(node: ir.Node, opset: int) -> onnx.defs.OpSchema | None:
-    return onnx.defs.get_schema(node.op_type, opset) if not node.domain and onnx.defs.has(node.op_type, opset) else None
-
-
-def has_definition(schema: onnx.defs.OpSchema | None) -> bool:
-    """Whether the standard spells the operator out in simpler ones."""
-    return schema is not None and (schema.has_function or schema.has_context_dependent_function)  # type: ignore[attr-defined]
 
 
 class Walk:
@@ -224,30 +215,12 @@ def is_unbounded(size: Dim) -> bool:
 
 
 def _by_definition(node: Node) -> list[Tensor | None]:
-    """Walk the standard's own definition of an operator that has no code here."""
-    walk, schema = node.walk, schema_of(node.source, node.walk.opset)
-    if schema is None or not has_definition(schema):
+    walk = node.walk
+    if not has_definition(node.source, walk.opset):
         raise DeploykitError(f"the operator {operator_name(node.source)} is not supported")
     given = [node.optional(position) for position in range(len(node.source.inputs))]
-    if versions := [v for v in schema.function_opset_versions if v <= walk.opset]:  # type: ignore[attr-defined]
-        text = schema.get_function_with_opset_version(max(versions))  # type: ignore[attr-defined]
-    elif versions := schema.context_dependent_function_opset_versions:  # type: ignore[attr-defined]
-        proto = ir.serde.serialize_node(node.source)
-        types = [_type_proto(x).SerializeToString() for x in given]
-        text = schema.get_context_dependent_function_with_opset_version(min(versions), proto.SerializeToString(), types)  # type: ignore[attr-defined]
-    else:
-        text = schema.get_function_with_opset_version(min(schema.function_opset_versions))  # type: ignore[attr-defined]
-    function = ir.serde.deserialize_function(onnx.FunctionProto.FromString(text))
-    if not len(function):
-        raise DeploykitError("this form of it is not supported")
+    function = definition(node.source, walk.opset, given)
     inner = Walk(walk.emit, function.opset_imports.get("", walk.opset), walk.metadata)
     inner.tensors = {value: walk.emit.computed(x) for value, x in zip(function.inputs, given, strict=False) if x}
     inner.run_nodes(function.graph, node)
     return [inner.tensors.get(value) for value in function.outputs]
-
-
-def _type_proto(x: Tensor | None) -> onnx.TypeProto:
-    if x is None:
-        return onnx.TypeProto()
-    shape = [extent if isinstance(extent, int) else None for extent in x.shape]
-    return onnx.helper.make_tensor_type_proto(onnx.helper.np_dtype_to_tensor_dtype(np.dtype(x.dtype)), shape)

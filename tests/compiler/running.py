@@ -7,10 +7,12 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-import deploykit
+from deploykit.artifact import protocol
+from deploykit.artifact.manifest import read_manifest
 from deploykit.artifact.writer import write_artifact
 from deploykit.compiler import compile_graph
 from deploykit.compiler.compiled import Machine
+from deploykit.harness.devices import open_device
 from deploykit.metadata import Metadata
 from deploykit.target import find_target
 
@@ -33,7 +35,17 @@ def compiled(model, target="host", threads=1, **metadata):
 def artifact(model, target="host", threads=1, **metadata):
     folder = Path(tempfile.mkdtemp(dir=_FOLDER.name))
     write_artifact(folder, compiled(model, target, threads, **metadata), find_target(target), "model")
-    return deploykit.load(folder)
+    return folder
+
+
+def run(folder, calls):
+    """Each call's results, from the artifact's own program."""
+    manifest = read_manifest(folder)
+    with tempfile.TemporaryFile() as inputs, open_device(folder, manifest, None) as device:
+        protocol.write_calls(inputs, manifest.interface, [[feeds] for feeds in calls])
+        inputs.seek(0)
+        with device.launch(["run", "-", "-"], inputs) as output:
+            return [results for (results,) in protocol.read_results(output, manifest.interface)]
 
 
 def side_by_side(models):

@@ -144,11 +144,11 @@ class Integers(Floats):
         tir.store(peaks, 0, tir.reinterpret(tir.constant(1e-30, "float32", width), "int32"))
         for at in vectors(scope, columns, width, may_repeat=True):
             tir.store(peaks, 0, T.max(peaks[0], tir.reinterpret(scaled(at), "int32") & 0x7FFFFFFF))
-        peak = T.Bind(tir.reinterpret(across_lanes("max", self.isa, peaks[0]), "float32"))
+        peak = tir.once(tir.reinterpret(across_lanes("max", self.isa, peaks[0]), "float32"))
         tir.store(self.scales, row, peak * (1 / top))
-        gain = T.Bind(tir.splat(float(top) / peak, width))
+        gain = tir.once(tir.splat(float(top) / peak, width))
         for at in vectors(scope, columns, width, may_repeat=True):
-            level = T.Bind(tir.reinterpret(tir.fma(scaled(at), gain, ROUNDER + self._offset), "int32"))
+            level = tir.once(tir.reinterpret(tir.fma(scaled(at), gain, ROUNDER + self._offset), "int32"))
             planes = [level] if self.planes == 1 else [level >> 7, (level & 127) + (self.isa.bias - 64)]
             for plane, values in enumerate(planes):
                 (self._plane(row, plane) + at.symbols[columns.index]).write(tir.convert(values, "int8"))

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from deploykit.compiler.kernels.tir import T, Value, constant, convert, intrinsic, reinterpret, shuffle
+from deploykit.compiler.kernels.tir import Value, constant, convert, intrinsic, once, reinterpret, shuffle
 
 
 def _dot_vnni(name: str, sums: Value, x: Value, weights: Value) -> Value:
@@ -29,7 +29,7 @@ def _dot_sdot(sums: Value, x: Value, weights: Value) -> Value:
 
 def _dot_widening(pairwise: str, sums: Value, x: Value, weights: Value) -> Value:
     """Two products of ±127 fit in 16 bits, so this is a multiply, a multiply-add and one pairwise widening add."""
-    pairs, weights = T.Bind(reinterpret(x, "int16")), T.Bind(weights)
+    pairs, weights = once(reinterpret(x, "int16")), once(weights)
     first, second = (
         convert(reinterpret(shuffle([pairs], [half] * 4), "int8"), "int16")
         * convert(shuffle([weights], range(8 * half, 8 * half + 8)), "int16")

@@ -31,7 +31,7 @@ def vectors(scope: Scope, loop: Loop, width: int, may_repeat: bool) -> Iterator[
     if may_repeat and left != 0:
         count = scope.index(dims.ceil_div(loop.extent, width) * dims.least(loop.extent // width, 1))
         with tir.loop(count) as step:
-            yield scope.at(loop.index, T.Bind(T.min(tir.index(step * width), tir.index(extent - width))), width)
+            yield scope.at(loop.index, tir.once(T.min(tir.index(step * width), tir.index(extent - width))), width)
         left = loop.extent * dims.clamp(width - loop.extent, 0, 1)
     else:
         with tir.loop(scope.index(loop.extent // width)) as step:
@@ -65,14 +65,14 @@ def _reduce(scope: Scope, nest: Nest, op: str) -> None:
             tir.store(totals[lanes], i, tir.constant(+neutral(op, dtype).value, stored_as(dtype), lanes))
     for term in _points(scope, nest.reduced, width, may_repeat=op in ("min", "max")):
         for i, store in enumerate(nest.stores):
-            total, value = T.Bind(totals[term.width][i]), store.value
+            total, value = tir.once(totals[term.width][i]), store.value
             if op == "add" and isinstance(value, Apply) and value.op == "mul" and dtype == "float32":
                 total = tir.fma(*map(term.value, value.operands), total)  # type: ignore[call-arg]
             else:
                 total = PRIMITIVES[op](scope.isa, total, tir.convert(term.value(value), stored_as(dtype)))
             tir.store(totals[term.width], i, total)
     for i, store in enumerate(nest.stores):
-        total = T.Bind(totals[scope.width][i])
+        total = tir.once(totals[scope.width][i])
         if width > 1:
-            total = PRIMITIVES[op](scope.isa, total, T.Bind(across_lanes(op, scope.isa, totals[width][i])))
+            total = PRIMITIVES[op](scope.isa, total, tir.once(across_lanes(op, scope.isa, totals[width][i])))
         scope.write(store.target, total)

@@ -17,6 +17,7 @@ from deploykit.compiler.kernels.tir import (
     intrinsic,
     lanes_of,
     like,
+    once,
     reinterpret,
     shuffle,
     vector,
@@ -59,34 +60,34 @@ def extreme(which: str, isa: Isa, a: Value, b: Value, a_is_number: bool = False)
 
 def _clamp(isa: Isa, x: Value, bottom: float, top: float) -> Value:
     raised = extreme("max", isa, like(x, bottom), x, a_is_number=True)
-    return T.Bind(extreme("min", isa, like(x, top), raised, a_is_number=True))
+    return once(extreme("min", isa, like(x, top), raised, a_is_number=True))
 
 
 def _sigmoidal(fit: Sequence[Sequence[float]], reach: float, isa: Isa, x: Value) -> Value:
     """An odd rational function. At `reach` it has passed 1, so a saturated gate is exactly 0 or 1."""
     x = _clamp(isa, x, -reach, reach)
-    square = T.Bind(x * x)
+    square = once(x * x)
     return _clamp(isa, x * _polynomial(square, fit[0]) / _polynomial(square, fit[1]), -1.0, 1.0)
 
 
 def _exp(isa: Isa, x: Value) -> Value:
     x = _clamp(isa, x, -104.0, 89.0)
-    shifted = T.Bind(fma(x, 1 / math.log(2), ROUNDER))
-    whole = T.Bind(shifted - ROUNDER)
-    rest = T.Bind(fma(whole, -_LN2_LOW, fma(whole, -_LN2_HIGH, x)))
+    shifted = once(fma(x, 1 / math.log(2), ROUNDER))
+    whole = once(shifted - ROUNDER)
+    rest = once(fma(whole, -_LN2_LOW, fma(whole, -_LN2_HIGH, x)))
     result = fma(_polynomial(rest, _EXP_TAIL), rest * rest, rest) + 1.0
     # Two factors, since 2^128 and 2^-150 are no floats but the result may round to infinity or zero.
-    exponent = T.Bind((reinterpret(shifted, "int32") & 0x3FF ^ 0x200) - 0x200 + 254)
-    half = T.Bind(exponent >> 1)
+    exponent = once((reinterpret(shifted, "int32") & 0x3FF ^ 0x200) - 0x200 + 254)
+    half = once(exponent >> 1)
     return result * reinterpret(half << 23, "float32") * reinterpret((exponent - half) << 23, "float32")
 
 
 def _log(isa: Isa, x: Value) -> Value:
-    bits = T.Bind(reinterpret(x, "int32") & 0x7FFFFFFF)
-    exponent = T.Bind((bits - _SQRT_HALF_BITS) >> 23)
-    mantissa = T.Bind(reinterpret(((bits - _SQRT_HALF_BITS) & 0x7FFFFF) + _SQRT_HALF_BITS, "float32"))
-    ratio = T.Bind((mantissa - 1.0) / (mantissa + 1.0))
-    square = T.Bind(ratio * ratio)
+    bits = once(reinterpret(x, "int32") & 0x7FFFFFFF)
+    exponent = once((bits - _SQRT_HALF_BITS) >> 23)
+    mantissa = once(reinterpret(((bits - _SQRT_HALF_BITS) & 0x7FFFFF) + _SQRT_HALF_BITS, "float32"))
+    ratio = once((mantissa - 1.0) / (mantissa + 1.0))
+    square = once(ratio * ratio)
     result = fma(convert(exponent, "float32"), math.log(2), fma(_polynomial(square, _ATANH_TAIL), square, 2.0) * ratio)
     special = T.Select(T.EQ(x, like(x, 0.0)), like(x, -math.inf), T.Select(x < 0.0, like(x, math.nan), x))
     return T.Select(T.And(x > 0.0, x < like(x, math.inf)), result, special)
@@ -161,6 +162,6 @@ PRIMITIVES: dict[str, Callable[..., Value]] = {
 def across_lanes(op: str, isa: Isa, x: Value) -> Value:
     """Fold a vector whose width is a power of two."""
     while (half := lanes_of(x) // 2) >= 1:
-        x = T.Bind(x)
-        x = PRIMITIVES[op](isa, T.Bind(shuffle([x], range(half))), T.Bind(shuffle([x], range(half, 2 * half))))
+        x = once(x)
+        x = PRIMITIVES[op](isa, once(shuffle([x], range(half))), once(shuffle([x], range(half, 2 * half))))
     return x

@@ -24,7 +24,7 @@ def emit_products(scope: Scope, kernel: Products) -> None:
 
 
 def _memory(scope: Scope, place: Load) -> Memory:
-    return Memory(scope.arrays[place.buffer], T.Bind(tir.index(scope.index(place.offset))))
+    return Memory(scope.arrays[place.buffer], tir.once(tir.index(scope.index(place.offset))))
 
 
 class _Phase:
@@ -42,12 +42,12 @@ class _Phase:
         with tir.loop(1 if single else self.scope.index(dims.ceil_div(total, ROWS_PER_CHUNK))) as chunk:
             self.chunk, rows = chunk * ROWS_PER_CHUNK, total if single else Symbol(1, ROWS_PER_CHUNK)
             if isinstance(rows, Symbol) and not single:
-                self.scope = self.scope.at(rows, T.Bind(T.min(self.scope.index(total) - self.chunk, ROWS_PER_CHUNK)))
+                self.scope = self.scope.at(rows, tir.once(T.min(self.scope.index(total) - self.chunk, ROWS_PER_CHUNK)))
             with tir.loop(self.scope.index(rows)) as row:
                 format.prepare(self.scope, row, partial(self._source, row))
             count, first, backwards = map(self.scope.index, (product.panels, product.first_panel, product.backwards))
             with tir.loop(count) as turn:
-                number = T.Bind(tir.index(first + turn + backwards * (count - 1 - 2 * turn)))
+                number = tir.once(tir.index(first + turn + backwards * (count - 1 - 2 * turn)))
                 panel = weights + (format.first_panel + number * format.panel.itemsize)
                 for row, height in self._tiles(rows):
                     self._finish(self._totals(panel, row, height), number, row, height)
@@ -87,10 +87,10 @@ class _Phase:
             together = count if self.scope.isa.by_lane and count == 4 else 1
             for step in range(count):
                 if step % together == 0:
-                    words = [T.Bind(read(first + step, together)) for read in readers]
-                xs = [T.Bind(tir.splat(tir.shuffle([word], [step % together]), lanes)) for word in words]
+                    words = [tir.once(read(first + step, together)) for read in readers]
+                xs = [tir.once(tir.splat(tir.shuffle([word], [step % together]), lanes)) for word in words]
                 for vector in range(vectors):
-                    weights = T.Bind(format.field(panel, "weights", (first + step) * vectors + vector))
+                    weights = tir.once(format.field(panel, "weights", (first + step) * vectors + vector))
                     for x, line in zip(xs, sums, strict=True):
                         tir.store(line[vector], step % chains, format.multiply(line[vector][step % chains], x, weights))
 
@@ -117,5 +117,5 @@ class _Phase:
             scope = self.scope.at(product.rows.index, self.chunk + first_row + row)
             scope = scope.at(product.unit, (panel * layout.groups + group) * layout.lanes, layout.lanes)
             first = (row * layout.groups + group) * layout.gates
-            scope.known.update({Total(gate): T.Bind(held[first + gate]) for gate in range(layout.gates)})
+            scope.known.update({Total(gate): tir.once(held[first + gate]) for gate in range(layout.gates)})
             scope.store(product.stores)

@@ -54,7 +54,7 @@ class Scope:
             case Least():
                 return T.min(*(tir.index(self.index(part)) for part in dim.parts))
             case Quotient():
-                a, b = (T.Bind(tir.splat(tir.index(self.index(x)), self.width)) for x in (dim.dividend, dim.divisor))
+                a, b = (tir.once(tir.splat(tir.index(self.index(x)), self.width)) for x in (dim.dividend, dim.divisor))
                 b = b if dims.low(dim.divisor) > 0 else T.max(b, tir.like(b, 1))
                 return T.Div(a if dims.low(dim.dividend) >= 0 else T.Select(a < 0, a - b + 1, a), b)
         return reduce(
@@ -72,7 +72,7 @@ class Scope:
         if isinstance(x, Const):
             return tir.constant(x.value, x.dtype, self.width)
         if x not in self.known:
-            self.known[x] = T.Bind(tir.splat(self._computed(x), self.width))
+            self.known[x] = tir.once(tir.splat(self._computed(x), self.width))
         return self.known[x]
 
     def _computed(self, x: Expr) -> Value:

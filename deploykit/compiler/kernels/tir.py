@@ -87,6 +87,16 @@ def registers(count: int, dtype: str) -> Array:
     return T.alloc_buffer((count,), dtype, scope="local")
 
 
+def once(x: Value) -> Value:
+    """Compute `x` here, however often it is used.
+
+    `T.Bind` would hand it to the code generator's analyser, which is slow and fails on comparisons of vectors.
+    """
+    held = registers(1, type_of(x).replace("bool", "uint8"))
+    store(held, 0, convert(x, "uint8") if element_of(x) == "bool" else x)
+    return convert(held[0], element_of(x))
+
+
 def pointer_argument(name: str, dtype: str) -> Value:
     return T.arg(name, tvm.tirx.Var(name, tvm.ir.PointerType(tvm.ir.PrimType(dtype))))
 

@@ -20,7 +20,7 @@ def emit_top_k(scope: Scope, kernel: TopK) -> None:
                 tir.store(positions, where + slot[0], tir.index(position))
 
         with tir.loop(length) as position:
-            value = T.Bind(source[first + position])
+            value = tir.once(source[first + position])
             tir.store(slot, 0, T.min(position, k))
             above = values[best + slot[0] - 1]
             with T.While(T.if_then_else(slot[0] > 0, value > above if kernel.largest else value < above, False)):

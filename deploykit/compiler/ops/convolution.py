@@ -129,7 +129,7 @@ def _as_reduction(emit: Emitter, x: Tensor, weights: Tensor) -> Tensor:
 
 
 def convolve(node: Node, x: Tensor, weights: Tensor | None = None, bias: Tensor | None = None) -> Tensor:
-    outputs, inputs, *kernel = node[1].shape
+    outputs, inputs, *kernel = (weights or node[1]).shape
     groups = node.attribute("group")
 
     def arrange(w: Tensor) -> Tensor:

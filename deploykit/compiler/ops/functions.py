@@ -24,7 +24,12 @@ def sigmoid(x: Expr) -> Expr:
 def log1p(x: Expr) -> Expr:
     """Dividing by what was really added to 1 undoes its rounding."""
     added = (1 + x) - 1
-    return where(equal(added, 0), x, log(1 + x) * (x / added))
+    return where(equal(added, 0), x, log(1 + x) * where(equal(added, x), 1, x / added))
+
+
+def expm1(x: Expr) -> Expr:
+    half = tanh(0.5 * x)
+    return where(absolute(x) < 1, 2 * half / (1 - half), exp(x) - 1)
 
 
 def softplus(x: Expr) -> Expr:
@@ -36,7 +41,7 @@ def sign(x: Expr) -> Expr:
 
 
 def elu(x: Expr, alpha: float = 1.0) -> Expr:
-    return where(x < 0, alpha * (exp(x) - 1), x)
+    return where(x < 0, alpha * expm1(x), x)
 
 
 def gelu(x: Expr, approximate: str = "none") -> Expr:
@@ -59,12 +64,14 @@ FUNCTIONS: dict[str, Callable[..., Expr]] = {
     "BitwiseNot": lambda x: ~x,
     "Celu": lambda x, alpha=1.0: alpha * elu(x / alpha),
     "Elu": elu,
+    "Expm1": expm1,
     "Gelu": gelu,
     "HardSigmoid": lambda x, alpha=0.2, beta=0.5: clip(alpha * x + beta, 0, 1),
     "Identity": lambda x: x,
     "IsInf": is_inf,
     "IsNaN": lambda x: ~equal(x, x),
     "LeakyRelu": lambda x, alpha=0.01: where(x < 0, alpha * x, x),
+    "Log1p": log1p,
     "Reciprocal": lambda x: 1 / x,
     "Relu": lambda x: maximum(x, 0),
     "ScaledTanh": lambda x, alpha=1.0, beta=1.0: alpha * tanh(beta * x),

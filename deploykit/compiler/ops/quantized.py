@@ -45,25 +45,38 @@ def quantize(node: Node) -> Tensor:
     stated = node.attribute("output_dtype")
     dtype = zero.dtype if (zero := node.optional(2)) else dtype_name(stated) if stated else "uint8"
 
+    return _levels(node, dtype, node[0], *(_parameter(node, position) for position in range(1, len(node.inputs))))
+
+
+def _levels(node: Node, dtype: str, *operands: Tensor) -> Tensor:
     def level(x: Expr, scale: Expr, *zero: Expr) -> Expr:
         rounded = sum((cast(z, x.dtype) for z in zero), apply("round", x / scale))
         return cast(clip(rounded, np.iinfo(dtype).min, np.iinfo(dtype).max), dtype)
 
-    return combine(node.emit, level, node[0], *(_parameter(node, position) for position in range(1, len(node.inputs))))
+    return combine(node.emit, level, *operands)
 
 
-def _operands(node: Node, axes: tuple[int, int]) -> list[Tensor]:
-    zeros = [(zero := node.optional(2 + side)) and _along(node[side], zero, axes[side]) for side in (0, 1)]
-    return [_centred(node, node[side], zeros[side]) for side in (0, 1)]
+def _operand(node: Node, position: int, zero_position: int, axis: int) -> Tensor:
+    zero = node.optional(zero_position)
+    return _centred(node, node[position], zero and _along(node[position], zero, axis))
 
 
 @operator("MatMulInteger")
 def matmul_integer(node: Node) -> Tensor:
-    a, b = _operands(node, (-2, -1))
-    return general_matmul(node, a, b)
+    return general_matmul(node, _operand(node, 0, 2, -2), _operand(node, 1, 3, -1))
 
 
 @operator("ConvInteger")
 def conv_integer(node: Node) -> Tensor:
-    x, weights = _operands(node, (1, 0))
-    return convolve(node, x, weights)
+    return convolve(node, _operand(node, 0, 2, 1), _operand(node, 1, 3, 0))
+
+
+@operator("QLinearMatMul", "QLinearConv")
+def requantized(node: Node) -> Tensor:
+    if node.op == "QLinearConv":
+        sums, axes = convolve(node, _operand(node, 0, 2, 1), _operand(node, 3, 5, 0), node.optional(8)), (1, 1)
+    else:
+        sums, axes = general_matmul(node, _operand(node, 0, 2, -2), _operand(node, 3, 5, -1)), (-2, -1)
+    scales = (_along(sums, node[position], axis) for position, axis in zip((1, 4), axes, strict=True))
+    real = combine(node.emit, lambda total, a, b: cast(total, "float32") * (a * b), sums, *scales)
+    return _levels(node, node[7].dtype, real, node[6], node[7])

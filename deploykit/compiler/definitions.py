@@ -1,0 +1,45 @@
+"""Operators that the standard spells out in simpler ones, and that therefore need no code of their own."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from deploykit.compiler.ir.tensor import Tensor
+from deploykit.errors import DeploykitError
+
+
+def schema_of(node: ir.Node, opset: int) -> Any:
+    known = not node.domain and onnx.defs.has(node.op_type, opset)
+    return onnx.defs.get_schema(node.op_type, opset) if known else None
+
+
+def has_definition(node: ir.Node, opset: int) -> bool:
+    schema = schema_of(node, opset)
+    return schema is not None and (schema.has_function or schema.has_context_dependent_function)
+
+
+def definition(node: ir.Node, opset: int, inputs: Sequence[Tensor | None]) -> ir.Function:
+    schema = schema_of(node, opset)
+    if schema.has_context_dependent_function:
+        version = min(schema.context_dependent_function_opset_versions)
+        context = ir.serde.serialize_node(node).SerializeToString(), [_type(x).SerializeToString() for x in inputs]
+        text = schema.get_context_dependent_function_with_opset_version(version, *context)
+    else:
+        text = schema.get_function_with_opset_version(min(schema.function_opset_versions))
+    function = onnx.FunctionProto.FromString(text)
+    if not function.node:
+        raise DeploykitError("this form of it is not supported")
+    # A definition lists the optional outputs that it was not asked to compute too.
+    made = {name for inner in function.node for name in inner.output}
+    function.output[:] = [name if name in made else function.output[0] for name in function.output]
+    return ir.serde.deserialize_function(function)
+
+
+def _type(x: Tensor | None) -> onnx.TypeProto:
+    if x is None:
+        return onnx.TypeProto()
+    shape = [extent if isinstance(extent, int) else None for extent in x.shape]
+    return onnx.helper.make_tensor_type_proto(onnx.helper.np_dtype_to_tensor_dtype(np.dtype(x.dtype)), shape)
