@@ -71,5 +71,5 @@ def _profile(profile: "Profile") -> None:
     peaks = ", ".join(
         f"{figure(rate / 1e9)} GMAC/s in {name}" for name, rate in profile.multiply_adds_per_second.items()
     )
-    reads = ", ".join(f"{figure(rate / 1e9)} GB/s over {size(n)}" for n, rate in profile.bytes_per_second.items())
-    say(f"Limits measured on one core: {peaks}; {reads}.", "dim")
+    levels = [f"{figure(rate / 1e9)} GB/s over {size(n)}" for n, rate in sorted(profile.bytes_per_second.items())]
+    say(f"Limits measured on one core: {peaks}; reads from {levels[0]} to {levels[-1]}.", "dim")

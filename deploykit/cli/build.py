@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from deploykit.cli import bench, options, verify
+from deploykit.cli.npu import show_npu
 from deploykit.cli.printing import say, show, table, warn
 from deploykit.errors import CheckFailed
 from deploykit.units import decibels, duration, percent, size
@@ -56,6 +57,8 @@ def _describe(result: "Build") -> None:
         verify.describe(each.verification)
         say()
         bench.describe(each.benchmark)
+        if each.npu:
+            show_npu(each.npu)
         say()
     if len(result.targets) > 1:
         table(["target", "verdict", "SNR", "agreement", "library", "median", "timed on"], map(_row, result.targets))

@@ -1,10 +1,10 @@
 """Every stage in turn, for one target or several, and a report."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from deploykit import __version__, progress
 from deploykit.accuracy import Budget, Metric
@@ -13,7 +13,6 @@ from deploykit.commands.artifacts import Artifact
 from deploykit.commands.bench import Benchmark, Speed, check_seconds, measure
 from deploykit.commands.compile import compile
 from deploykit.commands.export import export
-from deploykit.commands.quantize import Quantized, quantize
 from deploykit.commands.verify import Verification, compare_layers, verify
 from deploykit.errors import DeploykitError
 from deploykit.files import atomic_file, atomic_folder
@@ -24,6 +23,9 @@ from deploykit.harness.layers import Layer
 from deploykit.recipe import find_recipe
 from deploykit.recipe.defaults import BUILD, EXPORTED, QUANTIZED, RECIPE
 from deploykit.target import Target, find_target
+
+if TYPE_CHECKING:
+    from deploykit.commands.quantize import Quantized
 
 
 @dataclass(frozen=True)
@@ -44,11 +46,9 @@ class Build:
     source: str
     model: Path
     model_bytes: int
-    quantized: Quantized | None
+    quantized: "Quantized | None"
     targets: tuple[TargetBuild, ...]
-    # Measured on one CPU target, since integer sums are the same on all of them.
-    layers: tuple[Layer, ...]
-    layers_target: str | None
+    layers: tuple[Layer, ...]  # of a host build, which is quick to run and has the same integer sums
     report: Path
     notes: tuple[str, ...]
 
@@ -86,49 +86,49 @@ def build(
     with ExitStack() as outputs:
         as_html = outputs.enter_context(atomic_file(folder / report.HTML, report.is_report))
         as_json = outputs.enter_context(atomic_file(folder / report.JSON, report.is_report))
-        drafts = [outputs.enter_context(atomic_folder(folder / each.name, is_replaceable)) for each in targets]
+        drafts = {each: outputs.enter_context(atomic_folder(folder / each.name, is_replaceable)) for each in targets}
 
         with progress.working("Exporting"):
             exported = export(source, folder / EXPORTED.name)
         notes, model, quantized = list(exported.notes), exported.path, None
         if not fp32:
+            from deploykit.commands.quantize import quantize
+
             model = folder / QUANTIZED.name
             quantized = quantize(exported.path, model, calibration=recipe.data.calibration, **budget)
             notes += quantized.notes
         if data and not recipe.data.evaluation:
             notes.append(f"{CAUTIONS['calibration']} Name unseen ones as `evaluation` under [data].")
 
-        built: list[TargetBuild] = []
-        for each, draft in zip(targets, progress.track(drafts, "Building targets"), strict=True):
-            compile(model, draft, target=each, name=name, threads=threads)
-            artifact, final = Artifact.at(draft), folder / each.name
-            verification = replace(verify(draft, data, device=device, **budget), artifact=final)
-            benchmark = replace(measure(artifact, data, device, seconds, True, _on_host(built)), artifact=final)
-            built.append(
-                TargetBuild(each.name, each.description, final, verification, benchmark, artifact.manifest.npu)
-            )
+        built: dict[Target, TargetBuild] = {}
+        # The host goes first: its speed also stands in for any target that cannot be timed here.
+        for each in progress.track(sorted(targets, key=lambda each: each.name != "host"), "Building targets"):
+            compile(model, drafts[each], target=each, name=name, threads=threads)
+            artifact, final = Artifact.at(drafts[each]), folder / each.name
+            verification = replace(verify(artifact.folder, data, device=device, **budget), artifact=final)
+            benchmark = measure(artifact, data, device, seconds, profile=True, on_host=_on_host(built.values()))
+            benchmark, npu = replace(benchmark, artifact=final), artifact.manifest.npu
+            built[each] = TargetBuild(each.name, each.description, final, verification, benchmark, npu)
             notes += verification.notes
 
         layers: tuple[Layer, ...] = ()
-        if probed := next(
-            (Artifact.at(draft) for each, draft in zip(targets, drafts, strict=True) if not each.npu), None
-        ):
+        if not all(each.npu for each in targets):
             try:
-                layers = compare_layers(probed, Kept(probed.folder).fp32_model(), probed.samples(data)[0], device)
+                samples, _ = artifact.samples(data)
+                layers = compare_layers(artifact, Kept(artifact.folder).fp32_model(), samples, "host", None)
             except DeploykitError as error:  # the verdict does not rest on it
                 notes.append(f"Accuracy by layer was not measured: {error}")
 
         result = Build(
             deploykit=__version__,
-            passed=all(each.verification.passed for each in built),
+            passed=all(each.verification.passed for each in built.values()),
             name=name,
             source=str(source or RECIPE),
             model=exported.path,
             model_bytes=exported.path.stat().st_size,
             quantized=quantized,
-            targets=tuple(built),
+            targets=tuple(built[each] for each in targets),
             layers=layers,
-            layers_target=probed.manifest.target.name if probed and layers else None,
             report=folder / report.HTML,
             notes=tuple(dict.fromkeys(notes)),
         )
@@ -145,7 +145,7 @@ def _targets(given: str | Path | Sequence[str | Path]) -> list[Target]:
     return targets
 
 
-def _on_host(built: list[TargetBuild]) -> Speed | None:
+def _on_host(built: Iterable[TargetBuild]) -> Speed | None:
     for each in built:
         speed = each.benchmark.speed
         if speed and speed.place.kind == "host" and (speed.host_build or each.target == "host"):

@@ -19,6 +19,7 @@ from deploykit.harness.kept import Kept
 from deploykit.harness.layers import Layer, add_probes, layers_of
 from deploykit.harness.places import Place
 from deploykit.samples import Arrays, Data, Interface, Sample, Samples
+from deploykit.target import Target
 
 LAYER_SAMPLES = 16
 
@@ -79,7 +80,7 @@ def verify(
         place = program.device.place
     accuracy = comparison.result()
     failures = tuple(budget.failures(accuracy))
-    by_layer = compare_layers(chosen, fp32, samples, device) if layers else None
+    by_layer = compare_layers(chosen, fp32, samples, target, device) if layers else None
     bar = DEFAULT_SNR if budget.min_snr is None else budget.min_snr
     return Verification(
         passed=not failures,
@@ -142,13 +143,15 @@ def _check_same_interface(model: ir.Model, interface: Interface, source: str | P
         )
 
 
-def compare_layers(chosen: Artifact, fp32: ir.Model, samples: Samples, device: str | None) -> tuple[Layer, ...]:
+def compare_layers(
+    chosen: Artifact, fp32: ir.Model, samples: Samples, target: str | Target, device: str | None
+) -> tuple[Layer, ...]:
     fp32, compiled = fp32.clone(), Kept(chosen.folder).compiled_model()
     probes, comparison = add_probes(fp32, compiled), Comparison()
     expected = _results_of(fp32)
     with (
         progress.working("Compiling with each layer as an output"),
-        chosen.rebuilt(compiled, chosen.manifest.target) as probed,
+        chosen.rebuilt(compiled, target) as probed,
         probed.program(device) as program,
         program.results(probed.samples(samples.spread(LAYER_SAMPLES))[0], "Comparing layers") as results,
     ):
