@@ -1,0 +1,69 @@
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+from deploykit.cli import options
+from deploykit.cli.printing import say, show, table, warn
+from deploykit.units import counted, decibels, figure, percent, size
+
+if TYPE_CHECKING:
+    from deploykit.commands.quantize import Quantized
+
+# fp32 matrices under this size share one line of the table, when there are several.
+SMALL_BYTES = 8192
+
+
+def quantize(
+    model: Annotated[Path | None, Argument(help="An fp32 ONNX file. Default: build/model.onnx.")] = None,
+    output: Annotated[
+        Path | None, Option("--output", "-o", help="The file to write. Default: NAME_int8.onnx beside the model.")
+    ] = None,
+    calibration: Annotated[
+        Path | None, Option(metavar="DATA", help="A folder with one .npz per sample. Default: the recipe's.")
+    ] = None,
+    min_snr: options.MinSnr = None,
+    min_agreement: options.MinAgreement = None,
+    metric: options.Metric = None,
+    max_drop: options.MaxDrop = None,
+) -> None:
+    """Find the fastest precision for each weight matrix that keeps a budget.
+
+    The default budget is 25 dB on every float output, and 98% agreement on every integer one.
+    """
+    from deploykit.commands.quantize import quantize
+
+    result = quantize(
+        model,
+        output,
+        calibration=calibration,
+        min_snr=min_snr,
+        min_agreement=min_agreement,
+        metric=metric,
+        max_drop=max_drop,
+    )
+    show(result, _for_people)
+    for note in result.notes:
+        warn(note)
+
+
+def _for_people(result: "Quantized") -> None:
+    small = [layer for layer in result.layers if layer.precision == "fp32" and layer.bytes < SMALL_BYTES]
+    small = small if len(small) > 3 else []
+    rows = [
+        (layer.name, layer.precision, layer.rounding or "-", size(layer.bytes), percent(layer.error_share))
+        for layer in result.layers
+        if layer not in small
+    ]
+    if small:
+        rows.append((f"{len(small)} small matrices", "fp32", "-", size(sum(layer.bytes for layer in small)), "-"))
+    table(["layer", "precision", "rounding", "bytes", "share of error"], rows)
+    if accuracy := result.accuracy:
+        figures = [f"SNR {decibels(accuracy.snr)}"] * (accuracy.snr is not None)
+        if "agreement" in (result.budget or ""):
+            figures.append(f"agreement {percent(accuracy.agreement)}")
+        if accuracy.metric is not None and accuracy.reference_metric is not None:
+            figures.append(f"metric {figure(accuracy.metric)} against {figure(accuracy.reference_metric)} in fp32")
+        say(f"On {counted(accuracy.samples, 'sample')} held back from the fit, on this machine: {', '.join(figures)}.")
+        say(f"The budget is {result.budget}.")
+    say(f"Wrote {result.path} ({size(result.bytes)}, from {size(result.source_bytes)}).", "bold")

@@ -1,0 +1,120 @@
+"""Round a model's weights to the fastest precisions that keep a budget."""
+
+import hashlib
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from deploykit.accuracy import Accuracy, Budget, Metric
+from deploykit.errors import CheckFailed, DeploykitError
+from deploykit.exporter import normalize
+from deploykit.graph.files import check_replaceable, load_model, save_model
+from deploykit.metadata import Metadata
+from deploykit.quantizer import Layer, Outcome, quantize_model
+from deploykit.recipe.defaults import exported_model
+from deploykit.samples import Data
+from deploykit.units import counted, percent
+
+FEWEST_JUDGED, MOST_NAMED = 4, 5
+
+
+@dataclass(frozen=True)
+class Quantized:
+    path: Path
+    source: Path
+    bytes: int
+    source_bytes: int
+    budget: str | None  # in words; None, like `accuracy`, when there were no samples
+    accuracy: Accuracy | None  # on this machine, on the calibration samples that were held back from the fit
+    layers: tuple[Layer, ...]
+    notes: tuple[str, ...]
+
+
+def quantize(
+    model: str | Path | None = None,
+    output: str | Path | None = None,
+    *,
+    calibration: Data | None = None,
+    min_snr: float | None = None,
+    min_agreement: float | None = None,
+    metric: str | Metric | None = None,
+    max_drop: float | None = None,
+) -> Quantized:
+    """Quantize an fp32 ONNX file; with no `model`, the one that `export` left in build/.
+
+    The result goes in `output`, or else beside the model as NAME_int8.onnx. `calibration` defaults to the recipe's.
+    The default budget is 25 dB on float outputs and 98% agreement on integer ones.
+    """
+    budget = Budget.stated(min_snr, min_agreement, metric, max_drop)
+    source = exported_model() if model is None else Path(model)
+    graph = load_model(source)
+    path = Path(output or source.with_name(f"{source.stem}_int8.onnx"))
+    if Metadata.of(graph).quantization is not None:
+        raise DeploykitError(f"{source} is already quantized. Give the fp32 model that it came from.")
+    if path.exists() and path.samefile(source):
+        raise DeploykitError(f"{path} is the fp32 model, which `verify` needs later. Choose another -o.")
+    check_replaceable(path)
+
+    graph = normalize(graph)
+    data = {key: source.parent / place for key, place in Metadata.of(graph).data.items()}
+    if isinstance(calibration, str | Path):
+        data["calibration"] = Path(calibration)
+    calibration = data.get("calibration") if calibration is None else calibration
+    if calibration is None and any(bar is not None for bar in (min_snr, min_agreement, metric)):
+        raise DeploykitError("a budget needs samples to be measured on. Give them with --calibration.")
+
+    outcome = quantize_model(graph, calibration, budget)
+    if (accuracy := outcome.accuracy) and (failures := budget.failures(accuracy)):
+        raise CheckFailed(f"no choice of precisions keeps the budget: {failures[0]}. State a looser one.")
+
+    def beside(place: Path) -> str:
+        return os.path.relpath(place.resolve(), path.resolve().parent)
+
+    metadata = Metadata.of(graph)
+    metadata.data = {key: beside(place) for key, place in data.items()}
+    metadata.source, metadata.source_sha256 = beside(source), hashlib.sha256(source.read_bytes()).hexdigest()
+    measured = accuracy and {"samples": accuracy.samples, "snr": accuracy.snr, "agreement": accuracy.agreement}
+    metadata.quantization = {"budget": budget.record(), "measured": measured}
+    metadata.store(graph)
+    save_model(graph, path)
+
+    return Quantized(
+        path=path,
+        source=source,
+        bytes=path.stat().st_size,
+        source_bytes=source.stat().st_size,
+        budget=budget.describe(accuracy) if accuracy else None,
+        accuracy=accuracy,
+        layers=outcome.layers,
+        notes=tuple(_notes(outcome, budget, bool(metadata.decode))),
+    )
+
+
+def _notes(outcome: Outcome, budget: Budget, sequences: bool) -> Iterator[str]:
+    total = sum(layer.weights for layer in outcome.layers)
+    in_int8 = sum(layer.weights for layer in outcome.layers if layer.precision.startswith("int8"))
+    if outcome.at_fault and 2 * in_int8 < total:
+        yield (
+            f"The budget leaves only {percent(in_int8 / total)} of the weights in int8. At fault, the worst first: "
+            f"{_listed(outcome.at_fault)}. A looser budget gives a smaller, faster model."
+        )
+    elif not in_int8:
+        yield "Nothing was quantized: the model has no constant weight matrix that the int8 kernels take."
+    if outcome.unreached:
+        yield f"No calibration sample ran through {_listed(outcome.unreached)}, so accuracy there is unchecked."
+    if outcome.accuracy is None:
+        yield "Accuracy is unchecked: there were no calibration samples. Give some with --calibration."
+        return
+    judged, enough = outcome.accuracy.samples, FEWEST_JUDGED
+    if sequences and budget.min_agreement is not None:
+        enough = max(enough, round(0.5 / max(1 - budget.min_agreement, 1e-3)))
+    if judged < enough:
+        yield (
+            f"Accuracy was judged on only {counted(judged, 'sample')}, too few to rely on. "
+            f"Give at least {2 * enough} calibration samples: half are held back to judge with."
+        )
+
+
+def _listed(names: tuple[str, ...]) -> str:
+    return ", ".join(names[:MOST_NAMED]) + (f" and {len(names) - MOST_NAMED} more" if len(names) > MOST_NAMED else "")

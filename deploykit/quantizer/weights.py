@@ -1,0 +1,102 @@
+"""The weights that a compiled model holds: finding them in its program, and putting rounded ones in its graph."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+import onnx_ir as ir
+
+from deploykit.compiler.ir.expr import Buffer, Load
+from deploykit.compiler.ir.matrix import Matrix
+from deploykit.compiler.ir.program import buffers_of, statements
+from deploykit.compiler.lowering import Lowering
+from deploykit.graph.build import Builder
+from deploykit.graph.edit import RECURRENT, prune
+from deploykit.graph.weights import StoredWeight, write_weight
+from deploykit.metadata import Metadata
+
+PRODUCTS = {"MatMul", "Gemm", "Conv", "ConvTranspose", *RECURRENT}
+# In a smaller matrix, int8 saves next to no bytes, and preparing the activations costs more time than it saves.
+FEWEST_ELEMENTS = 2048
+
+
+@dataclass(eq=False)
+class Weight:
+    """One ONNX value. It is several matrices when it has directions or groups, or when several nodes share it."""
+
+    name: str
+    values: np.ndarray
+    uses: list[tuple[str, int]] = field(default_factory=list)  # a node's name and the position of its input
+    matrices: dict[Buffer, Matrix] = field(default_factory=dict)
+    table: Buffer | None = None  # where an embedding reads it
+
+    @property
+    def positions(self) -> list[np.ndarray]:
+        """`[rows, columns]` for each matrix, and for the table."""
+        found = [matrix.positions.reshape(-1, matrix.positions.shape[-1]) for matrix in self.matrices.values()]
+        return [*found, np.arange(self.values.size).reshape(len(self.values), -1)] if self.table else found
+
+
+def find_weights(lowering: Lowering) -> list[Weight]:
+    """In the order of their first use. What the compiler folds away costs the artifact nothing, and is left out."""
+    program, nodes = lowering.program, {node.name: node for node in lowering.graph.all_nodes()}
+    live = dict.fromkeys(buffer for statement in statements(program.body) for buffer in buffers_of(statement))
+    folded = {matrix.positions.shape[-1] for buffer, matrix in program.matrices.items() if buffer not in live}
+    tables = dict(_tables(lowering, folded))
+    weights: dict[ir.Value | None, Weight] = {}
+
+    def used(node: ir.Node, position: int, values: np.ndarray) -> Weight:
+        name = f"{node.name}:{'XWR'[position]}" if node.op_type in RECURRENT else str(node.name)
+        weight = weights.setdefault(node.inputs[position], Weight(name, values))
+        weight.uses.append((str(node.name), position))
+        return weight
+
+    for buffer in live:
+        if (matrix := program.matrices.get(buffer)) and nodes[matrix.node].op_type in PRODUCTS:
+            used(nodes[matrix.node], matrix.input, matrix.weight.values).matrices[buffer] = matrix
+        elif buffer in tables:
+            values = lowering.walk.tensors[tables[buffer]].numpy()
+            for node, position in tables[buffer].uses():
+                if node.op_type == "Gather":
+                    used(node, position, values).table = buffer
+    return list(weights.values())
+
+
+def _tables(lowering: Lowering, folded_depths: set[int]) -> Iterator[tuple[Buffer, ir.Value]]:
+    """Embeddings. One that may also be part of a folded projection is left alone: a trial could not change that."""
+    for value, x in lowering.walk.tensors.items():
+        if value.const_value is None or x.dtype != "float32" or x.rank != 2 or not isinstance(x.value, Load):
+            continue
+        (rows, width), others = (
+            value.const_value.shape.numpy(),
+            [u for u in value.uses() if u.node.op_type not in PRODUCTS],
+        )
+        gathered = all(node.op_type == "Gather" and not node.attributes.get_int("axis", 0) for node, _ in others)
+        if others and gathered and x.is_constant and not (rows < width and width in folded_depths):
+            yield x.value.buffer, value
+
+
+def worth_rounding(weights: list[Weight]) -> list[Weight]:
+    """The large ones or, in a model that has none, all that the integer kernels take."""
+    able = [
+        weight
+        for weight in weights
+        if np.isfinite(weight.values).all() and all(matrix.takes_integers for matrix in weight.matrices.values())
+    ]
+    return [weight for weight in able if weight.positions[0].size >= FEWEST_ELEMENTS] or able
+
+
+def store_weights(model: ir.Model, chosen: Mapping[Weight, StoredWeight]) -> None:
+    """Each goes at the top of the main graph, where every branch and loop body can read it."""
+    nodes, metadata = {node.name: node for node in model.graph.all_nodes()}, Metadata.of(model)
+    b = Builder(model.graph).before(model.graph[0])
+    for weight, stored in chosen.items():
+        if stored.precision != "fp32":
+            b.prefix = f"{weight.name}/"
+            value = write_weight(b, stored)
+            value.dtype, value.shape = ir.DataType.FLOAT, ir.Shape(weight.values.shape)
+            metadata.precisions[str(value.name)] = stored.precision
+            for node, position in weight.uses:
+                nodes[node].replace_input_with(position, value)
+    prune(model.graph)
+    metadata.store(model)
