@@ -10,12 +10,13 @@ import onnx_ir as ir
 from deploykit.compiler import unsupported_nodes
 from deploykit.errors import DeploykitError
 from deploykit.exporter import Export
+from deploykit.exporter.shapes import tensors
 from deploykit.exporter.summary import Layer, recurrent_layers
 from deploykit.graph.files import check_replaceable, save_model
 from deploykit.metadata import Metadata
 from deploykit.recipe import Recipe, find_recipe, split_source
 from deploykit.recipe.defaults import EXPORTED
-from deploykit.samples import Interface, Tensor
+from deploykit.samples import Tensor
 
 MOST_NODES_NAMED = 5
 
@@ -57,12 +58,11 @@ def export(
     metadata.store(model)
     save_model(model, path)
 
-    interface = Interface.of(model)
     return Exported(
         path=path,
         bytes=path.stat().st_size,
-        inputs=interface.inputs,
-        outputs=interface.outputs,
+        inputs=tensors(model.graph.inputs, but=metadata.state),
+        outputs=tensors(model.graph.outputs, but=metadata.state.values()),
         state=metadata.state,
         layers=recurrent_layers(model),
         checked_at=tuple(probe.sizes for probe in work.probes),

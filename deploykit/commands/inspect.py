@@ -13,6 +13,7 @@ from deploykit.compiler import unsupported_nodes
 from deploykit.errors import DeploykitError
 from deploykit.exporter import normalize
 from deploykit.exporter.formats import is_pytorch, refuse_convertible
+from deploykit.exporter.shapes import tensors
 from deploykit.exporter.summary import (
     Layer,
     batch_sizes,
@@ -83,7 +84,7 @@ def _of_model(path: Path, recipe: Path | None) -> ModelSummary:
         model, unsupported = normalize(original, check=False), []
     except DeploykitError as refusal:  # the rest is still worth showing
         model, unsupported = original, [str(refusal)]
-    interface, metadata = Interface.of(model), Metadata.of(model)
+    metadata = Metadata.of(model)
     likely = {} if is_exported(original) else likely_states(model)
     if recipe:
         with atomic_file(recipe) as file:
@@ -91,8 +92,8 @@ def _of_model(path: Path, recipe: Path | None) -> ModelSummary:
     return ModelSummary(
         path=path,
         opset=original.opset_imports.get("", 0),
-        inputs=interface.inputs,
-        outputs=interface.outputs,
+        inputs=tensors(model.graph.inputs, but=metadata.state),
+        outputs=tensors(model.graph.outputs, but=metadata.state.values()),
         state=metadata.state,
         likely_state=likely,
         limits=metadata.limits,
@@ -130,7 +131,7 @@ def _first_recipe(model: ir.Model, file: str, likely_state: dict[str, str]) -> s
     def entry(key: str, value: object) -> str:
         return f"{key if re.fullmatch('[A-Za-z0-9_-]+', key) else text(key)} = {text(value)}"
 
-    inputs, batches = Interface.of(model).inputs, batch_sizes(model)
+    inputs, batches = tensors(model.graph.inputs), batch_sizes(model)
     states = [tensor for tensor in inputs if tensor.name in likely_state]
     batches |= {dim for tensor in states for dim in tensor.shape if isinstance(dim, str)}
     shapes = {tensor.name: [1 if dim in batches else dim for dim in tensor.shape] for tensor in inputs if tensor.shape}

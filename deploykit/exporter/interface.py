@@ -108,12 +108,20 @@ def check_state(state: Mapping[str, str], feeds: Arrays, results: Arrays) -> Non
         if before != after:
             raise DeploykitError(
                 f"[state] {name} is {before}, but its next value {output!r} is {after}. "
-                "Pair each state with its own next value, and give its whole shape in [shape]."
+                "Pair each state with its own next value."
             )
 
 
-def declare_outputs(model: ir.Model, probes: Sequence[Probe]) -> None:
-    """For people to read: where inference found no rank or no size, state the one that the probes showed."""
+def declare_observed(model: ir.Model, probes: Sequence[Probe]) -> None:
+    """A size that can only be 1 beside the states, as the batch is, becomes that number.
+
+    Where inference found no rank or no size for an output, it gets the one that the probes showed, for people to read.
+    """
+    has_state = bool(Metadata.of(model).state)
+    ones = {size: 1 for size in probes[0].sizes if has_state and all(probe.sizes[size] == 1 for probe in probes)}
+    for value in all_values(model.graph):
+        if ones.keys() & dims(value):
+            value.shape = ir.Shape([ones.get(str(dim), dim) for dim in dims(value)])
     for value in model.graph.outputs:
         if value.name in probes[0].results:
             seen, known = observed_shape(value.name, probes), dims(value)
@@ -123,8 +131,10 @@ def declare_outputs(model: ir.Model, probes: Sequence[Probe]) -> None:
 
 def declare_limits(model: ir.Model, limits: Mapping[str, int]) -> None:
     sizes, metadata = size_names(model), Metadata.of(model)
-    check_names("[limit]", limits, sizes, "run-time size")
-    metadata.limits = {size: limit for size, limit in (metadata.limits | dict(limits)).items() if size in sizes}
+    # A size that the data decides, such as the trips of a Loop, goes by its node's name.
+    nodes = {node.name for node in model.graph.all_nodes()}
+    check_names("[limit]", limits.keys() - nodes, sizes, "run-time size")
+    metadata.limits = {key: n for key, n in (metadata.limits | dict(limits)).items() if key in sizes or key in nodes}
     metadata.store(model)
 
 

@@ -25,7 +25,7 @@ def onnx_source(model: ir.Model, recipe: Recipe) -> Source:
     notes = standardize(model)
     names = [str(value.name) for value in model.graph.inputs]
     weights = {name: value.const_value.numpy() for name, value in model.graph.initializers.items() if value.const_value}
-    recipe = own_part(recipe, names)
+    recipe = own_part(recipe, names).model_copy(update={"state": Metadata.of(model).state | recipe.state})
     fix_inputs(model, recipe)
     shape_inputs(model, recipe)
     if recipe.outputs:
@@ -39,4 +39,4 @@ def onnx_source(model: ir.Model, recipe: Recipe) -> Source:
     forget_shapes(original)
     reference = cache(lambda: Reference(original))
     example = read_example(recipe, [str(value.name) for value in model.graph.inputs])
-    return Source(model, lambda feeds: reference().run(feeds), example, weights.get, names, notes)
+    return Source(model, recipe, lambda feeds: reference().run(feeds), example, weights.get, names, notes)

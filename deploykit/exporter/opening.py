@@ -37,19 +37,19 @@ class Opener(ExitStack):
             self._network = self.enter_context(pytorch.opened(self._recipe, self._module))
             return pytorch.pytorch_source(self._network, self._recipe, self._example)
 
-    def step(self, encoder: Source, encoded: Sequence[Probe]) -> tuple[Source, Recipe]:
-        """The step, and its own recipe: whatever the tables say of inputs that the encoder does not have."""
+    def step(self, encoder: Source, encoded: Sequence[Probe]) -> Source:
+        """The step's recipe is whatever the tables say of inputs that the encoder does not have."""
         decode, rest = self._recipe.decode, without(self._recipe, encoder.names)
         assert decode and decode.step
         shared = rest.model_dump(include={"simplify", "limit", "shape", "dtype", "fix"})
         recipe = Recipe(model=decode.step, **shared)
         if not decode.step.isidentifier() and not is_pytorch(split_source(decode.step)[0]):
-            return _open_onnx(recipe), recipe
+            return _open_onnx(recipe)
         network = replace(self._network, method=self._step_method(decode.step), notes=[])
         with working("Tracing the step"):
             from deploykit.exporter import pytorch
 
-            return pytorch.step_source(network, recipe, decode, encoded), recipe
+            return pytorch.step_source(network, recipe, decode, encoded)
 
     def _step_method(self, step: str) -> str:
         if self._network is not None and step.isidentifier():

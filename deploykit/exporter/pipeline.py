@@ -11,12 +11,13 @@ import onnx_ir as ir
 from deploykit.errors import DeploykitError
 from deploykit.exporter.check import check_chunks, check_results, check_valid
 from deploykit.exporter.decoding import compose
-from deploykit.exporter.interface import check_names, check_state, declare_limits, declare_outputs, declare_state
+from deploykit.exporter.interface import check_names, check_state, declare_limits, declare_observed, declare_state
 from deploykit.exporter.looping import looped
 from deploykit.exporter.onnx_source import onnx_source
 from deploykit.exporter.opening import Opener, naming
 from deploykit.exporter.probes import CannotRun, Probe, Prober
-from deploykit.exporter.shapes import dims, size_names, with_inferred_shapes
+from deploykit.exporter.sequences import lists_to_tensors
+from deploykit.exporter.shapes import size_names, tensors, with_inferred_shapes
 from deploykit.exporter.simplify import simplified
 from deploykit.exporter.source import Source
 from deploykit.exporter.standardize import upgraded
@@ -29,7 +30,7 @@ from deploykit.graph.streaming import make_streaming
 from deploykit.metadata import Metadata, is_exported
 from deploykit.progress import working
 from deploykit.recipe import Recipe
-from deploykit.samples import Tensor
+from deploykit.samples import Arrays
 
 _RANDOM = ("Random", "Bernoulli", "Multinomial", "Dropout")
 
@@ -51,13 +52,13 @@ class Export:
         recipe, decode = self.recipe, self.recipe.decode
         with Opener(recipe, module, example) as opener, naming(recipe.model):
             source, step = opener.model(), None
-            model = self.prepared(source, recipe)
-            self.probes = _checked(model, source, recipe)
+            model = self.prepared(source)
+            self.probes = _checked(model, source)
             if decode and decode.step:
                 with naming(decode.step):
-                    step_source, step_recipe = opener.step(source, self.probes)
-                    step = self.prepared(step_source, step_recipe, "step-")
-                    _checked(step, step_source, step_recipe)
+                    step_source = opener.step(source, self.probes)
+                    step = self.prepared(step_source, "step-")
+                    _checked(step, step_source)
             if decode:
                 model = self._dumped("decode", compose(model, step, decode))
             if recipe.loop:
@@ -70,18 +71,16 @@ class Export:
             Reference(model)  # it must load
         return model
 
-    def prepared(self, source: Source, recipe: Recipe, part: str = "") -> ir.Model:
+    def prepared(self, source: Source, part: str = "") -> ir.Model:
         """One graph, from the source's form to the exported one."""
         self.notes += source.notes
         model = self._dumped(f"{part}source", source.model)
-        declare_state(model, recipe, source.weight)
+        declare_state(model, source.recipe, source.weight)
         model = self._dumped(f"{part}opset", upgraded(model))
-        if recipe.simplify:
+        if self.recipe.simplify:
             with working("Simplifying"):
                 model = self._dumped(f"{part}simplify", simplified(model))
-        model = _tidied(model)
-        fuse_cells(model)
-        model = self._dumped(f"{part}cells", _tidied(model))
+        model = self._dumped(f"{part}cells", _fused(model))
         self.refuse_unsupported(model)
         return model
 
@@ -91,14 +90,12 @@ class Export:
         model = looped(step, size, streamed=bool(self.recipe.stream))
         if self.recipe.simplify:
             model = simplified(model)
-        model = _tidied(model)
-        fuse_cells(model)
-        model = _tidied(model)
-        inputs = [tensor for tensor in _inputs(model) if tensor.name not in self.recipe.state]
-        example = {name: array[None] for name, array in self.probes[0].feeds.items()}
-        self.probes = Prober(inputs, Reference(step).run_sample, example, self.recipe.limit).probes()
+        model = _fused(model)
+        inputs = tensors(model.graph.inputs, but=self.recipe.state)
+        example = {name: array[None].repeat(8, 0) for name, array in self.probes[0].feeds.items()}
+        self.probes = Prober(inputs, Reference(step).run_sample, example, self.recipe.limit).probes([size])
         check_results(model, self.probes)
-        declare_outputs(model, self.probes)
+        declare_observed(model, self.probes)
         return model
 
     def _streamed(self, model: ir.Model, size: str) -> ir.Model:
@@ -122,30 +119,38 @@ def normalize(model: ir.Model, check: bool = True) -> ir.Model:
         return model
     recipe = Recipe(model="model")
     source = onnx_source(model.clone(), recipe)
-    model = Export(recipe).prepared(source, recipe)
+    model = Export(recipe).prepared(source)
     # Some inputs cannot be made up, and nobody is here to ask for an example. `verify` still takes real ones.
     with suppress(CannotRun):
         if check and not any(node.op_type.startswith(_RANDOM) for node in model.graph.all_nodes()):
-            _checked(model, source, recipe)
+            _checked(model, source)
     return model
 
 
-def _checked(model: ir.Model, source: Source, recipe: Recipe) -> list[Probe]:
+def _checked(model: ir.Model, source: Source) -> list[Probe]:
+    recipe = source.recipe
+
+    def run(feeds: Arrays) -> Arrays:
+        results = source.run(feeds)
+        check_state(recipe.state, feeds, results)
+        return results
+
     named = [dim for shape in recipe.shape.values() for dim in shape if isinstance(dim, str)]
     with working("Checking against the source"):
-        probes = Prober(_inputs(model), source.run, source.example, recipe.limit).probes(must_vary=named)
-        for probe in probes:
-            check_state(recipe.state, probe.feeds, probe.results)
+        probes = Prober(tensors(model.graph.inputs), run, source.example, recipe.limit).probes(must_vary=named)
         check_results(model, probes)
-    declare_outputs(model, probes)
+    declare_observed(model, probes)
     return probes
+
+
+def _fused(model: ir.Model) -> ir.Model:
+    """With loops and cells of plain operators turned into layers, wherever that is exact."""
+    lists_to_tensors(model := _tidied(model))
+    fuse_cells(model := _tidied(model))
+    return _tidied(model)
 
 
 def _tidied(model: ir.Model) -> ir.Model:
     prune(model.graph)
     make_names_unique(model.graph)
     return with_inferred_shapes(model)
-
-
-def _inputs(model: ir.Model) -> list[Tensor]:
-    return [Tensor(str(v.name), v.dtype.numpy().name, tuple(dims(v))) for v in model.graph.inputs]  # type: ignore

@@ -14,7 +14,9 @@ Sizes = dict[str, int]
 Run = Callable[[Arrays], Arrays]
 _BATCH = re.compile(r"b|bs|.*batch.*", re.IGNORECASE)
 _LENGTHS_TO_TRY = (8, 64, 512, 4096)  # convolutions and STFTs have a least length
+_LONG = 259  # passes the thresholds and strides that short sequences do not reach
 _LONGEST_EXAMPLE = 16_384
+_MOST_ELEMENTS = 1 << 21
 
 
 class CannotRun(DeploykitError):
@@ -55,8 +57,11 @@ class Prober:
     example: Arrays  # real values for any of the inputs, at any sizes
     limits: Mapping[str, int]
 
-    def probes(self, must_vary: Sequence[str] = ()) -> list[Probe]:
-        """One at usual sizes; then each size at 1, at an odd value and doubled, wherever the source takes that."""
+    def probes(self, must_vary: Sequence[str] | None = None) -> list[Probe]:
+        """One at usual sizes; then each size at 1, odd, doubled and long, wherever the source takes that.
+
+        It is an error if a size takes one value only: any size, or one of `must_vary` if that is given.
+        """
         probes = [first := self.first()]
         # Sizes that are declared apart may have to be equal.
         tied = [tuple(name for name in first.sizes if first.sizes[name] == value) for value in first.sizes.values()]
@@ -64,12 +69,15 @@ class Prober:
         for group in dict.fromkeys([*((name,) for name in first.sizes), *tied]):
             usual = first.sizes[group[0]]
             tried = {self._limited(group[0], n) for n in (1, usual + 3 | 1, 2 * usual)} - {usual}
+            long = self._limited(group[0], _LONG)
+            if long > 2 * usual and not is_batch(group[0]) and self._is_small(first.sizes | dict.fromkeys(group, long)):
+                tried.add(long)
             for value in sorted(tried):
                 try:
                     probes.append(self.at(first.sizes | dict.fromkeys(group, value)))
                 except CannotRun as refusal:
                     refusals |= dict.fromkeys(group, refusal)
-        for name in must_vary:
+        for name in first.sizes if must_vary is None else must_vary:
             if name in refusals and len({probe.sizes[name] for probe in probes}) == 1:
                 raise DeploykitError(
                     f"{name} is a run-time size, but the source runs only at {name} = {first.sizes[name]}: "
@@ -85,7 +93,7 @@ class Prober:
             except CannotRun as refusal:
                 refusals.append(refusal)
         raise CannotRun(
-            f"the source cannot run: {refusals[0]} Check [shape] and [dtype], or give real inputs as `example`."
+            f"the source cannot be used: {refusals[0]} Check [shape] and [dtype], or give real inputs as `example`."
         ) from refusals[0]
 
     def at(self, sizes: Sizes) -> Probe:
@@ -124,8 +132,11 @@ class Prober:
             choices += [equal | dict.fromkeys(rows.keys() | (leading & equal.keys()), 1)]
         limited = [{name: self._limited(name, size) for name, size in sizes.items()} for sizes in choices]
         for sizes in {tuple(sizes.values()): sizes for sizes in limited}.values():
-            if sizes == limited[0] or all(np.prod(self._shape(tensor, sizes)) < 1 << 22 for tensor in self.inputs):
+            if sizes == limited[0] or self._is_small(sizes):
                 yield sizes
+
+    def _is_small(self, sizes: Sizes) -> bool:
+        return all(np.prod(self._shape(tensor, sizes)) <= _MOST_ELEMENTS for tensor in self.inputs)
 
     def _limited(self, name: str, size: int) -> int:
         return min(size, self.limits.get(name, size))

@@ -1,13 +1,25 @@
 """Declared shapes are often wrong, and a simplifier would bake them in. Only the inputs' shapes are trusted."""
 
+from collections.abc import Container, Iterable
+
 import onnx
 import onnx_ir as ir
 
 from deploykit.errors import stage
+from deploykit.samples import Tensor
 
 
 def dims(value: ir.Value) -> list[int | str | None]:
     return [dim if isinstance(dim, int) else dim.value for dim in value.shape or ()]
+
+
+def tensors(values: Iterable[ir.Value], but: Container[str | None] = ()) -> tuple[Tensor, ...]:
+    """Inputs or outputs, described. A size that is not known is "?"."""
+    return tuple(
+        Tensor(str(x.name), x.dtype.numpy().name if x.dtype else "?", tuple("?" if n is None else n for n in dims(x)))
+        for x in values
+        if x.name not in but
+    )
 
 
 def size_names(model: ir.Model) -> list[str]:

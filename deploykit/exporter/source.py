@@ -14,6 +14,7 @@ from deploykit.samples import Arrays, first_arrays
 @dataclass(frozen=True)
 class Source:
     model: ir.Model  # with the recipe's inputs and outputs, and otherwise as it came
+    recipe: Recipe  # the part that is about this model
     run: Run  # the original, which takes and gives the same names
     example: Arrays
     weight: Callable[[str], np.ndarray | None]  # finds one of the original's weights by name

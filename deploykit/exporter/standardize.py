@@ -10,7 +10,7 @@ from onnx_ir.passes import common as passes
 from deploykit.errors import DeploykitError, stage
 from deploykit.exporter.shapes import with_inferred_shapes
 from deploykit.graph.build import Builder, all_values, make_names_unique, replace
-from deploykit.graph.edit import RECURRENT, operator
+from deploykit.graph.edit import RECURRENT, operands, operator
 from deploykit.graph.files import MAX_NODES
 
 OPSET = 17
@@ -25,6 +25,7 @@ def standardize(model: ir.Model) -> list[str]:
     with stage("reading the graph"):
         _inline_functions(model)
         _use_default_domain(model)
+        _check_defined(model.graph)
         passes.TopologicalSortPass()(model)
         make_names_unique(model.graph)
         model.ir_version = max(model.ir_version, IR_VERSION)
@@ -59,6 +60,13 @@ def upgraded(model: ir.Model) -> ir.Model:
     converted.metadata_props.update(model.metadata_props)
     make_names_unique(converted.graph)
     return converted
+
+
+def _check_defined(graph: ir.Graph) -> None:
+    defined = set(all_values(graph))
+    for value in (*(value for node in graph.all_nodes() for value in operands(node)), *graph.outputs):
+        if value not in defined:
+            raise DeploykitError(f"nothing in the graph makes {value.name!r}, so it is damaged. Export it again.")
 
 
 def _inline_functions(model: ir.Model) -> None:

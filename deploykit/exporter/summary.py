@@ -50,9 +50,12 @@ def multiply_adds(graph: ir.Graph) -> int:
 
 
 def batch_sizes(model: ir.Model) -> set[str]:
-    """The run-time sizes that are named like a batch, or that are a recurrent layer's batch."""
+    """The run-time sizes that are named like a batch, are a layer's batch, or lead another and are no layer's time."""
     layers = [node for node in model.graph.all_nodes() if operator(node) in RECURRENT]
     rows = {dim for node in layers for dim in dims(operands(node)[0])[1:2]}
+    steps = {dim for node in layers for dim in dims(operands(node)[0])[:1]}
+    shapes = [dims(value) for value in model.graph.inputs]
+    rows |= {shape[0] for shape in shapes if any(isinstance(dim, str) and dim != shape[0] for dim in shape)} - steps
     return {size for size in size_names(model) if is_batch(size) or size in rows}
 
 
@@ -60,7 +63,7 @@ def likely_states(model: ir.Model) -> dict[str, str]:
     """Inputs, each with the output of its own type and shape that depends on it and is most like it in name."""
     inputs, outputs = list(model.graph.inputs), list(model.graph.outputs)
     pairs = [
-        (SequenceMatcher(None, str(x.name).lower(), str(y.name).lower()).ratio() - (y is outputs[0]), x, y)
+        (SequenceMatcher(None, str(x.name).lower(), str(y.name).lower()).ratio() - (y is outputs[0]) / 10, x, y)
         for x in inputs
         if x.dtype is not None and x.dtype.is_floating_point() and len(inputs) > 1
         if x is not inputs[0] or _starts_a_layer(x)

@@ -20,8 +20,10 @@ def output_names(recipe: Recipe, own: Sequence[str], results: Sequence[np.ndarra
         names = [name if name in recipe.outputs else DROPPED for name in own]
     elif recipe.outputs or all(own):
         names = recipe.outputs or list(own)
-    elif recipe.decode and len(results) == 1 and (name := _only_name(recipe)):
-        names = [name]
+    elif (decode := recipe.decode) and decode.step:
+        names = list(set(decode.feed.values()) - feeds.keys()) if len(results) == 1 else []
+    elif decode:
+        names = by_convention(decode.state, results, feeds, decode.logits or decode.prediction) or []
     else:
         names = by_convention(recipe.state, results, feeds, "output") or []
     if len(names) != len(results):
@@ -54,11 +56,3 @@ def by_convention(
     rest = [index for index in range(len(results)) if index not in names]
     names |= {index: f"{stem}_{n}" if len(rest) > 1 else stem for n, index in enumerate(rest)}
     return [names[index] for index in range(len(results))]
-
-
-def _only_name(recipe: Recipe) -> str | None:
-    """What [decode] calls the result of a model that has just one."""
-    assert recipe.decode
-    decode = recipe.decode
-    names = set(decode.feed.values()) if decode.step else {decode.logits or decode.prediction}
-    return names.pop() if len(names) == 1 else None

@@ -35,10 +35,8 @@ def pytorch_source(network: Network, recipe: Recipe, live_example: Any = None) -
             notes.append("every size is fixed at the example's. Name those that vary in [shape]")
 
     first = prober.first()
-    states = recipe.state or (decode.state if decode and not decode.step else {})
-    results = list(first.results.values())
-    names = output_names(recipe.model_copy(update={"state": states}), call.result_names, results, first.feeds)
-    return source_of(call, prober, names, notes)
+    names = output_names(recipe, call.result_names, list(first.results.values()), first.feeds)
+    return source_of(call, prober, recipe, names, notes)
 
 
 def prober_of(call: Call, inputs: Sequence[Tensor], example: Arrays, recipe: Recipe) -> Prober:
@@ -46,7 +44,7 @@ def prober_of(call: Call, inputs: Sequence[Tensor], example: Arrays, recipe: Rec
     return Prober(inputs, lambda feeds: {str(n): x for n, x in enumerate(call.run(feeds))}, example, recipe.limit)
 
 
-def source_of(call: Call, prober: Prober, names: list[str], notes: list[str]) -> Source:
+def source_of(call: Call, prober: Prober, recipe: Recipe, names: list[str], notes: list[str]) -> Source:
     call.kept = [index for index, name in enumerate(names) if name != DROPPED]
     outputs = [names[index] for index in call.kept]
 
@@ -56,7 +54,7 @@ def source_of(call: Call, prober: Prober, names: list[str], notes: list[str]) ->
     def weight(name: str) -> np.ndarray | None:
         return call.model.state_dict().get(name)
 
-    probes = prober.probes(must_vary=[dim for x in prober.inputs for dim in x.shape if isinstance(dim, str)])
+    probes = prober.probes()
     for before, again in zip(probes[0].results.values(), call.run(probes[0].feeds), strict=True):
         if before.shape != again.shape or not np.allclose(before, again, rtol=1e-4, atol=1e-6, equal_nan=True):
             raise DeploykitError(
@@ -64,4 +62,4 @@ def source_of(call: Call, prober: Prober, names: list[str], notes: list[str]) ->
                 "numbers. Take the state as a parameter, return its next value, and pair them in [state]."
             )
     model = traced(call, prober.inputs, outputs, probes)
-    return Source(model, run, prober.example, weight, [*call.names, *call.fixed], notes)
+    return Source(model, recipe, run, prober.example, weight, [*call.names, *call.fixed], notes)

@@ -17,7 +17,9 @@ from torch.nn.utils import rnn
 from torch.nn.utils.rnn import PackedSequence
 
 from deploykit.errors import DeploykitError
+from deploykit.exporter.pytorch.functions import REPLACEMENTS
 from deploykit.exporter.pytorch.layers import DOMAIN
+from deploykit.exporter.standardize import OPSET
 
 _OPERATOR = f"{DOMAIN}::recurrent"
 
@@ -26,12 +28,15 @@ _OPERATOR = f"{DOMAIN}::recurrent"
 def standing_in() -> Iterator[list[nn.Module]]:
     """Gives the list of the layers that ran. An operator's attribute `layer` is an index into it."""
     layers: list[nn.Module] = []
-    functions = {id(rnn.pack_padded_sequence): _pack, id(rnn.pad_packed_sequence): _unpack}
+    replacements = {rnn.pack_padded_sequence: _pack, rnn.pad_packed_sequence: _unpack, **REPLACEMENTS}
+    functions = {id(original): replacement for original, replacement in replacements.items()}
     with ExitStack() as patches:
         for kind in (nn.RNN, nn.GRU, nn.LSTM):
             patches.enter_context(patch.object(kind, "forward", partialmethod(_layer, layers)))
         for kind in (nn.RNNCell, nn.GRUCell, nn.LSTMCell):
             patches.enter_context(patch.object(kind, "forward", partialmethod(_cell, layers)))
+        torch.onnx.register_custom_op_symbolic("aten::unbind", _unbind, OPSET)
+        patches.callback(torch.onnx.unregister_custom_op_symbolic, "aten::unbind", OPSET)
         # Most code imports these functions by name.
         for module in list(sys.modules.values()):
             for name, value in list(getattr(module, "__dict__", {}).items()):
@@ -116,6 +121,14 @@ def _as_node(g: Any, x: Any, lengths: Any, h: Any, c: Any, layer: int, sizes: li
     for result, shape in zip(results, _shapes(steps, batch, sizes), strict=True):
         result.setType(torch.TensorType.get().with_dtype(torch.float32).with_sizes(shape))
     return results
+
+
+@torch.onnx.symbolic_helper.parse_args("v", "i", "i")
+def _unbind(g: Any, x: Any, dim: int = 0, _outputs: int | None = None) -> Any:
+    """The exporter's own translation gives a TorchScript list's elements one axis too many."""
+    if _outputs is None:
+        return g.op("SplitToSequence", x, axis_i=dim, keepdims_i=0)
+    return [g.op("Gather", x, g.op("Constant", value_t=torch.tensor(n)), axis_i=dim) for n in range(_outputs)]
 
 
 torch.library.define(

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from deploykit.errors import DeploykitError
 from deploykit.exporter.interface import check_names
-from deploykit.exporter.probes import CannotRun, Probe, is_batch, observed_shape
+from deploykit.exporter.probes import Probe, is_batch, observed_shape
 from deploykit.exporter.pytorch.calling import Call, signature_of
 from deploykit.exporter.pytorch.inputs import described, example_of
 from deploykit.exporter.pytorch.loading import Network
@@ -32,12 +32,12 @@ def step_source(network: Network, recipe: Recipe, decode: Decode, encoded: Seque
         inputs[decode.token] = Tensor(decode.token, recipe.dtype.get(decode.token, "int64"), tuple(shape))
         prober = prober_of(call, [inputs[name] for name in call.names], example, recipe)
         try:
-            first = prober.first()
-        except CannotRun as refusal:
+            probes = prober.probes()
+        except DeploykitError as refusal:
             refusals.append(refusal)
             continue
-        if outputs := _output_names(call, first, decode):
-            return source_of(call, prober, outputs, network.notes)
+        if outputs := _output_names(call, first := probes[0], decode):
+            return source_of(call, prober, recipe, outputs, network.notes)
         shapes = ", ".join(str(list(result.shape)) for result in first.results.values())
         refusals.insert(
             0,

@@ -64,11 +64,10 @@ def _watched(call: Call, watch: Watch, finish: Callable[[list[Any]], None]) -> I
     """`finish` sees the trace's tensors. Under a watch, attention keeps off its fused path, which has no ONNX form."""
 
     def start(module: Any, tensors: tuple[torch.Tensor, ...]) -> None:
-        watch.follow(tensors)
-        watch.__enter__()
+        watch.start(tensors)
 
     def stop(*_: Any) -> None:
-        watch.__exit__(None, None, None)
+        watch.stop()
         finish(list(_traced_tensors(torch._C._get_tracing_state().graph())))
 
     with call.register_forward_pre_hook(start), call.register_forward_hook(stop, always_call=True):

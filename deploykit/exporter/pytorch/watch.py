@@ -18,7 +18,7 @@ from torch.overrides import TorchFunctionMode
 from deploykit.errors import DeploykitError
 from deploykit.exporter.pytorch.loading import is_users
 
-_SIZE_QUERIES = {"size", "shape", "numel", "nelement"}
+_SIZE_QUERIES = {"size", "shape", "numel", "nelement", "__len__"}
 _TO_PYTHON = {"__bool__", "__int__", "__index__", "__float__", "__array__", "__contains__", "item", "tolist", "numpy"}
 _TO_PYTHON |= {"equal", "allclose", "is_nonzero", "tensor", "new_tensor"}
 _SPLITS = {"unbind", "split", "chunk", "tensor_split", "split_with_sizes"}
@@ -50,7 +50,7 @@ If it decodes, split it into `encode` and `step(self, token, h)` returning `logi
     max_length = 50
     feed = { h = "h0" }
     state = { h = "hn" }
-Otherwise keep the value a tensor: torch.where for `if`, no .item() or .tolist(). Or make the input a constant in [fix]."""
+Otherwise keep the value a tensor: torch.where for `if`, no .item() or .tolist(). Or make it a constant in [fix]."""
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,14 @@ class Watch(TorchFunctionMode):
         self._earlier, self._size = earlier, size
         self._origins: dict[int, tuple[torch.Tensor, frozenset[int]]] = {}
 
-    def follow(self, tensors: Iterable[torch.Tensor], origins: frozenset[int] = frozenset([VALUES])) -> None:
+    def start(self, inputs: Iterable[torch.Tensor]) -> None:
+        self._follow(inputs, frozenset([VALUES]))
+        self.__enter__()
+
+    def stop(self) -> None:
+        self.__exit__(None, None, None)
+
+    def _follow(self, tensors: Iterable[torch.Tensor], origins: frozenset[int]) -> None:
         for tensor in tensors:
             self._origins[id(tensor)] = tensor, origins  # held, so that its id is not used again
 
@@ -87,13 +94,14 @@ class Watch(TorchFunctionMode):
         result = function(*args, **kwargs or {})
         if name in _SIZE_QUERIES:
             for size in _tensors(result):
-                self.follow([size], frozenset([int(size)]))
-        elif name == "__len__" or name in _SPLITS:
-            self._read(frozenset([result if name == "__len__" else len(result)]))
+                self._follow([size], frozenset([int(size)]))
+            return result
+        if name in _SPLITS:
+            self._read(frozenset([len(result)]))
         if name in _EQUALITIES and _are_one_size(args, operands):
             return result
-        if origins and name not in _SIZE_QUERIES:
-            self.follow(_tensors(args[0] if name == "__setitem__" else result), origins)
+        if origins:
+            self._follow(_tensors(args[0] if name == "__setitem__" else result), origins)
         return result
 
     def _origins_of(self, tensor: torch.Tensor) -> frozenset[int]:
