@@ -4,7 +4,7 @@ import onnx_ir as ir
 from onnx_ir.passes.common import DeduplicateHashedInitializersPass
 
 from deploykit.graph.build import Builder
-from deploykit.graph.cells.loops import drop_idle_values, loop_to_scan
+from deploykit.graph.cells.loops import drop_idle_values, loop_to_scan, stack_list
 from deploykit.graph.cells.sequences import fuse_scan
 from deploykit.graph.cells.steps import fuse_steps
 from deploykit.graph.cells.views import drop_products_with_ones
@@ -27,7 +27,7 @@ def fuse_cells(model: ir.Model) -> None:
         facts = Facts(model)
         read_shapes_from_inputs(graph, b, facts)
         drop_products_with_ones(graph, facts)
-        converted = sum(loop_to_scan(b, node, facts) for node in _find(graph, "Loop")) > 0
+        converted = sum(stack_list(b, node, facts) or loop_to_scan(b, node, facts) for node in _find(graph, "Loop")) > 0
         prune(graph)
     fused = fuse_steps(model, b)
     prune(graph)

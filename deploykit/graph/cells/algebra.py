@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import onnx_ir as ir
 
-from deploykit.graph.cells.views import fill_of, is_view, rows_source, size_of
+from deploykit.graph.cells.views import is_view, rows_source, size_of
 from deploykit.graph.edit import attribute, operand, operands, operator
 from deploykit.graph.facts import Facts, Unknown
 from deploykit.graph.facts.operators import Window, slice_windows
@@ -62,7 +62,7 @@ def activation(value: ir.Value, facts: Facts) -> tuple[str, ir.Value, float, flo
     node = rows_source(value, facts).producer()
     if node is None or operator(node) not in ACTIVATIONS:
         raise Unknown
-    if node.op_type == "Clip" and [fill_of(operand(node, index), facts) for index in (1, 2)] != [0, 1]:
+    if node.op_type == "Clip" and [facts.fill(operand(node, index)) for index in (1, 2)] != [0, 1]:
         raise Unknown
     if node.op_type not in ("Clip", "HardSigmoid"):
         return node.op_type, operands(node)[0], 1, 0
@@ -174,7 +174,7 @@ def polynomial(value: ir.Value, facts: Facts, depth: int) -> Polynomial:
 
 
 def _operand_polynomial(value: ir.Value, result: ir.Value, facts: Facts, depth: int) -> Polynomial:
-    if fill_of(value, facts) == 1:
+    if facts.fill(value) == 1:
         return {(): 1}
     if size_of(value, facts) != size_of(result, facts):
         raise Unknown

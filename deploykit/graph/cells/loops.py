@@ -3,7 +3,7 @@
 import onnx_ir as ir
 
 from deploykit.graph.build import Builder, replace
-from deploykit.graph.cells.views import fill_of
+from deploykit.graph.cells.views import views
 from deploykit.graph.edit import (
     Scanned,
     ScanParts,
@@ -84,6 +84,35 @@ def _layout(parts: ScanParts) -> dict:
     return layout
 
 
+def stack_list(b: Builder, node: ir.Node, facts: Facts) -> bool:
+    """TorchScript appends each step to a list and stacks that afterwards, which is what a scan output does."""
+    parts = scan_parts(node)
+    for each in parts.carried:
+        append, readers = _unwrapped(each.new).producer(), each.last.consumers()
+        uses = [operator(each.first.producer()), *map(operator, (*each.old.consumers(), *readers))]
+        if uses != ["SequenceEmpty", "SequenceInsert", "ConcatFromSequence"] or append not in each.old.consumers():
+            continue
+        _, step, *position = operands(append)
+        shape, is_stacked = facts[step].shape, attribute(readers[0], "new_axis", 0)
+        if position or shape is None:
+            continue
+        axis = attribute(readers[0], "axis") % (len(shape) + is_stacked)
+        if is_stacked or shape[axis] == 1:
+            after = b.before(readers[0])
+            stacked = after.Transpose(each.last, perm=time_to(axis, len(shape) + 1))
+            replace(readers[0].outputs[0], stacked if is_stacked else after.Squeeze(stacked, [axis + 1]))
+            remove(readers[0])
+            carried = [other for other in parts.carried if other is not each]
+            _rebuild(b, node, "Loop", ScanParts(parts.body, carried, [], [*parts.outputs, Scanned(each.last, step)]))
+            return True
+    return False
+
+
+def time_to(axis: int, rank: int) -> list[int]:
+    """The permutation that moves the first axis there."""
+    return [*range(1, axis + 1), 0, *range(axis + 1, rank)]
+
+
 def loop_to_scan(b: Builder, node: ir.Node, facts: Facts) -> bool:
     """Convert a Loop that counts through whole sequences, and uses the count only to take their elements."""
     parts = scan_parts(node)
@@ -119,7 +148,7 @@ class _Counter:
         self._body, self._facts = parts.body, facts
         self.offsets: dict[ir.Value, float] = {parts.body.inputs[0]: 0}
         for carried in parts.carried:
-            if (first := fill_of(carried.first, facts)) is not None and facts[carried.old].shape == ():
+            if (first := facts.fill(carried.first)) is not None and facts[carried.old].shape == ():
                 self.offsets[carried.old] = first
                 if self.offset(carried.new) != first + 1:
                     del self.offsets[carried.old]
@@ -133,7 +162,7 @@ class _Counter:
             return self.offset(operands(node)[0])
         if operator(node) == "Add":
             for counted, added in (operands(node), operands(node)[::-1]):
-                step = fill_of(added, self._facts)
+                step = self._facts.fill(added)
                 if isinstance(step, int) and (offset := self.offset(counted)) is not None:
                     return offset + step
         return None
@@ -142,10 +171,12 @@ class _Counter:
         """What the body takes, in turn, from outer sequences of that length."""
         found = []
         for node in (node for node in self._body if operator(node) == "Gather"):
-            (sequence, index), axis = operands(node), attribute(node, "axis", 0)
-            if sequence.graph is not self._body and self.offset(index) == 0 and self._facts[index].shape == ():
-                shape = self._facts.shape(sequence)
-                found += [Scanned(sequence, node.outputs[0], axis % len(shape))] if shape[axis] == length else []
+            (whole, index), axis = operands(node), attribute(node, "axis", 0)
+            shape = self._facts[whole].shape
+            if shape and shape[axis] == length and self.offset(index) == 0 and self._facts[index].shape == ():
+                same = (view for view in views(whole, self._facts) if self._facts[view].shape == shape)
+                if sequence := next((view for view in same if view.graph is not self._body), None):
+                    found.append(Scanned(sequence, node.outputs[0], axis % len(shape)))
         return found
 
     def trips(self, loop: ir.Node) -> Size:
@@ -155,7 +186,7 @@ class _Counter:
         if later and not operand(loop, 1):
             raise Unknown
         for count, bound in self._tests(operand(loop, 1)):
-            if fill_of(count, self._facts) != 0:
+            if self._facts.fill(count) != 0:
                 raise Unknown
             bounds.append(bound)
         finite = {tidy(bound) for bound in bounds if symbols(bound) or bound < ENDLESS - 1}
@@ -171,7 +202,7 @@ class _Counter:
 
     def _tests(self, condition: ir.Value | None) -> list[tuple[ir.Value, Size]]:
         """A condition as (count, bound) pairs, for all of which count < bound."""
-        if condition is None or _unwrapped(condition) is self._body.inputs[1] or fill_of(condition, self._facts) == 1:
+        if condition is None or _unwrapped(condition) is self._body.inputs[1] or self._facts.fill(condition) == 1:
             return []
         node = _unwrapped(condition).producer()
         if node and operator(node) == "And":

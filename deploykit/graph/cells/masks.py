@@ -5,7 +5,7 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from deploykit.graph.build import Builder
-from deploykit.graph.cells.views import fill_of, is_view, rows_source, size_of
+from deploykit.graph.cells.views import is_view, rows_source, size_of
 from deploykit.graph.edit import operands, operator
 from deploykit.graph.facts import Facts
 from deploykit.graph.facts.sizes import product
@@ -65,7 +65,7 @@ def _mask(value: ir.Value, result: ir.Value, facts: Facts) -> Mask | None:
         if (node := value.producer()) is None:
             return found
         kind, inputs = operator(node), operands(node)
-        if kind == "Not" or (kind == "Sub" and fill_of(inputs[0], facts) == 1):
+        if kind == "Not" or (kind == "Sub" and facts.fill(inputs[0]) == 1):
             value, inverted = inputs[-1], not inverted
             is_aligned = facts.shape(value) == facts.shape(node.outputs[0])
         else:

@@ -8,8 +8,9 @@ import numpy as np
 import onnx_ir as ir
 
 from deploykit.graph.build import Builder, replace
+from deploykit.graph.cells.loops import time_to
 from deploykit.graph.cells.masks import Choice, Mask, Packing, choice
-from deploykit.graph.cells.views import fill_of, size_of, source
+from deploykit.graph.cells.views import size_of, source
 from deploykit.graph.edit import RECURRENT, Carried, attribute, is_used, operand, operands, operator, reads, scan_parts
 from deploykit.graph.facts import Facts, Unknown
 from deploykit.graph.facts.rebuild import reshape
@@ -30,9 +31,8 @@ def fuse_scan(b: Builder, node: ir.Node, facts: Facts) -> None:
         results = {each.last: lifter.last(each) for each in parts.carried if is_used(each.last)}
         for each in parts.outputs:
             rank = len(facts.shape(each.sequence))
-            order = np.insert(np.arange(1, rank), each.axis % rank, 0)
             sequence = _reversed(lifter.b, lifter.sequence(each.step, None), each.backwards)
-            results[each.sequence] = _transposed(lifter.b, sequence, order.tolist())
+            results[each.sequence] = _transposed(lifter.b, sequence, time_to(each.axis % rank, rank))
         for old, new in results.items():
             facts[new] = facts[old]
             replace(old, new)
@@ -175,7 +175,7 @@ class _Lifter:
             if result.producer() is not node or (result.index() == 2) != (index == 2):
                 raise Unknown
             masks.add(mask)
-            is_zero = fill_of(carried.first, facts) == 0
+            is_zero = facts.fill(carried.first) == 0
             firsts.append(None if is_zero else reshape(b, self.facts, carried.first, facts.shape(given)))
         if len(masks) > 1 or (mask and size_of(mask.flags, facts) != batch):
             raise Unknown

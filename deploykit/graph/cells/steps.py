@@ -11,12 +11,12 @@ from deploykit.graph.cells.patterns import PATTERNS, Cell
 from deploykit.graph.cells.views import rows_source
 from deploykit.graph.edit import ancestors, operands, operator, scan_parts
 from deploykit.graph.facts import Facts, Unknown
-from deploykit.graph.facts.operators import RESHAPES
+from deploykit.graph.facts.operators import MOVES
 from deploykit.graph.facts.rebuild import reshape
 from deploykit.metadata import Metadata
 
 # How states are unpacked from a model's inputs, and packed into its outputs.
-MOVES = (*RESHAPES, "Slice", "Split", "Gather", "Transpose", "Concat", "Cast")
+PACKING = (*MOVES, "Concat", "Cast")
 
 
 def fuse_steps(model: ir.Model, b: Builder) -> int:
@@ -81,7 +81,7 @@ def _fuse(b: Builder, cell: Cell, facts: Facts, states: set[ir.Value]) -> None:
 
 
 def _origin(value: ir.Value) -> ir.Value:
-    while (node := value.producer()) is not None and operator(node) in MOVES:
+    while (node := value.producer()) is not None and operator(node) in PACKING:
         value = operands(node)[0]
     return value
 
@@ -102,7 +102,7 @@ def _likeliest_state(candidates: list[ir.Value], states: set[ir.Value]) -> ir.Va
 def _passes_on(old: ir.Value, new: ir.Value) -> bool:
     moved = [new]
     for value in moved:
-        moved += [output for node in value.consumers() if operator(node) in MOVES for output in node.outputs]
+        moved += [output for node in value.consumers() if operator(node) in PACKING for output in node.outputs]
     return _origin(old).is_graph_input() and any(value.is_graph_output() for value in moved)
 
 

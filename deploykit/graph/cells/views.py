@@ -2,12 +2,11 @@
 
 from collections.abc import Iterator
 
-import numpy as np
 import onnx_ir as ir
 
 from deploykit.graph.build import replace
 from deploykit.graph.edit import attribute, operand, operands, operator
-from deploykit.graph.facts import Facts, Unknown
+from deploykit.graph.facts import Facts
 from deploykit.graph.facts.operators import RESHAPES
 from deploykit.graph.facts.sizes import Size, product
 
@@ -30,7 +29,7 @@ def is_view(node: ir.Node, facts: Facts) -> bool:
         moved = [axis for axis in attribute(node, "perm", range(len(old.shape))[::-1]) if old.shape[axis] != 1]
         return moved == sorted(moved)
     if kind == "Slice":
-        return operand(node, 4) is None or fill_of(node.inputs[4], facts) == 1
+        return operand(node, 4) is None or facts.fill(node.inputs[4]) == 1
     if kind == "Gather":
         return old.shape[attribute(node, "axis", 0)] == 1
     return len(node.outputs) == 1
@@ -54,25 +53,11 @@ def rows_source(value: ir.Value, facts: Facts) -> ir.Value:
     return [view for view in views(value, facts) if view is value or (facts[view].shape or ())[-1:] == width][-1]
 
 
-def fill_of(value: ir.Value | None, facts: Facts) -> float | None:
-    """The one number that the value is filled with, whatever its shape."""
-    try:
-        data = facts.constant(value)
-    except Unknown:
-        node = value and value.producer()
-        if node and operator(node) == "ConstantOfShape":
-            return attribute(node, "value").numpy().item() if "value" in node.attributes else 0
-        if node and operator(node) in (*RESHAPES, "Expand", "Tile", "Transpose"):
-            return fill_of(node.inputs[0], facts)
-        return None
-    return data.flat[0].item() if data.size and data.dtype.kind in "biuf" and np.all(data == data.flat[0]) else None
-
-
 def drop_products_with_ones(graph: ir.Graph, facts: Facts) -> None:
     """Keras leaves its dropout masks behind as tensors of ones, even between an embedding and its layer."""
     for node in [node for node in graph.all_nodes() if operator(node) == "Mul"]:
         shape = facts[node.outputs[0]].shape
         for value, factor in (operands(node), operands(node)[::-1]):
-            if shape is not None and facts[value].shape == shape and fill_of(factor, facts) == 1:
+            if shape is not None and facts[value].shape == shape and facts.fill(factor) == 1:
                 replace(node.outputs[0], value)
                 break

@@ -12,7 +12,7 @@ import sympy
 
 from deploykit.graph.build import constant_of
 from deploykit.graph.edit import attribute, operand, operator, scan_parts
-from deploykit.graph.facts.operators import DATA, SHAPES, Unknown
+from deploykit.graph.facts.operators import DATA, MOVES, SHAPES, Unknown
 from deploykit.graph.facts.sizes import Shape, Size, symbols, tidy
 from deploykit.metadata import Metadata
 
@@ -74,6 +74,16 @@ class Facts:
 
     def numbers(self, value: ir.Value | None) -> list[Any]:
         return self.constant(value).ravel().tolist()
+
+    def fill(self, value: ir.Value | None) -> float | None:
+        """The one number that the value is filled with, whatever its shape."""
+        data, node = self[value].data, value.producer() if value else None
+        if data is not None:
+            is_uniform = data.size and data.dtype.kind in "biuf" and np.all(data == data.flat[0])
+            return data.flat[0].item() if is_uniform else None
+        if node and operator(node) == "ConstantOfShape":
+            return attribute(node, "value").numpy().item() if "value" in node.attributes else 0
+        return self.fill(node.inputs[0]) if node and operator(node) in MOVES else None
 
     def assume_positive(self, size: Size) -> None:
         """For a size that the model cannot run without, such as a convolution's length."""

@@ -96,7 +96,8 @@ WINDOWS = {"Slice": slice_windows, "Pad": pad_windows, "STFT": stft_windows} | d
 
 
 def _windowed(node: ir.Node, facts: Facts) -> Shape:
-    source, shape = facts.shape(node.inputs[0]), list(facts.shape(node.outputs[0]))
+    source = facts.shape(node.inputs[0])
+    shape = list(source if node.op_type in ("Slice", "Pad") else facts.shape(node.outputs[0]))
     for axis, window in WINDOWS[node.op_type](node, facts).items():
         length = window.length(source[axis])
         shape[axis] = facts.clamped(length) if node.op_type == "Slice" else length
@@ -193,6 +194,8 @@ def _fill(node: ir.Node, shape: Shape, sizes: Any) -> Any:
 
 
 RESHAPES = ("Identity", "Reshape", "Squeeze", "Unsqueeze", "Flatten")
+# These only rearrange the numbers of their first input.
+MOVES = (*RESHAPES, "Transpose", "Slice", "Split", "Gather", "Expand", "Tile")
 # The data of the outputs, from the first one's shape and the inputs' data: weights, or arrays of sizes.
 DATA: dict[str, Callable[..., Any]] = {
     "Cast": lambda node, shape, data: data,

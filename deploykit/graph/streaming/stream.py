@@ -9,9 +9,10 @@ from deploykit.errors import DeploykitError, suggestion
 from deploykit.graph.build import Builder, replace
 from deploykit.graph.edit import operands, operator, prune, reads
 from deploykit.graph.facts import Facts
-from deploykit.graph.facts.rebuild import read_shapes_from_inputs
 from deploykit.graph.facts.sizes import Size, symbols
+from deploykit.graph.reference import first_state
 from deploykit.graph.streaming.chunks import Chunker
+from deploykit.graph.streaming.prepare import prepare
 from deploykit.graph.streaming.timeline import Layer, Obstacle, Timeline, Track, check_final
 from deploykit.metadata import Metadata
 
@@ -19,11 +20,9 @@ from deploykit.metadata import Metadata
 def make_streaming(model: ir.Model, size_name: str) -> None:
     """Afterwards each call returns the frames that are new, and its other outputs cover all the input so far."""
     metadata, graph = Metadata.of(model), model.graph
-    if metadata.state:
-        raise DeploykitError("the model carries [state] already, so it takes its input in parts. Remove `stream`.")
     b = Builder(graph)
-    read_shapes_from_inputs(graph, b, Facts(model))
-    prune(graph)
+    _start_states_afresh(b, metadata.state)
+    prepare(b, Facts(model))
     timeline = _start(graph, Facts(model), size_name)
     chunk = next(value for value in graph.inputs if value in timeline.tracks)
     try:
@@ -53,6 +52,15 @@ def make_streaming(model: ir.Model, size_name: str) -> None:
     for node in graph:
         for value in node.outputs:
             value.shape = value.shape if value.is_graph_output() else None
+
+
+def _start_states_afresh(b: Builder, state: dict[str, str]) -> None:
+    """A stream is one whole sequence, so a declared state only gives its first value. The layers then carry their own."""
+    graph = b.graph
+    graph.outputs[:] = [value for value in graph.outputs if value.name not in state.values()]
+    for value in [value for value in graph.inputs if value.name in state]:
+        replace(value, b.constant(first_state(value), "first"))
+        graph.inputs.remove(value)
 
 
 def _start(graph: ir.Graph, facts: Facts, size_name: str) -> Timeline:

@@ -10,9 +10,10 @@ from deploykit.graph.build import Builder
 from deploykit.graph.edit import RECURRENT, attribute, operands, operator, prune, reads
 from deploykit.graph.facts import Facts
 from deploykit.graph.facts.operators import RESHAPES
-from deploykit.graph.facts.rebuild import build_sizes, read_shapes_from_inputs
+from deploykit.graph.facts.rebuild import build_sizes
 from deploykit.graph.facts.sizes import Size, symbols
 from deploykit.graph.streaming.chunks import Chunker
+from deploykit.graph.streaming.prepare import prepare
 from deploykit.graph.streaming.timeline import Layer, Obstacle, Timeline, Track
 
 DOMAIN = "deploykit"
@@ -32,8 +33,7 @@ def tile_time(model: ir.Model) -> None:
     if not _lengths(graph, facts := Facts(model)):
         return
     b = Builder(graph)
-    read_shapes_from_inputs(graph, b, facts)
-    prune(graph)
+    prepare(b, facts)
     facts = Facts(model)
     for length in _lengths(graph, facts):
         for timeline, stack in _stacks(graph, facts, length):
