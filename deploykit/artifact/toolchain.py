@@ -33,6 +33,17 @@ def zig_folder() -> Path:
     return Path(spec.origin).parent
 
 
+def check_cpu_name(target: Target) -> None:
+    """Given a name that it does not know, TVM would only log that, and schedule for a generic core."""
+    flag = "-march" if target.arch == "x86_64" else "-mcpu"
+    command = [str(zig_folder() / "zig"), "clang", f"--target={target.triple}", f"{flag}={target.cpu}", "-E", "-"]
+    if f"'{target.cpu}'".encode() in subprocess.run(command, input=b"", capture_output=True, check=False).stderr:
+        raise DeploykitError(
+            f"target {target.name}: LLVM knows no cpu {target.cpu!r} for {target.triple}. "
+            "Give a name such as cortex-a76, or leave `cpu` out."
+        )
+
+
 @dataclass(frozen=True)
 class Toolchain:
     """Works in a scratch folder. Files are named relative to it, so that no path gets into what it makes."""

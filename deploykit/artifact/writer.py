@@ -89,17 +89,6 @@ def write_artifact(
     return manifest
 
 
-def build_core(compiled: Compiled, target: Target, name: str, folder: Path) -> Path:
-    """A shared library in `folder` that exports the driver's three functions, and has no API around them."""
-    toolchain = Toolchain(target, folder)
-    objects = [
-        toolchain.compile("driver.c", compiled.driver, "-fvisibility=default"),
-        toolchain.compile("kernels.s", compiled.assembly),
-        toolchain.embed(f"{name}_weights", compiled.weights),
-    ]
-    return toolchain.link_shared(f"lib{name}.so", objects)
-
-
 def _build(folder: Path, toolchain: Toolchain, api: Api, self_test: SelfTest | None, more: Mapping[str, str]) -> int:
     """Put the libraries and the runner in `folder`, and give the bytes of stack that a call can take."""
     name, compiled = api.name, api.compiled

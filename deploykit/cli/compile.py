@@ -33,10 +33,11 @@ def compile(
 def _for_people(result: "CompiledArtifact") -> None:
     printing.say(f"Compiled {result.model} for {result.target}: {result.artifact}", "bold")
     parts = f"{units.size(result.weights_bytes)} of weights, {units.size(result.code_bytes)} of code"
+    limits = ", ".join(f"{size} = {limit}" for size, limit in result.limits.items())
     rows = [
         ("header", result.artifact / "include" / f"{result.name}.h"),
         ("library", f"{units.size(result.library_bytes)}: {parts}"),
-        ("workspace", f"up to {units.size(result.workspace_bytes)}"),
+        ("workspace", units.size(result.workspace_bytes) + (f" at the limits: {limits}" if limits else "")),
         *([("state", units.size(result.state_bytes))] if result.state_bytes else []),
         ("stack", f"up to {units.size(result.stack_bytes)}"),
     ]

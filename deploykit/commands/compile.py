@@ -9,6 +9,7 @@ from deploykit.accuracy.budget import DEFAULT_SNR
 from deploykit.artifact.manifest import VERIFY_FOLDER, is_replaceable
 from deploykit.artifact.names import check_name, model_name
 from deploykit.artifact.self_test import choose_self_test
+from deploykit.artifact.toolchain import check_cpu_name
 from deploykit.artifact.writer import write_artifact
 from deploykit.commands.offloading import offload
 from deploykit.compiler import compile_graph
@@ -37,6 +38,7 @@ class CompiledArtifact:
     library_bytes: int
     state_bytes: int
     workspace_bytes: int  # with every size at its limit
+    limits: dict[str, int]
     stack_bytes: int
     npu: dict[str, Any] | None
 
@@ -55,6 +57,7 @@ def compile(
     The artifact goes in `output`, or else in build/NAME for the host and build/NAME-TARGET for any other target.
     """
     chosen = target if isinstance(target, Target) else find_target(target)
+    check_cpu_name(chosen)
     if not 1 <= threads <= MAX_THREADS:
         raise DeploykitError(f"--threads takes 1 to {MAX_THREADS}, not {threads}.")
     source = latest_model() if model is None else Path(model)
@@ -90,6 +93,7 @@ def compile(
         library_bytes=(artifact / manifest.library).stat().st_size,
         state_bytes=manifest.memory.state,
         workspace_bytes=manifest.memory.workspace_limit,
+        limits={size.name: size.limit for size in manifest.interface.sizes},
         stack_bytes=manifest.memory.stack,
         npu=manifest.npu,
     )

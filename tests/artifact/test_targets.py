@@ -79,6 +79,12 @@ def test_a_bad_file_is_named_with_the_cause(tmp_path, text, message):
         find_target(tmp_path / "board.toml")
 
 
+def test_a_mistyped_cpu_is_refused(tagger_file, tmp_path):
+    (tmp_path / "board.toml").write_text('base = "rk3588"\ncpu = "cortex-a67"')
+    with pytest.raises(DeploykitError, match="target board: LLVM knows no cpu 'cortex-a67'"):
+        deploykit.compile(tagger_file, tmp_path / "out", target=tmp_path / "board.toml")
+
+
 def test_an_unknown_target_suggests_one():
     with pytest.raises(DeploykitError, match=r"unknown target 'rk3858'\. Did you mean 'rk3588'"):
         find_target("rk3858")
