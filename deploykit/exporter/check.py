@@ -37,7 +37,8 @@ def check_chunks(model: ir.Model, state: dict[str, str], probes: Sequence[Probe]
     chunked = replace(whole, bounds={**whole.bounds, str(whole.stream): (1, _CHUNK)})
 
     def run(feeds: Arrays) -> Arrays:
-        carried, results = {}, []
+        carried: Arrays = {}
+        results = []
         for call in chunked.calls(feeds):
             results.append(reference.run(call | carried))
             carried = {name: results[-1][output] for name, output in state.items()}

@@ -114,7 +114,7 @@ class Prober:
     def _usual_sizes(self) -> Iterator[Sizes]:
         """Distinct and above 1 if possible, so that a trace can mistake no size for another or for a broadcast."""
         names = list(dict.fromkeys(dim for tensor in self.inputs for dim in tensor.shape if isinstance(dim, str)))
-        leading = {tensor.shape[0] for tensor in self.inputs if len(tensor.shape) > 1}
+        leading = {str(tensor.shape[0]) for tensor in self.inputs if len(tensor.shape) > 1}
         seen = {
             dim: min(size, _LONGEST_EXAMPLE)
             for tensor in self.inputs

@@ -1,6 +1,7 @@
 """Bring anyone's ONNX file to one dialect that ONNX Runtime runs: no functions, float32, time first."""
 
 import re
+from typing import Any
 
 import numpy as np
 import onnx
@@ -108,7 +109,7 @@ def _put_time_first(node: ir.Node, b: Builder) -> None:
         return
     swap = [1, 0, 2]
     inputs = [b.Transpose(x, perm=swap) if x and slot in (0, 5, 6) else x for slot, x in enumerate(node.inputs)]
-    attributes = {name: attribute for name, attribute in node.attributes.items() if name != "layout"}
+    attributes: dict[str, Any] = {name: attribute for name, attribute in node.attributes.items() if name != "layout"}
     results = b.op(node.op_type, *inputs, outputs=3 if node.op_type == "LSTM" else 2, **attributes)
     for old, new, order in zip(node.outputs, results, ([2, 0, 1, 3], swap, swap), strict=False):
         replace(old, b.Transpose(new, perm=order))

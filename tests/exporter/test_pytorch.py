@@ -1,4 +1,4 @@
-"""Each model is held against eager PyTorch at length 1, an odd length, a multiple of the traced one, and two batches."""
+"""Against eager PyTorch at length 1, an odd length, a multiple of the traced one, and two batches."""
 
 import copy
 from collections import namedtuple
@@ -129,6 +129,38 @@ def test_video_tokens_and_attention_through_a_real_artifact(export):
     assert [tensor.name for tensor in graph.result.outputs] == ["attended", "last"]
     assert_same(graph, net.watch, inputs)
     assert_same(artifact_of(graph), net.watch, inputs)
+
+
+class Idioms(nn.Module):
+    """What PyTorch's own exporter refuses or gets wrong."""
+
+    def __init__(self):
+        super().__init__()
+        self.norm, self.pair, self.pool = nn.RMSNorm(5), nn.Bilinear(5, 5, 2), nn.AdaptiveMaxPool2d((None, 3))
+        self.register_buffer("window", torch.hann_window(4))
+
+    def forward(self, x):
+        channels, signal = x.transpose(1, 2), x.flatten(1)
+        spectrum = torch.stft(signal, 4, 2, window=self.window, return_complex=True)
+        return (
+            nn.functional.max_pool1d(channels, x.size(1)),
+            nn.functional.avg_pool1d(channels, channels.shape[2:]),
+            nn.functional.adaptive_avg_pool1d(channels, 3),
+            self.pool(x.unsqueeze(1)),
+            self.pair(self.norm(x), x.data),
+            x.diff(dim=1, prepend=x[:, :1] / 2),
+            x.flatten(0, 1).t().unfold(0, 3, 2),
+            signal.unfold(-1, 4, 3),
+            torch.abs(spectrum.transpose(1, 2)[..., 1:]),
+            torch.view_as_real(spectrum),
+            torch.fft.rfft(x, 8, norm="ortho").imag,
+        )
+
+
+def test_pools_spectra_and_other_idioms_through_a_real_artifact(export):
+    graph = export(net := Idioms(), shape=FRAMES)
+    assert_same(graph, net, frames)
+    assert_same(artifact_of(graph), net, frames)
 
 
 class OwnCell(nn.Module):

@@ -142,7 +142,8 @@ def _taken(names: list[str], annotation: Any) -> Any:
     """Take names from the front of the list, nested as the annotation says."""
     if (sequence := _tuple_type(annotation)) is None:
         return names.pop(0)
-    parts, items = typing.get_args(sequence) or (Any,), []
+    parts = typing.get_args(sequence) or (Any,)
+    items: list[Any] = []
     is_fixed = len(parts) > 1 and parts[-1] is not Ellipsis
     while names and not (is_fixed and len(items) == len(parts)):
         items.append(_taken(names, parts[len(items) if is_fixed else 0]))

@@ -17,7 +17,7 @@ from torch.nn.utils import rnn
 from torch.nn.utils.rnn import PackedSequence
 
 from deploykit.errors import DeploykitError
-from deploykit.exporter.pytorch.functions import REPLACEMENTS
+from deploykit.exporter.pytorch.functions import FUNCTIONS, TENSOR_MEMBERS
 from deploykit.exporter.pytorch.layers import DOMAIN
 from deploykit.exporter.standardize import OPSET
 
@@ -28,13 +28,14 @@ _OPERATOR = f"{DOMAIN}::recurrent"
 def standing_in() -> Iterator[list[nn.Module]]:
     """Gives the list of the layers that ran. An operator's attribute `layer` is an index into it."""
     layers: list[nn.Module] = []
-    replacements = {rnn.pack_padded_sequence: _pack, rnn.pad_packed_sequence: _unpack, **REPLACEMENTS}
+    replacements = {rnn.pack_padded_sequence: _pack, rnn.pad_packed_sequence: _unpack, **FUNCTIONS}
     functions = {id(original): replacement for original, replacement in replacements.items()}
     with ExitStack() as patches:
         for kind in (nn.RNN, nn.GRU, nn.LSTM):
             patches.enter_context(patch.object(kind, "forward", partialmethod(_layer, layers)))
         for kind in (nn.RNNCell, nn.GRUCell, nn.LSTMCell):
             patches.enter_context(patch.object(kind, "forward", partialmethod(_cell, layers)))
+        patches.enter_context(patch.multiple(Tensor, **TENSOR_MEMBERS))
         torch.onnx.register_custom_op_symbolic("aten::unbind", _unbind, OPSET)
         patches.callback(torch.onnx.unregister_custom_op_symbolic, "aten::unbind", OPSET)
         # Most code imports these functions by name.

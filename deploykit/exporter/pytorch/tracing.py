@@ -1,6 +1,7 @@
 """Trace a method to ONNX. This is the one place that calls PyTorch's exporter."""
 
 import io
+import re
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -115,7 +116,7 @@ def _converted(module: Any, tensors: tuple[torch.Tensor, ...], inputs: Sequence[
                 dynamic_axes=axes,
             )
         except torch.onnx.errors.OnnxExporterError as cause:
-            said = str(cause).partition(". ")[0].rstrip(".")
+            said = re.split(r"\.\s|\s+\[Caused", str(cause))[0].rstrip(".")
             raise DeploykitError(
                 f"PyTorch says: {said}. Write it with other operators, or leave it to the app."
             ) from cause

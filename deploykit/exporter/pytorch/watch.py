@@ -86,7 +86,7 @@ class Watch(TorchFunctionMode):
             self._origins[id(tensor)] = tensor, origins  # held, so that its id is not used again
 
     def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = function.__self__.__name__ if function.__name__ == "__get__" else function.__name__  # type: ignore
+        name = _name(function)
         operands = [self._origins_of(tensor) for tensor in _tensors([args, kwargs])]
         origins = frozenset().union(*operands)
         if name in _TO_PYTHON and origins:
@@ -126,6 +126,12 @@ class Watch(TorchFunctionMode):
                 + _STEP_RECIPE
             )
         self.readings.append(reading)
+
+
+def _name(function: Any) -> str:
+    """A property, such as `shape`, arrives as its getter."""
+    name = getattr(function, "__name__", "")
+    return getattr(function.__self__, "__name__", "") if name == "__get__" else name
 
 
 def _tensors(tree: Any) -> Iterator[torch.Tensor]:
