@@ -5,7 +5,6 @@ import sys
 import traceback
 from collections.abc import Sequence
 from importlib import import_module
-from importlib.util import find_spec
 from io import TextIOWrapper
 from typing import Annotated, Any, NoReturn
 
@@ -118,6 +117,5 @@ def _app() -> typer.Typer:
         context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
     )
     for name in COMMANDS:
-        if find_spec(f"deploykit.cli.{name}"):
-            app.command(name, cls=_Command)(getattr(import_module(f"deploykit.cli.{name}"), name))
+        app.command(name, cls=_Command)(getattr(import_module(f"deploykit.cli.{name}"), name))
     return app

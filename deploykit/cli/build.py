@@ -19,6 +19,8 @@ def build(
     target: Annotated[
         list[str] | None, typer.Option(help="A target's name or file. Give several to compare them. Default: host.")
     ] = None,
+    calibration: Annotated[Path | None, typer.Option(help="Samples to quantize with. Default: the recipe's.")] = None,
+    data: Annotated[Path | None, typer.Option(help="Samples to verify on. Default: the recipe's.")] = None,
     name: Annotated[str | None, typer.Option(help="The prefix of the C API. Default: model.")] = None,
     threads: Annotated[int, typer.Option(min=1, help="Split large layers over this many cores.")] = 1,
     fp32: Annotated[bool, typer.Option("--fp32", help="Do not quantize.")] = False,
@@ -36,6 +38,8 @@ def build(
         source,
         output,
         target=target or "host",
+        calibration=calibration,
+        data=data,
         name=name,
         threads=threads,
         fp32=fp32,

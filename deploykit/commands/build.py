@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from deploykit import __version__, progress
 from deploykit.accuracy import Budget, Metric
@@ -13,6 +13,7 @@ from deploykit.commands.artifacts import Artifact
 from deploykit.commands.bench import Benchmark, Speed, check_seconds, measure
 from deploykit.commands.compile import compile
 from deploykit.commands.export import export
+from deploykit.commands.quantize import Quantized, quantize
 from deploykit.commands.verify import Verification, compare_layers, verify
 from deploykit.errors import DeploykitError
 from deploykit.files import atomic_file, atomic_folder
@@ -23,9 +24,6 @@ from deploykit.harness.layers import Layer
 from deploykit.recipe import find_recipe
 from deploykit.recipe.defaults import BUILD, EXPORTED, QUANTIZED, RECIPE
 from deploykit.target import Target, find_target
-
-if TYPE_CHECKING:
-    from deploykit.commands.quantize import Quantized
 
 
 @dataclass(frozen=True)
@@ -46,7 +44,7 @@ class Build:
     source: str
     model: Path
     model_bytes: int
-    quantized: "Quantized | None"
+    quantized: Quantized | None
     targets: tuple[TargetBuild, ...]
     layers: tuple[Layer, ...]  # of a host build, which is quick to run and has the same integer sums
     report: Path
@@ -58,6 +56,8 @@ def build(
     output: str | Path | None = None,
     *,
     target: str | Path | Sequence[str | Path] = "host",
+    calibration: str | Path | None = None,
+    data: str | Path | None = None,
     name: str | None = None,
     threads: int = 1,
     fp32: bool = False,
@@ -68,8 +68,12 @@ def build(
     max_drop: float | None = None,
     seconds: float = 1.0,
 ) -> Build:
-    """Export, quantize, compile, verify and time a model. A missed budget does not raise: read `passed`."""
-    recipe, folder, targets = find_recipe(source), Path(output or BUILD), _targets(target)
+    """Export, quantize, compile, verify and time a model. A missed budget does not raise: read `passed`.
+
+    `calibration` and `data` take the place of the recipe's calibration and evaluation samples.
+    """
+    given = {key: path for key, path in (("calibration", calibration), ("evaluation", data)) if path}
+    recipe, folder, targets = find_recipe(source, data=given), Path(output or BUILD), _targets(target)
     budget: dict[str, Any] = {
         "min_snr": min_snr,
         "min_agreement": min_agreement,
@@ -89,11 +93,9 @@ def build(
         drafts = {each: outputs.enter_context(atomic_folder(folder / each.name, is_replaceable)) for each in targets}
 
         with progress.working("Exporting"):
-            exported = export(source, folder / EXPORTED.name)
+            exported = export(source, folder / EXPORTED.name, data=given)
         notes, model, quantized = list(exported.notes), exported.path, None
         if not fp32:
-            from deploykit.commands.quantize import quantize
-
             model = folder / QUANTIZED.name
             quantized = quantize(exported.path, model, calibration=recipe.data.calibration, **budget)
             notes += quantized.notes

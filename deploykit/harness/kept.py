@@ -20,7 +20,8 @@ from deploykit.samples.sources import Source, read_npz
 
 NOTES, FP32_GRAPH, QUANTIZED_GRAPH, SAMPLES, RESULTS = "kept.json", "fp32.onnx", "quantized.onnx", "samples", "results"
 # Every compile pays for these. Small samples are many, so that one changed sequence is not a large share.
-MAX_SAMPLES, ENOUGH_BYTES, MAX_CALLS = 64, 1 << 20, 256
+MAX_SAMPLES, ENOUGH_BYTES = 64, 1 << 20
+MAX_CALLS, MAX_FRAMES = 256, 16_384
 # A strided front end takes no short input, and a table of positions no long one.
 RANDOM_LENGTHS = (32, 512, 4096, 8, 1)
 # In a graph from another tool, these turn a difference in the last bit into a whole step.
@@ -161,11 +162,13 @@ def _replayed(samples: Samples, model: ir.Model) -> Iterator[tuple[Sample, Repla
 
 def _shortened(sample: Sample, interface: Interface) -> Sample:
     """The start of a long stream. Its labels would no longer fit it."""
-    if not interface.stacks_calls or interface.sizes(sample.arrays)["calls"] <= MAX_CALLS:
+    if interface.stacks_calls:
+        arrays = {name: array[:MAX_CALLS] for name, array in sample.arrays.items()}
+    else:
+        arrays = interface.frames(sample.arrays, 0, MAX_FRAMES)
+    if all(array.shape == sample.arrays[name].shape for name, array in arrays.items()):
         return sample
-    return Sample(
-        sample.name, sample.place, {name: array[:MAX_CALLS].copy() for name, array in sample.arrays.items()}, {}
-    )
+    return Sample(sample.name, sample.place, {name: array.copy() for name, array in arrays.items()}, {})
 
 
 def _with_state(reference: Reference, state: dict[str, str], calls: Iterable[Arrays]) -> Iterator[Arrays]:

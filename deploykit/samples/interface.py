@@ -98,11 +98,14 @@ class Interface:
                 yield {name: array[call, ...] for name, array in arrays.items()}
         elif self.stream and (chunk := self.bounds[self.stream][1]):
             for start in range(0, max(self.sizes(arrays)[self.stream], 1), chunk):
-                frames, whole = slice(start, start + chunk), slice(None)
-                cuts = {t.name: tuple(frames if dim == self.stream else whole for dim in t.shape) for t in self.inputs}
-                yield {name: np.asarray(array[cuts[name]]) for name, array in arrays.items()}
+                yield self.frames(arrays, start, start + chunk)
         else:
             yield arrays
+
+    def frames(self, arrays: Arrays, start: int, stop: int) -> Arrays:
+        """A stretch of the streamed size. An input that lacks it stays whole."""
+        cuts = {t.name: [slice(start, stop) if d == self.stream else slice(None) for d in t.shape] for t in self.inputs}
+        return {name: np.asarray(array[tuple(cuts[name])]) for name, array in arrays.items()}
 
     def join(self, results: Iterable[Arrays]) -> Arrays:
         """The results of `calls`, in the form of a result file."""

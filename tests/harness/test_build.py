@@ -63,7 +63,10 @@ def test_each_figure_says_where_it_came_from(built, project):
 
 def test_a_missed_budget_exits_1_with_a_report(project, tmp_path, cli):
     options = ["--fp32", "--min-snr", 190, "--seconds", 0.01]
-    said = cli("build", project / "deploy.toml", "-o", tmp_path, *options, status=1)
+    said = cli(
+        "build", project / "sequence.onnx", "--data", project / "calibration", "-o", tmp_path, *options, status=1
+    )
+    assert "12 samples" in said
     assert "FAIL" in said and "under 190 dB" in said
     assert not json.loads((tmp_path / "report.json").read_text())["passed"]
 

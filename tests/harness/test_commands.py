@@ -144,3 +144,19 @@ def test_an_emulator_is_never_timed(built, cli):
 def test_a_mistyped_device(device, plain, cli):
     said = cli("verify", plain, "--device", device, status=2)
     assert "ssh://user@board" in said and "secret" not in said
+
+
+def test_a_metric_runs_only_when_the_user_names_it(built, tmp_path, cli):
+    (tmp_path / "score.py").write_text("def level(sample, results): return results['y'].mean()")
+    metric = f"{tmp_path}/score.py:level"
+    quantized = deploykit.quantize(built.model, tmp_path / "int8.onnx", metric=metric, max_drop=0.5)
+    artifact = deploykit.compile(quantized.path, tmp_path / "artifact").artifact
+    assert "Give it again with --metric" in cli("verify", artifact, status=2)
+    assert "a drop in the metric of at most 0.5" in cli("verify", artifact, "--metric", metric)
+
+
+@pytest.mark.parametrize("file", ["kept.json", "fp32.onnx", "samples/000.npz", "results/000.npz"])
+def test_a_damaged_verification_folder(file, plain, tmp_path, cli):
+    path = shutil.copytree(plain, tmp_path / "artifact") / "verify" / file
+    path.write_bytes(path.read_bytes()[:40])
+    assert file in cli("verify", tmp_path / "artifact", status=2)
