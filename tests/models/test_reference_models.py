@@ -1,0 +1,66 @@
+"""Each reference model, from its recipe to an artifact, against its own PyTorch definition."""
+
+from functools import cache
+
+import numpy as np
+import pytest
+import torch
+
+import deploykit
+from models.language.task import Language, encode
+from models.phonemes.task import LETTERS, PHONEMES
+from models.task import NAMES, ROOT, find_task, sequence
+
+
+@pytest.fixture(scope="module")
+def built(tmp_path_factory):
+    @cache
+    def build(recipe):
+        folder = tmp_path_factory.mktemp("model")
+        deploykit.export(recipe, folder / "model.onnx")
+        deploykit.compile(folder / "model.onnx", folder / "artifact")
+        return deploykit.load(folder / "artifact")
+
+    return build
+
+
+def evaluation_samples(name):
+    files = sorted((ROOT.parent / "calibration" / name / "evaluation").glob("*.npz"))
+    assert len(files) >= 8
+    return [dict(np.load(file)) for file in files[:8]]
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_artifact_matches_pytorch(name, built):
+    task = find_task(name)()
+    net, model = task.trained(), built(task.recipe_path)
+    for inputs in evaluation_samples(name):
+        expected, got = task.predict(net, inputs), model.run(inputs)
+        assert got.keys() == expected.keys()
+        if "tokens" in expected:
+            assert sequence(got) == sequence(expected) != []
+        else:
+            for output in expected:
+                np.testing.assert_allclose(got[output], expected[output], rtol=1e-4, atol=1e-3, strict=True)
+
+
+def test_power_in_chunks_equals_the_whole_day(built):
+    task, day = find_task("power")(), evaluation_samples("power")[0]
+    stream = built(task.recipe_path).stream()
+    chunks = [stream.step({"demand": chunk})["forecast"] for chunk in np.split(day["demand"], [1, 2, 9], axis=1)]
+    np.testing.assert_allclose(np.concatenate(chunks, 1), task.predict(task.trained(), day)["forecast"], atol=1e-4)
+
+
+def test_phonemes_of_a_plain_word(built):
+    result = built(ROOT / "phonemes" / "deploy.toml").run({"letters": [[LETTERS.index(c) for c in "shipping"]]})
+    assert [PHONEMES[token] for token in sequence(result)] == ["SH", "IH", "P", "IH", "NG"]
+
+
+def test_cold_generation_follows_pytorchs_likeliest_characters(built):
+    prompt = encode("The value of the ")
+    model = built(ROOT / "language" / "generate.toml")
+    written = sequence(model.run({"prompt": prompt[None], "temperature": 0.0, "seed": 0}))[:40]
+    text = torch.tensor([0, *prompt, *written])
+    likeliest = Language().trained()(text[:-1, None]).argmax(-1)[len(prompt) :, 0]
+    assert len(written) == 40
+    assert written == likeliest.tolist()
