@@ -3,7 +3,7 @@
 import onnx_ir as ir
 from onnx_ir.passes.common import DeduplicateHashedInitializersPass
 
-from deploykit.graph.build import Builder
+from deploykit.graph.build import Builder, make_names_unique
 from deploykit.graph.cells.loops import drop_idle_values, loop_to_scan, stack_list
 from deploykit.graph.cells.sequences import fuse_scan
 from deploykit.graph.cells.steps import fuse_steps
@@ -36,6 +36,7 @@ def fuse_cells(model: ir.Model) -> None:
         for node in scans:
             fuse_scan(b, node, facts)
         prune(graph)
+    make_names_unique(graph)
     if fused:
         # The steps of an unrolled loop have each been given the same weights.
         DeduplicateHashedInitializersPass()(model)

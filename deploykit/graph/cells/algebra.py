@@ -100,13 +100,14 @@ def affine(value: ir.Value, facts: Facts, columns: np.ndarray, depth: int = DEEP
     if node is None or depth == 0:
         raise Unknown
     kind, inputs = operator(node), operands(node)
+    terms = inputs[2:] if kind in ("MatMul", "Gemm") else inputs
+    varying = [part for part in terms if facts[part].data is None]
+    if any(size_of(part, facts) != size_of(value, facts) for part in varying):
+        raise Unknown
     if kind in ("MatMul", "Gemm"):
-        projected = _projection(node, facts, columns)
-        if len(inputs) == 2:
-            return projected
-        return projected + Affine(_row(inputs[2], facts, columns) * attribute(node, "beta", 1.0))
-    varying = [part for part in inputs if facts[part].data is None]
-    if kind not in (*ARITHMETIC, "Sum") or any(size_of(part, facts) != size_of(value, facts) for part in varying):
+        added = (affine(part, facts, columns, depth - 1) * attribute(node, "beta", 1.0) for part in terms)
+        return sum(added, _projection(node, facts, columns))
+    if kind not in (*ARITHMETIC, "Sum"):
         raise Unknown
     if kind == "Mul" and len(varying) == 2:
         if not np.array_equal(columns, np.arange(width(value, facts))):

@@ -92,7 +92,7 @@ def stack_list(b: Builder, node: ir.Node, facts: Facts) -> bool:
         uses = [operator(each.first.producer()), *map(operator, (*each.old.consumers(), *readers))]
         if uses != ["SequenceEmpty", "SequenceInsert", "ConcatFromSequence"] or append not in each.old.consumers():
             continue
-        _, step, *position = operands(append)
+        _, step, *position = operands(each.old.consumers()[0])
         shape, is_stacked = facts[step].shape, attribute(readers[0], "new_axis", 0)
         if position or shape is None:
             continue

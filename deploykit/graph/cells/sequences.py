@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -126,8 +126,9 @@ class _Lifter:
         taken = self._shaped(self.sequence(chosen.taken, chosen.mask), shape)
         held = self.carried.get(source(chosen.kept, self.facts)) if chosen.kept else None
         if held is None:
-            zero = np.zeros((), self.facts.dtype(chosen.taken).numpy())
-            kept = zero if chosen.kept is None else self._operand(chosen.kept, len(shape), guard)
+            kept: Any = np.zeros((), self.facts.dtype(chosen.taken).numpy())
+            if chosen.kept and self.facts.fill(chosen.kept) != 0:
+                kept = self._operand(chosen.kept, len(shape), guard)
             return b.Where(self._shaped(self._flags(chosen.mask), column), taken, kept)
         # A skipped step repeats the latest output, as an unpacked layer's sequence does by itself.
         result = source(chosen.taken, self.facts)

@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from deploykit.graph.build import Builder, replace
 from deploykit.graph.cells.algebra import width
+from deploykit.graph.cells.masks import choice
 from deploykit.graph.cells.patterns import PATTERNS, Cell
 from deploykit.graph.cells.views import rows_source
 from deploykit.graph.edit import ancestors, operands, operator, scan_parts
@@ -47,7 +48,7 @@ def _fuse(b: Builder, cell: Cell, facts: Facts, states: set[ir.Value]) -> None:
     if not inputs or any(gate.vectors for gate in cell.gates) or not _is_sealed(cell, {*inputs, *old}, facts):
         raise Unknown
     # Any dense layer with two operands is an RNN cell in form. Only those that pass a state on are worth a node.
-    if cell.op_type == "RNN" and _origin(hidden) not in states and not _passes_on(hidden, cell.results[0]):
+    if cell.op_type == "RNN" and not _passes_on(hidden, cell.results[0], facts):
         raise Unknown
 
     def weights(name: str, values: list[ir.Value]) -> ir.Value:
@@ -99,11 +100,15 @@ def _likeliest_state(candidates: list[ir.Value], states: set[ir.Value]) -> ir.Va
     return max(candidates, key=likelihood)
 
 
-def _passes_on(old: ir.Value, new: ir.Value) -> bool:
-    moved = [new]
-    for value in moved:
-        moved += [output for node in value.consumers() if operator(node) in PACKING for output in node.outputs]
-    return _origin(old).is_graph_input() and any(value.is_graph_output() for value in moved)
+def _passes_on(old: ir.Value, new: ir.Value, facts: Facts) -> bool:
+    """Whether one is unpacked from its graph's inputs and the other packed, perhaps masked, into its outputs."""
+    returned = list(new.graph.outputs) if new.graph and _origin(old).is_graph_input() else []
+    for value in returned:
+        if (node := value.producer()) and operator(node) in PACKING:
+            returned += operands(node)
+        elif facts[value].shape and (chosen := choice(value, facts)):
+            returned += filter(None, chosen[1:])
+    return new in returned
 
 
 def _is_sealed(cell: Cell, leaves: set[ir.Value], facts: Facts) -> bool:

@@ -50,7 +50,8 @@ class Facts:
 
     def __getitem__(self, value: ir.Value | None) -> Fact:
         if value not in self._facts and value is not None and (data := constant_of(value)) is not None:
-            self._facts[value] = Fact(ir.DataType.from_numpy(data.dtype), data.shape, data)
+            dtype = ir.DataType.from_numpy(data.dtype)
+            self._facts[value] = Fact(dtype, data.shape, None if dtype == ir.DataType.STRING else data)
         return self._facts.get(value, Fact())
 
     def __setitem__(self, value: ir.Value, fact: Fact) -> None:
@@ -74,6 +75,10 @@ class Facts:
 
     def numbers(self, value: ir.Value | None) -> list[Any]:
         return self.constant(value).ravel().tolist()
+
+    def holds_sizes(self, value: ir.Value | None) -> bool:
+        """Whether the value's data is known in terms of run-time sizes."""
+        return (data := self[value].data) is not None and data.dtype == object
 
     def fill(self, value: ir.Value | None) -> float | None:
         """The one number that the value is filled with, whatever its shape."""

@@ -86,13 +86,29 @@ def kernel_windows(node: ir.Node, facts: Facts) -> dict[int, Window]:
     return windows
 
 
+def transposed_windows(node: ir.Node, facts: Facts) -> dict[int, Window]:
+    """The axes without a stride, along which a transposed convolution is a plain one."""
+    kernel = facts.shape(node.inputs[1])[2:]
+    rank = len(kernel)
+    if attribute(node, "auto_pad", "NOTSET") != "NOTSET" or attribute(node, "output_shape"):
+        raise Unknown
+    pads, extra = attribute(node, "pads", [0] * 2 * rank), attribute(node, "output_padding", [0] * rank)
+    reaches = [(size - 1) * gap for size, gap in zip(kernel, attribute(node, "dilations", [1] * rank), strict=True)]
+    return {
+        index + 2: Window(reach - pads[index], reach - pads[index + rank], reach + 1)
+        for index, reach in enumerate(reaches)
+        if attribute(node, "strides", [1] * rank)[index] == 1 and not extra[index]
+    }
+
+
 def stft_windows(node: ir.Node, facts: Facts) -> dict[int, Window]:
     (span,) = facts.numbers(node.inputs[3]) if operand(node, 3) else facts.shape(node.inputs[2])
     return {1: Window(span=span, step=facts.numbers(node.inputs[1])[0])}
 
 
 KERNELS = ("Conv", "MaxPool", "AveragePool", "LpPool")
-WINDOWS = {"Slice": slice_windows, "Pad": pad_windows, "STFT": stft_windows} | dict.fromkeys(KERNELS, kernel_windows)
+WINDOWS = {"Slice": slice_windows, "Pad": pad_windows, "STFT": stft_windows, "ConvTranspose": transposed_windows}
+WINDOWS |= dict.fromkeys(KERNELS, kernel_windows)
 
 
 def _windowed(node: ir.Node, facts: Facts) -> Shape:
@@ -216,4 +232,5 @@ DATA: dict[str, Callable[..., Any]] = {
         np.vectorize(_equal, [bool])(left, right) if "O" in left.dtype.kind + right.dtype.kind else left == right
     ),
     "Where": lambda node, shape, *operands: np.where(*operands),
-} | dict.fromkeys(RESHAPES, lambda node, shape, data, *rest: data.reshape(shape))
+    **dict.fromkeys(RESHAPES, lambda node, shape, data, *rest: data.reshape(shape)),
+}

@@ -53,7 +53,7 @@ def _along(default: int) -> Rule:
 
 
 def _windowed(node: ir.Node, facts: Facts, rank: int) -> list[int]:
-    channels = [1] if node.op_type == "Conv" else []
+    channels = [1] if node.op_type.startswith("Conv") else []
     return channels + [axis for axis, window in WINDOWS[node.op_type](node, facts).items() if window != Window()]
 
 
@@ -134,13 +134,12 @@ AXES: dict[str, Rule] = {
         _across(lambda node, facts, rank: range(attribute(node, "axis", -1) % rank, rank)),
     ),
     **dict.fromkeys(
-        ["InstanceNormalization", "GroupNormalization", "ConvTranspose"],
+        ["InstanceNormalization", "GroupNormalization"],
         _across(lambda node, facts, rank: range(1, rank)),
     ),
     **dict.fromkeys(WINDOWS, _across(_windowed)),
     **dict.fromkeys(["Squeeze", "Unsqueeze"], _squeeze),
     **dict.fromkeys(RECURRENT, _recurrent),
-    "CumSum": _across(lambda node, facts, rank: facts.numbers(node.inputs[1])),
     "Tile": _across(lambda node, facts, rank: [i for i, n in enumerate(facts.numbers(node.inputs[1])) if n != 1]),
     "Expand": lambda node, facts: (_broadcast(node, facts)[0][:1], _broadcast(node, facts)[1]),
     "Transpose": _transpose,

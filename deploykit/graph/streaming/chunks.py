@@ -107,6 +107,12 @@ class Chunker(ABC):
         if node.op_type in KERNELS:
             kept = [(0, 0) if i == axis else other[:2] for i, other in kernel_windows(node, self.facts).items()]
             set_attributes(node, auto_pad="NOTSET", pads=[pair[side] for side in (0, 1) for pair in kept])
+        if node.op_type == "ConvTranspose":
+            # Its pads crop. Cropping all the partial sums leaves a convolution without padding.
+            rank = len(self.facts.shape(node.outputs[0])) - 2
+            pads = np.reshape(attribute(node, "pads", [0] * 2 * rank), (2, rank))
+            pads[:, axis - 2] = window.span - 1
+            set_attributes(node, pads=pads.ravel().tolist())
         node.replace_input_with(0, frames)
 
     def _with_history(self, b: Builder, node: ir.Node, layer: Layer, length: int) -> ir.Value:
@@ -126,7 +132,7 @@ class Chunker(ABC):
 
     def _recurrent(self, b: Builder, node: ir.Node, layer: Layer) -> None:
         clock, layout = layer.source.clock, layer.source.axis
-        shape = [*self.timeline.frames_shape(node.inputs[0], 1)[:2], self.facts.shape(node.inputs[2])[-1]]
+        shape = [*self.timeline.frames_shape(node.inputs[0], 1)[:2], attribute(node, "hidden_size")]
         names = ["hidden", "cell"] if node.op_type == "LSTM" else ["hidden"]
         node.resize_outputs(1 + len(names))
         set_operand(node, 4, None)

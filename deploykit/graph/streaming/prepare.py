@@ -13,6 +13,7 @@ from deploykit.graph.facts.sizes import symbols
 def prepare(b: Builder, facts: Facts) -> None:
     read_shapes_from_inputs(b.graph, b, facts)
     for node in list(b.graph):
+        _fold_sizes(b.before(node), node, facts)
         if operator(node) == "Concat" and len(node.inputs) == 2:
             _prefix_to_pad(b.before(node), node, facts)
         if operator(node) in RECURRENT:
@@ -21,6 +22,13 @@ def prepare(b: Builder, facts: Facts) -> None:
                 if facts.fill(operand(node, index)) == 0:
                     node.replace_input_with(index, None)
     prune(b.graph)
+
+
+def _fold_sizes(b: Builder, node: ir.Node, facts: Facts) -> None:
+    """A number that comes from sizes, such as the difference of two lengths, might come out otherwise in a chunk."""
+    output = node.outputs[0]
+    if any(map(facts.holds_sizes, node.inputs)) and facts[output].data is not None and not facts.holds_sizes(output):
+        replace(output, b.constant(facts.constant(output)))
 
 
 def _prefix_to_pad(b: Builder, node: ir.Node, facts: Facts) -> None:

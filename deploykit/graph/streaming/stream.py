@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from deploykit.errors import DeploykitError, suggestion
-from deploykit.graph.build import Builder, replace
+from deploykit.graph.build import Builder, make_names_unique, replace
 from deploykit.graph.edit import operands, operator, prune, reads
 from deploykit.graph.facts import Facts
 from deploykit.graph.facts.sizes import Size, symbols
@@ -34,28 +34,22 @@ def make_streaming(model: ir.Model, size_name: str) -> None:
         ) from None
     head = b.before(graph[0])
     head.prefix = ""
-    stream = _Stream(timeline, head, chunk)
-    outputs = [(index, value, timeline.tracks.get(value)) for index, value in enumerate(graph.outputs)]
+    stream, outputs = _Stream(timeline, head, chunk), list(graph.outputs)
     for node, layer in layers.items():
         stream.add_state(b.before(node), node, layer)
         stream.set_arguments(b.before(node), node, layer)
-    for index, value, track in outputs:
-        if track and not track.clock.is_steady:
-            replace(value, b.Slice(value, [0], stream.count(b, track.clock), [track.axis]))
-        if track:
-            shape = [None if symbols(size) else size for size in timeline.facts.shape(value)]
-            shape[track.axis] = size_name if track == Track(track.axis) else f"{size_name}_out_{index}"
-            graph.outputs[index].shape = ir.Shape(shape)
+    _trim_outputs(b, stream, outputs)
     metadata.state, metadata.stream = stream.add_outputs(b), size_name
     metadata.store(model)
     prune(graph)
+    make_names_unique(graph)
     for node in graph:
         for value in node.outputs:
             value.shape = value.shape if value.is_graph_output() else None
 
 
 def _start_states_afresh(b: Builder, state: dict[str, str]) -> None:
-    """A stream is one whole sequence, so a declared state only gives its first value. The layers then carry their own."""
+    """A stream is one whole sequence, so a declared state only gives its first value."""
     graph = b.graph
     graph.outputs[:] = [value for value in graph.outputs if value.name not in state.values()]
     for value in [value for value in graph.inputs if value.name in state]:
@@ -129,6 +123,23 @@ def _check_output(value: ir.Value, timeline: Timeline) -> None:
         raise Obstacle(node, "returns frames from before the start of the input, which padding made")
     if track.merged[0] != 1 or (track.merged[1] != 1 and not track.clock.is_steady):
         raise Obstacle(node, "returns time merged with another axis")
+
+
+def _trim_outputs(b: Builder, stream: Chunker, sources: list[ir.Value]) -> None:
+    """Return only the real frames, and declare which axis, if any, grows from call to call."""
+    timeline = stream.timeline
+    named = {size for size in timeline.facts.origins if not size.is_Dummy}
+    for index, source in enumerate(sources):
+        output, track, shape = b.graph.outputs[index], timeline.tracks.get(source), timeline.facts[source].shape
+        if track and not track.clock.is_steady:
+            output = b.Slice(source, [0], stream.count(b, track.clock), [track.axis])
+            output.name, source.name, output.type = source.name, output.name, source.type
+            b.graph.outputs[index] = output
+        if shape is not None:
+            sizes = [str(size) if size in named else None if symbols(size) else size for size in shape]
+            if track and track != Track(track.axis):
+                sizes[track.axis] = f"{timeline.length}_out_{index}"
+            output.shape = ir.Shape(sizes)
 
 
 class _Stream(Chunker):

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -202,13 +203,18 @@ class _Tiles(Chunker):
     def __init__(self, timeline: Timeline, head: Builder, chunk: ir.Value, outer: Builder) -> None:
         super().__init__(timeline, head, chunk)
         self.outer = outer
-        self.first: dict[ir.Value, ir.Value] = {}
+        self.first: dict[ir.Value, Any] = {}
         self.next: dict[ir.Value, ir.Value] = {}
 
     def carry(self, b: Builder, name: str, shape: Sequence[Size], first: ir.Value | np.ndarray) -> ir.Value:
-        old = b.input(name, self.facts.dtype(first) if isinstance(first, ir.Value) else first.dtype)
-        is_given = isinstance(first, ir.Value)
-        self.first[old] = first if is_given else self.outer.Expand(first, build_sizes(self.outer, self.facts, shape))
+        if isinstance(first, ir.Value):
+            old = b.input(name, self.facts.dtype(first))
+        else:
+            old, first = (
+                b.input(name, first.dtype),
+                self.outer.Expand(first, build_sizes(self.outer, self.facts, shape)),
+            )
+        self.first[old] = first
         return old
 
     def hand_on(self, carried: ir.Value, new: ir.Value) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -91,15 +92,16 @@ class Timeline:
         """For a node that reads a value in `tracks`. The caller adds the layer's tracks if it takes the layer."""
         try:
             layer = RULES.get(operator(node), Timeline._framewise)(self, node)
+            has_state = layer.kind != "framewise" and node.op_type != "Scan"
+            sizes = [*(self.frames_shape(node.inputs[0], 1) if has_state else ()), *chain(*layer.arguments.values())]
+            if not can_build(self.facts, sizes):
+                raise Unknown
         except Unknown:
             raise Obstacle(node, "has a shape or an argument that is only known at run time") from None
         lengths = [4] if operator(node) in RECURRENT and layer.kind == "recurrent" else []
         replaced = {operand(node, index) for index in (*layer.arguments, *lengths)}
-        if any(value not in self.tracks and self.tells_length(value) for value in set(reads(node)) - replaced):
+        if symbols(*sizes) & symbols(self.length) or any(map(self.tells_length, set(reads(node)) - replaced)):
             raise Obstacle(node, "looks ahead: it depends on the sequence's length")
-        kept = [] if layer.kind == "framewise" or node.op_type == "Scan" else self.frames_shape(node.inputs[0], 1)
-        if not all(can_build(self.facts, sizes) for sizes in (kept, *layer.arguments.values())):
-            raise Obstacle(node, "has a size that is only known at run time")
         return layer
 
     def frames_shape(self, value: ir.Value | None, frames: int) -> list[Size]:
@@ -108,8 +110,7 @@ class Timeline:
         return shape
 
     def tells_length(self, value: ir.Value) -> bool:
-        data = self.facts[value].data
-        return data is not None and data.dtype == object and bool(symbols(*data.flat) & symbols(self.length))
+        return self.facts.holds_sizes(value) and bool(symbols(*self.facts.sizes(value)) & symbols(self.length))
 
     def _source(self, node: ir.Node) -> Track:
         """The track of a node that takes time through its first input only."""
@@ -172,6 +173,8 @@ class Timeline:
     def _window(self, node: ir.Node) -> Layer:
         source = self._source(node)
         windows = WINDOWS[node.op_type](node, self.facts)
+        if node.op_type == "ConvTranspose" and source.axis > 1 and source.axis not in windows:
+            raise Obstacle(node, "makes several frames from each, which a stream cannot do")
         if source.axis not in windows:
             return self._framewise(node)
         window = Window(*map(self._in_the_long_run, windows[source.axis]))
@@ -251,6 +254,8 @@ class Timeline:
             if given is None or set(given.flat) != {self.facts.shape(node.inputs[0])[layout]}:
                 raise Obstacle(node, "is given each row's length, which a stream does not know")
         source = self._whole_frames(node, self._source(node))
+        if not attribute(node, "hidden_size"):
+            raise Unknown
         if any(map(is_used, node.outputs[1:])):
             check_final(source)
         return Layer("recurrent", source, {node.outputs[0]: source})
