@@ -47,6 +47,7 @@ def quantize(
     The default budget is 25 dB on float outputs and 98% agreement on integer ones.
     """
     budget = Budget.stated(min_snr, min_agreement, metric, max_drop)
+    budget.comparison()  # refuses a metric that does not load
     source = exported_model() if model is None else Path(model)
     graph = load_model(source)
     path = Path(output or source.with_name(f"{source.stem}_int8.onnx"))

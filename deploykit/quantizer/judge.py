@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from deploykit.accuracy import Accuracy, Budget
+from deploykit.accuracy import Accuracy, Budget, Comparison
 from deploykit.graph.weights import StoredWeight
 from deploykit.quantizer.trials import Faulted, Packed, Result, Trials
 from deploykit.quantizer.weights import Weight
@@ -33,9 +33,9 @@ class Judge:
         self.floats = [np.dtype(output.dtype).kind == "f" for output in trials.interface.outputs]
         self.counts_agreement = budget.min_agreement is not None and (budget.labels or not all(self.floats))
 
-    def measure(self, choices: Sequence[Choice], samples: Iterable[Sample]) -> list[Verdict]:
-        """All in one pass, so that no result has to be kept."""
-        comparisons = [self.budget.comparison(self.sequences) for _ in choices]
+    def measure(self, choices: Sequence[Choice], samples: Iterable[Sample], metric: bool = False) -> list[Verdict]:
+        """All in one pass, so that no result has to be kept. The user's metric may be slow, and runs when asked."""
+        comparisons = [(self.budget.comparison if metric else Comparison)(self.sequences) for _ in choices]
         wobbles: list[list[float]] = [[] for _ in choices]
         for sample in samples:
             expected = self.trials.run(sample, {})
@@ -51,20 +51,12 @@ class Judge:
         try:
             return self.trials.run(sample, choice)
         except Faulted:
-            return Result(
-                {
-                    name: np.full_like(x, np.nan if x.dtype.kind == "f" else x.max(initial=0) + 1)
-                    for name, x in expected.outputs.items()
-                },
-                [],
-            )
+            return Result({name: np.zeros(0, x.dtype) for name, x in expected.outputs.items()}, [])
 
     def allowance(self, steps: Mapping[Weight, np.ndarray], samples: Iterable[Sample]) -> np.ndarray:
         """The noise at which the budget is just spent. A metric sets none: only measuring it tells."""
-        snr = self.budget.min_snr
-        allowed = np.array(
-            [1.0 if snr is None else 10 ** (-np.clip(snr, -150, 150) / 10)] * sum(self.floats) + [RUINED]
-        )
+        ratio = 10 ** (-np.clip(self.budget.min_snr or 0, -150, 150) / 10)
+        allowed = np.array([ratio] * sum(self.floats) + [RUINED])
         if self.counts_agreement:
             # Integer outputs come from decisions, and labels from the float outputs.
             behind = slice(-1) if all(self.floats) else slice(-1, None)
@@ -82,15 +74,19 @@ class Judge:
         random, changes, errors = np.random.default_rng(0), 0.0, 0.0
         for gain in _GAINS:
             shaken = {
-                w: w.values + gain * step * (random.random(w.values.shape, np.float32) - 0.5)
-                for w, step in steps.items()
+                weight: self.trials.pack(weight, _shaken(weight.values, gain * step, random))
+                for weight, step in steps.items()
             }
-            (verdict,) = self.measure([{w: self.trials.pack(w, StoredWeight(x)) for w, x in shaken.items()}], samples)
+            (verdict,) = self.measure([shaken], samples)
             changed = 1 - (1.0 if verdict.accuracy.agreement is None else verdict.accuracy.agreement)
             changes, errors = changes + _events(changed), errors + np.sqrt(verdict.noise[behind])
             if changed >= max(SHAKEN_SHARE, allowed):
                 break
         return np.where(changes * errors > 0, np.square(errors * _events(allowed) / (changes or 1)), RUINED)
+
+
+def _shaken(values: np.ndarray, step: np.ndarray, random: np.random.Generator) -> StoredWeight:
+    return StoredWeight(values + step * (random.random(values.shape, np.float32) - 0.5))
 
 
 def _events(share: float) -> float:
@@ -109,4 +105,4 @@ def _wobble(expected: Result, got: Result) -> float:
     for a, b in zip(expected.decisions, got.decisions, strict=False):
         if a.shape == b.shape and (both := np.isfinite(a) & np.isfinite(b)).any():
             errors.append(np.square(a[both] - b[both], dtype=np.float64).mean())
-    return float(np.median(errors)) if errors else RUINED * bool(expected.decisions)
+    return min(float(np.median(errors)), RUINED) if errors else RUINED * bool(expected.decisions)

@@ -1,65 +1,128 @@
-"""Pick one option for each weight: the cheapest set whose noise, added up, stays within the allowance."""
+"""Measure each weight's options one at a time, then try whole plans until one keeps the budget."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
+from deploykit import progress
+from deploykit.accuracy import Accuracy
 from deploykit.graph.weights import StoredWeight
+from deploykit.quantizer.judge import Judge
+from deploykit.quantizer.plans import Option, Plan, cheapest, strain_of
+from deploykit.quantizer.rounding import roundings
 from deploykit.quantizer.weights import Weight
+from deploykit.samples import Samples
 
-# A move that is only wanted for a wider margin has to remove this share of the noise, or it is not worth its time.
-LEAST_GAIN = 0.03
-
-
-@dataclass(frozen=True, eq=False)
-class Option:
-    stored: StoredWeight
-    rounding: str | None
-    cost: float
-    strain: np.ndarray  # the noise that it causes on its own, as a share of what each output is allowed
-
-
-Menu = Mapping[Weight, Sequence[Option]]  # from the cheapest to fp32
-Plan = dict[Weight, Option]
-
-
-def cheapest(menu: Menu, needed: float, wanted: float) -> Plan:
-    """Any option may bring the strain down to `needed`. From there to `wanted`, only those that take no more bytes."""
-    plan = {weight: options[0] for weight, options in menu.items()}
-    while _excess(plan, needed) > 0:
-        plan = max(_moves(menu, plan), key=lambda move: _worth(plan, move, needed))
-    # A late move may have made an early one needless.
-    while fits := [m for m in _moves(menu, plan) if _cost(m) < _cost(plan) and _excess(m, needed) == 0]:
-        plan = min(fits, key=_cost)
-    while (excess := _excess(plan, wanted)) > 0:
-        least = min(excess, LEAST_GAIN * strain_of(plan).max())
-        moves = [m for m in _moves(menu, plan) if _widens(plan, m) and excess - _excess(m, wanted) >= least]
-        if not moves:
-            break
-        plan = max(moves, key=lambda move: _worth(plan, move, wanted))
-    return plan
+# Shares of the allowed noise. Unseen samples differ, so a plan must stay 2 dB within the budget, and had better 3.
+NEEDED, WANTED = 10**-0.2, 10**-0.3
+# Changed results grow with the root of the noise, so this is half as many as the budget allows.
+WANTED_FOR_AGREEMENT = 1 / 4
+# A cleverer rounding has to leave at most this share of a plainer one's noise.
+MEASURABLY_LESS = 0.9
+MOST_SAMPLES = 1024
+# Options are measured on as many samples as this much work pays for. Whole plans are run on all of them.
+SURVEY_MULTIPLY_ADDS, FEWEST_SURVEYED, TRIALS_PER_WEIGHT = 2e11, 4, 10
+# A model of a kernel's time for one weight, in int8 multiply-adds: to read it once, and to use it for one row.
+TIME = {"int8": (3, 1), "int8x15": (3, 2), "fp16": (6, 4), "fp32": (12, 4)}
+# Added to each measured strain, so that only fp32 has none and a failing plan can always be made safer.
+LEAST_STRAIN = {"int8": 1e-8, "int8x15": 4e-9, "fp16": 1e-12, "fp32": 0}
 
 
-def strain_of(plan: Plan) -> np.ndarray:
-    return np.sum([option.strain for option in plan.values()], axis=0)
+class Check(NamedTuple):
+    accuracy: Accuracy  # of the samples that were held back
+    strain: float  # of the worse half of the samples
+    holds: bool  # whether both halves keep the budget
 
 
-def _moves(menu: Menu, plan: Plan) -> Iterator[Plan]:
-    return (plan | {weight: option} for weight in menu for option in menu[weight] if option is not plan[weight])
+class Search:
+    """Roundings are fitted to every other sample, and judged on the rest."""
 
+    def __init__(self, judge: Judge, samples: Samples) -> None:
+        self.judge, self.trials, samples = judge, judge.trials, samples.spread(MOST_SAMPLES)
+        self.fitted = samples.select(range(0, len(samples), 2))
+        self.held_back = samples.select(range(1, len(samples), 2)) or self.fitted
+        self.seen = self.trials.watch(progress.track(self.fitted, "Calibrating"))
+        weights = self.trials.weights
+        self.unreached = [w for w in weights if w.matrices and not any(self.seen[b].rows for b in w.matrices)]
+        usable = self.seen if len(samples) > 1 else {}  # with nothing held back, nothing may be fitted
+        self.roundings = {w: dict(roundings(w, usable)) for w in progress.track(weights, "Rounding")}
 
-def _widens(plan: Plan, move: Plan) -> bool:
-    return all(move[weight] is plan[weight] or move[weight].stored.precision == "int8x15" for weight in plan)
+        work = sum(self.seen[b].rows * m.positions.size for w in weights for b, m in w.matrices.items())
+        affordable = SURVEY_MULTIPLY_ADDS * len(self.fitted) / (work * TRIALS_PER_WEIGHT * len(weights) or 1)
+        self.surveyed = self.held_back.spread(max(int(affordable), FEWEST_SURVEYED))
+        steps = {weight: found["nearest"].factors[0] for weight, found in self.roundings.items()}
+        self.allowance = judge.allowance(steps, samples.spread(4 * len(self.surveyed)))
+        self.menu = {weight: self._options(weight, ["int8"]) for weight in progress.track(weights, "Trying int8")}
 
+    def settle(self) -> tuple[Plan, Accuracy]:
+        """Noise adds up only roughly, so each plan is run whole, and the next is corrected by what that shows."""
+        needed, wanted = NEEDED, WANTED_FOR_AGREEMENT if self.judge.counts_agreement else WANTED
+        plan = {weight: options[0] for weight, options in self.menu.items()}
+        check = self._check(plan)
+        if not plan or (check.holds and check.strain <= wanted and not self.unreached):
+            return plan, check.accuracy
+        self._add_safer_options()
+        failed = []
+        while True:
+            expected = strain_of(plan).max()
+            # One wild result says little about how far to go.
+            trust = np.clip(expected / check.strain, 0.1, 1) if check.strain else 1
+            if not check.holds or check.strain > NEEDED:
+                failed.append(plan)
+            # Where the noise was small enough and yet a count failed, first try what takes no bytes.
+            aim = min(trust * wanted, np.inf if check.holds or check.strain > NEEDED else expected / 2)
+            needed = min(needed, trust * NEEDED)
+            while (plan := cheapest(self.menu, needed, aim)) in failed:
+                needed = 0.7 * strain_of(plan).max()
+            check = self._check(plan)
+            if (check.holds and check.strain <= NEEDED) or not strain_of(plan).any():
+                return plan, check.accuracy
 
-def _cost(plan: Plan) -> float:
-    return sum(option.cost for option in plan.values())
+    def _check(self, plan: Plan) -> Check:
+        choice = {weight: self.trials.pack(weight, option.stored) for weight, option in plan.items()}
+        with progress.working("Checking a plan"):
+            verdicts = [self.judge.measure([choice], half, metric=True)[0] for half in (self.held_back, self.fitted)]
+        budget = self.judge.budget
+        budget = replace(budget, max_drop=budget.max_drop and budget.max_drop / 2)  # a metric's margin
+        strain = max(float((verdict.noise / self.allowance).max()) for verdict in verdicts)
+        return Check(verdicts[0].accuracy, strain, not any(budget.failures(verdict.accuracy) for verdict in verdicts))
 
+    def _add_safer_options(self) -> None:
+        for weight in progress.track(self.menu, "Trying safer precisions"):
+            safer = self._options(weight, ["int8x15"] * bool(weight.matrices) + ["fp16", "fp32"])
+            self.menu[weight] = safer if weight in self.unreached else self.menu[weight] + safer
 
-def _excess(plan: Plan, limit: float) -> float:
-    return float(np.maximum(strain_of(plan) - limit, 0).sum())
+    def _options(self, weight: Weight, precisions: list[str]) -> list[Option]:
+        """The best rounding in each precision, measured with every other weight in fp32."""
+        tried = [each for precision in precisions for each in self._versions(weight, precision)]
+        verdicts = self.judge.measure([{weight: self.trials.pack(weight, x)} for _, x in tried], self.surveyed)
+        best: dict[str, Option] = {}
+        for (rounding, stored), verdict in zip(tried, verdicts, strict=True):
+            least, rival = LEAST_STRAIN[stored.precision], best.get(stored.precision)
+            strain = least + verdict.noise / self.allowance * bool(least)
+            if rival is None or strain.max() < MEASURABLY_LESS * rival.strain.max():
+                best[stored.precision] = Option(stored, rounding, self._cost(weight, stored), strain)
+        return list(best.values())
 
+    def _versions(self, weight: Weight, precision: str) -> Iterator[tuple[str | None, StoredWeight]]:
+        if precision.startswith("int8"):
+            yield from ((name, replace(x, precision=precision)) for name, x in self.roundings[weight].items())
+        elif precision == "fp32":
+            yield None, StoredWeight(weight.values)
+        elif np.abs(weight.values).max() <= np.finfo(np.float16).max:
+            yield None, StoredWeight(weight.values.astype(np.float16).astype(np.float32), "fp16")
 
-def _worth(plan: Plan, move: Plan, limit: float) -> float:
-    return (_excess(plan, limit) - _excess(move, limit)) / max(_cost(move) - _cost(plan), 1e-9)
+    def _cost(self, weight: Weight, stored: StoredWeight) -> float:
+        """Its time and its bytes, each as a share of the whole model's in int8."""
+        weights = self.trials.weights
+        time = self._time(weight, stored.precision) / (sum(self._time(each, "int8") for each in weights) or 1)
+        return time + stored.bytes / sum(each.values.size for each in weights)
+
+    def _time(self, weight: Weight, precision: str) -> float:
+        to_read, to_use = TIME[precision]
+        return sum(
+            matrix.positions.size * (self.seen[buffer].passes * to_read + self.seen[buffer].rows * to_use)
+            for buffer, matrix in weight.matrices.items()
+        )
