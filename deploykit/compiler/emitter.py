@@ -78,7 +78,7 @@ class Emitter:
         """`x` in row-major memory, where it may already be."""
         if is_dense(x):
             return x
-        if x.is_constant:
+        if x.is_constant and x.size != 1:  # a lone constant would fold back into a value that has no address
             return Tensor.over(Buffer(x.dtype, x.size, x.numpy().flatten()), x.shape)
         return self.copy(x)
 

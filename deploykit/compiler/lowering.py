@@ -127,7 +127,9 @@ class Lowering:
 
 def capacity(size: Dim, known: Sequence[Symbol]) -> Dim:
     """An upper bound of `size` that can be computed before the model runs."""
-    return dims.ceiling(size, {atom for atom in dims.atoms_of(size) if isinstance(atom, Symbol)} - set(known))
+    while unknown := {atom for atom in dims.atoms_of(size) if isinstance(atom, Symbol)} - set(known):
+        size = dims.ceiling(size, unknown)
+    return size
 
 
 def _size_name(value: ir.Value, axis: int) -> str:

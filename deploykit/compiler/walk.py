@@ -10,7 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from deploykit.compiler.compiled import Fault
-from deploykit.compiler.definitions import definition, has_definition, schema_of
+from deploykit.compiler.definitions import attribute_of, definition, has_definition
 from deploykit.compiler.emitter import Emitter
 from deploykit.compiler.ir import dims
 from deploykit.compiler.ir.dims import UNBOUNDED, Dim
@@ -57,8 +57,9 @@ def constant(tensor: ir.TensorProtocol) -> Tensor:
 
 
 class Walk:
-    def __init__(self, emit: Emitter, opset: int, metadata: Metadata) -> None:
-        self.emit, self.opset, self.metadata = emit, opset, metadata
+    def __init__(self, emit: Emitter, opset: int, metadata: Metadata, in_definition: bool = False) -> None:
+        """Inside an operator's definition, calls and errors go under the name of the user's node."""
+        self.emit, self.opset, self.metadata, self.in_definition = emit, opset, metadata, in_definition
         self.tensors: dict[ir.Value, Tensor] = {}
 
     def tensor(self, value: ir.Value) -> Tensor:
@@ -68,31 +69,21 @@ class Walk:
             self.tensors[value] = constant(value.const_value)
         return self.tensors[value]
 
-    def run(self, graph: ir.Graph, inputs: Sequence[Tensor], caller: Node | None = None) -> list[Tensor]:
-        """`caller` is the node whose standard definition `graph` is part of."""
-        self.tensors.update(zip(graph.inputs, inputs, strict=True))
-        self.run_nodes(graph, caller)
-        return [self.tensor(value) for value in graph.outputs]
-
-    def run_nodes(self, graph: ir.Graph, caller: Node | None) -> None:
+    def run(self, graph: ir.Graph, inputs: Sequence[Tensor | None]) -> list[Tensor]:
+        self.tensors.update((value, x) for value, x in zip(graph.inputs, inputs, strict=False) if x)
         outer = self.emit.node
         for source in graph:
-            self.emit.node = outer if caller else source.name or source.op_type
+            self.emit.node = outer if self.in_definition else source.name or source.op_type
             try:
-                node = Node(self, source, caller)
-                results = OPERATORS.get(operator_name(source), _by_definition)(node)
-                for value, x in zip(
-                    source.outputs, [results] if isinstance(results, Tensor) else results, strict=False
-                ):
-                    if x is not None:
-                        self.tensors[value] = self._settled(x, value)
-            except NodeRefused:
-                raise
+                results = OPERATORS.get(operator_name(source), _by_definition)(Node(self, source))
+                made = zip(source.outputs, [results] if isinstance(results, Tensor) else results, strict=False)
+                self.tensors.update({value: self._settled(x, value) for value, x in made if x})
             except DeploykitError as cause:
-                if caller:
+                if self.in_definition or isinstance(cause, NodeRefused):
                     raise
                 raise NodeRefused(f"node {source.name!r} ({source.op_type}): {cause}.") from cause
         self.emit.node = outer
+        return [self.tensor(value) for value in graph.outputs]
 
     def _settled(self, x: Tensor, value: ir.Value) -> Tensor:
         """Decide whether a result stays lazy, to fuse with its reader."""
@@ -114,7 +105,6 @@ class Node:
 
     walk: Walk
     source: ir.Node
-    caller: Node | None
 
     @property
     def emit(self) -> Emitter:
@@ -130,9 +120,7 @@ class Node:
 
     def optional(self, position: int) -> Tensor | None:
         value = self.source.inputs[position] if position < len(self.source.inputs) else None
-        if value is None or (self.caller and value.is_graph_input() and value not in self.walk.tensors):
-            return None
-        return self.walk.tensor(value)
+        return None if value is None else self.walk.tensor(value)
 
     def __getitem__(self, position: int) -> Tensor:
         if (x := self.optional(position)) is None:
@@ -145,19 +133,8 @@ class Node:
 
     def attribute(self, name: str, otherwise: Any = None) -> Any:
         """The node's value, else the standard's default, else `otherwise`."""
-        stated = self.source.attributes.get(name)
-        if stated is not None and not stated.is_ref():
-            return stated.value
-        if (
-            stated is not None
-            and self.caller
-            and (passed := self.caller.attribute(stated.ref_attr_name or "")) is not None
-        ):
-            return passed
-        schema = schema_of(self.source, self.walk.opset)
-        if schema and name in schema.attributes and (default := schema.attributes[name].default_value).name:
-            return ir.serde.deserialize_attribute(default).value
-        return otherwise
+        found = attribute_of(self.source, self.walk.opset, name)
+        return otherwise if found is None else found.value
 
     def sizes(self, name: str, position: int) -> list[Dim] | None:
         """A list that is an attribute in older opsets and an input in newer ones."""
@@ -214,13 +191,11 @@ def is_unbounded(size: Dim) -> bool:
     )
 
 
-def _by_definition(node: Node) -> list[Tensor | None]:
+def _by_definition(node: Node) -> list[Tensor]:
     walk = node.walk
     if not has_definition(node.source, walk.opset):
         raise DeploykitError(f"the operator {operator_name(node.source)} is not supported")
     given = [node.optional(position) for position in range(len(node.source.inputs))]
     function = definition(node.source, walk.opset, given)
-    inner = Walk(walk.emit, function.opset_imports.get("", walk.opset), walk.metadata)
-    inner.tensors = {value: walk.emit.computed(x) for value, x in zip(function.inputs, given, strict=False) if x}
-    inner.run_nodes(function.graph, node)
-    return [inner.tensors.get(value) for value in function.outputs]
+    inner = Walk(walk.emit, function.opset_imports.get("", walk.opset), walk.metadata, in_definition=True)
+    return inner.run(function.graph, [x and walk.emit.computed(x) for x in given])

@@ -114,7 +114,9 @@ def _negated(x: Value) -> Value:
 
 
 def _shift(op: Callable[[Value, Value], Value], a: Value, b: Value) -> Value:
-    return T.Select(b < like(b, a.ty.dtype.bits), op(a, b), like(a, 0))
+    """Past the width, every bit has been shifted out."""
+    last = like(b, a.ty.dtype.bits - 1)
+    return T.Select(T.And(b >= like(b, 0), b <= last), op(a, b), op(op(a, last), like(b, 1)))
 
 
 def cast(x: Value, dtype: str) -> Value:

@@ -30,12 +30,12 @@ def branch(node: Node) -> list[Tensor]:
     emit, graphs = node.emit, (node.attribute("then_branch"), node.attribute("else_branch"))
     (condition,) = emit.integers(node[0])
     if isinstance(condition, int):
-        return node.walk.run(graphs[not condition], [], node.caller)
+        return node.walk.run(graphs[not condition], [])
     blocks: tuple[Block, Block] = [], []
     sides = []
     for graph, block in zip(graphs, blocks, strict=True):
         with emit.inside(block):
-            sides.append(node.walk.run(graph, [], node.caller))
+            sides.append(node.walk.run(graph, []))
     results = []
     for pair in zip(*sides, strict=True):
         if pair[0].rank != pair[1].rank:
@@ -69,7 +69,7 @@ class Rounds:
 
     def run(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         with self.emit.inside(self.block):
-            return self.node.walk.run(self.node.attribute("body"), inputs, self.node.caller)
+            return self.node.walk.run(self.node.attribute("body"), inputs)
 
     def steady(self, x: Tensor, free: int | None = None) -> Tensor:
         """`x`, whose shape has to be the same in every round but for the axis `free`."""

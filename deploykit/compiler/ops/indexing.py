@@ -12,6 +12,7 @@ from deploykit.compiler.ir.kernel import TopK
 from deploykit.compiler.ir.tensor import Shape, Tensor, replaced
 from deploykit.compiler.ops.functions import equal, where
 from deploykit.compiler.walk import Node, operator
+from deploykit.errors import DeploykitError
 
 
 def check_range(emit: Emitter, x: Tensor, bottom: Dim, top: Dim) -> None:
@@ -93,6 +94,8 @@ def gather_slices(node: Node) -> Tensor:
 @operator("ScatterElements", "ScatterND")
 def scatter(node: Node) -> Tensor:
     x, updates, reduction = node[0], node[2], node.attribute("reduction", "none")
+    if reduction not in ("none", "add", "mul", "min", "max"):
+        raise DeploykitError(f"reduction={reduction} is not supported")
     if node.op == "ScatterND" and reduction == "none" and (box := _box(node[1], x.shape)):
         corner, shape = box
         node.emit.same(updates.size, product(shape))
