@@ -44,7 +44,9 @@ def chunkings(length):
 def in_chunks(step, x, cuts, sequences=1, **others):
     """The first outputs are sequences. The rest are read from the last call."""
     calls = [list(step({"x": chunk} | others).values()) for chunk in np.split(x, cuts, axis=1)]
-    return [np.concatenate(parts, axis=1) for parts in list(zip(*calls))[:sequences]] + calls[-1][sequences:]  # noqa: B905
+    return [np.concatenate(parts, axis=1) for parts in list(zip(*calls, strict=True))[:sequences]] + calls[-1][
+        sequences:
+    ]
 
 
 @pytest.mark.parametrize("name", CAUSAL)

@@ -10,7 +10,7 @@ import onnx_ir as ir
 from deploykit.graph.build import Builder
 from deploykit.graph.edit import RECURRENT, attribute, operands, operator, prune, reads
 from deploykit.graph.facts import Facts
-from deploykit.graph.facts.operators import RESHAPES
+from deploykit.graph.facts.operators import MOVES
 from deploykit.graph.facts.rebuild import build_sizes
 from deploykit.graph.facts.sizes import Size, symbols
 from deploykit.graph.streaming.chunks import Chunker
@@ -20,8 +20,6 @@ from deploykit.graph.streaming.timeline import Layer, Obstacle, Timeline, Track
 DOMAIN = "deploykit"
 # A fixed length below this costs too little memory to be worth a loop.
 LONG = 256
-# These need no memory of their own.
-VIEWS = (*RESHAPES, "Transpose")
 
 Stack = dict[ir.Node, Layer]
 
@@ -133,7 +131,8 @@ def _stranded(stack: Stack, timeline: Timeline) -> list[ir.Node]:
 
 
 def _saves_memory(stack: Stack) -> bool:
-    working = [node for node in stack if node.op_type not in VIEWS]
+    """A lone layer has nothing to pass on, and moving data takes the compiler no memory."""
+    working = [node for node, layer in stack.items() if node.op_type not in MOVES or layer.is_summary]
     return len(working) > 1 and any(operator(node) in RECURRENT and stack[node].kind == "recurrent" for node in stack)
 
 
@@ -177,18 +176,23 @@ def _wrap(b: Builder, timeline: Timeline, stack: Stack) -> None:
     )
     b.graph.append(node)
     for value, whole in zip(results, node.outputs, strict=True):
-        whole.name, whole.type, whole.shape = value.name, value.type, value.shape
-        value.name = b.names.fresh(f"{value.name}/tile")
-        timeline.facts[whole] = timeline.facts[value]
-        if value in timeline.tracks:
-            timeline.tracks[whole] = timeline.tracks[value]
-        for reader, index in list(value.uses()):
-            if reader not in inside:
-                reader.replace_input_with(index, whole)
-        b.graph.outputs[:] = [whole if output is value else output for output in b.graph.outputs]
+        _stand_in(b, timeline, value, whole, inside)
     for value in (value for node in inner.graph for value in node.outputs):
         value.shape = None
     inner.finish(*results)
+
+
+def _stand_in(b: Builder, timeline: Timeline, value: ir.Value, whole: ir.Value, body: set[ir.Node]) -> None:
+    """Outside the body, `whole` takes over the name and the readers of a value that is now one tile."""
+    whole.name, whole.type, whole.shape = value.name, value.type, value.shape
+    value.name = b.names.fresh(f"{value.name}/tile")
+    timeline.facts[whole] = timeline.facts[value]
+    if value in timeline.tracks:
+        timeline.tracks[whole] = timeline.tracks[value]
+    for reader, index in list(value.uses()):
+        if reader not in body:
+            reader.replace_input_with(index, whole)
+    b.graph.outputs[:] = [whole if output is value else output for output in b.graph.outputs]
 
 
 def _chunk_input(inner: Builder, timeline: Timeline, sequence: ir.Value) -> ir.Value:
