@@ -5,6 +5,7 @@ import onnx_ir as ir
 import pytest
 
 from deploykit.errors import DeploykitError
+from deploykit.exporter import normalize
 from deploykit.graph.reference import Reference
 from tests.decoding.toys import (
     CLASSES,
@@ -77,8 +78,10 @@ def test_beams_run_as_one_batch(kind, batch, one_by_one):
 
 
 @pytest.mark.parametrize("search", [{}, {"kind": "beam"}])
-def test_attention_keys_leave_the_loop(search):
-    module, model = decoder(Attentive, "B", **search)
+@pytest.mark.parametrize("batch", [1, "B"])
+def test_attention_keys_leave_the_loop(search, batch):
+    module, graphs = toy(Attentive, batch)
+    model = composed(*map(normalize, graphs), **keys(module, **search))
     weight = module.join.weight.numpy()[:, WIDTH:].T
     (value,) = [v for v in model.graph.initializers.values() if np.array_equal(v.const_value.numpy(), weight)]
     assert [node.graph for node in value.consumers()] == [model.graph]
