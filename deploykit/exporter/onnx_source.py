@@ -5,10 +5,11 @@ from functools import cache
 import onnx_ir as ir
 
 from deploykit.errors import DeploykitError
+from deploykit.exporter.check import check_valid
 from deploykit.exporter.interface import choose_outputs, fix_inputs, shape_inputs
 from deploykit.exporter.shapes import forget_shapes, with_inferred_shapes
 from deploykit.exporter.source import Source, own_part, read_example
-from deploykit.exporter.standardize import refuse_foreign_operators, standardize
+from deploykit.exporter.standardize import refuse_foreign_operators, standardize, within_opsets
 from deploykit.graph.edit import prune
 from deploykit.graph.reference import Reference
 from deploykit.metadata import Metadata
@@ -32,7 +33,9 @@ def onnx_source(model: ir.Model, recipe: Recipe) -> Source:
         choose_outputs(model, recipe.outputs)
     prune(model.graph)
     refuse_foreign_operators(model)
-    model = with_inferred_shapes(model)
+    # The original keeps an older opset, so that the check covers its upgrade too.
+    model = with_inferred_shapes(within_opsets(model, oldest=7))
+    check_valid(model, raw=True)
 
     original = model.clone()
     original.metadata_props.clear()

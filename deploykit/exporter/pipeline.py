@@ -20,7 +20,7 @@ from deploykit.exporter.sequences import lists_to_tensors
 from deploykit.exporter.shapes import size_names, tensors, with_inferred_shapes
 from deploykit.exporter.simplify import simplified
 from deploykit.exporter.source import Source
-from deploykit.exporter.standardize import upgraded
+from deploykit.exporter.standardize import within_opsets
 from deploykit.files import atomic_file
 from deploykit.graph.build import make_names_unique
 from deploykit.graph.cells import fuse_cells
@@ -76,7 +76,7 @@ class Export:
         self.notes += source.notes
         model = self._dumped(f"{part}source", source.model)
         declare_state(model, source.recipe, source.weight)
-        model = self._dumped(f"{part}opset", upgraded(model))
+        model = self._dumped(f"{part}opset", within_opsets(model))
         if self.recipe.simplify:
             with working("Simplifying"):
                 model = self._dumped(f"{part}simplify", simplified(model))

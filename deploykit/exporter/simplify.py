@@ -11,7 +11,7 @@ from onnx_ir.passes import common as passes
 from deploykit.errors import DeploykitError, stage
 from deploykit.exporter.quiet import muted
 from deploykit.exporter.shapes import forget_shapes, with_inferred_shapes
-from deploykit.graph.build import make_names_unique
+from deploykit.graph.build import Builder, make_names_unique
 from deploykit.graph.edit import subgraphs
 from deploykit.graph.files import MAX_BYTES
 
@@ -76,8 +76,11 @@ def _hoist_constants(model: ir.Model) -> None:
     """Move constants, and the work on them alone, to the main graph. Only there does onnxsim fold."""
     main = model.graph
     passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
+    for graph in list(main.subgraphs()):  # a result that is itself a constant needs a node, to stay behind
+        results = list(graph.outputs)
+        graph.outputs.clear()
+        Builder(graph).finish(*results)
     make_names_unique(main)
-    passes.OutputFixPass()(model)
     passes.LiftSubgraphInitializersToMainGraphPass()(model)
     constants = set(main.initializers.values())
     for owner in list(main):

@@ -11,11 +11,12 @@ from onnx_ir.passes import common as passes
 from deploykit.errors import DeploykitError, stage
 from deploykit.exporter.shapes import with_inferred_shapes
 from deploykit.graph.build import Builder, all_values, make_names_unique, replace
-from deploykit.graph.edit import RECURRENT, operands, operator
+from deploykit.graph.edit import RECURRENT, operator
 from deploykit.graph.files import MAX_NODES
 
 OPSET = 17
 IR_VERSION = 8  # the one that came with that opset
+NEWEST_OPSET = 28  # that ONNX Runtime loads; onnx's own helpers write a later one
 _OTHER_FLOATS = {ir.DataType.FLOAT16, ir.DataType.BFLOAT16, ir.DataType.DOUBLE}
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype")
 _QUANTIZED = re.compile("Quant|QLinear|Integer|NBits|QGemm|QAttention")
@@ -26,8 +27,6 @@ def standardize(model: ir.Model) -> list[str]:
     with stage("reading the graph"):
         _inline_functions(model)
         _use_default_domain(model)
-        _check_defined(model.graph)
-        passes.TopologicalSortPass()(model)
         make_names_unique(model.graph)
         model.ir_version = max(model.ir_version, IR_VERSION)
         builder = Builder(model.graph)
@@ -51,23 +50,17 @@ def refuse_foreign_operators(model: ir.Model) -> None:
         del model.opset_imports[domain]
 
 
-def upgraded(model: ir.Model) -> ir.Model:
-    if (opset := model.opset_imports[""]) >= OPSET:
+def within_opsets(model: ir.Model, oldest: int = OPSET) -> ir.Model:
+    opset = model.opset_imports[""]
+    if (wanted := min(max(opset, oldest), NEWEST_OPSET)) == opset:
         return model
     # Some operators, such as Softmax, are converted according to their input's rank.
     proto = ir.to_proto(with_inferred_shapes(model))
-    with stage(f"upgrading opset {opset} to {OPSET}"):
-        converted = ir.from_proto(onnx.version_converter.convert_version(proto, OPSET))
+    with stage(f"converting opset {opset} to {wanted}"):
+        converted = ir.from_proto(onnx.version_converter.convert_version(proto, wanted))
     converted.metadata_props.update(model.metadata_props)
     make_names_unique(converted.graph)
     return converted
-
-
-def _check_defined(graph: ir.Graph) -> None:
-    defined = set(all_values(graph))
-    for value in (*(value for node in graph.all_nodes() for value in operands(node)), *graph.outputs):
-        if value not in defined:
-            raise DeploykitError(f"nothing in the graph makes {value.name!r}, so it is damaged. Export it again.")
 
 
 def _inline_functions(model: ir.Model) -> None:

@@ -10,6 +10,7 @@ from google.protobuf.message import DecodeError
 
 from deploykit.errors import DeploykitError
 from deploykit.files import atomic_file
+from deploykit.graph.build import all_values
 from deploykit.metadata import KEY
 
 MAX_BYTES = 1 << 30  # with external data; a model then always fits in one protobuf file
@@ -35,6 +36,7 @@ def load_model(path: str | Path) -> ir.Model:
         model = ir.serde.deserialize_model(proto)
     except (ir.serde.SerdeError, NotImplementedError) as cause:
         raise _damaged(path, cause.__cause__ or cause) from cause
+    _put_in_order(model.graph, path)
     _load_tensors(model, path)
     return model
 
@@ -91,6 +93,17 @@ def _graphs(graph: onnx.GraphProto, depth: int = 0) -> Iterator[tuple[onnx.Graph
         for attribute in node.attribute:
             if attribute.HasField("g"):
                 yield from _graphs(attribute.g, depth + 1)
+
+
+def _put_in_order(graph: ir.Graph, path: Path) -> None:
+    defined = set(all_values(graph))
+    for value in (*(value for node in graph.all_nodes() for value in node.inputs), *graph.outputs):
+        if value is not None and value not in defined:
+            raise _damaged(path, f"nothing in it makes {value.name!r}")
+    try:
+        graph.sort()
+    except ValueError as cause:
+        raise _damaged(path, "its nodes form a cycle") from cause
 
 
 def _load_tensors(model: ir.Model, path: Path) -> None:

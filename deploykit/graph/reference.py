@@ -1,15 +1,21 @@
 """Run a model in ONNX Runtime, as the reference for everything that deploykit makes of it."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 
 import numpy as np
 import onnx_ir as ir
 import onnxruntime
 
-from deploykit.errors import stage
+from deploykit.errors import DeploykitError, stage
 from deploykit.metadata import Metadata
 
 Arrays = dict[str, np.ndarray]
+# ONNX Runtime's messages hold its status code, and the C++ file and function that they come from.
+_SOURCE_LOCATIONS = re.compile(
+    r"\[ONNXRuntimeError\] : \d+ : \w+ : |\S+\.(?:h|cc):\d+ (?:[^(]*onnxruntime::[^(]*\(.*?\)(?: const)? )?"
+)
 
 
 class Reference:
@@ -25,7 +31,7 @@ class Reference:
         options.log_severity_level = 4
         # Fusing DequantizeLinear into its product would round the activations, which the graph does not ask for.
         options.add_session_config_entry("session.disable_quant_qdq", "1")
-        with stage("loading the model into ONNX Runtime"):
+        with _stage("loading the model into ONNX Runtime"):
             self.session = onnxruntime.InferenceSession(
                 ir.to_proto(model).SerializeToString(), options, providers=["CPUExecutionProvider"]
             )
@@ -33,7 +39,7 @@ class Reference:
 
     def run(self, feeds: Mapping[str, np.ndarray]) -> Arrays:
         """One call, with every output. A state that `feeds` leaves out has its first value."""
-        with stage("running the model in ONNX Runtime"):
+        with _stage("running the model in ONNX Runtime"):
             results = self.session.run(None, self._first | {name: np.asarray(x) for name, x in feeds.items()})
         return dict(zip(self._outputs, results, strict=True))
 
@@ -51,6 +57,15 @@ class Reference:
             for name in kept:
                 rows[name].append(result[name])
         return {name: np.stack(arrays) for name, arrays in rows.items()}
+
+
+@contextmanager
+def _stage(doing: str) -> Iterator[None]:
+    try:
+        with stage(doing):
+            yield
+    except DeploykitError as error:
+        raise DeploykitError(_SOURCE_LOCATIONS.sub("", str(error))) from error.__cause__
 
 
 def first_state(value: ir.Value) -> np.ndarray:

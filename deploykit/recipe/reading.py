@@ -71,7 +71,7 @@ def _resolved(keys: dict[str, Any], folder: Path) -> dict[str, Any]:
     def resolved(table: str, key: str, value: Any) -> Any:
         if isinstance(value, dict) and not table:
             return {inner: resolved(key, inner, item) for inner, item in value.items()}
-        if isinstance(value, str | Path) and is_path(table, key, value):
+        if isinstance(value, str | Path) and value and is_path(table, key, value):
             return str(folder / Path(value).expanduser())
         return value
 

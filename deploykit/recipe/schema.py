@@ -1,7 +1,7 @@
 """The recipe's keys, and what is said when one is wrong."""
 
 from pathlib import Path
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
@@ -28,6 +28,8 @@ def _dtype(name: Any) -> str:
 
 
 def _existing(path: Path) -> Path:
+    if path == Path():
+        raise ValueError("it is empty. Give a path, or remove the key")
     if not path.exists():
         raise ValueError(f"{path} does not exist. Paths are relative to the recipe")
     return path
@@ -49,7 +51,7 @@ class Data(_Table):
 
 
 class Recipe(_Table):
-    model: str  # a file, and after a colon the class or method in it
+    model: Name  # a file, and after a colon the class or method in it
     weights: Existing | None = None
     weights_key: str | None = None  # where the weights are, in a checkpoint that holds several sets
     args: dict[str, Any] | list[Any] = {}  # for the constructor
@@ -73,7 +75,6 @@ _TABLES: dict[str, type[BaseModel]] = {"": Recipe, "data": Data, "decode": Decod
 
 def validated(keys: dict[str, Any], place: str) -> Recipe:
     """`place` starts each message."""
-    _check_nesting(keys, place)
     try:
         return Recipe.model_validate(keys)
     except ValidationError as cause:
@@ -82,25 +83,14 @@ def validated(keys: dict[str, Any], place: str) -> Recipe:
         raise DeploykitError(place + _explained(error)) from cause
 
 
-def _check_nesting(keys: dict[str, Any], place: str) -> None:
-    """TOML puts a key that follows a table's heading into that table, wherever its writer meant it to be."""
-    for table in ("shape", "limit", "dtype"):
-        for key, value in keys[table].items() if isinstance(keys.get(table), dict) else ():
-            if (
-                key in Recipe.model_fields
-                and isinstance(value, str)
-                and _dtype(value) not in get_args(get_args(DType)[0])
-            ):
-                raise DeploykitError(f"{place}{key} is inside [{table}]. Move it above the first table.")
-
-
 def _explained(error: Any) -> str:
     *tables, key = [part for part in error["loc"][:2] if isinstance(part, str)]
     if tables == ["args"]:
         return 'args should be a table of the constructor\'s arguments, such as args = { hidden = 64, cell = "gru" }.'
     where = "".join(f"[{table}] " for table in tables) + key
     match error["type"]:
-        case "extra_forbidden" if tables and key in Recipe.model_fields:
+        # TOML puts a key that follows a table's heading into that table, wherever its writer meant it to be.
+        case _ if tables and key in Recipe.model_fields and isinstance(error["input"], str | list):
             return f"{key} is inside [{tables[0]}]. Move it above the first table."
         case "extra_forbidden":
             return f"{where} is an unknown key. {suggestion(key, _TABLES[''.join(tables)].model_fields)}"

@@ -1,6 +1,8 @@
 """Recipes, flags and `inspect`, through the command line."""
 
 import json
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -93,6 +95,7 @@ def test_a_recipe_as_windows_saves_it():
         ('"samples"', '"samples"\nstream = "N"', "stream is inside [data]. Move it above the first table."),
         ("N = 50", 'N = 50\nstream = "N"', "stream is inside [limit]"),
         ('"samples"', '"sample"', "sample does not exist"),
+        ('"samples"', '""', "[data] calibration: it is empty"),
         ('"N", 1', "-1, 1", "[shape] x: -1 is no size"),
         ('"N", 1', "N, 1", "is not valid TOML: Invalid value (at line 4, column 6)"),
         ("N = 50", "N = 0", "[limit] N should be greater than or equal to 1, not 0."),
@@ -100,7 +103,7 @@ def test_a_recipe_as_windows_saves_it():
         ('model = "model.onnx"', 'model = "model.onnx"\ndtype = 3', "dtype should be a table"),
         ("gain = 2", "gain = " + "[" * 5000, "nests its values too deeply"),
     ],
-    ids=range(14),
+    ids=range(15),
 )
 def test_a_mistyped_recipe(old, new, message):
     Path("deploy.toml").write_text(RECIPE.replace(old, new))
@@ -114,6 +117,19 @@ def test_bad_input_exits_with_2(capsys):
     assert invoke(["export"]) == invoke(["export", "model.onnx", "--shape", "1,T,3"]) == 2
     said = capsys.readouterr().err
     assert "there is no deploy.toml here" in said and "--shape takes NAME=VALUE" in said
+
+
+def test_a_native_crash_names_its_stage():
+    code = """if True:
+        import os, signal, types
+        from deploykit import cli
+        from deploykit.exporter import simplify
+        crash = lambda *args, **keys: os.kill(os.getpid(), signal.SIGSEGV)
+        simplify._onnxsim = lambda: types.SimpleNamespace(simplify=crash)
+        cli.main()"""
+    done = subprocess.run([sys.executable, "-c", code, "export"], capture_output=True, text=True)
+    assert done.returncode == 2 and "crashed while simplifying the graph with onnxsim" in done.stderr
+    assert not Path("build").exists()
 
 
 def test_inspect_a_model_and_write_a_recipe_that_works(capsys):

@@ -67,6 +67,11 @@ def test_broken_graphs(refusal, onnx_file, nodes, message):
     assert said.startswith(str(path)) and message in said
 
 
+def test_nodes_out_of_order(export, onnx_file):
+    graph = export(onnx_file("g (float[T] x) => (float[T] y) { y = Neg(a) a = Relu(x) }"))
+    assert graph.run({"x": np.float32([-1, 2])})["y"].tolist() == [0, -2]
+
+
 def test_limit_on_size_holds_before_any_data_is_read(refusal, external):
     model = onnx.load(external, load_external_data=False)
     model.graph.initializer[0].dims[:] = [1 << 20, 1 << 20]

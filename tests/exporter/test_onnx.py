@@ -34,6 +34,12 @@ def test_any_opset_keeps_its_meaning(export, onnx_file, normal, opset):
     assert_allclose(graph.run({"x": x})["y"], onnxruntime.InferenceSession(path).run(None, {"x": x})[0], atol=1e-6)
 
 
+def test_the_opset_that_onnx_writes_by_default(export, onnx_file, normal):
+    text, w, x = "g (float[T, 3] x) => (float[T, 2] y) { y = Gemm(x, w) }", normal(3, 2), normal(4, 3)
+    graph = export(onnx_file(text, onnx.defs.onnx_opset_version(), w=w))
+    assert_allclose(graph.run({"x": x})["y"], x @ w, atol=1e-6)
+
+
 def test_wrong_declared_shapes_are_not_baked_in(export, onnx_file, normal):
     text = """g (float[1, T] x) => (float[1, 11] y, int64[2] size) <float[1, 11] a>
         { a = Relu(x) size = Shape(a) y = Reshape(a, size) }"""
@@ -61,7 +67,8 @@ def test_shape_renames_a_size_in_every_input_and_frees_a_fixed_one(export, onnx_
 
 def test_a_length_that_the_file_baked_in_is_refused(refusal, onnx_file):
     path = onnx_file("g (float[8, 2] x) => (float[4, 4] y) { y = Reshape(x, s) }", s=np.array([4, 4]))
-    assert "runs only at T = 8" in refusal(path, shape={"x": ["T", 2]})
+    said = refusal(path, shape={"x": ["T", 2]})
+    assert "runs only at T = 8" in said and "cannot be reshaped" in said and "::" not in said
 
 
 def test_a_fixed_input_inlines_its_branch(export, onnx_file, normal):
@@ -186,19 +193,40 @@ def test_a_wrong_simplification_fails_the_check(export, refusal, onnx_file, monk
     assert export(path, simplify=False).operators == ["Relu"]
 
 
-def test_files_that_another_tool_quantized(export, refusal, onnx_file, normal, tmp_path):
-    text = """g (float[T, 1, 8] x) => (float[T, 1, 1, 4] y) { a = MatMul(x, m) y = LSTM<hidden_size = 4>(a, w, r) }"""
-    path = onnx_file(text, m=normal(8, 8), w=normal(1, 16, 8), r=normal(1, 16, 4))
-    quantized, feeds = tmp_path / "quantized.onnx", {"x": normal(5, 1, 8)}
+class Calibration(quantization.CalibrationDataReader):
+    def __init__(self, feeds):
+        self.rest = iter([feeds])
+
+    def get_next(self):
+        return next(self.rest, None)
+
+
+@pytest.mark.parametrize("operators", [{"MatMulInteger", "ConvInteger"}, {"QuantizeLinear", "DequantizeLinear"}])
+def test_files_that_another_tool_quantized(export, refusal, onnx_file, normal, tmp_path, operators):
+    text = """g (float[T, 2, 8] x) => (float[T, 1, 1, 4] y)
+        { a = MatMul(x, m) b = Conv(a, k) y = LSTM<hidden_size = 4>(b, w, r) }"""
+    path = onnx_file(text, m=normal(8, 10), k=normal(1, 2, 3), w=normal(1, 16, 8), r=normal(1, 16, 4))
+    quantized, feeds = tmp_path / "quantized.onnx", {"x": normal(5, 2, 8)}
     quantization.quantize_dynamic(path, quantized)
     assert "DynamicQuantizeLSTM" in (said := refusal(quantized)) and "Bring the fp32 file" in said
 
-    quantization.quantize_dynamic(path, quantized, op_types_to_quantize=["MatMul"])
+    if "MatMulInteger" in operators:
+        quantization.quantize_dynamic(path, quantized, ["MatMul", "Conv"], weight_type=quantization.QuantType.QUInt8)
+    else:
+        quantization.quantize_static(path, quantized, Calibration(feeds))
     graph = export(quantized)
-    assert "MatMulInteger" in graph.operators
-    expected = onnxruntime.InferenceSession(quantized).run(None, feeds)[0]
-    artifact = deploykit.compile(graph.path, tmp_path / "artifact")
-    assert_allclose(deploykit.load(artifact.artifact).run(feeds)["y"], expected, atol=1e-5)
+    assert operators <= set(graph.operators)
+    artifact = deploykit.compile(graph.path, tmp_path / "artifact").artifact
+    expected = Reference(load_model(quantized)).run(feeds)["y"]
+    assert_allclose(deploykit.load(artifact).run(feeds)["y"], expected, atol=1e-5)
+
+
+def test_outputs_that_are_inputs_constants_or_twins(export, onnx_file):
+    text = """g (float[T] x, float[2] h) => (float[T] x, float[2] w, float[T] a, float[T] b, float[2] hn)
+        { a = Neg(x) b = Neg(x) hn = Identity(h) }"""
+    graph = export(onnx_file(text, w=np.float32([1, 2])), state={"h": "hn"})
+    got = graph.run({"x": np.float32([3]), "h": np.float32([4, 5])})
+    assert {name: y.tolist() for name, y in got.items()} == {"x": [3], "w": [1, 2], "a": [-3], "b": [-3], "hn": [4, 5]}
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,8 @@
 """While a model is traced, each recurrent layer or cell stands in as one private operator, which `layers` writes out.
 
 PyTorch's exporter refuses projections, and gets the length and padding of unpacked sequences wrong. Here a packed
-sequence stays padded: its `data` is [time, batch, features], and its `batch_sizes` holds the rows' lengths.
+sequence stays padded: its `data` is [time, batch, features], and its `batch_sizes` holds the rows' lengths. The
+replacements in `functions` are put in place here too.
 """
 
 import sys
