@@ -7,9 +7,10 @@ import onnx_ir as ir
 from deploykit.errors import DeploykitError
 from deploykit.exporter.check import check_valid
 from deploykit.exporter.interface import choose_outputs, fix_inputs, shape_inputs
+from deploykit.exporter.opsets import within_opsets
 from deploykit.exporter.shapes import forget_shapes, with_inferred_shapes
 from deploykit.exporter.source import Source, own_part, read_example
-from deploykit.exporter.standardize import refuse_foreign_operators, standardize, within_opsets
+from deploykit.exporter.standardize import refuse_foreign_operators, standardize
 from deploykit.graph.edit import prune
 from deploykit.graph.reference import Reference
 from deploykit.metadata import Metadata

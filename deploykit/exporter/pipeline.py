@@ -15,12 +15,12 @@ from deploykit.exporter.interface import check_names, check_state, declare_limit
 from deploykit.exporter.looping import looped
 from deploykit.exporter.onnx_source import onnx_source
 from deploykit.exporter.opening import Opener, naming
+from deploykit.exporter.opsets import within_opsets
 from deploykit.exporter.probes import CannotRun, Probe, Prober
 from deploykit.exporter.sequences import lists_to_tensors
 from deploykit.exporter.shapes import size_names, tensors, with_inferred_shapes
 from deploykit.exporter.simplify import simplified
 from deploykit.exporter.source import Source
-from deploykit.exporter.standardize import within_opsets
 from deploykit.files import atomic_file
 from deploykit.graph.build import make_names_unique
 from deploykit.graph.cells import fuse_cells

@@ -9,14 +9,12 @@ import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
 from deploykit.errors import DeploykitError, stage
-from deploykit.exporter.shapes import with_inferred_shapes
+from deploykit.exporter.opsets import OPSET
 from deploykit.graph.build import Builder, all_values, make_names_unique, replace
 from deploykit.graph.edit import RECURRENT, operator
 from deploykit.graph.files import MAX_NODES
 
-OPSET = 17
-IR_VERSION = 8  # the one that came with that opset
-NEWEST_OPSET = 28  # that ONNX Runtime loads; onnx's own helpers write a later one
+IR_VERSION = 8  # the one that came with OPSET
 _OTHER_FLOATS = {ir.DataType.FLOAT16, ir.DataType.BFLOAT16, ir.DataType.DOUBLE}
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype")
 _QUANTIZED = re.compile("Quant|QLinear|Integer|NBits|QGemm|QAttention")
@@ -48,19 +46,6 @@ def refuse_foreign_operators(model: ir.Model) -> None:
             raise DeploykitError(f"node {node.name!r} is a {operator}, which is no standard ONNX operator. {advice}")
     for domain in set(model.opset_imports) - {""}:
         del model.opset_imports[domain]
-
-
-def within_opsets(model: ir.Model, oldest: int = OPSET) -> ir.Model:
-    opset = model.opset_imports[""]
-    if (wanted := min(max(opset, oldest), NEWEST_OPSET)) == opset:
-        return model
-    # Some operators, such as Softmax, are converted according to their input's rank.
-    proto = ir.to_proto(with_inferred_shapes(model))
-    with stage(f"converting opset {opset} to {wanted}"):
-        converted = ir.from_proto(onnx.version_converter.convert_version(proto, wanted))
-    converted.metadata_props.update(model.metadata_props)
-    make_names_unique(converted.graph)
-    return converted
 
 
 def _inline_functions(model: ir.Model) -> None:

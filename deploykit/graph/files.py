@@ -36,6 +36,7 @@ def load_model(path: str | Path) -> ir.Model:
         model = ir.serde.deserialize_model(proto)
     except (ir.serde.SerdeError, NotImplementedError) as cause:
         raise _damaged(path, cause.__cause__ or cause) from cause
+    _check_operands(model, path)
     _put_in_order(model.graph, path)
     _load_tensors(model, path)
     return model
@@ -93,6 +94,15 @@ def _graphs(graph: onnx.GraphProto, depth: int = 0) -> Iterator[tuple[onnx.Graph
         for attribute in node.attribute:
             if attribute.HasField("g"):
                 yield from _graphs(attribute.g, depth + 1)
+
+
+def _check_operands(model: ir.Model, path: Path) -> None:
+    opset = model.opset_imports.get("", 1)
+    for node in model.graph.all_nodes():
+        if not node.domain and onnx.defs.has(node.op_type, opset):
+            needed = onnx.defs.get_schema(node.op_type, opset).min_input
+            if len(node.inputs) < needed or not node.outputs:
+                raise _damaged(path, f"node {node.name or ''!r}, a {node.op_type}, lacks an input or its output")
 
 
 def _put_in_order(graph: ir.Graph, path: Path) -> None:

@@ -40,6 +40,15 @@ def test_the_opset_that_onnx_writes_by_default(export, onnx_file, normal):
     assert_allclose(graph.run({"x": x})["y"], x @ w, atol=1e-6)
 
 
+def test_the_scan_of_opset_8_keeps_its_batch(export, onnx_file, normal):
+    text = """g (float[B, 2] first, float[B, T, 2] x) => (float[B, 2] last, float[B, T, 2] y) {
+        last, y = Scan("", first, x) <num_scan_inputs = 1, body = b (float[2] a, float[2] e) => (float[2] s, float[2] z)
+            { s = Add(a, e) z = Identity(s) }> }"""
+    first, x = normal(3, 2), normal(3, 4, 2)
+    got = export(onnx_file(text, 8)).run({"first": first, "x": x})
+    assert_allclose(got["y"], first[:, None] + x.cumsum(1), atol=1e-6)
+
+
 def test_wrong_declared_shapes_are_not_baked_in(export, onnx_file, normal):
     text = """g (float[1, T] x) => (float[1, 11] y, int64[2] size) <float[1, 11] a>
         { a = Relu(x) size = Shape(a) y = Reshape(a, size) }"""

@@ -18,9 +18,9 @@ from torch.nn.utils import rnn
 from torch.nn.utils.rnn import PackedSequence
 
 from deploykit.errors import DeploykitError
+from deploykit.exporter.opsets import OPSET
 from deploykit.exporter.pytorch.functions import FUNCTIONS, TENSOR_MEMBERS
 from deploykit.exporter.pytorch.layers import DOMAIN
-from deploykit.exporter.standardize import OPSET
 
 _OPERATOR = f"{DOMAIN}::recurrent"
 

@@ -13,6 +13,7 @@ import onnx_ir as ir
 import torch
 
 from deploykit.errors import DeploykitError, stage
+from deploykit.exporter.opsets import OPSET
 from deploykit.exporter.probes import Probe
 from deploykit.exporter.pytorch.calling import Call
 from deploykit.exporter.pytorch.layers import DOMAIN, write_layers
@@ -20,7 +21,7 @@ from deploykit.exporter.pytorch.loading import explained
 from deploykit.exporter.pytorch.standins import standing_in
 from deploykit.exporter.pytorch.watch import Watch
 from deploykit.exporter.quiet import muted
-from deploykit.exporter.standardize import OPSET, refuse_foreign_operators, standardize
+from deploykit.exporter.standardize import refuse_foreign_operators, standardize
 from deploykit.graph.build import make_names_unique
 from deploykit.graph.edit import prune
 from deploykit.samples import Arrays, Tensor
