@@ -41,7 +41,7 @@ def roundings(weight: Weight, seen: Mapping[Buffer, Inputs]) -> Iterator[tuple[s
     for columns in (None, _equaliser(weight, inputs)) if heard else (None,):
         scaled = weight.values if columns is None else weight.values / columns
         peaks = _largest_along(weight, 1, np.abs(scaled))
-        rows = np.maximum(peaks / TOP, 1e-30, dtype=np.float32)
+        rows = np.maximum(peaks / TOP, np.finfo(np.float32).tiny)
         factors = (rows,) if columns is None else (rows, columns)
         yield "nearest" if columns is None else "equalised", _stored(np.rint(scaled / rows), factors)
         if heard and all(each.gram is not None for each in inputs):

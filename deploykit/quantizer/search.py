@@ -15,10 +15,9 @@ from deploykit.quantizer.rounding import roundings
 from deploykit.quantizer.weights import Weight
 from deploykit.samples import Samples
 
-# Shares of the allowed noise. Unseen samples differ, so a plan must stay 2 dB within the budget, and had better 3.
-NEEDED, WANTED = 10**-0.2, 10**-0.3
-# Changed results grow with the root of the noise, so this is half as many as the budget allows.
-WANTED_FOR_AGREEMENT = 1 / 4
+# Unseen samples differ. These are the shares of the allowed noise that a plan may use, and that it had better use.
+SNR_MARGINS = 10**-0.2, 10**-0.3  # 2 dB and 3 dB
+AGREEMENT_MARGINS = 0.65**2, 0.45**2  # changed results grow with the root of the noise
 # A cleverer rounding has to leave at most this share of a plainer one's noise.
 MEASURABLY_LESS = 0.9
 MOST_SAMPLES = 1024
@@ -58,26 +57,26 @@ class Search:
 
     def settle(self) -> tuple[Plan, Accuracy]:
         """Noise adds up only roughly, so each plan is run whole, and the next is corrected by what that shows."""
-        needed, wanted = NEEDED, WANTED_FOR_AGREEMENT if self.judge.counts_agreement else WANTED
+        limit, wanted = AGREEMENT_MARGINS if self.judge.counts_agreement else SNR_MARGINS
         plan = {weight: options[0] for weight, options in self.menu.items()}
         check = self._check(plan)
         if not plan or (check.holds and check.strain <= wanted and not self.unreached):
             return plan, check.accuracy
         self._add_safer_options()
-        failed = []
+        needed, failed = limit, []
         while True:
             expected = strain_of(plan).max()
             # One wild result says little about how far to go.
             trust = np.clip(expected / check.strain, 0.1, 1) if check.strain else 1
-            if not check.holds or check.strain > NEEDED:
+            if not check.holds or check.strain > limit:
                 failed.append(plan)
-            # Where the noise was small enough and yet a count failed, first try what takes no bytes.
-            aim = min(trust * wanted, np.inf if check.holds or check.strain > NEEDED else expected / 2)
-            needed = min(needed, trust * NEEDED)
+            # Where the noise was small enough and yet a count failed, first try what takes few bytes.
+            aim = min(trust * wanted, np.inf if check.holds or check.strain > limit else expected / 2)
+            needed = min(needed, trust * limit)
             while (plan := cheapest(self.menu, needed, aim)) in failed:
                 needed = 0.7 * strain_of(plan).max()
             check = self._check(plan)
-            if (check.holds and check.strain <= NEEDED) or not strain_of(plan).any():
+            if (check.holds and check.strain <= limit) or not strain_of(plan).any():
                 return plan, check.accuracy
 
     def _check(self, plan: Plan) -> Check:

@@ -131,7 +131,12 @@ class Trials:
         switches = [watching, *(packed.kernel for packed in packs for _ in packed.buffers)]
         states = [state.first.copy() for state in self._signature.states]
         held = [array.ctypes.data for array in (*states, *(a for packed in packs for a in packed.buffers.values()))]
-        report = _Report(lambda device, region, pointers: listen(region % EVENTS, region // EVENTS, pointers) or 0)
+
+        @_Report
+        def report(device: int, region: int, pointers: Any) -> int:
+            listen(region % EVENTS, region // EVENTS, pointers)
+            return 0
+
         host = (ctypes.c_void_p * 4)(None, None, ctypes.cast(report, ctypes.c_void_p), None)
         try:
             with _callbacks_may_raise(), stage(f"running {sample.place}"):
