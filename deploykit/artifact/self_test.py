@@ -13,8 +13,9 @@ MAX_SAMPLES = 8
 MAX_BYTES = 1 << 18
 # The test is for a device that computes wrongly, and has few samples, so it asks much less than `verify` does.
 _MARGIN_DB, _LEAST_SNR = 12.0, 3.0
-# Above this SNR, a token hardly ever changes. Below it, one change may alter the rest of its sequence.
-_EXACT_SNR = 40.0
+# Above this SNR, a token hardly ever changes. Below it, one change alters the rest of a long sequence, so only the
+# start of each is compared.
+_EXACT_SNR, _SEQUENCE_START = 40.0, 8
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ class SelfTest:
     results: list[Sequence[Tensors]]
     min_snr: float  # of a float output
     min_agreement: float  # the share of an integer output's values that must be equal
+    leading_values: int  # how many of them are compared in each call; 0 for all
 
     def files(self, interface: Interface) -> dict[str, bytes]:
         calls, results = BytesIO(), BytesIO()
@@ -45,5 +47,5 @@ def choose_self_test(
             kept_calls.append(calls[:count])
             kept_results.append(results[:count])
     min_snr = max((budget_snr or 0) - _MARGIN_DB, _LEAST_SNR)
-    min_agreement = 0.9 if min_snr > _EXACT_SNR else 0.5
-    return SelfTest(kept_calls, kept_results, min_snr, min_agreement) if kept_calls else None
+    integer_bars = (0.9, 0) if min_snr > _EXACT_SNR else (0.5, _SEQUENCE_START)
+    return SelfTest(kept_calls, kept_results, min_snr, *integer_bars) if kept_calls else None

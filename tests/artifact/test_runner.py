@@ -3,11 +3,17 @@ import os
 import shutil
 
 import numpy as np
+import onnx_ir as ir
 import pytest
 
 from deploykit.artifact.manifest import read_manifest
 from deploykit.artifact.protocol import CallFailed
-from tests.artifact.subjects import run_program, run_samples, tagger_inputs
+from deploykit.artifact.self_test import choose_self_test
+from deploykit.artifact.writer import write_artifact
+from deploykit.compiler import compile_graph
+from deploykit.compiler.compiled import Machine
+from deploykit.target import find_target
+from tests.artifact.subjects import HEAD, run_program, run_samples, tagger_inputs
 
 
 @pytest.mark.parametrize(("target", "int8"), [("host", False), ("host", True), ("rk3588", True), ("armv7", False)])
@@ -26,6 +32,16 @@ def test_the_self_test_fails_on_one_wrong_value(tagger, tmp_path, wrong):
     done = run_program(tmp_path / "copy", "--self-test")
     assert done.returncode == 1
     assert done.stdout.endswith(b"WRONG\ntagger: self-test FAILED\n")
+
+
+@pytest.mark.parametrize(("budget", "diverges_at", "status"), [(25, 10, 0), (25, 2, 1), (60, 10, 1), (60, 40, 0)])
+def test_only_a_quantized_sequence_may_diverge(tmp_path, budget, diverges_at, status):
+    model = ir.from_onnx_text(HEAD + "negate (int64[40] x) => (int64[40] tokens) { [negate] tokens = Neg(x) }")
+    host, x = find_target("host"), np.arange(1, 41)
+    stored = choose_self_test([([{"x": x}], [{"tokens": np.where(x <= diverges_at, -x, 0)}])], budget)
+    compiled = compile_graph(model, Machine(host.triple, host.cpu, host.isa), "negate")
+    write_artifact(tmp_path, compiled, host, "negate", self_test=stored)
+    assert run_program(tmp_path, "--self-test").returncode == status
 
 
 def test_a_failed_call_is_reported_with_its_place(tagger):

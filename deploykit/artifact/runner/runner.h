@@ -18,7 +18,9 @@ typedef struct {
     int size_count, input_count, output_count, dim_count, site_count;
     const dk_tensor *tensors; /* the inputs, then the outputs */
     size_t weight_bytes;
-    double min_snr, min_agreement; /* of the self-test */
+    /* The self-test's bars: see self_test.py. */
+    double min_snr, min_agreement;
+    size_t leading_values;
 } dk_description;
 
 typedef struct {

@@ -36,6 +36,7 @@ static double float_at(const void *data, int item_size, size_t i) {
 
 static void add(tally *sums, const dk_tensor *output, const char *expected, const char *got, size_t count) {
     const int size = output->item_size;
+    if (!output->is_float && dk_model.leading_values && count > dk_model.leading_values) count = dk_model.leading_values;
     sums->count += count;
     for (size_t i = 0; i < count; i++) {
         sums->equal += !memcmp(expected + i * size, got + i * size, size);
