@@ -82,7 +82,7 @@ def declare_state(model: ir.Model, recipe: Recipe, weight: Callable[[str], np.nd
     check_names("[state]", recipe.state, inputs, "input")
     check_names("[state]", recipe.state.values(), outputs, "output")
     check_names("[initial]", recipe.initial, recipe.state, "state")
-    for name in recipe.state:
+    for name in recipe.state if recipe.stream or not recipe.loop else ():  # those that outlive a call
         if sizes := [dim for dim in dims(inputs[name]) if not isinstance(dim, int)]:
             raise DeploykitError(f"state {name!r} has the run-time size {sizes[0]}. Make it a number in [shape].")
     for name, given in recipe.initial.items():

@@ -1,11 +1,15 @@
 """The recipe's `loop`: repeat a step over a whole sequence."""
 
+from typing import Any
+
+import numpy as np
 import onnx_ir as ir
 
 from deploykit.errors import DeploykitError
+from deploykit.exporter.probes import Run
 from deploykit.exporter.shapes import dims, size_names
 from deploykit.graph.build import Builder, make_names_unique, new_model
-from deploykit.graph.reference import first_state
+from deploykit.graph.reference import Arrays, Reference, first_state
 from deploykit.metadata import Metadata
 
 
@@ -25,7 +29,7 @@ def looped(step: ir.Model, size: str, streamed: bool) -> ir.Model:
     results = [value for value in body.outputs if value not in updates]
 
     sequences = [b.input(str(value.name), value.dtype, [size, *dims(value)]) for value in frames]
-    firsts = [_state_input(b, value) if streamed else b.constant(first_state(value), "first") for value in states]
+    firsts = [_state_input(b, value) if streamed else _first(b, value, sequences) for value in states]
     for value in states:
         body.initializers.pop(str(value.name), None)
         value.const_value = None
@@ -41,6 +45,31 @@ def looped(step: ir.Model, size: str, streamed: bool) -> ir.Model:
     make_names_unique(model.graph)
     metadata.model_copy(update={"stream": size} if streamed else {"state": {}}).store(model)
     return model
+
+
+def stepped(step: ir.Model) -> Run:
+    """What the looped model must give: the step's results, one call a frame."""
+    reference, state = Reference(step), Metadata.of(step).state
+    inputs = {str(value.name): value for value in step.graph.inputs}
+
+    def run(sample: Arrays) -> Arrays:
+        sizes = {dim: n for name, x in sample.items() for dim, n in zip(dims(inputs[name]), x.shape[1:], strict=True)}
+        shapes: dict[str, Any] = {name: [sizes.get(dim, dim) for dim in dims(inputs[name])] for name in state}
+        return reference.run_sample(sample, {n: np.broadcast_to(first_state(inputs[n]), shapes[n]) for n in state})
+
+    return run
+
+
+def _first(b: Builder, state: ir.Value, sequences: list[ir.Value]) -> ir.Value:
+    """A run-time size, such as the batch, comes from an input that shares it."""
+    shape: list[Any] = []
+    for dim in dims(state):
+        sharers = [(x, dims(x).index(dim)) for x in sequences if dim in dims(x)]
+        if isinstance(dim, str) and not sharers:
+            raise DeploykitError(f"no input shares the size {dim} of the state {state.name!r}. Make it a number.")
+        shape.append([dim] if isinstance(dim, int) else b.Gather(b.Shape(sharers[0][0]), [sharers[0][1]]))
+    first = b.constant(first_state(state), "first")
+    return b.Expand(first, b.Concat(*shape, axis=0)) if shape else first
 
 
 def _state_input(b: Builder, state: ir.Value) -> ir.Value:

@@ -3,13 +3,13 @@
 import onnx
 import onnx_ir as ir
 
-from deploykit.errors import DeploykitError, stage
+from deploykit.errors import DeploykitError
 from deploykit.exporter.shapes import with_inferred_shapes
 from deploykit.graph.build import Builder, make_names_unique, replace
 from deploykit.graph.edit import attribute, operator, remove
 
 OPSET = 17
-NEWEST_OPSET = 28  # that ONNX Runtime loads; onnx's own helpers write a later one
+NEWEST_OPSET = 27  # for which ONNX Runtime has every usual kernel; onnx's own helpers write a later one
 
 
 def within_opsets(model: ir.Model, oldest: int = OPSET) -> ir.Model:
@@ -23,8 +23,11 @@ def within_opsets(model: ir.Model, oldest: int = OPSET) -> ir.Model:
         model.opset_imports[""] = 9
     # Some operators, such as Softmax, are converted according to their input's rank.
     proto = ir.to_proto(with_inferred_shapes(model))
-    with stage(f"converting opset {opset} to {wanted}"):
+    try:
         converted = ir.from_proto(onnx.version_converter.convert_version(proto, wanted))
+    except (RuntimeError, onnx.version_converter.ConvertError, onnx.shape_inference.InferenceError) as cause:
+        said = str(cause).rpartition(" failed: ")[2].strip().rstrip(".")
+        raise DeploykitError(f"opset {opset} cannot be converted: {said}. Export with opset {wanted}.") from cause
     converted.metadata_props.update(model.metadata_props)
     make_names_unique(converted.graph)
     return converted

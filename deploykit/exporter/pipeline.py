@@ -12,7 +12,7 @@ from deploykit.errors import DeploykitError
 from deploykit.exporter.check import check_chunks, check_results, check_valid
 from deploykit.exporter.decoding import compose
 from deploykit.exporter.interface import check_names, check_state, declare_limits, declare_observed, declare_state
-from deploykit.exporter.looping import looped
+from deploykit.exporter.looping import looped, stepped
 from deploykit.exporter.onnx_source import onnx_source
 from deploykit.exporter.opening import Opener, naming
 from deploykit.exporter.opsets import within_opsets
@@ -93,7 +93,7 @@ class Export:
         model = _fused(model)
         inputs = tensors(model.graph.inputs, but=self.recipe.state)
         example = {name: array[None].repeat(8, 0) for name, array in self.probes[0].feeds.items()}
-        self.probes = Prober(inputs, Reference(step).run_sample, example, self.recipe.limit).probes([size])
+        self.probes = Prober(inputs, stepped(step), example, self.recipe.limit).probes([size])
         check_results(model, self.probes)
         declare_observed(model, self.probes)
         return model

@@ -43,13 +43,13 @@ class Reference:
             results = self.session.run(None, self._first | {name: np.asarray(x) for name, x in feeds.items()})
         return dict(zip(self._outputs, results, strict=True))
 
-    def run_sample(self, sample: Mapping[str, np.ndarray]) -> Arrays:
+    def run_sample(self, sample: Mapping[str, np.ndarray], first: Arrays | None = None) -> Arrays:
         """A whole sample, with state fed back, in the form of a result file. A streamed model takes it in one chunk."""
+        state = first or {}
         kept = [name for name in self._outputs if name not in self._state.values()]
         if not self._call_per_row:
-            result = self.run(sample)
+            result = self.run({**sample, **state})
             return {name: result[name] for name in kept}
-        state: Arrays = {}
         rows: dict[str, list[np.ndarray]] = {name: [] for name in kept}
         for call in zip(*sample.values(), strict=True):
             result = self.run(dict(zip(sample, call, strict=True)) | state)
@@ -69,8 +69,8 @@ def _stage(doing: str) -> Iterator[None]:
 
 
 def first_state(value: ir.Value) -> np.ndarray:
-    """What a state input holds before the first call."""
+    """What a state input holds before the first call. Only a step that `export` is about to loop has open sizes."""
     if value.const_value is not None:
         return value.const_value.numpy()
     assert value.shape is not None and value.dtype is not None
-    return np.zeros(value.shape.numpy(), value.dtype.numpy())
+    return np.zeros([dim if isinstance(dim, int) else 1 for dim in value.shape], value.dtype.numpy())

@@ -190,10 +190,11 @@ class Cells(nn.Module):
 @pytest.mark.parametrize("loop", [None, "T"])
 def test_cells_as_a_step_and_in_a_loop_through_real_artifacts(export, loop):
     net, widths = Cells(), {"h": 4, "c": 4, "g": 4, "r": 5, "o": 3}
-    shape = {"x": [2, 5]} | {name: [2, width] for name, width in widths.items()}
+    batch = "B" if loop else 3
+    shape = {"x": [batch, 5]} | {name: [batch, width] for name, width in widths.items()}
     graph = export(net, shape=shape, state={name: name + "n" for name in widths}, initial={"o": "own.h0"}, loop=loop)
-    x, zero = torch.randn(7, 2, 5), torch.zeros(2, 4)
-    states, expected = [((zero, zero), zero), torch.zeros(2, 5), net.own.h0.expand(2, 3)], []
+    x, zero = torch.randn(7, 3, 5), torch.zeros(3, 4)
+    states, expected = [((zero, zero), zero), torch.zeros(3, 5), net.own.h0.expand(3, 3)], []
     for frame in x:
         y, *states = net(frame, *states)
         expected.append(y.detach())

@@ -97,6 +97,15 @@ def test_a_state_kept_in_an_attribute(refusal):
     assert "keeps a state in an attribute" in refusal(Baking().remembers, shape={"x": [1, "T", 3]})
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_models_that_pytorch_scripted_or_quantized_past_its_exporter(refusal):
+    keys = {"shape": {"input": ["T", 1, 3]}}
+    assert "Export its Python class" in refusal(
+        torch.jit.trace(nn.LSTM(3, 2, proj_size=1), torch.ones(2, 1, 3)), **keys
+    )
+    assert "Bring the float one" in refusal(torch.ao.quantization.quantize_dynamic(nn.Sequential(nn.GRU(3, 2))), **keys)
+
+
 def test_an_operator_without_an_onnx_form(refusal, capfd):
     assert "linalg_eig" in refusal(Baking().inverts, shape=FRAMES)
     assert capfd.readouterr() == ("", "")
@@ -113,6 +122,7 @@ def test_an_operator_without_an_onnx_form(refusal, capfd):
         ({"shape": {"input": ["T", 1, 3]}, "outputs": ["y", "input"]}, "two inputs or outputs are named 'input'"),
         ({"shape": {"input": ["T", "B", 3], "hx": [1, 2, 3]}}, "runs only at B = 2"),
         ({"shape": {"input": [1, 1, 3]}, "state": {"hx": "hn"}}, "nothing gives the shape of 'hx'"),
+        ({"example": (pack_padded_sequence(torch.zeros(2, 1, 3), [2]),)}, "pack them inside"),
         ({"shape": {"input": [1, 3]}, "example": torch.zeros(1, 1, 3)}, "the example's is [1, 1, 3]"),
     ],
 )

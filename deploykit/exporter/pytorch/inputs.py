@@ -114,6 +114,8 @@ def _live_example(example: Any, recipe: Recipe, signature: inspect.Signature) ->
             example = signature.bind(*(example if isinstance(example, tuple | list) else [example])).arguments
         except TypeError as cause:
             raise DeploykitError(f"the example does not fit {signature}: {cause}.") from cause
+    if any(flattened(dict(example), PackedSequence)):
+        raise DeploykitError("an input is a PackedSequence. Take a padded batch and its lengths, and pack them inside.")
     tensors = dict(flattened(dict(example), _TENSORS))
     # The recipe may have names of its own for the tensors of a tuple.
     own = [name for name in dict.fromkeys([*recipe.shape, *recipe.state]) if not owner(name, signature)]

@@ -48,6 +48,8 @@ def opened(recipe: Recipe, live: Any = None) -> Iterator[Network]:
         else:
             module, method = _scripted(path), ".".join(names) or "forward"
         module = _unwrapped(module)
+        if any(".quantized." in type(part).__module__ for part in module.modules()):
+            raise DeploykitError("PyTorch has quantized this model. Bring the float one, and use `deploykit quantize`.")
         if not _is_float32_on_cpu(module):
             module.to("cpu", torch.float32)
         if recipe.weights:

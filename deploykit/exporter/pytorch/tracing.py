@@ -117,10 +117,13 @@ def _converted(module: Any, tensors: tuple[torch.Tensor, ...], inputs: Sequence[
                 dynamic_axes=axes,
             )
         except torch.onnx.errors.OnnxExporterError as cause:
-            said = re.split(r"\.\s|\s+\[Caused", str(cause))[0].rstrip(".")
-            raise DeploykitError(
-                f"PyTorch says: {said}. Write it with other operators, or leave it to the app."
-            ) from cause
+            said = re.split(r"\.\s|\s+\[Caused|, got '%", str(cause))[0].rstrip(".")
+            advice = (
+                "Export its Python class instead: net.py:Class, with the TorchScript file as `weights`."
+                if isinstance(module, torch.jit.ScriptModule)
+                else "Write it with other operators, or leave it to the app."
+            )
+            raise DeploykitError(f"PyTorch says: {said}. {advice}") from cause
     return ir.from_proto(onnx.ModelProto.FromString(file.getvalue()))
 
 
