@@ -45,7 +45,7 @@ def fix_inputs(model: ir.Model, recipe: Recipe) -> None:
             _set_data(value, _array_for(value, recipe.fix[name], f"[fix] {name}"))
         if value.const_value is not None and name not in recipe.state:
             graph.inputs.remove(value)
-            value.shape = ir.Shape(value.const_value.shape.dims)
+            value.shape = ir.Shape(value.const_value.numpy().shape)
 
 
 def shape_inputs(model: ir.Model, recipe: Recipe) -> None:
@@ -66,7 +66,7 @@ def shape_inputs(model: ir.Model, recipe: Recipe) -> None:
         elif value.shape is None:
             raise DeploykitError(f'input {name!r} has no shape. State it, as in --shape "{name}=1,T,40".')
         elif value in states and value.const_value is not None:
-            value.shape = ir.Shape(value.const_value.shape.dims)
+            value.shape = ir.Shape(value.const_value.numpy().shape)
         else:
             shape = [renamed.get(dim, dim) if _is_name(dim) or _is_number(dim) else None for dim in dims(value)]
             value.shape = ir.Shape(

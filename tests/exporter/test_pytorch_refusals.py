@@ -1,6 +1,7 @@
 """Whatever tracing would bake in is refused, with its line."""
 
 import inspect
+from pathlib import Path
 
 import pytest
 import torch
@@ -91,6 +92,12 @@ def test_a_loop_is_refused_from_an_example_alone_and_allowed_at_a_fixed_length(e
     assert place(net.counts) in refusal(net.counts, example=x)
     got = export(net.counts, shape={"x": ["B", 4, 3]}).run({"x": x})["output"]
     assert torch.allclose(torch.from_numpy(got), net.counts(x), atol=1e-6)
+
+
+def test_a_package_beside_torch_is_watched_too(refusal):
+    file, names = f"{Path(torch.__file__).parent}audio/layers.py", {}
+    exec(compile("def forward(self, x): return x if x.sum() > 0 else -x", file, "exec"), names)
+    assert f"{file}:1:" in refusal(type("Net", (nn.Module,), {"forward": names["forward"]})(), shape=FRAMES)
 
 
 def test_a_state_kept_in_an_attribute(refusal):

@@ -19,7 +19,7 @@ from deploykit.errors import DeploykitError, stage, suggestion
 from deploykit.exporter.pytorch.checkpoints import is_torchscript, load_weights
 from deploykit.recipe import Recipe, split_source
 
-_OURS = (str(Path(torch.__file__).parent), str(Path(__file__).parents[2]), "<frozen")
+_OURS = (Path(torch.__file__).parent, Path(__file__).parents[2])
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ def explained(error: BaseException) -> str:
 
 
 def is_users(file: str) -> bool:
-    return not file.startswith(_OURS)
+    return not file.startswith("<frozen") and not any(map(Path(file).is_relative_to, _OURS))
 
 
 def _borrowed(live: Any, recipe: Recipe, stack: ExitStack) -> tuple[nn.Module, str]:

@@ -10,6 +10,7 @@ import linecache
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -155,12 +156,16 @@ def _only_dispatches(file: str) -> bool:
 
 
 def _is_guard(file: str, line: int) -> bool:
-    """Whether the line is the test of an `assert`, or of an `if` that raises. Neither changes a result."""
+    linecache.checkcache(file)
+    return line in _guard_lines("".join(linecache.getlines(file)))
+
+
+@lru_cache(16)
+def _guard_lines(code: str) -> set[int]:
+    """Those in the test of an `assert`, or of an `if` that raises. Neither changes a result."""
+    lines: set[int] = set()
     with suppress(SyntaxError):
-        for node in ast.walk(ast.parse("".join(linecache.getlines(file)))):
-            match node:
-                case ast.Assert() | ast.If(body=[*_, ast.Raise()]) if (
-                    node.lineno <= line <= (node.test.end_lineno or 0)
-                ):
-                    return True
-    return False
+        for node in ast.walk(ast.parse(code)):
+            if isinstance(node, ast.Assert) or (isinstance(node, ast.If) and isinstance(node.body[-1], ast.Raise)):
+                lines.update(range(node.lineno, (node.test.end_lineno or 0) + 1))
+    return lines
