@@ -29,6 +29,11 @@ def read_sentence(conllu: str) -> Example:
     return Example(encode(list(words)), np.array([TAGS.index(tag) for tag in tags]))
 
 
+def first_sentences(texts: list[str]) -> list[Tensors]:
+    sentences = [re.findall(r"\w+|\S", re.split(r"(?<=\.) ", text)[0]) for text in texts]
+    return [encode(words) for words in sentences if len(words) <= 64]  # longer ones are tables or lists
+
+
 class Tagger(Task):
     """Each word's part of speech.
 
@@ -50,8 +55,5 @@ class Tagger(Task):
         return commonest_label_accuracy(split, [e.inputs["words"][0, :, 0] for part in split for e in part])
 
     def samples(self) -> tuple[list[Tensors], list[Tensors]]:
-        calibration, evaluation = (
-            [encode(re.findall(r"\w+|\S", re.split(r"(?<=\.) ", paragraph)[0])) for paragraph in shuffled(part)]
-            for part in paragraphs()
-        )
+        calibration, evaluation = (first_sentences(shuffled(part)) for part in paragraphs())
         return calibration[:64], evaluation[:32]
