@@ -117,8 +117,12 @@ def _region_model(nodes: list[ir.Node], inputs: list[ir.Value], outputs: list[ir
 
 
 def _flat(value: ir.Value) -> list[int | None]:
-    """Three dimensions. The board's runtime takes a tensor of four for an image, and wants its channels last."""
-    shape = [size or 1 for size in rules.dims(value)] or [1]
+    """Three dimensions, with those of size 1 first.
+
+    The board's runtime takes a tensor of four for an image, and wants its channels last. The toolkit never finishes
+    optimising a convolution of an input [1, C, 1].
+    """
+    shape = [size for size in rules.dims(value) if size and size > 1] or [1]
     return [1, math.prod(shape[:-1]), shape[-1]]
 
 

@@ -10,13 +10,25 @@ from functools import partial
 import numpy as np
 import onnx_ir as ir
 
-from deploykit.graph.build import Builder, replace
+from deploykit.graph.build import Builder, constant_of, replace
 from deploykit.npu import rules
 from deploykit.npu.cells import Cell, States, cells_of
 from deploykit.npu.rules import CHUNK, LEAST_WORK, dims, operand
 
 # Some work along an axis: (builder, an index or frames, states) -> (its result, the next states).
 Step = Callable[[Builder, ir.Value, States], tuple[ir.Value, States]]
+
+
+def detach_addends(graph: ir.Graph) -> None:
+    """Take out of each Gemm a third input that is no constant vector, such as the other product of a cell."""
+    root = Builder(graph)
+    for node in rules.products(graph):
+        addend = operand(node, 2)
+        if node.op_type == "Gemm" and addend and (constant_of(addend) is None or len(dims(addend)) != 1):
+            b, beta = root.before(node), node.attributes.get_float("beta", 1.0)
+            product = b.Gemm(*node.inputs[:2], **node.attributes)
+            replace(node.outputs[0], b.Add(product, addend if beta == 1 else b.Mul(addend, b.CastLike(beta, addend))))
+            b.graph.remove(node, safe=True)
 
 
 def open_single_steps(graph: ir.Graph) -> None:
@@ -36,8 +48,7 @@ def chunk_lengths(graph: ir.Graph) -> list[ir.Node]:
             if frames * cells_of(node)[0].work >= LEAST_WORK:
                 _replace_layer(root.before(node), node, partial(_each_sequence, node=node, frames=frames))
         elif node.op_type in rules.DENSE and not rules.obstacle(node) and None in dims(node.inputs[0]):
-            same_bias = operand(node, 2) is None or len(dims(node.inputs[2])) < 2 or dims(node.inputs[2])[0] == 1
-            if same_bias and CHUNK * rules.elements(node.inputs[1]) >= LEAST_WORK:
+            if CHUNK * rules.elements(node.inputs[1]) >= LEAST_WORK:
                 _replace_dense(root.before(node), node)
     return [node for node in graph.all_nodes() if node.op_type in rules.RECURRENT and node not in before]
 

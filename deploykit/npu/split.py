@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from deploykit.npu import rules
 from deploykit.npu.partition import Region, cut_regions
-from deploykit.npu.rewrites import chunk_lengths, open_single_steps
+from deploykit.npu.rewrites import chunk_lengths, detach_addends, open_single_steps
 
 
 @dataclass(frozen=True)
@@ -27,8 +27,9 @@ class Split:
 
 def split(source: ir.Model) -> Split:
     model = source.clone()
-    rules.learn_shapes(model)
-    open_single_steps(model.graph)
+    for rewrite in (detach_addends, open_single_steps):
+        rules.learn_shapes(model)
+        rewrite(model.graph)
     rules.learn_shapes(model)
     work = {node: rules.work(node) for node in rules.products(model.graph)}
     reasons = {node: rules.obstacle(node) or "it is too small to be worth a hand-over" for node in work}

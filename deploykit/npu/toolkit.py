@@ -18,7 +18,7 @@ import onnx_ir as ir
 from deploykit.errors import DeploykitError
 from deploykit.npu.environment import toolkit_python
 
-TIME_LIMIT = 600.0  # seconds for one request
+TIME_LIMIT = 300.0  # seconds for one request
 SCHEMES = {"int8": "w8a8", "int16": "w16a16i_dfp", "fp16": ""}  # fewest bytes first
 
 Call = Sequence[np.ndarray]  # a region's inputs
