@@ -15,7 +15,7 @@ from deploykit.commands.offloading import offload
 from deploykit.compiler import compile_graph
 from deploykit.compiler.compiled import Machine
 from deploykit.errors import DeploykitError
-from deploykit.exporter import normalize
+from deploykit.exporter import naming, normalize
 from deploykit.files import atomic_folder
 from deploykit.graph.files import load_model
 from deploykit.harness.kept import Kept, keep_reference
@@ -66,7 +66,8 @@ def compile(
     if source.resolve().is_relative_to(artifact.resolve()):
         raise DeploykitError(f"{artifact} is or holds the model, and would be replaced. Choose another output path.")
 
-    graph = normalize(load_model(source))
+    with naming(str(source)):
+        graph = normalize(load_model(source))
     with atomic_folder(artifact, is_replaceable) as folder:
         npu = offload(graph, source, chosen.npu, name) if chosen.npu else None
         with progress.working(f"Compiling for {chosen.name}"):

@@ -1,5 +1,6 @@
 """Open a recipe's model and its decoding step, whichever framework made them."""
 
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -71,7 +72,7 @@ def naming(source: str) -> Iterator[None]:
     try:
         yield
     except DeploykitError as error:
-        if str(error).startswith(Path(source).anchor or source):
+        if str(error).startswith((source, os.sep)):
             raise
         raise type(error)(f"{source}: {error}") from error
 
