@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from os.path import realpath, relpath
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Self
@@ -44,7 +45,7 @@ class Artifact:
         """The samples in `data` or else the kept ones, and what to call them."""
         interface = interface_of(self.manifest)
         if data is not None:
-            return Samples(data, interface), str(data) if isinstance(data, str | Path) else "the given samples"
+            return Samples(data, interface), _shortest(data) if isinstance(data, str | Path) else "the given samples"
         kept = Kept(self.folder)
         return kept.samples(interface), ORIGINS[str(kept.notes.origin)]
 
@@ -63,3 +64,7 @@ class Artifact:
             folder = Path(scratch, "artifact")
             compile(graph, folder, target=target, name=self.manifest.name, threads=self.manifest.threads)
             yield Artifact.at(folder)
+
+
+def _shortest(path: str | Path) -> str:
+    return min(str(path), realpath(path), relpath(realpath(path)), key=len)

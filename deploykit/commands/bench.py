@@ -104,6 +104,9 @@ def measure(
     if speed and not speed.onnxruntime and not is_board(device):
         notes.append("The artifact holds no fp32 model, so ONNX Runtime was not timed.")
 
+    if target.npu:
+        notes.append("Weights, code and workspace are the CPU's share. The library also holds the NPU's models.")
+
     planned, library = manifest.memory, (chosen.folder / manifest.library).stat().st_size
     memory = Memory(
         planned.weights, planned.code, library, workspace, planned.workspace_limit, planned.state, planned.stack

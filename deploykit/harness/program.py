@@ -4,7 +4,8 @@ import json
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from tempfile import TemporaryFile
+from pathlib import Path
+from tempfile import NamedTemporaryFile, gettempdir
 from typing import IO, Any
 
 from deploykit import progress
@@ -44,10 +45,15 @@ class Program:
     @contextmanager
     def _launch(self, samples: Samples, *arguments: str) -> Iterator[IO[bytes]]:
         # Writing every call first refuses a bad sample before any of them has run.
-        with TemporaryFile() as calls:
+        with NamedTemporaryFile(prefix="deploykit-") as calls:
             read = progress.track(samples, "Reading samples")
-            protocol.write_calls(calls, self._interface, (list(samples.interface.calls(s.arrays)) for s in read))
-            calls.seek(0)
+            try:
+                with Path(calls.name).open("wb") as file:
+                    protocol.write_calls(file, self._interface, (list(samples.interface.calls(s.arrays)) for s in read))
+            except OSError as error:
+                raise DeploykitError(
+                    f"cannot copy the samples to {gettempdir()}: {error.strerror}. Set TMPDIR to a folder with room."
+                ) from error
             with self.device.launch(arguments, calls) as output:
                 yield output
 
