@@ -209,7 +209,9 @@ def average_pool(node: Node) -> Tensor:
     x, sweeps = node[0], _sweeps(node, node.attribute("kernel_shape"))
     extents, counted = x.shape[2:], sweeps
     if node.attribute("count_include_pad"):
-        extents = tuple(s.before + n + s.after for s, n in zip(sweeps, extents, strict=True))
+        # What `ceil_mode` adds past the pads is left out as in PyTorch, but counts in the standard's dilated cases.
+        pairs = zip(sweeps, extents, strict=True)
+        extents = tuple(s.span if s.dilation > 1 else s.before + n + s.after for s, n in pairs)
         counted = [Sweep(s.taps, s.stride, s.dilation, 0, s.outputs) for s in sweeps]
     counts = _pooled(node.emit, Tensor.full([1, 1, *extents], Const(1, x.dtype)), counted, "add")
     return combine(node.emit, lambda total, count: total / count, _pooled(node.emit, x, sweeps, "add"), counts)
