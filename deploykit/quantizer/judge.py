@@ -16,7 +16,8 @@ Choice = Mapping[Weight, Packed]
 RUINED = 1e20  # the noise of a run that broke
 # Shaking stops once this share of the results has changed: enough to count, and few enough to grow in proportion.
 SHAKEN_SHARE = 0.15
-_GAINS = [2 ** (half / 2) for half in range(-4, 17)]
+_GAINS = [2 ** (half / 2) for half in range(-12, 17)]  # from where even a long sequence seldom changes
+_FIRST_DECISIONS = 16  # of a decoder; further into a long sequence, most runs have parted from fp32's
 _LEAST_DISAGREEMENT = 1e-4  # a budget that allows none is held to this by the estimate, and to none by the count
 
 
@@ -42,7 +43,9 @@ class Judge:
             for choice, comparison, wobble in zip(choices, comparisons, wobbles, strict=True):
                 got = self._attempt(sample, choice, expected)
                 comparison.add(expected.outputs, got.outputs, sample)
-                wobble.append(_wobble(expected, got))
+                wobble.append(
+                    _wobble(expected.decisions[: _FIRST_DECISIONS if self.sequences else None], got.decisions)
+                )
         accuracies = [comparison.result() for comparison in comparisons]
         return [Verdict(each, _noise(each, wobble)) for each, wobble in zip(accuracies, wobbles, strict=True)]
 
@@ -99,10 +102,12 @@ def _noise(accuracy: Accuracy, wobbles: Sequence[float]) -> np.ndarray:
     return np.array([*ratios, np.median(wobbles)])
 
 
-def _wobble(expected: Result, got: Result) -> float:
+def _wobble(expected: Sequence[bytes], got: Sequence[bytes]) -> float:
     """A median, since after a changed choice the two runs' scores have nothing to do with each other."""
-    errors = []
-    for a, b in zip(expected.decisions, got.decisions, strict=False):
-        if a.shape == b.shape and (both := np.isfinite(a) & np.isfinite(b)).any():
-            errors.append(np.square(a[both] - b[both], dtype=np.float64).mean())
-    return min(float(np.median(errors)), RUINED) if errors else RUINED * bool(expected.decisions)
+    pairs = [(a, b) for a, b in zip(expected, got, strict=False) if len(a) == len(b) > 0]
+    if not pairs:
+        return RUINED * any(expected)
+    a, b = (np.frombuffer(b"".join(side), np.float32) for side in zip(*pairs, strict=True))
+    finite, counts = np.isfinite(a) & np.isfinite(b), np.array([len(scores) // 4 for scores, _ in pairs])
+    errors = np.subtract(a, b, out=np.zeros(len(a)), where=finite)  # a masked score is -inf
+    return min(float(np.median(np.add.reduceat(errors**2, counts.cumsum() - counts) / counts)), RUINED)

@@ -20,9 +20,10 @@ SNR_MARGINS = 10**-0.2, 10**-0.3  # 2 dB and 3 dB
 AGREEMENT_MARGINS = 0.65**2, 0.45**2  # changed results grow with the root of the noise
 # A cleverer rounding has to leave at most this share of a plainer one's noise.
 MEASURABLY_LESS = 0.9
-MOST_SAMPLES = 1024
-# Options are measured on as many samples as this much work pays for. Whole plans are run on all of them.
-SURVEY_MULTIPLY_ADDS, FEWEST_SURVEYED, TRIALS_PER_WEIGHT = 2e11, 4, 10
+# This many multiply-adds pay for running one plan, and also for trying all options. Samples beyond that go unused.
+# Unlike a limit on time, it gives the same result on every run.
+WORK, WORK_PER_CALL, TRIALS_PER_WEIGHT = 3e11, 2e6, 10
+FEWEST_SURVEYED, FEWEST_USED, MOST_USED = 4, 32, 1024
 # A model of a kernel's time for one weight, in int8 multiply-adds: to read it once, and to use it for one row.
 TIME = {"int8": (3, 1), "int8x15": (3, 2), "fp16": (6, 4), "fp32": (12, 4)}
 # Added to each measured strain, so that only fp32 has none and a failing plan can always be made safer.
@@ -39,7 +40,9 @@ class Search:
     """Roundings are fitted to every other sample, and judged on the rest."""
 
     def __init__(self, judge: Judge, samples: Samples) -> None:
-        self.judge, self.trials, samples = judge, judge.trials, samples.spread(MOST_SAMPLES)
+        self.judge, self.trials = judge, judge.trials
+        affordable = int(WORK / self._work(samples.spread(FEWEST_SURVEYED)))
+        samples = samples.spread(min(max(affordable, FEWEST_USED), MOST_USED))
         self.fitted = samples.select(range(0, len(samples), 2))
         self.held_back = samples.select(range(1, len(samples), 2)) or self.fitted
         self.seen = self.trials.watch(progress.track(self.fitted, "Calibrating"))
@@ -48,9 +51,8 @@ class Search:
         usable = self.seen if len(samples) > 1 else {}  # with nothing held back, nothing may be fitted
         self.roundings = {w: dict(roundings(w, usable)) for w in progress.track(weights, "Rounding")}
 
-        work = sum(self.seen[b].rows * m.positions.size for w in weights for b, m in w.matrices.items())
-        affordable = SURVEY_MULTIPLY_ADDS * len(self.fitted) / (work * TRIALS_PER_WEIGHT * len(weights) or 1)
-        self.surveyed = self.held_back.spread(max(int(affordable), FEWEST_SURVEYED))
+        trials = TRIALS_PER_WEIGHT * max(len(weights), 1)
+        self.surveyed = self.held_back.spread(max(affordable // trials, FEWEST_SURVEYED))
         steps = {weight: found["nearest"].factors[0] for weight, found in self.roundings.items()}
         self.allowance = judge.allowance(steps, samples.spread(4 * len(self.surveyed)))
         self.menu = {weight: self._options(weight, ["int8"]) for weight in progress.track(weights, "Trying int8")}
@@ -78,6 +80,13 @@ class Search:
             check = self._check(plan)
             if (check.holds and check.strain <= limit) or not strain_of(plan).any():
                 return plan, check.accuracy
+
+    def _work(self, samples: Samples) -> float:
+        """For one sample, on average."""
+        seen, interface = self.trials.watch(samples), self.trials.interface
+        products = sum(seen[b].rows * m.positions.size for w in self.trials.weights for b, m in w.matrices.items())
+        calls = sum(interface.sizes(sample.arrays).get("calls", 1) for sample in samples)
+        return (products + WORK_PER_CALL * calls) / len(samples)
 
     def _check(self, plan: Plan) -> Check:
         choice = {weight: self.trials.pack(weight, option.stored) for weight, option in plan.items()}

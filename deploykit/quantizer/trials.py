@@ -57,7 +57,7 @@ class Packed:
 @dataclass(frozen=True)
 class Result:
     outputs: Arrays
-    decisions: list[np.ndarray]  # the scores behind each choice that the model made
+    decisions: list[bytes]  # the float32 scores behind each choice that the model made
 
 
 class Trials:
@@ -95,7 +95,7 @@ class Trials:
 
         def keep(event: int, number: int, pointers: Any) -> None:
             count = ctypes.c_int64.from_address(pointers[1]).value
-            decisions.append(np.frombuffer(ctypes.string_at(pointers[0], 4 * count), np.float32))
+            decisions.append(ctypes.string_at(pointers[0], 4 * count))
 
         return Result(self._run(sample, choice, keep, watching=False), decisions)
 

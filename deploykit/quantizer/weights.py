@@ -18,6 +18,7 @@ from deploykit.metadata import Metadata
 PRODUCTS = {"MatMul", "Gemm", "Conv", "ConvTranspose", *RECURRENT}
 # In a smaller matrix, int8 saves next to no bytes, and preparing the activations costs more time than it saves.
 FEWEST_ELEMENTS = 2048
+NARROWEST_TABLE = 4  # each row's scale takes four bytes
 
 
 @dataclass(eq=False)
@@ -67,12 +68,11 @@ def _tables(lowering: Lowering, folded_depths: set[int]) -> Iterator[tuple[Buffe
     for value, x in lowering.walk.tensors.items():
         if value.const_value is None or x.dtype != "float32" or x.rank != 2 or not isinstance(x.value, Load):
             continue
-        (rows, width), others = (
-            value.const_value.shape.numpy(),
-            [u for u in value.uses() if u.node.op_type not in PRODUCTS],
-        )
-        gathered = all(node.op_type == "Gather" and not node.attributes.get_int("axis", 0) for node, _ in others)
-        if others and gathered and x.is_constant and not (rows < width and width in folded_depths):
+        rows, width = value.const_value.shape.numpy()
+        others = [node for node, _ in value.uses() if node.op_type not in PRODUCTS]
+        gathered = all(node.op_type == "Gather" and not node.attributes.get_int("axis", 0) for node in others)
+        may_be_folded = rows < width and width in folded_depths
+        if others and gathered and x.is_constant and width >= NARROWEST_TABLE and not may_be_folded:
             yield x.value.buffer, value
 
 
@@ -89,9 +89,10 @@ def worth_rounding(weights: list[Weight]) -> list[Weight]:
 def store_weights(model: ir.Model, chosen: Mapping[Weight, StoredWeight]) -> None:
     """Each goes at the top of the main graph, where every branch and loop body can read it."""
     nodes, metadata = {node.name: node for node in model.graph.all_nodes()}, Metadata.of(model)
-    b = Builder(model.graph).before(model.graph[0])
+    builder = Builder(model.graph)
     for weight, stored in chosen.items():
         if stored.precision != "fp32":
+            b = builder.before(model.graph[0])
             b.prefix = f"{weight.name}/"
             value = write_weight(b, stored)
             value.dtype, value.shape = ir.DataType.FLOAT, ir.Shape(weight.values.shape)
