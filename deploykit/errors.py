@@ -24,8 +24,9 @@ class CheckFailed(DeploykitError):
 def suggestion(word: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known word, or else lists them."""
     choices = sorted(known)
-    if nearest := get_close_matches(word.lower(), choices, n=1):
-        return f"Did you mean {nearest[0]!r}?"
+    folded = {choice.lower(): choice for choice in choices}
+    if nearest := get_close_matches(word.lower(), folded, n=1):
+        return f"Did you mean {folded[nearest[0]]!r}?"
     return f"Choose from: {', '.join(choices)}."
 
 

@@ -1,4 +1,4 @@
-"""The driver's C: it lays out the workspace, makes the checks, and sequences the kernels. See `compiled` for its API."""
+"""The driver's C: it lays out the workspace, makes the checks and calls the kernels. `compiled` has its API."""
 
 import json
 from collections.abc import Callable, Iterator, Mapping

@@ -82,6 +82,11 @@ class Emitter:
             return Tensor.over(Buffer(x.dtype, x.size, x.numpy().flatten()), x.shape)
         return self.copy(x)
 
+    def addressable(self, x: Tensor) -> Tensor:
+        """`x` in row-major memory, at a place that the driver can compute."""
+        x = self.dense(x)
+        return x if isinstance(x.value, Load) and not x.value.loads()[1:] else self.copy(x)
+
     def computed(self, x: Tensor) -> Tensor:
         """`x` with its arithmetic done, for a reader that takes each element many times."""
         return self.stored(x) if x.computes else x
@@ -156,7 +161,7 @@ class Emitter:
             return known
         if x.dtype == "bool" and (margins := margins_of(x)) is not None:
             return product(dims.clamp(margin + 1, 0, 1) for margin in margins)
-        source = x if isinstance(x, Load) and not x.loads()[1:] else address(self.copy(Tensor.full([], x)))
+        source = address(self.addressable(Tensor.full([], x)))
         return self.define(source, *((0, 1) if x.dtype == "bool" else (-UNBOUNDED, UNBOUNDED)))
 
     @contextmanager

@@ -6,6 +6,7 @@ a loop is split at the divisor. What is left is mostly affine, and the cheapest 
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import pairwise
 
 from deploykit.compiler.ir import dims
 from deploykit.compiler.ir.dims import Atom, Dim, Quotient, Symbol, high
@@ -60,7 +61,7 @@ def _cut_at_a_guard(nest: Nest) -> list[Nest]:
     for margin in _margins(nest):
         for loop in nest.loops:
             sign = dims.stride(margin, loop.index)
-            if sign not in (1, -1) or sign is None:
+            if sign is None or sign not in (1, -1):
                 continue
             rest = margin - sign * loop.index
             if all(isinstance(a, Symbol | Quotient | dims.Least) and a not in indices for a in dims.atoms_of(rest)):
@@ -103,7 +104,7 @@ def _merge(nest: Nest) -> Nest:
         return nest
     indices = [i for store in nest.stores for n in (store.target, *store.value.nodes()) for i in n.indices]
     for loops in (nest.loops, nest.reduced):
-        for outer, inner in zip(loops, loops[1:], strict=False):
+        for outer, inner in pairwise(loops):
             strides = [(dims.stride(i, outer.index), dims.stride(i, inner.index)) for i in indices]
             if all(b is not None and a == b * inner.extent for a, b in strides):
                 both = Loop.over(outer.extent * inner.extent)

@@ -10,7 +10,7 @@ from deploykit.compiler.ir.kernel import ROWS_PER_CHUNK, Kernel, Nest, Products,
 
 
 def work_of(kernel: Kernel, constants: Mapping[Buffer, range]) -> tuple[Dim, Dim]:
-    """Multiply-adds and bytes. A product counts its weights once for each pass; a nest, each element that it touches."""
+    """Multiply-adds and bytes. A product counts its weights for each pass; a nest, each element it touches."""
     if isinstance(kernel, Products):
         multiply_adds: Dim = 0
         moved: Dim = 0
@@ -18,7 +18,8 @@ def work_of(kernel: Kernel, constants: Mapping[Buffer, range]) -> tuple[Dim, Dim
             layout, panels = phase.layout, kernel.steps.extent * phase.panels
             multiply_adds += panels * phase.rows.extent * layout.vectors * layout.lanes * layout.depth
             passes = ceil_div(phase.rows.extent, ROWS_PER_CHUNK)
-            moved += panels * passes * (len(constants[phase.weights.buffer]) // layout.panels)
+            share = len(constants[phase.weights.buffer]) * (layout.blocks + 1) // (2 * layout.blocks * layout.panels)
+            moved += panels * passes * share
         return multiply_adds, moved
     if isinstance(kernel, Nest):
         loops = (*kernel.loops, *kernel.reduced)

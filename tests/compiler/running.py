@@ -16,6 +16,15 @@ from deploykit.harness.devices import open_device
 from deploykit.metadata import Metadata
 from deploykit.target import find_target
 
+_HOST = find_target("host")
+# A target for each instruction set that this machine can run. qemu has no AVX-512 or AVX-VNNI.
+INSTRUCTION_SETS = {
+    "avx2": "x86-64-v3",
+    "neon-dot": "rk3588",
+    "neon": "aarch64",
+    "armv7-neon": "armv7",
+    _HOST.isa: "host",
+}
 _FOLDER = tempfile.TemporaryDirectory(prefix="deploykit-tests-")
 
 

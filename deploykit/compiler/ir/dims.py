@@ -170,7 +170,7 @@ def atoms_of(x: Dim) -> frozenset[Atom]:
 
 
 def product(factors: Iterable[Dim]) -> Dim:
-    return math.prod(factors)  # type: ignore[type-var,return-value]
+    return math.prod(factors)
 
 
 def least(a: Dim, b: Dim) -> Dim:

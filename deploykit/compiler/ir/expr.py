@@ -15,6 +15,7 @@ import numpy as np
 
 from deploykit.compiler.ir import dims
 from deploykit.compiler.ir.dims import Atom, Dim, Printed, Substitution, high, low
+from deploykit.errors import DeploykitError
 
 
 def _truncating_divide(a: np.ndarray, b: np.ndarray) -> np.ndarray:
@@ -31,7 +32,7 @@ MEANINGS: dict[str, Callable[..., Any]] = {
     "floor": np.floor, "ceil": np.ceil, "round": np.rint, "sqrt": np.sqrt,
     "exp": np.exp, "log": np.log, "tanh": np.tanh, "erf": np.vectorize(math.erf, otypes=[float]),
     "sin": np.sin, "cos": np.cos, "tan": np.tan, "asin": np.arcsin, "acos": np.arccos, "atan": np.arctan,
-    "sinh": np.sinh, "cosh": np.cosh,
+    "gate": lambda x: 0.5 * np.tanh(0.5 * x) + 0.5, "sinh": np.sinh, "cosh": np.cosh,
 }  # fmt: skip
 _COMPARISONS = {"less", "at_most", "equal"}
 _NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "div": 1, "pow": 1, "or": 0}
@@ -213,6 +214,8 @@ def apply(op: str, *given: Operand, dtype: str | None = None) -> Expr:
     """Plain numbers take the type of the expression beside them."""
     values = given[1:] if op == "where" else given
     common = next((x.dtype for x in values if isinstance(x, Expr)), dtype or "float32")
+    if others := {x.dtype for x in values if isinstance(x, Expr)} - {common}:
+        raise DeploykitError(f"it mixes {common} with {min(others)}")
     operands = [x if isinstance(x, Expr) else Const(x, common) for x in given]
     dtype = dtype or ("bool" if op in _COMPARISONS else common)
     constants = [np.array(x.value, x.dtype) for x in operands if isinstance(x, Const)]

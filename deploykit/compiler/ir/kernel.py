@@ -57,6 +57,16 @@ class Layout:
     groups: int
     gates: int
     lanes: int
+    blocks: int = 1  # of a square matrix, along each side: see `Turn`
+
+    @property
+    def block_depth(self) -> int:
+        return self.depth if self.blocks == 1 else self.units // self.blocks
+
+    @property
+    def slot_bytes(self) -> int:
+        """The scratch memory for one block of one row: two int8 planes and a scale."""
+        return 2 * dims.round_up(self.block_depth, 16) + 16
 
     @property
     def vectors(self) -> int:
@@ -65,6 +75,27 @@ class Layout:
     @property
     def units(self) -> int:
         return self.panels * self.groups * self.lanes
+
+
+@dataclass(frozen=True)
+class Turn:
+    """One block of units in a recurrence that loads each weight for two steps at once.
+
+    The blocks that a step has already finished are the next step's input. So while a block's weights for those
+    columns pass through the registers, they are multiplied by the new state too, and the sums are left `pending`. The
+    next step sweeps the other way, and needs only the other triangle of the matrix. That nearly halves the loads, which
+    are what bounds a single row. A sweep before the first step stores nothing, and only fills `pending`.
+    """
+
+    step: Dim  # from -1
+    finished: Dim  # the blocks that this sweep has done
+    block: Dim
+    next_source: Load
+    pending: Load
+    # The block that the last turn finished, whose activations are not prepared yet.
+    fresh_source: Load
+    fresh_block: Dim
+    fresh_step: Dim
 
 
 @dataclass(frozen=True)
@@ -81,6 +112,7 @@ class Product:
     first_panel: Dim
     panels: Dim
     backwards: Dim = 0  # 1 to sweep the panels from last to first
+    turn: Turn | None = None
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from deploykit.compiler.ir.dims import round_up
 from deploykit.compiler.ir.kernel import Layout
 from deploykit.graph.weights import StoredWeight
 
@@ -13,6 +14,8 @@ from deploykit.graph.weights import StoredWeight
 FEWEST_INTEGER_UNITS = 9
 # Sums of this many products of ±127 still fit in 32 bits.
 DEEPEST_INTEGER_PRODUCT = (1 << 31) // 127**2
+# Blocks are whole vectors on every instruction set, so that all of them round the same activations together.
+BLOCK_GRAIN, SMALLEST_BLOCK, MOST_PADDING = 16, 48, 1.07
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,7 @@ class Matrix:
     weight: StoredWeight
     positions: np.ndarray
     bias: np.ndarray  # [gates, units]
+    blocks: int = 1
 
     def take(self, elements: np.ndarray) -> np.ndarray:
         """Arrange an array that broadcasts to the weight's shape as the matrix."""
@@ -60,7 +64,20 @@ class Matrix:
         """Its geometry is the same in every precision."""
         gates, units, depth = self.positions.shape
         lanes = min(lanes, max(4, 1 << (units - 1).bit_length()))
-        vectors = -(-units // lanes)
+        vectors = -(-(units if self.blocks == 1 else round_up(units, self.blocks * BLOCK_GRAIN)) // lanes)
         # Four vectors a panel suit every register file. Three or five do where they need less padding.
         groups = 1 if gates > 1 else vectors if vectors < 3 else min((4, 3, 5), key=lambda n: -vectors % n)
-        return Layout(self.precision, depth, -(-vectors // groups), groups, gates, lanes)
+        return Layout(self.precision, depth, -(-vectors // groups), groups, gates, lanes, self.blocks)
+
+
+def blocks_for(units: int) -> int:
+    """How to cut a recurrent matrix for `kernel.Turn`: 1 where that saves too little, or pads too much."""
+
+    def cost(blocks: int) -> float:
+        padded = round_up(units, blocks * BLOCK_GRAIN)
+        if padded > MOST_PADDING * units or padded < SMALLEST_BLOCK * blocks:
+            return np.inf
+        # The share of the matrix that a step loads, and the work of closing each block's sums.
+        return (padded / units) ** 2 * ((blocks + 1) / (2 * blocks) + 8 * blocks / padded)
+
+    return best if cost(best := min(range(2, 9), key=cost)) < 0.9 else 1

@@ -6,16 +6,17 @@ then, step by step along the depth, one vector of weights for each gate.
 
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
+from typing import NamedTuple
 
 import numpy as np
 
 from deploykit.compiler.ir.dims import round_up
-from deploykit.compiler.ir.kernel import ROWS_PER_CHUNK, Layout, Loop
+from deploykit.compiler.ir.kernel import Layout, Loop
 from deploykit.compiler.ir.matrix import Matrix
 from deploykit.compiler.kernels import tir
 from deploykit.compiler.kernels.isa import Isa
 from deploykit.compiler.kernels.nest import vectors
-from deploykit.compiler.kernels.primitives import ROUNDER, across_lanes
+from deploykit.compiler.kernels.primitives import PRIMITIVES, QUICK_PRIMITIVES, ROUNDER, across_lanes
 from deploykit.compiler.kernels.scope import Scope
 from deploykit.compiler.kernels.tir import Array, T, Value
 
@@ -38,23 +39,33 @@ class Memory:
         tir.store(self.array, tir.run(self.start, tir.lanes_of(value)), value)
 
 
+class Row(NamedTuple):
+    source: Memory
+    slot: Value  # its place in the scratch memory
+
+
 class Floats:
     """Float activations, straight from where they lie, times weights of `stored` type."""
 
     word = "float32"  # the activations that one step takes, and also the type of the sums
-    per_step, planes = 1, 1
-    constants: tuple[tuple[str, str], ...] = (("bias", "float32"),)
+    per_step, planes, primitives = 1, 1, PRIMITIVES
 
     def __init__(self, stored: str, layout: Layout, isa: Isa) -> None:
         self.stored, self.layout, self.isa = stored, layout, isa
-        self.steps = -(-layout.depth // self.per_step)
+        self.steps = -(-layout.block_depth // self.per_step)  # in each block
         self.most_sums, self.first_panel = isa.float_sums, 0
+        self.constants = [("bias", "float32", layout.vectors)]  # each one's name, type and number of vectors
 
     @cached_property
     def panel(self) -> np.dtype:
-        shape = (self.layout.vectors, self.layout.lanes)
-        weights = ("weights", self.stored, (self.steps, shape[0], shape[1] * self.per_step))
-        return np.dtype([*((name, dtype, shape) for name, dtype in self.constants), weights])
+        layout = self.layout
+        weights = ("weights", self.stored, (layout.blocks * self.steps, layout.vectors, layout.lanes * self.per_step))
+        return np.dtype([*((name, dtype, (count, layout.lanes)) for name, dtype, count in self.constants), weights])
+
+    def padded(self, columns: np.ndarray) -> np.ndarray:
+        """With zeros up to the depth that the kernel reads."""
+        missing = self.layout.blocks * self.steps * self.per_step - self.layout.depth
+        return np.pad(columns, [*[(0, 0)] * (columns.ndim - 1), (0, missing)])
 
     def by_panel(self, rows: np.ndarray) -> np.ndarray:
         """`[gates, units, ...]` as `[panels, vectors, lanes, ...]`."""
@@ -66,32 +77,36 @@ class Floats:
     def pack(self, matrix: Matrix) -> bytes:
         panels = np.zeros(self.layout.panels, self.panel)
         panels["bias"] = self.by_panel(matrix.bias)
-        panels["weights"] = np.moveaxis(self.by_panel(matrix.take(matrix.weight.values)), -1, 1)
+        panels["weights"] = np.moveaxis(self.by_panel(self.padded(matrix.take(matrix.weight.values))), -1, 1)
         return panels.tobytes()
 
     def field(self, panel: Memory, name: str, vector: Value) -> Value:
-        dtype, offset, *_ = (self.panel.fields or {})[name]
+        dtype, offset = self.panel[name], self.panel.fields[name][1]  # type: ignore[index]
         count = dtype.shape[-1]
         return (panel + (offset + vector * (count * dtype.base.itemsize))).read(count, dtype.base.name)
 
     def begin(self, weights: Memory, scratch: Memory) -> None:
         """Called once in each kernel, before the rest."""
 
-    def prepare(self, scope: Scope, row: Value, source: Callable[[], Memory]) -> None:
-        """Called for each row of a chunk, before any is multiplied."""
+    def prepare(self, scope: Scope, row: Row, block: Value = 0) -> None:
+        """Called for each row before it is multiplied."""
 
-    def words(self, row: Value, source: Callable[[], Memory]) -> list[Callable[[Value, int], Value]]:
+    def words(self, row: Row) -> list[Callable[[Value, int], Value]]:
         """For each plane: given a step and a count, the words from there."""
-        return [lambda step, count, x=source(): (x + step).read(count, self.word)]  # type: ignore[misc]
+        return [lambda step, count: (row.source + step).read(count, self.word)]
 
-    def first_sum(self, panel: Memory, vector: int) -> Value:
-        return self.field(panel, "bias", vector)
+    def first_sum(self, panel: Memory, vector: Value) -> Value:
+        return tir.constant(0, self.word, self.layout.lanes)
 
     def multiply(self, sums: Value, x: Value, weights: Value) -> Value:
         return tir.fma(tir.convert(weights, "float32"), x, sums)
 
-    def total(self, panel: Memory, vector: int, row: Value, sums: Sequence[Value]) -> Value:
-        return sums[0]
+    def added(self, row: Row, sums: Sequence[Value], earlier: Value | None) -> Value:
+        """One block's sums, plane by plane, as a float and on top of the earlier blocks'."""
+        return sums[0] if earlier is None else earlier + sums[0]
+
+    def total(self, panel: Memory, vector: int, sums: Value) -> Value:
+        return sums + self.field(panel, "bias", vector)
 
 
 class Integers(Floats):
@@ -100,24 +115,27 @@ class Integers(Floats):
     With two planes an activation is `128 * high + low`, which gives it 15 bits for a second dot product per load.
     """
 
-    word, per_step = "int32", 4
+    word, per_step, primitives = "int32", 4, QUICK_PRIMITIVES
     _WIDTH = 16  # activations that are converted at a time
 
     def __init__(self, planes: int, layout: Layout, isa: Isa) -> None:
         super().__init__("int8", layout, isa)
         self.planes, self.most_sums = planes, isa.integer_sums
-        self.row_bytes = round_up(layout.depth, 64)
-        self.first_panel = 4 * round_up(layout.depth, 16)  # before it lie the columns' scales
-        self.constants = (("bias", "float32"), ("scale", "float32"), *[("excess", "int32")] * bool(isa.bias))
+        self.plane_bytes = round_up(layout.block_depth, 16)
+        self.first_panel = 4 * round_up(layout.blocks * layout.block_depth, 16)  # before it lie the columns' scales
+        self.constants.append(("scale", "float32", layout.vectors))
+        if isa.bias:
+            self.constants.append(("excess", "int32", layout.blocks * layout.vectors))
 
     def pack(self, matrix: Matrix) -> bytes:
         layout, scales, levels = self.layout, matrix.scales(), matrix.weight.levels
         assert scales is not None and levels is not None
-        levels = self.by_panel(np.pad(matrix.take(levels), [(0, 0), (0, 0), (0, 4 * self.steps - layout.depth)]))
+        levels = self.by_panel(self.padded(matrix.take(levels)))
         panels = np.zeros(layout.panels, self.panel)
         panels["bias"], panels["scale"] = self.by_panel(matrix.bias), self.by_panel(scales[0])
         if self.isa.bias:
-            panels["excess"] = -self.isa.bias * levels.sum(-1)
+            by_block = levels.reshape(*levels.shape[:3], layout.blocks, -1).sum(-1)
+            panels["excess"] = -self.isa.bias * np.moveaxis(by_block, -1, 1).reshape(panels["excess"].shape)
         order = (0, 3, 1, 4, 2, 5) if self.isa.pairs_apart else (0, 3, 1, 2, 4, 5)
         panels["weights"] = (
             levels.reshape(*levels.shape[:3], -1, 2, 2).transpose(order).reshape(panels["weights"].shape)
@@ -125,28 +143,32 @@ class Integers(Floats):
         return scales[1].astype(np.float32).tobytes().ljust(self.first_panel, b"\0") + panels.tobytes()
 
     def begin(self, weights: Memory, scratch: Memory) -> None:
-        self.columns, self.scratch, self.scales = weights, scratch, tir.registers(ROWS_PER_CHUNK, "float32")
+        self.columns, self.scratch = weights, scratch
 
-    def _plane(self, row: Value, plane: int) -> Memory:
-        """Whatever lies past the row's depth meets weights of 0."""
-        return self.scratch + (row * self.planes + plane) * self.row_bytes
+    def _plane(self, row: Row, plane: int) -> Memory:
+        """What lies past the depth meets weights of 0. Behind the last plane comes the row's scale."""
+        return self.scratch + (row.slot * self.layout.slot_bytes + plane * self.plane_bytes)
 
-    def prepare(self, scope: Scope, row: Value, source: Callable[[], Memory]) -> None:
-        x, columns = source(), Loop.over(self.layout.depth)
-        width, top = min(self._WIDTH, 1 << (self.layout.depth.bit_length() - 1)), 127 * 128 ** (self.planes - 1)
+    def prepare(self, scope: Scope, row: Row, block: Value = 0) -> None:
+        depth, top = self.layout.block_depth, 127 * 128 ** (self.planes - 1)
+        columns, width = Loop.over(depth), min(self._WIDTH, 1 << (depth.bit_length() - 1))
 
         def scaled(at: Scope) -> Value:
             column = at.symbols[columns.index]
-            return (x + column).read(width, "float32") * (self.columns + 4 * column).read(width, "float32")
+            scales = self.columns + 4 * (block * depth + column)
+            return (row.source + column).read(width, "float32") * scales.read(width, "float32")
 
         # Compared as integers, NaN is the largest magnitude. It then spoils the scale, and so shows in the result.
         peaks = tir.registers(1, tir.vector("int32", width))
         tir.store(peaks, 0, tir.reinterpret(tir.constant(1e-30, "float32", width), "int32"))
         for at in vectors(scope, columns, width, may_repeat=True):
             tir.store(peaks, 0, T.max(peaks[0], tir.reinterpret(scaled(at), "int32") & 0x7FFFFFFF))
-        peak = tir.once(tir.reinterpret(across_lanes("max", self.isa, peaks[0]), "float32"))
-        tir.store(self.scales, row, peak * (1 / top))
-        gain = tir.once(tir.splat(float(top) / peak, width))
+        widest = tir.once(peaks[0])
+        while (lanes := tir.lanes_of(widest)) > self.isa.lanes:  # down to one register
+            widest = tir.once(T.max(*(tir.shuffle([widest], range(at, at + lanes // 2)) for at in (0, lanes // 2))))
+        peak = tir.once(tir.reinterpret(across_lanes("max", self.isa, widest), "float32"))
+        self._plane(row, self.planes).write(tir.reinterpret(tir.shuffle([peak], [0]) * (1 / top), "int8"))
+        gain = tir.once(tir.shuffle([tir.once(float(top) / peak)] * (width // lanes), range(width)))
         for at in vectors(scope, columns, width, may_repeat=True):
             level = tir.once(tir.reinterpret(tir.fma(scaled(at), gain, ROUNDER + self._offset), "int32"))
             planes = [level] if self.planes == 1 else [level >> 7, (level & 127) + (self.isa.bias - 64)]
@@ -158,22 +180,26 @@ class Integers(Floats):
         """Added before rounding: the instruction's bias and, with two planes, half a unit of the high one."""
         return self.isa.bias if self.planes == 1 else 128 * self.isa.bias + 64
 
-    def words(self, row: Value, source: Callable[[], Memory]) -> list[Callable[[Value, int], Value]]:
+    def words(self, row: Row) -> list[Callable[[Value, int], Value]]:
         def read(plane: int, step: Value, count: int) -> Value:
             return (self._plane(row, plane) + 4 * step).read(count, self.word)
 
         return [partial(read, plane) for plane in range(self.planes)]
 
-    def first_sum(self, panel: Memory, vector: int) -> Value:
-        return self.field(panel, "excess", vector) if self.isa.bias else tir.constant(0, "int32", self.layout.lanes)
+    def first_sum(self, panel: Memory, vector: Value) -> Value:
+        return self.field(panel, "excess", vector) if self.isa.bias else super().first_sum(panel, vector)
 
     def multiply(self, sums: Value, x: Value, weights: Value) -> Value:
         return self.isa.dot(sums, x, weights)
 
-    def total(self, panel: Memory, vector: int, row: Value, sums: Sequence[Value]) -> Value:
+    def added(self, row: Row, sums: Sequence[Value], earlier: Value | None) -> Value:
         high, *low = (tir.convert(plane, "float32") for plane in sums)
-        scale = self.field(panel, "scale", vector) * self.scales[row]
-        return tir.fma(tir.fma(high, 128.0, *low) if low else high, scale, self.field(panel, "bias", vector))
+        whole = tir.fma(high, 128.0, *low) if low else high
+        scale = tir.splat(self._plane(row, self.planes).read(1, "float32"), self.layout.lanes)
+        return whole * scale if earlier is None else tir.fma(whole, scale, earlier)
+
+    def total(self, panel: Memory, vector: int, sums: Value) -> Value:
+        return tir.fma(sums, self.field(panel, "scale", vector), self.field(panel, "bias", vector))
 
 
 FORMATS: dict[str, Callable[[Layout, Isa], Floats]] = {

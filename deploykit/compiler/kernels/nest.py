@@ -74,5 +74,5 @@ def _reduce(scope: Scope, nest: Nest, op: str) -> None:
     for i, store in enumerate(nest.stores):
         total = tir.once(totals[scope.width][i])
         if width > 1:
-            total = PRIMITIVES[op](scope.isa, total, tir.once(across_lanes(op, scope.isa, totals[width][i])))
+            total = PRIMITIVES[op](scope.isa, total, tir.shuffle([across_lanes(op, scope.isa, totals[width][i])], [0]))
         scope.write(store.target, total)

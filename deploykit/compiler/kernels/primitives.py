@@ -34,6 +34,8 @@ _TANH = (
     (1.0, 0.133810267, 0.0034955896, 2.06091045e-05, 1.33546889e-08),
     (1.0, 0.467143416, 0.0258769877, 0.000328563707, 7.77657021e-07),
 )
+_QUICK_TANH = ((250257.83, 30836.943, 573.8643, 1.0), (250258.1, 114254.375, 5293.3643, 36.033302))
+_QUICK_REACH = 7.038  # where that fit, with its roundings, gives exactly 1
 _ERF = (
     (1.12837911, 0.19354552, 0.0531018116, 0.00388336531, 0.00028456666, 1.98678254e-06),
     (1.0, 0.504857779, 0.115350194, 0.0152072925, 0.0011855769, 3.74202173e-05),
@@ -68,6 +70,14 @@ def _sigmoidal(fit: Sequence[Sequence[float]], reach: float, isa: Isa, x: Value)
     x = _clamp(isa, x, -reach, reach)
     square = once(x * x)
     return _clamp(isa, x * _polynomial(square, fit[0]) / _polynomial(square, fit[1]), -1.0, 1.0)
+
+
+def _quick_tanh(stretch: float, isa: Isa, x: Value) -> Value:
+    """`tanh(x / stretch) / stretch`, within 2e-6. A stretch of 2 goes into the coefficients without changing a bit."""
+    x = _clamp(isa, x, -_QUICK_REACH * stretch, _QUICK_REACH * stretch)
+    square = once(x * x)
+    top, bottom = ([c * stretch ** (6 - 2 * power) for power, c in enumerate(part)] for part in _QUICK_TANH)
+    return x * _polynomial(square, top) / _polynomial(square, [c * stretch**2 for c in bottom])
 
 
 def _exp(isa: Isa, x: Value) -> Value:
@@ -158,12 +168,20 @@ PRIMITIVES: dict[str, Callable[..., Value]] = {
     "log": _or_libm("log", _log),
     "tanh": _or_libm("tanh", partial(_sigmoidal, _TANH, 10.5)),
     "erf": _or_libm("erf", partial(_sigmoidal, _ERF, 4.5)),
+    "gate": lambda isa, x: fma(PRIMITIVES["tanh"](isa, x * 0.5), 0.5, 0.5),
+}
+# Beside int8 products, gates take as long as a depth of 100. These need half of that, and add no error that shows.
+QUICK_PRIMITIVES: dict[str, Callable[..., Value]] = {
+    **PRIMITIVES,
+    "tanh": partial(_quick_tanh, 1),
+    "gate": lambda isa, x: _quick_tanh(2, isa, x) + 0.5,
 }
 
 
 def across_lanes(op: str, isa: Isa, x: Value) -> Value:
-    """Fold a vector whose width is a power of two."""
-    while (half := lanes_of(x) // 2) >= 1:
+    """Fold a vector whose width is a power of two. Every lane gets the result."""
+    lanes = lanes_of(x)
+    for bit in reversed(range(lanes.bit_length() - 1)):
         x = once(x)
-        x = PRIMITIVES[op](isa, once(shuffle([x], range(half))), once(shuffle([x], range(half, 2 * half))))
+        x = PRIMITIVES[op](isa, x, once(shuffle([x], [lane ^ (1 << bit) for lane in range(lanes)])))
     return x

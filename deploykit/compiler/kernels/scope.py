@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import reduce
 
@@ -28,6 +28,7 @@ class Scope:
     isa: Isa
     arrays: Mapping[Buffer, Array]
     symbols: Mapping[Atom, Value]
+    primitives: Mapping[str, Callable[..., Value]] = field(default_factory=lambda: PRIMITIVES)
     lane: Symbol | None = None
     width: int = 1
     known: dict[Expr, Value] = field(default_factory=dict)
@@ -92,7 +93,7 @@ class Scope:
             case Apply(op="min" | "max", operands=(other, Const() as bound)) if not math.isnan(bound.value):
                 return extreme(x.op, self.isa, self.value(bound), self.value(other), a_is_number=True)
             case Apply():
-                return PRIMITIVES[x.op](self.isa, *map(self.value, x.operands))
+                return self.primitives[x.op](self.isa, *map(self.value, x.operands))
         raise TypeError(f"{x} has no value here")
 
     def _guarded(self, x: Guard) -> Value:

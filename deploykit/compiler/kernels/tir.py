@@ -14,8 +14,8 @@ __all__ = ["IRBuilder", "T"]
 Value = Any  # a TIR expression, or a Python number where TVM converts one
 Array = Any  # a TIR buffer
 PrimFunc = Any
-# Every loop is vectorised and unrolled as intended already. LLVM's own attempts only add code.
-_LLVM_OPTIONS = ["-vectorize-loops=0", "-vectorize-slp=0", "-unroll-runtime=0", "-unroll-allow-partial=0"]
+# Loops are vectorised and unrolled as intended already. Beyond the shortest, LLVM's own attempts only add code.
+_LLVM_OPTIONS = ["-vectorize-loops:bool=0", "-unroll-threshold-aggressive:uint=150"]
 
 
 def vector(dtype: str, lanes: int) -> str:

@@ -226,7 +226,7 @@ def time_tiles(node: Node) -> list[Tensor]:
 @operator("deploykit.External")
 def external(node: Node) -> list[Tensor]:
     declared = [(value.shape.numpy(), dtype_name(value.dtype)) for value in node.source.outputs]  # type: ignore[union-attr,arg-type]
-    inputs, outputs = map(node.emit.dense, node.inputs), [node.emit.allocate(*form) for form in declared]
+    inputs, outputs = map(node.emit.addressable, node.inputs), [node.emit.allocate(*form) for form in declared]
     node.emit.block.append(
         External(node.attribute("region"), tuple(map(address, inputs)), tuple(map(address, outputs)))
     )

@@ -3,6 +3,7 @@
 A parameter after the first is the ONNX attribute of that name.
 """
 
+import inspect
 import math
 from collections.abc import Callable
 from functools import partial
@@ -54,34 +55,57 @@ def is_inf(x: Expr, detect_negative: int = 1, detect_positive: int = 1) -> Expr:
     return (equal(x, -math.inf) & bool(detect_negative)) | (equal(x, math.inf) & bool(detect_positive))
 
 
+def leaky_relu(x: Expr, alpha: float = 0.01) -> Expr:
+    return where(x < 0, alpha * x, x)
+
+
+def thresholded_relu(x: Expr, alpha: float = 1.0) -> Expr:
+    return where(x <= alpha, 0, x)
+
+
+def hard_sigmoid(x: Expr, alpha: float = 0.2, beta: float = 0.5) -> Expr:
+    return clip(affine(x, alpha, beta), 0, 1)
+
+
+def affine(x: Expr, alpha: float = 1.0, beta: float = 0.0) -> Expr:
+    return alpha * x + beta
+
+
+def scaled_tanh(x: Expr, alpha: float = 1.0, beta: float = 1.0) -> Expr:
+    return alpha * tanh(beta * x)
+
+
+def _primitive(op: str) -> Callable[[Expr], Expr]:
+    return lambda x: apply(op, x)
+
+
 _PRIMITIVES = "Abs Acos Asin Atan Ceil Cos Cosh Erf Exp Floor Log Neg Not Round Sin Sinh Sqrt Tan Tanh"
 FUNCTIONS: dict[str, Callable[..., Expr]] = {
-    **{name: lambda x, *, _op=name.lower(): apply(_op, x) for name in _PRIMITIVES.split()},
+    **{name: _primitive(name.lower()) for name in _PRIMITIVES.split()},
     "Acosh": lambda x: log(x + sqrt(x - 1) * sqrt(x + 1)),
-    "Affine": lambda x, alpha=1.0, beta=0.0: alpha * x + beta,
+    "Affine": affine,
     "Asinh": lambda x: sign(x) * log1p(absolute(x) + x * x / (1 + sqrt(1 + x * x))),
     "Atanh": lambda x: 0.5 * (log1p(x) - log1p(-x)),
     "BitwiseNot": lambda x: ~x,
-    "Celu": lambda x, alpha=1.0: alpha * elu(x / alpha),
     "Elu": elu,
     "Expm1": expm1,
     "Gelu": gelu,
-    "HardSigmoid": lambda x, alpha=0.2, beta=0.5: clip(alpha * x + beta, 0, 1),
+    "HardSigmoid": hard_sigmoid,
     "Identity": lambda x: x,
     "IsInf": is_inf,
     "IsNaN": lambda x: ~equal(x, x),
-    "LeakyRelu": lambda x, alpha=0.01: where(x < 0, alpha * x, x),
+    "LeakyRelu": leaky_relu,
     "Log1p": log1p,
     "Reciprocal": lambda x: 1 / x,
     "Relu": lambda x: maximum(x, 0),
-    "ScaledTanh": lambda x, alpha=1.0, beta=1.0: alpha * tanh(beta * x),
+    "ScaledTanh": scaled_tanh,
     "Sigmoid": sigmoid,
     "Sign": sign,
     "Softplus": softplus,
     "Softsign": lambda x: x / (1 + absolute(x)),
-    "ThresholdedRelu": lambda x, alpha=1.0: where(x <= alpha, 0, x),
+    "ThresholdedRelu": thresholded_relu,
 }
 
 
-def parameters(function: Callable[..., Expr]) -> tuple[str, ...]:
-    return function.__code__.co_varnames[1 : function.__code__.co_argcount]
+def parameters(function: Callable[..., Expr]) -> list[str]:
+    return list(inspect.signature(function).parameters)[1:]

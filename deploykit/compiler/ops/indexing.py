@@ -7,7 +7,7 @@ import numpy as np
 from deploykit.compiler.compiled import Fault
 from deploykit.compiler.emitter import Emitter, address
 from deploykit.compiler.ir.dims import Dim, high, low, product
-from deploykit.compiler.ir.expr import Expr, Load, apply, as_dim, cast, integer, lookup
+from deploykit.compiler.ir.expr import Expr, apply, as_dim, cast, integer, lookup
 from deploykit.compiler.ir.kernel import TopK
 from deploykit.compiler.ir.tensor import Shape, Tensor, replaced
 from deploykit.compiler.ops.functions import equal, where
@@ -159,8 +159,7 @@ def top_k(node: Node) -> list[Tensor]:
     if length == 1 and k == 1:
         return [node[0], Tensor.full(node[0].shape, integer(0))]
     values, places = (emit.allocate([*outer, k], dtype) for dtype in (x.dtype, "int64"))
-    source = emit.dense(x)
-    source = source if isinstance(source.value, Load) else emit.copy(x)
+    source = emit.addressable(x)
     largest = bool(node.attribute("largest"))
     emit.call(TopK(address(source), address(values), address(places), product(outer), length, k, largest))
     return [values.move_axis(-1, axis), places.move_axis(-1, axis)]

@@ -6,7 +6,7 @@ import numpy as np
 
 from deploykit.compiler.emitter import Emitter, address
 from deploykit.compiler.ir import dims
-from deploykit.compiler.ir.dims import Dim, Symbol, round_up
+from deploykit.compiler.ir.dims import Dim, Symbol, high, round_up
 from deploykit.compiler.ir.expr import Buffer, Expr, Load, Lookup, Total, integer, substitute
 from deploykit.compiler.ir.kernel import ROWS_PER_CHUNK, Loop, Product, Products, Store
 from deploykit.compiler.ir.matrix import Matrix
@@ -34,20 +34,23 @@ class Multiplier:
 
     @property
     def tasks(self) -> int:
-        return min(self.emit.threads, self.layout.panels) if self.matrix.positions.size >= FEWEST_SHARED_WEIGHTS else 1
+        shares = min(self.emit.threads, self.layout.panels // self.layout.blocks)
+        return shares if self.matrix.positions.size >= FEWEST_SHARED_WEIGHTS else 1
 
-    def product(self, x: Tensor, epilogue: Epilogue, task: Dim = 0, tasks: int = 1, backwards: Dim = 0) -> Product:
-        """Task `task`'s share of the units, for the stored rows `x`."""
+    def scratch(self, rows: Dim) -> Tensor:
+        """Room for each task's prepared activations."""
+        slots = min(high(rows), ROWS_PER_CHUNK) if self.layout.blocks == 1 else 2 * self.layout.blocks
+        return self.emit.allocate([self.tasks, round_up(slots * self.layout.slot_bytes, 64)], "int8")
+
+    def product(self, x: Tensor, epilogue: Epilogue, scratch: Tensor, task: Dim, block: Dim = 0) -> Product:
+        """One task's share of one block's units, for the stored rows `x`."""
         layout, rows, unit = self.layout, Loop.over(x.shape[0]), Symbol(0, self.layout.units - 1)
-        row = 0 if rows.extent == 1 else rows.index
-        room = min(dims.high(rows.extent), ROWS_PER_CHUNK) * 2 * round_up(layout.depth, 64)  # two int8 planes a row
-        first, end = (layout.panels * each // tasks for each in (task, task + 1))
+        row, panels = 0 if rows.extent == 1 else rows.index, layout.panels // layout.blocks
+        first, end = (block * panels + panels * each // scratch.shape[0] for each in (task, task + 1))
         pairs = epilogue(row, unit, [Total(gate) for gate in range(layout.gates)])
         stores = tuple(Store(target, value) for target, value in pairs if isinstance(target, Load))
-        scratch, source = Load(Buffer("int8", tasks * room), task * room), address(x.pick(0, row))
-        return Product(
-            layout, Load(self.weights, 0), scratch, rows, source, unit, stores, first, end - first, backwards
-        )
+        weights, own, source = Load(self.weights, 0), address(scratch.pick(0, task)), address(x.pick(0, row))
+        return Product(layout, weights, own, rows, source, unit, stores, first, end - first)
 
     def __call__(self, x: Tensor) -> Tensor:
         """`[rows, gates, units]` for `x` of `[rows, depth]`."""
@@ -67,8 +70,9 @@ class Multiplier:
         def keep(row: Dim, unit: Dim, totals: Sequence[Expr]) -> list[tuple[Expr, Expr]]:
             return [(result.at([row, gate, unit]), total) for gate, total in enumerate(totals)]
 
-        with self.emit.parallel(tasks := self.tasks) as task:
-            self.emit.call(Products(Loop.over(1), (self.product(x, keep, task, tasks),)))
+        scratch = self.scratch(x.shape[0])
+        with self.emit.parallel(self.tasks) as task:
+            self.emit.call(Products(Loop.over(1), (self.product(x, keep, scratch, task),)))
 
     def _from_table(self, x: Tensor) -> Tensor | None:
         """Rows that an embedding looks up are multiplied once, now, if the table is no larger than int8 weights."""

@@ -4,19 +4,22 @@ Time goes in tiles. The input's projection does not depend on the state, so a wh
 share each weight load. Then one kernel takes the tile's steps, applying the gates from registers.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
+from deploykit.compiler.emitter import address
 from deploykit.compiler.ir import dims
 from deploykit.compiler.ir.dims import Dim, high
-from deploykit.compiler.ir.expr import Const, Expr, Load, cast, integer
-from deploykit.compiler.ir.kernel import ROWS_PER_CHUNK, Loop, Product, Products
+from deploykit.compiler.ir.expr import Const, Expr, Load, apply, cast, integer
+from deploykit.compiler.ir.kernel import ROWS_PER_CHUNK, Loop, Product, Products, Turn
+from deploykit.compiler.ir.matrix import blocks_for
 from deploykit.compiler.ir.program import Block, Branch
 from deploykit.compiler.ir.tensor import Tensor, stack
 from deploykit.compiler.ops.cells import CELLS, Activation, Phase, Unit
-from deploykit.compiler.ops.functions import FUNCTIONS, clip, parameters, tanh, where
+from deploykit.compiler.ops.functions import FUNCTIONS, clip, parameters, where
 from deploykit.compiler.ops.indexing import check_range
 from deploykit.compiler.ops.linear import matrix_of
 from deploykit.compiler.ops.product import Multiplier
@@ -25,8 +28,9 @@ from deploykit.errors import DeploykitError
 
 X, W, R, BIAS, LENGTHS, FIRST_STATES, PEEPHOLES = 0, 1, 2, 3, 4, 5, 7
 # A gate needs a small absolute error, not a small relative one, and this form is about half the work.
-ACTIVATIONS = {name.lower(): f for name, f in FUNCTIONS.items()} | {"sigmoid": lambda x: 0.5 * tanh(0.5 * x) + 0.5}
+ACTIVATIONS = {name.lower(): f for name, f in FUNCTIONS.items()} | {"sigmoid": lambda x: apply("gate", x)}
 FEWEST_WEIGHTS_SIDE_BY_SIDE = 1 << 12
+FEWEST_STEPS_IN_TURNS = 4  # turns begin with an extra sweep
 
 
 class Layer:
@@ -79,7 +83,7 @@ class Layer:
         stated = [{p: v for p in parameters(f) if (v := next(values[p], None)) is not None} for f in functions]
         return [partial(function, **keywords) for function, keywords in zip(functions, stated, strict=True)]
 
-    def multiplier(self, position: int, direction: int, gates: range) -> Multiplier:
+    def multiplier(self, position: int, direction: int, gates: range, blocks: int = 1) -> Multiplier:
         def arrange(w: Tensor) -> Tensor:
             by_gate = w.pick(0, direction).reshape([self.cell.gates, self.size, w.shape[-1]])
             return by_gate.slice(0, gates.start, len(gates))
@@ -87,7 +91,7 @@ class Layer:
         matrix = matrix_of(self.node, position, arrange, self.biases[direction, position - W, gates])
         if matrix is None:
             raise DeploykitError("its weights must be float32 constants")
-        return Multiplier(self.emit, matrix)
+        return Multiplier(self.emit, replace(matrix, blocks=blocks))
 
 
 class Direction:
@@ -96,8 +100,10 @@ class Direction:
     def __init__(self, layer: Layer, index: int) -> None:
         self.layer, self.index, self.emit, cell = layer, index, layer.emit, layer.cell
         self.project = layer.multiplier(W, index, range(cell.gates))
-        self.recall = [layer.multiplier(R, index, phase.gates) for phase in cell.phases]
-        # Kernels work on whole vectors. What they leave in the units past the layer's size is never read as a value.
+        one_row = layer.batch == 1 and high(layer.steps) >= FEWEST_STEPS_IN_TURNS
+        self.blocks = blocks_for(layer.size) if one_row and len(cell.phases) == 1 and cell.gates > 1 else 1
+        self.recall = [layer.multiplier(R, index, phase.gates, self.blocks) for phase in cell.phases]
+        # Kernels work on whole vectors. The units past the layer's size only ever meet weights of 0.
         self.units = max(multiplier.layout.units for multiplier in self.recall)
         self.states = {name: self.emit.allocate([2, layer.batch, self.units], "float32") for name in cell.carried}
         self.states |= {name: self.emit.allocate([1, layer.batch, self.units], "float32") for name in cell.passing}
@@ -118,9 +124,15 @@ class Direction:
     def run(self, y: Tensor | None) -> None:
         layer, emit, reverse = self.layer, self.emit, self.layer.reverses[self.index]
         tile = max(ROWS_PER_CHUNK // layer.batch, 1) if isinstance(layer.batch, int) else ROWS_PER_CHUNK
+        scratches = [multiplier.scratch(layer.batch) for multiplier in self.recall]
+        pending = emit.allocate([layer.cell.gates, self.units], "float32")
+        if self.blocks > 1:  # turns pass these on from call to call
+            for x in (pending, *scratches):
+                emit.store(x, Tensor.full(x.shape, Const(0, x.dtype)))
         with emit.tiles(layer.steps, tile) as (done, count):
             start = layer.steps - done - count if reverse else done
             inputs = self._projected(layer.x.slice(0, start, count))
+            pace: Dim
             origin, pace = (count - 1, -1) if reverse else (0, 1)
             if len(layer.reverses) > 1 and count != 1:  # as arguments, so that both directions share one kernel
                 start, origin, pace = (
@@ -129,26 +141,48 @@ class Direction:
                     emit.define(pace, -1, 1),
                 )
 
-            def product(phase: int, step: Dim, task: Dim = 0, tasks: int = 1) -> Product:
-                place, source = origin + pace * step, layer.cell.phases[phase].source
-                update = partial(
-                    self._update, layer.cell.phases[phase], inputs.pick(0, place), y, done + step, start + place
+            def product(phase: int, step: Dim, task: Dim, block: Dim = 0) -> Product:
+                place, own = origin + pace * step, layer.cell.phases[phase]
+                update = partial(self._update, own, inputs.pick(0, place), y, done + step, start + place)
+                made = self.recall[phase].product(
+                    self.state(own.source, done + step), update, scratches[phase], task, block
                 )
                 # Sweeping the weights to and fro starts each step on the part that is still in cache.
-                return self.recall[phase].product(self.state(source, done + step), update, task, tasks, step % 2)
+                return replace(made, backwards=step % 2)
 
-            if (tasks := self.recall[0].tasks) == 1:
-                steps = Loop.over(count)
-                emit.call(
-                    Products(
-                        steps, tuple(product(p, 0 if count == 1 else steps.index) for p in range(len(self.recall)))
-                    )
-                )
-                return
-            with emit.repeat(count) as step:
-                for phase in range(len(self.recall)):
-                    with emit.parallel(tasks) as task:
-                        emit.call(Products(Loop.over(1), (product(phase, step, task, tasks),)))
+            if self.blocks == 1:
+                self._repeat(count, [partial(product, phase) for phase in range(len(self.recall))])
+            else:
+                self._take_turns(done, count, address(pending), partial(product, 0))
+
+    def _repeat(self, count: Dim, phases: Sequence[Callable[[Dim, Dim], Product]]) -> None:
+        """In one kernel or, with threads, a hand-over for each phase of each round."""
+        emit, rounds = self.emit, Loop.over(count)
+        if (tasks := self.recall[0].tasks) == 1:
+            emit.call(Products(rounds, tuple(phase(0 if count == 1 else rounds.index, 0) for phase in phases)))
+            return
+        with emit.repeat(count) as number:
+            for phase in phases:
+                with emit.parallel(tasks) as task:
+                    emit.call(Products(Loop.over(1), (phase(number, task),)))
+
+    def _take_turns(self, done: Dim, count: Dim, pending: Load, product: Callable[[Dim, Dim, Dim], Product]) -> None:
+        """Every tile but the last has an even length, so the sweeps go on from one to the next."""
+        blocks, opening = self.blocks, 1 if done == 0 else self.emit.define(dims.most(1 - done, 0), 0, 1)
+
+        def place(number: Dim) -> tuple[Dim, Dim, Dim]:
+            step, finished = number // blocks - opening, number % blocks
+            return step, finished, finished + step % 2 * (blocks - 1 - 2 * finished)
+
+        def made_by(step: Dim) -> Load:
+            return address(self.state("h", done + step + 1))
+
+        def take(number: Dim, task: Dim) -> Product:
+            (step, finished, block), (last, _, fresh) = place(number), place(number - 1)
+            turn = Turn(step, finished, block, made_by(step), pending, made_by(last), fresh, last + 1)
+            return replace(product(step, task, block), turn=turn)
+
+        self._repeat((count + opening) * blocks, [take])
 
     def _projected(self, x: Tensor) -> Tensor:
         """`[steps, batch, gates, units]`, in memory that whole vectors can be read from."""

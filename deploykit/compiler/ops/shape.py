@@ -28,7 +28,7 @@ def literal(node: Node) -> Tensor:
 
 @operator("ConstantOfShape")
 def filled(node: Node) -> Tensor:
-    (value,) = constant(node.attribute("value", ir.tensor(np.float32([0])))).items()
+    (value,) = constant(node.attribute("value", ir.tensor(np.zeros(1, np.float32)))).items()
     return Tensor.full([node.extent(n) for n in node.emit.integers(node[0])], value)
 
 

@@ -69,8 +69,8 @@ def dft(node: Node) -> Tensor:
         x = node.emit.computed(x.pad_axis(last, half).pad_axis(-1, 2))
         mirrored = x.slice(last, length - half, length - half, -1)
         x = concatenate(
-            [x, combine(node.emit, lambda a, b: a * b, mirrored, Tensor.constant(np.float32([1, -1])))], last
-        )  # type: ignore[arg-type]
+            [x, combine(node.emit, lambda a, b: a * b, mirrored, Tensor.constant(np.array([1, -1], np.float32)))], last
+        )
     result = _fourier(node.emit, x.pad_axis(last, length), length, 1 if inverse else -1)
     if onesided:
         result = result.slice(last + 1, 0, 1) if inverse else result.slice(last, 0, half)

@@ -1,0 +1,13 @@
+from tests.compiler import node_suite
+from tests.compiler.node_suite import PASSED, REFUSED
+
+
+def test_each_case_passes_or_is_refused_and_the_listed_ones_pass():
+    verdicts = node_suite.run_cases(node_suite.single_node_cases())
+    assert {name: verdict for name, verdict in verdicts.items() if verdict not in (PASSED, REFUSED)} == {}
+    passing = {name for name, verdict in verdicts.items() if verdict == PASSED}
+    assert set(node_suite.MUST_PASS.read_text().split()) - passing == set()
+
+
+def test_the_docs_table_follows_from_the_list():
+    assert node_suite.DOCS.read_text().endswith(node_suite.table(set(node_suite.MUST_PASS.read_text().split())))
