@@ -69,7 +69,7 @@ class Builder:
             array = array.astype(np.float32 if array.size else np.int64)
         name = self.names.fresh(self.prefix + name)
         tensor = ir.tensor(np.asarray(array, order="C"), name=name)
-        value = ir.val(name, tensor.dtype, tensor.shape, const_value=tensor)
+        value = ir.val(name, tensor.dtype, array.shape, const_value=tensor)
         self.graph.register_initializer(value)
         return value
 

@@ -17,6 +17,7 @@ from onnx.backend.test.case.node import collect_testcases
 import deploykit
 from deploykit.compiler import signature_of
 from deploykit.errors import DeploykitError
+from deploykit.exporter.opsets import within_opsets
 from tests.compiler.running import artifact, side_by_side
 
 MUST_PASS = Path(__file__).with_name("must_pass.txt")
@@ -49,7 +50,7 @@ def cases():
 
 def operator_of(case):
     nodes = [node.op_type for node in case.model.graph.node]
-    return nodes[0] if len(nodes) == 1 and "_expanded" not in case.name else None
+    return nodes[-1] if "_expanded" not in case.name else None
 
 
 def _array(value):
@@ -75,12 +76,9 @@ def prepare(case):
         value.type.CopyFrom(
             onnx.helper.make_tensor_type_proto(value.type.tensor_type.elem_type, feeds[value.name].shape)
         )
-    if _opset(model) < 13:
-        try:
-            model = onnx.version_converter.convert_version(model, 17)
-        except (RuntimeError, onnx.shape_inference.InferenceError) as cause:
-            raise DeploykitError("no upgrade") from cause
-    signature_of(ir.from_proto(model))
+    standard = within_opsets(ir.from_proto(model))
+    signature_of(standard)
+    model = ir.to_proto(standard)
     return (
         model,
         feeds,
@@ -133,13 +131,14 @@ def run_cases(names):
     return verdicts
 
 
-def single_node_cases():
+def operator_cases():
+    """Without the twins that spell an operator out, which is how those without code of their own compile anyway."""
     return sorted(name for name, case in cases().items() if operator_of(case))
 
 
 def table(passing):
     rows = []
-    names = sorted(single_node_cases(), key=lambda name: operator_of(cases()[name]))
+    names = sorted(operator_cases(), key=lambda name: operator_of(cases()[name]))
     for op, own in itertools.groupby(names, lambda name: operator_of(cases()[name])):
         passes = [name in passing for name in own]
         rows += [f"| {op} | {sum(passes)} | {passes.count(False) or ''} |\n"] * any(passes)
@@ -147,11 +146,11 @@ def table(passing):
 
 
 if __name__ == "__main__":
-    results = run_cases(sorted(cases()))
+    results = run_cases(operator_cases())
     for name, verdict in results.items():
         if verdict not in (PASSED, REFUSED):
             print(name, verdict)
     passed = sorted(name for name, verdict in results.items() if verdict == PASSED)
     print(f"{len(passed)} pass and {list(results.values()).count(REFUSED)} are refused, of {len(results)}")
-    MUST_PASS.write_text("".join(f"{name}\n" for name in passed if operator_of(cases()[name])))
+    MUST_PASS.write_text("".join(f"{name}\n" for name in passed))
     DOCS.write_text(DOCS.read_text().partition(TABLE_HEAD)[0] + table(set(passed)))

@@ -1,8 +1,13 @@
 """Each weight format against its definition in numpy, on every instruction set."""
 
 import numpy as np
+import onnx_ir as ir
 import pytest
 
+from deploykit.compiler import compile_graph
+from deploykit.compiler.compiled import Machine
+from deploykit.metadata import Metadata
+from tests.compiler.recurrent_reference import reference
 from tests.compiler.running import INSTRUCTION_SETS, artifact, parse, run, side_by_side
 
 LEVELS = {"int8": 127, "int8x15": 127 * 128}
@@ -48,3 +53,27 @@ def test_products_follow_their_definition(isa):
         scale = abs(expected).max(1, keepdims=True)
         assert np.isnan(results[f"{i}_y"][3]).all()
         np.testing.assert_allclose(results[f"{i}_y"] / scale, expected / scale, atol=2e-6, err_msg=layer.precision)
+
+
+@pytest.mark.parametrize("precision", LEVELS)
+def test_turns_give_the_same_bits_with_threads_and_stay_near_float64(precision):
+    random, size = np.random.default_rng(1), 400
+    levels = {name: random.integers(-127, 128, (1, 4 * size, size), np.int8) for name in ("qw", "qr")}
+    scales = np.float32(random.uniform(0.5, 1, 4 * size) / 127 / size**0.5)
+    text = f"""g (float[T, 1, {size}] x) => (float[] y) {{
+        w = DequantizeLinear(qw, s)  r = DequantizeLinear(qr, s)  y = LSTM<hidden_size = {size}>(x, w, r) }}"""
+    model, precisions = parse(text, s=scales, **levels), {"w": precision, "r": precision}
+    calls = [{"x": np.float32(random.uniform(-1, 1, (steps, 1, size)))} for steps in (1, 49, 200)]
+    one, three = (run(artifact(model, threads=threads, precisions=precisions), calls) for threads in (1, 3))
+    for call, alone, shared in zip(calls, one, three, strict=True):
+        np.testing.assert_array_equal(alone["y"], shared["y"])
+        expected = reference("LSTM", {}, call["x"], *(q * scales[:, None] for q in levels.values()))[0]
+        np.testing.assert_allclose(alone["y"], expected, atol=1 / LEVELS[precision])
+
+
+def test_avx_vnni_compiles_to_its_own_encoding():
+    """No emulator has it, so only its instructions are checked here. Its arithmetic is AVX-512 VNNI's."""
+    model = ir.from_proto(Dense(np.random.default_rng(0), "int8", 130, 70).model())
+    Metadata(precisions={"w": "int8"}).store(model)
+    assembly = compile_graph(model, Machine("x86_64-linux-gnu", "x86-64-v3", "avx-vnni"), "model").assembly
+    assert "{vex}\tvpdpbusd" in assembly and "zmm" not in assembly

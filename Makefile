@@ -1,0 +1,31 @@
+# `make demo` and `make test` set up whatever is missing first.
+PYTHON ?= python3
+BIN := .venv/bin
+SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
+QEMU_PACKAGES := qemu-user libc6-arm64-cross libc6-armhf-cross
+PYTEST_OPTIONS ?= -q -n auto --dist loadfile
+
+.PHONY: demo test lint qemu
+
+demo: .venv/installed qemu
+	$(BIN)/deploykit build models/speaker/deploy.toml --target rk3588 -o build/demo
+
+test: .venv/installed qemu
+	$(BIN)/pytest $(PYTEST_OPTIONS)
+
+lint: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+.venv/installed: pyproject.toml requirements-dev.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --requirement requirements-dev.txt
+	$(BIN)/pip install --quiet --no-deps --editable .
+	touch $@
+
+qemu:
+	@if ! command -v qemu-aarch64 >/dev/null || [ ! -d /usr/aarch64-linux-gnu/lib ] || [ ! -d /usr/arm-linux-gnueabihf/lib ]; then \
+		echo "Installing $(QEMU_PACKAGES) from the system's packages, to run Arm code on this machine."; \
+		$(SUDO) apt-get update -qq && $(SUDO) apt-get install -y -qq $(QEMU_PACKAGES); \
+	fi

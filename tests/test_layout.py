@@ -1,0 +1,37 @@
+"""Imports follow the pipeline's one direction."""
+
+import ast
+from pathlib import Path
+
+import pytest
+
+PACKAGE = Path(__file__).parents[1] / "deploykit"
+# A package may import from those of a lower rank. Unlisted modules are the base.
+RANKS = {"exporter": 1, "compiler": 1, "artifact": 2, "quantizer": 3, "npu": 3, "harness": 4, "commands": 5, "cli": 6}
+RANKS["__main__"] = 7
+FILES = sorted(PACKAGE.rglob("*.py"))
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}".split(".") for alias in node.names)
+        elif isinstance(node, ast.Import):
+            yield from (alias.name.split(".") for alias in node.names)
+
+
+def test_no_stage_imports_a_later_one():
+    backwards = []
+    for path in FILES:
+        own = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
+        for name in imports(path):
+            other = name[1] if name[0] == "deploykit" and name[1:] else None
+            if other in RANKS and other != own and RANKS[other] >= RANKS.get(own, 0):
+                backwards.append((str(path.relative_to(PACKAGE)), ".".join(name)))
+    assert backwards == []
+
+
+@pytest.mark.parametrize(("library", "home"), [("tvm", "compiler/kernels/tir.py"), ("torch", "exporter/pytorch")])
+def test_a_heavy_library_has_one_home(library, home):
+    users = [path for path in FILES if any(name[0] == library for name in imports(path))]
+    assert users and all(path.is_relative_to(PACKAGE / home) for path in users)
