@@ -10,7 +10,7 @@ from itertools import pairwise
 
 from deploykit.compiler.ir import dims
 from deploykit.compiler.ir.dims import Atom, Dim, Quotient, Symbol, high
-from deploykit.compiler.ir.expr import Apply, Guard, Load, substitute
+from deploykit.compiler.ir.expr import Apply, Guard, Load, Lookup, substitute
 from deploykit.compiler.ir.kernel import Loop, Nest, Store, atoms_in, loads_in
 from deploykit.compiler.ir.tensor import flatten
 
@@ -123,6 +123,9 @@ def _vectorize(nest: Nest, lanes: int) -> Nest:
     (store,) = nest.stores
     reads = dict.fromkeys(read.offset for read in store.value.loads())
     arithmetic = 1 + len({node for node in store.value.nodes() if isinstance(node, Apply)})
+    # A guard has to give every lane one answer, or it could not keep loads inside their buffers.
+    roots = [store.value, *(atom.value for atom in atoms_in(store) if isinstance(atom, Lookup))]
+    guarded = atoms_in([node.indices for root in roots for node in root.nodes() if isinstance(node, Guard)])
     folds = 1.0
     for loop in nest.reduced:
         folds *= min(high(loop.extent), TYPICAL_EXTENT)
@@ -131,8 +134,7 @@ def _vectorize(nest: Nest, lanes: int) -> Nest:
         """Instructions per element, roughly."""
         width = min(lanes, high(loop.extent))
         step = dims.stride(store.target.offset, loop.index)
-        guarded = any(loop.index in dims.atoms_of(margin) for margin in _margins(nest))
-        if guarded or step is None or width < 2 or step in _carried_distances(nest):
+        if loop.index in guarded or step is None or width < 2 or step in _carried_distances(nest):
             return float("inf")
         loading = sum(1 if dims.stride(offset, loop.index) in (0, 1) else 1.5 * width for offset in reads)
         ending = 8 if loop in nest.reduced else 1 if step == 1 else 2 * width
