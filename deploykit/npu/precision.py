@@ -17,7 +17,9 @@ from deploykit.npu.simulator import answerer
 from deploykit.npu.toolkit import Built, Call, Toolkit, shapes
 from deploykit.samples import Arrays, Sample, Samples
 
-KEPT_CALLS = 128  # of each region, for the toolkit to find its ranges in
+KEPT_CALLS = 64  # of each region, for the toolkit to find its ranges in
+# The precisions to try, and how much louder than any sample an input may get. int16 has bits to spare for that.
+HEADROOM = {"int8": 1, "int16": 4}
 JUDGED_CALLS = 1000  # about this many simulated calls judge a candidate, on each half of the samples
 # Unseen samples must keep the budget too, so these are held to more: in dB, and as a share of the allowed misses.
 SNR_MARGIN, MISSES_ALLOWED = 3.0, 0.25
@@ -39,20 +41,26 @@ def build_region(toolkit: Toolkit, region: Region, precision: str, calibration: 
 
 
 class _Recorder:
-    """Answers a region in fp32, and keeps an even sample of its calls."""
+    """Answers a region in fp32, and keeps an even sample of its calls and the loudest one for each input."""
 
     def __init__(self, region: Region) -> None:
         graph = region.model.graph
         self._reference, self._random = Reference(region.model), random.Random(0)
         self.answerer = Answerer(shapes(graph.inputs), shapes(graph.outputs), self._run)
-        self.count, self.calls = 0, list[Call]()
+        self.count, self._calls, self._loudest = 0, list[Call](), dict[int, tuple[float, Call]]()
+
+    def calibration(self, headroom: int) -> list[Call]:
+        return self._calls + [[headroom * x for x in call] for _, call in self._loudest.values()]
 
     def _run(self, call: Call) -> list[np.ndarray]:
         self.count += 1
-        if len(self.calls) < KEPT_CALLS:
-            self.calls.append(call)
+        if len(self._calls) < KEPT_CALLS:
+            self._calls.append(call)
         elif (place := self._random.randrange(self.count)) < KEPT_CALLS:
-            self.calls[place] = call
+            self._calls[place] = call
+        for index, peak in enumerate(float(np.abs(x).max()) for x in call):
+            if index not in self._loudest or peak > self._loudest[index][0]:
+                self._loudest[index] = peak, call
         return list(self._reference.run({f"in{index}": x for index, x in enumerate(call)}).values())
 
 
@@ -77,10 +85,10 @@ def lower_precisions(
         return not strict.failures(comparison.result())
 
     choices = [build_region(toolkit, region, "fp16", []) for region in regions]
-    reached = [index for index, recorder in enumerate(recorders) if recorder.calls]
+    reached = [index for index, recorder in enumerate(recorders) if recorder.count]
     for index in progress.track(sorted(reached, key=lambda index: -regions[index].work), "Trying int8 and int16"):
-        for precision in ("int8", "int16"):
-            candidate = build_region(toolkit, regions[index], precision, recorders[index].calls)
+        for precision, headroom in HEADROOM.items():
+            candidate = build_region(toolkit, regions[index], precision, recorders[index].calibration(headroom))
             # The toolkit leaves a GRU in fp16 without a word, and only adds conversions around it.
             takes_effect = all(layer.dtype != "FLOAT16" for layer in candidate.built.layers)
             trial = [*choices[:index], candidate, *choices[index + 1 :]]

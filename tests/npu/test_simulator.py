@@ -17,7 +17,7 @@ from deploykit.npu.environment import chosen_python
 from deploykit.npu.split import split
 from deploykit.npu.toolkit import start_toolkit
 from deploykit.target import emulator_command, find_target
-from tests.npu.graphs import feeds, layer
+from tests.npu.graphs import feeds, layer, parse
 
 pytestmark = pytest.mark.skipif(
     not chosen_python(), reason="Rockchip's toolkit is not set up: run `deploykit setup rknn`"
@@ -56,6 +56,22 @@ def test_a_layer_runs_on_the_npu_in_fp16(kind, artifacts):
     assert result.passed
     assert "simulator, not a board" in str(result.place)
     assert 45 < result.accuracy.snr < 90  # fp16's error: over 90 dB, the simulator would not have been asked
+
+
+def test_an_embedding_feeds_a_convolution_of_one_frame(tmp_path):
+    """The toolkit never finishes this convolution if it is given the input's own shape."""
+    model = parse(
+        """g (int64[1] token) => (float[1, 256, 1] y) <int64[1] last = {2}> {
+            row = Gather(E, token)
+            frame = Unsqueeze(row, last)
+            y = Conv(frame, K)
+        }""",
+        E=(5, 256),
+        K=(256, 256, 1),
+    )
+    ir.save(model, tmp_path / "net.onnx")
+    assert deploykit.compile(tmp_path / "net.onnx", tmp_path / "out", target="rk3588-npu").npu["share"] == 1
+    assert deploykit.verify(tmp_path / "out", [{"token": np.array([token])} for token in range(5)]).passed
 
 
 def test_a_missing_runtime_is_a_status(artifacts):

@@ -124,6 +124,18 @@ def test_dense_layers_take_run_time_rows_in_chunks():
     assert operators(checked_split(model)) == [["MatMul"], ["Gemm"]]
 
 
+def test_a_computed_addend_does_not_keep_a_product_on_the_cpu():
+    model = parse(
+        """g (float[T, 64] x, float[T, 80] c, float[2, 256] u, float[2, 256] v) => (float[T, 80] y, float[2, 256] z) {
+            y = Gemm<beta = 0.5>(x, W, c)
+            z = Gemm<alpha = 2.0>(u, V, v)
+        }""",
+        W=(64, 80),
+        V=(256, 256),
+    )
+    assert checked_split(model).share == 1
+
+
 def test_a_region_is_its_products_and_what_lies_between_them():
     model = parse(
         """g (float[1, 8, 20, 20] x) => (float[1, 10] y) {
@@ -169,7 +181,8 @@ def test_regions_are_cut_from_branches_and_loops_that_read_outer_values():
             picked = If(positive) <
                 then_branch = a () => (float[1, 256] product) { product = MatMul(first, V) },
                 else_branch = b () => (float[1, 256] negated) { negated = Neg(first) }>
-            last = Loop(count, yes, picked) <body = c (int64 i, bool go, float[1, 256] h) => (bool on, float[1, 256] n) {
+            last = Loop(count, yes, picked) <
+                body = c (int64 i, bool go, float[1, 256] h) => (bool on, float[1, 256] n) {
                 on = Identity(go)
                 mixed = MatMul(h, U)
                 n = Tanh(mixed)
