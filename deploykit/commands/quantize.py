@@ -8,7 +8,7 @@ from pathlib import Path
 
 from deploykit.accuracy import Accuracy, Budget, Metric
 from deploykit.errors import CheckFailed, DeploykitError
-from deploykit.exporter import normalize
+from deploykit.exporter import naming, normalize
 from deploykit.graph.files import check_replaceable, load_model, save_model
 from deploykit.metadata import Metadata
 from deploykit.quantizer import Layer, Outcome, quantize_model
@@ -57,7 +57,8 @@ def quantize(
         raise DeploykitError(f"{path} is the fp32 model, which `verify` needs later. Choose another -o.")
     check_replaceable(path)
 
-    graph = normalize(graph)
+    with naming(str(source)):
+        graph = normalize(graph)
     data = {key: source.parent / place for key, place in Metadata.of(graph).data.items()}
     if isinstance(calibration, str | Path):
         data["calibration"] = Path(calibration)

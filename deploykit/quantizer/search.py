@@ -26,6 +26,8 @@ WORK, WORK_PER_CALL, TRIALS_PER_WEIGHT = 3e11, 2e6, 10
 FEWEST_SURVEYED, FEWEST_USED, MOST_USED = 4, 32, 1024
 # A model of a kernel's time for one weight, in int8 multiply-adds: to read it once, and to use it for one row.
 TIME = {"int8": (3, 1), "int8x15": (3, 2), "fp16": (6, 4), "fp32": (12, 4)}
+# A recurrence in turns halves the loads, which then no longer hide a second dot product.
+TIME_IN_TURNS = {"int8": (1.5, 1), "int8x15": (1.5, 3.5), "fp16": (3, 4), "fp32": (6, 4)}
 # Added to each measured strain, so that only fp32 has none and a failing plan can always be made safer.
 LEAST_STRAIN = {"int8": 1e-8, "int8x15": 4e-9, "fp16": 1e-12, "fp32": 0}
 
@@ -129,8 +131,8 @@ class Search:
         return time + stored.bytes / sum(each.values.size for each in weights)
 
     def _time(self, weight: Weight, precision: str) -> float:
-        to_read, to_use = TIME[precision]
-        return sum(
-            matrix.positions.size * (self.seen[buffer].passes * to_read + self.seen[buffer].rows * to_use)
-            for buffer, matrix in weight.matrices.items()
-        )
+        time = 0.0
+        for buffer, matrix in weight.matrices.items():
+            to_read, to_use = (TIME if matrix.blocks == 1 else TIME_IN_TURNS)[precision]
+            time += matrix.positions.size * (self.seen[buffer].passes * to_read + self.seen[buffer].rows * to_use)
+        return time

@@ -119,3 +119,14 @@ def test_an_embedding_that_is_folded_into_its_projection_stays_as_it_is(tmp_path
     assert precisions(deploykit.quantize(write(tmp_path / "m.onnx", text, **weights), calibration=samples)) == {
         "y": "int8"
     }
+
+
+def test_a_wide_recurrence_is_measured_as_it_runs(tmp_path):
+    """It goes in turns, with a scale for each block of units."""
+    random = np.random.default_rng(0)
+    text = "g (float[T, 1, 16] x) => (float[T, 1, 1, 256] y) { y = LSTM<hidden_size = 256>(x, w, r) }"
+    weights = {"w": random.normal(size=(1, 1024, 16)) / 4, "r": random.normal(size=(1, 1024, 256)) / 12}
+    samples = [{"x": np.float32(random.normal(size=(60, 1, 16)))} for _ in range(8)]
+    result = deploykit.quantize(write(tmp_path / "m.onnx", text, **weights), calibration=samples)
+    assert precisions(result) == {"y:W": "int8", "y:R": "int8"}
+    assert worst_snr(result.source, compiled(result).run, samples[1::2]) == pytest.approx(result.accuracy.snr, abs=0.1)
