@@ -86,8 +86,7 @@ def _site(call: Call, constants: dict[Buffer, range]) -> SiteInfo:
     held = sum(len(constants.get(buffer, ())) for buffer in buffers_of(call))
     match call.kernel:
         case Products(phases=[first, *_]):
-            kind = "dense" if all(store.value.size == 1 for store in first.stores) else "recurrence"
-            return SiteInfo(call.node, kind, first.layout.precision, held)
+            return SiteInfo(call.node, "recurrence" if first.has_gates else "dense", first.layout.precision, held)
         case Nest(reduced=reduced):
             return SiteInfo(call.node, "reduction" if reduced else "map", "fp32", held)
     return SiteInfo(call.node, "top-k", "fp32", held)

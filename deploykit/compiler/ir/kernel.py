@@ -114,6 +114,11 @@ class Product:
     backwards: Dim = 0  # 1 to sweep the panels from last to first
     turn: Turn | None = None
 
+    @property
+    def has_gates(self) -> bool:
+        """Whether it does more with the totals than store them."""
+        return any(store.value.size > 1 for store in self.stores)
+
 
 @dataclass(frozen=True)
 class Products:

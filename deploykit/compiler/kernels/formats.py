@@ -168,7 +168,7 @@ class Integers(Floats):
             widest = tir.once(T.max(*(tir.shuffle([widest], range(at, at + lanes // 2)) for at in (0, lanes // 2))))
         peak = tir.once(tir.reinterpret(across_lanes("max", self.isa, widest), "float32"))
         self._plane(row, self.planes).write(tir.reinterpret(tir.shuffle([peak], [0]) * (1 / top), "int8"))
-        gain = tir.once(tir.shuffle([tir.once(float(top) / peak)] * (width // lanes), range(width)))
+        gain = tir.once(tir.joined([tir.once(float(top) / peak)] * (width // lanes)))
         for at in vectors(scope, columns, width, may_repeat=True):
             level = tir.once(tir.reinterpret(tir.fma(scaled(at), gain, ROUNDER + self._offset), "int32"))
             planes = [level] if self.planes == 1 else [level >> 7, (level & 127) + (self.isa.bias - 64)]

@@ -15,6 +15,7 @@ from deploykit.compiler.kernels.tir import (
     element_of,
     fma,
     intrinsic,
+    joined,
     lanes_of,
     like,
     once,
@@ -107,8 +108,7 @@ def _or_libm(name: str, fast: Callable[[Isa, Value], Value]) -> Callable[[Isa, V
     def compute(isa: Isa, x: Value) -> Value:
         if element_of(x) == "float32":
             return fast(isa, x)
-        results = [T.call_pure_extern(element_of(x), name, shuffle([x], [lane])) for lane in range(lanes_of(x))]
-        return shuffle(results, range(len(results)))
+        return joined([T.call_pure_extern(element_of(x), name, shuffle([x], [lane])) for lane in range(lanes_of(x))])
 
     return compute
 

@@ -1,6 +1,7 @@
 """The register-tiled product of rows and a packed matrix, which is both the dense kernel and the recurrence."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache, partial, reduce
@@ -11,7 +12,7 @@ from deploykit.compiler.ir.expr import Load, Total
 from deploykit.compiler.ir.kernel import ROWS_PER_CHUNK, Product, Products, Turn
 from deploykit.compiler.kernels import tir
 from deploykit.compiler.kernels.formats import FORMATS, Memory, Row
-from deploykit.compiler.kernels.scope import Scope
+from deploykit.compiler.kernels.scope import Scope, store_side_by_side
 from deploykit.compiler.kernels.tir import Array, T, Value
 
 # A multiply-add's result is ready after about four cycles, and two start in each.
@@ -40,7 +41,7 @@ class _Phase:
         self.scope = replace(scope, primitives=self.format.primitives)
         # A cell's gates are long chains of dependent steps. One row has several in flight only if it takes a bunch of
         # panels at once, as wider vectors. More than two gain nothing.
-        chained = product.rows.extent == 1 and any(store.value.size > 1 for store in product.stores)
+        chained = product.rows.extent == 1 and product.has_gates
         self.bunch = 2 if chained and self.layout.groups == 1 and product.panels % 2 == 0 else 1
         self.weights = _memory(scope, product.weights)
         self.format.begin(self.weights, _memory(scope, product.scratch))
@@ -189,10 +190,16 @@ class _Phase:
     def _store(self, totals: Array, first_panel: Value, first_row: Value, height: int) -> None:
         """The stores are written once, in a loop over the rows, which LLVM unrolls where they are short."""
         product, layout, groups = self.product, self.layout, self.bunch * self.layout.groups
-        with tir.loop(height) as row:
+
+        def at(row: Value) -> Scope:
             scope = self.scope.at(product.rows.index, first_row + row)
             scope = scope.at(product.unit, first_panel * layout.groups * layout.lanes, groups * layout.lanes)
             for gate in range(layout.gates):
                 parts = [totals[(row * groups + group) * layout.gates + gate] for group in range(groups)]
-                scope.known[Total(gate)] = tir.once(tir.shuffle(parts, range(scope.width)))
-            scope.store(product.stores)
+                scope.known[Total(gate)] = tir.once(tir.joined(parts))
+            return scope
+
+        # A tiny cell leaves most of a vector empty, so several rows share one.
+        together = math.gcd(height, self.scope.isa.lanes // layout.lanes) if product.has_gates else 1
+        with tir.loop(height // together) as turn:
+            store_side_by_side([at(turn * together + row) for row in range(together)], product.stores)

@@ -118,3 +118,22 @@ class Scope:
         """Every value is computed before any is written."""
         for target, value in [(store.target, self.value(store.value)) for store in stores]:
             self.write(target, value)
+
+
+def store_side_by_side(scopes: Sequence[Scope], stores: Sequence[Store]) -> None:
+    """Each scope's stores, with their arithmetic done once, on vectors that hold all the scopes' lanes."""
+    width = scopes[0].width
+    wide = replace(scopes[0], width=width * len(scopes), known={})
+
+    def gather(x: Expr) -> None:
+        if isinstance(x, Apply):
+            for operand in x.operands:
+                gather(operand)
+        elif not isinstance(x, Const) and x not in wide.known:
+            wide.known[x] = tir.once(tir.joined([scope.value(x) for scope in scopes]))
+
+    for store in stores:
+        gather(store.value)
+    for target, value in [(store.target, wide.value(store.value)) for store in stores]:
+        for place, scope in enumerate(scopes):
+            scope.write(target, tir.shuffle([value], range(place * width, (place + 1) * width)))

@@ -60,6 +60,10 @@ def shuffle(vectors: Sequence[Value], lanes: Sequence[int]) -> Value:
     return vectors[0] if sum(map(lanes_of, vectors)) == 1 else T.Shuffle(list(vectors), list(lanes))
 
 
+def joined(vectors: Sequence[Value]) -> Value:
+    return vectors[0] if len(vectors) == 1 else shuffle(vectors, range(sum(map(lanes_of, vectors))))
+
+
 def intrinsic(name: str, *operands: Value, dtype: str | None = None) -> Value:
     """Its result has the first operand's type, unless stated."""
     return T.call_llvm_pure_intrin(dtype or type_of(operands[0]), f"llvm.{name}", *operands)
