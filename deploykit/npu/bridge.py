@@ -56,7 +56,8 @@ class _Context(socketserver.StreamRequestHandler):
         if answerer is None:
             raise DeploykitError("the artifact holds an NPU model that its manifest does not list. Compile it again.")
         inputs, outputs = answerer.input_shapes, answerer.output_shapes
-        self.wfile.write(np.array([len(inputs), len(outputs), *map(math.prod, [*inputs, *outputs])], np.uint32))
+        table = [len(inputs), len(outputs), *map(math.prod, [*inputs, *outputs])]
+        self.wfile.write(np.array(table, np.uint32).tobytes())
         while True:
             call = [np.frombuffer(self._read(4 * math.prod(shape)), np.float32).reshape(shape) for shape in inputs]
             with self.server.turn:

@@ -48,7 +48,7 @@ def install() -> Path:
     """Make the environment, and return its interpreter."""
     folder = home() / VERSION
     python = folder / "bin" / "python"
-    pip = [python, "-m", "pip", "install", "--quiet"]
+    pip = [str(python), "-m", "pip", "install", "--quiet"]
     _run("making the toolkit's environment", sys.executable, "-m", "venv", folder)
     _run("installing the toolkit's requirements", *pip, *REQUIREMENTS)
     _run("installing the toolkit", *pip, "--no-deps", f"rknn-toolkit2=={VERSION}")

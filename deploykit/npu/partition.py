@@ -104,11 +104,12 @@ def _region_model(nodes: list[ir.Node], inputs: list[ir.Value], outputs: list[ir
         for index, value in enumerate(inputs)
     }
     for index, node in enumerate(nodes):
+        name = f"node{index}"
         if node.op_type in rules.RESHAPES:
-            results = b.Reshape(copies[_data(node)[0]], rules.dims(node.outputs[0]), name=f"node{index}")
+            results = b.Reshape(copies[_data(node)[0]], rules.dims(node.outputs[0]), name=name)
         else:
             operands = [copies[value] if value in copies else constant_of(value) for value in node.inputs]
-            results = b.op(node.op_type, *operands, outputs=len(node.outputs), name=f"node{index}", **node.attributes)
+            results = getattr(b, node.op_type)(*operands, outputs=len(node.outputs), name=name, **node.attributes)
         copies.update(zip(node.outputs, results if isinstance(results, tuple) else [results], strict=True))
     b.finish(*(_reshaped(b, copies[value], rules.dims(value), _flat(value)) for value in outputs))
     for index, (copy, value) in enumerate(zip(model.graph.outputs, outputs, strict=True)):

@@ -36,7 +36,7 @@ def open_single_steps(graph: ir.Graph) -> None:
     root = Builder(graph)
     for node in rules.products(graph):
         if _is_movable_layer(node) and _is_single_step(node) and rules.work(node) >= LEAST_WORK:
-            _replace_layer(root.before(node), node, partial(_single_step, x=node.inputs[0]))
+            _replace_layer(root.before(node), node, partial(_single_step, node=node))
 
 
 def chunk_lengths(graph: ir.Graph) -> list[ir.Node]:
@@ -79,8 +79,8 @@ def _zeros(b: Builder, node: ir.Node, cell: Cell) -> ir.Value:
     return b.ConstantOfShape(b.Concat(b.Shape(node.inputs[0], start=1, end=2), [cell.units], axis=0))
 
 
-def _single_step(b: Builder, cell: Cell, states: States, *, x: ir.Value) -> tuple[ir.Value, States]:
-    states = cell.step(b, b.Squeeze(x, [0]), states)
+def _single_step(b: Builder, cell: Cell, states: States, *, node: ir.Node) -> tuple[ir.Value, States]:
+    states = cell.step(b, b.Squeeze(node.inputs[0], [0]), states)
     return b.Unsqueeze(states[0], [0]), states
 
 
@@ -144,7 +144,7 @@ def _replace_dense(b: Builder, node: ir.Node) -> None:
     assert outputs is not None
 
     def product(body: Builder, rows: ir.Value, _: States) -> tuple[ir.Value, States]:
-        return body.op(node.op_type, rows, *weights, **node.attributes), []
+        return getattr(body, node.op_type)(rows, *weights, **node.attributes), []
 
     y, _ = _padded(b, b.Reshape(x, [-1, inputs]), CHUNK, [], outputs, product)
     replace(node.outputs[0], b.Reshape(y, b.Concat(b.Shape(x, end=-1), [outputs], axis=0), allowzero=1))

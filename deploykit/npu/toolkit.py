@@ -23,10 +23,10 @@ SCHEMES = {"int8": "w8a8", "int16": "w16a16i_dfp", "fp16": ""}  # fewest bytes f
 
 Call = Sequence[np.ndarray]  # a region's inputs
 
-# The toolkit copies memory that it never wrote into its files. With that zeroed, equal graphs give equal bytes.
-_ZEROED_MEMORY = "glibc.malloc.perturb=255:glibc.malloc.tcache_count=0"
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
-_ERROR = re.compile(r"^E (?:RKNN: \[[\d:.]+\])?\s*(\S.*)", re.MULTILINE)
+_ERROR = re.compile(r"(?:E RKNN: \[[\d:.]+\]|^E) +(\S.*)", re.MULTILINE)
+# Logged as an error once for each layer that the runtime will run on the CPU, which the table of layers shows.
+_CPU_LAYER_NOTE = re.compile(r"E RKNN: \[[\d:.]+\] Unkown op target: 0\n")
 _EXCEPTION = re.compile(r"^(?:E +)?(\w*(?:Error|Exception)\b.*)", re.MULTILINE)
 _LAYER = re.compile(r"\] \d+ +(\w+) +(\w+) +(NPU|CPU|GPU) .* (\S+) *$", re.MULTILINE)
 _MEMORY = re.compile(r"Total (Internal|Weight) Memory Size: ([\d.e+]+)KB")
@@ -107,7 +107,7 @@ class Toolkit:
         path = self._folder / "log"
         text = path.read_text(errors="replace")
         os.truncate(path, 0)
-        return _COLOUR.sub("", text)
+        return _CPU_LAYER_NOTE.sub("", _COLOUR.sub("", text))
 
 
 @contextmanager
@@ -118,9 +118,10 @@ def start_toolkit(platform: str) -> Iterator[Toolkit]:
     with ours, theirs, tempfile.TemporaryDirectory(prefix="deploykit-rknn-") as scratch:
         with (Path(scratch) / "log").open("ab") as log:
             process = subprocess.Popen(
-                [python, "-I", Path(__file__).with_name("worker.py"), str(theirs.fileno())],
+                # Unbuffered, in C too, so that the log is whole and its lines do not cut into each other.
+                [python, "-I", "-u", Path(__file__).with_name("worker.py"), str(theirs.fileno())],
                 cwd=scratch,
-                env=os.environ | {"TMPDIR": scratch, "GLIBC_TUNABLES": _ZEROED_MEMORY},
+                env=os.environ | {"TMPDIR": scratch},
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,

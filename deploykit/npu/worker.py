@@ -3,7 +3,6 @@
 Arrays travel as bytes, because the two sides' versions of numpy cannot read each other's pickles.
 """
 
-import ctypes
 import sys
 from multiprocessing.connection import Connection
 from typing import Any
@@ -38,12 +37,10 @@ def check(call: str, status: int | None) -> None:
 
 def serve(connection: Connection) -> None:
     """Until the other side ends this process. An exception ends it too, with its story in the log."""
+    requests: dict[str, Any] = {"build": build, "simulate": simulate}
     while True:
         request, *arguments = connection.recv()
-        answer = build(*arguments) if request == "build" else simulate(*arguments)  # type: ignore[func-returns-value]
-        sys.stdout.flush()
-        ctypes.CDLL(None).fflush(None)  # the layer table comes from C's buffered output
-        connection.send(answer)
+        connection.send(requests[request](*arguments))
 
 
 if __name__ == "__main__":

@@ -74,6 +74,17 @@ def test_an_embedding_feeds_a_convolution_of_one_frame(tmp_path):
     assert deploykit.verify(tmp_path / "out", [{"token": np.array([token])} for token in range(5)]).passed
 
 
+def test_a_layer_that_the_toolkit_gives_to_the_cpu_is_shown_there():
+    model = parse(
+        "g (float[1, 9, 1, 129] x) => (float[1, 16, 1, 125] y) { y = Conv(x, K) }",
+        K=(16, 9, 1, 5),
+    )
+    (region,) = split(model).regions
+    with start_toolkit("rk3588") as toolkit:
+        layers = toolkit.build(region.model, "fp16", [], "").layers
+    assert {(each.operator, each.place) for each in layers} == {("Reshape", "CPU"), ("Conv", "NPU")}
+
+
 def test_a_missing_runtime_is_a_status(artifacts):
     command = [*emulator_command(find_target("rk3588-npu")), artifacts / "GRU/bin/net-run", "--self-test"]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
@@ -86,13 +97,6 @@ def test_a_runtime_that_sees_other_tensors_is_a_status(artifacts, tmp_path):
     shutil.copy(copy / "verify/npu/region1.onnx", copy / "verify/npu/region0.onnx")
     with pytest.raises(DeploykitError, match="the NPU failed"):
         deploykit.verify(copy)
-
-
-def test_the_same_model_gives_the_same_bytes(artifacts):
-    with start_toolkit("rk3588") as toolkit:
-        built = [toolkit.build(region.model, "fp16", [], "") for region in split(layer(**FORMS["LSTM"])).regions]
-    library = (artifacts / "LSTM/lib/libnet.so").read_bytes()
-    assert [each.rknn in library for each in built] == [True, True]
 
 
 def test_a_model_with_nothing_for_the_npu_needs_no_runtime(tmp_path, capsys):

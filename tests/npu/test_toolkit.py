@@ -78,6 +78,7 @@ def test_an_environment_without_the_toolkit_is_refused(tmp_path):
     [
         ("os.kill(os.getpid(), 11)", r"it crashed \(Segmentation fault\)"),
         ("ctypes.CDLL(None).puts(b'E RKNN: [10:00:00.123] no such layer') and 0", "fp16: no such layer"),
+        ("os.write(2, b'progress 50%E RKNN: [10:00:00.123] in mid-line') and 0", "fp16: in mid-line"),
         ("[][0]", "IndexError: list index out of range"),
         ("-1", "build returned -1"),
         ("0", "no table of layers"),
