@@ -112,5 +112,6 @@ def _try(workload: Workload, engine: Engine, setting: str, verdict: Path) -> Non
         traceback.print_exc()
         verdict.write_text((str(error).strip() or repr(error)).splitlines()[-1][:120])
         return
-    wrong = accuracy.agreement < LEAST_FP32_AGREEMENT if accuracy.snr is None else accuracy.snr < LEAST_FP32_SNR
+    snr, agreement = accuracy.snr, accuracy.agreement or 0
+    wrong = agreement < LEAST_FP32_AGREEMENT if snr is None else snr < LEAST_FP32_SNR
     verdict.write_text("its results are wrong" if wrong and engine.precision == "fp32" else "")

@@ -3,15 +3,23 @@ from collections.abc import Callable, Sequence
 
 ROUNDS = 8
 TURN_SECONDS = 0.015
+JOB_SECONDS = 1.0  # a job that has had this long sits out, so that the slowest peers do not set the run's length
 
 
 def best_times(jobs: Sequence[Callable[[], object]], rounds: int = ROUNDS) -> list[float]:
     """Each job's least time, in seconds. Jobs take turns, so that a noisy moment hits them all alike."""
-    best = [float("inf")] * len(jobs)
+    times: list[list[float]] = [[] for _ in jobs]
     for _ in range(rounds):
-        for index, job in enumerate(jobs):
-            runs, stop = 0, time.perf_counter() + TURN_SECONDS
-            while (start := time.perf_counter()) < stop or runs < 2:  # a turn's first run refills the caches
-                job()
-                best[index], runs = min(best[index], time.perf_counter() - start), runs + 1
-    return best
+        for job, runs in zip(jobs, times, strict=True):
+            if sum(runs) < JOB_SECONDS:
+                runs += _turn(job)
+    return [min(runs) for runs in times]
+
+
+def _turn(job: Callable[[], object]) -> list[float]:
+    runs: list[float] = []
+    stop = time.perf_counter() + TURN_SECONDS
+    while (start := time.perf_counter()) < stop or len(runs) < 2:  # the first run refills the caches
+        job()
+        runs.append(time.perf_counter() - start)
+    return runs

@@ -16,7 +16,7 @@ def main() -> None:
             folder = Path(__file__).parent / name / part
             folder.mkdir(parents=True, exist_ok=True)
             for number, sample in enumerate(samples):
-                np.savez_compressed(folder / f"{number:03}.npz", **sample)
+                np.savez_compressed(folder / f"{number:03}.npz", allow_pickle=False, **sample)
 
 
 if __name__ == "__main__":

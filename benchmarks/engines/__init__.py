@@ -37,7 +37,7 @@ def artifact(workload: Workload, precision: str, threads: int = 1) -> Runner:
     return run
 
 
-def _engines(product: str, precisions: tuple[str, ...], *settings: Callable[[Workload, str], Runner]) -> list[Engine]:
+def _engines(product: str, precisions: tuple[str, ...], *settings: Callable[..., Runner]) -> list[Engine]:
     return [Engine(product, p, {s.__name__: partial(s, precision=p) for s in settings}) for p in precisions]
 
 

@@ -4,6 +4,7 @@ import subprocess
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
+from typing import cast
 
 import ncnn
 import numpy as np
@@ -61,14 +62,14 @@ def own_layer(workload: Workload, precision: str) -> Runner:
     """A single layer, written in ncnn's format here, since the tool that makes int8 models is not in its wheel."""
     if not workload.recipe.model.startswith(layer.__file__):
         raise ValueError("its int8 converter is not in its wheel")
-    (cell, size), inputs = workload.recipe.args, workload.examples[0]
+    (cell, size), inputs = cast(tuple[str, int], workload.recipe.args), workload.examples[0]
     count, rows = len(inputs), len(GATE_ORDERS[cell]) * size
     lines = [f"Input in{i} 0 1 in{i}" for i in range(count)]
     blobs = " ".join(f"{side}{i}" for side in ("in", "out") for i in range(count))
     lines.append(f"{cell} layer {count} {count} {blobs} 0={size} 1={rows * size} 8={2 * (precision == 'int8')}")
     stem = workload.folder / f"ncnn-{precision}"
     Path(f"{stem}.param").write_text("\n".join(["7767517", f"{len(lines)} {2 * count}", *lines, ""]))
-    arrays = _layer_arrays(cell, load_file(workload.recipe.weights), precision)
+    arrays = _layer_arrays(cell, load_file(str(workload.recipe.weights)), precision)
     Path(f"{stem}.bin").write_bytes(b"".join(array.tobytes() for array in arrays))
     return _runner(stem, [(-1, size)] * count, workload)
 

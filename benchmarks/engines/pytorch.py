@@ -25,7 +25,7 @@ def eager(workload: Workload, precision: str, onednn: bool = True) -> Runner:
     if precision == "int8":
         with warnings.catch_warnings(action="ignore"):  # deprecated
             module = torch.ao.quantization.quantize_dynamic(module)
-    method, names = attrgetter(network.method)(module), [value.name for value in workload.model.graph.inputs]
+    method, names = attrgetter(network.method)(module), list(workload.examples[0])
 
     def call(feeds: Arrays) -> list:
         results = method(*[torch.from_numpy(feeds[name]) for name in names])

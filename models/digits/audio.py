@@ -13,10 +13,10 @@ WINDOW, HOP, BANDS = 256, 80, 24
 def read_wav(content: bytes) -> np.ndarray:
     """16-bit mono sound, at RATE and with a peak of 1."""
     with wave.open(io.BytesIO(content)) as file:
-        sound = np.frombuffer(file.readframes(file.getnframes()), np.int16)
-        length = len(sound) * RATE // file.getframerate()
-    sound = np.fft.irfft(np.fft.rfft(sound), length)  # dropping the upper bins resamples it
-    return np.float32(sound / np.abs(sound).max())
+        pcm = np.frombuffer(file.readframes(file.getnframes()), np.int16)
+        length = len(pcm) * RATE // file.getframerate()
+    sound = np.fft.irfft(np.fft.rfft(pcm), length)  # dropping the upper bins resamples it
+    return (sound / np.abs(sound).max()).astype(np.float32)
 
 
 def synthesise(digit: int, voice: str) -> np.ndarray:
@@ -33,4 +33,5 @@ def mel_filters() -> np.ndarray:
 def log_mels(sound: np.ndarray) -> np.ndarray:
     """[frames, BANDS], in steps of 1/8, which is half a decibel and keeps stored samples small."""
     frames = np.lib.stride_tricks.sliding_window_view(sound, WINDOW)[::HOP] * np.hanning(WINDOW)
-    return np.float32(np.round(8 * np.log(np.abs(np.fft.rfft(frames)) ** 2 @ mel_filters() + 1e-6)) / 8)
+    energies = np.abs(np.fft.rfft(frames)) ** 2 @ mel_filters()
+    return (np.round(8 * np.log(energies + 1e-6)) / 8).astype(np.float32)
