@@ -15,6 +15,8 @@ from deploykit.compiler.ir.kernel import Loop, Nest, Store, atoms_in, loads_in
 from deploykit.compiler.ir.tensor import flatten
 
 MOST_PIECES = 24  # past this, guards stay in the code
+LONGEST_SEAM = 600  # as printed. A seam holds the ones before it, so its formula can double with each cut
+MOST_MINIMA_IN_A_SEAM = 2  # each cut at a run-time position nests two more in the pieces' extents
 TILE_ROWS = 4
 TYPICAL_EXTENT = 64  # for costing a loop whose extent is only known at run time
 
@@ -64,9 +66,11 @@ def _cut_at_a_guard(nest: Nest) -> list[Nest]:
             if sign is None or sign not in (1, -1):
                 continue
             rest = margin - sign * loop.index
+            if dims.minima_in(rest) + dims.minima_in(loop.extent) > MOST_MINIMA_IN_A_SEAM:
+                continue
             if all(isinstance(a, Symbol | Quotient | dims.Least) and a not in indices for a in dims.atoms_of(rest)):
                 seam = dims.clamp(-rest if sign == 1 else rest + 1, 0, loop.extent)
-                if seam in (0, loop.extent):
+                if seam in (0, loop.extent) or len(str(seam)) > LONGEST_SEAM:
                     continue
                 first, second = Loop.over(seam), Loop.over(loop.extent - seam)
                 return [

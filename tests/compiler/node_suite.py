@@ -34,6 +34,7 @@ WEIGHTS = dict.fromkeys(["RNN", "GRU", "LSTM"], (1, 2, 3, 7)) | {
     "CumSum": (1,),
     "CumProd": (1,),
     "Upsample": (1,),
+    "MelWeightMatrix": range(5),
     "OneHot": (1,),
     "ConstantOfShape": (0,),
     "Dropout": (1, 2),
@@ -76,7 +77,9 @@ def prepare(case):
         value.type.CopyFrom(
             onnx.helper.make_tensor_type_proto(value.type.tensor_type.elem_type, feeds[value.name].shape)
         )
-    standard = within_opsets(ir.from_proto(model))
+    standard = ir.from_proto(model)
+    standard.opset_imports.setdefault("", 17)
+    standard = within_opsets(standard)
     signature_of(standard)
     model = ir.to_proto(standard)
     return (

@@ -101,3 +101,17 @@ GROWING = """y = Loop(three, "", x) <body = b (int64 i, bool go, float[] v) => (
 def test_a_refusal_names_the_node(body, said):
     with pytest.raises(DeploykitError, match=said):
         compiled(parse(f"g (float[2] x) => (float[] y) {{ {body} }}", three=np.int64(3)))
+
+
+def test_joins_at_run_time_positions_stay_few_kernels():
+    """Each cut at such a seam makes the next one's formula longer, so the scheduler has to stop early."""
+    lines = [
+        f"a{i} = Slice(v{i}, first, at)  b{i} = Slice(v{i}, at, end)  v{i + 1} = Concat<axis = 0>(b{i}, a{i})"
+        for i in range(3)
+    ]
+    text = f"g (float[9] v0, int64[1] at) => (float[] v3) {{ {' '.join(lines)} }}"
+    model = parse(text, first=np.int64([0]), end=np.int64([9]))
+    assert len(compiled(model).sites) <= 8
+    x, rotate = np.arange(9, dtype=np.float32), deploykit.load(artifact(model))
+    for at in (0, 2, 9, -4):
+        np.testing.assert_array_equal(rotate.run({"v0": x, "at": np.int64([at])})["v3"], np.roll(x, -3 * at))

@@ -14,6 +14,8 @@ from typing import TypeAlias
 
 # No size or index comes near this, and sums of a few such values still fit in 64 bits.
 UNBOUNDED = 1 << 40
+# Each minimum that is opened doubles the work of a bound. Past this many, plain intervals have to do.
+MOST_OPENED_MINIMA = 6
 _serials = itertools.count()
 
 
@@ -81,6 +83,8 @@ class Formula(Printed):
     def low(self) -> int:
         """Interval arithmetic, tightened by opening up one atom so that its parts can cancel with the rest."""
         bound = sum(min(_corners(atoms, c)) for atoms, c in self.terms.items())
+        if minima_in(self) > MOST_OPENED_MINIMA:
+            return bound
         linear = [(atoms[0], c) for atoms, c in self.terms.items() if len(atoms) == 1]
         for atom, c in sorted(linear, key=lambda term: isinstance(term[0], Symbol)):
             if (opened := atom.lowest_in(self, c)) is not None:
@@ -167,6 +171,10 @@ def terms_of(x: Dim) -> dict[Monomial, int]:
 def atoms_of(x: Dim) -> frozenset[Atom]:
     """Nested ones too."""
     return frozenset() if isinstance(x, int) else x.atoms
+
+
+def minima_in(x: Dim) -> int:
+    return sum(isinstance(atom, Least) for atom in atoms_of(x))
 
 
 def product(factors: Iterable[Dim]) -> Dim:
