@@ -47,14 +47,17 @@ def chunk_lengths(graph: ir.Graph) -> list[ir.Node]:
             frames = min(dims(node.inputs[0])[0] or CHUNK, CHUNK)
             if frames * cells_of(node)[0].work >= LEAST_WORK:
                 _replace_layer(root.before(node), node, partial(_each_sequence, node=node, frames=frames))
-        elif node.op_type in rules.DENSE and not rules.obstacle(node) and None in dims(node.inputs[0]):
-            if CHUNK * rules.elements(node.inputs[1]) >= LEAST_WORK:
-                _replace_dense(root.before(node), node)
+        elif _has_run_time_rows(node) and CHUNK * rules.elements(node.inputs[1]) >= LEAST_WORK:
+            _replace_dense(root.before(node), node)
     return [node for node in graph.all_nodes() if node.op_type in rules.RECURRENT and node not in before]
 
 
 def _is_movable_layer(node: ir.Node) -> bool:
     return node.op_type in rules.RECURRENT and not rules.obstacle(node)
+
+
+def _has_run_time_rows(node: ir.Node) -> bool:
+    return node.op_type in rules.DENSE and not rules.obstacle(node) and None in dims(node.inputs[0])
 
 
 def _is_single_step(node: ir.Node) -> bool:
