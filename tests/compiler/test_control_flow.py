@@ -64,6 +64,14 @@ def test_a_counter_bounds_a_loop_with_no_trip_count():
     assert (output.shape, output.varies) == (("T",), False)
 
 
+def test_the_body_can_end_a_loop_that_has_only_a_trip_count():
+    text = """g (float x) => (float y) { y = Loop(many, "", x) <body = b (int64 i, bool go, float v)
+        => (bool more, float w) { w = Add(v, v)  more = Less(w, top) }> }"""
+    model, feeds = parse(text, many=np.int64(20), **NUMBERS), {"x": np.array(1, np.float32)}
+    (expected,) = onnxruntime.InferenceSession(model.SerializeToString()).run(None, feeds)
+    assert deploykit.load(artifact(model)).run(feeds)["y"] == expected == 64
+
+
 def test_a_window_sets_the_least_length():
     model = parse("g (float[1, 1, T] x) => (float[] y) { y = Conv(x, w) }", w=np.ones((1, 1, 5), np.float32))
     assert compiled(model).signature.sizes[0].least == 5

@@ -148,7 +148,8 @@ def loop(node: Node) -> list[Tensor]:
     true = Tensor.full(tested.shape if tested else [], Const(True, "bool"))
     condition, *results = rounds.run([Tensor.full([], integer(rounds.index)), true, *carried(rounds.index)])
     nexts = [x for x, step in zip(results, increments, strict=False) if step is None]
-    allowed = _rounds_allowed(condition.items()[0], rounds) if tested else UNBOUNDED
+    # The body's condition counts even where the node has none to start with, as it does in ONNX Runtime.
+    allowed = _rounds_allowed(condition.items()[0], rounds)
     going: Dim = 1
     if allowed is not None:
         count = dims.least(count, allowed) * starting
