@@ -16,7 +16,7 @@ from deploykit.compiler.compiled import Compiled, SizeInfo, TensorInfo
 from deploykit.target import Target
 
 WORKSPACE_ALIGNMENT = 64
-_C_TYPES = {"float32": "float", "float64": "double", "float16": "uint16_t", "bool": "uint8_t"}
+_C_TYPES = {"float32": "float", "float64": "double", "bool": "uint8_t"}
 
 
 @dataclass(frozen=True)
