@@ -43,6 +43,13 @@ CASES = {
     "transposed depthwise": convolution("ConvTranspose", "B,9,T", (9, 1, 3), "group = 9, strides = [2]", 9),
     "max pool": graph("B,3,T", "y = MaxPool<kernel_shape = [3], strides = [2], pads = [1, 1], ceil_mode = 1>(x)"),
     "average pool": graph("B,17,T", "y = AveragePool<kernel_shape = [3], pads = [2, 1]>(x)"),
+    "power pool": graph("B,3,T", "y = LpPool<kernel_shape = [3], strides = [2], pads = [1, 1], p = 3>(x)"),
+    "local response": graph("B,7,T,2", "y = LRN<size = 3, alpha = 0.5>(x)"),
+    "mel bands": graph(
+        "B,T,33",
+        "m = MelWeightMatrix(n, d, r, a, z) y = MatMul(x, m)",
+        **dict(zip("ndraz", [*ints(20, 64, 16000), *np.float32([60, 7800])], strict=True)),
+    ),
     "attention": graph("B,T,12", "k = Transpose<perm = [0, 2, 1]>(x) s = MatMul(x, k) p = Softmax(s) y = MatMul(p, x)"),
     "softmax over time": graph("B,T,3", "y = LogSoftmax<axis = 1>(x)"),
     "layer norm": graph("B,T,21", "y = LayerNormalization(x, g, b)", g=normal(21), b=normal(21)),
@@ -55,6 +62,12 @@ CASES = {
     ),
     "every third": graph("B,T", "y = Slice(x, a, z, t, p)", a=ints(1), z=ints(2**63 - 1), t=ints(1), p=ints(3)),
     "joined in time": graph("B,T,3", "r = Relu(x) y = Concat<axis = 1>(x, r, x)"),
+    "rolled twice": graph(
+        "B,T",
+        LENGTH + "k = Mod(p, s) a = Slice(x, k, s, t) b = Slice(x, o, k, t) r = Concat<axis = 1>(a, b) "
+        "j = Mod(q, s) c = Slice(r, j, s, t) d = Slice(r, o, j, t) u = Concat<axis = 1>(c, d) y = Add(u, r)",
+        **dict(zip("otpq", ints([0], [1], [3], [-5]), strict=True)),
+    ),
     "edge pad": graph("B,T", 'y = Pad<mode = "edge">(x, p)', p=ints(0, 3, 1, 2)),
     "tiled": graph("B,T,2", "y = Tile(x, r)", r=ints(2, 3, 2)),
     "reshaped across a transpose": graph(

@@ -10,9 +10,10 @@ from dataclasses import dataclass
 from deploykit.compiler.emitter import Emitter, neutral
 from deploykit.compiler.ir import dims
 from deploykit.compiler.ir.dims import Dim, ceil_div, high, product
-from deploykit.compiler.ir.expr import Const, Expr, guard
+from deploykit.compiler.ir.expr import Const, Expr, apply, guard
 from deploykit.compiler.ir.tensor import Shape, Tensor, concatenate
 from deploykit.compiler.ops.elementwise import combine
+from deploykit.compiler.ops.functions import absolute
 from deploykit.compiler.ops.linear import Arrangement, linear
 from deploykit.compiler.walk import Node, operator
 from deploykit.errors import DeploykitError
@@ -202,6 +203,23 @@ def max_pool(node: Node) -> Tensor:
     if node.wants(1):
         raise DeploykitError("its second output, the indices, is not supported")
     return _pooled(node.emit, node[0], _sweeps(node, node.attribute("kernel_shape")), "max")
+
+
+@operator("LpPool")
+def lp_pool(node: Node) -> Tensor:
+    p, sweeps = node.attribute("p"), _sweeps(node, node.attribute("kernel_shape"))
+    total = _pooled(node.emit, node[0].map(lambda x: apply("pow", absolute(x), p)), sweeps, "add")
+    return total.map(lambda x: apply("pow", x, 1 / p))
+
+
+@operator("LRN")
+def local_response_norm(node: Node) -> Tensor:
+    x, (size, alpha, beta, bias) = node[0], map(node.attribute, ("size", "alpha", "beta", "bias"))
+    # Its window slides along the channels, so they take the place of a pool's positions.
+    squares = x.map(lambda x: x * x).reshape([*x.shape[:2], product(x.shape[2:])]).move_axis(1, -1)
+    total = _pooled(node.emit, squares, [Sweep(size, 1, 1, (size - 1) // 2, x.shape[1])], "add")
+    total = total.move_axis(-1, 1).reshape(x.shape)
+    return combine(node.emit, lambda x, total: x / apply("pow", total * (alpha / size) + bias, beta), x, total)
 
 
 @operator("AveragePool")

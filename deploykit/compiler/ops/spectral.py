@@ -10,7 +10,7 @@ from deploykit.compiler.ir.matrix import Matrix
 from deploykit.compiler.ir.tensor import Tensor, concatenate, stack
 from deploykit.compiler.ops.elementwise import combine
 from deploykit.compiler.ops.product import Multiplier
-from deploykit.compiler.walk import Node, operator
+from deploykit.compiler.walk import Node, dtype_name, operator
 from deploykit.errors import DeploykitError
 from deploykit.graph.weights import StoredWeight
 
@@ -90,3 +90,17 @@ def stft(node: Node) -> Tensor:
         frames = combine(node.emit, lambda a, b: a * b, frames, window.reshape([window.size, 1]))
     result = _fourier(node.emit, frames, length, -1)
     return result.slice(2, 0, length // 2 + 1) if node.attribute("onesided") else result
+
+
+@operator("MelWeightMatrix")
+def mel_weights(node: Node) -> Tensor:
+    if not all(x.is_constant for x in node.inputs):
+        raise DeploykitError("its inputs must be constant")
+    bands, length, rate, *ends = (x.numpy().item() for x in node.inputs)
+    lowest, highest = 2595 * np.log10(1 + np.array(ends) / 700)
+    hertz = 700 * (10 ** (np.linspace(lowest, highest, bands + 2, endpoint=False) / 2595) - 1)
+    edges, bins = (length + 1) * hertz // rate, np.arange(length // 2 + 1)[:, None]
+    left, peak, right = edges[:-2], edges[1:-1], edges[2:]
+    widths = np.maximum(np.where(bins < peak, peak - left, right - peak), 1)
+    weights = np.maximum(1 - np.abs(bins - peak) / widths, 0)
+    return Tensor.constant(weights.astype(dtype_name(node.attribute("output_datatype"))))
