@@ -25,6 +25,8 @@ def compile(
     from deploykit.commands.compile import compile
 
     result = compile(model, output, target=target, name=name, threads=threads, dump=dump)
+    for note in result.notes:
+        printing.warn(f"{note}.")
     if result.threads < threads:
         printing.warn(f"the library uses {units.counted(result.threads, 'thread')}: no layer gains from more.")
     printing.show(result, _for_people)

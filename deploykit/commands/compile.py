@@ -41,6 +41,7 @@ class CompiledArtifact:
     limits: dict[str, int]
     stack_bytes: int
     npu: dict[str, Any] | None
+    notes: tuple[str, ...]
 
 
 def compile(
@@ -66,8 +67,9 @@ def compile(
     if source.resolve().is_relative_to(artifact.resolve()):
         raise DeploykitError(f"{artifact} is or holds the model, and would be replaced. Choose another output path.")
 
+    notes: list[str] = []
     with naming(str(source)):
-        graph = normalize(load_model(source))
+        graph = normalize(load_model(source), note=notes.append)
     with atomic_folder(artifact, is_replaceable) as folder:
         npu = offload(graph, source, chosen.npu, name) if chosen.npu else None
         with progress.working(f"Compiling for {chosen.name}"):
@@ -97,4 +99,5 @@ def compile(
         limits={size.name: size.limit for size in manifest.interface.sizes},
         stack_bytes=manifest.memory.stack,
         npu=manifest.npu,
+        notes=tuple(notes),
     )

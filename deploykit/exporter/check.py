@@ -31,7 +31,7 @@ def check_results(model: ir.Model, probes: Sequence[Probe]) -> None:
     quantized = any("Quantize" in node.op_type for node in model.graph.all_nodes())
     reference = Reference(model)
     for probe in probes:
-        _compared(reference.run, probe, QUANTIZED_TOLERANCE if quantized else TOLERANCE)
+        _compared(reference.run, probe, probes[0], QUANTIZED_TOLERANCE if quantized else TOLERANCE)
 
 
 def check_chunks(model: ir.Model, state: dict[str, str], probes: Sequence[Probe]) -> None:
@@ -48,17 +48,20 @@ def check_chunks(model: ir.Model, state: dict[str, str], probes: Sequence[Probe]
         return chunked.join(results)
 
     for probe in probes:
-        _compared(run, probe, TOLERANCE)
+        _compared(run, probe, probes[0], TOLERANCE)
 
 
-def _compared(run: Run, probe: Probe, tolerance: float) -> None:
+def _compared(run: Run, probe: Probe, usual: Probe, tolerance: float) -> None:
     where = "".join(f", {name} = {size}" for name, size in probe.sizes.items()).replace(",", " at", 1)
     try:
         results = run(probe.feeds)
     except DeploykitError as cause:
         raise CheckFailed(f"the source runs{where}, but its export {cause} {_ADVICE}") from cause
     for name, expected in probe.results.items():
-        if difference := _difference(expected, results[name], tolerance):
+        got = results[name]
+        if expected.ndim < usual.results[name].ndim:  # the source squeezed a run-time size of 1 away
+            expected, got = expected.squeeze(), got.squeeze()
+        if difference := _difference(expected, got, tolerance):
             raise CheckFailed(f"the export differs from its source{where}: {name!r} {difference}. {_ADVICE}")
 
 

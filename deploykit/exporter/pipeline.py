@@ -1,7 +1,6 @@
 """A source goes in, and one checked ONNX model comes out."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -21,6 +20,7 @@ from deploykit.exporter.sequences import lists_to_tensors
 from deploykit.exporter.shapes import size_names, tensors, with_inferred_shapes
 from deploykit.exporter.simplify import simplified
 from deploykit.exporter.source import Source
+from deploykit.exporter.squeezes import keep_varying_axes
 from deploykit.files import atomic_file
 from deploykit.graph.build import make_names_unique
 from deploykit.graph.cells import fuse_cells
@@ -113,17 +113,24 @@ class Export:
         return model
 
 
-def normalize(model: ir.Model, check: bool = True) -> ir.Model:
+def normalize(model: ir.Model, check: bool = True, note: Callable[[str], None] = lambda text: None) -> ir.Model:
     """Anyone's ONNX model in the exported form, as a recipe with no keys gives it. An exported one stays as it is."""
     if is_exported(model):
         return model
     recipe = Recipe(model="model")
     source = onnx_source(model.clone(), recipe)
     model = Export(recipe).prepared(source)
-    # Some inputs cannot be made up, and nobody is here to ask for an example. `verify` still takes real ones.
-    with suppress(CannotRun):
+    for text in source.notes:
+        note(text)
+    try:
         if check and not any(node.op_type.startswith(_RANDOM) for node in model.graph.all_nodes()):
             _checked(model, source)
+    except CannotRun as refusal:
+        # Some inputs cannot be made up, and nobody is here to ask for an example.
+        note(
+            f"the simplified graph was not checked against the file, which takes no made-up input: {refusal.__cause__} "
+            "To check it, run `deploykit export` with --example first"
+        )
     return model
 
 
@@ -138,6 +145,7 @@ def _checked(model: ir.Model, source: Source) -> list[Probe]:
     named = [dim for shape in recipe.shape.values() for dim in shape if isinstance(dim, str)]
     with working("Checking against the source"):
         probes = Prober(tensors(model.graph.inputs), run, source.example, recipe.limit).probes(must_vary=named)
+        keep_varying_axes(model, probes[0].sizes)
         check_results(model, probes)
     declare_observed(model, probes)
     return probes

@@ -41,6 +41,8 @@ class Probe:
 
 def observed_shape(name: str, probes: Sequence[Probe]) -> list[int | str | None]:
     """Each axis of an input or result: the number or the run-time size that it always was, or else None."""
+    rank = (probes[0].feeds | probes[0].results)[name].ndim
+    probes = [probe for probe in probes if (probe.feeds | probe.results)[name].ndim == rank]
     sizes = {tuple(probe.sizes[size] for probe in probes): size for size in reversed(probes[0].sizes)}
     shapes = [(probe.feeds | probe.results)[name].shape for probe in probes]
     return [seen[0] if len(set(seen)) == 1 else sizes.get(seen) for seen in zip(*shapes, strict=False)]
@@ -63,14 +65,16 @@ class Prober:
         It is an error if a size takes one value only: any size, or one of `must_vary` if that is given.
         """
         probes = [first := self.first()]
-        # Sizes that are declared apart may have to be equal.
-        tied = [tuple(name for name in first.sizes if first.sizes[name] == value) for value in first.sizes.values()]
         refusals: dict[str, CannotRun] = {}
-        for group in dict.fromkeys([*((name,) for name in first.sizes), *tied]):
+        for group in self._groups(first.sizes):
             usual = first.sizes[group[0]]
             tried = {self._limited(group[0], n) for n in (1, usual + 3 | 1, 2 * usual)} - {usual}
             long = self._limited(group[0], _LONG)
-            if long > 2 * usual and not is_batch(group[0]) and self._is_small(first.sizes | dict.fromkeys(group, long)):
+            if (
+                long > 2 * usual
+                and self._may_be_long(group)
+                and self._is_small(first.sizes | dict.fromkeys(group, long))
+            ):
                 tried.add(long)
             for value in sorted(tried):
                 try:
@@ -134,6 +138,17 @@ class Prober:
         for sizes in {tuple(sizes.values()): sizes for sizes in limited}.values():
             if sizes == limited[0] or self._is_small(sizes):
                 yield sizes
+
+    def _groups(self, sizes: Sizes) -> list[tuple[str, ...]]:
+        """Each size alone. But sizes that are declared apart may have to be equal: those of one axis, or all."""
+        axes = {dim: axis for tensor in self.inputs for axis, dim in enumerate(tensor.shape)}
+        equal = [tuple(name for name in sizes if sizes[name] == value) for value in sizes.values()]
+        aligned = [tuple(name for name in group if axes[name] == axes[lead]) for group in equal for lead in group]
+        return list(dict.fromkeys([*((name,) for name in sizes), *aligned, *equal]))
+
+    def _may_be_long(self, group: Sequence[str]) -> bool:
+        """Not two axes of one input at once: a batch of that many, with attention, would take gigabytes."""
+        return not is_batch(group[0]) and all(len(set(group) & set(tensor.shape)) < 2 for tensor in self.inputs)
 
     def _is_small(self, sizes: Sizes) -> bool:
         return all(np.prod(self._shape(tensor, sizes)) <= _MOST_ELEMENTS for tensor in self.inputs)

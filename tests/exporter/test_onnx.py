@@ -202,6 +202,12 @@ def test_a_wrong_simplification_fails_the_check(export, refusal, onnx_file, monk
     assert export(path, simplify=False).operators == ["Relu"]
 
 
+def test_compile_says_when_it_cannot_check_a_raw_file(onnx_file, tmp_path):
+    path = onnx_file("g (float[4] x) => (float[4] y) { s = Sub(x, least) y = Sqrt(s) }", least=np.float32(100))
+    (note,) = deploykit.compile(path, tmp_path / "artifact").notes
+    assert "was not checked" in note and "--example" in note
+
+
 class Calibration(quantization.CalibrationDataReader):
     def __init__(self, feeds):
         self.rest = iter([feeds])

@@ -17,6 +17,7 @@ from deploykit.graph.reference import Reference
 
 SIZES = [(1, 1), (3, 7), (2, 24)]
 FRAMES = {"x": ["B", "T", 5]}
+WINDOWS = (3, 2), (1, 2), (2, 1), (2, 3)  # size, dilation, padding and stride
 pytestmark = pytest.mark.filterwarnings("ignore:LSTM with projections", "ignore::DeprecationWarning")
 
 
@@ -141,6 +142,7 @@ class Idioms(nn.Module):
 
     def forward(self, x):
         channels, signal = x.transpose(1, 2), x.flatten(1)
+        whole = (x * 2).long()
         spectrum = torch.stft(signal, 4, 2, window=self.window, return_complex=True)
         return (
             nn.functional.max_pool1d(channels, x.size(1)),
@@ -154,6 +156,19 @@ class Idioms(nn.Module):
             torch.abs(spectrum.transpose(1, 2)[..., 1:]),
             torch.view_as_real(spectrum),
             torch.fft.rfft(x, 8, norm="ortho").imag,
+            torch.istft(spectrum.abs().sigmoid() * spectrum, 4, 2, window=self.window, length=signal.size(1)),
+            torch.istft(
+                torch.polar(spectrum.abs().sqrt(), spectrum.angle()), 4, 1, 3, self.window[1:], normalized=True
+            ),
+            torch.fft.irfft(torch.complex(x, x * x) * torch.fft.rfft(x, 8).conj() + 1),
+            torch.atan2(whole.float(), whole.flip(2).float()),
+            whole // 2 + x // 0.5 + -(-x.size(1) // 4) + torch.count_nonzero(whole, 1).unsqueeze(1),
+            x.clone().index_add_(2, torch.tensor([0, 2, 2]), x[..., :3]),
+            torch.hstack([x.narrow(1, -1, 1), x.take_along_dim(x.argmax(1, keepdim=True), 1)]),
+            torch.logaddexp(x.mT, torch.linspace(-1, 2, x.size(1))),
+            nn.functional.max_pool2d(nn.functional.layer_norm(x, x.shape[1:]).unsqueeze(1), (x.size(1), 2)),
+            x.roll(3, 1) + torch.roll(x, (-9, 1), (1, 2)) + x.roll(11),
+            nn.functional.fold(nn.functional.unfold(x.unsqueeze(1), *WINDOWS), x.shape[1:], *WINDOWS),
         )
 
 
@@ -161,6 +176,26 @@ def test_pools_spectra_and_other_idioms_through_a_real_artifact(export):
     graph = export(net := Idioms(), shape=FRAMES)
     assert_same(graph, net, frames)
     assert_same(artifact_of(graph), net, frames)
+
+
+class Squeezing(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gru, self.head = nn.GRU(5, 4, batch_first=True), nn.Linear(4, 1)
+
+    def forward(self, x):
+        y, h = self.gru(x)
+        return self.head(h.squeeze()).squeeze().sigmoid(), self.head(y.squeeze(1))
+
+
+def test_squeeze_keeps_a_batch_or_a_length_of_one(export):
+    artifact = artifact_of(export(net := Squeezing(), shape=FRAMES))
+    for batch, length in SIZES:
+        x = torch.randn(batch, length, 5)
+        got = list(artifact.run({"x": x.numpy()}).values())
+        assert [result.shape for result in got] == [(batch,), (batch, length, 1)]
+        for want, have in zip(net(x), got, strict=True):
+            assert_allclose(have.ravel(), want.detach().ravel(), atol=2e-5)
 
 
 class OwnCell(nn.Module):

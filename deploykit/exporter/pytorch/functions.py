@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from deploykit.exporter.pytorch import spectra
+from deploykit.exporter.pytorch.arithmetic import METHODS
 
 
 def _adaptive_pool(reduce: Any, rank: int, input: Tensor, output_size: Any, return_indices: bool = False) -> Tensor:
@@ -40,12 +41,16 @@ def _windows(length: Any, count: int) -> Tensor:
     return ((position + 1) * count > part * length) & (position * count < (part + 1) * length)
 
 
-def _pool(original: Any, reduce: Any, input: Tensor, kernel_size: Any, *args: Any, **keys: Any) -> Tensor:
+def _pool(original: Any, reduce: Any, rank: int, input: Tensor, kernel_size: Any, *args: Any, **keys: Any) -> Tensor:
     """A window as long as the sequence, as in `max_pool1d(x, x.size(2))`, would keep its traced length."""
-    (window,) = kernel_size if isinstance(kernel_size, tuple | list) else [kernel_size]
-    if isinstance(window, Tensor) and window == input.size(-1):
-        return reduce(input, -1, 1)
-    return original(input, kernel_size, *args, **keys)
+    given = list(kernel_size) if isinstance(kernel_size, tuple | list) else [kernel_size]
+    windows = given * (rank // len(given))
+    whole = [
+        axis for axis in range(-rank, 0) if isinstance(windows[axis], Tensor) and windows[axis] == input.size(axis)
+    ]
+    for axis in whole:
+        input, windows[axis] = reduce(input, axis, 1), 1
+    return input if len(whole) == rank else original(input, windows, *args, **keys)
 
 
 def _unfold(x: Tensor, dimension: int, size: int, step: int) -> Tensor:
@@ -54,11 +59,38 @@ def _unfold(x: Tensor, dimension: int, size: int, step: int) -> Tensor:
     return x[*[slice(None)] * axis, indices].permute(*range(axis + 1), *range(axis + 2, x.dim() + 1), axis + 1)
 
 
-def _diff(input: Tensor, n: int = 1, dim: int = -1, prepend: Any = None, append: Any = None) -> Tensor:
-    x = torch.cat([part for part in (prepend, input, append) if part is not None], dim).transpose(dim, 0)
-    for _ in range(n):
-        x = x[1:] - x[:-1]
-    return x.transpose(dim, 0)
+def _fold(
+    input: Tensor, output_size: Any, kernel_size: Any, dilation: Any = 1, padding: Any = 0, stride: Any = 1
+) -> Tensor:
+    """An overlap-add along each of the two axes."""
+    pairs = [
+        x if isinstance(x, tuple | list) else (x, x) for x in (output_size, kernel_size, dilation, padding, stride)
+    ]
+    axes = list(zip(*pairs, strict=True))
+    rows, columns = ((n + 2 * pad - gap * (taps - 1) - 1) // hop + 1 for n, taps, gap, pad, hop in axes)
+    x = input.reshape(-1, *pairs[1], rows, columns)
+    for order, (n, taps, gap, pad, hop) in zip([(0, 2, 4, 3, 1), (0, 3, 2, 1)], axes, strict=True):
+        x = x.permute(order)  # this axis's windows, then its taps, go last
+        spread = functional.pad(x.unsqueeze(-1), (0, gap - 1)).reshape(*x.shape[:-1], taps * gap)
+        x = functional.pad(spectra.overlap_add(spread, hop), (0, hop))[..., pad : pad + n]
+    return x.reshape(*input.shape[:-2], -1, *pairs[0])
+
+
+def _linspace(start: Any, end: Any, steps: Any, **keys: Any) -> Tensor:
+    """The exporter's own gives NaN for one step."""
+    counts = torch.arange(steps)
+    return (start + counts * ((end - start) / counts[-1].clamp(min=1))).to(keys.get("dtype") or torch.float32)
+
+
+def _layer_norm(
+    original: Any, input: Tensor, normalized_shape: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5
+) -> Tensor:
+    """With no weight, the exporter makes one of the traced shape, which `x.shape[1:]` does not keep."""
+    if weight is None and any(isinstance(n, Tensor) for n in normalized_shape):
+        centre = input.mean(list(range(-len(normalized_shape), 0)), keepdim=True)
+        normal = _rms_norm(input - centre, normalized_shape, eps=eps)
+        return normal if bias is None else normal + bias
+    return original(input, [int(n) for n in normalized_shape], weight, bias, eps)
 
 
 def _rms_norm(input: Tensor, normalized_shape: Any, weight: Any = None, eps: float | None = None) -> Tensor:
@@ -77,16 +109,31 @@ FUNCTIONS: dict[Any, Callable[..., Any]] = {
     functional.adaptive_avg_pool2d: partial(_adaptive_pool, _means, 2),
     functional.adaptive_max_pool1d: partial(_adaptive_pool, _maxima, 1),
     functional.adaptive_max_pool2d: partial(_adaptive_pool, _maxima, 2),
-    functional.avg_pool1d: partial(_pool, functional.avg_pool1d, _means),
-    functional.max_pool1d: partial(_pool, functional.max_pool1d, _maxima),
+    functional.adaptive_avg_pool3d: partial(_adaptive_pool, _means, 3),
+    functional.avg_pool1d: partial(_pool, functional.avg_pool1d, _means, 1),
+    functional.avg_pool2d: partial(_pool, functional.avg_pool2d, _means, 2),
+    functional.max_pool1d: partial(_pool, functional.max_pool1d, _maxima, 1),
+    functional.max_pool2d: partial(_pool, functional.max_pool2d, _maxima, 2),
     functional.bilinear: _bilinear,
+    functional.fold: _fold,
+    functional.layer_norm: partial(_layer_norm, functional.layer_norm),
     functional.rms_norm: _rms_norm,
-    torch.diff: _diff,
+    torch.complex: spectra.Spectrum,
+    torch.fft.irfft: spectra.irfft,
     torch.fft.rfft: spectra.rfft,
+    torch.hstack: lambda tensors: torch.cat(tensors, min(tensors[0].dim() - 1, 1)),
+    torch.istft: spectra.istft,
+    torch.linspace: _linspace,
+    torch.polar: spectra.polar,
     torch.stft: partial(spectra.stft, torch.stft),
+    torch.view_as_complex: spectra.view_as_complex,
+    **{getattr(torch, name): method for name, method in METHODS.items()},
 }
 TENSOR_MEMBERS: dict[str, Any] = {
     "data": property(Tensor.detach, Tensor.data.__set__),  # a trace takes `.data` for a constant
-    "diff": _diff,
+    "mT": property(lambda x: x.transpose(-1, -2)),
     "unfold": _unfold,
+    "__floordiv__": METHODS["floor_divide"],
+    "index_add_": lambda x, *args, **keys: x.copy_(x.index_add(*args, **keys)),
+    **METHODS,
 }

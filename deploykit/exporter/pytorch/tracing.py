@@ -118,6 +118,8 @@ def _converted(module: Any, tensors: tuple[torch.Tensor, ...], inputs: Sequence[
             )
         except torch.onnx.errors.OnnxExporterError as cause:
             said = re.split(r"\.\s|\s+\[Caused|, got '%", str(cause))[0].rstrip(".")
+            if said.startswith("Failed to export a node"):  # the rest is a dump of PyTorch's graph
+                said = "a run-time size is used where ONNX needs a number, such as a window's length"
             advice = (
                 "Export its Python class instead: net.py:Class, with the TorchScript file as `weights`."
                 if isinstance(module, torch.jit.ScriptModule)
