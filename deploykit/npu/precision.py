@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -9,12 +10,13 @@ import onnx_ir as ir
 
 from deploykit import progress
 from deploykit.accuracy import Budget
+from deploykit.errors import DeploykitError
 from deploykit.graph.reference import Reference
 from deploykit.metadata import Metadata
 from deploykit.npu.bridge import Answerer
 from deploykit.npu.partition import Region
 from deploykit.npu.simulator import answerer
-from deploykit.npu.toolkit import Built, Call, Toolkit, shapes
+from deploykit.npu.toolkit import Built, Call, Toolkit, shapes, start_toolkit
 from deploykit.samples import Arrays, Sample, Samples
 
 KEPT_CALLS = 64  # of each region, for the toolkit to find its ranges in
@@ -33,11 +35,12 @@ class Choice:
     precision: str
     built: Built
     calibration: list[Call]
+    answerer: Answerer
 
 
 def build_region(toolkit: Toolkit, region: Region, precision: str, calibration: list[Call]) -> Choice:
-    label = f"the region of {region.names[0]!r}"
-    return Choice(precision, toolkit.build(region.model, precision, calibration, label), calibration)
+    built = toolkit.build(region.model, precision, calibration, f"the region of {region.names[0]!r}")
+    return Choice(precision, built, calibration, answerer(toolkit, built))
 
 
 class _Recorder:
@@ -80,21 +83,29 @@ def lower_precisions(
 
     def holds(choices: list[Choice], judged: Samples) -> bool:
         comparison = strict.comparison(sequences=bool(Metadata.of(model).decode))
-        for sample, got in rehearse([answerer(toolkit, choice.built) for choice in choices], judged.spread(count)):
+        for sample, got in rehearse([choice.answerer for choice in choices], judged.spread(count)):
             comparison.add(reference.run_sample(sample.arrays), got, sample)
         return not strict.failures(comparison.result())
 
     choices = [build_region(toolkit, region, "fp16", []) for region in regions]
     reached = [index for index, recorder in enumerate(recorders) if recorder.count]
-    for index in progress.track(sorted(reached, key=lambda index: -regions[index].work), "Trying int8 and int16"):
-        for precision, headroom in HEADROOM.items():
-            candidate = build_region(toolkit, regions[index], precision, recorders[index].calibration(headroom))
-            # The toolkit leaves a GRU in fp16 without a word, and only adds conversions around it.
-            takes_effect = all(layer.dtype != "FLOAT16" for layer in candidate.built.layers)
-            trial = [*choices[:index], candidate, *choices[index + 1 :]]
-            if takes_effect and holds(trial, held_back) and holds(trial, fitted):
-                choices = trial
-                break
+    with ExitStack() as kept:
+        for index in progress.track(sorted(reached, key=lambda index: -regions[index].work), "Trying int8 and int16"):
+            for precision, headroom in HEADROOM.items():
+                # Quantizing can bring the toolkit down, so each candidate gets its own, and that only rules it out.
+                with ExitStack() as process:
+                    own = process.enter_context(start_toolkit(toolkit.platform))
+                    try:
+                        candidate = build_region(own, regions[index], precision, recorders[index].calibration(headroom))
+                    except DeploykitError:
+                        continue
+                    # The toolkit leaves a GRU in fp16 without a word, and only adds conversions around it.
+                    takes_effect = all(layer.dtype != "FLOAT16" for layer in candidate.built.layers)
+                    trial = [*choices[:index], candidate, *choices[index + 1 :]]
+                    if takes_effect and holds(trial, held_back) and holds(trial, fitted):
+                        choices = trial
+                        kept.push(process.pop_all())
+                        break
     return choices
 
 

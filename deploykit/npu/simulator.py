@@ -5,7 +5,7 @@ was built from, and the region is built again.
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from io import BytesIO
 from pathlib import Path
@@ -38,13 +38,16 @@ def simulated(artifact: Path) -> Iterator[dict[str, str]]:
     """The environment in which the artifact's program has its NPU calls answered by the toolkit's simulator."""
     manifest = read_manifest(artifact)
     assert manifest.npu is not None
-    with start_toolkit(manifest.npu["platform"]) as toolkit:
+    platform = manifest.npu["platform"]
+    with start_toolkit(platform) as shared, ExitStack() as others:
         answerers = {}
         for index, region in enumerate(progress.track(manifest.npu["regions"], "Starting the NPU's simulator")):
             graph_file, calibration_file = (artifact / path for path in _paths(index))
             model = load_model(graph_file)
             with stage(f"reading {calibration_file}"):
                 calibration = list(zip(*read_npz(calibration_file).values(), strict=True))
+            # A quantized region gets a process of its own, as when it was chosen.
+            toolkit = others.enter_context(start_toolkit(platform)) if calibration else shared
             built = toolkit.build(model, region["precision"], calibration, f"region {index}")
             answerers[region["sha256"]] = answerer(toolkit, built)
         with answering(manifest.target, answerers) as environment:

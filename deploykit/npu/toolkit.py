@@ -57,7 +57,7 @@ class Built:
 
 class Toolkit:
     def __init__(self, platform: str, folder: Path, process: subprocess.Popen[bytes], connection: Connection) -> None:
-        self._platform, self._folder, self._process, self._connection = platform, folder, process, connection
+        self.platform, self._folder, self._process, self._connection = platform, folder, process, connection
         self._builds = 0
 
     def build(self, model: ir.Model, precision: str, calibration: Sequence[Call], label: str) -> Built:
@@ -72,7 +72,7 @@ class Toolkit:
                     np.save(self._folder / name, array)
                 print(*names, file=listing)
         doing = f"compiling {label} in {precision}"
-        _, log = self._ask(doing, "build", path.name, self._platform, SCHEMES[precision])
+        _, log = self._ask(doing, "build", path.name, self.platform, SCHEMES[precision])
         layers = [Layer(*row) for row in _LAYER.findall(log) if row[0] not in ("InputOperator", "OutputOperator")]
         memory = {kind: round(float(size) * 1024) for kind, size in _MEMORY.findall(log)}
         if not layers or len(memory) != 2:
