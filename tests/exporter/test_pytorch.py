@@ -163,6 +163,7 @@ class Idioms(nn.Module):
             torch.fft.irfft(torch.complex(x, x * x) * torch.fft.rfft(x, 8).conj() + 1),
             torch.atan2(whole.float(), whole.flip(2).float()),
             whole // 2 + x // 0.5 + -(-x.size(1) // 4) + torch.count_nonzero(whole, 1).unsqueeze(1),
+            (x > 0).cumsum(1) + 7 // (2 * whole + 1) + (x.size(1) - 9) // 4 + nn.functional.logsigmoid(x * 40) / 40,
             x.clone().index_add_(2, torch.tensor([0, 2, 2]), x[..., :3]),
             torch.hstack([x.narrow(1, -1, 1), x.take_along_dim(x.argmax(1, keepdim=True), 1)]),
             torch.logaddexp(x.mT, torch.linspace(-1, 2, x.size(1))),

@@ -14,12 +14,25 @@ def atan2(input: Tensor, other: Tensor) -> Tensor:
     return torch.where(input < 0, -angle, angle)
 
 
-def _floor_divide(input: Tensor, other: Any) -> Tensor:
+def _floor_divide(input: Any, other: Any) -> Tensor:
     """The exporter's own rounds towards zero. That suits a size, whose formula then stays plain."""
+    input = torch.as_tensor(input) if isinstance(input, int | float) else input
     if torch.result_type(input, other).is_floating_point:
         return torch.div(input, other, rounding_mode="floor")
-    is_size = input.dim() == 0 and input >= 0 and other > 0
+    is_size = torch.jit.is_tracing() and _is_size(torch._C._get_value_trace(input).node()) and input >= 0 and other > 0
     return torch.ops.aten.floor_divide(input if is_size else input - input % other, other)
+
+
+def _is_size(node: Any) -> bool:
+    """Whether a trace made it from sizes with no subtraction."""
+    if node.kind() in ("aten::add", "aten::mul", "aten::floor_divide", "prim::NumToTensor"):
+        return all(_is_size(value.node()) for value in node.inputs())
+    return node.kind() in ("aten::size", "prim::Constant")
+
+
+def _cumsum(input: Tensor, *args: Any, original: Any = torch.cumsum, **keys: Any) -> Tensor:
+    """The exporter's own leaves a mask as bools, which ONNX does not add."""
+    return original(input.long() if input.dtype == torch.bool else input, *args, **keys)
 
 
 def _index_add(input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: float = 1) -> Tensor:
@@ -58,6 +71,7 @@ def _take_along_dim(input: Tensor, indices: Tensor, dim: int) -> Tensor:
 METHODS: dict[str, Callable[..., Tensor]] = {
     "atan2": atan2,
     "count_nonzero": lambda input, dim=None: (input != 0).sum() if dim is None else (input != 0).sum(dim),
+    "cumsum": _cumsum,
     "diff": _diff,
     "floor_divide": _floor_divide,
     "index_add": _index_add,

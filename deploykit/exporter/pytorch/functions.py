@@ -117,6 +117,7 @@ FUNCTIONS: dict[Any, Callable[..., Any]] = {
     functional.bilinear: _bilinear,
     functional.fold: _fold,
     functional.layer_norm: partial(_layer_norm, functional.layer_norm),
+    functional.logsigmoid: lambda input: -functional.softplus(-input),  # the exporter's own reaches -inf early
     functional.rms_norm: _rms_norm,
     torch.complex: spectra.Spectrum,
     torch.fft.irfft: spectra.irfft,
@@ -134,6 +135,7 @@ TENSOR_MEMBERS: dict[str, Any] = {
     "mT": property(lambda x: x.transpose(-1, -2)),
     "unfold": _unfold,
     "__floordiv__": METHODS["floor_divide"],
+    "__ifloordiv__": lambda x, other: x.copy_(x // other) if x.dim() else x // other,
     "index_add_": lambda x, *args, **keys: x.copy_(x.index_add(*args, **keys)),
     **METHODS,
 }
