@@ -53,7 +53,9 @@ class Task(ABC):
     def samples(self) -> tuple[list[Tensors], list[Tensors]]:
         """The calibration and evaluation sets to commit. Tasks whose data is not packaged make their own."""
         training, held_out = self.split()
-        return [e.inputs for e in shuffled(training)[:64]], [e.inputs for e in shuffled(held_out)[:32]]
+        # One changed sequence in 32 would already miss a budget of 98% agreement.
+        count = 256 if "decode" in self.recipe else 32
+        return [e.inputs for e in shuffled(training)[:64]], [e.inputs for e in shuffled(held_out)[:count]]
 
     def predict(self, net: torch.nn.Module, inputs: Tensors) -> Tensors:
         """PyTorch's result for one call, in the form that the artifact gives."""
