@@ -52,7 +52,7 @@ def test_nested_regions_match_onnx_runtime(nested, length):
 
 
 def test_a_loop_that_never_ends_stops_at_its_limit(nested):
-    with pytest.raises(DeploykitError, match="limit"):
+    with pytest.raises(DeploykitError, match="passed its stated maximum"):
         nested.run({"x": np.zeros((2, 5), np.float32)})
 
 
