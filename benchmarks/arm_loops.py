@@ -43,7 +43,7 @@ def inner_loops(text: str) -> Iterator[tuple[str, str]]:
             r"^(\.L\w+BB\w+):\n(?:(?!\.L\w+BB).*\n)*?\t(?:b\.\w+|cbnz)\t(?:\w+, )?\1$", kernel, re.M
         ):
             if "sdot" in loop[0]:
-                yield "recurrence" if re.search(r"fdiv\tv", kernel) else "projection", loop[0] + "\n"
+                yield "recurrence" if "\tfmin\t" in kernel else "projection", loop[0] + "\n"  # only gates clamp
 
 
 def cycles(loop: str, model: str, mca: str) -> float:
@@ -56,14 +56,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--mca", default="llvm-mca-19")
     mca = parser.parse_args().mca
-    print("| Core | Layer | Loop | `sdot`s | Cycles | Of the peak | Spills |\n" + "| --- " * 7 + "|")
+    print("| Core | Kernel | Inner loops | `sdot`s a cycle, by estimate | Spills |\n" + "| --- " * 5 + "|")
     for core, (target, model, peak) in CORES.items():
-        for cell in GATES:
-            for precision in ("int8", "int8x15"):
-                for job, loop in inner_loops(assembly(cell, precision, target)):
-                    dots, took, spills = loop.count("sdot"), cycles(loop, model, mca), loop.count("[sp")
-                    row = [core, f"{cell} {precision}", job, dots, f"{took:.1f}", f"{dots / took / peak:.0%}", spills]
-                    print("| " + " | ".join(map(str, row)) + " |")
+        kernels = [assembly(cell, precision, target) for cell in GATES for precision in ("int8", "int8x15")]
+        found = [pair for text in kernels for pair in inner_loops(text)]
+        for job in ("projection", "recurrence"):
+            loops = [loop for kind, loop in found if kind == job]
+            shares = [loop.count("sdot") / cycles(loop, model, mca) / peak for loop in loops]
+            spills = sum(loop.count("[sp") for loop in loops)
+            print(f"| {core} | {job} | {len(loops)} | {min(shares):.0%} to {max(shares):.0%} of {peak} | {spills} |")
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ from html import escape
 
 from benchmarks.compare import Row
 
-PANEL, LABELS, BARS = 440, 100, 200  # widths
+PANEL, LABELS, BARS = 440, 90, 170  # widths
 TOP, ROW, BAR = 84, 32, 12  # heights
 SERIES = {
     "int8": ("#1f6feb", "int8, over the fastest peer at any precision"),
@@ -15,8 +15,7 @@ SERIES = {
 
 
 def chart(panels: dict[str, list[Row]], caption: str) -> str:
-    largest = max(row.gain(precision)[0] for rows in panels.values() for row in rows for precision in SERIES)
-    scale, bottom = BARS / math.ceil(largest), TOP + ROW * max(map(len, panels.values()))
+    bottom = TOP + ROW * max(map(len, panels.values()))
     width, height = PANEL * max(len(panels), 2), bottom + 44
     shapes = [
         f'<rect width="{width}" height="{height}" rx="6" fill="#fff"/>',
@@ -26,13 +25,14 @@ def chart(panels: dict[str, list[Row]], caption: str) -> str:
     for index, (colour, meaning) in enumerate(SERIES.values()):
         shapes += [_bar(16 + 300 * index, 37, BAR, colour), _text(34 + 300 * index, 47, meaning)]
     for index, (title, rows) in enumerate(panels.items()):
-        shapes += _panel(16 + PANEL * index, title, rows, scale)
+        shapes += _panel(16 + PANEL * index, title, rows)
     svg = f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} {height}" width="{width}" role="img"'
     return "\n".join([f'{svg} font-family="sans-serif" fill="#1f2328">', *shapes, "</svg>", ""])
 
 
-def _panel(left: int, title: str, rows: list[Row], scale: float) -> Iterator[str]:
+def _panel(left: int, title: str, rows: list[Row]) -> Iterator[str]:
     zero, bottom = left + LABELS, TOP + ROW * len(rows)
+    scale = BARS / math.ceil(max(row.gain(precision)[0] for row in rows for precision in SERIES))
     yield _text(left, TOP - 10, title, bold=True)
     for number, row in enumerate(rows):
         top = TOP + ROW * number

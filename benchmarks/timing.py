@@ -1,9 +1,9 @@
 import time
 from collections.abc import Callable, Sequence
 
-ROUNDS = 8
+ROUNDS = 16
 TURN_SECONDS = 0.015
-JOB_SECONDS = 1.0  # a job that has had this long sits out, so that the slowest peers do not set the run's length
+JOB_SECONDS = 3.0  # a job that has had this long sits out, so that the slowest peers do not set the run's length
 
 
 def best_times(jobs: Sequence[Callable[[], object]], rounds: int = ROUNDS) -> list[float]:

@@ -1,6 +1,7 @@
 """Compile a graph and run its real artifact, on the host or under qemu."""
 
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -25,6 +26,10 @@ INSTRUCTION_SETS = {
     "armv7-neon": "armv7",
     _HOST.isa: "host",
 }
+# AVX-512 has the same 256-bit dot product under another encoding, so such a host runs AVX-VNNI's kernels too.
+_REENCODED = "avx-vnni on the host"
+if _HOST.isa == "avx512-vnni":
+    INSTRUCTION_SETS["avx-vnni"] = _REENCODED
 _FOLDER = tempfile.TemporaryDirectory(prefix="deploykit-tests-")
 
 
@@ -36,14 +41,19 @@ def parse(text, opset=18, **constants):
 
 
 def compiled(model, target="host", threads=1, **metadata):
-    model, target = ir.from_proto(model), find_target(target)
+    model = ir.from_proto(model)
     Metadata(**metadata).store(model)
+    if target == _REENCODED:
+        made = compile_graph(model, Machine(_HOST.triple, "x86-64-v3", "avx-vnni"), "model", threads)
+        return replace(made, assembly=made.assembly.replace("{vex}", "{evex}"))
+    target = find_target(target)
     return compile_graph(model, Machine(target.triple, target.cpu, target.isa), "model", threads)
 
 
 def artifact(model, target="host", threads=1, **metadata):
     folder = Path(tempfile.mkdtemp(dir=_FOLDER.name))
-    write_artifact(folder, compiled(model, target, threads, **metadata), find_target(target), "model")
+    linked_for = _HOST if target == _REENCODED else find_target(target)
+    write_artifact(folder, compiled(model, target, threads, **metadata), linked_for, "model")
     return folder
 
 

@@ -72,7 +72,6 @@ def test_turns_give_the_same_bits_with_threads_and_stay_near_float64(precision):
 
 
 def test_avx_vnni_compiles_to_its_own_encoding():
-    """No emulator has it, so only its instructions are checked here. Its arithmetic is AVX-512 VNNI's."""
     model = ir.from_proto(Dense(np.random.default_rng(0), "int8", 130, 70).model())
     Metadata(precisions={"w": "int8"}).store(model)
     assembly = compile_graph(model, Machine("x86_64-linux-gnu", "x86-64-v3", "avx-vnni"), "model").assembly
