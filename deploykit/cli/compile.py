@@ -1,3 +1,6 @@
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -22,7 +25,8 @@ def compile(
     dump: Annotated[Path | None, Option(help="Keep the graph after each phase in this folder.")] = None,
 ) -> None:
     """Compile an ONNX model into a C library for a target."""
-    from deploykit.commands.compile import compile
+    with _torch_hidden():
+        from deploykit.commands.compile import compile
 
     result = compile(model, output, target=target, name=name, threads=threads, dump=dump)
     for note in result.notes:
@@ -30,6 +34,17 @@ def compile(
     if result.threads < threads:
         printing.warn(f"the library uses {units.counted(result.threads, 'thread')}: no layer gains from more.")
     printing.show(result, _for_people)
+
+
+@contextmanager
+def _torch_hidden() -> Iterator[None]:
+    """TVM imports torch wherever it finds it, which takes a third of a small model's time and serves nothing here."""
+    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+    try:
+        yield
+    finally:
+        if sys.modules["torch"] is None:
+            del sys.modules["torch"]
 
 
 def _for_people(result: "CompiledArtifact") -> None:

@@ -41,6 +41,13 @@ def test_help_imports_nothing_heavy():
     assert not imported & {"numpy", "onnx", "tvm", "torch", "pydantic", "jinja2"}
 
 
+def test_compile_leaves_torch_unloaded(tmp_path):
+    command = [sys.executable, "-X", "importtime", "-m", "deploykit", "compile", tmp_path / "absent.onnx"]
+    log = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path).stderr
+    imported = {line.rpartition("|")[2].strip() for line in log.splitlines()}
+    assert "tvm" in imported and "torch._C" not in imported
+
+
 def test_switches_go_before_or_after_the_command(cli, capsys):
     assert cli("--json", "targets") == cli("targets", "--json")
     for arguments in (["--debug", "verify", "gone"], ["verify", "gone", "--debug"]):
