@@ -64,7 +64,8 @@ def main() -> None:
             loops = [loop for kind, loop in found if kind == job]
             shares = [loop.count("sdot") / cycles(loop, model, mca) / peak for loop in loops]
             spills = sum(loop.count("[sp") for loop in loops)
-            print(f"| {core} | {job} | {len(loops)} | {min(shares):.0%} to {max(shares):.0%} of {peak} | {spills} |")
+            span = " to ".join(dict.fromkeys(f"{share:.0%}" for share in (min(shares), max(shares))))
+            print(f"| {core} | {job} | {len(loops)} | {span} of {peak} | {spills} |")
 
 
 if __name__ == "__main__":
