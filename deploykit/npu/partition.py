@@ -12,6 +12,8 @@ from deploykit.npu import rules
 
 NEWEST_OPSET = 19  # the toolkit's; no operator that a region may hold has changed its meaning since
 
+Outputs = dict[ir.Value, list[ir.Value]]  # each of a region's results, and the views of it that the CPU reads
+
 
 @dataclass(frozen=True)
 class Region:
@@ -40,7 +42,7 @@ def cut_regions(model: ir.Model, chunked: Collection[ir.Node]) -> list[Region]:
             work = sum(rules.work(node) for node in nodes if node in movable)
             if work >= rules.LEAST_WORK:
                 inputs, outputs = _boundary(nodes)
-                region = _region_model(nodes, inputs, outputs, min(model.opset_imports[""], NEWEST_OPSET))
+                region = _region_model(nodes, inputs, list(outputs), min(model.opset_imports[""], NEWEST_OPSET))
                 _call_region(root.before(nodes[0]), len(regions), nodes, inputs, outputs)
                 regions.append(Region(region, [str(node.name) for node in nodes], work))
     model.opset_imports["deploykit"] = 1
@@ -84,15 +86,17 @@ def _data(node: ir.Node) -> list[ir.Value]:
     return [value for value in rules.computed(node) if node.op_type not in rules.RESHAPES or value is node.inputs[0]]
 
 
-def _boundary(nodes: list[ir.Node]) -> tuple[list[ir.Value], list[ir.Value]]:
+def _boundary(nodes: list[ir.Node]) -> tuple[list[ir.Value], Outputs]:
+    """A result leaves once, however many shapes it is read in: the toolkit drops an output that equals another."""
     inside = set(nodes)
     inputs = dict.fromkeys(value for node in nodes for value in _data(node) if value.producer() not in inside)
-    outputs = [
-        value
-        for node in nodes
-        for value in node.outputs
-        if value.is_graph_output() or any(user not in inside for user in value.consumers())
-    ]
+    origins: dict[ir.Value | None, ir.Value] = {}
+    outputs: Outputs = defaultdict(list)
+    for node in nodes:
+        for value in node.outputs:
+            origins[value] = origins.get(node.inputs[0], value) if rules.is_view(node) else value
+            if value.is_graph_output() or any(user not in inside for user in value.consumers()):
+                outputs[origins[value]].append(value)
     return list(inputs), outputs
 
 
@@ -131,10 +135,12 @@ def _reshaped(b: Builder, value: ir.Value, shape: list[int | None], wanted: list
     return value if shape == wanted else b.Reshape(value, wanted)
 
 
-def _call_region(b: Builder, index: int, nodes: list[ir.Node], inputs: list[ir.Value], outputs: list[ir.Value]) -> None:
+def _call_region(b: Builder, index: int, nodes: list[ir.Node], inputs: list[ir.Value], outputs: Outputs) -> None:
     results = b.op("External", *inputs, outputs=len(outputs), domain="deploykit", name=f"npu{index}", region=index)
-    for old, new in zip(outputs, results if isinstance(results, tuple) else [results], strict=True):
-        new.dtype, new.shape = ir.DataType.FLOAT, ir.Shape(rules.dims(old))
-        new.meta.update(old.meta)  # for the later regions that read it
-        replace(old, new)
+    for origin, result in zip(outputs, results if isinstance(results, tuple) else [results], strict=True):
+        result.dtype, result.shape = ir.DataType.FLOAT, ir.Shape(rules.dims(origin))
+        for old in outputs[origin]:
+            new = result if old is origin else b.Reshape(result, rules.dims(old))
+            new.meta.update(old.meta)  # for the later regions that read it
+            replace(old, new)
     b.graph.remove(nodes, safe=True)

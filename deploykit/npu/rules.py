@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 
+import numpy as np
 import onnx_ir as ir
 
 from deploykit import compiler
@@ -91,6 +92,18 @@ def is_link(node: ir.Node) -> bool:
     if _LINKS[node.op_type] == 2:  # the NPU broadcasts little but constants
         return all(dims(value) == dims(node.outputs[0]) for value in computed(node))
     return all(_is_constant(value) for value in node.inputs[_LINKS[node.op_type] or len(node.inputs) :])
+
+
+def is_view(node: ir.Node) -> bool:
+    """Whether a link's result is all of its first input, in the same order."""
+    if node.op_type == "Transpose":
+        shape = dims(node.inputs[0])
+        moved = [axis for axis in node.attributes.get_ints("perm", range(len(shape))[::-1]) if shape[axis] != 1]
+        return moved == sorted(moved)
+    if node.op_type == "Slice" and (steps := operand(node, 4)) and np.any(constant_of(steps) != 1):
+        return False
+    copies = node.op_type in {*RESHAPES, "Concat", "Slice", "Split"} and len(node.outputs) == 1
+    return copies and elements(node.outputs[0]) == elements(node.inputs[0])
 
 
 def computed(node: ir.Node) -> list[ir.Value]:

@@ -73,10 +73,14 @@ class Toolkit:
                 print(*names, file=listing)
         doing = f"compiling {label} in {precision}"
         _, log = self._ask(doing, "build", path.name, self.platform, SCHEMES[precision])
-        layers = [Layer(*row) for row in _LAYER.findall(log) if row[0] not in ("InputOperator", "OutputOperator")]
+        rows = _LAYER.findall(log)
+        ends = {"InputOperator": model.graph.inputs, "OutputOperator": model.graph.outputs}
+        layers = [Layer(*row) for row in rows if row[0] not in ends]
         memory = {kind: round(float(size) * 1024) for kind, size in _MEMORY.findall(log)}
         if not layers or len(memory) != 2:
             raise _failure(doing, "its log has no table of layers and memory")
+        if any(sum(row[0] == end for row in rows) != len(values) for end, values in ends.items()):
+            raise _failure(doing, "it changed the number of inputs or outputs")
         rknn = path.with_suffix(".rknn").read_bytes()
         inputs, outputs = shapes(model.graph.inputs), shapes(model.graph.outputs)
         return Built(path.name, rknn, inputs, outputs, layers, memory["Weight"], memory["Internal"])

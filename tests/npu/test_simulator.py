@@ -58,6 +58,34 @@ def test_a_layer_runs_on_the_npu_in_fp16(kind, artifacts):
     assert 45 < result.accuracy.snr < 90  # fp16's error: over 90 dB, the simulator would not have been asked
 
 
+def test_a_result_that_is_read_in_several_shapes_leaves_the_npu_once(tmp_path):
+    model = parse(
+        """g (float[1, 1, 128] x, float[1, 1, 128] h0, float[1, 1, 128] c0)
+            => (float[1, 1, 128] h, float[1, 1, 128] c, float[1, 128, 1] turned, float[1, 1, 128] out)
+            <int64[1] ways = {1}> {
+            y, h, c = LSTM<hidden_size = 128>(x, W, R, "", "", h0, c0)
+            frame = Squeeze(y, ways)
+            turned = Transpose<perm = [0, 2, 1]>(frame)
+            dense = MatMul(frame, D)
+            mixed = Mul(dense, h)
+            wide = Conv(turned, K)
+            back = Transpose<perm = [0, 2, 1]>(wide)
+            sum = Add(mixed, back)
+            more = MatMul(sum, D)
+            out = Div(more, gain)
+        }""",
+        W=(1, 512, 128),
+        R=(1, 512, 128),
+        D=(128, 128),
+        K=(128, 128, 1),
+        gain=(1,),
+    )
+    assert [len(region.model.graph.outputs) for region in split(model).regions] == [3]
+    ir.save(model, tmp_path / "step.onnx")
+    deploykit.compile(tmp_path / "step.onnx", tmp_path / "step", target="rk3588-npu")
+    assert deploykit.verify(tmp_path / "step", samples(model)).accuracy.snr > 45
+
+
 def test_an_embedding_feeds_a_convolution_of_one_frame(tmp_path):
     """The toolkit never finishes this convolution if it is given the input's own shape."""
     model = parse(

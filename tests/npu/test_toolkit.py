@@ -25,6 +25,12 @@ class RKNN:
     def __getattr__(self, name):
         return lambda *arguments, **options: 0
 """
+LOG_WITHOUT_OUTPUT = """
+D RKNN: [10:00:00.123] 0 InputOperator FLOAT16 CPU (1,1,4) InputOperator:in0
+D RKNN: [10:00:00.123] 1 Conv FLOAT16 NPU (1,1,4) Conv:node0
+D RKNN: [10:00:00.123] Total Internal Memory Size: 1KB
+D RKNN: [10:00:00.123] Total Weight Memory Size: 1KB
+"""
 
 
 @pytest.fixture(autouse=True)
@@ -82,6 +88,7 @@ def test_an_environment_without_the_toolkit_is_refused(tmp_path):
         ("[][0]", "IndexError: list index out of range"),
         ("-1", "build returned -1"),
         ("0", "no table of layers"),
+        (f"print({LOG_WITHOUT_OUTPUT!r})", "changed the number of inputs or outputs"),
         ("time.sleep(1000)", "no answer in 0.1 seconds"),
     ],
 )
