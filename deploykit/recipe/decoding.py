@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 MAX_STEPS = 100_000
 MAX_BEAMS = 256
@@ -26,7 +26,9 @@ class Decode(BaseModel):
 
     model_config = ConfigDict(extra="forbid", strict=True)
 
-    kind: Literal["greedy", "beam", "ctc", "sample", "forecast"] = "greedy"
+    kind: Annotated[
+        Literal["greedy", "beam", "ctc", "sample", "forecast"], BeforeValidator(lambda kind: str(kind).lower())
+    ] = "greedy"
     step: str | None = None
     feed: dict[str, str] = {}  # step input = encoder output or input
     state: dict[str, str] = {}  # step input = step output

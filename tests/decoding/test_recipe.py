@@ -16,6 +16,10 @@ def test_the_manual_shows_a_valid_table_of_each_kind():
     assert [Decode(**table).kind for table in tables] == ["greedy", "beam", "ctc", "sample", "forecast"]
 
 
+def test_the_kinds_letter_case_is_ignored():
+    assert Decode(**GREEDY["decode"] | BEAM | {"kind": "Beam"}) == Decode(**GREEDY["decode"] | BEAM)
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
