@@ -32,19 +32,20 @@ def test_every_command_has_help_and_both_switches(command, cli):
     assert {"--json", "--debug"} <= set(cli(command, "--help").split())
 
 
+def imports_and_output(*arguments):
+    command = [sys.executable, "-X", "importtime", "-m", "deploykit", *arguments]
+    done = subprocess.run(command, capture_output=True, text=True)
+    return {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}, done.stdout
+
+
 def test_help_imports_nothing_heavy():
-    done = subprocess.run(
-        [sys.executable, "-X", "importtime", "-m", "deploykit", "--help"], capture_output=True, text=True
-    )
-    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
-    assert "typer" in imported and "verify" in done.stdout
+    imported, output = imports_and_output("--help")
+    assert "typer" in imported and "verify" in output
     assert not imported & {"numpy", "onnx", "tvm", "torch", "pydantic", "jinja2"}
 
 
 def test_compile_leaves_torch_unloaded(tmp_path):
-    command = [sys.executable, "-X", "importtime", "-m", "deploykit", "compile", tmp_path / "absent.onnx"]
-    log = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path).stderr
-    imported = {line.rpartition("|")[2].strip() for line in log.splitlines()}
+    imported, _ = imports_and_output("compile", tmp_path / "absent.onnx", "-o", tmp_path / "out")
     assert "tvm" in imported and "torch._C" not in imported
 
 
