@@ -5,13 +5,16 @@ SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 QEMU_PACKAGES := qemu-user libc6-arm64-cross libc6-armhf-cross
 PYTEST_OPTIONS ?= -q -n auto --dist loadfile
 
-.PHONY: demo test lint qemu
+.PHONY: demo test test-slow lint qemu
 
 demo: .venv/installed qemu
 	$(BIN)/deploykit build models/speaker/deploy.toml --target rk3588 -o build/demo
 
 test: .venv/installed qemu
-	$(BIN)/pytest $(PYTEST_OPTIONS)
+	$(BIN)/pytest $(PYTEST_OPTIONS) -m "not slow"
+
+test-slow: .venv/installed qemu
+	$(BIN)/pytest $(PYTEST_OPTIONS) -m slow
 
 lint: .venv/installed
 	$(BIN)/ruff check .

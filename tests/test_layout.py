@@ -7,8 +7,8 @@ import pytest
 
 PACKAGE = Path(__file__).parents[1] / "deploykit"
 # A package may import from those of a lower rank. Unlisted modules are the base.
-RANKS = {"exporter": 1, "compiler": 1, "artifact": 2, "quantizer": 3, "npu": 3, "harness": 4, "commands": 5, "cli": 6}
-RANKS["__main__"] = 7
+ORDER = "passes < decoding < frontends compiler < artifact < quantizer npu < harness < commands < cli < __main__"
+RANKS = {package: rank for rank, packages in enumerate(ORDER.split("<"), 1) for package in packages.split()}
 FILES = sorted(PACKAGE.rglob("*.py"))
 
 
@@ -31,7 +31,7 @@ def test_no_stage_imports_a_later_one():
     assert backwards == []
 
 
-@pytest.mark.parametrize(("library", "home"), [("tvm", "compiler/kernels/tir.py"), ("torch", "exporter/pytorch")])
+@pytest.mark.parametrize(("library", "home"), [("tvm", "compiler/kernels/tir.py"), ("torch", "frontends/pytorch")])
 def test_a_heavy_library_has_one_home(library, home):
     users = [path for path in FILES if any(name[0] == library for name in imports(path))]
     assert users and all(path.is_relative_to(PACKAGE / home) for path in users)

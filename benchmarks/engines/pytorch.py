@@ -5,7 +5,7 @@ import torch
 
 from benchmarks.engines.runner import Runner, carrying_state
 from benchmarks.workloads import Workload
-from deploykit.exporter.pytorch import Network, opened
+from deploykit.frontends.pytorch import Network, opened
 from deploykit.samples import Arrays
 
 

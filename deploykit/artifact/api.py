@@ -13,7 +13,7 @@ from deploykit.artifact import binding
 from deploykit.artifact.manifest import Interface, StateMember
 from deploykit.artifact.names import comment, identifiers
 from deploykit.compiler.compiled import Compiled, SizeInfo, TensorInfo
-from deploykit.target import Target
+from deploykit.machines import Target
 
 WORKSPACE_ALIGNMENT = 64
 _C_TYPES = {"float32": "float", "float64": "double", "bool": "uint8_t"}

@@ -11,7 +11,7 @@ from pydantic import BaseModel, ConfigDict
 from deploykit.artifact import binding
 from deploykit.compiler.compiled import BufferInfo, SiteInfo, SizeInfo, TensorInfo
 from deploykit.errors import DeploykitError
-from deploykit.target import Target
+from deploykit.machines import Target
 
 FILE = "manifest.json"
 # Holds what `verify` needs. It need not ship, so the manifest has no hashes for it.

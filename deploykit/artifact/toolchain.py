@@ -10,7 +10,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from deploykit.errors import DeploykitError
-from deploykit.target import Target
+from deploykit.machines import Target
 
 # LLVM's triple -> zig's target and the CPU that all its machines have. glibc 2.17 suits old and new boards alike.
 # zig has no Android libc: the few functions used have the same ABI in musl, and a static program runs there as it is.

@@ -14,7 +14,7 @@ from deploykit.artifact.manifest import VERIFY_FOLDER, Manifest, Memory, hash_fi
 from deploykit.artifact.self_test import SelfTest
 from deploykit.artifact.toolchain import Toolchain, code_bytes
 from deploykit.compiler.compiled import Compiled
-from deploykit.target import Target
+from deploykit.machines import Target
 
 _RUNNER = Path(__file__).parent / "runner"
 # For the red zone, return addresses, and the leaf functions of libc and libm that a call may reach.

@@ -13,11 +13,11 @@ import onnx_ir as ir
 from deploykit.artifact.manifest import FILE, Manifest, is_artifact, read_manifest
 from deploykit.errors import DeploykitError
 from deploykit.harness.devices import open_device
-from deploykit.harness.kept import Kept
 from deploykit.harness.program import Program, interface_of
+from deploykit.harness.verify_bundle import Kept
+from deploykit.machines import Target
 from deploykit.recipe.defaults import BUILD
 from deploykit.samples import Data, Samples
-from deploykit.target import Target
 
 ORIGINS = {
     "evaluation": "evaluation samples kept in the artifact",

@@ -8,12 +8,12 @@ from deploykit.artifact.manifest import VERIFY_FOLDER
 from deploykit.commands.artifacts import Artifact
 from deploykit.errors import DeploykitError
 from deploykit.harness.devices import is_board, keeps_time
-from deploykit.harness.kept import Kept
-from deploykit.harness.places import Place
 from deploykit.harness.profile import Profile, profile_of
+from deploykit.harness.provenance import Place
 from deploykit.harness.timing import Timing, Work, onnxruntime_name, time_onnxruntime
+from deploykit.harness.verify_bundle import Kept
+from deploykit.machines.host import host_isas
 from deploykit.samples import Data, Samples
-from deploykit.target.host import host_isas
 
 MAX_SECONDS = 3600
 # Timed samples are all held in memory, on the board too.

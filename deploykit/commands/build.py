@@ -19,11 +19,11 @@ from deploykit.errors import DeploykitError
 from deploykit.files import atomic_file, atomic_folder
 from deploykit.harness import report
 from deploykit.harness.devices import check_device
-from deploykit.harness.kept import CAUTIONS, Kept
 from deploykit.harness.layers import Layer
+from deploykit.harness.verify_bundle import CAUTIONS, Kept
+from deploykit.machines import Target, find_target
 from deploykit.recipe import find_recipe
 from deploykit.recipe.defaults import BUILD, EXPORTED, QUANTIZED, RECIPE
-from deploykit.target import Target, find_target
 
 
 @dataclass(frozen=True)

@@ -15,13 +15,13 @@ from deploykit.commands.offloading import offload
 from deploykit.compiler import compile_graph
 from deploykit.compiler.compiled import Machine
 from deploykit.errors import DeploykitError
-from deploykit.exporter import naming, normalize
 from deploykit.files import atomic_folder
+from deploykit.frontends import naming, normalize
 from deploykit.graph.files import load_model
-from deploykit.harness.kept import Kept, keep_reference
+from deploykit.harness.verify_bundle import Kept, keep_reference
+from deploykit.machines import Target, find_target
 from deploykit.metadata import Metadata
 from deploykit.recipe.defaults import BUILD, latest_model
-from deploykit.target import Target, find_target
 
 MAX_THREADS = 64
 

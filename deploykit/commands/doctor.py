@@ -12,8 +12,8 @@ from pathlib import Path
 from deploykit import progress
 from deploykit.artifact.toolchain import Toolchain
 from deploykit.errors import DeploykitError
+from deploykit.machines import emulator_command, find_target, runs_natively
 from deploykit.npu.environment import toolkit_python
-from deploykit.target import emulator_command, find_target, runs_natively
 
 
 @dataclass(frozen=True)

@@ -9,10 +9,10 @@ import onnx_ir as ir
 
 from deploykit.compiler import unsupported_nodes
 from deploykit.errors import DeploykitError
-from deploykit.exporter import Export
-from deploykit.exporter.shapes import tensors
-from deploykit.exporter.summary import Layer, recurrent_layers
+from deploykit.frontends import Export
 from deploykit.graph.files import check_replaceable, save_model
+from deploykit.graph.shapes import tensors
+from deploykit.graph.summary import Layer, recurrent_layers
 from deploykit.metadata import Metadata
 from deploykit.recipe import Recipe, find_recipe, split_source
 from deploykit.recipe.defaults import EXPORTED

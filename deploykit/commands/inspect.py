@@ -11,10 +11,12 @@ import onnx_ir as ir
 from deploykit.artifact.manifest import read_manifest
 from deploykit.compiler import unsupported_nodes
 from deploykit.errors import DeploykitError
-from deploykit.exporter import normalize
-from deploykit.exporter.formats import is_pytorch, refuse_convertible
-from deploykit.exporter.shapes import tensors
-from deploykit.exporter.summary import (
+from deploykit.files import atomic_file
+from deploykit.frontends import normalize
+from deploykit.frontends.file_types import is_pytorch, refuse_convertible
+from deploykit.graph.files import load_model
+from deploykit.graph.shapes import tensors
+from deploykit.graph.summary import (
     Layer,
     batch_sizes,
     likely_states,
@@ -22,8 +24,6 @@ from deploykit.exporter.summary import (
     parameter_count,
     recurrent_layers,
 )
-from deploykit.files import atomic_file
-from deploykit.graph.files import load_model
 from deploykit.metadata import Metadata, is_exported
 from deploykit.recipe import split_source
 from deploykit.recipe.defaults import latest_model

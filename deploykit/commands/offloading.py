@@ -13,9 +13,10 @@ from deploykit.compiler import compile_graph
 from deploykit.compiler.compiled import Machine
 from deploykit.errors import DeploykitError
 from deploykit.harness.devices import Subprocess
-from deploykit.harness.kept import fp32_source
-from deploykit.harness.places import Place
 from deploykit.harness.program import Program
+from deploykit.harness.provenance import Place
+from deploykit.harness.verify_bundle import fp32_source
+from deploykit.machines import find_target
 from deploykit.metadata import Metadata
 from deploykit.npu.bridge import Answerer, answering, digest
 from deploykit.npu.offload import Offload, package, stand_ins
@@ -23,7 +24,6 @@ from deploykit.npu.precision import Rehearsal, build_region, lower_precisions
 from deploykit.npu.split import Split, split
 from deploykit.npu.toolkit import start_toolkit
 from deploykit.samples import Arrays, Sample, Samples
-from deploykit.target import find_target
 
 
 def offload(model: ir.Model, path: Path, platform: str, name: str) -> Offload:

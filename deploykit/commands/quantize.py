@@ -8,7 +8,7 @@ from pathlib import Path
 
 from deploykit.accuracy import Accuracy, Budget, Metric
 from deploykit.errors import CheckFailed, DeploykitError
-from deploykit.exporter import naming, normalize
+from deploykit.frontends import naming, normalize
 from deploykit.graph.files import check_replaceable, load_model, save_model
 from deploykit.metadata import Metadata
 from deploykit.quantizer import Layer, Outcome, quantize_model

@@ -7,7 +7,7 @@ from pathlib import Path
 from deploykit.commands.artifacts import Artifact
 from deploykit.errors import DeploykitError
 from deploykit.files import atomic_folder
-from deploykit.harness.places import Place
+from deploykit.harness.provenance import Place
 from deploykit.recipe.defaults import BUILD
 from deploykit.samples import Data, save_arrays
 

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 from deploykit.errors import DeploykitError
+from deploykit.machines import Target, builtin_names, emulator_command, find_target, runs_natively
+from deploykit.machines.host import host_isas
 from deploykit.npu.environment import toolkit_python
-from deploykit.target import Target, builtin_names, emulator_command, find_target, runs_natively
-from deploykit.target.host import host_isas
 
 
 @dataclass(frozen=True)

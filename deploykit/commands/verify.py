@@ -11,15 +11,15 @@ from deploykit.accuracy import Accuracy, Budget, Comparison, Metric
 from deploykit.accuracy.budget import DEFAULT_SNR
 from deploykit.commands.artifacts import Artifact
 from deploykit.errors import DeploykitError
-from deploykit.exporter import normalize
+from deploykit.frontends import normalize
 from deploykit.graph.files import load_model
 from deploykit.graph.reference import Reference
 from deploykit.harness.drift import Drift, DriftMeter
-from deploykit.harness.kept import Kept
 from deploykit.harness.layers import Layer, add_probes, layers_of
-from deploykit.harness.places import Place
+from deploykit.harness.provenance import Place
+from deploykit.harness.verify_bundle import Kept
+from deploykit.machines import Target
 from deploykit.samples import Arrays, Data, Interface, Sample, Samples
-from deploykit.target import Target
 
 LAYER_SAMPLES = 16
 

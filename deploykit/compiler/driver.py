@@ -7,14 +7,14 @@ from functools import reduce
 import jinja2
 import numpy as np
 
-from deploykit.compiler.ir import dims
-from deploykit.compiler.ir.dims import Dim, Symbol
 from deploykit.compiler.ir.expr import Buffer, Load
 from deploykit.compiler.ir.kernel import Function, as_function
 from deploykit.compiler.ir.program import Assign, Block, Branch, Call, External, Parallel, Program, Repeat, Require
 from deploykit.compiler.lowering import capacity
 from deploykit.compiler.memory import Plan, Slot
 from deploykit.compiler.work import work_of
+from deploykit.symbolic import dims
+from deploykit.symbolic.dims import Dim, Symbol
 
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("deploykit.compiler", ""),

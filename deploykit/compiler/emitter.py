@@ -6,8 +6,6 @@ from contextlib import contextmanager
 import numpy as np
 
 from deploykit.compiler.compiled import Fault
-from deploykit.compiler.ir import dims
-from deploykit.compiler.ir.dims import UNBOUNDED, Dim, Symbol, high, low, product
 from deploykit.compiler.ir.expr import MEANINGS, Buffer, Const, Expr, Load, as_dim, margins_of
 from deploykit.compiler.ir.kernel import Kernel, Loop, Nest, Store
 from deploykit.compiler.ir.matrix import Matrix
@@ -15,6 +13,8 @@ from deploykit.compiler.ir.program import Assign, Block, Call, Parallel, Repeat,
 from deploykit.compiler.ir.tensor import Tensor, flatten, memory_order
 from deploykit.compiler.schedule import schedule
 from deploykit.errors import DeploykitError
+from deploykit.symbolic import dims
+from deploykit.symbolic.dims import UNBOUNDED, Dim, Symbol, high, low, product
 
 
 def neutral(reduction: str, dtype: str) -> Const:

@@ -10,14 +10,14 @@ from deploykit.compiler import ops  # noqa: F401
 from deploykit.compiler.compiled import Signature, SizeInfo, StateInfo, TensorInfo
 from deploykit.compiler.definitions import has_definition
 from deploykit.compiler.emitter import Emitter, address, is_dense
-from deploykit.compiler.ir import dims
-from deploykit.compiler.ir.dims import Dim, Symbol
 from deploykit.compiler.ir.expr import Buffer
 from deploykit.compiler.ir.program import Program, Require, buffers_of, remove_dead_calls, statements
 from deploykit.compiler.ir.tensor import Tensor
 from deploykit.compiler.walk import OPERATORS, Walk, dtype_name, operator_name
 from deploykit.errors import DeploykitError
 from deploykit.metadata import Metadata
+from deploykit.symbolic import dims
+from deploykit.symbolic.dims import Dim, Symbol
 
 DEFAULT_LIMIT = 1 << 20
 MOST_ELEMENTS = 1 << 52  # of one tensor at the limits, so that sums of byte counts stay within 64 bits

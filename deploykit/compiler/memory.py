@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from deploykit.compiler.ir import dims
-from deploykit.compiler.ir.dims import Dim, round_up
 from deploykit.compiler.ir.expr import Buffer
 from deploykit.compiler.ir.program import Block, Branch, Parallel, Program, blocks_of, buffers_of
 from deploykit.compiler.lowering import capacity
+from deploykit.symbolic import dims
+from deploykit.symbolic.dims import Dim, round_up
 
 ALIGNMENT = 64
 

@@ -7,7 +7,6 @@ import onnx_ir as ir
 
 from deploykit.compiler.compiled import BufferInfo, Compiled, Machine, SiteInfo
 from deploykit.compiler.driver import Driver, slot_size
-from deploykit.compiler.ir.dims import round_up
 from deploykit.compiler.ir.expr import Buffer
 from deploykit.compiler.ir.kernel import Nest, Products
 from deploykit.compiler.ir.program import Call, Parallel, Program, buffers_of, statements
@@ -19,7 +18,8 @@ from deploykit.compiler.lowering import Lowering, lower
 from deploykit.compiler.memory import ALIGNMENT, Plan, plan_memory
 from deploykit.errors import stage
 from deploykit.files import atomic_file
-from deploykit.graph.streaming import tile_time
+from deploykit.passes.streaming import tile_time
+from deploykit.symbolic.dims import round_up
 
 
 def compile_graph(model: ir.Model, machine: Machine, name: str, threads: int = 1, dump: Path | None = None) -> Compiled:

@@ -8,11 +8,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import pairwise
 
-from deploykit.compiler.ir import dims
-from deploykit.compiler.ir.dims import Atom, Dim, Quotient, Symbol, high
 from deploykit.compiler.ir.expr import Apply, Guard, Load, Lookup, substitute
 from deploykit.compiler.ir.kernel import Loop, Nest, Store, atoms_in, loads_in
 from deploykit.compiler.ir.tensor import flatten
+from deploykit.symbolic import dims
+from deploykit.symbolic.dims import Atom, Dim, Quotient, Symbol, high
 
 MOST_PIECES = 24  # past this, guards stay in the code
 LONGEST_SEAM = 600  # as printed. A seam holds the ones before it, so its formula can double with each cut

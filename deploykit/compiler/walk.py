@@ -12,12 +12,12 @@ import onnx_ir as ir
 from deploykit.compiler.compiled import Fault
 from deploykit.compiler.definitions import attribute_of, definition, has_definition
 from deploykit.compiler.emitter import Emitter
-from deploykit.compiler.ir import dims
-from deploykit.compiler.ir.dims import UNBOUNDED, Dim
 from deploykit.compiler.ir.tensor import Tensor
 from deploykit.errors import DeploykitError
 from deploykit.graph.weights import StoredWeight, read_weight
 from deploykit.metadata import Metadata
+from deploykit.symbolic import dims
+from deploykit.symbolic.dims import UNBOUNDED, Dim
 
 Operator = Callable[["Node"], Tensor | Sequence[Tensor | None]]
 OPERATORS: dict[str, Operator] = {}

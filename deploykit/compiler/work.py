@@ -4,9 +4,9 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from deploykit.compiler.ir.dims import Dim, ceil_div, product
 from deploykit.compiler.ir.expr import Buffer
 from deploykit.compiler.ir.kernel import ROWS_PER_CHUNK, Kernel, Nest, Products, loads_in
+from deploykit.symbolic.dims import Dim, ceil_div, product
 
 
 def work_of(kernel: Kernel, constants: Mapping[Buffer, range]) -> tuple[Dim, Dim]:

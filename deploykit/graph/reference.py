@@ -1,7 +1,7 @@
 """Run a model in ONNX Runtime, as the reference for everything that deploykit makes of it."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 
 import numpy as np
@@ -12,6 +12,7 @@ from deploykit.errors import DeploykitError, stage
 from deploykit.metadata import Metadata
 
 Arrays = dict[str, np.ndarray]
+Run = Callable[[Arrays], Arrays]
 # ONNX Runtime's messages hold its status code, and the C++ file and function that they come from.
 _SOURCE_LOCATIONS = re.compile(
     r"\[ONNXRuntimeError\] : \d+ : \w+ : |\S+\.(?:h|cc):\d+ (?:[^(]*onnxruntime::[^(]*\(.*?\)(?: const)? )?"

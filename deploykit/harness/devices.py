@@ -10,9 +10,9 @@ from typing import IO, Protocol
 from deploykit.artifact.manifest import Manifest
 from deploykit.errors import DeploykitError
 from deploykit.harness import ssh
-from deploykit.harness.places import Place, local_cpu
 from deploykit.harness.processes import output_of, pinning
-from deploykit.target import Target, emulator_command, runs_natively
+from deploykit.harness.provenance import Place, local_cpu
+from deploykit.machines import Target, emulator_command, runs_natively
 
 LOCAL, QEMU = "local", "qemu"
 

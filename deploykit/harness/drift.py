@@ -6,7 +6,7 @@ import numpy as np
 
 from deploykit.accuracy import decibels
 from deploykit.samples import Arrays, Interface, Tensor
-from deploykit.samples.interface import is_batch
+from deploykit.symbolic.axes import is_batch
 
 SPANS = 64
 

@@ -15,9 +15,9 @@ from tempfile import TemporaryDirectory, TemporaryFile
 from typing import IO
 
 from deploykit.errors import DeploykitError
-from deploykit.harness.places import Core, Place, cpu_name
 from deploykit.harness.processes import ProgramFailed, last_line, output_of, pinning
-from deploykit.target import ISAS, Target
+from deploykit.harness.provenance import Core, Place, cpu_name
+from deploykit.machines import ISAS, Target
 
 ADDRESS = re.compile(
     r"ssh://(?:(?P<user>\w[\w.@-]*)@)?(?:(?P<host>\w[\w.-]*)|\[(?P<ipv6>[0-9a-f:.]+(?:%\w+)?)\])(?::(?P<port>\d{1,5}))?/?",

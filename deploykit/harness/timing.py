@@ -12,7 +12,7 @@ from deploykit.errors import stage
 from deploykit.graph.reference import Reference, first_state
 from deploykit.metadata import Metadata
 from deploykit.samples import Samples
-from deploykit.samples.interface import is_batch
+from deploykit.symbolic.axes import is_batch
 from deploykit.units import counted
 
 

@@ -15,9 +15,9 @@ import numpy as np
 
 from deploykit.artifact.toolchain import Toolchain
 from deploykit.errors import DeploykitError
+from deploykit.machines import Target
 from deploykit.npu.sources import render
 from deploykit.npu.toolkit import Call
-from deploykit.target import Target
 
 
 @dataclass(frozen=True)

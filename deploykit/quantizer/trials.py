@@ -26,12 +26,12 @@ from deploykit.compiler.memory import ALIGNMENT, plan_memory
 from deploykit.compiler.pipeline import pack_constants
 from deploykit.errors import DeploykitError, stage
 from deploykit.graph.weights import StoredWeight
+from deploykit.machines import Target, find_target
 from deploykit.metadata import Metadata
+from deploykit.quantizer.instrument import DECISION, EVENTS, KERNELS, PASS, add_switches, report_decisions
 from deploykit.quantizer.rounding import Inputs
-from deploykit.quantizer.switchboard import DECISION, EVENTS, KERNELS, PASS, add_switches, report_decisions
 from deploykit.quantizer.weights import Weight, find_weights, worth_rounding
 from deploykit.samples import Arrays, Interface, Sample
-from deploykit.target import Target, find_target
 
 _Report = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int, ctypes.POINTER(ctypes.c_void_p))
 _ROWS_AT_A_TIME = 512

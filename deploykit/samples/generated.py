@@ -6,7 +6,8 @@ import numpy as np
 import onnx_ir as ir
 
 from deploykit.samples.collection import Samples
-from deploykit.samples.interface import Arrays, Interface, Tensor, is_batch
+from deploykit.samples.interface import Arrays, Interface, Tensor
+from deploykit.symbolic.axes import is_batch
 
 # Operators whose result holds values of their first input.
 MOVES = {"Cast", "Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Expand", "Tile", "Slice"}

@@ -131,11 +131,6 @@ class Interface:
         return np.stack(parts)
 
 
-def is_batch(size: int | str) -> bool:
-    """Going by its name, which is all that a graph says about it."""
-    return size == "B" or "batch" in str(size).lower()
-
-
 def _tensor(value: ir.Value) -> Tensor:
     dims = enumerate(value.shape or ())
     shape = tuple(dim if isinstance(dim, int) else str(dim.value or f"{value.name}_{axis}") for axis, dim in dims)

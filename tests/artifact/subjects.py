@@ -10,8 +10,8 @@ import onnx_ir as ir
 from deploykit.artifact import protocol
 from deploykit.artifact.manifest import read_manifest
 from deploykit.graph.reference import Reference
+from deploykit.machines import emulator_command, runs_natively
 from deploykit.metadata import Metadata
-from deploykit.target import emulator_command, runs_natively
 
 VOCABULARY, LIMIT = 11, 40
 HEAD = '<ir_version: 9, opset_import: ["": 17]>'

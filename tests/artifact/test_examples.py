@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import deploykit
-from deploykit.target import find_target
+from deploykit.machines import find_target
 from tests.artifact.subjects import expected, launcher, tool
 
 ROOT = Path(__file__).parents[2]

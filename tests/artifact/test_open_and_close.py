@@ -13,7 +13,7 @@ from deploykit.artifact.writer import write_artifact
 from deploykit.compiler import compile_graph
 from deploykit.compiler.compiled import Machine
 from deploykit.graph.files import load_model
-from deploykit.target import find_target
+from deploykit.machines import find_target
 from tests.artifact.subjects import LIMIT, assert_close, expected, run_samples, tagger_inputs
 
 DEVICE = """

@@ -12,7 +12,7 @@ from deploykit.artifact.self_test import choose_self_test
 from deploykit.artifact.writer import write_artifact
 from deploykit.compiler import compile_graph
 from deploykit.compiler.compiled import Machine
-from deploykit.target import find_target
+from deploykit.machines import find_target
 from tests.artifact.subjects import HEAD, run_program, run_samples, tagger_inputs
 
 

@@ -7,7 +7,7 @@ import deploykit
 from deploykit import DeploykitError
 from deploykit.artifact.protocol import CallFailed
 from deploykit.cli import invoke
-from deploykit.target import builtin_names, emulator_command, find_target
+from deploykit.machines import builtin_names, emulator_command, find_target
 from tests.artifact.subjects import assert_close, expected, run_samples, tagger_inputs
 
 CPU_TARGETS = [name for name in builtin_names() if name != "host" and not find_target(name).npu]

@@ -17,7 +17,7 @@ from onnx.backend.test.case.node import collect_testcases
 import deploykit
 from deploykit.compiler import signature_of
 from deploykit.errors import DeploykitError
-from deploykit.exporter.opsets import within_opsets
+from deploykit.passes.opsets import within_opsets
 from tests.compiler.running import artifact, side_by_side
 
 MUST_PASS = Path(__file__).with_name("must_pass.txt")

@@ -14,8 +14,8 @@ from deploykit.artifact.writer import write_artifact
 from deploykit.compiler import compile_graph
 from deploykit.compiler.compiled import Machine
 from deploykit.harness.devices import open_device
+from deploykit.machines import find_target
 from deploykit.metadata import Metadata
-from deploykit.target import find_target
 
 _HOST = find_target("host")
 # A target for each instruction set that this machine can run. qemu has no AVX-512 or AVX-VNNI.

@@ -5,7 +5,7 @@ import onnx_ir as ir
 import pytest
 
 from deploykit.errors import DeploykitError
-from deploykit.exporter import normalize
+from deploykit.frontends import normalize
 from deploykit.graph.reference import Reference
 from tests.decoding.toys import (
     CLASSES,

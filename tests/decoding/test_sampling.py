@@ -5,8 +5,8 @@ import onnx_ir as ir
 import pytest
 import torch
 
+from deploykit.decoding.noise import gumbel, key_of
 from deploykit.errors import DeploykitError
-from deploykit.exporter.decoding.noise import gumbel, key_of
 from deploykit.graph.build import Builder, new_model
 from deploykit.graph.reference import Reference
 from deploykit.metadata import Metadata

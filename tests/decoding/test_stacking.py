@@ -4,8 +4,8 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 
-from deploykit.exporter.decoding.interface import infer_afresh
-from deploykit.exporter.decoding.stacking import Stacker
+from deploykit.decoding.interface import infer_afresh
+from deploykit.decoding.stacking import Stacker
 from deploykit.graph.build import Builder, new_model
 from deploykit.graph.edit import prune
 from deploykit.graph.reference import Reference

@@ -10,7 +10,7 @@ import onnx_ir as ir
 import torch
 from torch import nn
 
-from deploykit.exporter.decoding import compose
+from deploykit.decoding import compose
 from deploykit.recipe.decoding import Decode
 
 CLASSES, WIDTH, START, END, LONGEST = 7, 6, 0, 1, 9

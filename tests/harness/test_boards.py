@@ -16,7 +16,7 @@ import pytest
 import deploykit
 from deploykit.errors import DeploykitError
 from deploykit.harness import ssh
-from deploykit.target import find_target
+from deploykit.machines import find_target
 
 SSHD = shutil.which("sshd", path=f"{os.environ['PATH']}:/usr/sbin")
 pytestmark = pytest.mark.skipif(not SSHD, reason="needs openssh-server")

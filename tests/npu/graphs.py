@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from deploykit.exporter import normalize
+from deploykit.frontends import normalize
 
 
 def parse(text, **shapes):

@@ -13,10 +13,10 @@ from deploykit import DeploykitError
 from deploykit.artifact.manifest import read_manifest
 from deploykit.cli import invoke
 from deploykit.graph.reference import Reference
+from deploykit.machines import emulator_command, find_target
 from deploykit.npu.environment import chosen_python
 from deploykit.npu.split import split
 from deploykit.npu.toolkit import start_toolkit
-from deploykit.target import emulator_command, find_target
 from tests.npu.graphs import feeds, layer, parse
 
 pytestmark = pytest.mark.skipif(

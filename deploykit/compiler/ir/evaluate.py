@@ -5,8 +5,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from deploykit.compiler.ir.dims import Atom, Dim, Least, Quotient, terms_of
 from deploykit.compiler.ir.expr import MEANINGS, Apply, Const, Expr, Guard, Index, Load, Lookup
+from deploykit.symbolic.dims import Atom, Dim, Least, Quotient, terms_of
 
 Grids = Mapping[Atom, np.ndarray]
 

@@ -13,9 +13,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from deploykit.compiler.ir import dims
-from deploykit.compiler.ir.dims import Atom, Dim, Printed, Substitution, high, low
 from deploykit.errors import DeploykitError
+from deploykit.symbolic import dims
+from deploykit.symbolic.dims import Atom, Dim, Printed, Substitution, high, low
 
 
 def _truncating_divide(a: np.ndarray, b: np.ndarray) -> np.ndarray:

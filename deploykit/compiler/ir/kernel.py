@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
 
-from deploykit.compiler.ir import dims
-from deploykit.compiler.ir.dims import Atom, Dim, Formula, Symbol
 from deploykit.compiler.ir.expr import Buffer, Expr, Load, Lookup
+from deploykit.symbolic import dims
+from deploykit.symbolic.dims import Atom, Dim, Formula, Symbol
 
 Part = TypeVar("Part")
 # A product kernel prepares this many rows at a time. It is a multiple of every register tile's height.

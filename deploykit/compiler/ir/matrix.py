@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from deploykit.compiler.ir.dims import round_up
 from deploykit.compiler.ir.kernel import Layout
 from deploykit.graph.weights import StoredWeight
+from deploykit.symbolic.dims import round_up
 
 # Narrower matrices run in float whatever they are stored in: preparing integer activations costs more than it saves.
 FEWEST_INTEGER_UNITS = 9

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, TypeAlias
 
 from deploykit.compiler.compiled import Fault, Signature
-from deploykit.compiler.ir.dims import Dim, Symbol
 from deploykit.compiler.ir.expr import Buffer, Load
 from deploykit.compiler.ir.kernel import Kernel, loads_in, written_by
+from deploykit.symbolic.dims import Dim, Symbol
 
 if TYPE_CHECKING:
     from deploykit.compiler.ir.matrix import Matrix

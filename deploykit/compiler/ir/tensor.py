@@ -12,11 +12,11 @@ from functools import cached_property
 
 import numpy as np
 
-from deploykit.compiler.ir import dims
-from deploykit.compiler.ir.dims import Atom, Dim, Symbol, high, product
 from deploykit.compiler.ir.evaluate import evaluate
 from deploykit.compiler.ir.expr import Apply, Buffer, Const, Expr, cast, guard, load, substitute
 from deploykit.errors import DeploykitError
+from deploykit.symbolic import dims
+from deploykit.symbolic.dims import Atom, Dim, Symbol, high, product
 
 Shape = tuple[Dim, ...]
 MOST_FOLDED_ELEMENTS = 1 << 28

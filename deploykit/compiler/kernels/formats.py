@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from deploykit.compiler.ir.dims import round_up
 from deploykit.compiler.ir.kernel import Layout, Loop
 from deploykit.compiler.ir.matrix import Matrix
 from deploykit.compiler.kernels import tir
@@ -19,6 +18,7 @@ from deploykit.compiler.kernels.nest import vectors
 from deploykit.compiler.kernels.primitives import PRIMITIVES, QUICK_PRIMITIVES, ROUNDER, across_lanes
 from deploykit.compiler.kernels.scope import Scope
 from deploykit.compiler.kernels.tir import Array, T, Value
+from deploykit.symbolic.dims import round_up
 
 
 class Memory:

@@ -4,13 +4,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
 from deploykit.compiler.emitter import neutral
-from deploykit.compiler.ir import dims
 from deploykit.compiler.ir.expr import Apply
 from deploykit.compiler.ir.kernel import Loop, Nest, loads_in
 from deploykit.compiler.kernels import tir
 from deploykit.compiler.kernels.primitives import PRIMITIVES, across_lanes
 from deploykit.compiler.kernels.scope import Scope, stored_as
 from deploykit.compiler.kernels.tir import Array, T
+from deploykit.symbolic import dims
 
 
 @contextmanager

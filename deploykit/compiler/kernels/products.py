@@ -6,14 +6,14 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache, partial, reduce
 
-from deploykit.compiler.ir import dims
-from deploykit.compiler.ir.dims import Dim, Symbol
 from deploykit.compiler.ir.expr import Load, Total
 from deploykit.compiler.ir.kernel import ROWS_PER_CHUNK, Product, Products, Turn
 from deploykit.compiler.kernels import tir
 from deploykit.compiler.kernels.formats import FORMATS, Memory, Row
 from deploykit.compiler.kernels.scope import Scope, store_side_by_side
 from deploykit.compiler.kernels.tir import Array, T, Value
+from deploykit.symbolic import dims
+from deploykit.symbolic.dims import Dim, Symbol
 
 # A multiply-add's result is ready after about four cycles, and two start in each.
 SUMS_IN_FLIGHT = 8

@@ -7,14 +7,14 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import reduce
 
-from deploykit.compiler.ir import dims
-from deploykit.compiler.ir.dims import Atom, Dim, Least, Quotient, Symbol
 from deploykit.compiler.ir.expr import Apply, Buffer, Const, Expr, Guard, Index, Load, Lookup
 from deploykit.compiler.ir.kernel import Store
 from deploykit.compiler.kernels import tir
 from deploykit.compiler.kernels.isa import Isa
 from deploykit.compiler.kernels.primitives import PRIMITIVES, cast, extreme
 from deploykit.compiler.kernels.tir import Array, T, Value
+from deploykit.symbolic import dims
+from deploykit.symbolic.dims import Atom, Dim, Least, Quotient, Symbol
 
 
 def stored_as(dtype: str) -> str:

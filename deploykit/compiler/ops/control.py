@@ -6,14 +6,14 @@ import onnx_ir as ir
 
 from deploykit.compiler.compiled import Fault
 from deploykit.compiler.emitter import address
-from deploykit.compiler.ir import dims
-from deploykit.compiler.ir.dims import UNBOUNDED, Dim, Symbol, high, low
 from deploykit.compiler.ir.expr import Const, Expr, as_dim, integer, margins_of
 from deploykit.compiler.ir.kernel import ROWS_PER_CHUNK
 from deploykit.compiler.ir.program import Assign, Block, Branch, External, Repeat, Require, Statement, statements
 from deploykit.compiler.ir.tensor import Tensor, replaced
 from deploykit.compiler.walk import Node, dtype_name, is_unbounded, operator
 from deploykit.errors import DeploykitError
+from deploykit.symbolic import dims
+from deploykit.symbolic.dims import UNBOUNDED, Dim, Symbol, high, low
 
 # Several chunks, so that a layer's weights are fetched into cache seldom.
 FRAMES_PER_TILE = 4 * ROWS_PER_CHUNK

@@ -8,8 +8,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from deploykit.compiler.emitter import Emitter, neutral
-from deploykit.compiler.ir import dims
-from deploykit.compiler.ir.dims import Dim, ceil_div, high, product
 from deploykit.compiler.ir.expr import Const, Expr, apply, guard
 from deploykit.compiler.ir.tensor import Shape, Tensor, concatenate
 from deploykit.compiler.ops.elementwise import combine
@@ -17,6 +15,8 @@ from deploykit.compiler.ops.functions import absolute
 from deploykit.compiler.ops.linear import Arrangement, linear
 from deploykit.compiler.walk import Node, operator
 from deploykit.errors import DeploykitError
+from deploykit.symbolic import dims
+from deploykit.symbolic.dims import Dim, ceil_div, high, product
 
 MOST_SEPARATE_GROUPS = 16
 

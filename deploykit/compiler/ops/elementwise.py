@@ -6,12 +6,12 @@ from functools import partial, reduce
 import numpy as np
 
 from deploykit.compiler.emitter import Emitter
-from deploykit.compiler.ir.dims import Dim, low
 from deploykit.compiler.ir.expr import Const, Expr, apply, as_dim, cast, integer
 from deploykit.compiler.ir.tensor import Tensor
 from deploykit.compiler.ops.functions import FUNCTIONS, equal, maximum, minimum, parameters, where
 from deploykit.compiler.walk import Node, dtype_name, operator
 from deploykit.errors import DeploykitError
+from deploykit.symbolic.dims import Dim, low
 
 
 def broadcast_shape(emit: Emitter, *shapes: tuple[Dim, ...]) -> list[Dim]:

@@ -6,13 +6,13 @@ import numpy as np
 
 from deploykit.compiler.compiled import Fault
 from deploykit.compiler.emitter import Emitter, address
-from deploykit.compiler.ir.dims import Dim, high, low, product
 from deploykit.compiler.ir.expr import Expr, apply, as_dim, cast, integer, lookup
 from deploykit.compiler.ir.kernel import TopK
 from deploykit.compiler.ir.tensor import Shape, Tensor, replaced
 from deploykit.compiler.ops.functions import equal, where
 from deploykit.compiler.walk import Node, operator
 from deploykit.errors import DeploykitError
+from deploykit.symbolic.dims import Dim, high, low, product
 
 
 def check_range(emit: Emitter, x: Tensor, bottom: Dim, top: Dim) -> None:

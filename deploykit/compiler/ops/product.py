@@ -5,12 +5,12 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from deploykit.compiler.emitter import Emitter, address
-from deploykit.compiler.ir import dims
-from deploykit.compiler.ir.dims import Dim, Symbol, high, round_up
 from deploykit.compiler.ir.expr import Buffer, Expr, Load, Lookup, Total, integer, substitute
 from deploykit.compiler.ir.kernel import ROWS_PER_CHUNK, Loop, Product, Products, Store
 from deploykit.compiler.ir.matrix import Matrix
 from deploykit.compiler.ir.tensor import Tensor, flatten
+from deploykit.symbolic import dims
+from deploykit.symbolic.dims import Dim, Symbol, high, round_up
 
 # Below this many weights, a hand-over between threads costs more than the work that it shares.
 FEWEST_SHARED_WEIGHTS = 1 << 18

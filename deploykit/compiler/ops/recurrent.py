@@ -11,8 +11,6 @@ from functools import partial
 import numpy as np
 
 from deploykit.compiler.emitter import address
-from deploykit.compiler.ir import dims
-from deploykit.compiler.ir.dims import Dim, high
 from deploykit.compiler.ir.expr import Const, Expr, Load, apply, cast, integer
 from deploykit.compiler.ir.kernel import ROWS_PER_CHUNK, Loop, Product, Products, Turn
 from deploykit.compiler.ir.matrix import blocks_for
@@ -25,6 +23,8 @@ from deploykit.compiler.ops.linear import matrix_of
 from deploykit.compiler.ops.product import Multiplier
 from deploykit.compiler.walk import Node, operator
 from deploykit.errors import DeploykitError
+from deploykit.symbolic import dims
+from deploykit.symbolic.dims import Dim, high
 
 X, W, R, BIAS, LENGTHS, FIRST_STATES, PEEPHOLES = 0, 1, 2, 3, 4, 5, 7
 # A gate needs a small absolute error, not a small relative one, and this form is about half the work.

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from deploykit.compiler.emitter import Emitter
-from deploykit.compiler.ir.dims import product
 from deploykit.compiler.ir.expr import Expr, apply, cast, integer
 from deploykit.compiler.ir.tensor import Tensor, replaced
 from deploykit.compiler.ops.elementwise import combine
 from deploykit.compiler.ops.functions import absolute, clip, equal, exp, log, sqrt, where
 from deploykit.compiler.walk import Node, operator
 from deploykit.errors import DeploykitError
+from deploykit.symbolic.dims import product
 
 Axes = Sequence[int]
 

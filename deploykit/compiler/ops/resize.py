@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from fractions import Fraction
 
-from deploykit.compiler.ir.dims import Dim
 from deploykit.compiler.ir.expr import Expr, apply, cast, integer, lookup
 from deploykit.compiler.ir.tensor import Shape, Tensor, replaced
 from deploykit.compiler.ops.functions import clip, maximum, where
 from deploykit.compiler.walk import Node, operator
 from deploykit.errors import DeploykitError
+from deploykit.symbolic.dims import Dim
 
 # An output's position, the scale and the two lengths give its position in the input.
 COORDINATES: dict[str, Callable[[Expr, Expr, Expr, Expr], Expr]] = {

@@ -6,13 +6,13 @@ from functools import reduce
 import numpy as np
 import onnx_ir as ir
 
-from deploykit.compiler.ir import dims
-from deploykit.compiler.ir.dims import Dim, ceil_div, clamp, product
 from deploykit.compiler.ir.expr import Const, apply, as_dim, cast, guard, integer
 from deploykit.compiler.ir.tensor import Tensor, concatenate, replaced
 from deploykit.compiler.ops.elementwise import broadcast_shape
 from deploykit.compiler.walk import Node, constant, dtype_name, is_unbounded, operator
 from deploykit.errors import DeploykitError
+from deploykit.symbolic import dims
+from deploykit.symbolic.dims import Dim, ceil_div, clamp, product
 
 _LITERALS = {"value_float": np.float32, "value_floats": np.float32, "value_int": np.int64, "value_ints": np.int64}
 

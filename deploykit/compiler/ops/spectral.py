@@ -5,7 +5,6 @@ import math
 import numpy as np
 
 from deploykit.compiler.emitter import Emitter
-from deploykit.compiler.ir.dims import product
 from deploykit.compiler.ir.matrix import Matrix
 from deploykit.compiler.ir.tensor import Tensor, concatenate, stack
 from deploykit.compiler.ops.elementwise import combine
@@ -13,6 +12,7 @@ from deploykit.compiler.ops.product import Multiplier
 from deploykit.compiler.walk import Node, dtype_name, operator
 from deploykit.errors import DeploykitError
 from deploykit.graph.weights import StoredWeight
+from deploykit.symbolic.dims import product
 
 LONGEST_DIRECT = 32
 LONGEST_PRIME = 2048

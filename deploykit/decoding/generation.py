@@ -1,0 +1,88 @@
+"""One token a trip for each row: the likeliest after an encoder, or a sampled one after a prompt."""
+
+import numpy as np
+import onnx_ir as ir
+
+from deploykit.decoding.decoder import Decoder
+from deploykit.decoding.interface import add_input, output_tokens, size_along
+from deploykit.decoding.loop import Loop
+from deploykit.decoding.noise import gumbel, key_of
+from deploykit.graph.build import Builder
+from deploykit.recipe.decoding import Decode
+
+PROMPT_LENGTH = "prompt_length"
+_NO_TOKEN = -1
+
+
+def greedy(encoder: ir.Model, step: ir.Model, decode: Decode) -> ir.Model:
+    decoder = Decoder(step, decode)
+    b, batch = decoder.follow(encoder, decode.feed)
+    loop = Loop(b)
+    token = loop.carry("token", b.Expand(decode.start, batch), np.int64)
+    logits = decoder.logits(loop.body, decoder.run(loop, decoder.token_input(loop.body, token)), batch)
+    choice = loop.body.ArgMax(logits, axis=1, keepdims=0)
+    loop.update(token, choice)
+    tokens, length = _write(loop, choice, loop.index, decode.max_length, batch, decode)
+    output_tokens(b, tokens, length, decoder.batch, decode.max_length)
+    return encoder
+
+
+def sample(model: ir.Model, decode: Decode) -> ir.Model:
+    """The prompt goes through the same loop, so the step's code and weights appear once."""
+    decoder = Decoder(model, decode)
+    composed, b = decoder.surround()
+    prompt = add_input(b, "prompt", ir.DataType.INT64, [decoder.batch, PROMPT_LENGTH])
+    temperature = b.Relu(add_input(b, "temperature", ir.DataType.FLOAT, []))
+    key = key_of(b, add_input(b, "seed", ir.DataType.INT64, []))
+    batch = size_along(b, prompt, 0)
+    decoder.start_states(b, batch)
+    if decoder.source.dtype == ir.DataType.INT32:
+        prompt = b.Clip(prompt, -(2**31), 2**31 - 1)  # a token that is out of range must not wrap into it
+    if decode.start is not None:
+        prompt = b.Concat(b.Expand(decode.start, b.Concat(batch, [1], axis=0)), prompt, axis=1)
+    last = b.Sub(b.Squeeze(size_along(b, prompt, 1), [0]), 1)
+
+    loop = Loop(b)
+    body = loop.body
+    previous = loop.carry("token", b.Expand(0, batch), np.int64)
+    prompted = body.Gather(prompt, body.Min(loop.index, last), axis=1)
+    token = body.Where(body.Greater(loop.index, last), previous, prompted)
+    logits = decoder.logits(body, decoder.run(loop, decoder.token_input(body, token)), batch)
+    choice = _draw(body, decoder.log_odds(body, logits), decode.top_k, temperature, body.Add(key, loop.index))
+    loop.update(previous, choice)
+    tokens, length = _write(loop, choice, body.Sub(loop.index, last), b.Add(last, decode.max_length), batch, decode)
+    output_tokens(b, tokens, length, decoder.batch, decode.max_length)
+    return composed
+
+
+def _draw(b: Builder, logits: ir.Value, top_k: int | None, temperature: ir.Value, key: ir.Value) -> ir.Value:
+    """The largest of `logits + temperature * Gumbel noise` is distributed as `softmax(logits / temperature)`.
+
+    It needs no division, so 0 is greedy, and rounding changes a choice only where two tokens nearly tie.
+    """
+    rows, classes = (b.Squeeze(size_along(b, logits, axis), [0]) for axis in (0, 1))
+    if top_k is None:
+        tokens = b.Range(0, classes, 1)
+    else:
+        logits, tokens = b.TopK(logits, b.Min(size_along(b, logits, 1), [top_k]), outputs=2)
+    counters = b.Add(b.Unsqueeze(b.Mul(b.Range(0, rows, 1), classes), [1]), tokens)
+    best = b.ArgMax(b.Add(logits, b.Mul(temperature, gumbel(b, key, counters))), axis=1)
+    return b.Squeeze(best if top_k is None else b.GatherElements(tokens, best, axis=1), [1])
+
+
+def _write(
+    loop: Loop, choice: ir.Value, position: ir.Value, trips: int | ir.Value, batch: ir.Value, decode: Decode
+) -> tuple[ir.Value, ir.Value]:
+    """Close the loop, writing each row's choice at `position` until it chooses `end`. Gives tokens and length."""
+    b, body = loop.outer, loop.body
+    end = _NO_TOKEN if decode.end is None else decode.end
+    tokens = loop.carry("tokens", b.Expand(end, b.Concat(batch, [decode.max_length], axis=0)), np.int64)
+    length = loop.carry("length", b.Expand(0, batch), np.int64)
+    # A row that has ended falls behind the position, and in a prompt the position is negative.
+    grows = body.And(body.Equal(length, position), body.Not(body.Equal(choice, end)))
+    slot = body.And(body.Unsqueeze(grows, [1]), body.Equal(b.Range(0, decode.max_length, 1), position))
+    longer = body.Add(length, body.Cast(grows, to=ir.DataType.INT64))
+    loop.update(tokens, body.Where(slot, body.Unsqueeze(choice, [1]), tokens))
+    loop.update(length, longer)
+    results = loop.close(trips, body.Greater(body.ReduceMax(longer, keepdims=0), position))
+    return results[tokens], results[length]

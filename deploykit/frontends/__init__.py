@@ -1,0 +1,6 @@
+"""Get a model in: from PyTorch or anyone's ONNX file to one simplified, checked ONNX model."""
+
+from deploykit.frontends.opening import naming
+from deploykit.frontends.pipeline import Export, normalize
+
+__all__ = ["Export", "naming", "normalize"]

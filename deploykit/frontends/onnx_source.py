@@ -1,0 +1,46 @@
+"""An ONNX model as a source."""
+
+from functools import cache
+
+import onnx_ir as ir
+
+from deploykit.errors import DeploykitError
+from deploykit.frontends.check import check_valid
+from deploykit.frontends.interface import choose_outputs, fix_inputs, shape_inputs
+from deploykit.frontends.source import Source, own_part, read_example
+from deploykit.graph.edit import prune
+from deploykit.graph.reference import Reference
+from deploykit.graph.shapes import forget_shapes, with_inferred_shapes
+from deploykit.metadata import Metadata
+from deploykit.passes.opsets import within_opsets
+from deploykit.passes.standardize import refuse_foreign_operators, standardize
+from deploykit.recipe import Recipe
+
+
+def onnx_source(model: ir.Model, recipe: Recipe) -> Source:
+    """Takes `model` over."""
+    for key in ("weights", "weights_key", "args", "dtype"):
+        if getattr(recipe, key):
+            raise DeploykitError(f"`{key}` is for PyTorch sources, and an ONNX file holds its own. Remove it.")
+    if Metadata.of(model).quantization is not None:
+        raise DeploykitError("deploykit has quantized this file. Compile it, or export its fp32 source.")
+    notes = standardize(model)
+    names = [str(value.name) for value in model.graph.inputs]
+    weights = {name: value.const_value.numpy() for name, value in model.graph.initializers.items() if value.const_value}
+    recipe = own_part(recipe, names).model_copy(update={"state": Metadata.of(model).state | recipe.state})
+    fix_inputs(model, recipe)
+    shape_inputs(model, recipe)
+    if recipe.outputs:
+        choose_outputs(model, recipe.outputs)
+    prune(model.graph)
+    refuse_foreign_operators(model)
+    # The original keeps an older opset, so that the check covers its upgrade too.
+    model = with_inferred_shapes(within_opsets(model, oldest=7))
+    check_valid(model, raw=True)
+
+    original = model.clone()
+    original.metadata_props.clear()
+    forget_shapes(original)
+    reference = cache(lambda: Reference(original))
+    example = read_example(recipe, [str(value.name) for value in model.graph.inputs])
+    return Source(model, recipe, lambda feeds: reference().run(feeds), example, weights.get, names, notes)

@@ -1,0 +1,164 @@
+"""A source goes in, and one checked ONNX model comes out."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+
+from deploykit.decoding import compose
+from deploykit.errors import DeploykitError
+from deploykit.files import atomic_file
+from deploykit.frontends.check import check_chunks, check_results, check_valid
+from deploykit.frontends.interface import check_names, check_state, declare_limits, declare_observed, declare_state
+from deploykit.frontends.onnx_source import onnx_source
+from deploykit.frontends.opening import Opener, naming
+from deploykit.frontends.probes import CannotRun, Probe, Prober
+from deploykit.frontends.source import Source
+from deploykit.graph.build import make_names_unique
+from deploykit.graph.edit import prune
+from deploykit.graph.reference import Reference
+from deploykit.graph.shapes import size_names, tensors, with_inferred_shapes
+from deploykit.metadata import Metadata, is_exported
+from deploykit.passes.cells import fuse_cells
+from deploykit.passes.lists import lists_to_tensors
+from deploykit.passes.looping import looped, stepped
+from deploykit.passes.opsets import within_opsets
+from deploykit.passes.simplify import simplified
+from deploykit.passes.squeezes import keep_varying_axes
+from deploykit.passes.streaming import make_streaming
+from deploykit.progress import working
+from deploykit.recipe import Recipe
+from deploykit.samples import Arrays
+
+_RANDOM = ("Random", "Bernoulli", "Multinomial", "Dropout")
+
+
+@dataclass
+class Export:
+    """One export, and what it learns on the way."""
+
+    recipe: Recipe
+    # Raises if the compiler cannot take a graph. It is asked before any graph is run.
+    refuse_unsupported: Callable[[ir.Model], None] = lambda model: None
+    dump: Path | None = None
+    notes: list[str] = field(default_factory=list)
+    probes: list[Probe] = field(default_factory=list)
+    _phases: int = 0
+
+    def run(self, module: Any = None, example: Any = None) -> ir.Model:
+        """`module` is a live PyTorch model that stands in for the recipe's, and `example` its inputs."""
+        recipe, decode = self.recipe, self.recipe.decode
+        with Opener(recipe, module, example) as opener, naming(recipe.model):
+            source, step = opener.model(), None
+            model = self.prepared(source)
+            self.probes = _checked(model, source)
+            if decode and decode.step:
+                with naming(decode.step):
+                    step_source = opener.step(source, self.probes)
+                    step = self.prepared(step_source, "step-")
+                    _checked(step, step_source)
+            if decode:
+                model = self._dumped("decode", compose(model, step, decode))
+            if recipe.loop:
+                model = self._dumped("loop", self._looped(model, recipe.loop))
+            if recipe.stream and not recipe.loop:
+                model = self._dumped("stream", self._streamed(model, recipe.stream))
+            declare_limits(model, recipe.limit)
+            self.refuse_unsupported(model)
+            check_valid(model)
+            Reference(model)  # it must load
+        return model
+
+    def prepared(self, source: Source, part: str = "") -> ir.Model:
+        """One graph, from the source's form to the exported one."""
+        self.notes += source.notes
+        model = self._dumped(f"{part}source", source.model)
+        declare_state(model, source.recipe, source.weight)
+        model = self._dumped(f"{part}opset", within_opsets(model))
+        if self.recipe.simplify:
+            with working("Simplifying"):
+                model = self._dumped(f"{part}simplify", simplified(model))
+        model = self._dumped(f"{part}cells", _fused(model))
+        self.refuse_unsupported(model)
+        return model
+
+    def _looped(self, step: ir.Model, size: str) -> ir.Model:
+        if self.recipe.stream not in (None, size):
+            raise DeploykitError(f"with `loop`, only the loop's own size can be streamed. Set stream = {size!r}.")
+        model = looped(step, size, streamed=bool(self.recipe.stream))
+        if self.recipe.simplify:
+            model = simplified(model)
+        model = _fused(model)
+        inputs = tensors(model.graph.inputs, but=self.recipe.state)
+        example = {name: array[None].repeat(8, 0) for name, array in self.probes[0].feeds.items()}
+        self.probes = Prober(inputs, stepped(step), example, self.recipe.limit).probes([size])
+        check_results(model, self.probes)
+        declare_observed(model, self.probes)
+        return model
+
+    def _streamed(self, model: ir.Model, size: str) -> ir.Model:
+        check_names("stream", [size], size_names(model), "run-time size")
+        make_streaming(model, size)
+        if not self.recipe.state:
+            check_chunks(model, Metadata.of(model).state, self.probes)
+        return model
+
+    def _dumped(self, phase: str, model: ir.Model) -> ir.Model:
+        if self.dump:
+            self._phases += 1
+            with atomic_file(self.dump / f"export-{self._phases:02}-{phase}.onnx") as path:
+                ir.save(model, path)
+        return model
+
+
+def normalize(model: ir.Model, check: bool = True, note: Callable[[str], None] = lambda text: None) -> ir.Model:
+    """Anyone's ONNX model in the exported form, as a recipe with no keys gives it. An exported one stays as it is."""
+    if is_exported(model):
+        return model
+    recipe = Recipe(model="model")
+    source = onnx_source(model.clone(), recipe)
+    model = Export(recipe).prepared(source)
+    for text in source.notes:
+        note(text)
+    try:
+        if check and not any(node.op_type.startswith(_RANDOM) for node in model.graph.all_nodes()):
+            _checked(model, source)
+    except CannotRun as refusal:
+        # Some inputs cannot be made up, and nobody is here to ask for an example.
+        note(
+            f"the simplified graph was not checked against the file, which takes no made-up input: {refusal.__cause__} "
+            "To check it, run `deploykit export` with --example first"
+        )
+    return model
+
+
+def _checked(model: ir.Model, source: Source) -> list[Probe]:
+    recipe = source.recipe
+
+    def run(feeds: Arrays) -> Arrays:
+        results = source.run(feeds)
+        check_state(recipe.state, feeds, results)
+        return results
+
+    named = [dim for shape in recipe.shape.values() for dim in shape if isinstance(dim, str)]
+    with working("Checking against the source"):
+        probes = Prober(tensors(model.graph.inputs), run, source.example, recipe.limit).probes(must_vary=named)
+        keep_varying_axes(model, probes[0].sizes)
+        check_results(model, probes)
+    declare_observed(model, probes)
+    return probes
+
+
+def _fused(model: ir.Model) -> ir.Model:
+    """With loops and cells of plain operators turned into layers, wherever that is exact."""
+    lists_to_tensors(model := _tidied(model))
+    fuse_cells(model := _tidied(model))
+    return _tidied(model)
+
+
+def _tidied(model: ir.Model) -> ir.Model:
+    prune(model.graph)
+    make_names_unique(model.graph)
+    return with_inferred_shapes(model)

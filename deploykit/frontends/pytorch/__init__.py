@@ -1,0 +1,7 @@
+"""PyTorch models as sources. Only this package imports torch."""
+
+from deploykit.frontends.pytorch.loading import Network, opened
+from deploykit.frontends.pytorch.source import pytorch_source
+from deploykit.frontends.pytorch.step import step_source
+
+__all__ = ["Network", "opened", "pytorch_source", "step_source"]

@@ -1,0 +1,51 @@
+"""What `export` starts from, whichever framework made it."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+
+import numpy as np
+import onnx_ir as ir
+
+from deploykit.graph.reference import Run
+from deploykit.recipe import Recipe
+from deploykit.samples import Arrays, first_arrays
+
+
+@dataclass(frozen=True)
+class Source:
+    model: ir.Model  # with the recipe's inputs and outputs, and otherwise as it came
+    recipe: Recipe  # the part that is about this model
+    run: Run  # the original, which takes and gives the same names
+    example: Arrays
+    weight: Callable[[str], np.ndarray | None]  # finds one of the original's weights by name
+    names: Collection[str]  # the inputs that it had before [fix]
+    notes: list[str] = field(default_factory=list)
+
+
+def read_example(recipe: Recipe, inputs: list[str]) -> Arrays:
+    """One call's real inputs: from `example`, or else from the first calibration sample."""
+    # A model that generates or forecasts is a step, and the samples are those of the loop around it.
+    own_samples = not (recipe.decode and recipe.decode.kind in ("sample", "forecast"))
+    if not (data := recipe.example or (recipe.data.calibration if own_samples else None)):
+        return {}
+    arrays = first_arrays(data, [name for name in inputs if name not in recipe.state and name not in recipe.fix])
+    is_stream = bool(recipe.state) and not recipe.state.keys() & arrays.keys() and (recipe.loop or not recipe.stream)
+    return {
+        name: array[0, ...] if is_stream and array.ndim and len(recipe.shape.get(name, ())) != array.ndim else array
+        for name, array in arrays.items()
+    }
+
+
+def without(recipe: Recipe, names: Collection[str]) -> Recipe:
+    """The recipe, less what it says of these inputs. An encoder and its step share its tables."""
+    tables = {"shape": recipe.shape, "fix": recipe.fix, "dtype": recipe.dtype}
+    return recipe.model_copy(
+        update={key: {name: x for name, x in table.items() if name not in names} for key, table in tables.items()}
+    )
+
+
+def own_part(recipe: Recipe, names: Collection[str]) -> Recipe:
+    """What the recipe says of an encoder with these inputs. The rest is for its step to take or refuse."""
+    if not (recipe.decode and recipe.decode.step):
+        return recipe
+    return without(recipe, {*recipe.shape, *recipe.fix, *recipe.dtype} - set(names))

@@ -1,0 +1,71 @@
+"""Find and read target files: the ones that ship, and the user's own."""
+
+import tomllib
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from deploykit.errors import DeploykitError, suggestion
+from deploykit.machines.host import native_keys
+from deploykit.machines.target import ISAS, Target
+
+# In a checkout this is a link to targets/; in the wheel it is a copy.
+BUILTIN = Path(__file__).parent / "builtin"
+MAX_FILE_BYTES = 1 << 16
+_NATIVE = "native"
+_KEYS = {"base", *Target.model_fields} - {"name"}
+
+
+def builtin_names() -> list[str]:
+    return sorted(path.stem for path in BUILTIN.glob("*.toml"))
+
+
+def find_target(name_or_path: str | Path) -> Target:
+    """A target that ships, by its name in any letter case, or the user's own file."""
+    name, path = str(name_or_path).strip().lower(), Path(name_or_path)
+    if name in builtin_names():
+        path = BUILTIN / f"{name}.toml"
+    elif not path.is_file():
+        if path.suffix.lower() == ".toml":
+            raise DeploykitError(f"{path}: no such target file. Check the path.")
+        raise DeploykitError(
+            f"unknown target {str(name_or_path)!r}. {suggestion(name, builtin_names())} "
+            "`deploykit targets` describes them, and a target file of your own works too."
+        )
+    keys = _read_keys(path)
+    if isinstance(isa := keys.get("isa"), str):
+        # An unknown isa is reported as such, and not as a missing cpu.
+        keys.setdefault("cpu", ISAS[isa].cpu if isa in ISAS else "generic")
+    try:
+        return Target(name=path.stem, **keys)
+    except ValidationError as cause:
+        error = cause.errors()[0]
+        if not error["loc"]:
+            raise DeploykitError(f"{path}: {error['ctx']['error']}") from cause
+        raise DeploykitError(f"{path}: `{error['loc'][0]}`: {error['msg']}. See docs/targets.md.") from cause
+
+
+def _read_keys(path: Path) -> dict[str, Any]:
+    """The file's keys, over those of its base."""
+    if path.stat().st_size > MAX_FILE_BYTES:
+        raise DeploykitError(f"{path}: too large for a target file, which has up to {MAX_FILE_BYTES} bytes of TOML.")
+    try:
+        keys = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except (tomllib.TOMLDecodeError, UnicodeDecodeError, RecursionError) as cause:
+        raise DeploykitError(f"{path}: not a target file: {cause}. Save it as TOML, in UTF-8.") from cause
+    for key, value in keys.items():
+        if key not in _KEYS:
+            raise DeploykitError(f"{path}: unknown key {key!r}. {suggestion(key, _KEYS)}")
+        if key in ("base", "triple", "cpu", "isa", "npu") and isinstance(value, str):
+            keys[key] = value.strip().lower()
+    base, bases = keys.pop("base", None), [*builtin_names(), _NATIVE]
+    if base is None:
+        return keys
+    if base not in bases:
+        raise DeploykitError(f"{path}: unknown base {base!r}. {suggestion(str(base), bases)}")
+    inherited = native_keys() if base == _NATIVE else _read_keys(BUILTIN / f"{base}.toml")
+    if keys.get("isa", inherited["isa"]) != inherited["isa"]:
+        # They name a core with the base's instructions.
+        inherited = {key: value for key, value in inherited.items() if key not in ("cpu", "emulator")}
+    return inherited | keys

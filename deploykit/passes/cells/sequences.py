@@ -1,0 +1,226 @@
+"""Replace a Scan around one-step LSTM, GRU or RNN nodes with layers that take the whole sequence."""
+
+from contextlib import suppress
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+
+from deploykit.graph.build import Builder, replace
+from deploykit.graph.edit import RECURRENT, Carried, attribute, is_used, operand, operands, operator, reads, scan_parts
+from deploykit.graph.facts import Facts, Unknown
+from deploykit.graph.facts.rebuild import reshape
+from deploykit.graph.facts.sizes import Shape
+from deploykit.passes.cells.loops import time_to
+from deploykit.passes.cells.masks import Choice, Mask, Packing, choice
+from deploykit.passes.cells.views import size_of, source
+from deploykit.passes.streaming.axes import ELEMENTWISE
+
+# These work on the last axes, so that one more in front changes nothing. The value is the default of `axis`.
+ALONG_AN_AXIS = {"Concat": 0, "Softmax": -1, "LogSoftmax": -1, "LayerNormalization": -1}
+
+
+def fuse_scan(b: Builder, node: ir.Node, facts: Facts) -> None:
+    """All of the body must be layers, masks or work on single steps. If not, the Scan stays."""
+    parts = scan_parts(node)
+    if not any(operator(inner) in RECURRENT for inner in parts.body):
+        return
+    with suppress(Unknown):
+        lifter = _Lifter(b.before(node), node, facts)
+        results = {each.last: lifter.last(each) for each in parts.carried if is_used(each.last)}
+        for each in parts.outputs:
+            rank = len(facts.shape(each.sequence))
+            sequence = _reversed(lifter.b, lifter.sequence(each.step, None), each.backwards)
+            results[each.sequence] = _transposed(lifter.b, sequence, time_to(each.axis % rank, rank))
+        for old, new in results.items():
+            facts[new] = facts[old]
+            replace(old, new)
+
+
+def _reversed(b: Builder, sequence: ir.Value, backwards: int) -> ir.Value:
+    return b.Slice(sequence, [-1], [np.iinfo(np.int64).min], [0], [-1]) if backwards else sequence
+
+
+def _transposed(b: Builder, value: ir.Value, order: list[int]) -> ir.Value:
+    return value if order == sorted(order) else b.Transpose(value, perm=order)
+
+
+class _Layer(NamedTuple):
+    mask: Mask | None
+    # Y as [time, batch, hidden], and the last states.
+    sequence: ir.Value
+    states: list[ir.Value]
+
+
+class _Lifter:
+    """Builds, outside the Scan, each value of its body for all steps at once, with time as a new first axis."""
+
+    def __init__(self, b: Builder, scan: ir.Node, facts: Facts) -> None:
+        self.b, self.facts, self.parts = b, facts, scan_parts(scan)
+        self.carried = {each.old: each for each in self.parts.carried}
+        self.varying = set(self.parts.body.inputs)
+        for node in self.parts.body:
+            if not self.varying.isdisjoint(reads(node)):
+                self.varying.update(value for value in node.outputs if facts[value].data is None)
+        self.unshaped: dict[ir.Value, ir.Value] = {}
+        self.step_shapes: dict[ir.Value, Shape] = {}
+        self.sequence, self.layer, self.packing = cache(self._sequence), cache(self._layer), cache(self._packing)
+
+    def last(self, carried: Carried) -> ir.Value:
+        b, shape = self.b, self.facts.shape(carried.old)
+        mask, result = self._update(carried)
+        node = result.producer()
+        if node is None or operator(node) not in RECURRENT or self.layer(node).mask != mask:
+            return b.Gather(self.sequence(carried.new, None), -1, axis=0)
+        state = reshape(b, self.facts, self.layer(node).states[result.index() == 2], shape)
+        if mask is None:
+            return state
+        # ONNX Runtime gives zeros for a row of no steps.
+        started = reshape(b, self.facts, b.Greater(self.packing(mask).counts, 0), (*shape[:-1], 1))
+        return b.Where(started, state, carried.first)
+
+    def _sequence(self, value: ir.Value, guard: Mask | None) -> ir.Value:
+        """Right for every step, or only for those where `guard` holds."""
+        sequence = self._lift(value, guard)
+        self.step_shapes[sequence] = self.facts.shape(value)
+        return sequence
+
+    def _lift(self, value: ir.Value, guard: Mask | None) -> ir.Value:
+        shape, origin = self.facts.shape(value), source(value, self.facts)
+        node = origin.producer()
+        if origin not in self.varying or origin in self.carried:
+            raise Unknown
+        if node is not None and operator(node) in RECURRENT:
+            if origin.index() == 2 or self.layer(node).mask not in (None, guard):
+                raise Unknown
+            return self._shaped(self.layer(node).sequence, shape)
+        if origin is not value:
+            return self._shaped(self.sequence(origin, guard), shape)
+        if node is None:
+            scanned = next(each for each in self.parts.inputs if each.step is value)
+            axis = scanned.axis % (len(shape) + 1)
+            order = [axis, *(other for other in range(len(shape) + 1) if other != axis)]
+            return _reversed(self.b, _transposed(self.b, scanned.sequence, order), scanned.backwards)
+        if chosen := self._choice(value):
+            return self._chosen(chosen, shape, guard)
+        return self._stepwise(node, guard)
+
+    def _choice(self, value: ir.Value) -> Choice | None:
+        """With a fresh value as the one taken."""
+        chosen = choice(source(value, self.facts), self.facts)
+        if chosen and chosen.kept and source(chosen.taken, self.facts) not in self.varying - self.carried.keys():
+            chosen = Choice(chosen.mask.opposite(), chosen.kept, chosen.taken)
+        is_whole = chosen and size_of(chosen.taken, self.facts) == size_of(value, self.facts)
+        return chosen if chosen and is_whole and chosen.mask.flags in self.varying else None
+
+    def _update(self, carried: Carried) -> tuple[Mask | None, ir.Value]:
+        """The value that replaces a carried one, and on which steps."""
+        chosen = self._choice(carried.new)
+        if chosen and chosen.kept and source(chosen.kept, self.facts) is carried.old:
+            return chosen.mask, source(chosen.taken, self.facts)
+        return None, source(carried.new, self.facts)
+
+    def _chosen(self, chosen: Choice, shape: Shape, guard: Mask | None) -> ir.Value:
+        b, column = self.b, (*shape[:-1], 1)
+        taken = self._shaped(self.sequence(chosen.taken, chosen.mask), shape)
+        held = self.carried.get(source(chosen.kept, self.facts)) if chosen.kept else None
+        if held is None:
+            kept: Any = np.zeros((), self.facts.dtype(chosen.taken).numpy())
+            if chosen.kept and self.facts.fill(chosen.kept) != 0:
+                kept = self._operand(chosen.kept, len(shape), guard)
+            return b.Where(self._shaped(self._flags(chosen.mask), column), taken, kept)
+        # A skipped step repeats the latest output, as an unpacked layer's sequence does by itself.
+        result = source(chosen.taken, self.facts)
+        node = result.producer()
+        is_layer = node is not None and operator(node) in RECURRENT and self.layer(node).mask == chosen.mask
+        if not is_layer or self._update(held) != (chosen.mask, result):
+            raise Unknown
+        started = self._shaped(b.Greater(self.packing(chosen.mask).so_far, 0), column)
+        return b.Where(started, taken, reshape(b, self.facts, held.first, shape))
+
+    def _stepwise(self, node: ir.Node, guard: Mask | None) -> ir.Value:
+        b, kind, inputs = self.b, operator(node), operands(node)
+        rank = len(self.facts.shape(node.outputs[0]))
+        attributes = {name: given.value for name, given in node.attributes.items()}
+        varying = [value in self.varying for value in inputs]
+        if len(node.outputs) > 1:
+            raise Unknown
+        if kind in ELEMENTWISE or (kind in ALONG_AN_AXIS and (all(varying) or kind != "Concat")):
+            if kind in ALONG_AN_AXIS:
+                attributes["axis"] = attributes.get("axis", ALONG_AN_AXIS[kind]) % rank - rank
+            return b.op(kind, *(value and self._operand(value, rank, guard) for value in node.inputs), **attributes)
+        if kind == "Gather" and varying == [False, True] and attributes.get("axis", 0) == 0:
+            return b.Gather(self._outer(inputs[0]), self.sequence(inputs[1], guard))
+        if kind == "MatMul" and varying == [True, False] and len(self.facts.shape(inputs[1])) == 2:
+            return b.MatMul(self.sequence(inputs[0], guard), self._outer(inputs[1]))
+        if kind == "Gemm" and not attributes.get("transA"):
+            weights = self.facts.constant(inputs[1]) * attributes.get("alpha", 1.0)
+            result = b.MatMul(self.sequence(inputs[0], guard), weights.T if attributes.get("transB") else weights)
+            return b.Add(result, self.facts.constant(inputs[2]) * attributes.get("beta", 1.0)) if inputs[2:] else result
+        raise Unknown
+
+    def _layer(self, node: ir.Node) -> _Layer:
+        b, facts = self.b, self.facts
+        steps, batch, _ = facts.shape(node.inputs[0])
+        is_plain = attribute(node, "direction", "forward") == "forward" and not attribute(node, "layout", 0)
+        if steps != 1 or operand(node, 4) or not is_plain:
+            raise Unknown
+        masks, firsts = set(), []
+        for index in range(1, 3 if node.op_type == "LSTM" else 2):
+            given = operand(node, 4 + index)
+            carried = self.carried.get(source(given, facts)) if given else None
+            if given is None or carried is None:
+                raise Unknown
+            mask, result = self._update(carried)
+            if result.producer() is not node or (result.index() == 2) != (index == 2):
+                raise Unknown
+            masks.add(mask)
+            is_zero = facts.fill(carried.first) == 0
+            firsts.append(None if is_zero else reshape(b, self.facts, carried.first, facts.shape(given)))
+        if len(masks) > 1 or (mask and size_of(mask.flags, facts) != batch):
+            raise Unknown
+        inputs = operands(node)[0]
+        x = self._shaped(self.sequence(inputs, mask), facts.shape(inputs)[1:])
+        y, *states = b.op(
+            node.op_type,
+            self.packing(mask).pack(x) if mask else x,
+            *(self._outer(operand(node, index)) for index in (1, 2, 3)),
+            b.Cast(self.packing(mask).counts, to=ir.DataType.INT32) if mask else None,
+            *firsts,
+            *map(self._outer, node.inputs[7:]),
+            outputs=1 + len(firsts),
+            **{name: given.value for name, given in node.attributes.items()},
+        )
+        y = b.Squeeze(y, [1])
+        y = self.packing(mask).unpack(y) if mask else y
+        self.step_shapes[y] = facts.shape(node.outputs[0])[2:]
+        return _Layer(mask, y, states)
+
+    def _flags(self, mask: Mask) -> ir.Value:
+        flags = self.sequence(mask.flags, None)
+        return self.b.Not(flags) if mask.inverted else flags
+
+    def _packing(self, mask: Mask) -> Packing:
+        return Packing(self.b, self._shaped(self._flags(mask), (size_of(mask.flags, self.facts),)))
+
+    def _operand(self, value: ir.Value, rank: int, guard: Mask | None) -> ir.Value | None:
+        """Ready to broadcast against a sequence of steps of that rank."""
+        if value not in self.varying:
+            return self._outer(value)
+        shape, sequence = self.facts.shape(value), self.sequence(value, guard)
+        return sequence if len(shape) == rank else self._shaped(sequence, (1,) * (rank - len(shape)) + shape)
+
+    def _outer(self, value: ir.Value | None) -> ir.Value | None:
+        if value is None or value.graph is not self.parts.body:
+            return value
+        return self.b.constant(self.facts.constant(value), str(value.name).rpartition("/")[2])
+
+    def _shaped(self, sequence: ir.Value, shape: Shape) -> ir.Value:
+        """Reshape each step, at most once."""
+        sequence = self.unshaped.get(sequence, sequence)
+        if self.step_shapes.get(sequence) == shape:
+            return sequence
+        shaped = reshape(self.b, self.facts, sequence, (0, *shape))
+        self.unshaped[shaped] = sequence
+        return shaped

@@ -1,0 +1,79 @@
+"""The recipe's `loop`: repeat a step over a whole sequence."""
+
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from deploykit.errors import DeploykitError
+from deploykit.graph.build import Builder, make_names_unique, new_model
+from deploykit.graph.reference import Arrays, Reference, Run, first_state
+from deploykit.graph.shapes import dims, size_names
+from deploykit.metadata import Metadata
+
+
+def looped(step: ir.Model, size: str, streamed: bool) -> ir.Model:
+    """Inputs and results gain a leading axis, `size`, just as the step's samples have. If `streamed`, states stay."""
+    metadata = Metadata.of(step)
+    if not metadata.state:
+        raise DeploykitError("`loop` repeats a step, so it needs [state]: each state input = its next value.")
+    if size in size_names(step):
+        raise DeploykitError(f"`loop` adds the size {size}, which the step has already. Leave it out of [shape].")
+    model = new_model(str(step.graph.name), step.opset_imports[""])
+    model.ir_version = step.ir_version
+    b, body = Builder(model.graph), step.graph.clone()
+    inputs, outputs = ({value.name: value for value in values} for values in (body.inputs, body.outputs))
+    states, updates = [inputs[name] for name in metadata.state], [outputs[name] for name in metadata.state.values()]
+    frames = [value for value in body.inputs if value not in states]
+    results = [value for value in body.outputs if value not in updates]
+
+    sequences = [b.input(str(value.name), value.dtype, [size, *dims(value)]) for value in frames]
+    firsts = [_state_input(b, value) if streamed else _first(b, value, sequences) for value in states]
+    for value in states:
+        body.initializers.pop(str(value.name), None)
+        value.const_value = None
+    body.inputs[:] = [*states, *frames]
+    body.outputs.clear()
+    Builder(body).finish(*updates, *results)
+
+    scanned = b.Scan(*firsts, *sequences, body=body, num_scan_inputs=len(frames), outputs=len(body.outputs))
+    for outer, inner in zip(scanned, [*updates, *results], strict=True):
+        outer.name, outer.type = inner.name, inner.type
+        outer.shape = ir.Shape([size] * (inner in results) + dims(inner))
+    b.finish(*scanned[len(states) :], *(scanned[: len(states)] if streamed else ()))
+    make_names_unique(model.graph)
+    metadata.model_copy(update={"stream": size} if streamed else {"state": {}}).store(model)
+    return model
+
+
+def stepped(step: ir.Model) -> Run:
+    """What the looped model must give: the step's results, one call a frame."""
+    reference, state = Reference(step), Metadata.of(step).state
+    inputs = {str(value.name): value for value in step.graph.inputs}
+
+    def run(sample: Arrays) -> Arrays:
+        sizes = {dim: n for name, x in sample.items() for dim, n in zip(dims(inputs[name]), x.shape[1:], strict=True)}
+        shapes: dict[str, Any] = {name: [sizes.get(dim, dim) for dim in dims(inputs[name])] for name in state}
+        return reference.run_sample(sample, {n: np.broadcast_to(first_state(inputs[n]), shapes[n]) for n in state})
+
+    return run
+
+
+def _first(b: Builder, state: ir.Value, sequences: list[ir.Value]) -> ir.Value:
+    """A run-time size, such as the batch, comes from an input that shares it."""
+    shape: list[Any] = []
+    for dim in dims(state):
+        sharers = [(x, dims(x).index(dim)) for x in sequences if dim in dims(x)]
+        if isinstance(dim, str) and not sharers:
+            raise DeploykitError(f"no input shares the size {dim} of the state {state.name!r}. Make it a number.")
+        shape.append([dim] if isinstance(dim, int) else b.Gather(b.Shape(sharers[0][0]), [sharers[0][1]]))
+    first = b.constant(first_state(state), "first")
+    return b.Expand(first, b.Concat(*shape, axis=0)) if shape else first
+
+
+def _state_input(b: Builder, state: ir.Value) -> ir.Value:
+    value = b.input(str(state.name), state.dtype, dims(state))
+    if state.const_value is not None:
+        value.const_value = ir.tensor(state.const_value.numpy(), name=value.name)
+        b.graph.register_initializer(value)
+    return value

@@ -1,0 +1,136 @@
+"""Run onnxsim, and keep it from unrolling loops, inventing operators, or folding states and huge constants."""
+
+import math
+import sys
+from importlib import import_module
+from types import ModuleType
+
+import onnx_ir as ir
+from onnx_ir.passes import common as passes
+
+from deploykit.errors import DeploykitError, stage
+from deploykit.graph.build import Builder, make_names_unique
+from deploykit.graph.edit import subgraphs
+from deploykit.graph.files import MAX_BYTES
+from deploykit.graph.shapes import forget_shapes, with_inferred_shapes
+from deploykit.quiet import muted
+
+# A node that makes much out of little, such as a Range or a broadcast, is folded only up to this size.
+MAX_FOLDED_BYTES = 1 << 20
+_UNTOUCHED = "deploykit.untouched"  # onnxsim leaves the operators of other domains alone
+_SKIPPED_PASSES = [
+    "eliminate_loop_with_const_trip_count",
+    # These write com.microsoft operators, or ones of a later opset.
+    "fuse_attention",
+    "fuse_gelu",
+    "fuse_gqa",
+    "fuse_rms_norm",
+    "fuse_rope",
+    # These only suit other back ends, or hide the sizes and layers that later stages look for.
+    "eliminate_reshape_around_elementwise",
+    "fuse_concat_into_reshape",
+    "fuse_lp_normalization",
+    "fuse_matmul_add_bias_into_gemm_batched",
+    "fuse_matmul_into_conv",
+    "fuse_qkv",
+    "fuse_reshape_family",
+    "rewrite_arg_reduce_select_last_index",
+    "rewrite_bool_where",
+]
+
+
+def simplified(model: ir.Model) -> ir.Model:
+    """Takes `model` apart. An `If` whose condition is constant gives way to its branch."""
+    firsts = {str(value.name): value.const_value for value in model.graph.inputs if value.const_value is not None}
+    for name in firsts:
+        model.graph.initializers.pop(name).const_value = None
+    _hoist_constants(model)
+    model = with_inferred_shapes(model)
+    _shield_large_constants(model)
+    forget_shapes(model)
+
+    with stage("simplifying the graph with onnxsim, which --no-simplify skips"), muted():
+        proto, _ = _onnxsim().simplify(
+            ir.to_proto(model),
+            skipped_optimizers=list(_SKIPPED_PASSES),
+            tensor_size_threshold=f"{MAX_FOLDED_BYTES >> 10}KB",
+            certify=False,
+        )
+        result = ir.from_proto(proto)
+
+    for node in result.graph.all_nodes():
+        node.domain = node.domain.removeprefix(_UNTOUCHED)
+    result.opset_imports.clear()
+    result.opset_imports[""] = model.opset_imports[""]
+    result.metadata_props.clear()
+    result.metadata_props.update(model.metadata_props)
+    _hoist_constants(result)
+    for value in result.graph.inputs:
+        if value.name in firsts:
+            value.const_value = firsts[value.name]
+            result.graph.register_initializer(value)
+    return result
+
+
+def _hoist_constants(model: ir.Model) -> None:
+    """Move constants, and the work on them alone, to the main graph. Only there does onnxsim fold."""
+    main = model.graph
+    passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
+    for graph in list(main.subgraphs()):  # a result that is itself a constant needs a node, to stay behind
+        results = list(graph.outputs)
+        graph.outputs.clear()
+        Builder(graph).finish(*results)
+    make_names_unique(main)
+    passes.LiftSubgraphInitializersToMainGraphPass()(model)
+    constants = set(main.initializers.values())
+    for owner in list(main):
+        for node in [owner, *(node for graph in subgraphs(owner) for node in graph.all_nodes())]:
+            if not _is_constant(node, constants):
+                continue
+            if node is not owner:
+                if any(value.is_graph_output() for value in node.outputs):
+                    continue
+                assert node.graph is not None
+                node.graph.remove(node)
+                main.insert_before(owner, node)
+            constants.update(node.outputs)
+
+
+def _shield_large_constants(model: ir.Model) -> None:
+    constants = set(model.graph.initializers.values())
+    for node in model.graph:
+        made = sum(map(_bytes, node.outputs))
+        if made > MAX_BYTES:
+            raise DeploykitError(
+                f"node {node.name!r} makes a tensor of {made >> 20:,} MiB, and the limit is {MAX_BYTES >> 20:,}. "
+                "Use smaller sizes."
+            )
+        if _is_constant(node, constants) or (node.op_type == "Shape" and _bytes(node.inputs[0])):
+            if made > max(MAX_FOLDED_BYTES, 8 * sum(map(_bytes, node.inputs))):
+                node.domain = _UNTOUCHED
+                model.opset_imports[_UNTOUCHED] = 1
+            else:
+                constants.update(node.outputs)
+
+
+def _is_constant(node: ir.Node, constants: set[ir.Value]) -> bool:
+    return not subgraphs(node) and all(value is None or value in constants for value in node.inputs)
+
+
+def _bytes(value: ir.Value | None) -> int:
+    """Zero unless the size is known and fixed."""
+    if value is None or value.shape is None or not value.shape.is_static() or value.dtype in (None, ir.DataType.STRING):
+        return 0
+    assert value.dtype is not None
+    return math.ceil(math.prod(value.shape.numpy()) * value.dtype.itemsize)
+
+
+def _onnxsim() -> ModuleType:
+    """onnxsim imports torch if it can, for a feature that we do not use. That would add seconds to every export."""
+    if "torch" in sys.modules:
+        return import_module("onnxsim")
+    sys.modules["torch"] = None  # type: ignore[assignment]
+    try:
+        return import_module("onnxsim")
+    finally:
+        del sys.modules["torch"]

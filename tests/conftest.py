@@ -1,0 +1,52 @@
+import json
+
+import onnx
+import pytest
+
+import deploykit
+from deploykit.cli import invoke
+from tests import graphs
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs a command, checks its status, and gives what it printed."""
+
+    def run(*arguments, status=0):
+        returned = invoke([str(argument) for argument in arguments])
+        printed = capsys.readouterr()
+        assert returned == status, printed.err
+        assert "Traceback" not in printed.err
+        return json.loads(printed.out) if "--json" in arguments else printed.out + printed.err
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def project(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("模型 with spaces")
+    onnx.save(graphs.sequence_model(), folder / "sequence.onnx")
+    onnx.save(graphs.step_model(), folder / "step.onnx")
+    graphs.write_sequences(folder / "calibration", [40] * 12, seed=1)
+    graphs.write_sequences(folder / "evaluation", [1, 17, 200, 33], seed=2)
+    data = '[data]\ncalibration = "calibration"\nevaluation = "evaluation"\n'
+    (folder / "deploy.toml").write_text(f'model = "sequence.onnx"\n{data}')
+    return folder
+
+
+@pytest.fixture(scope="session")
+def plain(project):
+    """fp32, from a raw file, so its kept samples are random."""
+    return deploykit.compile(project / "sequence.onnx", project / "plain").artifact
+
+
+@pytest.fixture(scope="session")
+def stateful(project):
+    exported = deploykit.export(project / "step.onnx", project / "step_exported.onnx", state={"h": "hn"})
+    return deploykit.compile(exported.path, project / "stateful").artifact
+
+
+@pytest.fixture(scope="session")
+def built(project):
+    """int8, for the host and for a board."""
+    return deploykit.build(project / "deploy.toml", project / "out", target=["rk3588", "host"], seconds=0.02)
