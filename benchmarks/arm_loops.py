@@ -13,7 +13,6 @@ import onnx
 import onnx_ir as ir
 
 from deploykit.compiler import compile_graph
-from deploykit.compiler.compiled import Machine
 from deploykit.machines import find_target
 from deploykit.metadata import Metadata
 
@@ -33,7 +32,7 @@ def assembly(cell: str, precision: str, target_name: str) -> str:
         model.graph.initializer.append(onnx.numpy_helper.from_array(values, name))
     graph, target = ir.from_proto(model), find_target(target_name)
     Metadata(precisions={"w": precision}).store(graph)
-    return compile_graph(graph, Machine(target.triple, target.cpu, target.isa), "layer").assembly
+    return compile_graph(graph, target, "layer").assembly
 
 
 def inner_loops(text: str) -> Iterator[tuple[str, str]]:

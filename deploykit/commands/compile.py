@@ -13,7 +13,6 @@ from deploykit.artifact.toolchain import check_cpu_name
 from deploykit.artifact.writer import write_artifact
 from deploykit.commands.offloading import offload
 from deploykit.compiler import compile_graph
-from deploykit.compiler.compiled import Machine
 from deploykit.errors import DeploykitError
 from deploykit.files import atomic_folder
 from deploykit.frontends import naming, normalize
@@ -73,9 +72,8 @@ def compile(
     with atomic_folder(artifact, is_replaceable) as folder:
         npu = offload(graph, source, chosen.npu, name) if chosen.npu else None
         with progress.working(f"Compiling for {chosen.name}"):
-            machine = Machine(chosen.triple, chosen.cpu, chosen.isa)
             for_cpu = npu.model if npu else graph
-            compiled = compile_graph(for_cpu, machine, name, threads=threads, dump=Path(dump) if dump else None)
+            compiled = compile_graph(for_cpu, chosen, name, threads=threads, dump=Path(dump) if dump else None)
         with progress.working("Keeping samples to verify with"):
             kept = keep_reference(folder / VERIFY_FOLDER, graph, source, compiled.signature)
         with progress.working("Linking"):

@@ -10,7 +10,6 @@ from deploykit import progress
 from deploykit.accuracy import Budget
 from deploykit.artifact.writer import write_artifact
 from deploykit.compiler import compile_graph
-from deploykit.compiler.compiled import Machine
 from deploykit.errors import DeploykitError
 from deploykit.harness.devices import Subprocess
 from deploykit.harness.program import Program
@@ -62,7 +61,7 @@ def _rehearsal(parts: Split, folder: Path) -> Rehearsal:
     host, name = find_target("host"), "rehearsal"
     npu = stand_ins(parts, name)
     with progress.working("Compiling for the simulator"):
-        compiled = compile_graph(parts.model, Machine(host.triple, host.cpu, host.isa), name)
+        compiled = compile_graph(parts.model, host, name)
         stream = Metadata.of(parts.model).stream
         manifest = write_artifact(folder, compiled, host, name, stream=stream, npu=npu)
     digests = [digest(model) for model in npu.files.values()]

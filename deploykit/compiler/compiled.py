@@ -1,4 +1,4 @@
-"""What the compiler is asked for, and what it hands back.
+"""What the compiler hands back.
 
 The driver is C99 that defines three functions. It trusts its arguments: the artifact's API checks them first.
 
@@ -35,13 +35,6 @@ class Fault(IntEnum):
     SIZE = 1  # the run-time sizes do not fit the model or each other
     INDEX = 2  # a token, index or sequence length is out of range
     LIMIT = 3  # a loop or a computed size passed its stated maximum
-
-
-@dataclass(frozen=True)
-class Machine:
-    triple: str  # LLVM's, such as aarch64-linux-gnu
-    cpu: str  # LLVM's name for the core to schedule for
-    isa: str  # a key of kernels.isa.ISAS
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from deploykit.compiler.ir.program import Assign, Block, Branch, Call, External,
 from deploykit.compiler.lowering import capacity
 from deploykit.compiler.memory import Plan, Slot
 from deploykit.compiler.work import work_of
+from deploykit.machines import Isa
 from deploykit.symbolic import dims
 from deploykit.symbolic.dims import Dim, Symbol
 
@@ -32,7 +33,8 @@ def slot_size(slot: Slot, name: Callable[[Symbol], str]) -> str:
 class Driver:
     """All run-time values live in one struct, so that a task for another thread needs only a pointer to it."""
 
-    def __init__(self, program: Program, plan: Plan, constants: Mapping[Buffer, range], name: str) -> None:
+    def __init__(self, program: Program, plan: Plan, constants: Mapping[Buffer, range], name: str, isa: Isa) -> None:
+        self.architecture = isa.architecture
         self.program, self.plan, self.name = program, plan, name
         self.variables = {symbol: f"n{i}" for i, symbol in enumerate(program.sizes)}
         self.homes = {buffer: (f"{name}_weights", place.start) for buffer, place in constants.items()}

@@ -5,25 +5,25 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from deploykit.compiler.compiled import BufferInfo, Compiled, Machine, SiteInfo
+from deploykit.compiler.compiled import BufferInfo, Compiled, SiteInfo
 from deploykit.compiler.driver import Driver, slot_size
 from deploykit.compiler.ir.expr import Buffer
 from deploykit.compiler.ir.kernel import Nest, Products
 from deploykit.compiler.ir.program import Call, Parallel, Program, buffers_of, statements
-from deploykit.compiler.kernels.assembly import assemble, stack_bytes
+from deploykit.compiler.kernels.assembly import assemble
 from deploykit.compiler.kernels.formats import FORMATS
 from deploykit.compiler.kernels.functions import build
-from deploykit.compiler.kernels.isa import ISAS, Isa
 from deploykit.compiler.lowering import Lowering, lower
 from deploykit.compiler.memory import ALIGNMENT, Plan, plan_memory
 from deploykit.errors import stage
 from deploykit.files import atomic_file
+from deploykit.machines import Isa, Target
 from deploykit.passes.streaming import tile_time
 from deploykit.symbolic.dims import round_up
 
 
-def compile_graph(model: ir.Model, machine: Machine, name: str, threads: int = 1, dump: Path | None = None) -> Compiled:
-    isa = ISAS[machine.isa]
+def compile_graph(model: ir.Model, target: Target, name: str, threads: int = 1, dump: Path | None = None) -> Compiled:
+    isa = target.instructions
 
     def keep(file: str, text: Callable[[], str]) -> None:
         if dump:
@@ -39,12 +39,12 @@ def compile_graph(model: ir.Model, machine: Machine, name: str, threads: int = 1
         plan = plan_memory(program := lowering.program)
         weights, constants = pack_constants(program, isa)
     with stage("writing the driver"):
-        driver = Driver(program, plan, constants, name)
+        driver = Driver(program, plan, constants, name, isa)
         source = driver.source()
     keep("compile-2-driver.c", lambda: source)
     keep("compile-3-kernels.py", lambda: "\n\n".join(build(f, isa, n).script() for f, n in driver.functions.items()))
     with stage("generating the kernels with TVM"):
-        kernels = assemble(driver.functions, machine)
+        kernels = assemble(driver.functions, target)
     keep("compile-4-kernels.s", lambda: "".join(kernels))
 
     workspace, buffers = _described(plan, lowering)
@@ -55,7 +55,7 @@ def compile_graph(model: ir.Model, machine: Machine, name: str, threads: int = 1
         weights=weights,
         workspace_formula=workspace,
         workspace_limit=plan.most_bytes,
-        kernel_stack=max(map(stack_bytes, kernels), default=0),
+        kernel_stack=max(map(isa.architecture.stack_bytes, kernels), default=0),
         threads=max((s.count for s in statements(program.body) if isinstance(s, Parallel)), default=1),
         sites=tuple(_site(call, constants) for call in driver.calls),
         buffers=buffers,

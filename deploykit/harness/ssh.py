@@ -17,7 +17,7 @@ from typing import IO
 from deploykit.errors import DeploykitError
 from deploykit.harness.processes import ProgramFailed, last_line, output_of, pinning
 from deploykit.harness.provenance import Core, Place, cpu_name
-from deploykit.machines import ISAS, Target
+from deploykit.machines import Target
 
 ADDRESS = re.compile(
     r"ssh://(?:(?P<user>\w[\w.@-]*)@)?(?:(?P<host>\w[\w.-]*)|\[(?P<ipv6>[0-9a-f:.]+(?:%\w+)?)\])(?::(?P<port>\d{1,5}))?/?",
@@ -82,7 +82,7 @@ class Board:
             raise DeploykitError(
                 f"{self._address} is {architecture}, but {target.name} code is {target.arch}. {advice}"
             )
-        if lacking := [flag for flag in ISAS[target.isa].flags.split() if flag not in features]:
+        if lacking := [flag for flag in target.instructions.cpu_flags if flag not in features]:
             raise DeploykitError(f"{self._address} lacks {', '.join(lacking)}, which {target.name} code uses. {advice}")
 
     def _read(self, script: str) -> str:

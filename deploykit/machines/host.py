@@ -6,7 +6,8 @@ from functools import cache
 from pathlib import Path
 
 from deploykit.errors import DeploykitError
-from deploykit.machines.target import ISAS, TRIPLES, Target
+from deploykit.machines.isa import ISAS
+from deploykit.machines.target import TRIPLES, Target
 
 # Architecture -> qemu's program, and the folder and name of the Debian package with that architecture's libc.
 _EMULATORS = {
@@ -22,7 +23,8 @@ def host_isas() -> tuple[str, ...]:
     if platform.system() != "Linux":
         return ()
     flags = set(Path("/proc/cpuinfo").read_text().split())
-    return tuple(name for name, isa in ISAS.items() if isa.arch == platform.machine() and flags >= {*isa.flags.split()})
+    own = (isa for isa in ISAS.values() if isa.architecture.name == platform.machine())
+    return tuple(isa.name for isa in own if flags.issuperset(isa.cpu_flags))
 
 
 def native_keys() -> dict[str, str]:
@@ -43,7 +45,7 @@ def runs_natively(target: Target) -> bool:
 def emulator_command(target: Target) -> list[str]:
     """The words to put before one of the target's programs to run it under qemu, as the target's own core."""
     program, libc, package = _EMULATORS[target.arch]
-    if target.isa.endswith("vnni"):
+    if not target.instructions.emulated:
         raise DeploykitError(f"qemu cannot run {target.isa} code. Use a machine that has it, with --device ssh://HOST.")
     # An Android artifact's program is linked statically.
     needs_libc = target.arch != platform.machine() and not target.android

@@ -14,13 +14,12 @@ import numpy as np
 import onnx_ir as ir
 
 from deploykit.artifact.toolchain import Toolchain
-from deploykit.compiler.compiled import Fault, Machine
+from deploykit.compiler.compiled import Fault
 from deploykit.compiler.driver import Driver
 from deploykit.compiler.ir.expr import Buffer
 from deploykit.compiler.ir.program import Program
 from deploykit.compiler.kernels.assembly import assemble
 from deploykit.compiler.kernels.formats import FORMATS
-from deploykit.compiler.kernels.isa import ISAS
 from deploykit.compiler.lowering import lower
 from deploykit.compiler.memory import ALIGNMENT, plan_memory
 from deploykit.compiler.pipeline import pack_constants
@@ -63,7 +62,7 @@ class Result:
 class Trials:
     def __init__(self, model: ir.Model) -> None:
         target, model = find_target("host"), model.clone()
-        self._isa = ISAS[target.isa]
+        self._isa = target.instructions
         report_decisions(model)
         lowering = lower(model, self._isa.lanes)
         self.all_weights = find_weights(lowering)
@@ -175,10 +174,12 @@ class Trials:
 
 def _build(program: Program, swapped: Sequence[Buffer], target: Target) -> ctypes.CDLL:
     fixed = {buffer: matrix for buffer, matrix in program.matrices.items() if buffer not in swapped}
-    weights, constants = pack_constants(replace(program, matrices=fixed), ISAS[target.isa])
-    driver = Driver(program, plan_memory(program), constants | dict.fromkeys(swapped, range(0)), "trial")
+    weights, constants = pack_constants(replace(program, matrices=fixed), target.instructions)
+    driver = Driver(
+        program, plan_memory(program), constants | dict.fromkeys(swapped, range(0)), "trial", target.instructions
+    )
     source = driver.source()
-    kernels = assemble(driver.functions, Machine(target.triple, target.cpu, target.isa))
+    kernels = assemble(driver.functions, target)
     with tempfile.TemporaryDirectory(prefix="deploykit-") as folder:
         toolchain = Toolchain(target, Path(folder))
         objects = [

@@ -11,7 +11,6 @@ import deploykit
 from deploykit import DeploykitError
 from deploykit.artifact.writer import write_artifact
 from deploykit.compiler import compile_graph
-from deploykit.compiler.compiled import Machine
 from deploykit.graph.files import load_model
 from deploykit.machines import find_target
 from tests.artifact.subjects import LIMIT, assert_close, expected, run_samples, tagger_inputs
@@ -31,7 +30,7 @@ int tagger_npu_run(void *device, int region, void *const *tensors) { return 1; }
 @pytest.fixture(scope="module")
 def artifact(tagger_file, tmp_path_factory):
     host, folder = find_target("host"), tmp_path_factory.mktemp("device")
-    compiled = compile_graph(load_model(tagger_file), Machine(host.triple, host.cpu, host.isa), "tagger")
+    compiled = compile_graph(load_model(tagger_file), host, "tagger")
     device = SimpleNamespace(sources={"npu.c": DEVICE}, files={}, report={"regions": []})
     write_artifact(folder, compiled, host, "tagger", npu=device)
     return folder

@@ -11,7 +11,6 @@ from deploykit.artifact.protocol import CallFailed
 from deploykit.artifact.self_test import choose_self_test
 from deploykit.artifact.writer import write_artifact
 from deploykit.compiler import compile_graph
-from deploykit.compiler.compiled import Machine
 from deploykit.machines import find_target
 from tests.artifact.subjects import HEAD, run_program, run_samples, tagger_inputs
 
@@ -39,7 +38,7 @@ def test_only_a_quantized_sequence_may_diverge(tmp_path, budget, diverges_at, st
     model = ir.from_onnx_text(HEAD + "negate (int64[40] x) => (int64[40] tokens) { [negate] tokens = Neg(x) }")
     host, x = find_target("host"), np.arange(1, 41)
     stored = choose_self_test([([{"x": x}], [{"tokens": np.where(x <= diverges_at, -x, 0)}])], budget)
-    compiled = compile_graph(model, Machine(host.triple, host.cpu, host.isa), "negate")
+    compiled = compile_graph(model, host, "negate")
     write_artifact(tmp_path, compiled, host, "negate", self_test=stored)
     assert run_program(tmp_path, "--self-test").returncode == status
 

@@ -12,7 +12,6 @@ from deploykit.artifact import protocol
 from deploykit.artifact.manifest import read_manifest
 from deploykit.artifact.writer import write_artifact
 from deploykit.compiler import compile_graph
-from deploykit.compiler.compiled import Machine
 from deploykit.harness.devices import open_device
 from deploykit.machines import find_target
 from deploykit.metadata import Metadata
@@ -44,10 +43,10 @@ def compiled(model, target="host", threads=1, **metadata):
     model = ir.from_proto(model)
     Metadata(**metadata).store(model)
     if target == _REENCODED:
-        made = compile_graph(model, Machine(_HOST.triple, "x86-64-v3", "avx-vnni"), "model", threads)
+        made = compile_graph(model, _HOST.model_copy(update={"cpu": "x86-64-v3", "isa": "avx-vnni"}), "model", threads)
         return replace(made, assembly=made.assembly.replace("{vex}", "{evex}"))
     target = find_target(target)
-    return compile_graph(model, Machine(target.triple, target.cpu, target.isa), "model", threads)
+    return compile_graph(model, target, "model", threads)
 
 
 def artifact(model, target="host", threads=1, **metadata):

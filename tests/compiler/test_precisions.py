@@ -5,7 +5,7 @@ import onnx_ir as ir
 import pytest
 
 from deploykit.compiler import compile_graph
-from deploykit.compiler.compiled import Machine
+from deploykit.machines import find_target
 from deploykit.metadata import Metadata
 from tests.compiler.recurrent_reference import reference
 from tests.compiler.running import INSTRUCTION_SETS, artifact, parse, run, side_by_side
@@ -74,5 +74,5 @@ def test_turns_give_the_same_bits_with_threads_and_stay_near_float64(precision):
 def test_avx_vnni_compiles_to_its_own_encoding():
     model = ir.from_proto(Dense(np.random.default_rng(0), "int8", 130, 70).model())
     Metadata(precisions={"w": "int8"}).store(model)
-    assembly = compile_graph(model, Machine("x86_64-linux-gnu", "x86-64-v3", "avx-vnni"), "model").assembly
+    assembly = compile_graph(model, find_target("x86-64-v3").model_copy(update={"isa": "avx-vnni"}), "model").assembly
     assert "{vex}\tvpdpbusd" in assembly and "zmm" not in assembly

@@ -13,11 +13,11 @@ import numpy as np
 from deploykit.compiler.ir.kernel import Layout, Loop
 from deploykit.compiler.ir.matrix import Matrix
 from deploykit.compiler.kernels import tir
-from deploykit.compiler.kernels.isa import Isa
 from deploykit.compiler.kernels.nest import vectors
 from deploykit.compiler.kernels.primitives import PRIMITIVES, QUICK_PRIMITIVES, ROUNDER, across_lanes
 from deploykit.compiler.kernels.scope import Scope
 from deploykit.compiler.kernels.tir import Array, T, Value
+from deploykit.machines import Isa
 from deploykit.symbolic.dims import round_up
 
 
@@ -190,7 +190,7 @@ class Integers(Floats):
         return self.field(panel, "excess", vector) if self.isa.bias else super().first_sum(panel, vector)
 
     def multiply(self, sums: Value, x: Value, weights: Value) -> Value:
-        return self.isa.dot(sums, x, weights)
+        return self.isa.dot(tir, sums, x, weights)
 
     def added(self, row: Row, sums: Sequence[Value], earlier: Value | None) -> Value:
         high, *low = (tir.convert(plane, "float32") for plane in sums)

@@ -7,7 +7,6 @@ import math
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
 
-from deploykit.compiler.kernels.isa import Isa
 from deploykit.compiler.kernels.tir import (
     T,
     Value,
@@ -23,6 +22,7 @@ from deploykit.compiler.kernels.tir import (
     shuffle,
     vector,
 )
+from deploykit.machines import Isa
 
 # Adding this leaves a small float's nearest integer in the low bits of the sum.
 ROUNDER = 1.5 * 2**23

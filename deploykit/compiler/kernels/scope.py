@@ -10,9 +10,9 @@ from functools import reduce
 from deploykit.compiler.ir.expr import Apply, Buffer, Const, Expr, Guard, Index, Load, Lookup
 from deploykit.compiler.ir.kernel import Store
 from deploykit.compiler.kernels import tir
-from deploykit.compiler.kernels.isa import Isa
 from deploykit.compiler.kernels.primitives import PRIMITIVES, cast, extreme
 from deploykit.compiler.kernels.tir import Array, T, Value
+from deploykit.machines import Isa
 from deploykit.symbolic import dims
 from deploykit.symbolic.dims import Atom, Dim, Least, Quotient, Symbol
 
@@ -51,7 +51,7 @@ class Scope:
             case Symbol():
                 return tir.run(self.symbols[dim], self.width if dim == self.lane else 1)
             case Lookup():
-                return tir.convert(self.value(dim.value), "int64")
+                return tir.convert(self.value(dim.value), tir.index_type())
             case Least():
                 return T.min(*(tir.index(self.index(part)) for part in dim.parts))
             case Quotient():

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import tvm
 from tvm.script.ir_builder import IRBuilder
 from tvm.tirx.script import builder as T
 
-from deploykit.compiler.compiled import Machine
+from deploykit.machines import Target
 
 __all__ = ["IRBuilder", "T"]
 Value = Any  # a TIR expression, or a Python number where TVM converts one
@@ -16,6 +17,8 @@ Array = Any  # a TIR buffer
 PrimFunc = Any
 # Loops are vectorised and unrolled as intended already. Beyond the shortest, LLVM's own attempts only add code.
 _LLVM_OPTIONS = ["-vectorize-loops:bool=0", "-unroll-threshold-aggressive:uint=150"]
+# Like TVM's builder, this belongs to the function that is being built.
+_INDEX_TYPE: ContextVar[str] = ContextVar("index_type")
 
 
 def vector(dtype: str, lanes: int) -> str:
@@ -73,8 +76,22 @@ def fma(a: Value, b: Value, c: Value) -> Value:
     return intrinsic("fma", a, like(a, b), like(a, c))
 
 
+@contextmanager
+def indices_of(dtype: str) -> Iterator[None]:
+    token = _INDEX_TYPE.set(dtype)
+    try:
+        yield
+    finally:
+        _INDEX_TYPE.reset(token)
+
+
+def index_type() -> str:
+    """Of loop counters and offsets, on the architecture at hand."""
+    return _INDEX_TYPE.get()
+
+
 def index(x: Value) -> Value:
-    return T.int64(x) if isinstance(x, int) else x
+    return constant(x, index_type()) if isinstance(x, int) else x
 
 
 def run(start: Value, lanes: int, stride: Value = 1) -> Value:
@@ -106,11 +123,11 @@ def pointer_argument(name: str, dtype: str) -> Value:
 
 
 def scalar_argument(name: str) -> Value:
-    return T.arg(name, tvm.tirx.Var(name, "int64"))
+    return T.arg(name, tvm.tirx.Var(name, index_type()))
 
 
 def array_at(pointer: Value, dtype: str) -> Array:
-    return T.decl_buffer((T.int64(1 << 56),), dtype, data=pointer)
+    return T.decl_buffer((index(1 << (tvm.DataType(index_type()).bits - 2)),), dtype, data=pointer)
 
 
 @contextmanager
@@ -128,11 +145,15 @@ def when(condition: Value) -> Iterator[None]:
         yield
 
 
-def to_assembly(function: PrimFunc, machine: Machine, features: Sequence[str]) -> str:
+def to_assembly(function: PrimFunc, target: Target) -> str:
     """No pass runs, `MakePackedAPI` least of all, so the result is a plain C function that needs no runtime."""
-    options = {"mtriple": machine.triple, "mcpu": machine.cpu, "mattr": list(features), "cl-opt": _LLVM_OPTIONS}
-    target = tvm.target.Target(
-        {"kind": "llvm", **options, **({"mfloat-abi": "hard"} if "hf" in machine.triple else {})}
-    )
-    module = tvm.IRModule({function.attrs["global_symbol"]: function.with_attr("target", target)})
-    return tvm.get_global_func("target.build.llvm")(module, target).inspect_source("asm")
+    isa = target.instructions
+    options = {
+        "mtriple": target.triple,
+        "mcpu": target.cpu,
+        "mattr": list(isa.features),
+        "cl-opt": [*_LLVM_OPTIONS, *isa.llvm_options],
+    }
+    llvm = tvm.target.Target({"kind": "llvm", **options, **({"mfloat-abi": "hard"} if "hf" in target.triple else {})})
+    module = tvm.IRModule({function.attrs["global_symbol"]: function.with_attr("target", llvm)})
+    return tvm.get_global_func("target.build.llvm")(module, llvm).inspect_source("asm")

@@ -10,14 +10,14 @@ def emit_top_k(scope: Scope, kernel: TopK) -> None:
     places = (kernel.source, kernel.values, kernel.positions)
     source, values, positions = (scope.arrays[place.buffer] for place in places)
     length, k = (tir.index(scope.index(size)) for size in (kernel.length, kernel.k))
-    slot = tir.registers(1, "int64")
+    slot = tir.registers(1, tir.index_type())
     with tir.loop(scope.index(kernel.rows)) as row:
         first, best, where = (scope.index(p.offset) + row * n for p, n in zip(places, (length, k, k), strict=True))
 
         def put(value: Value, position: Value) -> None:
             with tir.when(slot[0] < k):
                 tir.store(values, best + slot[0], value)
-                tir.store(positions, where + slot[0], tir.index(position))
+                tir.store(positions, where + slot[0], tir.convert(tir.index(position), "int64"))
 
         with tir.loop(length) as position:
             value = tir.once(source[first + position])

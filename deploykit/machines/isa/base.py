@@ -1,0 +1,92 @@
+"""What describes a processor: its architecture, and one of that architecture's instruction sets."""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+# The module `compiler.kernels.tir`. It is passed in, so that reading a target file does not load TVM.
+Tir = Any
+Value = Any  # a TIR expression
+
+
+@dataclass(frozen=True, kw_only=True)
+class Architecture:
+    """What a family of instruction sets shares."""
+
+    name: str  # as Linux's `uname -m` prints it
+    aliases: tuple[str, ...] = ()  # as other systems do
+    index_type: str  # of the loop counters and offsets in kernels
+    # The body of `uintptr_t swap_float_mode(uintptr_t mode)`, which sets the mode and returns the old one.
+    swap_float_mode: str
+    float_mode: int  # round to nearest, and flush denormals
+    spin_hint: str = ""  # the instruction for a thread that waits in a loop
+    cpu_flag: str = "-mcpu"  # how clang is given a core's name
+    # Each way in which a kernel's assembly takes stack, with the bytes for a match.
+    stack_uses: Mapping[str, Callable[[re.Match[str]], int]] = field(hash=False)
+    hidden_stack: int = 0  # bytes that a call takes with no such instruction
+
+    def stack_bytes(self, assembly: str) -> int:
+        """An upper bound for one kernel."""
+        uses = (size(found) for pattern, size in self.stack_uses.items() for found in re.finditer(pattern, assembly))
+        return self.hidden_stack + sum(uses)
+
+
+@dataclass(frozen=True)
+class CpuCheck:
+    """How a library finds out whether the processor has an instruction set."""
+
+    # Of a C function that returns 0 or 1. It may call `hardware_capabilities()`, which the system provides.
+    body: str = "return 1;"
+    headers: tuple[str, ...] = ()
+    slow: bool = False  # too slow to repeat in each call
+
+
+@dataclass(frozen=True)
+class PeakLoops:
+    """Inline assembly that measures a core's limits, for `bench --profile`.
+
+    Each loop takes %0 rounds of `PEAK_VECTORS` vectors: multiply-adds with nothing to load, or loads from %1 on.
+    """
+
+    vector_bytes: int
+    fp32: str
+    int8: str
+    load: str
+    clobbers: tuple[str, ...]
+
+
+PEAK_VECTORS = 12
+
+
+def for_each(text: str, count: int = PEAK_VECTORS) -> str:
+    r"""Assembly that repeats `text`, with \i counting up from 0."""
+    return f".irp i,{','.join(map(str, range(count)))}\n{text}\n.endr\n"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Isa:
+    """An instruction set."""
+
+    name: str
+    architecture: Architecture
+    cpu: str  # LLVM's name for the core to schedule for when nothing more is known
+    features: tuple[str, ...] = ()  # LLVM's
+    llvm_options: tuple[str, ...] = ()
+    # zig's names for what kernels use beyond the system's baseline. The assembler refuses anything more.
+    assembler_features: str = ""
+    cpu_flags: tuple[str, ...] = ()  # what Linux lists for a processor that has it
+    cpu_check: CpuCheck = CpuCheck()
+    emulated: bool = True  # whether qemu can run it
+    peak_loops: PeakLoops | None = None
+
+    lanes: int  # float32 values in a vector
+    # `dot(tir, sums, x, weights)` adds four int8 products to each int32 lane. Every lane of `x` holds the same four
+    # activations. The sums are exact, and so the same on every instruction set.
+    dot: Callable[[Tir, Value, Value, Value], Value]
+    float_sums: int  # how many vectors of sums fit in registers, beside the operands
+    integer_sums: int
+    bias: int = 0  # added to each activation, where `dot` takes them unsigned
+    by_lane: bool = False  # whether a multiply can take one lane of a register, so that one load serves four steps
+    pairs_apart: bool = False  # whether `dot` wants every unit's first two weights before any unit's last two
+    nan_minimum: bool = False  # whether one instruction gives a minimum that keeps NaN

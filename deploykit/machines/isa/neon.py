@@ -1,0 +1,154 @@
+"""Arm's application cores, with NEON: AArch64 with and without the dot product, and ARMv7."""
+
+import re
+from functools import partial
+
+from deploykit.machines.isa.base import PEAK_VECTORS, Architecture, CpuCheck, Isa, PeakLoops, Tir, Value, for_each
+
+_FLUSH_TO_ZERO = 1 << 24
+
+AARCH64 = Architecture(
+    name="aarch64",
+    aliases=("arm64",),
+    index_type="int64",
+    swap_float_mode=r"""
+    uintptr_t old;
+    __asm__ volatile("mrs %0, fpcr\n\tmsr fpcr, %1" : "=&r"(old) : "r"(mode) : "memory");
+    return old;""",
+    float_mode=_FLUSH_TO_ZERO,
+    spin_hint="yield",
+    stack_uses={
+        r"\[sp, #-(\d+)\]!": lambda found: int(found[1]),
+        r"\tsub\t\w+, sp, #(\d+)(, lsl #12)?": lambda found: int(found[1]) << (12 if found[2] else 0),
+    },
+    hidden_stack=128,  # a frame may be aligned down to the size of its widest vector
+)
+
+
+def _pushed_bytes(found: re.Match[str]) -> int:
+    return (8 if found[1] else 4) * (found[2].count(",") + 1)
+
+
+ARMV7 = Architecture(
+    name="armv7l",
+    aliases=("armv8l",),
+    index_type="int64",
+    swap_float_mode=r"""
+    uintptr_t old;
+    __asm__ volatile("vmrs %0, fpscr\n\tvmsr fpscr, %1" : "=&r"(old) : "r"(mode) : "memory");
+    return old;""",
+    float_mode=_FLUSH_TO_ZERO,
+    spin_hint="yield",
+    stack_uses={
+        r"\t(v)?push(?:\.w)?\t\{(.*)\}": _pushed_bytes,
+        r"\[sp, #-(\d+)\]!": lambda found: int(found[1]),
+        r"\tsub(?:\.w|w)?\tsp, (?:sp, )?#(\d+)": lambda found: int(found[1]),
+        r"\tbfc\t\w+, #0, #(\d)\n(?:.*\n)?\tmov\tsp,|\tbfc\tsp, #0, #(\d)": lambda found: (
+            1 << int(found[1] or found[2])
+        ),
+    },
+)
+
+
+def _dot_sdot(tir: Tir, sums: Value, x: Value, weights: Value) -> Value:
+    return tir.intrinsic("aarch64.neon.sdot", sums, weights, tir.reinterpret(x, "int8"))
+
+
+def _dot_widening(pairwise: str, tir: Tir, sums: Value, x: Value, weights: Value) -> Value:
+    """Two products of ±127 fit in 16 bits, so this is a multiply, a multiply-add and one pairwise widening add."""
+    pairs, weights = tir.once(tir.reinterpret(x, "int16")), tir.once(weights)
+    first, second = (
+        tir.convert(tir.reinterpret(tir.shuffle([pairs], [half] * 4), "int8"), "int16")
+        * tir.convert(tir.shuffle([weights], range(8 * half, 8 * half + 8)), "int16")
+        for half in (0, 1)
+    )
+    return sums + tir.intrinsic(pairwise, first + second, dtype="int32x4")
+
+
+def _capabilities(*bits: int) -> CpuCheck:
+    """By their numbers in Linux's AT_HWCAP."""
+    wanted = sum(1 << bit for bit in bits)
+    return CpuCheck(f"return (hardware_capabilities() & {wanted:#x}) == {wanted:#x};")
+
+
+def _aarch64_loops(int8: str) -> PeakLoops:
+    def loop(body: str) -> str:
+        zeros = for_each(r"movi v\i\().4s, 0", 16)
+        return f".arch_extension dotprod\n{zeros}1:\n{body}subs %0, %0, 1\nb.ne 1b"
+
+    return PeakLoops(
+        vector_bytes=16,
+        fp32=loop(for_each(r"fmla v\i\().4s, v14.4s, v15.4s")),
+        int8=loop(for_each(int8)),
+        load=loop(for_each(r"ldr q\i, [%1, \i*16]") + f"add %1, %1, {PEAK_VECTORS * 16}\n"),
+        clobbers=tuple(f"v{number}" for number in range(16)),
+    )
+
+
+def _armv7_loops() -> PeakLoops:
+    def loop(body: str) -> str:
+        zeros = for_each(r"vmov.i32 q\i, #0", 16)
+        return f".fpu neon-vfpv4\n{zeros}1:\n{body}subs %0, %0, #1\nbne 1b"
+
+    return PeakLoops(
+        vector_bytes=16,
+        fp32=loop(for_each(r"vfma.f32 q\i, q14, q15")),
+        int8=loop(for_each("vmull.s8 q12, d28, d30\nvmlal.s8 q12, d29, d31\nvpadal.s16 q\\i, q12")),
+        load=loop(for_each("vld1.8 {d0-d3}, [%1:128]!", PEAK_VECTORS // 2)),
+        clobbers=tuple(f"q{number}" for number in range(16)),
+    )
+
+
+NEON_DOT = Isa(
+    name="neon-dot",
+    architecture=AARCH64,
+    cpu="cortex-a76",
+    features=("+neon", "+dotprod"),
+    assembler_features="+v8_2a+dotprod+fullfp16+rcpc",
+    cpu_flags=("asimd", "asimdhp", "asimddp"),
+    cpu_check=_capabilities(1, 10, 20),
+    peak_loops=_aarch64_loops(r"sdot v\i\().4s, v14.16b, v15.16b"),
+    lanes=4,
+    dot=_dot_sdot,
+    float_sums=16,
+    integer_sums=16,
+    by_lane=True,
+    nan_minimum=True,
+)
+NEON = Isa(
+    name="neon",
+    architecture=AARCH64,
+    cpu="cortex-a53",
+    features=("+neon",),
+    cpu_flags=("asimd",),
+    cpu_check=_capabilities(1),
+    peak_loops=_aarch64_loops(
+        "smull v12.8h, v14.8b, v15.8b\nsmlal2 v12.8h, v14.16b, v15.16b\nsadalp v\\i\\().4s, v12.8h"
+    ),
+    lanes=4,
+    dot=partial(_dot_widening, "aarch64.neon.saddlp"),
+    float_sums=16,
+    integer_sums=12,
+    by_lane=True,
+    pairs_apart=True,
+    nan_minimum=True,
+)
+ARMV7_NEON = Isa(
+    name="armv7-neon",
+    architecture=ARMV7,
+    cpu="cortex-a7",
+    features=("+neon", "+vfp4"),
+    assembler_features="+neon+vfp4+hwdiv+hwdiv_arm",
+    cpu_flags=("neon", "vfpv4", "idiva"),
+    cpu_check=_capabilities(12, 16, 17),
+    peak_loops=_armv7_loops(),
+    lanes=4,
+    dot=partial(_dot_widening, "arm.neon.vpaddls"),
+    float_sums=8,
+    integer_sums=4,
+    by_lane=True,
+    pairs_apart=True,
+    nan_minimum=True,
+)
+
+ISAS = (NEON_DOT, NEON, ARMV7_NEON)
