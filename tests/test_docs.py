@@ -32,3 +32,15 @@ def test_the_commands_work(page, tmp_path):
 def test_the_links_lead_somewhere(page):
     links = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
     assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+def test_the_tutorial_quotes_its_files():
+    files = [path.read_text() for path in (ROOT / "examples/tutorial").iterdir() if path.is_file()]
+    blocks = re.findall(r"```(?:python|toml|c)\n(.*?)```", (ROOT / "docs/tutorial.md").read_text(), re.DOTALL)
+    assert blocks and [block for block in blocks if not any(block in file for file in files)] == []
+
+
+def test_the_page_of_errors_quotes_real_messages():
+    source = "".join(path.read_text() for path in (ROOT / "deploykit").rglob("*.py"))
+    quoted = re.findall(r'^\| "(.*?)" \|', (ROOT / "docs/errors.md").read_text(), re.MULTILINE)
+    assert quoted and [message for message in quoted if message not in source] == []
