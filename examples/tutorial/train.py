@@ -15,11 +15,12 @@ def waves(count):
 
 torch.manual_seed(0)
 net = Net()
-optimizer = torch.optim.Adam(net.parameters(), lr=0.01)
-for _ in range(100):
+optimizer = torch.optim.Adam(net.parameters(), lr=0.003)
+for _ in range(200):
     x, labels = waves(32)
     optimizer.zero_grad()
     torch.nn.functional.cross_entropy(net(x), labels).backward()
+    torch.nn.utils.clip_grad_norm_(net.parameters(), 1.0)
     optimizer.step()
 torch.save(net.state_dict(), "weights.pt")
 
