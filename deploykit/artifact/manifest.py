@@ -14,12 +14,8 @@ from deploykit.errors import DeploykitError
 from deploykit.machines import Target
 
 FILE = "manifest.json"
-# Holds what `verify` needs. It need not ship, so the manifest has no hashes for it.
+# Holds what `verify` needs. It need not ship.
 VERIFY_FOLDER = "verify"
-# Known without the manifest, so that a damaged artifact can be replaced too. The last two are the system's litter.
-_OUR_PATHS = r"""(?x) manifest\.json | include/NAME(_pool)?\.h | lib/(lib)?NAME(_pool)?\.(a|so) | bin/NAME-run
-    | lib/cmake/NAME/NAMEConfig\.cmake | lib/pkgconfig/NAME\.pc | example/main\.c | python/NAME_binding\.py
-    | self-test/(calls|results)\.bin | verify/.* | python/__pycache__/.* | (.*/)?\.DS_Store"""
 
 
 class _Section(BaseModel):
@@ -66,7 +62,8 @@ class Manifest(_Section):
     memory: Memory
     sites: tuple[SiteInfo, ...]
     npu: dict[str, Any] | None = None
-    files: dict[str, str]  # path in the folder -> SHA-256
+    files: dict[str, str]  # path in the folder -> SHA-256, for all that ships
+    verify_files: dict[str, str] = {}  # the same for the rest
 
     @property
     def runner(self) -> str:
@@ -79,23 +76,10 @@ class Manifest(_Section):
 
 def is_artifact(folder: Path) -> bool:
     """Whether deploykit made this folder, even if it is damaged or of another version."""
-    return _recorded_name(folder) is not None
+    return recorded_name(folder) is not None
 
 
-def is_replaceable(folder: Path) -> bool:
-    """Whether this is an artifact. One that the user has added files to is an error, which names one of them."""
-    if (name := _recorded_name(folder)) is None:
-        return False
-    ours = re.compile(_OUR_PATHS.replace("NAME", name))
-    for path in folder.rglob("*"):
-        if not path.is_dir() and not ours.fullmatch(path.relative_to(folder).as_posix()):
-            raise DeploykitError(
-                f"deploykit did not make {path}, which would be lost. Move it, or choose another output path."
-            )
-    return True
-
-
-def _recorded_name(folder: Path) -> str | None:
+def recorded_name(folder: Path) -> str | None:
     head = (folder / FILE).read_bytes()[:400] if (folder / FILE).is_file() else b""
     found = re.search(rb'"deploykit": "[^"]*",\s*"name": "(\w+)"', head)
     return found[1].decode() if found else None
@@ -118,10 +102,13 @@ def write_manifest(folder: Path, manifest: Manifest) -> None:
     (folder / FILE).write_text(json.dumps(fields | {"checksum": binding.checksum(fields)}, indent=1) + "\n")
 
 
-def hash_files(folder: Path) -> dict[str, str]:
+def hash_files(folder: Path, *, for_verify: bool) -> dict[str, str]:
+    """Of the files in the folder for `verify`, or else of all the others."""
     paths = sorted(path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
     return {
-        path.as_posix(): hashlib.sha256((folder / path).read_bytes()).hexdigest()
-        for path in paths
-        if path.parts[0] != VERIFY_FOLDER
+        path.as_posix(): file_hash(folder / path) for path in paths if (path.parts[0] == VERIFY_FOLDER) == for_verify
     }
+
+
+def file_hash(path: Path) -> str:
+    return hashlib.sha256(path.read_bytes()).hexdigest()

@@ -83,7 +83,8 @@ def write_artifact(
         memory=memory,
         sites=compiled.sites,
         npu=npu.report if npu else None,
-        files=hash_files(folder),
+        files=hash_files(folder, for_verify=False),
+        verify_files=hash_files(folder, for_verify=True),
     )
     write_manifest(folder, manifest)
     return manifest

@@ -8,7 +8,7 @@ from typing import Any
 
 from deploykit import __version__, progress
 from deploykit.accuracy import Budget, Metric
-from deploykit.artifact.manifest import is_replaceable
+from deploykit.artifact.replacing import is_replaceable
 from deploykit.commands.artifacts import Artifact
 from deploykit.commands.bench import Benchmark, Speed, check_seconds, measure
 from deploykit.commands.compile import compile

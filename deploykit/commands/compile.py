@@ -6,8 +6,9 @@ from typing import Any
 
 from deploykit import progress
 from deploykit.accuracy.budget import DEFAULT_SNR
-from deploykit.artifact.manifest import VERIFY_FOLDER, is_replaceable
+from deploykit.artifact.manifest import VERIFY_FOLDER
 from deploykit.artifact.names import check_name, model_name
+from deploykit.artifact.replacing import is_replaceable
 from deploykit.artifact.self_test import choose_self_test
 from deploykit.artifact.toolchain import check_cpu_name
 from deploykit.artifact.writer import write_artifact

@@ -11,8 +11,9 @@ import pytest
 import deploykit
 from deploykit import DeploykitError
 from deploykit.artifact import binding, writer
-from deploykit.artifact.manifest import Manifest, is_replaceable, read_manifest
+from deploykit.artifact.manifest import Manifest, read_manifest
 from deploykit.artifact.names import check_name, model_name
+from deploykit.artifact.replacing import is_replaceable
 from deploykit.cli import invoke
 from tests.artifact import subjects
 from tests.artifact.subjects import assert_close, expected, tagger_inputs
@@ -74,9 +75,23 @@ def test_other_peoples_files_are_not_replaced(tagger, tagger_file, tmp_path):
         deploykit.compile(tagger_file, added_to)
 
 
-def test_a_damaged_artifact_can_be_replaced(threaded, tmp_path):
+@pytest.mark.parametrize(
+    "file",
+    ["example/main.c", "include/tagger.h", "verify/notes.txt", "verify/samples/000.npz", "verify/samples/777.npz"],
+)
+def test_an_added_or_edited_file_is_never_lost(file, tagger, tmp_path):
+    copy = shutil.copytree(tagger, tmp_path / "out")
+    assert is_replaceable(copy)
+    with (copy / file).open("a") as opened:
+        opened.write("mine")
+    with pytest.raises(DeploykitError, match=f"{file}.*would be lost"):
+        is_replaceable(copy)
+
+
+@pytest.mark.parametrize("pattern", ["manifest.json", "lib/lib*.so"])
+def test_a_damaged_artifact_can_be_replaced(pattern, threaded, tmp_path):
     damaged = shutil.copytree(threaded, tmp_path / "out")
-    os.truncate(damaged / "manifest.json", 100)
+    os.truncate(next(damaged.glob(pattern)), 100)
     assert is_replaceable(damaged)
 
 
