@@ -9,9 +9,9 @@ import onnx_ir as ir
 
 from deploykit.decoding.decoder import Decoder
 from deploykit.decoding.interface import describe, free_axes, output_tokens, size_along
-from deploykit.decoding.loop import Loop
 from deploykit.errors import DeploykitError
 from deploykit.graph.build import Builder
+from deploykit.graph.loops import Loop
 from deploykit.graph.shapes import dims
 from deploykit.recipe.decoding import Decode
 

@@ -13,10 +13,10 @@ from deploykit.decoding.interface import (
     free_axes,
     size_along,
 )
-from deploykit.decoding.loop import Loop
 from deploykit.decoding.step import Step
 from deploykit.errors import DeploykitError
 from deploykit.graph.build import Builder
+from deploykit.graph.loops import Loop
 from deploykit.graph.shapes import dims
 from deploykit.recipe.decoding import Decode
 

@@ -5,9 +5,9 @@ import onnx_ir as ir
 
 from deploykit.decoding.decoder import Decoder
 from deploykit.decoding.interface import add_input, output_tokens, size_along
-from deploykit.decoding.loop import Loop
 from deploykit.decoding.noise import gumbel, key_of
 from deploykit.graph.build import Builder
+from deploykit.graph.loops import Loop
 from deploykit.recipe.decoding import Decode
 
 PROMPT_LENGTH = "prompt_length"

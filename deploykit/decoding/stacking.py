@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from deploykit.decoding.loop import Loop
 from deploykit.graph.build import Builder, constant_of
 from deploykit.graph.edit import attribute, operand, operands, operator, reads, subgraphs
+from deploykit.graph.loops import Loop
 
 
 class _NoRule(Exception):

@@ -5,11 +5,11 @@ import onnx_ir as ir
 
 from deploykit.decoding.hoisting import split_joint_products, varying_values
 from deploykit.decoding.interface import describe, find, free_axes, infer_afresh, may_match, size_along
-from deploykit.decoding.loop import Loop
 from deploykit.decoding.stacking import Stacker
 from deploykit.errors import DeploykitError
 from deploykit.graph.build import Builder, all_values, new_model
 from deploykit.graph.edit import prune
+from deploykit.graph.loops import Loop
 from deploykit.graph.shapes import dims
 
 

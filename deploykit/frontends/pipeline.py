@@ -16,16 +16,13 @@ from deploykit.frontends.onnx_source import onnx_source
 from deploykit.frontends.opening import Opener, naming
 from deploykit.frontends.probes import CannotRun, Probe, Prober
 from deploykit.frontends.source import Source
-from deploykit.graph.build import make_names_unique
-from deploykit.graph.edit import prune
 from deploykit.graph.reference import Reference
-from deploykit.graph.shapes import size_names, tensors, with_inferred_shapes
+from deploykit.graph.shapes import size_names, tensors
 from deploykit.metadata import Metadata, is_exported
-from deploykit.passes.cells import fuse_cells
-from deploykit.passes.lists import lists_to_tensors
+from deploykit.passes.base import Pass
 from deploykit.passes.looping import looped, stepped
-from deploykit.passes.opsets import within_opsets
-from deploykit.passes.simplify import simplified
+from deploykit.passes.pipeline import run_passes
+from deploykit.passes.simplify import simplify
 from deploykit.passes.squeezes import keep_varying_axes
 from deploykit.passes.streaming import make_streaming
 from deploykit.progress import working
@@ -76,21 +73,20 @@ class Export:
         self.notes += source.notes
         model = self._dumped(f"{part}source", source.model)
         declare_state(model, source.recipe, source.weight)
-        model = self._dumped(f"{part}opset", within_opsets(model))
-        if self.recipe.simplify:
-            with working("Simplifying"):
-                model = self._dumped(f"{part}simplify", simplified(model))
-        model = self._dumped(f"{part}cells", _fused(model))
+        with working("Simplifying"):
+            run_passes(model, self._skipped, after=lambda name, result: self._dumped(part + name, result))
         self.refuse_unsupported(model)
         return model
+
+    @property
+    def _skipped(self) -> list[Pass]:
+        return [] if self.recipe.simplify else [simplify]
 
     def _looped(self, step: ir.Model, size: str) -> ir.Model:
         if self.recipe.stream not in (None, size):
             raise DeploykitError(f"with `loop`, only the loop's own size can be streamed. Set stream = {size!r}.")
         model = looped(step, size, streamed=bool(self.recipe.stream))
-        if self.recipe.simplify:
-            model = simplified(model)
-        model = _fused(model)
+        run_passes(model, self._skipped)
         inputs = tensors(model.graph.inputs, but=self.recipe.state)
         example = {name: array[None].repeat(8, 0) for name, array in self.probes[0].feeds.items()}
         self.probes = Prober(inputs, stepped(step), example, self.recipe.limit).probes([size])
@@ -149,16 +145,3 @@ def _checked(model: ir.Model, source: Source) -> list[Probe]:
         check_results(model, probes)
     declare_observed(model, probes)
     return probes
-
-
-def _fused(model: ir.Model) -> ir.Model:
-    """With loops and cells of plain operators turned into layers, wherever that is exact."""
-    lists_to_tensors(model := _tidied(model))
-    fuse_cells(model := _tidied(model))
-    return _tidied(model)
-
-
-def _tidied(model: ir.Model) -> ir.Model:
-    prune(model.graph)
-    make_names_unique(model.graph)
-    return with_inferred_shapes(model)

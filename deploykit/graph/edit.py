@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import onnx_ir as ir
 
 RECURRENT = ("LSTM", "GRU", "RNN")
+# These keep their first input's numbers, in order.
+RESHAPES = ("Identity", "Reshape", "Squeeze", "Unsqueeze", "Flatten")
 
 
 def operator(node: ir.Node | None) -> str:
@@ -55,6 +57,18 @@ def ancestors(values: Iterable[ir.Value], stop: Callable[[ir.Value], bool]) -> s
             found.add(node)
             pending += reads(node)
     return found
+
+
+def unwrapped(value: ir.Value) -> ir.Value:
+    """The value behind any Identity nodes."""
+    while (node := value.producer()) is not None and operator(node) == "Identity":
+        value = operands(node)[0]
+    return value
+
+
+def find(graph: ir.Graph, *operators: str) -> list[ir.Node]:
+    """The nodes of those kinds, in subgraphs too. Inner and later ones come first."""
+    return [node for node in graph.all_nodes() if operator(node) in operators][::-1]
 
 
 def is_used(value: ir.Value) -> bool:

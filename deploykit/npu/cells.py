@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from deploykit.graph.build import Builder, constant_of
-from deploykit.npu.rules import operand
+from deploykit.graph.edit import operand
 
 States = list[ir.Value]  # the hidden state, then an LSTM's cell state, each [batch, units]
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from deploykit.graph.build import Builder, constant_of, new_model, replace
+from deploykit.graph.edit import RECURRENT, RESHAPES
 from deploykit.npu import rules
 
 NEWEST_OPSET = 19  # the toolkit's; no operator that a region may hold has changed its meaning since
@@ -33,9 +34,7 @@ def cut_regions(model: ir.Model, chunked: Collection[ir.Node]) -> list[Region]:
     movable = {
         node
         for node in rules.products(model.graph)
-        if rules.is_fixed(node)
-        and not rules.obstacle(node)
-        and (node.op_type not in rules.RECURRENT or node in chunked)
+        if rules.is_fixed(node) and not rules.obstacle(node) and (node.op_type not in RECURRENT or node in chunked)
     }
     for graph in list(model.graphs()):
         for nodes in list(_groups(graph, movable)):
@@ -83,7 +82,7 @@ def _sources(node: ir.Node) -> Iterator[ir.Node]:
 
 def _data(node: ir.Node) -> list[ir.Value]:
     """A reshape's target is known by now, however the graph computes it."""
-    return [value for value in rules.computed(node) if node.op_type not in rules.RESHAPES or value is node.inputs[0]]
+    return [value for value in rules.computed(node) if node.op_type not in RESHAPES or value is node.inputs[0]]
 
 
 def _boundary(nodes: list[ir.Node]) -> tuple[list[ir.Value], Outputs]:
@@ -109,7 +108,7 @@ def _region_model(nodes: list[ir.Node], inputs: list[ir.Value], outputs: list[ir
     }
     for index, node in enumerate(nodes):
         name = f"node{index}"
-        if node.op_type in rules.RESHAPES:
+        if node.op_type in RESHAPES:
             results = b.Reshape(copies[_data(node)[0]], rules.dims(node.outputs[0]), name=name)
         else:
             operands = [copies[value] if value in copies else constant_of(value) for value in node.inputs]

@@ -11,9 +11,11 @@ import numpy as np
 import onnx_ir as ir
 
 from deploykit.graph.build import Builder, constant_of, replace
+from deploykit.graph.edit import RECURRENT, operand
+from deploykit.graph.loops import Loop
 from deploykit.npu import rules
 from deploykit.npu.cells import Cell, States, cells_of
-from deploykit.npu.rules import CHUNK, LEAST_WORK, dims, operand
+from deploykit.npu.rules import CHUNK, LEAST_WORK, dims
 
 # Some work along an axis: (builder, an index or frames, states) -> (its result, the next states).
 Step = Callable[[Builder, ir.Value, States], tuple[ir.Value, States]]
@@ -49,11 +51,11 @@ def chunk_lengths(graph: ir.Graph) -> list[ir.Node]:
                 _replace_layer(root.before(node), node, partial(_each_sequence, node=node, frames=frames))
         elif _has_run_time_rows(node) and CHUNK * rules.elements(node.inputs[1]) >= LEAST_WORK:
             _replace_dense(root.before(node), node)
-    return [node for node in graph.all_nodes() if node.op_type in rules.RECURRENT and node not in before]
+    return [node for node in graph.all_nodes() if node.op_type in RECURRENT and node not in before]
 
 
 def _is_movable_layer(node: ir.Node) -> bool:
-    return node.op_type in rules.RECURRENT and not rules.obstacle(node)
+    return node.op_type in RECURRENT and not rules.obstacle(node)
 
 
 def _has_run_time_rows(node: ir.Node) -> bool:
@@ -178,11 +180,13 @@ def _chunks(
 
 
 def _loop(b: Builder, count: ir.Value, states: States, units: int, step: Step) -> tuple[ir.Value, States]:
-    body = b.subgraph("body")
-    index, going = body.input("index", np.int64, []), body.input("going", np.bool_, [])
-    result, following = step(body, index, [body.input("state", np.float32, [1, units]) for _ in states])
-    outputs = b.Loop(count, None, *states, body=body.finish(going, *following, result), outputs=len(states) + 1)
-    return (outputs[-1], list(outputs[:-1])) if states else (outputs, [])
+    loop = Loop(b)
+    carried = [loop.carry("state", first, np.float32, [1, units]) for first in states]
+    result, following = step(loop.body, loop.index, carried)
+    for state, value in zip(carried, following, strict=True):
+        loop.update(state, value)
+    last = loop.close(count, collect=[result])
+    return last[result], [last[state] for state in carried]
 
 
 def _size(b: Builder, x: ir.Value | None, axis: int) -> ir.Value:

@@ -8,16 +8,15 @@ import onnx_ir as ir
 
 from deploykit import compiler
 from deploykit.graph.build import all_values, constant_of
+from deploykit.graph.edit import RECURRENT, RESHAPES, is_used, operand
 
 # Multiply-adds that one call of the NPU must do to earn its hand-over. A judgement: no board was timed.
 LEAST_WORK = 50_000
 # Frames, or rows of a dense layer, that one call takes from a longer or a run-time length.
 CHUNK = 16
 
-RECURRENT = {"LSTM", "GRU", "RNN"}
 DENSE = {"Gemm", "MatMul"}
 PRODUCTS = {*RECURRENT, *DENSE, "Conv", "ConvTranspose"}
-RESHAPES = {"Flatten", "Reshape", "Squeeze", "Unsqueeze"}
 _ACTIVATIONS = {"LSTM": ["sigmoid", "tanh", "tanh"], "GRU": ["sigmoid", "tanh"]}
 # Operators that may lie between two products -> how many of their inputs may be computed. Divisions, roots,
 # normalisations and reductions are absent because fp16 lacks the range for them.
@@ -49,10 +48,6 @@ def _is_float(value: ir.Value | None) -> bool:
 def elements(value: ir.Value | None) -> int:
     """With run-time sizes at 1."""
     return math.prod(1 if size is None else size for size in dims(value))
-
-
-def operand(node: ir.Node, index: int) -> ir.Value | None:
-    return node.inputs[index] if index < len(node.inputs) else None
 
 
 def products(graph: ir.Graph) -> list[ir.Node]:
@@ -136,7 +131,7 @@ def _is_unusual_dense(node: ir.Node) -> bool:
 
 def keeps_cell_state(node: ir.Node) -> bool:
     """Whether anything reads an LSTM's last cell state."""
-    return any(value.uses() or value.is_graph_output() for value in node.outputs[2:])
+    return any(map(is_used, node.outputs[2:]))
 
 
 _OBSTACLES: dict[str, Callable[[ir.Node], bool]] = {

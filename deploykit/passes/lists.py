@@ -12,19 +12,39 @@ Any other use of a sequence stays, and is refused as unsupported.
 import onnx_ir as ir
 
 from deploykit.graph.build import Builder, constant_of, replace
-from deploykit.graph.edit import attribute, operand, operands, operator, prune, scan_parts
-from deploykit.graph.shapes import dims
+from deploykit.graph.edit import (
+    Scanned,
+    ScanParts,
+    attribute,
+    find,
+    operand,
+    operands,
+    operator,
+    prune,
+    remove,
+    scan_parts,
+    unwrapped,
+)
+from deploykit.graph.facts import Facts
+from deploykit.graph.loops import rebuild_loop, time_to
+from deploykit.passes.base import Pass
 
 
+@Pass
 def lists_to_tensors(model: ir.Model) -> None:
-    """Shapes must have been inferred."""
-    builder = Builder(model.graph)
-    for node in list(model.graph.all_nodes()):
+    graph, b = model.graph, Builder(model.graph)
+    for node in list(graph.all_nodes()):
         if rewrite := _REWRITES.get(operator(node)):
             source = operands(node)[0].producer()
-            if source is not None and (result := rewrite(builder.before(node), node, source)):
+            if source is not None and (result := rewrite(b.before(node), node, source)):
                 replace(node.outputs[0], result)
-    prune(model.graph)
+    prune(graph)
+    # Stacking one loop's list tells the rank of what the next loop appends.
+    while joins := find(graph, "ConcatFromSequence"):
+        facts = Facts(model)
+        if not any(_stack(b.before(node), node, facts) for node in reversed(joins)):
+            break
+        prune(graph)
 
 
 def _element(b: Builder, node: ir.Node, split: ir.Node) -> ir.Value | None:
@@ -46,44 +66,37 @@ def _is_unbind(node: ir.Node) -> bool:
     return operand(node, 1) is None or (size is not None and size.tolist() == 1)
 
 
-def _stacked(b: Builder, node: ir.Node, loop: ir.Node) -> ir.Value | None:
-    """A list that starts empty, gains one element a trip, and is read only here."""
-    if operator(loop) != "Loop":
-        return None
-    body, carried, _, _ = scan_parts(loop)
-    index = list(loop.outputs).index(operands(node)[0])
-    if index >= len(carried):
-        return None
-    first, old, new, last = carried[index]
-    insert = new.producer()
-    if insert is None or operator(insert) != "SequenceInsert" or operator(first.producer()) != "SequenceEmpty":
-        return None
-    if operands(insert)[::2] != [old] or [len(value.uses()) for value in (old, new, last)] != [1, 0, 1]:
-        return None
-    element, axis, stacks = operands(insert)[1], attribute(node, "axis"), attribute(node, "new_axis", 0)
-    rank = len(dims(element))
-    if last.is_graph_output() or (element.shape is None and not (stacks and axis == 0)):
-        return None
+def _stack(b: Builder, join: ir.Node, facts: Facts) -> bool:
+    """Make a scan output of a list that starts empty, gains one element a trip, and is read only by `join`."""
+    items = operands(join)[0]
+    loop = items.producer()
+    if loop is None or operator(loop) != "Loop" or items.is_graph_output():
+        return False
+    parts = scan_parts(loop)
+    listed = next((each for each in parts.carried if each.last is items), None)
+    if listed is None or operator(listed.first.producer()) != "SequenceEmpty" or len(items.uses()) > 1:
+        return False
+    append = unwrapped(listed.new).producer()
+    if append is None or operator(append) != "SequenceInsert" or list(listed.old.consumers()) != [append]:
+        return False
+    _, element, *position = operands(append)
+    axis, new_axis = attribute(join, "axis"), attribute(join, "new_axis", 0)
+    shape = element.shape if facts[element].shape is None else facts[element].shape
+    if position or (shape is None and not (new_axis and axis == 0)):
+        return False
 
-    # The carried list makes way for a scan output, which ONNX wants at the end.
-    del body.inputs[2 + index], body.outputs[1 + index]
-    body.remove(insert, safe=True)
-    body.append(copy := ir.node("Identity", [element], outputs=[ir.Value(name=b.names.fresh("element"))]))
-    copy.outputs[0].type, copy.outputs[0].shape = element.type, element.shape
-    body.outputs.append(copy.outputs[0])
-    inputs = [value for slot, value in enumerate(loop.inputs) if slot != 2 + index]
-    results = b.before(loop).Loop(*inputs, body=body, outputs=len(loop.outputs))
-    *others, frames = results if isinstance(results, tuple) else [results]
-    del loop.attributes["body"]
-    for before, after in zip([value for value in loop.outputs if value is not last], others, strict=True):
-        replace(before, after)
-
-    axis %= rank + stacks or 1
-    if axis:
-        frames = b.Transpose(frames, perm=[*range(1, axis + 1), 0, *range(axis + 1, rank + 1)])
-    if stacks:
-        return frames
-    return b.Reshape(frames, b.Concat(b.Shape(frames, end=axis), [-1], b.Shape(frames, start=axis + 2), axis=0))
+    rank = len(shape or ())
+    axis %= rank + new_axis
+    joined = b.Transpose(items, perm=time_to(axis, rank + 1)) if axis else items
+    if not new_axis and shape is not None and shape[axis] == 1:
+        joined = b.Squeeze(joined, [axis + 1])
+    elif not new_axis:
+        joined = b.Reshape(joined, b.Concat(b.Shape(joined, end=axis), [-1], b.Shape(joined, start=axis + 2), axis=0))
+    replace(join.outputs[0], joined)
+    remove(join)
+    carried = [each for each in parts.carried if each is not listed]
+    rebuild_loop(b, loop, "Loop", ScanParts(parts.body, carried, [], [*parts.outputs, Scanned(items, element)]))
+    return True
 
 
-_REWRITES = {"SequenceAt": _element, "SequenceLength": _length, "ConcatFromSequence": _stacked}
+_REWRITES = {"SequenceAt": _element, "SequenceLength": _length}

@@ -7,9 +7,15 @@ from deploykit.errors import DeploykitError
 from deploykit.graph.build import Builder, make_names_unique, replace
 from deploykit.graph.edit import attribute, operator, remove
 from deploykit.graph.shapes import with_inferred_shapes
+from deploykit.passes.base import Pass
 
 OPSET = 17
 NEWEST_OPSET = 27  # for which ONNX Runtime has every usual kernel; onnx's own helpers write a later one
+
+
+@Pass
+def convert_opset(model: ir.Model) -> ir.Model:
+    return within_opsets(model)
 
 
 def within_opsets(model: ir.Model, oldest: int = OPSET) -> ir.Model:

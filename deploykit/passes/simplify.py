@@ -13,6 +13,7 @@ from deploykit.graph.build import Builder, make_names_unique
 from deploykit.graph.edit import subgraphs
 from deploykit.graph.files import MAX_BYTES
 from deploykit.graph.shapes import forget_shapes, with_inferred_shapes
+from deploykit.passes.base import Pass
 from deploykit.quiet import muted
 
 # A node that makes much out of little, such as a Range or a broadcast, is folded only up to this size.
@@ -39,8 +40,9 @@ _SKIPPED_PASSES = [
 ]
 
 
-def simplified(model: ir.Model) -> ir.Model:
-    """Takes `model` apart. An `If` whose condition is constant gives way to its branch."""
+@Pass
+def simplify(model: ir.Model) -> ir.Model:
+    """An `If` whose condition is constant gives way to its branch."""
     firsts = {str(value.name): value.const_value for value in model.graph.inputs if value.const_value is not None}
     for name in firsts:
         model.graph.initializers.pop(name).const_value = None
@@ -62,8 +64,6 @@ def simplified(model: ir.Model) -> ir.Model:
         node.domain = node.domain.removeprefix(_UNTOUCHED)
     result.opset_imports.clear()
     result.opset_imports[""] = model.opset_imports[""]
-    result.metadata_props.clear()
-    result.metadata_props.update(model.metadata_props)
     _hoist_constants(result)
     for value in result.graph.inputs:
         if value.name in firsts:

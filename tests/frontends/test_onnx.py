@@ -11,10 +11,11 @@ from onnxruntime import quantization
 
 import deploykit
 from deploykit.errors import CheckFailed
-from deploykit.frontends import normalize, pipeline
+from deploykit.frontends import normalize
 from deploykit.graph.files import load_model
 from deploykit.graph.reference import Reference
 from deploykit.metadata import Metadata
+from deploykit.passes.simplify import simplify
 
 ACCUMULATOR = "g (float[B, 3] x, float[B, 3] h) => (float[B, 3] y, float[B, 3] hn) { hn = Add(x, h) y = Relu(hn) }"
 
@@ -192,9 +193,8 @@ def test_large_constants_are_not_folded(export, refusal, onnx_file):
 def test_a_wrong_simplification_fails_the_check(export, refusal, onnx_file, monkeypatch):
     def spoiled(model):
         model.graph.node(0).op_type = "Abs"
-        return model
 
-    monkeypatch.setattr(pipeline, "simplified", spoiled)
+    monkeypatch.setattr(simplify, "rewrite", spoiled)
     path = onnx_file("g (float[T] x) => (float[T] y) { y = Relu(x) }")
     assert "differs from its source at T = 8: 'y' is off by" in refusal(path, CheckFailed)
     with pytest.raises(CheckFailed):

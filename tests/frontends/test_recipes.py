@@ -13,6 +13,7 @@ from deploykit import DeploykitError
 from deploykit.cli import invoke
 from deploykit.graph.files import load_model
 from deploykit.metadata import Metadata
+from deploykit.passes.pipeline import PASSES
 from deploykit.recipe import load_recipe
 
 STEP = """g (float[T, B, 3] x, float[1, B, 4] h, float gain) => (float[T, 1, B, 2] y, float[1, B, 4] hn)
@@ -74,7 +75,7 @@ def test_flags_override_a_recipe_in_another_folder(capsys, monkeypatch):
 def test_dump_keeps_each_phase():
     assert invoke(["export", "--dump", "phases"]) == 0
     files = sorted(Path("phases").iterdir())
-    assert [file.stem.split("-")[-1] for file in files] == ["source", "opset", "simplify", "cells"]
+    assert [file.stem.split("-")[-1] for file in files] == ["source", *(each.name for each in PASSES)]
     assert all("GRU" in [node.op_type for node in onnx.load(file).graph.node] for file in files)
 
 

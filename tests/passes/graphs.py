@@ -10,6 +10,7 @@ import onnx_ir as ir
 import torch
 
 from deploykit.graph.build import make_names_unique
+from deploykit.passes.pipeline import convert_opset, run_passes, simplify, tidy
 
 
 class Network(torch.nn.Module):
@@ -55,6 +56,10 @@ def eager(module, *inputs):
 
 def noise(*shape, seed=0):
     return np.random.default_rng([seed, *shape]).normal(size=shape).astype(np.float32)
+
+
+def fuse_cells(model):
+    run_passes(model, skip=[convert_opset, simplify, tidy])
 
 
 def operators(model):

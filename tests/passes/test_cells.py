@@ -10,8 +10,7 @@ from torch.nn import functional as F
 
 from deploykit.graph.build import all_values, make_names_unique
 from deploykit.graph.reference import Reference
-from deploykit.passes.cells import fuse_cells
-from tests.passes.graphs import Network, assert_close, assert_valid, eager, noise, operators, traced
+from tests.passes.graphs import Network, assert_close, assert_valid, eager, fuse_cells, noise, operators, traced
 
 UNITS = 4
 # The input is as wide as the state, so that nothing is told apart by its shape.

@@ -10,8 +10,7 @@ import deploykit
 from deploykit.graph.build import Builder, new_model
 from deploykit.graph.edit import attribute
 from deploykit.graph.reference import Reference
-from deploykit.passes.cells import fuse_cells
-from tests.passes.graphs import assert_close, assert_valid, eager, noise, operators, traced
+from tests.passes.graphs import assert_close, assert_valid, eager, fuse_cells, noise, operators, traced
 
 ROWS = ["B", 4]
 # Whole, with gaps, late to start, and empty.

@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 import sympy
 
-from deploykit.graph.edit import attribute, operand
+from deploykit.graph.edit import RESHAPES, attribute, operand
 from deploykit.graph.facts.sizes import ENDLESS, Shape, Size, product, quotient, symbols, tidy
 
 if TYPE_CHECKING:
@@ -209,7 +209,6 @@ def _fill(node: ir.Node, shape: Shape, sizes: Any) -> Any:
     return np.full(shape, 0 if fill is None else fill.numpy().item())
 
 
-RESHAPES = ("Identity", "Reshape", "Squeeze", "Unsqueeze", "Flatten")
 # These only rearrange the numbers of their first input.
 MOVES = (*RESHAPES, "Transpose", "Slice", "Split", "Gather", "Expand", "Tile")
 # The data of the outputs, from the first one's shape and the inputs' data: weights, or arrays of sizes.

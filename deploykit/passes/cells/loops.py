@@ -8,35 +8,50 @@ from deploykit.graph.edit import (
     ScanParts,
     ancestors,
     attribute,
+    find,
     is_used,
     operand,
     operands,
     operator,
+    prune,
     reads,
-    remove,
     scan_parts,
+    unwrapped,
 )
 from deploykit.graph.facts import Facts, Unknown
+from deploykit.graph.facts.rebuild import read_shapes_from_inputs
 from deploykit.graph.facts.sizes import ENDLESS, Size, symbols, tidy
-from deploykit.passes.cells.views import views
+from deploykit.graph.loops import rebuild_loop
+from deploykit.passes.base import Pass
+from deploykit.passes.cells.views import drop_products_with_ones, views
+
+
+@Pass
+def loops_to_scans(model: ir.Model) -> None:
+    graph, b = model.graph, Builder(model.graph)
+    prune(graph)
+    for node in find(graph, "Loop", "Scan"):
+        drop_idle_values(b, node)
+    # Each round learns the lengths of more outputs, which the next layer's loops count through.
+    converted = bool(find(graph, "Loop", "Scan"))
+    while converted:
+        facts = Facts(model)
+        read_shapes_from_inputs(graph, b, facts)
+        drop_products_with_ones(graph, facts)
+        converted = sum(loop_to_scan(b, node, facts) for node in find(graph, "Loop")) > 0
+        prune(graph)
 
 
 def drop_idle_values(b: Builder, node: ir.Node) -> None:
     """Stop carrying what never changes, as tf2onnx does with weights, and what nothing reads."""
     parts = scan_parts(node)
     condition = list(parts.body.outputs[: node.op_type == "Loop"])
-    idle = [each for each in parts.carried if _unwrapped(each.new) is each.old and each.old not in condition]
+    idle = [each for each in parts.carried if unwrapped(each.new) is each.old and each.old not in condition]
     for each in idle:
         replace(each.last, each.first)
     parts = parts._replace(carried=[each for each in parts.carried if each not in idle])
     parts = _substituted(parts, {each.old: each.first for each in idle})
-    _rebuild(b, node, node.op_type, _needed(parts, condition)[0])
-
-
-def _unwrapped(value: ir.Value) -> ir.Value:
-    while (node := value.producer()) is not None and operator(node) == "Identity":
-        value = operands(node)[0]
-    return value
+    rebuild_loop(b, node, node.op_type, _needed(parts, condition)[0])
 
 
 def _needed(parts: ScanParts, roots: list[ir.Value]) -> tuple[ScanParts, set[ir.Value]]:
@@ -53,66 +68,6 @@ def _needed(parts: ScanParts, roots: list[ir.Value]) -> tuple[ScanParts, set[ir.
         carried = more
 
 
-def _rebuild(b: Builder, node: ir.Node, op_type: str, parts: ScanParts) -> None:
-    """Put a new node around the same body."""
-    body, is_loop = parts.body, op_type == "Loop"
-    results = [*body.outputs[:is_loop], *(each.new for each in parts.carried), *(each.step for each in parts.outputs)]
-    old = [*(each.last for each in parts.carried), *(each.sequence for each in parts.outputs)]
-    if not old:
-        return
-    body.inputs[:] = [*body.inputs[: 2 * is_loop], *(c.old for c in parts.carried), *(s.step for s in parts.inputs)]
-    body.outputs.clear()
-    inner = b.subgraph("body")
-    inner.graph = body
-    attributes = {"body": inner.finish(*results)} | ({} if is_loop else _layout(parts))
-    inputs = [*node.inputs[: 2 * is_loop], *(c.first for c in parts.carried), *(s.sequence for s in parts.inputs)]
-    rebuilt = ir.node(op_type, inputs, attributes, outputs=[ir.Value(name=b.names.fresh(str(v.name))) for v in old])
-    rebuilt.name, node.name = node.name, None
-    node.attributes.clear()
-    node.prepend(rebuilt)
-    for value, new in zip(old, rebuilt.outputs, strict=True):
-        replace(value, new)
-    remove(node)
-
-
-def _layout(parts: ScanParts) -> dict:
-    layout: dict = {"num_scan_inputs": len(parts.inputs)}
-    for side, sequences in (("input", parts.inputs), ("output", parts.outputs)):
-        if sequences:
-            layout[f"scan_{side}_axes"] = [scanned.axis for scanned in sequences]
-            layout[f"scan_{side}_directions"] = [scanned.backwards for scanned in sequences]
-    return layout
-
-
-def stack_list(b: Builder, node: ir.Node, facts: Facts) -> bool:
-    """TorchScript appends each step to a list and stacks that afterwards, which is what a scan output does."""
-    parts = scan_parts(node)
-    for each in parts.carried:
-        append, readers = _unwrapped(each.new).producer(), each.last.consumers()
-        uses = [operator(each.first.producer()), *map(operator, (*each.old.consumers(), *readers))]
-        if uses != ["SequenceEmpty", "SequenceInsert", "ConcatFromSequence"] or append not in each.old.consumers():
-            continue
-        _, step, *position = operands(each.old.consumers()[0])
-        shape, is_stacked = facts[step].shape, attribute(readers[0], "new_axis", 0)
-        if position or shape is None:
-            continue
-        axis = attribute(readers[0], "axis") % (len(shape) + is_stacked)
-        if is_stacked or shape[axis] == 1:
-            after = b.before(readers[0])
-            stacked = after.Transpose(each.last, perm=time_to(axis, len(shape) + 1))
-            replace(readers[0].outputs[0], stacked if is_stacked else after.Squeeze(stacked, [axis + 1]))
-            remove(readers[0])
-            carried = [other for other in parts.carried if other is not each]
-            _rebuild(b, node, "Loop", ScanParts(parts.body, carried, [], [*parts.outputs, Scanned(each.last, step)]))
-            return True
-    return False
-
-
-def time_to(axis: int, rank: int) -> list[int]:
-    """The permutation that moves the first axis there."""
-    return [*range(1, axis + 1), 0, *range(axis + 1, rank)]
-
-
 def loop_to_scan(b: Builder, node: ir.Node, facts: Facts) -> bool:
     """Convert a Loop that counts through whole sequences, and uses the count only to take their elements."""
     parts = scan_parts(node)
@@ -125,7 +80,7 @@ def loop_to_scan(b: Builder, node: ir.Node, facts: Facts) -> bool:
     if not elements or read & {*parts.body.inputs[:2], *counter.offsets}:
         return False
     steps = {each.step: ir.val(b.names.fresh(str(each.step.name)), facts.dtype(each.step)) for each in elements}
-    _rebuild(b, node, "Scan", _substituted(parts, steps))
+    rebuild_loop(b, node, "Scan", _substituted(parts, steps))
     return True
 
 
@@ -202,9 +157,9 @@ class _Counter:
 
     def _tests(self, condition: ir.Value | None) -> list[tuple[ir.Value, Size]]:
         """A condition as (count, bound) pairs, for all of which count < bound."""
-        if condition is None or _unwrapped(condition) is self._body.inputs[1] or self._facts.fill(condition) == 1:
+        if condition is None or unwrapped(condition) is self._body.inputs[1] or self._facts.fill(condition) == 1:
             return []
-        node = _unwrapped(condition).producer()
+        node = unwrapped(condition).producer()
         if node and operator(node) == "And":
             return [test for part in operands(node) for test in self._tests(part)]
         bound = self._facts[node.inputs[1]].data if node and operator(node) == "Less" else None

@@ -7,12 +7,25 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from deploykit.graph.build import Builder, replace
-from deploykit.graph.edit import RECURRENT, Carried, attribute, is_used, operand, operands, operator, reads, scan_parts
+from deploykit.graph.build import Builder, make_names_unique, replace
+from deploykit.graph.edit import (
+    RECURRENT,
+    Carried,
+    attribute,
+    find,
+    is_used,
+    operand,
+    operands,
+    operator,
+    prune,
+    reads,
+    scan_parts,
+)
 from deploykit.graph.facts import Facts, Unknown
 from deploykit.graph.facts.rebuild import reshape
 from deploykit.graph.facts.sizes import Shape
-from deploykit.passes.cells.loops import time_to
+from deploykit.graph.loops import time_to
+from deploykit.passes.base import Pass
 from deploykit.passes.cells.masks import Choice, Mask, Packing, choice
 from deploykit.passes.cells.views import size_of, source
 from deploykit.passes.streaming.axes import ELEMENTWISE
@@ -21,7 +34,17 @@ from deploykit.passes.streaming.axes import ELEMENTWISE
 ALONG_AN_AXIS = {"Concat": 0, "Softmax": -1, "LogSoftmax": -1, "LayerNormalization": -1}
 
 
-def fuse_scan(b: Builder, node: ir.Node, facts: Facts) -> None:
+@Pass
+def fuse_scans(model: ir.Model) -> None:
+    if scans := find(model.graph, "Scan"):
+        b, facts = Builder(model.graph), Facts(model)
+        for node in scans:
+            _fuse_scan(b, node, facts)
+        prune(model.graph)
+        make_names_unique(model.graph)
+
+
+def _fuse_scan(b: Builder, node: ir.Node, facts: Facts) -> None:
     """All of the body must be layers, masks or work on single steps. If not, the Scan stays."""
     parts = scan_parts(node)
     if not any(operator(inner) in RECURRENT for inner in parts.body):
@@ -46,7 +69,7 @@ def _transposed(b: Builder, value: ir.Value, order: list[int]) -> ir.Value:
     return value if order == sorted(order) else b.Transpose(value, perm=order)
 
 
-class _Layer(NamedTuple):
+class _Fused(NamedTuple):
     mask: Mask | None
     # Y as [time, batch, hidden], and the last states.
     sequence: ir.Value
@@ -160,7 +183,7 @@ class _Lifter:
             return b.Add(result, self.facts.constant(inputs[2]) * attributes.get("beta", 1.0)) if inputs[2:] else result
         raise Unknown
 
-    def _layer(self, node: ir.Node) -> _Layer:
+    def _layer(self, node: ir.Node) -> _Fused:
         b, facts = self.b, self.facts
         steps, batch, _ = facts.shape(node.inputs[0])
         is_plain = attribute(node, "direction", "forward") == "forward" and not attribute(node, "layout", 0)
@@ -195,7 +218,7 @@ class _Lifter:
         y = b.Squeeze(y, [1])
         y = self.packing(mask).unpack(y) if mask else y
         self.step_shapes[y] = facts.shape(node.outputs[0])[2:]
-        return _Layer(mask, y, states)
+        return _Fused(mask, y, states)
 
     def _flags(self, mask: Mask) -> ir.Value:
         flags = self.sequence(mask.flags, None)

@@ -4,13 +4,15 @@ from contextlib import suppress
 
 import numpy as np
 import onnx_ir as ir
+from onnx_ir.passes.common import DeduplicateHashedInitializersPass
 
-from deploykit.graph.build import Builder, replace
-from deploykit.graph.edit import ancestors, operands, operator, scan_parts
+from deploykit.graph.build import Builder, make_names_unique, replace
+from deploykit.graph.edit import ancestors, operands, operator, prune, scan_parts
 from deploykit.graph.facts import Facts, Unknown
 from deploykit.graph.facts.operators import MOVES
 from deploykit.graph.facts.rebuild import reshape
 from deploykit.metadata import Metadata
+from deploykit.passes.base import Pass
 from deploykit.passes.cells.algebra import width
 from deploykit.passes.cells.masks import choice
 from deploykit.passes.cells.patterns import PATTERNS, Cell
@@ -20,23 +22,26 @@ from deploykit.passes.cells.views import rows_source
 PACKING = (*MOVES, "Concat", "Cast")
 
 
-def fuse_steps(model: ir.Model, b: Builder) -> int:
-    """Returns the number of cells fused."""
+@Pass
+def fuse_steps(model: ir.Model) -> None:
     nodes = list(model.graph.all_nodes())
     if not any(operator(node) in ("MatMul", "Gemm") for node in nodes):
-        return 0
-    facts, fused, names = Facts(model), 0, Metadata.of(model).state
+        return
+    b, facts, fused, names = Builder(model.graph), Facts(model), False, Metadata.of(model).state
     states = {value for value in model.graph.inputs if value.name in names}
     states |= {each.old for node in nodes if operator(node) in ("Loop", "Scan") for each in scan_parts(node).carried}
     for node in nodes:
         if operator(node) in PATTERNS and facts[node.outputs[0]].dtype == ir.DataType.FLOAT:
             with suppress(Unknown):
                 _fuse(b.before(node), PATTERNS[node.op_type](node.outputs[0], facts), facts, states)
-                fused += 1
+                fused = True
     if fused:
         # An LSTM's new memory may have readers ahead of the node that now makes it.
         model.graph.sort()
-    return fused
+        prune(model.graph)
+        make_names_unique(model.graph)
+        # The steps of an unrolled loop have each been given the same weights.
+        DeduplicateHashedInitializersPass()(model)
 
 
 def _fuse(b: Builder, cell: Cell, facts: Facts, states: set[ir.Value]) -> None:

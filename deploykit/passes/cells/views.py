@@ -5,9 +5,8 @@ from collections.abc import Iterator
 import onnx_ir as ir
 
 from deploykit.graph.build import replace
-from deploykit.graph.edit import attribute, operand, operands, operator
+from deploykit.graph.edit import RESHAPES, attribute, operand, operands, operator
 from deploykit.graph.facts import Facts
-from deploykit.graph.facts.operators import RESHAPES
 from deploykit.graph.facts.sizes import Size, product
 
 

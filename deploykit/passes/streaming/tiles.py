@@ -13,6 +13,7 @@ from deploykit.graph.facts import Facts
 from deploykit.graph.facts.operators import MOVES
 from deploykit.graph.facts.rebuild import build_sizes
 from deploykit.graph.facts.sizes import Size, symbols
+from deploykit.passes.base import Pass
 from deploykit.passes.streaming.chunks import Chunker
 from deploykit.passes.streaming.prepare import prepare
 from deploykit.passes.streaming.timeline import Layer, Obstacle, Timeline, Track
@@ -24,6 +25,7 @@ LONG = 256
 Stack = dict[ir.Node, Layer]
 
 
+@Pass
 def tile_time(model: ir.Model) -> None:
     """Wrap each such stack in a `TimeTiles` node. Whatever cannot be tiled stays as it is."""
     graph = model.graph
