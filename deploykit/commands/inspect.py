@@ -25,7 +25,6 @@ from deploykit.graph.summary import (
     recurrent_layers,
 )
 from deploykit.metadata import Metadata, is_exported
-from deploykit.recipe import split_source
 from deploykit.recipe.defaults import latest_model
 from deploykit.samples import Interface, Tensor
 
@@ -65,7 +64,7 @@ def inspect(source: str | Path | None = None, *, recipe: str | Path | None = Non
     """Describe an ONNX file or an artifact. `recipe` names a new file, for a first recipe of the model."""
     path = Path(source or latest_model())
     refuse_convertible(path)
-    if is_pytorch(split_source(str(path))[0]) or path.suffix.lower() == ".toml":
+    if is_pytorch(str(path)) or path.suffix.lower() == ".toml":
         raise DeploykitError(
             f"{path} is no ONNX file or artifact. Run `deploykit export` on it, and inspect the result."
         )

@@ -4,28 +4,15 @@ import shlex
 from pathlib import Path
 
 from deploykit.errors import DeploykitError
+from deploykit.recipe.reading import PYTORCH_SUFFIXES, names_a_module, split_source
 
 _KERAS = "pip install tf2onnx && python {script} {source} {output}"
 _TF2ONNX = "pip install tf2onnx && python -m tf2onnx.convert --%s {source} --output {output} --opset 17"
 _CONVERTERS = {".keras": _KERAS, ".h5": _KERAS, ".hdf5": _KERAS, ".tflite": _TF2ONNX % "tflite"}
-_PYTORCH = {
-    ".py",
-    ".pt",
-    ".pth",
-    ".pt2",
-    ".ptl",
-    ".jit",
-    ".ts",
-    ".torchscript",
-    ".ckpt",
-    ".safetensors",
-    ".bin",
-    ".tar",
-}
 
 
-def is_pytorch(path: Path) -> bool:
-    return path.suffix.lower() in _PYTORCH
+def is_pytorch(source: str) -> bool:
+    return names_a_module(source) or split_source(source)[0].suffix.lower() in PYTORCH_SUFFIXES
 
 
 def refuse_convertible(path: Path) -> None:

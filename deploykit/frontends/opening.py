@@ -15,7 +15,7 @@ from deploykit.frontends.probes import Probe
 from deploykit.frontends.source import Source, without
 from deploykit.graph.files import load_model
 from deploykit.progress import working
-from deploykit.recipe import Recipe, split_source
+from deploykit.recipe import Recipe, names_a_module, split_source
 
 
 class Opener(ExitStack):
@@ -27,8 +27,7 @@ class Opener(ExitStack):
         self._network: Any = None
 
     def model(self) -> Source:
-        path, _ = split_source(self._recipe.model)
-        if self._module is None and not is_pytorch(path):
+        if self._module is None and not is_pytorch(self._recipe.model):
             return _open_onnx(self._recipe)
         if not find_spec("torch"):
             raise DeploykitError("this needs PyTorch. Run: pip install 'deploykit[torch]'")
@@ -44,7 +43,7 @@ class Opener(ExitStack):
         assert decode and decode.step
         shared = rest.model_dump(include={"simplify", "limit", "shape", "dtype", "fix"})
         recipe = Recipe(model=decode.step, **shared)
-        if not decode.step.isidentifier() and not is_pytorch(split_source(decode.step)[0]):
+        if not decode.step.isidentifier() and not is_pytorch(decode.step):
             return _open_onnx(recipe)
         network = replace(self._network, method=self._step_method(decode.step), notes=[])
         with working("Tracing the step"):
@@ -56,7 +55,7 @@ class Opener(ExitStack):
         if self._network is not None and step.isidentifier():
             return step
         (path, names), (model_path, model_names) = split_source(step), split_source(self._recipe.model)
-        classes = int(path.suffix.lower() == ".py")  # TorchScript has no class to name
+        classes = int(path.suffix.lower() == ".py" or names_a_module(step))  # TorchScript has no class to name
         same_class = path.resolve() == model_path.resolve() and names[:classes] == model_names[:classes]
         if self._network is None or not (same_class and names[classes:]):
             raise DeploykitError(

@@ -10,6 +10,8 @@ from deploykit.recipe.defaults import RECIPE
 from deploykit.recipe.schema import Recipe, validated
 
 MAX_BYTES = 1 << 20
+PYTORCH_SUFFIXES = {".py", ".pt", ".pth", ".pt2", ".ptl", ".jit", ".ts", ".torchscript"}
+PYTORCH_SUFFIXES |= {".ckpt", ".safetensors", ".bin", ".tar"}
 _MEMBER = re.compile(r"(.+):(\w+(?:\.\w+)*)", re.DOTALL)
 
 
@@ -17,7 +19,7 @@ def load_recipe(path: str | Path, **overrides: Any) -> Recipe:
     """Overrides add to the file's tables and replace its other keys. Their paths are relative to the current folder."""
     path = Path(path)
     keys = _resolved(_read(path), path.absolute().parent)
-    return validated(_merged(keys, _resolved(overrides, Path.cwd())), f"{path}: ")
+    return validated(_merged(keys, _resolved(overrides, Path.cwd())), path)
 
 
 def find_recipe(source: str | Path | None, **overrides: Any) -> Recipe:
@@ -32,13 +34,20 @@ def find_recipe(source: str | Path | None, **overrides: Any) -> Recipe:
         path /= RECIPE
     if path.suffix.lower() == ".toml":
         return load_recipe(path, **overrides)
-    return validated(_merged({}, _resolved({"model": path, **overrides}, Path.cwd())), "")
+    return validated(_merged({}, _resolved({"model": str(path), **overrides}, Path.cwd())))
 
 
 def split_source(source: str) -> tuple[Path, list[str]]:
     """The file and the names in it: net.py:Class.step gives net.py and ["Class", "step"]."""
     parts = _MEMBER.fullmatch(source)
     return (Path(parts[1]), parts[2].split(".")) if parts and not Path(source).exists() else (Path(source), [])
+
+
+def names_a_module(source: str) -> bool:
+    """Whether it is `package.module:Class`, as opposed to a file such as `net.py:Class`."""
+    path, names = split_source(source)
+    is_file = path.suffix.lower() in {*PYTORCH_SUFFIXES, ".onnx"}
+    return bool(names) and not is_file and all(part.isidentifier() for part in str(path).split("."))
 
 
 def _read(path: Path) -> dict[str, Any]:
@@ -62,6 +71,8 @@ def _resolved(keys: dict[str, Any], folder: Path) -> dict[str, Any]:
     """Values of a wrong type pass through, for the schema to refuse."""
 
     def is_path(table: str, key: str, value: str | Path) -> bool:
+        if key in ("model", "step") and names_a_module(str(value)):
+            return False
         if table == "decode":
             return key == "step" and not str(value).isidentifier()  # a bare name is a method of the encoder
         if table == "initial":

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PrivateAttr, ValidationError
 
 from deploykit.errors import DeploykitError, suggestion
 from deploykit.recipe.decoding import Decode
@@ -68,19 +68,27 @@ class Recipe(_Table):
     initial: dict[str, Any] = {}  # state -> a number, an array, a .npy file or the name of one of the model's weights
     decode: Decode | None = None
     data: Data = Data()
+    _folder: Path = PrivateAttr(default_factory=Path.cwd)
+
+    @property
+    def folder(self) -> Path:
+        """Where the recipe's file is, or else the current folder."""
+        return self._folder
 
 
 _TABLES: dict[str, type[BaseModel]] = {"": Recipe, "data": Data, "decode": Decode}
 
 
-def validated(keys: dict[str, Any], place: str) -> Recipe:
-    """`place` starts each message."""
+def validated(keys: dict[str, Any], file: Path | None = None) -> Recipe:
     try:
-        return Recipe.model_validate(keys)
+        recipe = Recipe.model_validate(keys)
     except ValidationError as cause:
         # A mistyped key also makes the right one missing, so it is told first.
         error = min(cause.errors(), key=lambda error: error["type"] != "extra_forbidden")
-        raise DeploykitError(place + _explained(error)) from cause
+        raise DeploykitError(f"{file}: {_explained(error)}" if file else _explained(error)) from cause
+    if file:
+        recipe._folder = file.absolute().parent
+    return recipe
 
 
 def _explained(error: Any) -> str:

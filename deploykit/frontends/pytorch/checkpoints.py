@@ -1,8 +1,9 @@
 """Load weights as users save them, and run no code from the file."""
 
 import zipfile
-from collections import Counter, OrderedDict
-from collections.abc import Collection, Iterator, Mapping
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +12,19 @@ import torch
 from torch import nn
 
 from deploykit.errors import DeploykitError
+from deploykit.frontends.pytorch.pickles import Pickled, read_pickle
 from deploykit.graph.files import MAX_BYTES
 
 # A training checkpoint holds an optimizer's moments too.
 MAX_CHECKPOINT_BYTES = 4 * MAX_BYTES
-_MAX_NESTING = 4
+MAX_ENTRIES = 1_000_000
+_MAX_NESTING = 32
+_PACKED = {"_packed_params", "_all_weight_values"}  # where PyTorch's quantized layers keep their weights
 _WRAPPERS = {"module", "_orig_mod"}  # what DataParallel and torch.compile add to each name
+QUANTIZED = (
+    "PyTorch has quantized this model, as quantize_dynamic does. "
+    "Bring the float weights from before that step, and use `deploykit quantize`."
+)
 Key = tuple[str, ...]
 
 
@@ -27,9 +35,28 @@ def is_torchscript(path: Path) -> bool:
         return any(name.endswith("/constants.pkl") for name in archive.namelist())
 
 
+def is_quantized(module: nn.Module) -> bool:
+    parts = dict(module.named_modules())
+    return _has_packed(tuple(name.split(".")) for name in parts) or any(
+        ".quantized." in type(part).__module__ for part in parts.values()
+    )
+
+
 def load_weights(module: nn.Module, path: Path, under: str | None) -> list[str]:
     """Find the module's weights under whichever prefix the file has them. The result holds notes for the user."""
-    own, saved = module.state_dict(), dict(_tensors(_read(path)))
+    entries = list(islice(_entries(read_saved(path)), MAX_ENTRIES + 1))
+    if len(entries) > MAX_ENTRIES:
+        raise DeploykitError(f"{path} holds over {MAX_ENTRIES:,} values. Save only the model's state_dict().")
+    try:
+        return _load(module, {key: x for key, x in entries if key and isinstance(x, torch.Tensor)}, path, under)
+    except DeploykitError as misfit:
+        if _has_packed(key for key, _ in entries):
+            raise DeploykitError(f"{path}: {QUANTIZED}") from misfit
+        raise
+
+
+def _load(module: nn.Module, saved: dict[Key, torch.Tensor], path: Path, under: str | None) -> list[str]:
+    own = module.state_dict()
     if not saved:
         raise DeploykitError(f"{path} holds no named tensors. Save the model's state_dict().")
     names = {_plain(tuple(name.split("."))): name for name in own}
@@ -74,15 +101,33 @@ def _plain(key: Key) -> Key:
     return tuple(part for part in key if part not in _WRAPPERS)
 
 
-def _tensors(saved: Any, key: Key = (), depth: int = 0) -> Iterator[tuple[Key, torch.Tensor]]:
-    if isinstance(saved, torch.Tensor) and key:
-        yield key, saved
-    elif isinstance(saved, Mapping | list | tuple) and depth < _MAX_NESTING:
-        for name, item in saved.items() if isinstance(saved, Mapping) else enumerate(saved):
-            yield from _tensors(item, (*key, *str(name).split(".")), depth + 1)
+def _has_packed(keys: Iterable[Key]) -> bool:
+    return any(_PACKED.intersection(key) for key in keys)
 
 
-def _read(path: Path) -> Any:
+def _entries(saved: Any, key: Key = (), around: tuple[int, ...] = ()) -> Iterator[tuple[Key, Any]]:
+    """Every value in the file, with the names that lead to it. `around` identifies the containers on the way."""
+    yield key, saved
+    if id(saved) in around or len(around) == _MAX_NESTING:
+        return
+    for name, item in _children(saved):
+        yield from _entries(item, (*key, *str(name).split(".")), (*around, id(saved)))
+
+
+def _children(saved: Any) -> Iterable[tuple[Any, Any]]:
+    state = saved.state if isinstance(saved, Pickled) else None
+    if isinstance(state, dict) and "_modules" in state:  # a whole module: what its state_dict() would hold
+        parts = [*_children(state.get("_parameters")), *_children(state.get("_buffers")), *_children(state["_modules"])]
+        transient = state.get("_non_persistent_buffers_set")
+        return [(name, part) for name, part in parts if not (isinstance(transient, set) and name in transient)]
+    if isinstance(saved, Mapping):
+        return saved.items()
+    # A list of numbers, such as each step's loss, may be long and holds no weights.
+    items = enumerate(saved) if isinstance(saved, list | tuple) else ()
+    return [(index, item) for index, item in items if not isinstance(item, int | float | str)]
+
+
+def read_saved(path: Path) -> Any:
     if not path.is_file() or path.stat().st_size > MAX_CHECKPOINT_BYTES:
         raise DeploykitError(
             f"{path} must be one file of at most {MAX_CHECKPOINT_BYTES >> 30} GiB. Save a state_dict()."
@@ -92,29 +137,11 @@ def _read(path: Path) -> Any:
             return safetensors.torch.load_file(path)
         if is_torchscript(path):
             return torch.jit.load(path, map_location="cpu").state_dict()
-        # Checkpoints hold settings of all sorts of classes. Each is read as a blank, and none of them is imported.
-        classes = torch.serialization.get_unsafe_globals_in_checkpoint(path) if zipfile.is_zipfile(path) else []
-        blanks = [
-            (type("Blank", (_BlankDict if name.lower().endswith("dict") else _Blank,), {}), name) for name in classes
-        ]
-        with torch.serialization.safe_globals(blanks):
-            return torch.load(path, map_location="cpu", weights_only=True)
+        return read_pickle(path)
     except Exception as cause:
         raise DeploykitError(
-            f"{path} is cut short, is no checkpoint, or holds code, which deploykit does not run. "
-            "Save the weights again with torch.save(model.state_dict(), path)."
+            f"{path} is cut short, or torch.save did not write it. Save it again with torch.save."
         ) from cause
-
-
-class _Blank:
-    def __init__(self, *arguments: Any) -> None: ...
-
-    def __setstate__(self, state: Any) -> None: ...
-
-
-class _BlankDict:
-    def __new__(cls, *arguments: Any) -> Any:
-        return OrderedDict()
 
 
 def _listed(names: Collection[str], most: int = 6) -> str:

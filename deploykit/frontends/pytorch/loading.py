@@ -1,7 +1,7 @@
 """Get the user's module ready to run: from net.py and a checkpoint, from TorchScript, or live from Python."""
 
 import copy
-import importlib.util
+import inspect
 import sys
 import traceback
 from collections.abc import Iterator
@@ -10,14 +10,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import nn
 
 from deploykit.errors import DeploykitError, stage, suggestion
-from deploykit.frontends.pytorch.checkpoints import is_torchscript, load_weights
-from deploykit.recipe import Recipe, split_source
+from deploykit.frontends.pytorch.arguments import called
+from deploykit.frontends.pytorch.checkpoints import QUANTIZED, is_quantized, is_torchscript, load_weights
+from deploykit.frontends.pytorch.importing import imported_file, imported_module
+from deploykit.recipe import Recipe, names_a_module, split_source
 
 _OURS = (Path(torch.__file__).parent, Path(__file__).parents[2])
 
@@ -40,16 +41,15 @@ def opened(recipe: Recipe, live: Any = None) -> Iterator[Network]:
         notes = []
         if live is not None:
             module, method = _borrowed(live, recipe, stack)
-        elif path.suffix.lower() == ".py":
-            module = _constructed(stack.enter_context(_imported(path)), path, names, recipe)
-            method = ".".join(names[1:]) or "forward"
+        elif path.suffix.lower() == ".py" or names_a_module(recipe.model):
+            module, method = _constructed(_imported(recipe, stack), path, names, recipe)
             if recipe.weights is None and next(module.parameters(), None) is not None:
                 notes.append("no `weights` were given, so the parameters are as the constructor left them")
         else:
             module, method = _scripted(path), ".".join(names) or "forward"
         module = _unwrapped(module)
-        if any(".quantized." in type(part).__module__ for part in module.modules()):
-            raise DeploykitError("PyTorch has quantized this model. Bring the float one, and use `deploykit quantize`.")
+        if is_quantized(module):
+            raise DeploykitError(QUANTIZED)
         if not _is_float32_on_cpu(module):
             module.to("cpu", torch.float32)
         if recipe.weights:
@@ -82,50 +82,51 @@ def _borrowed(live: Any, recipe: Recipe, stack: ExitStack) -> tuple[nn.Module, s
     return module, method or live.__name__
 
 
-@contextmanager
-def _imported(path: Path) -> Iterator[ModuleType]:
-    """The file may import its neighbours. They are forgotten afterwards, since another model's may have their names."""
-    if not path.is_file():
+def _imported(recipe: Recipe, stack: ExitStack) -> ModuleType:
+    path, _ = split_source(recipe.model)
+    by_name = names_a_module(recipe.model)
+    if not by_name and not path.is_file():
         raise DeploykitError(f"{path} does not exist. Paths are relative to the recipe.")
-    folder, before = path.resolve().parent, set(sys.modules)
-    spec = importlib.util.spec_from_file_location("_deploykit_net", path, submodule_search_locations=[str(folder)])
-    assert spec and spec.loader
-    code = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     try:
-        with patch.object(sys, "path", [str(folder), *sys.path]), patch.object(sys, "dont_write_bytecode", True):
-            try:
-                with patch.object(sys, "argv", [str(path)]):
-                    spec.loader.exec_module(code)
-            except (Exception, SystemExit) as cause:
-                raise DeploykitError(
-                    f"{path} failed on import: {explained(cause)}. It must run here, with training code under "
-                    '`if __name__ == "__main__":`.'
-                ) from cause
-            yield code
-    finally:
-        neighbours = {spec.name, *(neighbour.stem for neighbour in folder.iterdir())} - before
-        for name in [name for name in sys.modules if name.partition(".")[0] in neighbours]:
-            del sys.modules[name]
+        return stack.enter_context(
+            imported_module(str(path), recipe.folder) if by_name else imported_file(path, recipe.folder)
+        )
+    except (Exception, SystemExit) as cause:
+        advice = 'It must run here, with training code under `if __name__ == "__main__":`.'
+        if isinstance(cause, ModuleNotFoundError):
+            advice = f"Install what provides {cause.name}, or put the folder that holds it on PYTHONPATH."
+        raise DeploykitError(f"{path} failed on import: {explained(cause)}. {advice}") from cause
 
 
-def _constructed(code: ModuleType, path: Path, names: list[str], recipe: Recipe) -> nn.Module:
-    """The name is a class, a function that makes a module, or a module."""
+def _constructed(code: ModuleType, path: Path, names: list[str], recipe: Recipe) -> tuple[nn.Module, str]:
+    """The module and its method. The first names lead to a class, a function that makes a module, or a module."""
     if not names or not hasattr(code, names[0]):
         classes = [name for name, x in vars(code).items() if isinstance(x, type) and issubclass(x, nn.Module)]
         cause = f"has no {names[0]!r}" if names else f"needs a class, as in {path.name}:Net"
         advice = suggestion(names[0] if names else "", classes) if classes else "It defines no nn.Module."
         raise DeploykitError(f"{path} {cause}. {advice}")
-    module = getattr(code, names[0])
+    maker = getattr(code, names[0])
+    count = 2 if names[1:] and _is_factory_method(maker, names[1]) else 1
+    name, made = ".".join(names[:count]), getattr(maker, names[1]) if count == 2 else maker
     try:
-        if not isinstance(module, nn.Module):
-            module = module(**recipe.args) if isinstance(recipe.args, dict) else module(*recipe.args)
+        if not isinstance(made, nn.Module):
+            made = called(made, recipe.args)
     except Exception as cause:
         raise DeploykitError(
-            f"{path}: cannot make a {names[0]}: {explained(cause)}. Give its arguments as `args`, or with --arg."
+            f"{path}: cannot make a {name}: {explained(cause)}. Give its arguments as `args`, or with --arg."
         ) from cause
-    if not isinstance(module, nn.Module):
-        raise DeploykitError(f"{path}: {names[0]} gives a {type(module).__name__}. Name an nn.Module's class.")
-    return module
+    # A factory may return its model together with a config, a vocabulary or an optimizer.
+    modules = [x for x in (made if isinstance(made, tuple) else [made]) if isinstance(x, nn.Module)]
+    if len(modules) != 1:
+        raise DeploykitError(
+            f"{path}: {name} gives a {type(made).__name__}. Name an nn.Module's class, or a function that returns one."
+        )
+    return modules[0], ".".join(names[count:]) or "forward"
+
+
+def _is_factory_method(owner: Any, name: str) -> bool:
+    member = inspect.getattr_static(owner, name, None)
+    return isinstance(owner, type) and isinstance(member, classmethod | staticmethod)
 
 
 def _scripted(path: Path) -> nn.Module:

@@ -2,8 +2,11 @@ import argparse
 import collections
 import runpy
 import sys
+import warnings
 import zipfile
 from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -63,10 +66,21 @@ def on_cuda(net, path):
     assert b"cuda:0" in path.read_bytes()
 
 
+def save_whole(net, path, wrap=lambda net: net, **options):
+    """From a training script whose module no longer exists."""
+    net.register_buffer("scratch", torch.ones(2), persistent=False)
+    with patch.dict(sys.modules, net=SimpleNamespace(Net=type(net))), warnings.catch_warnings(action="ignore"):
+        torch.save(wrap(net), path, **options)
+
+
 SAVERS = {
     "plain.pt": lambda net, path: torch.save(net.state_dict(), path),
     "legacy.pth": lambda net, path: torch.save(net.state_dict(), path, _use_new_zipfile_serialization=False),
     "nested.tar": lambda net, path: torch.save({"step": 1, "model_state": prefixed(net, "module.")}, path),
+    "protocol_4.pt": lambda net, path: torch.save(net.state_dict(), path, pickle_protocol=4),
+    "whole.pth": lambda net, path: save_whole(net, path),
+    "whole_legacy.pth": lambda net, path: save_whole(net, path, _use_new_zipfile_serialization=False),
+    "whole_nested.pth": lambda net, path: save_whole(net, path, wrap=lambda net: {"net": torch.nn.DataParallel(net)}),
     "half.pt": lambda net, path: torch.save({name: x.half() for name, x in net.state_dict().items()}, path),
     "lightning.ckpt": lightning,
     "cuda.pt": on_cuda,
@@ -108,10 +122,23 @@ def test_a_checkpoint_runs_no_code(export, refusal, net, tmp_path):
     torch.save({"model": net.state_dict(), "log": Touch()}, path := tmp_path / "w.pt")
     export(f"{tmp_path}/net.py:Net", weights=path, **KEYS)
     assert not (tmp_path / "touched").exists()
-    torch.save(net.gru, path)
+    torch.save({"model": net.state_dict(), "log": Touch()}, path, _use_new_zipfile_serialization=False)
+    export(f"{tmp_path}/net.py:Net", weights=path, **KEYS)
+    assert not (tmp_path / "touched").exists()
+    torch.save({"epoch": 3}, path)
     assert "Save the model's state_dict()" in refusal(f"{tmp_path}/net.py:Net", weights=path, **KEYS)
     path.write_bytes(path.read_bytes()[:200])
     assert "is cut short" in refusal(f"{tmp_path}/net.py:Net", weights=path, **KEYS)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("layer", [torch.nn.GRU, torch.nn.Linear])
+def test_a_dynamically_quantized_checkpoint_is_recognised(refusal, net, tmp_path, layer):
+    quantized = torch.ao.quantization.quantize_dynamic(net, {layer})
+    torch.save(quantized.state_dict(), tmp_path / "state.pt")
+    save_whole(quantized, tmp_path / "whole.pt")
+    for file in ("state.pt", "whole.pt"):
+        assert "as quantize_dynamic does" in refusal(f"{tmp_path}/net.py:Net", weights=tmp_path / file, **KEYS)
 
 
 def test_no_weights_is_pointed_out(export, net, tmp_path):

@@ -1,0 +1,71 @@
+"""Read what `torch.save` wrote as plain data. Nothing that the file names is imported or called."""
+
+import pickle
+import tarfile
+import warnings
+import zipfile
+from collections import OrderedDict
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any, Self
+
+import torch
+
+
+class Pickled(dict[Any, Any]):
+    """Stands for an object of any class, or for a function's result. It keeps the object's items and attributes."""
+
+    state: Any = None
+    __hash__ = object.__hash__  # type: ignore[assignment]
+
+    def __init__(self, *arguments: Any, **keywords: Any) -> None: ...
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
+
+    def __call__(self, *arguments: Any) -> Self:
+        return self
+
+    def extend(self, items: Any) -> None:
+        self.update(enumerate(items, len(self)))
+
+    def append(self, item: Any) -> None:
+        self.extend([item])
+
+
+class _Unpickler(pickle.Unpickler):
+    def load(self) -> Any:
+        # The format before PyTorch 1.6 stores each module's source too, on which torch.load may write a patch file.
+        if stored := getattr(self, "persistent_load", None):
+            self.persistent_load = lambda id: stored(id) if id[0] == "storage" else id[1]  # type: ignore[method-assign,assignment]
+        return super().load()
+
+    def find_class(self, module: str, name: str) -> Any:
+        """Each answer is new or immutable, since a pickle can set attributes on whatever it is given."""
+        match module, name:
+            case "collections", "OrderedDict":
+                return OrderedDict
+            case "__builtin__" | "builtins", "set":
+                return set
+            case "torch._utils", "_rebuild_tensor" | "_rebuild_tensor_v2":
+                return lambda *arguments: torch._utils._rebuild_tensor(*arguments[:4])
+            case "torch._utils", "_rebuild_parameter" | "_rebuild_parameter_with_state":
+                return lambda tensor, *rest: tensor
+            case "torch.nn.parameter", "Parameter":
+                return lambda tensor, *rest: tensor
+            case "torch._tensor", "_rebuild_from_type_v2":
+                return lambda rebuild, subclass, arguments, state: rebuild(*arguments)
+            case _:
+                return type("Pickled", (Pickled,), {})
+
+
+def read_pickle(path: Path) -> Any:
+    """Tensors, numbers, text and containers come back as they were, and every other object as a `Pickled`."""
+    if not zipfile.is_zipfile(path) and tarfile.is_tarfile(path):
+        raise ValueError("a tar archive, which torch.load would unpack")
+    # torch's own `weights_only` reader refuses any class that it does not know, and so every whole module.
+    inert = SimpleNamespace(
+        __name__="inert", Unpickler=_Unpickler, load=lambda file, **options: _Unpickler(file, **options).load()
+    )
+    with warnings.catch_warnings(action="ignore"), path.open("rb") as file:
+        return torch.load(file, map_location="cpu", pickle_module=inert, weights_only=False, encoding="latin1")
