@@ -6,6 +6,7 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from deploykit.artifact.binding import LEAST_NPU_RUNTIME
 from deploykit.npu.partition import Region
 from deploykit.npu.toolkit import shapes
 
@@ -15,7 +16,7 @@ _TEMPLATES = Environment(
 
 
 def render(file: str, **values: Any) -> str:
-    return _TEMPLATES.get_template(f"{file}.j2").render(values)
+    return _TEMPLATES.get_template(f"{file}.j2").render(values, least_runtime=LEAST_NPU_RUNTIME)
 
 
 def model_file(index: int) -> str:

@@ -18,8 +18,8 @@ from tests.artifact.subjects import LIMIT, assert_close, expected, run_samples, 
 DEVICE = """
 #include <stdio.h>
 #include <stdlib.h>
-int tagger_npu_open(void **device) {
-    if (!getenv("DEVICE_LOG")) return 1;
+int tagger_npu_open(void **device, char *report, size_t size) {
+    if (!getenv("DEVICE_LOG")) return snprintf(report, size, "the loader's own words"), 1;
     return (*device = fopen(getenv("DEVICE_LOG"), "a")) && fputs("open ", *device) >= 0 ? 0 : 2;
 }
 void tagger_npu_close(void *device) { fputs("close ", device), fclose(device); }
@@ -48,7 +48,7 @@ def test_the_device_opens_once_though_the_workspace_grows(artifact, tagger_file,
 
 
 def test_a_missing_device_is_a_status(artifact, tmp_path, monkeypatch):
-    with pytest.raises(DeploykitError, match=r"librknnrt\.so, is not installed"):
+    with pytest.raises(DeploykitError, match=r"librknnrt\.so, is not installed.*: the loader's own words"):
         deploykit.load(artifact).run(tagger_inputs(1))
     monkeypatch.setenv("DEVICE_LOG", str(tmp_path))
     with pytest.raises(DeploykitError, match="the NPU failed"):

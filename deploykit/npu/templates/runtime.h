@@ -1,19 +1,20 @@
 /* The little that deploykit needs of the binary interface of librknnrt.so 2.x, declared afresh. */
 #include <stdint.h>
 
-#ifdef __arm__
-typedef uint32_t rk_context;
-#else
-typedef uint64_t rk_context;
-#endif
+typedef uintptr_t rk_context;
 
-enum { RK_ASK_COUNTS = 0, RK_ASK_INPUT = 1, RK_ASK_OUTPUT = 2 };
+enum { RK_ASK_COUNTS = 0, RK_ASK_INPUT = 1, RK_ASK_OUTPUT = 2, RK_ASK_VERSIONS = 5 };
+enum { RK_KEEP_PRIORITY = 0x2000 }; /* without this flag, rknn_init sets the process's nice value to -19 */
 enum { RK_FLOAT32 = 0 };
 enum { RK_NO_LAYOUT = 3 };
 
 typedef struct {
     uint32_t inputs, outputs;
 } rk_counts;
+
+typedef struct {
+    char runtime[256], driver[256];
+} rk_versions;
 
 typedef struct {
     uint32_t index, rank, dims[16];
