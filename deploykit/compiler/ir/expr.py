@@ -35,6 +35,7 @@ MEANINGS: dict[str, Callable[..., Any]] = {
     "gate": lambda x: 0.5 * np.tanh(0.5 * x) + 0.5, "sinh": np.sinh, "cosh": np.cosh,
 }  # fmt: skip
 _COMPARISONS = {"less", "at_most", "equal"}
+_FOR_FLOATS = set("pow floor ceil round sqrt exp log tanh erf sin cos tan asin acos atan gate sinh cosh".split())  # noqa: SIM905
 _NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "div": 1, "pow": 1, "or": 0}
 _COMMUTATIVE = {"add", "mul", "or"}
 
@@ -206,6 +207,15 @@ def margins_of(condition: Expr) -> tuple[Dim, ...] | None:
     return condition.indices if isinstance(condition, Guard) and condition == holds(*condition.indices) else None
 
 
+def is_float(dtype: str) -> bool:
+    return np.dtype(dtype).kind == "f"
+
+
+def require_float(dtype: str) -> None:
+    if not is_float(dtype):
+        raise DeploykitError(f"it computes with fractions, which {dtype} cannot hold. Cast its inputs to float32")
+
+
 def cast(x: Expr, dtype: str) -> Expr:
     return apply("cast", x, dtype=dtype)
 
@@ -216,6 +226,8 @@ def apply(op: str, *given: Operand, dtype: str | None = None) -> Expr:
     common = next((x.dtype for x in values if isinstance(x, Expr)), dtype or "float32")
     if others := {x.dtype for x in values if isinstance(x, Expr)} - {common}:
         raise DeploykitError(f"it mixes {common} with {min(others)}")
+    if op in _FOR_FLOATS or any(isinstance(x, float) and not x.is_integer() for x in given):
+        require_float(common)
     operands = [x if isinstance(x, Expr) else Const(x, common) for x in given]
     dtype = dtype or ("bool" if op in _COMPARISONS else common)
     constants = [np.array(x.value, x.dtype) for x in operands if isinstance(x, Const)]

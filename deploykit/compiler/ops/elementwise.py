@@ -3,10 +3,8 @@
 from collections.abc import Callable
 from functools import partial, reduce
 
-import numpy as np
-
 from deploykit.compiler.emitter import Emitter
-from deploykit.compiler.ir.expr import Const, Expr, apply, as_dim, cast, integer
+from deploykit.compiler.ir.expr import Const, Expr, apply, as_dim, cast, integer, is_float
 from deploykit.compiler.ir.tensor import Tensor
 from deploykit.compiler.ops.functions import FUNCTIONS, equal, maximum, minimum, parameters, where
 from deploykit.compiler.walk import Node, dtype_name, operator
@@ -30,10 +28,27 @@ def combine(emit: Emitter, function: Callable[..., Expr], *tensors: Tensor) -> T
 
 
 def _power(x: Expr, y: Expr) -> Expr:
-    if isinstance(y, Const) and y.value in (3, 4):
-        return x * x * (x if y.value == 3 else x * x)
-    working = x.dtype if np.dtype(x.dtype).kind == "f" else "float64"
-    return cast(apply("pow", cast(x, working), cast(y, working)), x.dtype)
+    if is_float(x.dtype):
+        if isinstance(y, Const) and y.value in (3, 4):
+            return x * x * (x if y.value == 3 else x * x)
+        return apply("pow", x, cast(y, x.dtype))
+    whole = _integer_power(x, cast(y, "int64"))
+    if not is_float(y.dtype):
+        return whole
+    root = cast(apply("pow", cast(x, "float64"), cast(y, "float64")), x.dtype)
+    return where(equal(y, apply("floor", y)), whole, root)
+
+
+def _integer_power(x: Expr, y: Expr) -> Expr:
+    """By squaring, since float64 holds only 53 bits."""
+    # An exponent below 0 or above 63 gives a number in range only for a base of -1, 0 or 1. Only its parity counts.
+    exponent = where((y < 0) | (y > 63), 62 + (y & 1), y)
+    result: Expr = Const(1, x.dtype)
+    square = x
+    for bit in range(6):
+        result = result * where(equal(exponent & 1 << bit, 0), 1, square)
+        square = square * square
+    return where((y < 0) & ~equal(x, 1) & ~equal(x + 1, 0), 0, result)
 
 
 def _folded(op: str) -> Callable[..., Expr]:

@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable
 from functools import partial
 
-from deploykit.compiler.ir.expr import Expr, Operand, apply, cast
+from deploykit.compiler.ir.expr import Expr, Operand, apply, cast, is_float
 
 exp, log, tanh, sqrt, absolute = (partial(apply, op) for op in ("exp", "log", "tanh", "sqrt", "abs"))
 where, equal, minimum, maximum = (partial(apply, op) for op in ("where", "equal", "min", "max"))
@@ -35,6 +35,27 @@ def expm1(x: Expr) -> Expr:
 
 def softplus(x: Expr) -> Expr:
     return maximum(x, 0) + log1p(exp(-absolute(x)))
+
+
+def asinh(x: Expr) -> Expr:
+    size = absolute(x)
+    return sign(x) * _area(size, size + size * size / (1 + sqrt(1 + size * size)))
+
+
+def acosh(x: Expr) -> Expr:
+    return _area(x, x - 1 + sqrt(x - 1) * sqrt(x + 1))
+
+
+def _area(x: Expr, excess: Expr) -> Expr:
+    """`log(1 + excess)`. For a large `x` that is `log(2x)`, though `excess` itself may have overflowed."""
+    return where(x > 1e9, log(x) + math.log(2), log1p(excess))
+
+
+def shrink(x: Expr, lambd: float = 0.5, bias: float = 0.0) -> Expr:
+    if not is_float(x.dtype):  # a whole number passes a threshold when it passes the threshold's whole part
+        lambd = math.floor(lambd)
+    above = where(x > lambd, x - bias, 0)
+    return above if x.dtype.startswith("uint") else where(x < -lambd, x + bias, above)
 
 
 def sign(x: Expr) -> Expr:
@@ -82,9 +103,9 @@ def _primitive(op: str) -> Callable[[Expr], Expr]:
 _PRIMITIVES = "Abs Acos Asin Atan Ceil Cos Cosh Erf Exp Floor Log Neg Not Round Sin Sinh Sqrt Tan Tanh"
 FUNCTIONS: dict[str, Callable[..., Expr]] = {
     **{name: _primitive(name.lower()) for name in _PRIMITIVES.split()},
-    "Acosh": lambda x: log(x + sqrt(x - 1) * sqrt(x + 1)),
+    "Acosh": acosh,
     "Affine": affine,
-    "Asinh": lambda x: sign(x) * log1p(absolute(x) + x * x / (1 + sqrt(1 + x * x))),
+    "Asinh": asinh,
     "Atanh": lambda x: 0.5 * (log1p(x) - log1p(-x)),
     "BitwiseNot": lambda x: ~x,
     "Elu": elu,
@@ -97,6 +118,7 @@ FUNCTIONS: dict[str, Callable[..., Expr]] = {
     "Reciprocal": lambda x: 1 / x,
     "Relu": lambda x: maximum(x, 0),
     "ScaledTanh": scaled_tanh,
+    "Shrink": shrink,
     "Sigmoid": sigmoid,
     "Sign": sign,
     "Softplus": softplus,

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from deploykit.compiler.emitter import Emitter
-from deploykit.compiler.ir.expr import Expr, apply, cast, integer
+from deploykit.compiler.ir.expr import Expr, apply, cast, integer, is_float, require_float
 from deploykit.compiler.ir.tensor import Tensor, replaced
 from deploykit.compiler.ops.elementwise import combine
 from deploykit.compiler.ops.functions import absolute, clip, equal, exp, log, sqrt, where
+from deploykit.compiler.ops.integers import integer_mean, integer_norm
 from deploykit.compiler.walk import Node, operator
 from deploykit.errors import DeploykitError
 from deploykit.symbolic.dims import product
@@ -27,17 +28,24 @@ class Fold:
         return emit.reduce(self.op, x.map(self.before), axes).map(self.after)
 
 
-def _in_float(function: Callable[[Expr], Expr]) -> Callable[[Expr], Expr]:
-    return lambda x: function(x) if np.dtype(x.dtype).kind == "f" else cast(function(cast(x, "float64")), x.dtype)
-
-
 def mean(emit: Emitter, x: Tensor, axes: Axes) -> Tensor:
+    if not is_float(x.dtype):
+        return integer_mean(emit, x, axes)
     count = cast(integer(product(x.shape[axis] for axis in axes)), x.dtype)
     return emit.reduce("add", x, axes).map(lambda total: total / count)
 
 
+def norm(emit: Emitter, x: Tensor, axes: Axes) -> Tensor:
+    return (Fold("add", lambda x: x * x, sqrt) if is_float(x.dtype) else integer_norm)(emit, x, axes)
+
+
+def log_sum(emit: Emitter, x: Tensor, axes: Axes) -> Tensor:
+    return Fold("add", after=log)(emit, x if is_float(x.dtype) else x.cast("float64"), axes).cast(x.dtype)
+
+
 def _below_peak(emit: Emitter, x: Tensor, axes: Axes) -> tuple[Tensor, Tensor]:
     """`x` less its peak, so that exponentials stay finite, and the peak."""
+    require_float(x.dtype)
     x, largest = emit.computed(x), float(np.finfo(x.dtype).max)
     peak = emit.reduce("max", x, axes).map(lambda peak: clip(peak, -largest, largest))
     return Tensor.of(x.shape, lambda index: x.at(index) - peak.at(index)), peak
@@ -50,8 +58,8 @@ def log_sum_exp(emit: Emitter, x: Tensor, axes: Axes) -> Tensor:
 
 REDUCTIONS: dict[str, Callable[[Emitter, Tensor, Axes], Tensor]] = {
     "ReduceL1": Fold("add", absolute),
-    "ReduceL2": Fold("add", lambda x: x * x, _in_float(sqrt)),
-    "ReduceLogSum": Fold("add", after=_in_float(log)),
+    "ReduceL2": norm,
+    "ReduceLogSum": log_sum,
     "ReduceLogSumExp": log_sum_exp,
     "ReduceMax": Fold("max"),
     "ReduceMean": mean,
@@ -119,14 +127,17 @@ def running(node: Node) -> Tensor:
     def oriented(x: Tensor) -> Tensor:
         return x.slice(axis, n - 1, n, -1) if node.attribute("reverse") else x
 
-    # A neutral element in front gives the exclusive result too, and starts the chain.
-    corner = replaced([0] * x.rank, axis, 1)
-    totals = node.emit.copy(
-        oriented(x).pad(corner, replaced(x.shape, axis, n + 1), cast(integer(op == "mul"), x.dtype))
-    )
+    totals = running_totals(node.emit, op, oriented(x), axis)
+    return oriented(totals.slice(axis, 0 if node.attribute("exclusive") else 1, n))
+
+
+def running_totals(emit: Emitter, op: str, x: Tensor, axis: int) -> Tensor:
+    """One longer than `x`: element `i` folds the elements before `i`."""
+    n, corner = x.shape[axis], replaced([0] * x.rank, axis, 1)
+    totals = emit.copy(x.pad(corner, replaced(x.shape, axis, n + 1), cast(integer(op == "mul"), x.dtype)))
     before, after = totals.slice(axis, 0, n), totals.slice(axis, 1, n)
-    node.emit.store(after, after.map(lambda value: apply(op, before.at(after.axes), value)))
-    return oriented(before if node.attribute("exclusive") else after)
+    emit.store(after, after.map(lambda value: apply(op, before.at(after.axes), value)))
+    return totals
 
 
 def _standardized(emit: Emitter, x: Tensor, axes: Axes, epsilon: float) -> list[Tensor]:
@@ -174,5 +185,5 @@ def batch_norm(node: Node) -> Tensor:
 @operator("LpNormalization")
 def lp_norm(node: Node) -> Tensor:
     x = node.emit.computed(node[0])
-    norm = REDUCTIONS["ReduceL1" if node.attribute("p") == 1 else "ReduceL2"](node.emit, x, [node.axis(x.rank)])
-    return combine(node.emit, lambda x, norm: where(equal(norm, 0), 0, x / norm), x, norm)
+    length = REDUCTIONS["ReduceL1" if node.attribute("p") == 1 else "ReduceL2"](node.emit, x, [node.axis(x.rank)])
+    return combine(node.emit, lambda x, length: where(equal(length, 0), 0, x / length), x, length)

@@ -6,7 +6,7 @@ from functools import reduce
 import numpy as np
 import onnx_ir as ir
 
-from deploykit.compiler.ir.expr import Const, apply, as_dim, cast, guard, integer
+from deploykit.compiler.ir.expr import Const, apply, as_dim, cast, guard, integer, is_float
 from deploykit.compiler.ir.tensor import Tensor, concatenate, replaced
 from deploykit.compiler.ops.elementwise import broadcast_shape
 from deploykit.compiler.walk import Node, constant, dtype_name, is_unbounded, operator
@@ -46,13 +46,17 @@ def size(node: Node) -> Tensor:
 @operator("Range")
 def steps(node: Node) -> Tensor:
     start, limit, delta = (x.items()[0] for x in node.inputs)
-    exact = np.dtype(start.dtype).kind != "f" or None not in (as_dim(start), as_dim(limit))
-    if exact and isinstance(step := as_dim(delta), int) and step:
-        distance = node.emit.integer(limit) - node.emit.integer(start)
-        count = ceil_div(distance if step > 0 else -distance, abs(step))
-    else:
+    first, end, step = map(as_dim, (start, limit, delta))
+    if first is not None and end is not None and isinstance(step, int) and step:
+        count = ceil_div(end - first if step > 0 else first - end, abs(step))
+    elif is_float(start.dtype):
         span = cast(limit - start, "float64") / cast(delta, "float64")
         count = node.emit.integer(cast(apply("ceil", span), "int64"))
+    else:
+        distance, stride = cast(limit, "int64") - cast(start, "int64"), cast(delta, "int64")
+        # Division truncates, so a remainder that points the way of the steps is one step more.
+        rest = apply("rem", distance, stride)
+        count = node.emit.integer(distance / stride + cast(apply("where", stride > 0, rest > 0, rest < 0), "int64"))
     return Tensor.of([node.extent(dims.most(count, 0))], lambda i: start + cast(integer(i[0]), start.dtype) * delta)
 
 
