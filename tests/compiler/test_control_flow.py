@@ -100,7 +100,7 @@ GROWING = """y = Loop(three, "", x) <body = b (int64 i, bool go, float[] v) => (
 @pytest.mark.parametrize(
     ("body", "said"),
     [
-        ("[culprit] y = NonZero(x)", r"unsupported operator in node 'culprit' \(NonZero\)"),
+        ("[culprit] y = Unique(x)", r"unsupported operator in node 'culprit' \(Unique\)"),
         ("[culprit] y = Gather(x, three)", r"'culprit' \(Gather\): an index is out of range"),
         ("[culprit] y = Softmax<axis = 2>(x)", "'culprit'.*axis 2"),
         (f"[culprit] {GROWING}", "'culprit'.*changes its shape"),

@@ -126,8 +126,8 @@ def test_loop_repeats_a_step(export, onnx_file, normal, stream):
 
 
 def test_outputs_can_cut_a_graph_short(export, refusal, onnx_file):
-    path = onnx_file("g (float[T] x) => (int64[1, ?] y) { a = Relu(x) y = NonZero(a) }")
-    assert "NonZero" in refusal(path)
+    path = onnx_file("g (float[T] x) => (float[?] y) { a = Relu(x) y = Unique(a) }")
+    assert "Unique" in refusal(path)
     assert export(path, outputs=["a"]).operators == ["Relu"]
 
 

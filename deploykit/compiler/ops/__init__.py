@@ -6,6 +6,7 @@ from deploykit.compiler.ops import (  # noqa: F401
     elementwise,
     indexing,
     linear,
+    masking,
     quantized,
     recurrent,
     reduction,
