@@ -1,4 +1,4 @@
-"""onnxsim and PyTorch's exporter print from native code: notes on passes, and whole graphs. None of it helps a user."""
+"""PyTorch's exporter prints from native code: notes on passes, and whole graphs. None of it helps a user."""
 
 import os
 import sys

@@ -1,6 +1,5 @@
 """Hold an artifact's results against its fp32 model."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -19,7 +18,7 @@ from deploykit.harness.layers import Layer, add_probes, layers_of
 from deploykit.harness.provenance import Place
 from deploykit.harness.verify_bundle import Kept
 from deploykit.machines import Target
-from deploykit.samples import Arrays, Data, Interface, Sample, Samples
+from deploykit.samples import Data, Interface, Samples
 
 LAYER_SAMPLES = 16
 
@@ -67,7 +66,7 @@ def verify(
     fp32 = kept.fp32_model() if reference is None else normalize(load_model(reference))
     samples, called = chosen.samples(data)
     _check_same_interface(fp32, samples.interface, reference or kept.folder)
-    expected = kept.results if data is None and reference is None else _results_of(fp32)
+    expected = kept.results if data is None and reference is None else Reference(fp32).result_of
 
     comparison = budget.comparison(kept.notes.decoder)
     meters = [DriftMeter(output, samples.interface) for output in samples.interface.outputs]
@@ -122,18 +121,6 @@ def _budget(
     return Budget() if npu and built_to == Budget.recorded(None) else built_to
 
 
-def _results_of(model: ir.Model) -> Callable[[Sample], Arrays]:
-    reference = Reference(model)
-
-    def results(sample: Sample) -> Arrays:
-        try:
-            return reference.run_sample(sample.arrays)
-        except DeploykitError as error:
-            raise DeploykitError(f"{sample.place}: {error}") from error
-
-    return results
-
-
 def _check_same_interface(model: ir.Model, interface: Interface, source: str | Path) -> None:
     theirs, ours = (sorted(tensor.name for tensor in i.inputs + i.outputs) for i in (Interface.of(model), interface))
     if theirs != ours:
@@ -148,7 +135,7 @@ def compare_layers(
 ) -> tuple[Layer, ...]:
     fp32, compiled = fp32.clone(), Kept(chosen.folder).compiled_model()
     probes, comparison = add_probes(fp32, compiled), Comparison()
-    expected = _results_of(fp32)
+    expected = Reference(fp32).result_of
     with (
         progress.working("Compiling with each layer as an output"),
         chosen.rebuilt(compiled, target) as probed,

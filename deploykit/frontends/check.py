@@ -1,7 +1,6 @@
 """Hold an exported model against what its source gave."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -10,7 +9,6 @@ import onnx_ir as ir
 from deploykit.errors import CheckFailed, DeploykitError, stage
 from deploykit.frontends.probes import Probe
 from deploykit.graph.reference import Reference, Run
-from deploykit.samples import Arrays, Interface
 
 # The largest error, as a share of the result's size. Rounding to integers turns any last bit into a whole step.
 TOLERANCE, QUANTIZED_TOLERANCE = 1e-3, 5e-2
@@ -34,21 +32,11 @@ def check_results(model: ir.Model, probes: Sequence[Probe]) -> None:
         _compared(reference.run, probe, probes[0], QUANTIZED_TOLERANCE if quantized else TOLERANCE)
 
 
-def check_chunks(model: ir.Model, state: dict[str, str], probes: Sequence[Probe]) -> None:
+def check_chunks(model: ir.Model, probes: Sequence[Probe]) -> None:
     """A streamed model, given a few frames at a time, must give the whole sequence's results."""
-    reference, whole = Reference(model), Interface.of(model)
-    chunked = replace(whole, bounds={**whole.bounds, str(whole.stream): (1, _CHUNK)})
-
-    def run(feeds: Arrays) -> Arrays:
-        carried: Arrays = {}
-        results = []
-        for call in chunked.calls(feeds):
-            results.append(reference.run(call | carried))
-            carried = {name: results[-1][output] for name, output in state.items()}
-        return chunked.join(results)
-
+    reference = Reference(model, chunk=_CHUNK)
     for probe in probes:
-        _compared(run, probe, probes[0], TOLERANCE)
+        _compared(reference.run_sample, probe, probes[0], TOLERANCE)
 
 
 def _compared(run: Run, probe: Probe, usual: Probe, tolerance: float) -> None:

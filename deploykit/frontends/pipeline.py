@@ -18,7 +18,7 @@ from deploykit.frontends.probes import CannotRun, Probe, Prober
 from deploykit.frontends.source import Source
 from deploykit.graph.reference import Reference
 from deploykit.graph.shapes import size_names, tensors
-from deploykit.metadata import Metadata, is_exported
+from deploykit.metadata import is_exported
 from deploykit.passes.base import Pass
 from deploykit.passes.looping import looped, stepped
 from deploykit.passes.pipeline import run_passes
@@ -98,7 +98,7 @@ class Export:
         check_names("stream", [size], size_names(model), "run-time size")
         make_streaming(model, size)
         if not self.recipe.state:
-            check_chunks(model, Metadata.of(model).state, self.probes)
+            check_chunks(model, self.probes)
         return model
 
     def _dumped(self, phase: str, model: ir.Model) -> ir.Model:

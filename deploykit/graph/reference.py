@@ -1,15 +1,19 @@
 """Run a model in ONNX Runtime, as the reference for everything that deploykit makes of it."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
-import onnxruntime
 
 from deploykit.errors import DeploykitError, stage
+from deploykit.graph.session import Session
+from deploykit.inference import Inference, Stream
+from deploykit.isolation import Isolated
 from deploykit.metadata import Metadata
+from deploykit.samples import Interface
 
 Arrays = dict[str, np.ndarray]
 Run = Callable[[Arrays], Arrays]
@@ -19,45 +23,35 @@ _SOURCE_LOCATIONS = re.compile(
 )
 
 
-class Reference:
-    """A snapshot of the model."""
+class Reference(Inference):
+    """A snapshot of the model. A streamed one takes a sample in chunks of `chunk` frames, or else in one call."""
 
-    def __init__(self, model: ir.Model, threads: int = 1) -> None:
-        metadata = Metadata.of(model)
-        self._state = metadata.state
-        self._call_per_row = bool(metadata.state) and metadata.stream is None
-        self._first = {value.name: first_state(value) for value in model.graph.inputs if value.name in self._state}
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads, options.inter_op_num_threads = threads, 1
-        options.log_severity_level = 4
-        # Fusing DequantizeLinear into its product would round the activations, which the graph does not ask for.
-        options.add_session_config_entry("session.disable_quant_qdq", "1")
+    def __init__(self, model: ir.Model, threads: int = 1, chunk: int | None = None) -> None:
+        self.interface = interface = Interface.of(model)
+        if interface.stream:
+            self.interface = replace(interface, bounds={**interface.bounds, interface.stream: (0, chunk)})
+        self._state = Metadata.of(model).state
+        first = {str(value.name): first_state(value) for value in model.graph.inputs if value.name in self._state}
         with _stage("loading the model into ONNX Runtime"):
-            self.session = onnxruntime.InferenceSession(
-                ir.to_proto(model).SerializeToString(), options, providers=["CPUExecutionProvider"]
-            )
-        self._outputs = [output.name for output in self.session.get_outputs()]
+            self._session = Isolated(Session, ir.to_proto(model).SerializeToString(), self._state, first, threads)
 
     def run(self, feeds: Mapping[str, np.ndarray]) -> Arrays:
         """One call, with every output. A state that `feeds` leaves out has its first value."""
         with _stage("running the model in ONNX Runtime"):
-            results = self.session.run(None, self._first | {name: np.asarray(x) for name, x in feeds.items()})
-        return dict(zip(self._outputs, results, strict=True))
+            return self._session.call(Session.run, [_arrays(feeds)], ())[0]
 
-    def run_sample(self, sample: Mapping[str, np.ndarray], first: Arrays | None = None) -> Arrays:
-        """A whole sample, with state fed back, in the form of a result file. A streamed model takes it in one chunk."""
-        state = first or {}
-        kept = [name for name in self._outputs if name not in self._state.values()]
-        if not self._call_per_row:
-            result = self.run({**sample, **state})
-            return {name: result[name] for name in kept}
-        rows: dict[str, list[np.ndarray]] = {name: [] for name in kept}
-        for call in zip(*sample.values(), strict=True):
-            result = self.run(dict(zip(sample, call, strict=True)) | state)
-            state = {name: result[output] for name, output in self._state.items()}
-            for name in kept:
-                rows[name].append(result[name])
-        return {name: np.stack(arrays) for name, arrays in rows.items()}
+    def run_stream(self, calls: Stream) -> list[Arrays]:
+        with _stage("running the model in ONNX Runtime"):
+            return self._session.call(Session.run, [_arrays(call) for call in calls], set(self._state.values()))
+
+    def time(self, streams: Sequence[Stream], seconds: float) -> list[int]:
+        """Nanoseconds for each call, of ONNX Runtime's own `run` alone."""
+        with _stage("timing ONNX Runtime"):
+            return self._session.call(Session.time, streams, seconds)
+
+
+def _arrays(feeds: Mapping[str, np.ndarray]) -> Arrays:
+    return {name: np.asarray(x) for name, x in feeds.items()}
 
 
 @contextmanager

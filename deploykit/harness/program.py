@@ -14,6 +14,7 @@ from deploykit.artifact.manifest import Manifest
 from deploykit.errors import DeploykitError
 from deploykit.harness.devices import Device
 from deploykit.harness.processes import ProgramFailed
+from deploykit.inference import Inference, Stream
 from deploykit.samples import Arrays, Interface, Sample, Samples
 
 
@@ -21,20 +22,27 @@ def interface_of(manifest: Manifest) -> Interface:
     return Interface.of_compiled(manifest.interface, manifest.interface.stream)
 
 
-class Program:
+class Program(Inference):
+    """Starting a program may take seconds, so `results` sends it all the samples at once."""
+
     def __init__(self, manifest: Manifest, device: Device) -> None:
-        self._interface, self.device = manifest.interface, device
+        self.interface, self.device = interface_of(manifest), device
+        self._described = manifest.interface
+
+    def run_stream(self, calls: Stream) -> list[Arrays]:
+        with self._launch([calls], "run", "-", "-") as output:
+            (results,) = protocol.read_results(output, self._described)
+        return results
 
     @contextmanager
     def results(self, samples: Samples, description: str) -> Iterator[Iterable[tuple[Sample, Arrays]]]:
-        """Each sample with its results, as they arrive."""
-        with self._launch(samples, "run", "-", "-") as output:
+        with self._launch(self._streams(samples), "run", "-", "-") as output:
             yield progress.track(self._paired(samples, output), description, len(samples))
 
     def measure(self, mode: str, samples: Samples, seconds: float) -> dict[str, Any]:
         """The figures that `bench` or `profile` prints."""
         try:
-            with self._launch(samples, mode, "-", str(seconds)) as output:
+            with self._launch(self._streams(samples), mode, "-", str(seconds)) as output:
                 printed = output.read()
         except ProgramFailed:
             with self.results(samples, "Finding the sample at fault") as results:
@@ -42,14 +50,16 @@ class Program:
             raise
         return json.loads(printed)
 
+    def _streams(self, samples: Samples) -> Iterator[Stream]:
+        return (list(self.interface.calls(sample.arrays)) for sample in progress.track(samples, "Reading samples"))
+
     @contextmanager
-    def _launch(self, samples: Samples, *arguments: str) -> Iterator[IO[bytes]]:
+    def _launch(self, streams: Iterable[Stream], *arguments: str) -> Iterator[IO[bytes]]:
         # Writing every call first refuses a bad sample before any of them has run.
         with NamedTemporaryFile(prefix="deploykit-") as calls:
-            read = progress.track(samples, "Reading samples")
             try:
                 with Path(calls.name).open("wb") as file:
-                    protocol.write_calls(file, self._interface, (list(samples.interface.calls(s.arrays)) for s in read))
+                    protocol.write_calls(file, self._described, streams)
             except OSError as error:
                 raise DeploykitError(
                     f"cannot copy the samples to {gettempdir()}: {error.strerror}. Set TMPDIR to a folder with room."
@@ -58,13 +68,13 @@ class Program:
                 yield output
 
     def _paired(self, samples: Samples, output: IO[bytes]) -> Iterator[tuple[Sample, Arrays]]:
-        results = protocol.read_results(output, self._interface)
+        results = protocol.read_results(output, self._described)
         for sample in samples:
             try:
                 calls = next(results, None)
             except protocol.CallFailed as failure:
-                call = f" at call {failure.call}" if samples.interface.stacks_calls else ""
+                call = f" at call {failure.call}" if self.interface.stacks_calls else ""
                 raise DeploykitError(f"{sample.place}: the artifact refused it{call}: {failure}.") from failure
             if calls is None:
                 raise DeploykitError(f"the artifact's program stopped before {sample.place}.")
-            yield sample, samples.interface.join(calls)
+            yield sample, self.interface.join(calls)

@@ -1,16 +1,14 @@
 """Latency of an artifact's program, and of ONNX Runtime on the same calls."""
 
-import time
 from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
 import onnx_ir as ir
-import onnxruntime
 
-from deploykit.errors import stage
-from deploykit.graph.reference import Reference, first_state
-from deploykit.metadata import Metadata
+from deploykit import isolation
+from deploykit.graph import session
+from deploykit.graph.reference import Reference
 from deploykit.samples import Samples
 from deploykit.symbolic.axes import is_batch
 from deploykit.units import counted
@@ -56,31 +54,11 @@ class Timing:
 
 
 def time_onnxruntime(model: ir.Model, samples: Samples, work: Work, seconds: float, threads: int) -> Timing:
-    """Whole passes over the samples, after one to warm up. Only `run` itself is timed."""
-    session, state = Reference(model, threads).session, Metadata.of(model).state
-    first = {value.name: first_state(value) for value in model.graph.inputs if value.name in state}
-    names = [output.name for output in session.get_outputs()]
     streams = [list(samples.interface.calls(sample.arrays)) for sample in samples]
-
-    def one_pass() -> list[int]:
-        times = []
-        for calls in streams:
-            carried = first
-            for call in calls:
-                feeds, start = call | carried, time.perf_counter_ns()
-                results = session.run(names, feeds)
-                times.append(time.perf_counter_ns() - start)
-                carried = {name: results[names.index(output)] for name, output in state.items()}
-        return times
-
-    with stage("timing ONNX Runtime"):
-        one_pass()
-        deadline, times = time.monotonic() + seconds, one_pass()
-        while time.monotonic() < deadline:
-            times += one_pass()
+    times = Reference(model, threads).time(streams, seconds)
     figures = {"median_ns": np.median(times), "p99_ns": np.percentile(times, 99), "mean_ns": np.mean(times)}
     return Timing.of({key: float(value) for key, value in figures.items()} | {"calls": len(times)}, work)
 
 
 def onnxruntime_name() -> str:
-    return f"ONNX Runtime {onnxruntime.__version__}"
+    return f"ONNX Runtime {isolation.call(session.version)}"

@@ -1,7 +1,7 @@
 """The artifact's subfolder for verification: its graphs, a few samples, and their fp32 results."""
 
 import hashlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal
 
@@ -149,11 +149,11 @@ def _sources(metadata: Metadata, model_path: Path) -> Iterator[tuple[Origin, Pat
 
 
 def _replayed(samples: Samples, model: ir.Model) -> Iterator[tuple[Sample, Replayed]]:
-    reference, state, interface, size = Reference(model), Metadata.of(model).state, samples.interface, 0
+    reference, interface, size = Reference(model), samples.interface, 0
     for whole in samples.spread(MAX_SAMPLES):
         sample = _shortened(whole, interface)
         calls = list(interface.calls(sample.arrays))
-        results = list(_with_state(reference, state, calls))
+        results = reference.run_stream(calls)
         yield sample, (calls, results)
         size += sum(array.nbytes for arrays in calls + results for array in arrays.values())
         if size > ENOUGH_BYTES:
@@ -169,14 +169,6 @@ def _shortened(sample: Sample, interface: Interface) -> Sample:
     if all(array.shape == sample.arrays[name].shape for name, array in arrays.items()):
         return sample
     return Sample(sample.name, sample.place, {name: array.copy() for name, array in arrays.items()}, {})
-
-
-def _with_state(reference: Reference, state: dict[str, str], calls: Iterable[Arrays]) -> Iterator[Arrays]:
-    carried: Arrays = {}
-    for call in calls:
-        results = reference.run(call | carried)
-        carried = {name: results[output] for name, output in state.items()}
-        yield {name: array for name, array in results.items() if name not in state.values()}
 
 
 def _rounds(model: ir.Model) -> bool:

@@ -54,7 +54,9 @@ def stepped(step: ir.Model) -> Run:
     def run(sample: Arrays) -> Arrays:
         sizes = {dim: n for name, x in sample.items() for dim, n in zip(dims(inputs[name]), x.shape[1:], strict=True)}
         shapes: dict[str, Any] = {name: [sizes.get(dim, dim) for dim in dims(inputs[name])] for name in state}
-        return reference.run_sample(sample, {n: np.broadcast_to(first_state(inputs[n]), shapes[n]) for n in state})
+        calls = list(reference.interface.calls(sample))
+        calls[0] |= {name: np.broadcast_to(first_state(inputs[name]), shapes[name]) for name in state}
+        return reference.interface.join(reference.run_stream(calls))
 
     return run
 

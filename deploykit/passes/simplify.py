@@ -1,20 +1,19 @@
 """Run onnxsim, and keep it from unrolling loops, inventing operators, or folding states and huge constants."""
 
 import math
-import sys
-from importlib import import_module
-from types import ModuleType
 
+import onnx
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
+from deploykit import isolation
 from deploykit.errors import DeploykitError, stage
+from deploykit.graph import onnxsim_call
 from deploykit.graph.build import Builder, make_names_unique
 from deploykit.graph.edit import subgraphs
 from deploykit.graph.files import MAX_BYTES
 from deploykit.graph.shapes import forget_shapes, with_inferred_shapes
 from deploykit.passes.base import Pass
-from deploykit.quiet import muted
 
 # A node that makes much out of little, such as a Range or a broadcast, is folded only up to this size.
 MAX_FOLDED_BYTES = 1 << 20
@@ -51,14 +50,10 @@ def simplify(model: ir.Model) -> ir.Model:
     _shield_large_constants(model)
     forget_shapes(model)
 
-    with stage("simplifying the graph with onnxsim, which --no-simplify skips"), muted():
-        proto, _ = _onnxsim().simplify(
-            ir.to_proto(model),
-            skipped_optimizers=list(_SKIPPED_PASSES),
-            tensor_size_threshold=f"{MAX_FOLDED_BYTES >> 10}KB",
-            certify=False,
-        )
-        result = ir.from_proto(proto)
+    with stage("simplifying the graph with onnxsim, which --no-simplify skips"):
+        given = ir.to_proto(model).SerializeToString()
+        made = isolation.call(onnxsim_call.simplify, given, _SKIPPED_PASSES, MAX_FOLDED_BYTES)
+        result = ir.from_proto(onnx.ModelProto.FromString(made))
 
     for node in result.graph.all_nodes():
         node.domain = node.domain.removeprefix(_UNTOUCHED)
@@ -123,14 +118,3 @@ def _bytes(value: ir.Value | None) -> int:
         return 0
     assert value.dtype is not None
     return math.ceil(math.prod(value.shape.numpy()) * value.dtype.itemsize)
-
-
-def _onnxsim() -> ModuleType:
-    """onnxsim imports torch if it can, for a feature that we do not use. That would add seconds to every export."""
-    if "torch" in sys.modules:
-        return import_module("onnxsim")
-    sys.modules["torch"] = None  # type: ignore[assignment]
-    try:
-        return import_module("onnxsim")
-    finally:
-        del sys.modules["torch"]

@@ -91,12 +91,7 @@ def save(proto, path, **metadata):
 
 def expected(path, calls):
     """ONNX Runtime's result for each call, with state fed back."""
-    model = ir.load(path)
-    reference, state, carried, results = Reference(model), Metadata.of(model).state, {}, []
-    for inputs in calls:
-        results.append(reference.run(inputs | carried))
-        carried = {name: results[-1].pop(output) for name, output in state.items()}
-    return results
+    return Reference(ir.load(path)).run_stream(calls)
 
 
 def assert_close(got, wanted, tolerance=1e-5):

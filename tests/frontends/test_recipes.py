@@ -1,18 +1,19 @@
 """Recipes, flags and `inspect`, through the command line."""
 
 import json
-import subprocess
-import sys
+import os
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
 import pytest
 
-from deploykit import DeploykitError
+from deploykit import DeploykitError, isolation
 from deploykit.cli import invoke
 from deploykit.graph.files import load_model
 from deploykit.metadata import Metadata
+from deploykit.passes import simplify
 from deploykit.passes.pipeline import PASSES
 from deploykit.recipe import load_recipe
 
@@ -120,16 +121,10 @@ def test_bad_input_exits_with_2(capsys):
     assert "there is no deploy.toml here" in said and "--shape takes NAME=VALUE" in said
 
 
-def test_a_native_crash_names_its_stage():
-    code = """if True:
-        import os, signal, types
-        from deploykit import cli
-        from deploykit.passes import simplify
-        crash = lambda *args, **keys: os.kill(os.getpid(), signal.SIGSEGV)
-        simplify._onnxsim = lambda: types.SimpleNamespace(simplify=crash)
-        cli.main()"""
-    done = subprocess.run([sys.executable, "-c", code, "export"], capture_output=True, text=True)
-    assert done.returncode == 2 and "crashed while simplifying the graph with onnxsim" in done.stderr
+def test_a_crash_in_onnxsim_names_its_stage(monkeypatch, capsys):
+    monkeypatch.setattr(simplify, "isolation", SimpleNamespace(call=lambda *arguments: isolation.call(os.abort)))
+    assert invoke(["export"]) == 2
+    assert "with onnxsim, which --no-simplify skips: it crashed" in capsys.readouterr().err
     assert not Path("build").exists()
 
 
