@@ -37,7 +37,7 @@ class _Unpickler(pickle.Unpickler):
     def load(self) -> Any:
         # The format before PyTorch 1.6 stores each module's source too, on which torch.load may write a patch file.
         if stored := getattr(self, "persistent_load", None):
-            self.persistent_load = lambda id: stored(id) if id[0] == "storage" else id[1]  # type: ignore[method-assign,assignment]
+            self.persistent_load = lambda id: stored(id) if id[0] == "storage" else id[1]  # type: ignore[method-assign]
         return super().load()
 
     def find_class(self, module: str, name: str) -> Any:
