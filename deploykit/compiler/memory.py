@@ -1,15 +1,19 @@
-"""The workspace's plan: buffers that are never alive together share memory.
+"""The memory plan: buffers that are never alive together share the workspace.
 
-Those of a fixed size get fixed offsets. The others share slots, which the driver lays out behind them on each call.
+    | buffers of a fixed size, each at its own offset | slot 0 | slot 1 | ...
+
+A buffer whose size depends on the call shares a slot with others. The driver lays the slots out on each call, each as
+large as its largest buffer then is.
 """
 
 import itertools
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from deploykit.compiler.ir.expr import Buffer
-from deploykit.compiler.ir.program import Block, Branch, Parallel, Program, blocks_of, buffers_of
+from deploykit.compiler.ir.program import Block, Call, Parallel, Program, Repeat, blocks_of, buffers_of, statements
 from deploykit.compiler.lowering import capacity
 from deploykit.symbolic import dims
 from deploykit.symbolic.dims import Dim, round_up
@@ -19,22 +23,21 @@ ALIGNMENT = 64
 
 @dataclass
 class Slot:
-    sizes: dict[Buffer, Dim] = field(default_factory=dict)
+    sizes: dict[Buffer, Dim] = field(default_factory=dict)  # in bytes
 
     @property
     def candidates(self) -> list[Dim]:
         """The sizes that can be the largest."""
-        distinct = list(dict.fromkeys(self.sizes.values()))
-        return [
-            a
-            for i, a in enumerate(distinct)
-            if not any(dims.low(b - a) >= (j > i) for j, b in enumerate(distinct) if j != i)
-        ]
+        kept: list[Dim] = []
+        for size in self.sizes.values():
+            if not any(_at_least(other, size) for other in kept):
+                kept = [*(other for other in kept if not _at_least(size, other)), size]
+        return kept
 
 
 @dataclass
 class Plan:
-    fixed: dict[Buffer, range] = field(default_factory=dict)
+    fixed: dict[Buffer, range] = field(default_factory=dict)  # each one's bytes in the workspace
     slots: list[Slot] = field(default_factory=list)
 
     @property
@@ -43,13 +46,46 @@ class Plan:
 
     @property
     def most_bytes(self) -> int:
+        """With every size at its limit."""
         return self.fixed_bytes + sum(round_up(max(map(dims.high, s.candidates)), ALIGNMENT) for s in self.slots)
 
 
+def plan_memory(program: Program) -> Plan:
+    """Greedy by size: the largest buffer goes first, and each takes the first place that is free for its lifetime."""
+    elsewhere = {*program.tensors, *program.matrices}
+    lives = {b: life for b, life in lifetimes(program.body).items() if b.data is None and b not in elsewhere}
+    sizes = {b: capacity(b.size, program.sizes) * np.dtype(b.dtype).itemsize for b in lives}
+    plan = Plan()
+    for buffer in sorted(lives, key=lambda b: -dims.high(sizes[b])):
+        size, life = sizes[buffer], lives[buffer]
+        if isinstance(size, int):
+            taken = (place for other, place in plan.fixed.items() if _overlap(lives[other], life))
+            plan.fixed[buffer] = _first_gap(taken, round_up(size, ALIGNMENT))
+            continue
+        free = next((slot for slot in plan.slots if not any(_overlap(lives[b], life) for b in slot.sizes)), None)
+        if free is None:
+            plan.slots.append(free := Slot())
+        free.sizes[buffer] = size
+    return plan
+
+
+def largest_buffers(program: Program, plan: Plan) -> list[tuple[str, int]]:
+    """For each node, the bytes of the largest buffer that it begins to use, at the limits. The largest comes first."""
+    sizes = {buffer: len(place) for buffer, place in plan.fixed.items()}
+    sizes |= {buffer: dims.high(size) for slot in plan.slots for buffer, size in slot.sizes.items()}
+    by_node: dict[str, int] = {}
+    for statement in statements(program.body):
+        if isinstance(statement, Call):
+            for buffer in filter(sizes.__contains__, buffers_of(statement)):
+                by_node[statement.node] = max(by_node.get(statement.node, 0), sizes.pop(buffer))
+    return sorted(by_node.items(), key=lambda pair: -pair[1])
+
+
 def lifetimes(body: Block) -> dict[Buffer, range]:
-    """In statements, counted through nested blocks."""
+    """From each buffer's first use to its last, in statements, which are counted through nested blocks."""
     lives: dict[Buffer, range] = {}
-    clock, loops = itertools.count(), []
+    loops: list[tuple[Repeat | Parallel, range]] = []  # inner ones first
+    clock = itertools.count()
 
     def extend(buffer: Buffer, span: range) -> None:
         life = lives.get(buffer, span)
@@ -62,39 +98,31 @@ def lifetimes(body: Block) -> dict[Buffer, range]:
                 extend(buffer, range(now, now + 1))
             for inner in blocks_of(statement):
                 visit(inner)
-            if blocks_of(statement) and not isinstance(statement, Branch):
-                loops.append((range(now, next(clock)), isinstance(statement, Parallel)))
+            if isinstance(statement, Repeat | Parallel):
+                loops.append((statement, range(now, next(clock))))
 
     visit(body)
-    # What enters or leaves a loop has to last through every round, and tasks overlap in any way.
-    for span, parallel in loops:
+    for loop, span in loops:
         for buffer, life in lives.items():
-            if _overlap(life, span) and (parallel or life.start < span.start or life.stop > span.stop):
+            # What enters or leaves a loop has to last through every iteration, and tasks overlap in any way.
+            crosses = life.start < span.start or life.stop > span.stop
+            if _overlap(life, span) and (crosses or isinstance(loop, Parallel)):
                 extend(buffer, span)
     return lives
+
+
+def _first_gap(taken: Iterable[range], size: int) -> range:
+    offset = 0
+    for place in sorted(taken, key=lambda place: place.start):
+        if place.start >= offset + size:
+            break
+        offset = max(offset, place.stop)
+    return range(offset, offset + size)
 
 
 def _overlap(a: range, b: range) -> bool:
     return a.start < b.stop and b.start < a.stop
 
 
-def plan_memory(program: Program) -> Plan:
-    elsewhere = {*program.tensors, *program.matrices}
-    lives = {b: life for b, life in lifetimes(program.body).items() if b.data is None and b not in elsewhere}
-    sizes = {b: capacity(b.size, program.sizes) * np.dtype(b.dtype).itemsize for b in lives}
-    plan = Plan()
-    for buffer in sorted(lives, key=lambda b: -dims.high(sizes[b])):
-        size, life = sizes[buffer], lives[buffer]
-        if isinstance(size, int):
-            offset, size = 0, round_up(size, ALIGNMENT)
-            for taken in sorted((p for b, p in plan.fixed.items() if _overlap(lives[b], life)), key=lambda p: p.start):
-                if taken.start >= offset + size:
-                    break
-                offset = max(offset, taken.stop)
-            plan.fixed[buffer] = range(offset, offset + size)
-            continue
-        free = next((slot for slot in plan.slots if not any(_overlap(lives[b], life) for b in slot.sizes)), None)
-        if free is None:
-            plan.slots.append(free := Slot())
-        free.sizes[buffer] = size
-    return plan
+def _at_least(a: Dim, b: Dim) -> bool:
+    return dims.low(a - b) >= 0
