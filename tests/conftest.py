@@ -1,11 +1,18 @@
 import json
+import os
 
 import onnx
 import pytest
 
 import deploykit
 from deploykit.cli import invoke
+from deploykit.compiler.kernels.cache import FOLDER_VARIABLE
 from tests import graphs
+
+
+def pytest_configure(config):
+    """The tests' kernels stay out of the user's cache. zig's cache and Rockchip's toolkit are shared."""
+    os.environ[FOLDER_VARIABLE] = str(config.rootpath / ".pytest_cache" / "kernels")
 
 
 @pytest.fixture

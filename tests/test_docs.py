@@ -8,13 +8,23 @@ from pathlib import Path
 
 import pytest
 
+from tests.artifact.subjects import needs
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 SCRIPTS = {page.name: "".join(re.findall(r"```sh\n(.*?)```", page.read_text(), re.DOTALL)) for page in PAGES}
+# What a script needs beyond `make demo`, by a word in it.
+TOOLS = {
+    "cc ": ["cc"],
+    "cmake ": ["cmake", "make", "g++"],
+    "aarch64.cmake": ["aarch64-linux-gnu-g++"],
+    "pkg-config ": ["pkg-config"],
+}
 
 
 @pytest.mark.parametrize("page", [page for page, script in SCRIPTS.items() if script])
 def test_the_commands_work(page, tmp_path):
+    needs(*(program for word, programs in TOOLS.items() if word in SCRIPTS[page] for program in programs))
     for folder in ("models", "calibration", "examples", "targets"):
         (tmp_path / folder).symlink_to(ROOT / folder)
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"

@@ -1,9 +1,11 @@
 """A model's C API, as the templates see it."""
 
+import json
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 
 import jinja2
 import numpy as np
@@ -14,6 +16,7 @@ from deploykit.artifact.manifest import Interface, StateMember
 from deploykit.artifact.names import comment, identifiers
 from deploykit.compiler.compiled import Compiled, SizeInfo, TensorInfo
 from deploykit.machines import Target
+from deploykit.machines.systems import System
 
 WORKSPACE_ALIGNMENT = 64
 _C_TYPES = {"float32": "float", "float64": "double", "bool": "uint8_t"}
@@ -102,7 +105,7 @@ class Api:
 
     def render(self, template: str, **more: object) -> str:
         shared = {"api": self, "name": self.name, "NAME": self.name.upper(), "version": __version__}
-        return _templates().get_template(f"{template}.j2").render(shared | more)
+        return _templates(self.target.system).get_template(f"{template}.j2").render(shared | more)
 
 
 def _tensors(prefix: str, infos: Sequence[TensorInfo | StateMember]) -> list[Tensor]:
@@ -110,13 +113,13 @@ def _tensors(prefix: str, infos: Sequence[TensorInfo | StateMember]) -> list[Ten
 
 
 @cache
-def _templates() -> jinja2.Environment:
+def _templates(system: System) -> jinja2.Environment:
     templates = jinja2.Environment(
-        loader=jinja2.PackageLoader("deploykit.artifact"),
+        loader=jinja2.FileSystemLoader([*system.templates, Path(__file__).parent / "templates"]),
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    templates.filters["comment"] = comment
+    templates.filters.update(comment=comment, c_string=json.dumps)
     return templates

@@ -67,11 +67,11 @@ class Manifest(_Section):
 
     @property
     def runner(self) -> str:
-        return f"bin/{self.name}-run"
+        return self.target.system.runner.replace("NAME", self.name)
 
     @property
     def library(self) -> str:
-        return f"lib/lib{self.name}.so"
+        return self.target.system.library.replace("NAME", self.name)
 
 
 def is_artifact(folder: Path) -> bool:
@@ -86,7 +86,7 @@ def recorded_name(folder: Path) -> str | None:
 
 
 def read_manifest(folder: Path) -> Manifest:
-    """The manifest of an artifact whose runner and shared library are whole."""
+    """The manifest of an artifact whose runner and library are whole."""
     try:
         fields = binding.read_manifest(folder)
         manifest = Manifest.model_validate(fields)

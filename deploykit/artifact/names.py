@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterable
 
-from deploykit.artifact.toolchain import zig_folder
 from deploykit.errors import DeploykitError
+from deploykit.machines.zig import zig_folder
 
 MAX_LENGTH = 64
 # Libraries that libNAME would hide from the linker, and the prefixes of the generated code's other names.

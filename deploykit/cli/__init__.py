@@ -14,8 +14,8 @@ from typer.core import TyperCommand, TyperGroup
 from deploykit import __version__, progress
 from deploykit.cli import printing
 from deploykit.cli.display import terminal_or_pipe
-from deploykit.cli.supervisor import supervised
 from deploykit.errors import DeploykitError
+from deploykit.machines import host
 
 COMMANDS = ["build", "export", "quantize", "compile", "run", "verify", "bench", "inspect", "targets", "doctor", "setup"]
 
@@ -25,7 +25,7 @@ def main() -> NoReturn:
         sys.stdout.reconfigure(errors="backslashreplace")  # a name that the locale cannot show is no reason to fail
     if "--debug" in sys.argv:
         faulthandler.enable()
-    sys.exit(supervised(lambda: invoke(sys.argv[1:])))
+    sys.exit(host().supervise(lambda: invoke(sys.argv[1:])))
 
 
 def invoke(arguments: Sequence[str]) -> int:

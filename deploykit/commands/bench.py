@@ -12,7 +12,7 @@ from deploykit.harness.profile import Profile, profile_of
 from deploykit.harness.provenance import Place
 from deploykit.harness.timing import Timing, Work, onnxruntime_name, time_onnxruntime
 from deploykit.harness.verify_bundle import Kept
-from deploykit.machines.host import host_isas
+from deploykit.machines import host_isas
 from deploykit.samples import Data, Samples
 
 MAX_SECONDS = 3600

@@ -10,7 +10,6 @@ from deploykit.artifact.manifest import VERIFY_FOLDER
 from deploykit.artifact.names import check_name, model_name
 from deploykit.artifact.replacing import is_replaceable
 from deploykit.artifact.self_test import choose_self_test
-from deploykit.artifact.toolchain import check_cpu_name
 from deploykit.artifact.writer import write_artifact
 from deploykit.commands.offloading import offload
 from deploykit.compiler import compile_graph
@@ -20,6 +19,7 @@ from deploykit.frontends import naming, normalize
 from deploykit.graph.files import load_model
 from deploykit.harness.verify_bundle import Kept, keep_reference
 from deploykit.machines import Target, find_target
+from deploykit.machines.toolchain import check_cpu_name
 from deploykit.metadata import Metadata
 from deploykit.recipe.defaults import BUILD, latest_model
 

@@ -10,9 +10,9 @@ from functools import partial
 from pathlib import Path
 
 from deploykit import progress
-from deploykit.artifact.toolchain import Toolchain
 from deploykit.errors import DeploykitError
-from deploykit.machines import emulator_command, find_target, runs_natively
+from deploykit.machines import Toolchain, emulator_command, find_target, runs_natively
+from deploykit.machines.systems import SYSTEMS
 from deploykit.npu.environment import toolkit_python
 
 
@@ -33,8 +33,11 @@ def doctor() -> list[Finding]:
         ("onnxsim", "exporting", True, partial(_version, "onnxsim", "deploykit")),
         ("PyTorch", "PyTorch models", False, partial(_version, "torch", "'deploykit[torch]'")),
         ("this CPU", "--target host", False, lambda: find_target("host").isa),
-        ("qemu for aarch64", "verifying 64-bit Arm targets", False, partial(_emulator, "rk3588")),
-        ("qemu for armv7", "verifying armv7", False, partial(_emulator, "armv7")),
+        *(
+            (tool, needed_for, False, partial(_emulator, target))
+            for system in SYSTEMS
+            for tool, needed_for, target in system.emulators
+        ),
         ("ssh", "--device", False, _ssh),
         ("Rockchip's toolkit", "-npu targets", False, toolkit_python),
     ]
@@ -59,7 +62,7 @@ def _version(module: str, requirement: str) -> str:
 
 def _zig() -> str:
     with tempfile.TemporaryDirectory() as scratch:
-        toolchain = Toolchain(find_target("aarch64"), Path(scratch))
+        toolchain = Toolchain(find_target("rk3588"), Path(scratch))
         toolchain.link_shared("libempty.so", [toolchain.compile("empty.c", "")])
     return "links for Arm"
 

@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 
 from deploykit.errors import DeploykitError
-from deploykit.machines import Target, builtin_names, emulator_command, find_target, runs_natively
-from deploykit.machines.host import host_isas
+from deploykit.machines import Target, builtin_names, emulator_command, find_target, host_isas, runs_natively
 from deploykit.npu.environment import toolkit_python
 
 

@@ -1,7 +1,7 @@
 """Where an artifact's program runs: this machine, an emulator, the NPU's simulator or a board."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,8 +11,9 @@ from deploykit.artifact.manifest import Manifest
 from deploykit.errors import DeploykitError
 from deploykit.harness import ssh
 from deploykit.harness.processes import output_of, pinning
-from deploykit.harness.provenance import Place, local_cpu
-from deploykit.machines import Target, emulator_command, runs_natively
+from deploykit.harness.provenance import Place
+from deploykit.machines import Target, host, runs_natively
+from deploykit.machines.systems.base import Emulator
 
 LOCAL, QEMU = "local", "qemu"
 
@@ -28,11 +29,11 @@ class Device(Protocol):
 @dataclass(frozen=True)
 class Subprocess:
     place: Place
-    command: list[str]
+    command: Callable[[Sequence[str]], list[str]]  # given the program's arguments
     environment: dict[str, str] = field(default_factory=dict)
 
     def launch(self, arguments: Sequence[str], stdin: IO[bytes]) -> AbstractContextManager[IO[bytes]]:
-        return output_of([*self.command, *arguments], stdin, os.environ | self.environment)
+        return output_of(self.command(arguments), stdin, os.environ | self.environment)
 
 
 @contextmanager
@@ -47,17 +48,20 @@ def open_device(artifact: Path, manifest: Manifest, device: str | None) -> Itera
     emulator = _emulator(target, device)
     if not os.access(program, os.X_OK):
         raise DeploykitError(f"{program} may not be run, as after some ways of copying. Mend it with `chmod +x`.")
-    pinned = () if emulator else tuple(core for core in target.cores if core in os.sched_getaffinity(0))
-    command = [*emulator, str(program), *pinning(pinned)]
+    pinned = () if emulator else tuple(core for core in target.cores if core in host().usable_cores())
+
+    def command(arguments: Sequence[str]) -> list[str]:
+        return emulator.running(program, arguments) if emulator else [str(program), *pinning(pinned), *arguments]
+
     if target.npu:
         from deploykit.npu.simulator import simulated
 
         with simulated(artifact) as environment:
             yield Subprocess(Place("simulator", "Rockchip's simulator, not a board"), command, environment)
     elif emulator:
-        yield Subprocess(Place("emulator", f"{emulator[0]} as {target.emulator}"), command)
+        yield Subprocess(Place("emulator", emulator.description), command)
     else:
-        yield Subprocess(Place("host", local_cpu(), pinned), command)
+        yield Subprocess(Place("host", host().cpu_name(), pinned), command)
 
 
 def check_device(target: Target, device: str | None) -> None:
@@ -81,8 +85,8 @@ def keeps_time(target: Target, device: str | None) -> bool:
     return is_board(device) or (runs_natively(target) and not target.npu and (device or LOCAL).lower() == LOCAL)
 
 
-def _emulator(target: Target, device: str | None) -> list[str]:
+def _emulator(target: Target, device: str | None) -> Emulator | None:
     choice = (device or (LOCAL if runs_natively(target) else QEMU)).lower()
     if choice == LOCAL and not runs_natively(target):
         raise DeploykitError(f"this machine cannot run {target.name} code. Use --device qemu or ssh://user@board.")
-    return emulator_command(target) if choice == QEMU else []
+    return target.system.emulator(target) if choice == QEMU else None

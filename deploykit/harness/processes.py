@@ -1,6 +1,5 @@
 """Start a program and read its output, with its failure as a message."""
 
-import signal
 import subprocess
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -8,11 +7,12 @@ from tempfile import TemporaryFile
 from typing import IO
 
 from deploykit.errors import DeploykitError
+from deploykit.machines import host
 
 
 class ProgramFailed(DeploykitError):
     def __init__(self, status: int, said: str) -> None:
-        cause = said or (signal.strsignal(-status) if status < 0 else f"exit status {status}")
+        cause = said or host().crash_name(status) or f"exit status {status}"
         super().__init__(f"the artifact's program failed: {cause}")
         self.status, self.said = status, said
 

@@ -1,9 +1,6 @@
 """Where a figure was measured."""
 
-import platform
-import re
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Literal
 
 
@@ -32,12 +29,3 @@ class Place:
         if self.kind == "board" and not self.clocks:
             details.append("clock not reported")
         return f"the {self.kind} ({'; '.join(details)})"
-
-
-def cpu_name(cpuinfo: str, architecture: str) -> str:
-    named = re.search(r"^(?:model name|Model|Hardware)\s*:\s*(\S.*)$", cpuinfo, re.MULTILINE)
-    return named[1].strip() if named else architecture
-
-
-def local_cpu() -> str:
-    return cpu_name(Path("/proc/cpuinfo").read_text(), platform.machine())

@@ -16,8 +16,9 @@ from typing import IO
 
 from deploykit.errors import DeploykitError
 from deploykit.harness.processes import ProgramFailed, last_line, output_of, pinning
-from deploykit.harness.provenance import Core, Place, cpu_name
+from deploykit.harness.provenance import Core, Place
 from deploykit.machines import Target
+from deploykit.machines.systems.linux.host import cpu_name
 
 ADDRESS = re.compile(
     r"ssh://(?:(?P<user>\w[\w.@-]*)@)?(?:(?P<host>\w[\w.-]*)|\[(?P<ipv6>[0-9a-f:.]+(?:%\w+)?)\])(?::(?P<port>\d{1,5}))?/?",
@@ -42,7 +43,6 @@ for core in cpu[0-9]*; do
     echo $core $(cd $core/cpufreq && cat scaling_cur_freq cpuinfo_max_freq scaling_governor)
 done
 """
-ARCHITECTURE_ALIASES = {"armv8l": "armv7l", "arm64": "aarch64"}
 
 
 class Board:
@@ -78,9 +78,9 @@ class Board:
     def _check(self, architecture: str, features: set[str]) -> None:
         target = self._target
         advice = "Compile for the board's own target; `deploykit targets` lists them."
-        if ARCHITECTURE_ALIASES.get(architecture, architecture) != target.arch:
+        if not target.architecture.is_called(architecture):
             raise DeploykitError(
-                f"{self._address} is {architecture}, but {target.name} code is {target.arch}. {advice}"
+                f"{self._address} is {architecture}, but {target.name} code is {target.architecture.name}. {advice}"
             )
         if lacking := [flag for flag in target.instructions.cpu_flags if flag not in features]:
             raise DeploykitError(f"{self._address} lacks {', '.join(lacking)}, which {target.name} code uses. {advice}")

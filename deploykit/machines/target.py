@@ -5,15 +5,8 @@ from typing import Self
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, model_validator
 
 from deploykit.errors import suggestion
-from deploykit.machines.isa import ISAS, Isa
-
-# LLVM's triple -> the architecture, as `uname -m` names it.
-TRIPLES = {
-    "x86_64-linux-gnu": "x86_64",
-    "aarch64-linux-gnu": "aarch64",
-    "aarch64-linux-android": "aarch64",
-    "armv7-linux-gnueabihf": "armv7l",
-}
+from deploykit.machines.isa import ISAS, Architecture, Isa
+from deploykit.machines.systems import Port, System, system_of
 
 
 class Target(BaseModel):
@@ -33,21 +26,22 @@ class Target(BaseModel):
         return ISAS[self.isa]
 
     @property
-    def arch(self) -> str:
-        return TRIPLES[self.triple]
+    def architecture(self) -> Architecture:
+        return self.port.architecture
 
     @property
-    def android(self) -> bool:
-        return self.triple.endswith("android")
+    def system(self) -> System:
+        return system_of(self.triple)
+
+    @property
+    def port(self) -> Port:
+        return self.system.ports[self.triple]
 
     @model_validator(mode="after")
     def _check_fit(self) -> Self:
-        if self.triple not in TRIPLES:
-            raise ValueError(f"unknown triple {self.triple!r}. {suggestion(self.triple, TRIPLES)}")
-        fitting = [name for name, isa in ISAS.items() if isa.architecture.name == self.arch]
+        fitting = [name for name, isa in ISAS.items() if isa.architecture == self.architecture]
         if self.isa not in fitting:
             raise ValueError(f"{self.triple} has no isa {self.isa!r}. {suggestion(self.isa, fitting)}")
-        # A named x86 core would let LLVM use instructions that the library does not check for.
-        if self.arch == "x86_64" and self.cpu != ISAS[self.isa].cpu:
-            raise ValueError(f"isa {self.isa!r} goes with cpu {ISAS[self.isa].cpu!r}. Set that, or leave `cpu` out.")
+        if self.architecture.tuning is None and self.cpu != (only := self.instructions.cpu):
+            raise ValueError(f"isa {self.isa!r} goes with cpu {only!r}. Set that, or leave `cpu` out.")
         return self

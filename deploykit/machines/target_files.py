@@ -7,8 +7,8 @@ from typing import Any
 from pydantic import ValidationError
 
 from deploykit.errors import DeploykitError, suggestion
-from deploykit.machines.host import native_keys
 from deploykit.machines.isa import ISAS
+from deploykit.machines.local import native_keys
 from deploykit.machines.target import Target
 
 # In a checkout this is a link to targets/; in the wheel it is a copy.

@@ -13,9 +13,8 @@ from pathlib import Path
 
 import numpy as np
 
-from deploykit.artifact.toolchain import Toolchain
 from deploykit.errors import DeploykitError
-from deploykit.machines import Target
+from deploykit.machines import Target, Toolchain
 from deploykit.npu.sources import render
 from deploykit.npu.toolkit import Call
 

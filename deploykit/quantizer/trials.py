@@ -13,7 +13,6 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from deploykit.artifact.toolchain import Toolchain
 from deploykit.compiler.compiled import Fault
 from deploykit.compiler.driver import Driver
 from deploykit.compiler.ir.expr import Buffer
@@ -25,7 +24,7 @@ from deploykit.compiler.memory import ALIGNMENT, plan_memory
 from deploykit.compiler.pipeline import pack_constants
 from deploykit.errors import DeploykitError, stage
 from deploykit.graph.weights import StoredWeight
-from deploykit.machines import Target, find_target
+from deploykit.machines import Target, Toolchain, find_target
 from deploykit.metadata import Metadata
 from deploykit.quantizer.instrument import DECISION, EVENTS, KERNELS, PASS, add_switches, report_decisions
 from deploykit.quantizer.rounding import Inputs

@@ -1,11 +1,13 @@
 """Small models that between them use every part of the C API, and a way to run them on any target."""
 
 import io
+import shutil
 import subprocess
 
 import numpy as np
 import onnx
 import onnx_ir as ir
+import pytest
 
 from deploykit.artifact import protocol
 from deploykit.artifact.manifest import read_manifest
@@ -119,8 +121,14 @@ def run_samples(artifact, samples, launch=None):
     return list(protocol.read_results(io.BytesIO(done.stdout), read_manifest(artifact).interface))
 
 
+def needs(*programs):
+    if missing := [str(program) for program in programs if isinstance(program, str) and not shutil.which(program)]:
+        pytest.skip(f"needs {', '.join(missing)}")
+
+
 def tool(*command, **options):
-    """A command's output. It must succeed."""
+    """A command's output. It must succeed, and the test is skipped if the program is not installed."""
+    needs(command[0])
     done = subprocess.run(command, capture_output=True, timeout=300, **options)
     assert done.returncode == 0, done.stdout.decode() + done.stderr.decode()
     return done.stdout.decode()

@@ -12,7 +12,7 @@ import pytest
 
 import deploykit
 from deploykit.machines import find_target
-from tests.artifact.subjects import expected, launcher, tool
+from tests.artifact.subjects import expected, launcher, needs, tool
 
 ROOT = Path(__file__).parents[2]
 DEMAND = [-0.7, -1.1, -1.3, -1.4]
@@ -54,6 +54,7 @@ def test_c_hears_a_voice_through_pkg_config(tmp_path):
 
 @pytest.mark.parametrize("target", ["host", "rk3588"])
 def test_cpp_links_two_models_through_cmake(built, tmp_path, target):
+    needs("cmake", "make", "g++" if target == "host" else "aarch64-linux-gnu-g++")
     options = [f"-DCMAKE_PREFIX_PATH={built('phonemes', target)};{built('power', target)}"]
     options += [] if target == "host" else [f"-DCMAKE_TOOLCHAIN_FILE={ROOT}/examples/cpp/aarch64.cmake"]
     tool("cmake", "-S", ROOT / "examples/cpp", "-B", tmp_path, *options)

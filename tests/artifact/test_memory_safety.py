@@ -10,8 +10,8 @@ import onnx
 import pytest
 
 from deploykit.artifact.manifest import read_manifest
-from deploykit.artifact.toolchain import Toolchain
 from deploykit.compiler.compiled import Fault
+from deploykit.machines import Toolchain
 from tests.artifact.subjects import LIMIT, VOCABULARY, expected, launcher, tagger_inputs
 
 TARGETS = ["host", "x86-64-v3", "rk3588", "aarch64", "armv7"]

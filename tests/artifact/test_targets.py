@@ -50,14 +50,19 @@ def test_letter_case_is_ignored():
 def test_a_users_own_file(tmp_path, text):
     (tmp_path / "my board.toml").write_bytes(text.encode())
     found = find_target(tmp_path / "my board.toml")
-    assert (found.name, found.arch, found.isa, found.cpu) == ("my board", "aarch64", "neon-dot", "cortex-a76")
+    assert (found.name, found.architecture.name, found.isa, found.cpu) == (
+        "my board",
+        "aarch64",
+        "neon-dot",
+        "cortex-a76",
+    )
     assert (found.emulator, found.cores) == ("cortex-a76", (6, 7))
 
 
 def test_another_isa_does_not_inherit_the_bases_core(tmp_path):
     (tmp_path / "phone.toml").write_text('base = "android-arm64"\nisa = "neon-dot"')
     found = find_target(tmp_path / "phone.toml")
-    assert (found.android, found.cpu, found.emulator) == (True, "cortex-a76", "max")
+    assert (found.system.name, found.cpu, found.emulator) == ("Android", "cortex-a76", "max")
 
 
 @pytest.mark.parametrize(

@@ -16,9 +16,15 @@ typedef struct {
     size_t count;
 } dk_calls;
 
+/* The system's runner.c, which also defines dk_now */
+#define DK_MAX_CORES 1024
+void *dk_allocate(size_t size); /* aligned to 64 bytes, and never null */
+void dk_free(void *memory);
+void dk_pin(const unsigned char wanted[DK_MAX_CORES]);
+const char *dk_program_folder(void);
+
 /* files.c */
 _Noreturn void dk_fail(const char *format, ...) __attribute__((format(printf, 1, 2)));
-void *dk_allocate(size_t size);
 size_t dk_elements(const int64_t *dims, int rank);
 FILE *dk_read_file(const char *path, const char *mark);
 void dk_read(FILE *file, void *data, size_t size);

@@ -15,12 +15,6 @@ void dk_fail(const char *format, ...) {
     exit(2);
 }
 
-void *dk_allocate(size_t size) {
-    void *memory;
-    if (posix_memalign(&memory, 64, size ? size : 1)) dk_fail("no memory for %zu bytes", size);
-    return memory;
-}
-
 size_t dk_elements(const int64_t *dims, int rank) {
     size_t count = 1;
     for (int i = 0; i < rank; i++)
@@ -67,9 +61,9 @@ dk_call dk_read_call(FILE *file, int starts_sample) {
 }
 
 void dk_free_call(dk_call *call) {
-    for (int i = 0; call->inputs && i < dk_model.input_count; i++) free(call->inputs[i]);
-    free(call->inputs);
-    free(call->sizes);
+    for (int i = 0; call->inputs && i < dk_model.input_count; i++) dk_free(call->inputs[i]);
+    dk_free(call->inputs);
+    dk_free(call->sizes);
 }
 
 dk_calls dk_read_calls(const char *path) {

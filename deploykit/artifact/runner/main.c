@@ -1,6 +1,4 @@
-#define _GNU_SOURCE
 #include <errno.h>
-#include <sched.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -47,14 +45,13 @@ static void run(const char *calls_path, const char *results_path) {
 
 /* A machine that has none of these cores, such as a smaller board or an emulator's host, runs unpinned. */
 static void pin(const char *list) {
-    cpu_set_t cores;
-    CPU_ZERO(&cores);
+    unsigned char cores[DK_MAX_CORES] = {0};
     for (char *end; *list; list = end + (*end == ',')) {
         const unsigned long core = strtoul(list, &end, 10);
-        if (end == list || core >= CPU_SETSIZE) dk_fail("--cores takes numbers with commas between, such as 4,5");
-        CPU_SET(core, &cores);
+        if (end == list || core >= DK_MAX_CORES) dk_fail("--cores takes numbers with commas between, such as 4,5");
+        cores[core] = 1;
     }
-    sched_setaffinity(0, sizeof cores, &cores);
+    dk_pin(cores);
 }
 
 static double seconds(const char *text) {

@@ -34,7 +34,15 @@ typedef struct {
 /* The bytes at the start of a workspace that must outlive a call. */
 #define DK_WORKSPACE_HEAD 16
 
+/* The instruction set's loops for measuring a core's limits, or zeros. Each round takes `round_bytes` of vectors. */
+typedef void dk_peak_loop(size_t rounds, const void *data);
+typedef struct {
+    size_t round_bytes;
+    dk_peak_loop *fp32, *int8, *load;
+} dk_peak_loops;
+
 extern const dk_description dk_model;
+extern const dk_peak_loops dk_peaks;
 int dk_open(void *workspace);
 void dk_close(void *workspace);
 void dk_reset(void);

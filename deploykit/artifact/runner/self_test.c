@@ -1,9 +1,7 @@
 /* --self-test: compare with the fp32 model's results, which lie beside bin/, and then time the same calls. */
-#include <limits.h>
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
 #include "calls.h"
 
@@ -16,11 +14,9 @@ typedef struct {
 } tally;
 
 static const char *stored_file(const char *name) {
-    static char path[PATH_MAX + 32];
-    const ssize_t length = readlink("/proc/self/exe", path, PATH_MAX);
-    if (length < 0) dk_fail("cannot find this program's folder without /proc");
-    path[length] = 0;
-    sprintf(strrchr(path, '/'), "/../self-test/%s", name);
+    const char *folder = dk_program_folder();
+    char *path = dk_allocate(strlen(folder) + 32);
+    sprintf(path, "%s/../self-test/%s", folder, name);
     return path;
 }
 
@@ -61,7 +57,7 @@ static void compare_result(FILE *results, tally *tallies) {
             tallies[i].wrong_shape = 1;
         else
             add(&tallies[i], output, expected, dk_session.tensors[dk_model.input_count + i], count);
-        free(expected);
+        dk_free(expected);
         dims += output->rank, got_dims += output->rank;
     }
 }

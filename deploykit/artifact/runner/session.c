@@ -29,7 +29,7 @@ int dk_prepare(const dk_call *call) {
     if (status) return status;
     if (needed > dk_session.workspace_size) {
         void *larger = memcpy(dk_allocate(needed), dk_session.workspace, DK_WORKSPACE_HEAD);
-        free(dk_session.workspace);
+        dk_free(dk_session.workspace);
         dk_session.workspace = larger, dk_session.workspace_size = needed;
     }
     const int64_t *dims = dk_session.dims;
@@ -39,7 +39,7 @@ int dk_prepare(const dk_call *call) {
         const size_t size = dk_elements(dims, output->rank) * output->item_size;
         dims += output->rank;
         if (size > output_room[i]) {
-            free(*buffer);
+            dk_free(*buffer);
             *buffer = dk_allocate(output_room[i] = size);
         }
     }

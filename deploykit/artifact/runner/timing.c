@@ -1,7 +1,6 @@
 /* bench and profile. Both take whole passes over the calls, so that each call counts the same. */
 #include <stdlib.h>
 #include <string.h>
-#include <time.h>
 
 #include "calls.h"
 
@@ -13,12 +12,6 @@ typedef struct {
 
 static site *sites;
 static int64_t clock_cost;
-
-int64_t dk_now(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return now.tv_sec * (int64_t)1000000000 + now.tv_nsec;
-}
 
 /* What reading the clock twice adds to the time between. */
 static void measure_clock(void) {
@@ -66,7 +59,7 @@ dk_timing dk_bench(dk_calls calls, double seconds) {
     while (since(start) < seconds * 1e9 && count < MAX_TIMINGS);
     qsort(times, count, sizeof *times, ascending);
     const dk_timing timing = {count, times[count / 2], times[count * 99 / 100], times[0], total / count};
-    free(times);
+    dk_free(times);
     return timing;
 }
 

@@ -3,9 +3,11 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import cache
 from typing import Any
 
 import tvm
+import tvm_ffi
 from tvm.script.ir_builder import IRBuilder
 from tvm.tirx.script import builder as T
 
@@ -15,6 +17,7 @@ __all__ = ["IRBuilder", "T"]
 Value = Any  # a TIR expression, or a Python number where TVM converts one
 Array = Any  # a TIR buffer
 PrimFunc = Any
+LlvmTarget = Any
 # Loops are vectorised and unrolled as intended already. Beyond the shortest, LLVM's own attempts only add code.
 _LLVM_OPTIONS = ["-vectorize-loops:bool=0", "-unroll-threshold-aggressive:uint=150"]
 # Like TVM's builder, this belongs to the function that is being built.
@@ -145,15 +148,29 @@ def when(condition: Value) -> Iterator[None]:
         yield
 
 
-def to_assembly(function: PrimFunc, target: Target) -> str:
+def llvm_target(target: Target) -> LlvmTarget:
+    isa, port = target.instructions, target.port
+    options = {"mtriple": port.llvm_triple, "mcpu": target.cpu, "cl-opt": [*_LLVM_OPTIONS, *isa.llvm_options]}
+    if port.float_abi:
+        options["mfloat-abi"] = port.float_abi
+    # The target's `cpu` only schedules, so what it has beyond the instruction set is turned off.
+    beyond = _features(port.llvm_triple, target.cpu, ()) - _features(port.llvm_triple, isa.cpu, isa.features)
+    turned_off = [f"-{name}" for name in sorted(beyond) if not isa.architecture.only_tunes(name)]
+    return tvm.target.Target({"kind": "llvm", **options, "mattr": [*turned_off, *isa.features]})
+
+
+@cache
+def _features(triple: str, cpu: str, added: tuple[str, ...]) -> frozenset[str]:
+    core = tvm.target.Target({"kind": "llvm", "mtriple": triple, "mcpu": cpu, "mattr": list(added)})
+    return frozenset(tvm.target.codegen.llvm_get_cpu_features(core))
+
+
+def fingerprint(function: PrimFunc, llvm: LlvmTarget) -> str:
+    """Differs whenever `to_assembly` could. The script may round a constant, and the hash alone is short."""
+    return f"{tvm.__version__} {llvm} {tvm_ffi.structural_hash(function)} {function.script()}"
+
+
+def to_assembly(function: PrimFunc, llvm: LlvmTarget) -> str:
     """No pass runs, `MakePackedAPI` least of all, so the result is a plain C function that needs no runtime."""
-    isa = target.instructions
-    options = {
-        "mtriple": target.triple,
-        "mcpu": target.cpu,
-        "mattr": list(isa.features),
-        "cl-opt": [*_LLVM_OPTIONS, *isa.llvm_options],
-    }
-    llvm = tvm.target.Target({"kind": "llvm", **options, **({"mfloat-abi": "hard"} if "hf" in target.triple else {})})
     module = tvm.IRModule({function.attrs["global_symbol"]: function.with_attr("target", llvm)})
     return tvm.get_global_func("target.build.llvm")(module, llvm).inspect_source("asm")

@@ -16,15 +16,24 @@ class Architecture:
 
     name: str  # as Linux's `uname -m` prints it
     aliases: tuple[str, ...] = ()  # as other systems do
+    elf_machine: int | None = None  # the number in an ELF file's header
     index_type: str  # of the loop counters and offsets in kernels
     # The body of `uintptr_t swap_float_mode(uintptr_t mode)`, which sets the mode and returns the old one.
     swap_float_mode: str
     float_mode: int  # round to nearest, and flush denormals
     spin_hint: str = ""  # the instruction for a thread that waits in a loop
     cpu_flag: str = "-mcpu"  # how clang is given a core's name
+    # Matches LLVM's features that change a schedule and add no instruction. With none, a target cannot choose a `cpu`.
+    tuning: str | None = None
     # Each way in which a kernel's assembly takes stack, with the bytes for a match.
     stack_uses: Mapping[str, Callable[[re.Match[str]], int]] = field(hash=False)
     hidden_stack: int = 0  # bytes that a call takes with no such instruction
+
+    def is_called(self, name: str) -> bool:
+        return name.lower() in (self.name, *self.aliases)
+
+    def only_tunes(self, feature: str) -> bool:
+        return self.tuning is not None and re.fullmatch(self.tuning, feature) is not None
 
     def stack_bytes(self, assembly: str) -> int:
         """An upper bound for one kernel."""
@@ -54,6 +63,10 @@ class PeakLoops:
     int8: str
     load: str
     clobbers: tuple[str, ...]
+
+    @property
+    def round_bytes(self) -> int:
+        return PEAK_VECTORS * self.vector_bytes
 
 
 PEAK_VECTORS = 12

@@ -6,10 +6,12 @@ from functools import partial
 from deploykit.machines.isa.base import PEAK_VECTORS, Architecture, CpuCheck, Isa, PeakLoops, Tir, Value, for_each
 
 _FLUSH_TO_ZERO = 1 << 24
+_TUNING = r"a\d+|(fuse|use|zc[mz]|avoid|predictable|balance|enable)-.*|.*-(fusion|slow|fast)\b.*"
 
 AARCH64 = Architecture(
     name="aarch64",
     aliases=("arm64",),
+    elf_machine=183,
     index_type="int64",
     swap_float_mode=r"""
     uintptr_t old;
@@ -17,6 +19,7 @@ AARCH64 = Architecture(
     return old;""",
     float_mode=_FLUSH_TO_ZERO,
     spin_hint="yield",
+    tuning=_TUNING,
     stack_uses={
         r"\[sp, #-(\d+)\]!": lambda found: int(found[1]),
         r"\tsub\t\w+, sp, #(\d+)(, lsl #12)?": lambda found: int(found[1]) << (12 if found[2] else 0),
@@ -32,6 +35,7 @@ def _pushed_bytes(found: re.Match[str]) -> int:
 ARMV7 = Architecture(
     name="armv7l",
     aliases=("armv8l",),
+    elf_machine=40,
     index_type="int64",
     swap_float_mode=r"""
     uintptr_t old;
@@ -39,6 +43,7 @@ ARMV7 = Architecture(
     return old;""",
     float_mode=_FLUSH_TO_ZERO,
     spin_hint="yield",
+    tuning=_TUNING,
     stack_uses={
         r"\t(v)?push(?:\.w)?\t\{(.*)\}": _pushed_bytes,
         r"\[sp, #-(\d+)\]!": lambda found: int(found[1]),

@@ -7,6 +7,7 @@ from deploykit.machines.isa.base import PEAK_VECTORS, Architecture, CpuCheck, Is
 X86_64 = Architecture(
     name="x86_64",
     aliases=("amd64",),
+    elf_machine=62,
     index_type="int64",
     swap_float_mode=r"""
     uint32_t old, new = (uint32_t)mode;

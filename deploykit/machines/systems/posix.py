@@ -1,29 +1,45 @@
-"""Run a command in a child process, so that a crash in native code still ends in a message."""
+"""What every Unix host has in common."""
 
 import os
+import platform
 import signal
 import sys
 import threading
 from collections.abc import Callable
 
 from deploykit.errors import current_stage
+from deploykit.machines.systems.base import Host
 
 STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 INTERRUPTED = 130
 
 
-def supervised(work: Callable[[], int]) -> int:
-    """Return the exit status, once in the child and once in the parent."""
-    lifeline, held = os.pipe()
-    if child := os.fork():
-        return _watch(child)
-    os.close(held)
-    threading.Thread(target=_die_with_parent, args=[lifeline], daemon=True).start()
-    _on_stop(_interrupt)
-    try:
-        return work()
-    except KeyboardInterrupt:
-        return INTERRUPTED
+class PosixHost(Host):
+    @property
+    def cpu_flags(self) -> frozenset[str]:
+        return frozenset()
+
+    def cpu_name(self) -> str:
+        return platform.machine()
+
+    def usable_cores(self) -> set[int]:
+        return set()
+
+    def crash_name(self, status: int) -> str | None:
+        return signal.strsignal(-status) if status < 0 else None
+
+    def supervise(self, work: Callable[[], int]) -> int:
+        """The work runs in a child process, so this returns twice: in the child, and then in the parent."""
+        lifeline, held = os.pipe()
+        if child := os.fork():
+            return _watch(child)
+        os.close(held)
+        threading.Thread(target=_die_with_parent, args=[lifeline], daemon=True).start()
+        _on_stop(_interrupt)
+        try:
+            return work()
+        except KeyboardInterrupt:
+            return INTERRUPTED
 
 
 def _watch(child: int) -> int:

@@ -1,0 +1,127 @@
+"""What describes a system: as a target that libraries are made for, and as a host that deploykit runs on."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Protocol
+
+from deploykit.errors import DeploykitError
+from deploykit.machines.isa import Architecture
+
+if TYPE_CHECKING:
+    from deploykit.machines.target import Target
+    from deploykit.machines.toolchain import Toolchain
+
+
+@dataclass(frozen=True)
+class Port:
+    """A system on one architecture."""
+
+    architecture: Architecture
+    # With all four parts. TVM passes it on as it is, and LLVM misreads a short one.
+    llvm_triple: str
+    zig_target: str
+    zig_cpu: str  # the least processor that the system runs on
+    float_abi: str | None = None  # where the architecture has several
+
+
+class ObjectFormat(Protocol):
+    archive_format: str  # as llvm-ar names it
+
+    def kernel(self, assembly: str, placeholder: str, symbol: str) -> str:
+        """TVM's assembly for one function as a hidden `symbol`, in a form that can be joined with others.
+
+        That drops the debug data and the half-float helpers that TVM adds, and makes local labels distinct.
+        """
+
+    def embedding(self, symbol: str, file: str) -> str:
+        """Assembly for a hidden, read-only symbol that holds a file and is aligned to 64 bytes."""
+
+    def undefined_symbols(self, objects: Sequence[Path]) -> set[str]:
+        """What the objects use, and none of them defines."""
+
+    def code_bytes(self, objects: Sequence[Path]) -> int: ...
+
+
+@dataclass(frozen=True)
+class Parts:
+    """A compiled model, for a system to make an artifact's files from."""
+
+    name: str
+    objects: Sequence[str]  # the library's, in the toolchain's folder, which also holds the header
+    threaded: bool
+    # A template's text for this model. The system's own `templates` hide those in artifact/templates.
+    render: Callable[[str], str]
+    runner: Path  # the folder of the runner's C, which needs a hosted C library
+
+
+@dataclass(frozen=True)
+class Emulator:
+    description: str
+    command: Sequence[str]  # the words before the program
+
+    def running(self, program: Path, arguments: Sequence[str]) -> list[str]:
+        return [*self.command, str(program), *arguments]
+
+
+class System(ABC):
+    """Paths are inside an artifact's folder, with NAME for the model's name."""
+
+    name: str
+    ports: Mapping[str, Port]  # by the triple that a target file gives
+    objects: ObjectFormat
+    templates: Sequence[Path]  # folders; one of them has cpu.c.j2, which defines NAME_cpu_fits
+    c_flags: Sequence[str] = ()
+    library: str  # the file that holds the whole model
+    runner: str  # the program that `run`, `verify` and `bench` start
+    loadable = False  # whether Python can load `library`
+    has_threads = False
+    library_stack: int  # bytes for the functions of the system's own that a call may reach
+    # For `doctor`: each emulator's name, what it is needed for, and a target that it runs.
+    emulators: Sequence[tuple[str, str, str]] = ()
+
+    @abstractmethod
+    def package(self, toolchain: Toolchain, parts: Parts) -> Mapping[str, Path | str]:
+        """The artifact's files beside its header: for each path, a file in the toolchain's folder, or a text."""
+
+    @abstractmethod
+    def provides(self, symbol: str) -> bool:
+        """Whether a library may leave this symbol to the system."""
+
+    @abstractmethod
+    def link_program(self, toolchain: Toolchain, file: str, inputs: Sequence[str | Path], *flags: str) -> None: ...
+
+    def link_shared(self, toolchain: Toolchain, file: str, objects: Sequence[str]) -> None:
+        raise DeploykitError(f"{self.name} has no shared libraries.")
+
+    @abstractmethod
+    def emulator(self, target: Target) -> Emulator:
+        """What runs the target's programs on another machine. If it is missing, the error says how to get it."""
+
+
+class Host(ABC):
+    def __init__(self, *systems: System) -> None:
+        self.systems = systems  # whose programs it runs as they are; its own comes first
+
+    @property
+    @abstractmethod
+    def cpu_flags(self) -> frozenset[str]:
+        """In the words of `Isa.cpu_flags`."""
+
+    @abstractmethod
+    def cpu_name(self) -> str: ...
+
+    @abstractmethod
+    def usable_cores(self) -> set[int]:
+        """Those that a program can be pinned to."""
+
+    @abstractmethod
+    def crash_name(self, status: int) -> str | None:
+        """What ended a process, given `Popen.returncode`. None if it ended by itself."""
+
+    @abstractmethod
+    def supervise(self, work: Callable[[], int]) -> int:
+        """Run a command so that Ctrl-C cleans up, and a crash in native code still ends in a message."""

@@ -1,0 +1,94 @@
+"""Compile and link for any target. What differs between systems, the target's system decides."""
+
+import subprocess
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+from deploykit.errors import DeploykitError
+from deploykit.machines.target import Target
+from deploykit.machines.zig import ZigFailed, run_zig, zig_folder
+
+_C_FLAGS = ("-Os", "-g0", "-fvisibility=hidden", "-ffunction-sections", "-fdata-sections")
+
+
+def check_cpu_name(target: Target) -> None:
+    """Given a name that it does not know, TVM would only log that, and schedule for a generic core."""
+    cpu = f"{target.architecture.cpu_flag}={target.cpu}"
+    command = [str(zig_folder() / "zig"), "clang", f"--target={target.port.llvm_triple}", cpu, "-E", "-"]
+    if f"'{target.cpu}'".encode() in subprocess.run(command, input=b"", capture_output=True, check=False).stderr:
+        raise DeploykitError(
+            f"target {target.name}: LLVM knows no cpu {target.cpu!r} for {target.triple}. "
+            f"Give a name such as {target.instructions.cpu}, or leave `cpu` out."
+        )
+
+
+@dataclass(frozen=True)
+class Toolchain:
+    """Works in a scratch folder. Files are named relative to it, so that no path gets into what it makes."""
+
+    target: Target
+    folder: Path
+
+    def compile(self, file: str, text: str, *flags: str) -> str:
+        """Write and compile C, for every CPU of the architecture, or assembly (.s). Gives the object's name."""
+        (self.folder / file).write_text(text, encoding="utf-8")
+        made = str(Path(file).with_suffix(".o"))
+        if file.endswith(".s"):
+            options = [*self.baseline(self.target.instructions.assembler_features), "-g0"]
+        else:
+            stack_report = ["-Xclang", "-stack-usage-file", "-Xclang", f"{made}.stack"]
+            options = [*self.baseline(), *_C_FLAGS, *self.target.system.c_flags, "-I.", *stack_report]
+        # zig's cache does not see what .incbin reads, and would keep a copy of every model's weights.
+        self.zig("cc", *options, *flags, "-c", file, "-o", made, ZIG_LOCAL_CACHE_DIR=str(self.folder / "cache"))
+        return made
+
+    def compile_all(self, sources: Mapping[str, str]) -> dict[str, str]:
+        """Each file's object."""
+        with ThreadPoolExecutor() as workers:
+            return dict(zip(sources, workers.map(self.compile, sources, sources.values()), strict=True))
+
+    def embed(self, symbol: str, data: bytes) -> str:
+        """An object with `data` as a hidden, read-only symbol that starts on a cache line."""
+        (self.folder / f"{symbol}.bin").write_bytes(data)
+        return self.compile(f"{symbol}.s", self.target.system.objects.embedding(symbol, f"{symbol}.bin"))
+
+    def stack_bytes(self, made: str) -> int:
+        """The sum of the frames of a C object's functions, which bounds any chain of calls without recursion."""
+        report = self.folder / f"{made}.stack"
+        return sum(int(line.split("\t")[1]) for line in report.read_text().splitlines()) if report.exists() else 0
+
+    def check_symbols(self, objects: Sequence[str]) -> None:
+        """Refuse a library that would fail only when the user links or loads it."""
+        system = self.target.system
+        needed = system.objects.undefined_symbols([self.folder / made for made in objects])
+        if missing := sorted(symbol for symbol in needed if not system.provides(symbol)):
+            raise DeploykitError(
+                f"the library would call {', '.join(missing)}, which {self.target.name} does not provide. "
+                "Remove the operator or the element type that needs it from the model."
+            )
+
+    def archive(self, file: str, objects: Sequence[str]) -> Path:
+        self.zig("ar", "rcsD", f"--format={self.target.system.objects.archive_format}", file, *objects)
+        return self.folder / file
+
+    def link_shared(self, file: str, objects: Sequence[str]) -> Path:
+        self.target.system.link_shared(self, file, objects)
+        return self.folder / file
+
+    def link_program(self, file: str, inputs: Sequence[str | Path], *flags: str) -> Path:
+        """Inputs may be C files that many models share: zig keeps their objects in its cache."""
+        self.target.system.link_program(self, file, inputs, *flags)
+        return self.folder / file
+
+    def baseline(self, features: str = "") -> list[str]:
+        """zig's options for the target's system, and the least processor that it runs on."""
+        port = self.target.port
+        return ["-target", port.zig_target, f"-mcpu={port.zig_cpu}{features}"]
+
+    def zig(self, *arguments: str | Path, **variables: str) -> None:
+        try:
+            run_zig(arguments, self.folder, variables)
+        except ZigFailed as cause:
+            raise DeploykitError(f"failed while making {self.target.name} code with zig: {cause}") from None
