@@ -8,7 +8,6 @@ import atexit
 import itertools
 import os
 import pickle
-import signal
 import subprocess
 import sys
 import threading
@@ -92,9 +91,11 @@ class _Worker:
         return result
 
     def _cause_of_death(self) -> str:
+        from deploykit.machines import host  # the worker imports this module too, and should start quickly
+
         status = self._process.wait()
-        if status < 0:
-            return str(signal.strsignal(-status))
+        if crash := host().crash_name(status):
+            return crash
         self._printed.seek(0)
         return self._printed.read().decode(errors="replace").strip().rpartition("\n")[2] or f"exit status {status}"
 

@@ -1,9 +1,12 @@
 """Imports follow the pipeline's one direction."""
 
 import ast
+import re
 from pathlib import Path
 
 import pytest
+
+from deploykit.machines import ISAS
 
 PACKAGE = Path(__file__).parents[1] / "deploykit"
 # A package may import from those of a lower rank. Unlisted modules are the base.
@@ -35,3 +38,30 @@ def test_no_stage_imports_a_later_one():
 def test_a_heavy_library_has_one_home(library, home):
     users = [path for path in FILES if any(name[0] == library for name in imports(path))]
     assert users and all(path.is_relative_to(PACKAGE / home) for path in users)
+
+
+PROCESSORS = {
+    *ISAS,
+    *(name for isa in ISAS.values() for name in (isa.architecture.name, *isa.architecture.aliases)),
+    *("x86", "armv7", "avx", "avx512", "vnni", "dotprod", "sdot", "smlad", "helium", "cortex", "riscv", "wasm32"),
+}
+MACHINE_WORDS = re.compile(rf"(?i)(?<![a-z])({'|'.join(map(re.escape, sorted(PROCESSORS)))})(?![a-z])")
+SYSTEM_CALLS = re.compile(
+    r"""(?x) /proc\b | /sys/ | \bSIG[A-Z]{3,4}\b | AF_UNIX | sched_[gs]etaffinity | register_at_fork
+    | \bos\.(fork|kill|killpg|waitpid|mkfifo|symlink|setsid|nice|getuid)\b | \.symlink_to\b | platform\.system
+    | (import|from)\ (signal|fcntl|resource|socket|socketserver|pty|termios)\b
+    | \#include\ <(unistd|sched|signal|pthread|dlfcn|fcntl|windows|sys/\w+|linux/\w+)\.h>"""
+)
+NOT_YET_MOVED = ("npu/", "harness/ssh.py")
+
+
+def test_only_machines_names_a_processor_or_a_system_call():
+    found = [
+        f"{name}:{number}: {match[0]}"
+        for path in sorted(PACKAGE.rglob("*"))
+        if path.suffix in (".py", ".c", ".h", ".j2")
+        and not (name := path.relative_to(PACKAGE).as_posix()).startswith(("machines/", *NOT_YET_MOVED))
+        for number, line in enumerate(path.read_text(encoding="utf-8").splitlines(), 1)
+        if (match := MACHINE_WORDS.search(line) or SYSTEM_CALLS.search(line))
+    ]
+    assert found == []

@@ -1,7 +1,7 @@
 """Where an artifact's program runs: this machine, an emulator, the NPU's simulator or a board."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -29,11 +29,13 @@ class Device(Protocol):
 @dataclass(frozen=True)
 class Subprocess:
     place: Place
-    command: Callable[[Sequence[str]], list[str]]  # given the program's arguments
+    command: list[str]
     environment: dict[str, str] = field(default_factory=dict)
+    emulator: Emulator | None = None
 
     def launch(self, arguments: Sequence[str], stdin: IO[bytes]) -> AbstractContextManager[IO[bytes]]:
-        return output_of(self.command(arguments), stdin, os.environ | self.environment)
+        words = [*self.command, *arguments]
+        return output_of(self.emulator.running(words) if self.emulator else words, stdin, os.environ | self.environment)
 
 
 @contextmanager
@@ -49,17 +51,14 @@ def open_device(artifact: Path, manifest: Manifest, device: str | None) -> Itera
     if not os.access(program, os.X_OK):
         raise DeploykitError(f"{program} may not be run, as after some ways of copying. Mend it with `chmod +x`.")
     pinned = () if emulator else tuple(core for core in target.cores if core in host().usable_cores())
-
-    def command(arguments: Sequence[str]) -> list[str]:
-        return emulator.running(program, arguments) if emulator else [str(program), *pinning(pinned), *arguments]
-
+    command = [str(program), *pinning(pinned)]
     if target.npu:
         from deploykit.npu.simulator import simulated
 
         with simulated(artifact) as environment:
-            yield Subprocess(Place("simulator", "Rockchip's simulator, not a board"), command, environment)
+            yield Subprocess(Place("simulator", "Rockchip's simulator, not a board"), command, environment, emulator)
     elif emulator:
-        yield Subprocess(Place("emulator", emulator.description), command)
+        yield Subprocess(Place("emulator", emulator.description), command, emulator=emulator)
     else:
         yield Subprocess(Place("host", host().cpu_name(), pinned), command)
 

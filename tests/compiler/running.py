@@ -7,28 +7,31 @@ from pathlib import Path
 import numpy as np
 import onnx
 import onnx_ir as ir
+import pytest
 
 from deploykit.artifact import protocol
 from deploykit.artifact.manifest import read_manifest
 from deploykit.artifact.writer import write_artifact
 from deploykit.compiler import compile_graph
-from deploykit.harness.devices import open_device
+from deploykit.errors import DeploykitError
+from deploykit.harness.devices import check_device, open_device
 from deploykit.machines import find_target
 from deploykit.metadata import Metadata
 
 _HOST = find_target("host")
-# A target for each instruction set that this machine can run. qemu has no AVX-512 or AVX-VNNI.
+# AVX-512 has the same 256-bit dot product under another encoding, so such a host runs AVX-VNNI's kernels too.
+_REENCODED = "avx-vnni on the host"
+_LACKING = "this machine lacks {}, and qemu cannot run it"
+# The target to give `artifact` for each instruction set. It skips the test where nothing here can run one.
 INSTRUCTION_SETS = {
     "avx2": "x86-64-v3",
     "neon-dot": "rk3588",
     "neon": "aarch64",
     "armv7-neon": "armv7",
+    "avx512-vnni": _LACKING.format("avx512-vnni"),
+    "avx-vnni": _REENCODED if _HOST.isa == "avx512-vnni" else _LACKING.format("avx-vnni"),
     _HOST.isa: "host",
 }
-# AVX-512 has the same 256-bit dot product under another encoding, so such a host runs AVX-VNNI's kernels too.
-_REENCODED = "avx-vnni on the host"
-if _HOST.isa == "avx512-vnni":
-    INSTRUCTION_SETS["avx-vnni"] = _REENCODED
 _FOLDER = tempfile.TemporaryDirectory(prefix="deploykit-tests-")
 
 
@@ -37,6 +40,18 @@ def parse(text, opset=18, **constants):
     model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": {opset}]>\n{text}')
     model.graph.initializer.extend(onnx.numpy_helper.from_array(np.asarray(v), n) for n, v in constants.items())
     return model
+
+
+def runnable(target):
+    """The target to link for, unless this machine cannot run it: the test is then skipped, with the cause."""
+    if target in map(_LACKING.format, INSTRUCTION_SETS):
+        pytest.skip(target)
+    found = _HOST if target == _REENCODED else find_target(target)
+    try:
+        check_device(found, None)
+    except DeploykitError as missing:
+        pytest.skip(str(missing))
+    return found
 
 
 def compiled(model, target="host", threads=1, **metadata):
@@ -51,7 +66,7 @@ def compiled(model, target="host", threads=1, **metadata):
 
 def artifact(model, target="host", threads=1, **metadata):
     folder = Path(tempfile.mkdtemp(dir=_FOLDER.name))
-    linked_for = _HOST if target == _REENCODED else find_target(target)
+    linked_for = runnable(target)
     write_artifact(folder, compiled(model, target, threads, **metadata), linked_for, "model")
     return folder
 

@@ -63,8 +63,9 @@ class Emulator:
     description: str
     command: Sequence[str]  # the words before the program
 
-    def running(self, program: Path, arguments: Sequence[str]) -> list[str]:
-        return [*self.command, str(program), *arguments]
+    def running(self, words: Sequence[str]) -> list[str]:
+        """The command that runs a program, which is the first word, with its arguments."""
+        return [*self.command, *words]
 
 
 class System(ABC):

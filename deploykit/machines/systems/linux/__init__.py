@@ -65,7 +65,8 @@ class Linux(System):
         if parts.threaded:
             files["lib/libNAME_pool.a"] = toolchain.archive(f"lib{name}_pool.a", [objects["pool.c"]])
             files["lib/NAME_pool.so"] = toolchain.link_shared(f"{name}_pool.so", [objects["pool.c"]])
-        runner = [*sorted(parts.runner.glob("*.c")), _FOLDER / "runner.c", *objects.values(), *parts.objects]
+        runner: list[str | Path] = [*sorted(parts.runner.glob("*.c")), _FOLDER / "runner.c"]
+        runner += [*objects.values(), *parts.objects]
         return files | {
             "lib/libNAME.a": toolchain.archive(f"lib{name}.a", parts.objects),
             self.library: toolchain.link_shared(f"lib{name}.so", parts.objects),
