@@ -19,6 +19,7 @@ from deploykit.machines import Target
 from deploykit.machines.systems import System
 
 WORKSPACE_ALIGNMENT = 64
+LARGEST_STATIC_ARRAY = 1 << 31  # past this, a program no longer links
 _C_TYPES = {"float32": "float", "float64": "double", "bool": "uint8_t"}
 
 
@@ -79,6 +80,7 @@ class Api:
         self.workspace_head = binding.NPU_HANDLE_BYTES if npu else 0
         self.workspace_extra = self.workspace_head + WORKSPACE_ALIGNMENT
         self.workspace_limit = compiled.workspace_limit + self.workspace_extra
+        self.workspace_is_unusable = bool(compiled.unlimited) and self.workspace_limit >= LARGEST_STATIC_ARRAY
         self.libraries = ["m", "dl"] if npu else ["m"]
         self.statuses = [status for status in binding.STATUSES if npu or "NPU" not in status[0]]
 

@@ -1,3 +1,4 @@
+import shlex
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -50,14 +51,29 @@ def _torch_hidden() -> Iterator[None]:
 def _for_people(result: "CompiledArtifact") -> None:
     printing.say(f"Compiled {result.model} for {result.target}: {result.artifact}", "bold")
     parts = f"{units.size(result.weights_bytes)} of weights, {units.size(result.code_bytes)} of code"
-    limits = ", ".join(f"{size} = {limit}" for size, limit in result.limits.items())
     rows = [
         ("header", result.artifact / "include" / f"{result.name}.h"),
         ("library", f"{units.size(result.library_bytes)}: {parts}"),
-        ("workspace", units.size(result.workspace_bytes) + (f" at the limits: {limits}" if limits else "")),
+        ("workspace", _workspace(result)),
         *([("state", units.size(result.state_bytes))] if result.state_bytes else []),
         ("stack", f"up to {units.size(result.stack_bytes)}"),
     ]
     printing.table([], rows)
+    if sample := result.sample_workspace:
+        flags = shlex.join(word for name in sample.unlimited for word in ("--limit", f"{name}={sample.sizes[name]}"))
+        printing.say(
+            f"The workspace grows with {' and '.join(sample.unlimited)}. To give it a fixed size, state your largest "
+            f"under [limit] in the recipe, or export with flags such as: {flags}"
+        )
     if result.npu:
         show_npu(result.npu)
+
+
+def _workspace(result: "CompiledArtifact") -> str:
+    if sample := result.sample_workspace:
+        return f"{units.size(sample.bytes)} for {_listed(sample.sizes)}"
+    return units.size(result.workspace_bytes) + (f" at the limits: {_listed(result.limits)}" if result.limits else "")
+
+
+def _listed(sizes: dict[str, int]) -> str:
+    return ", ".join(f"{name} = {size}" for name, size in sizes.items())

@@ -1,29 +1,41 @@
 """Compile an ONNX file into an artifact for one target."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from deploykit import progress
 from deploykit.accuracy.budget import DEFAULT_SNR
-from deploykit.artifact.manifest import VERIFY_FOLDER
+from deploykit.artifact.binding import check_inputs
+from deploykit.artifact.manifest import VERIFY_FOLDER, Manifest
 from deploykit.artifact.names import check_name, model_name
 from deploykit.artifact.replacing import is_replaceable
 from deploykit.artifact.self_test import choose_self_test
 from deploykit.artifact.writer import write_artifact
 from deploykit.commands.offloading import offload
 from deploykit.compiler import compile_graph
+from deploykit.compiler.compiled import Compiled
 from deploykit.errors import DeploykitError
 from deploykit.files import atomic_folder
 from deploykit.frontends import naming, normalize
 from deploykit.graph.files import load_model
-from deploykit.harness.verify_bundle import Kept, keep_reference
+from deploykit.harness.verify_bundle import Kept, Replayed, keep_reference
 from deploykit.machines import Target, find_target
 from deploykit.machines.toolchain import check_cpu_name
 from deploykit.metadata import Metadata
 from deploykit.recipe.defaults import BUILD, latest_model
 
 MAX_THREADS = 64
+
+
+@dataclass(frozen=True)
+class SampleWorkspace:
+    """What the largest kept sample needs, where `workspace_bytes` is for limits that nobody chose."""
+
+    bytes: int
+    sizes: dict[str, int]
+    unlimited: tuple[str, ...]  # the sizes that want a [limit]
 
 
 @dataclass(frozen=True)
@@ -39,6 +51,7 @@ class CompiledArtifact:
     state_bytes: int
     workspace_bytes: int  # with every size at its limit
     limits: dict[str, int]
+    sample_workspace: SampleWorkspace | None
     stack_bytes: int
     npu: dict[str, Any] | None
     notes: tuple[str, ...]
@@ -96,7 +109,17 @@ def compile(
         state_bytes=manifest.memory.state,
         workspace_bytes=manifest.memory.workspace_limit,
         limits={size.name: size.limit for size in manifest.interface.sizes},
+        sample_workspace=_sample_workspace(compiled, manifest, kept) if compiled.unlimited else None,
         stack_bytes=manifest.memory.stack,
         npu=manifest.npu,
         notes=tuple(notes),
     )
+
+
+def _sample_workspace(compiled: Compiled, manifest: Manifest, kept: Sequence[Replayed]) -> SampleWorkspace:
+    sizes, interface = manifest.interface.sizes, manifest.interface.model_dump()
+    met = [check_inputs(interface, calls[0])[1] for calls, _ in kept]
+    largest = max(met, key=compiled.workspace_for, default=[max(size.least, 1) for size in sizes])
+    extra = manifest.memory.workspace_limit - compiled.workspace_limit  # what the C API adds
+    by_name = {size.name: value for size, value in zip(sizes, largest, strict=True)}
+    return SampleWorkspace(compiled.workspace_for(largest) + extra, by_name, compiled.unlimited)

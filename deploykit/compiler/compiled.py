@@ -25,6 +25,7 @@ other than 0 ends the call with that status.
 Each kernel call is written `DK_KERNEL(site, multiply_adds, bytes, call)`. Define that macro first to profile them.
 """
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 
@@ -97,6 +98,8 @@ class Compiled:
     weights: bytes
     workspace_formula: str
     workspace_limit: int  # bytes, with every size at its limit
+    workspace_for: Callable[[Sequence[int]], int]  # bytes, given each size
+    unlimited: tuple[str, ...]  # the sizes that the workspace grows with, and that the user gave no limit
     kernel_stack: int  # bytes of stack that the deepest kernel takes
     threads: int  # tasks per `parallel_for`; 1 when it is never called
     sites: tuple[SiteInfo, ...]

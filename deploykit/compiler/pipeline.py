@@ -1,6 +1,7 @@
 """The compiler, from top to bottom."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 
 import onnx_ir as ir
@@ -18,8 +19,9 @@ from deploykit.compiler.memory import ALIGNMENT, Plan, plan_memory
 from deploykit.errors import stage
 from deploykit.files import atomic_file
 from deploykit.machines import Isa, Target
+from deploykit.metadata import Metadata
 from deploykit.passes.streaming import tile_time
-from deploykit.symbolic.dims import round_up
+from deploykit.symbolic.dims import Atom, Dim, high, round_up, substitute
 
 
 def compile_graph(model: ir.Model, target: Target, name: str, threads: int = 1, dump: Path | None = None) -> Compiled:
@@ -55,6 +57,8 @@ def compile_graph(model: ir.Model, target: Target, name: str, threads: int = 1, 
         weights=weights,
         workspace_formula=workspace,
         workspace_limit=plan.most_bytes,
+        workspace_for=partial(_workspace_for, plan, program),
+        unlimited=_unlimited(plan, program, Metadata.of(model).limits),
         kernel_stack=max(map(isa.architecture.stack_bytes, kernels), default=0),
         threads=max((s.count for s in statements(program.body) if isinstance(s, Parallel)), default=1),
         sites=tuple(_site(call, constants) for call in driver.calls),
@@ -90,6 +94,20 @@ def _site(call: Call, constants: dict[Buffer, range]) -> SiteInfo:
         case Nest(reduced=reduced):
             return SiteInfo(call.node, "reduction" if reduced else "map", "fp32", held)
     return SiteInfo(call.node, "top-k", "fp32", held)
+
+
+def _workspace_for(plan: Plan, program: Program, sizes: Sequence[int]) -> int:
+    values: dict[Atom, Dim] = dict(zip(program.sizes, sizes, strict=True))
+    slots = (max(0, *(high(substitute(size, values)) for size in slot.candidates)) for slot in plan.slots)
+    return plan.fixed_bytes + sum(round_up(size, ALIGNMENT) for size in slots)
+
+
+def _unlimited(plan: Plan, program: Program, stated: Mapping[str, int]) -> tuple[str, ...]:
+    def needed(halved: str | None) -> int:
+        return _workspace_for(plan, program, [size.limit // (2 if size.name == halved else 1) for size in sizes])
+
+    sizes = program.signature.sizes
+    return tuple(size.name for size in sizes if size.name not in stated and needed(size.name) < needed(None))
 
 
 def _described(plan: Plan, lowering: Lowering) -> tuple[str, tuple[BufferInfo, ...]]:
