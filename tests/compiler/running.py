@@ -14,6 +14,7 @@ from deploykit.artifact.manifest import read_manifest
 from deploykit.artifact.writer import write_artifact
 from deploykit.compiler import compile_graph
 from deploykit.errors import DeploykitError
+from deploykit.graph.build import all_values
 from deploykit.harness.devices import check_device, open_device
 from deploykit.machines import find_target
 from deploykit.metadata import Metadata
@@ -73,17 +74,25 @@ def artifact(model, target="host", threads=1, **metadata):
 
 def run(folder, calls):
     """Each call's results, from the artifact's own program."""
+    return [results for (results,) in run_streams(folder, [[feeds] for feeds in calls])]
+
+
+def run_streams(folder, streams):
+    """For each stream, each call's results. Every stream starts from the first state."""
     manifest = read_manifest(folder)
     with tempfile.TemporaryFile() as inputs, open_device(folder, manifest, None) as device:
-        protocol.write_calls(inputs, manifest.interface, [[feeds] for feeds in calls])
+        protocol.write_calls(inputs, manifest.interface, streams)
         inputs.seek(0)
         with device.launch(["run", "-", "-"], inputs) as output:
-            return [results for (results,) in protocol.read_results(output, manifest.interface)]
+            return list(protocol.read_results(output, manifest.interface))
 
 
 def side_by_side(models):
     """One model that holds them all, so that they share a link. Names get the prefix "0_", "1_", …"""
     whole = onnx.helper.make_model(onnx.GraphProto(name="all"), opset_imports=models[0].opset_import, ir_version=10)
     for number, model in enumerate(models):
-        whole.graph.MergeFrom(onnx.compose.add_prefix_graph(model.graph, f"{number}_", rename_edges=True))
+        graph = ir.from_proto(model.graph)
+        for named in [*all_values(graph), *graph.all_nodes()]:
+            named.name = named.name and f"{number}_{named.name}"
+        whole.graph.MergeFrom(ir.to_proto(graph))
     return whole

@@ -1,0 +1,28 @@
+"""Check many random networks: `python -m tests.random_graphs --count 3000`. It exits with 1 if any is wrong."""
+
+import argparse
+import itertools
+import sys
+
+from tests.compiler.running import INSTRUCTION_SETS
+from tests.random_graphs.checking import check
+
+SEEDS_AT_A_TIME = 18
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--first", type=int, default=0, help="the first seed")
+parser.add_argument("--count", type=int, default=3000)
+parser.add_argument("--isa", choices=INSTRUCTION_SETS, help="by default they take turns")
+parser.add_argument("--threads", type=int, default=1)
+arguments = parser.parse_args()
+
+end, wrong = arguments.first + arguments.count, 0
+isas = itertools.cycle([arguments.isa] if arguments.isa else INSTRUCTION_SETS)
+for start, isa in zip(range(arguments.first, end, SEEDS_AT_A_TIME), isas, strict=False):
+    seeds = range(start, min(start + SEEDS_AT_A_TIME, end))
+    problems = check(seeds, INSTRUCTION_SETS[isa], arguments.threads)
+    wrong += len(problems)
+    for problem in problems:
+        print(f"{isa}: {problem}")
+    print(f"{seeds.stop - arguments.first} checked, {wrong} wrong", flush=True)
+sys.exit(bool(wrong))
