@@ -47,7 +47,9 @@ class Network:
         least = max(least, self.least)
         lengths = (least, least + self.random.integers(1, 20), max(self.pick(*LENGTHS), least))
         batches = (self.pick(1, 2, 5, 9) if isinstance(self.batch, str) else self.batch for _ in lengths)
-        return [np.float32(self.random.normal(size=(*sizes, self.width))) for sizes in zip(batches, lengths, strict=True)]
+        return [
+            np.float32(self.random.normal(size=(*sizes, self.width))) for sizes in zip(batches, lengths, strict=True)
+        ]
 
     def pick(self, *choices):
         return choices[self.random.integers(len(choices))]
