@@ -69,7 +69,7 @@ def applied(call, *arrays, **constants):
     return model
 
 
-@pytest.mark.parametrize("target", ["host", "aarch64"])
+@pytest.mark.parametrize("target", ["host", pytest.param("armv7", marks=pytest.mark.slow)])
 def test_integers_keep_every_bit(target):
     """Each case twice: computed by a kernel, and folded from constants."""
     computed = [applied(call, *arrays, **SETTINGS) for call, _, *arrays in INTEGERS]

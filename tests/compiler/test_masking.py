@@ -36,7 +36,7 @@ def graph(result, body):
     return parse(text, **CONSTANTS, R0=np.ones((1, 3), np.float32), o=np.int64(0))
 
 
-@pytest.mark.parametrize("target", ["host", "aarch64"])
+@pytest.mark.parametrize("target", ["host", pytest.param("armv7", marks=pytest.mark.slow)])
 def test_masks_choose_what_onnx_runtime_does(target):
     models = [graph(*case) for case in BODIES]
     inputs = [np.float32(RANDOM.normal(-0.5, 1, (*sizes, 3))) for sizes in [(1, 1), (2, 5), (3, 67)]]

@@ -4,21 +4,32 @@ import argparse
 import itertools
 import sys
 
-from tests.compiler.running import INSTRUCTION_SETS
+import pytest
+
+from tests.compiler.running import INSTRUCTION_SETS, runnable
 from tests.random_graphs.checking import check
 
 SEEDS_AT_A_TIME = 18
 
+
+def runs_here(isa):
+    try:
+        return bool(runnable(INSTRUCTION_SETS[isa]))
+    except pytest.skip.Exception as cause:
+        print(f"skipping {isa}: {cause}")
+        return False
+
+
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--first", type=int, default=0, help="the first seed")
 parser.add_argument("--count", type=int, default=3000)
-parser.add_argument("--isa", choices=INSTRUCTION_SETS, help="by default they take turns")
+parser.add_argument("--isa", choices=INSTRUCTION_SETS, help="by default, each that runs here")
 parser.add_argument("--threads", type=int, default=1)
 arguments = parser.parse_args()
 
 end, wrong = arguments.first + arguments.count, 0
-isas = itertools.cycle([arguments.isa] if arguments.isa else INSTRUCTION_SETS)
-for start, isa in zip(range(arguments.first, end, SEEDS_AT_A_TIME), isas, strict=False):
+isas = list(filter(runs_here, [arguments.isa] if arguments.isa else INSTRUCTION_SETS)) or sys.exit(2)
+for start, isa in zip(range(arguments.first, end, SEEDS_AT_A_TIME), itertools.cycle(isas), strict=False):
     seeds = range(start, min(start + SEEDS_AT_A_TIME, end))
     problems = check(seeds, INSTRUCTION_SETS[isa], arguments.threads)
     wrong += len(problems)
