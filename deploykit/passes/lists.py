@@ -105,7 +105,7 @@ class _Lists:
         """The elements of a list whose length is fixed."""
         items = unwrapped(items)
         if items not in self.known:
-            self.known[items] = (node := items.producer()) and self._made_by(node)
+            self.known[items] = self._made_by(node) if (node := items.producer()) else None
         return self.known[items]
 
     def _made_by(self, node: ir.Node) -> list[ir.Value] | None:
@@ -134,7 +134,7 @@ class _Lists:
                 sizes = self._sizes(b, split)
             case () if size is not None and size > 0 and isinstance(length, int):
                 starts = range(0, length, size.item())
-                count, sizes = len(starts), [min(size.item(), length - start) for start in starts]
+                count, sizes = len(starts), b.constant([min(size.item(), length - start) for start in starts])
             case _:
                 return None
         if not 0 < count <= MOST_PIECES:
