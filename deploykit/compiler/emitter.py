@@ -8,11 +8,11 @@ import numpy as np
 from deploykit.compiler.compiled import Fault
 from deploykit.compiler.ir.expr import MEANINGS, Buffer, Const, Expr, Load, as_dim, margins_of
 from deploykit.compiler.ir.kernel import Kernel, Loop, Nest, Store
-from deploykit.compiler.ir.matrix import Matrix
 from deploykit.compiler.ir.program import Assign, Block, Call, Parallel, Repeat, Require
 from deploykit.compiler.ir.tensor import Tensor, flatten, memory_order
 from deploykit.compiler.schedule import schedule
 from deploykit.errors import DeploykitError
+from deploykit.formats import Matrix
 from deploykit.symbolic import dims
 from deploykit.symbolic.dims import UNBOUNDED, Dim, Symbol, high, low, product
 

@@ -12,7 +12,6 @@ from deploykit.compiler.ir.expr import Buffer
 from deploykit.compiler.ir.kernel import Nest, Products
 from deploykit.compiler.ir.program import Call, Parallel, Program, buffers_of, statements
 from deploykit.compiler.kernels.assembly import assemble
-from deploykit.compiler.kernels.formats import FORMATS
 from deploykit.compiler.kernels.functions import build
 from deploykit.compiler.lowering import Lowering, lower
 from deploykit.compiler.memory import ALIGNMENT, Plan, plan_memory
@@ -73,8 +72,7 @@ def pack_constants(program: Program, isa: Isa) -> tuple[bytes, dict[Buffer, rang
     places: dict[Buffer, range] = {}
     for buffer in dict.fromkeys(b for statement in statements(program.body) for b in buffers_of(statement)):
         if matrix := program.matrices.get(buffer):
-            layout = matrix.layout(isa.lanes)
-            piece = FORMATS[layout.precision](layout, isa).pack(matrix)
+            piece = matrix.packed(isa)
         elif buffer.data is not None:
             piece = buffer.data.tobytes()
         else:

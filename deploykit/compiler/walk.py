@@ -14,7 +14,7 @@ from deploykit.compiler.definitions import attribute_of, definition, has_definit
 from deploykit.compiler.emitter import Emitter
 from deploykit.compiler.ir.tensor import Tensor
 from deploykit.errors import DeploykitError
-from deploykit.graph.weights import StoredWeight, read_weight
+from deploykit.formats import StoredWeight, read_weight
 from deploykit.metadata import Metadata
 from deploykit.symbolic import dims
 from deploykit.symbolic.dims import UNBOUNDED, Dim

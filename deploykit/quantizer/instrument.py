@@ -50,7 +50,7 @@ def add_switches(program: Program, buffers: Sequence[Buffer]) -> None:
         )
         floats_or_wide = Branch(switches[number] - 1, [fp32], [wide])
         # A step that goes in turns has one row, however many turns it takes, and the opening sweep has none.
-        turn = product.turn
+        turn = product.sweep
         reporting = (
             watching * dims.clamp(1 - turn.finished, 0, 1) * dims.clamp(turn.step + 1, 0, 1) if turn else watching
         )

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from deploykit.accuracy import Accuracy, Budget, Comparison
-from deploykit.graph.weights import StoredWeight
+from deploykit.formats import StoredWeight
 from deploykit.quantizer.trials import Faulted, Packed, Result, Trials
 from deploykit.quantizer.weights import Weight
 from deploykit.samples import Sample

@@ -8,7 +8,7 @@ import onnx_ir as ir
 from deploykit import progress
 from deploykit.accuracy import Accuracy, Budget
 from deploykit.compiler.lowering import lower
-from deploykit.graph.weights import StoredWeight
+from deploykit.formats import StoredWeight
 from deploykit.metadata import Metadata
 from deploykit.quantizer.judge import Judge
 from deploykit.quantizer.plans import Option, strain_of

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from deploykit.graph.weights import StoredWeight
+from deploykit.formats import StoredWeight
 from deploykit.quantizer.weights import Weight
 
 # A move that is only wanted for a wider margin has to remove this share of the noise, or it is not worth its time.

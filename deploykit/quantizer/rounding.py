@@ -1,12 +1,11 @@
 """Ways to round a weight to int8, from what its matrices were seen to multiply."""
 
 from collections.abc import Iterator, Mapping
-from functools import reduce
 
 import numpy as np
 
 from deploykit.compiler.ir.expr import Buffer
-from deploykit.graph.weights import StoredWeight
+from deploykit.formats import FORMATS, Grid, StoredWeight
 from deploykit.quantizer.weights import Weight
 
 TOP = 127
@@ -50,8 +49,7 @@ def roundings(weight: Weight, seen: Mapping[Buffer, Inputs]) -> Iterator[tuple[s
 
 
 def _stored(levels: np.ndarray, factors: tuple[np.ndarray, ...]) -> StoredWeight:
-    levels = levels.clip(-TOP, TOP).astype(np.int8)
-    return StoredWeight(reduce(np.multiply, factors, levels.astype(np.float32)), "int8", levels, factors)
+    return FORMATS["int8"].from_levels(levels, Grid(-TOP, TOP, factors))
 
 
 def _largest_along(weight: Weight, direction: int, magnitudes: np.ndarray) -> np.ndarray:

@@ -8,7 +8,7 @@ import numpy as np
 
 from deploykit import progress
 from deploykit.accuracy import Accuracy
-from deploykit.graph.weights import StoredWeight
+from deploykit.formats import StoredWeight
 from deploykit.quantizer.judge import Judge
 from deploykit.quantizer.plans import Option, Plan, cheapest, strain_of
 from deploykit.quantizer.rounding import roundings
@@ -55,7 +55,7 @@ class Search:
 
         trials = TRIALS_PER_WEIGHT * max(len(weights), 1)
         self.surveyed = self.held_back.spread(max(affordable // trials, FEWEST_SURVEYED))
-        steps = {weight: found["nearest"].factors[0] for weight, found in self.roundings.items()}
+        steps = {weight: found["nearest"].grid.factors[0] for weight, found in self.roundings.items()}  # type: ignore[union-attr]
         self.allowance = judge.allowance(steps, samples.spread(4 * len(self.surveyed)))
         self.menu = {weight: self._options(weight, ["int8"]) for weight in progress.track(weights, "Trying int8")}
 

@@ -18,12 +18,11 @@ from deploykit.compiler.driver import Driver
 from deploykit.compiler.ir.expr import Buffer
 from deploykit.compiler.ir.program import Program
 from deploykit.compiler.kernels.assembly import assemble
-from deploykit.compiler.kernels.formats import FORMATS
 from deploykit.compiler.lowering import lower
 from deploykit.compiler.memory import ALIGNMENT, plan_memory
 from deploykit.compiler.pipeline import pack_constants
 from deploykit.errors import DeploykitError, stage
-from deploykit.graph.weights import StoredWeight
+from deploykit.formats import StoredWeight
 from deploykit.machines import Target, Toolchain, find_target
 from deploykit.metadata import Metadata
 from deploykit.quantizer.instrument import DECISION, EVENTS, KERNELS, PASS, add_switches, report_decisions
@@ -80,8 +79,7 @@ class Trials:
         stored = stored if stored.precision in KERNELS else replace(stored, precision="fp32")
         pieces = {weight.table: stored.values.tobytes()} if weight.table else {}
         for buffer, matrix in weight.matrices.items():
-            layout = (matrix := replace(matrix, weight=stored)).layout(self._isa.lanes)
-            pieces[buffer] = FORMATS[stored.precision](layout, self._isa).pack(matrix)
+            pieces[buffer] = replace(matrix, weight=stored).packed(self._isa)
         buffers = {buffer: _aligned(len(piece)) for buffer, piece in pieces.items()}
         for buffer, piece in pieces.items():
             buffers[buffer][:] = np.frombuffer(piece, np.uint8)

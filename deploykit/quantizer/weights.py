@@ -7,12 +7,11 @@ import numpy as np
 import onnx_ir as ir
 
 from deploykit.compiler.ir.expr import Buffer, Load
-from deploykit.compiler.ir.matrix import Matrix
 from deploykit.compiler.ir.program import buffers_of, statements
 from deploykit.compiler.lowering import Lowering
+from deploykit.formats import Matrix, StoredWeight
 from deploykit.graph.build import Builder
 from deploykit.graph.edit import RECURRENT, prune
-from deploykit.graph.weights import StoredWeight, write_weight
 from deploykit.metadata import Metadata
 
 PRODUCTS = {"MatMul", "Gemm", "Conv", "ConvTranspose", *RECURRENT}
@@ -94,7 +93,7 @@ def store_weights(model: ir.Model, chosen: Mapping[Weight, StoredWeight]) -> Non
         if stored.precision != "fp32":
             b = builder.before(model.graph[0])
             b.prefix = f"{weight.name}/"
-            value = write_weight(b, stored)
+            value = stored.format.write(b, stored)
             value.dtype, value.shape = ir.DataType.FLOAT, ir.Shape(weight.values.shape)
             metadata.precisions[str(value.name)] = stored.precision
             for node, position in weight.uses:

@@ -4,7 +4,7 @@ from itertools import product
 
 import numpy as np
 
-from deploykit.graph.weights import PRECISIONS, StoredWeight
+from deploykit.formats import StoredWeight
 from deploykit.quantizer.plans import Option, cheapest, strain_of
 from deploykit.quantizer.rounding import round_in_turn
 
@@ -28,7 +28,12 @@ def test_plans_keep_the_limit_and_cost_little_more_than_the_best():
         menu = {}
         for weight in range(5):
             size, noise = random.uniform(1, 10), random.lognormal(-1.5, 1.5, 2)
-            ladder = zip(PRECISIONS, (1, 1.15, 2.2, 4), (1, random.uniform(0.1, 0.9), 1e-3, 0), strict=True)
+            ladder = zip(
+                ("int8", "int8x15", "fp16", "fp32"),
+                (1, 1.15, 2.2, 4),
+                (1, random.uniform(0.1, 0.9), 1e-3, 0),
+                strict=True,
+            )
             menu[weight] = [Option(StoredWeight(np.zeros(0), p), None, size * c, noise * n) for p, c, n in ladder]
         plans = [plan for plan in product(*menu.values()) if sum(option.strain for option in plan).max() <= 1]
         chosen = cheapest(menu, 1, 1)

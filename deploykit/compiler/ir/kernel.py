@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
 
 from deploykit.compiler.ir.expr import Buffer, Expr, Load, Lookup
+from deploykit.formats import Layout
 from deploykit.symbolic import dims
 from deploykit.symbolic.dims import Atom, Dim, Formula, Symbol
 
@@ -48,51 +49,15 @@ class Nest:
 
 
 @dataclass(frozen=True)
-class Layout:
-    """How a matrix is cut: into panels of `groups` times `gates` vectors, each for `lanes` units."""
+class TwoStepSweep:
+    """One block of units, in a recurrence that loads each weight for two steps at once. See `ops/two_step.py`."""
 
-    precision: str
-    depth: int
-    panels: int
-    groups: int
-    gates: int
-    lanes: int
-    blocks: int = 1  # of a square matrix, along each side: see `Turn`
-
-    @property
-    def block_depth(self) -> int:
-        return self.depth if self.blocks == 1 else self.units // self.blocks
-
-    @property
-    def slot_bytes(self) -> int:
-        """The scratch memory for one block of one row: two int8 planes and a scale."""
-        return 2 * dims.round_up(self.block_depth, 16) + 16
-
-    @property
-    def vectors(self) -> int:
-        return self.groups * self.gates
-
-    @property
-    def units(self) -> int:
-        return self.panels * self.groups * self.lanes
-
-
-@dataclass(frozen=True)
-class Turn:
-    """One block of units in a recurrence that loads each weight for two steps at once.
-
-    The blocks that a step has already finished are the next step's input. So while a block's weights for those
-    columns pass through the registers, they are multiplied by the new state too, and the sums are left `pending`. The
-    next step sweeps the other way, and needs only the other triangle of the matrix. That nearly halves the loads, which
-    are what bounds a single row. A sweep before the first step stores nothing, and only fills `pending`.
-    """
-
-    step: Dim  # from -1
-    finished: Dim  # the blocks that this sweep has done
+    step: Dim  # -1 is the opening sweep, which stores no state and only fills `pending`
+    finished: Dim  # how many blocks this step has done already
     block: Dim
-    next_source: Load
-    pending: Load
-    # The block that the last turn finished, whose activations are not prepared yet.
+    next_source: Load  # the state that this step makes, which is the next step's input
+    pending: Load  # for each unit, the part of its sum that the last step computed ahead
+    # The block of state that was finished last. It has yet to be prepared as the input of `fresh_step`.
     fresh_source: Load
     fresh_block: Dim
     fresh_step: Dim
@@ -112,7 +77,7 @@ class Product:
     first_panel: Dim
     panels: Dim
     backwards: Dim = 0  # 1 to sweep the panels from last to first
-    turn: Turn | None = None
+    sweep: TwoStepSweep | None = None
 
     @property
     def has_gates(self) -> bool:

@@ -12,7 +12,7 @@ from deploykit.compiler.ir.kernel import Kernel, loads_in, written_by
 from deploykit.symbolic.dims import Dim, Symbol
 
 if TYPE_CHECKING:
-    from deploykit.compiler.ir.matrix import Matrix
+    from deploykit.formats import Matrix
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
 
+from deploykit.compiler.kernels import tir
 from deploykit.compiler.kernels.tir import (
     T,
     Value,
@@ -22,10 +23,9 @@ from deploykit.compiler.kernels.tir import (
     shuffle,
     vector,
 )
+from deploykit.formats.integers import ROUNDER
 from deploykit.machines import Isa
 
-# Adding this leaves a small float's nearest integer in the low bits of the sum.
-ROUNDER = 1.5 * 2**23
 _LN2_HIGH, _LN2_LOW = 0.693359375, math.log(2) - 0.693359375
 _SQRT_HALF_BITS = 0x3F3504F3
 # Coefficients, from the constant one up.
@@ -180,8 +180,4 @@ QUICK_PRIMITIVES: dict[str, Callable[..., Value]] = {
 
 def across_lanes(op: str, isa: Isa, x: Value) -> Value:
     """Fold a vector whose width is a power of two. Every lane gets the result."""
-    lanes = lanes_of(x)
-    for bit in reversed(range(lanes.bit_length() - 1)):
-        x = once(x)
-        x = PRIMITIVES[op](isa, x, once(shuffle([x], [lane ^ (1 << bit) for lane in range(lanes)])))
-    return x
+    return tir.across_lanes(partial(PRIMITIVES[op], isa), x)

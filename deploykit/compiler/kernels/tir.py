@@ -1,6 +1,6 @@
 """The few pieces of TVM's builder that the kernels are written in. Its private names appear only here."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
@@ -63,11 +63,41 @@ def reinterpret(x: Value, dtype: str) -> Value:
 
 
 def shuffle(vectors: Sequence[Value], lanes: Sequence[int]) -> Value:
-    return vectors[0] if sum(map(lanes_of, vectors)) == 1 else T.Shuffle(list(vectors), list(lanes))
+    if (total := sum(map(lanes_of, vectors))) == 1:
+        return splat(vectors[0], len(lanes))
+    return T.Shuffle(list(vectors) * -(-len(lanes) // total), list(lanes))  # TVM gives no more lanes than it takes
 
 
 def joined(vectors: Sequence[Value]) -> Value:
     return vectors[0] if len(vectors) == 1 else shuffle(vectors, range(sum(map(lanes_of, vectors))))
+
+
+def split(x: Value, lanes: int) -> list[Value]:
+    """`x` in parts of `lanes` each."""
+    x = once(x)
+    return [shuffle([x], range(first, first + lanes)) for first in range(0, lanes_of(x), lanes)]
+
+
+def padded(x: Value, lanes: int) -> Value:
+    """With zeros in the lanes that are added."""
+    own = lanes_of(x)
+    return x if own == lanes else joined([x, constant(0, element_of(x), lanes - own)])
+
+
+def fold(op: Callable[[Value, Value], Value], x: Value, lanes: int) -> Value:
+    """Combine the two halves of `x` until `lanes` are left."""
+    while lanes_of(x) > lanes:
+        x = op(*split(x, lanes_of(x) // 2))
+    return x
+
+
+def across_lanes(op: Callable[[Value, Value], Value], x: Value) -> Value:
+    """Fold a vector whose width is a power of two. Every lane gets the result."""
+    lanes = lanes_of(x)
+    for bit in reversed(range(lanes.bit_length() - 1)):
+        x = once(x)
+        x = op(x, once(shuffle([x], [lane ^ (1 << bit) for lane in range(lanes)])))
+    return x
 
 
 def intrinsic(name: str, *operands: Value, dtype: str | None = None) -> Value:
@@ -121,6 +151,40 @@ def once(x: Value) -> Value:
     return convert(held[0], element_of(x))
 
 
+class Variable:
+    """A register that can be assigned to."""
+
+    def __init__(self, first: Value) -> None:
+        self._held = registers(1, type_of(first))
+        self.value = first
+
+    @property
+    def value(self) -> Value:
+        return self._held[0]
+
+    @value.setter
+    def value(self, new: Value) -> None:
+        store(self._held, 0, new)
+
+
+class Memory:
+    """An array, from some offset on. It is read and written in any type, whatever the array's own."""
+
+    def __init__(self, array: Array, start: Value) -> None:
+        self.array, self.start, self._dtype = array, start, str(array.dtype)
+
+    def __add__(self, offset: Value) -> "Memory":
+        return Memory(self.array, self.start + offset)
+
+    def read(self, count: int, dtype: str) -> Value:
+        elements = count * tvm.DataType(dtype).bits // tvm.DataType(self._dtype).bits
+        return reinterpret(self.array[run(self.start, elements)], dtype)
+
+    def write(self, value: Value) -> None:
+        value = reinterpret(value, self._dtype)
+        store(self.array, run(self.start, lanes_of(value)), value)
+
+
 def pointer_argument(name: str, dtype: str) -> Value:
     return T.arg(name, tvm.tirx.Var(name, tvm.ir.PointerType(tvm.ir.PrimType(dtype))))
 
@@ -140,6 +204,16 @@ def loop(count: Value) -> Iterator[Value]:
         return
     with T.serial(index(0), index(count)) as counter:
         yield counter
+
+
+def pieces(total: int, size: int) -> Iterator[tuple[Value, int]]:
+    """Yields a piece's number and length: once inside a loop over the whole pieces, and once for what is left."""
+    whole, left = divmod(total, size)
+    if whole:
+        with loop(whole) as number:
+            yield number, size
+    if left:
+        yield whole, left
 
 
 @contextmanager

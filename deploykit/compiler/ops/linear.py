@@ -6,12 +6,12 @@ from functools import reduce
 import numpy as np
 
 from deploykit.compiler.emitter import Emitter
-from deploykit.compiler.ir.matrix import Matrix
 from deploykit.compiler.ir.tensor import Tensor
 from deploykit.compiler.ops.elementwise import broadcast_shape, combine
 from deploykit.compiler.ops.product import Multiplier, numbered
 from deploykit.compiler.walk import Node, operator
 from deploykit.errors import DeploykitError
+from deploykit.formats import Matrix
 from deploykit.symbolic import dims
 from deploykit.symbolic.dims import Dim, high, product
 

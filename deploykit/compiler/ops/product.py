@@ -7,8 +7,8 @@ import numpy as np
 from deploykit.compiler.emitter import Emitter, address
 from deploykit.compiler.ir.expr import Buffer, Expr, Load, Lookup, Total, integer, substitute
 from deploykit.compiler.ir.kernel import ROWS_PER_CHUNK, Loop, Product, Products, Store
-from deploykit.compiler.ir.matrix import Matrix
 from deploykit.compiler.ir.tensor import Tensor, flatten
+from deploykit.formats import Matrix
 from deploykit.symbolic import dims
 from deploykit.symbolic.dims import Dim, Symbol, high, round_up
 

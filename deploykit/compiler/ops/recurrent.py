@@ -10,10 +10,8 @@ from functools import partial
 
 import numpy as np
 
-from deploykit.compiler.emitter import address
 from deploykit.compiler.ir.expr import Const, Expr, Load, apply, cast, integer
-from deploykit.compiler.ir.kernel import ROWS_PER_CHUNK, Loop, Product, Products, Turn
-from deploykit.compiler.ir.matrix import blocks_for
+from deploykit.compiler.ir.kernel import ROWS_PER_CHUNK, Loop, Product, Products
 from deploykit.compiler.ir.program import Block, Branch
 from deploykit.compiler.ir.tensor import Tensor, stack
 from deploykit.compiler.ops.cells import CELLS, Activation, Phase, Unit
@@ -21,6 +19,7 @@ from deploykit.compiler.ops.functions import FUNCTIONS, clip, parameters, where
 from deploykit.compiler.ops.indexing import check_range
 from deploykit.compiler.ops.linear import matrix_of
 from deploykit.compiler.ops.product import Multiplier
+from deploykit.compiler.ops.two_step import FEWEST_STEPS, Sweeps, blocks_for
 from deploykit.compiler.walk import Node, operator
 from deploykit.errors import DeploykitError
 from deploykit.symbolic import dims
@@ -30,10 +29,9 @@ X, W, R, BIAS, LENGTHS, FIRST_STATES, PEEPHOLES = 0, 1, 2, 3, 4, 5, 7
 # A gate needs a small absolute error, not a small relative one, and this form is about half the work.
 ACTIVATIONS = {name.lower(): f for name, f in FUNCTIONS.items()} | {"sigmoid": lambda x: apply("gate", x)}
 FEWEST_WEIGHTS_SIDE_BY_SIDE = 1 << 12
-FEWEST_STEPS_IN_TURNS = 4  # turns begin with an extra sweep
 
 
-class Layer:
+class RecurrentNode:
     """What the directions of one node share."""
 
     def __init__(self, node: Node) -> None:
@@ -97,10 +95,10 @@ class Layer:
 class Direction:
     """One pass over time."""
 
-    def __init__(self, layer: Layer, index: int) -> None:
+    def __init__(self, layer: RecurrentNode, index: int) -> None:
         self.layer, self.index, self.emit, cell = layer, index, layer.emit, layer.cell
         self.project = layer.multiplier(W, index, range(cell.gates))
-        one_row = layer.batch == 1 and high(layer.steps) >= FEWEST_STEPS_IN_TURNS
+        one_row = layer.batch == 1 and high(layer.steps) >= FEWEST_STEPS
         self.blocks = blocks_for(layer.size) if one_row and len(cell.phases) == 1 and cell.gates > 1 else 1
         self.recall = [layer.multiplier(R, index, phase.gates, self.blocks) for phase in cell.phases]
         # Kernels work on whole vectors. The units past the layer's size only ever meet weights of 0.
@@ -126,7 +124,7 @@ class Direction:
         tile = max(ROWS_PER_CHUNK // layer.batch, 1) if isinstance(layer.batch, int) else ROWS_PER_CHUNK
         scratches = [multiplier.scratch(layer.batch) for multiplier in self.recall]
         pending = emit.allocate([layer.cell.gates, self.units], "float32")
-        if self.blocks > 1:  # turns pass these on from call to call
+        if self.blocks > 1:  # the two-step sweep passes these on from call to call
             for x in (pending, *scratches):
                 emit.store(x, Tensor.full(x.shape, Const(0, x.dtype)))
         with emit.tiles(layer.steps, tile) as (done, count):
@@ -153,7 +151,9 @@ class Direction:
             if self.blocks == 1:
                 self._repeat(count, [partial(product, phase) for phase in range(len(self.recall))])
             else:
-                self._take_turns(done, count, address(pending), partial(product, 0))
+                states = partial(self.state, "h")
+                sweeps = Sweeps(emit, self.blocks, done, count, states, pending)
+                self._repeat(sweeps.rounds, [partial(sweeps.product, partial(product, 0))])
 
     def _repeat(self, count: Dim, phases: Sequence[Callable[[Dim, Dim], Product]]) -> None:
         """In one kernel or, with threads, a hand-over for each phase of each round."""
@@ -165,24 +165,6 @@ class Direction:
             for phase in phases:
                 with emit.parallel(tasks) as task:
                     emit.call(Products(Loop.over(1), (phase(number, task),)))
-
-    def _take_turns(self, done: Dim, count: Dim, pending: Load, product: Callable[[Dim, Dim, Dim], Product]) -> None:
-        """Every tile but the last has an even length, so the sweeps go on from one to the next."""
-        blocks, opening = self.blocks, 1 if done == 0 else self.emit.define(dims.most(1 - done, 0), 0, 1)
-
-        def place(number: Dim) -> tuple[Dim, Dim, Dim]:
-            step, finished = number // blocks - opening, number % blocks
-            return step, finished, finished + step % 2 * (blocks - 1 - 2 * finished)
-
-        def made_by(step: Dim) -> Load:
-            return address(self.state("h", done + step + 1))
-
-        def take(number: Dim, task: Dim) -> Product:
-            (step, finished, block), (last, _, fresh) = place(number), place(number - 1)
-            turn = Turn(step, finished, block, made_by(step), pending, made_by(last), fresh, last + 1)
-            return replace(product(step, task, block), turn=turn)
-
-        self._repeat((count + opening) * blocks, [take])
 
     def _projected(self, x: Tensor) -> Tensor:
         """`[steps, batch, gates, units]`, in memory that whole vectors can be read from."""
@@ -225,7 +207,7 @@ class Direction:
 
 @operator("RNN", "GRU", "LSTM")
 def recurrent(node: Node) -> list[Tensor | None]:
-    emit, layer = node.emit, Layer(node)
+    emit, layer = node.emit, RecurrentNode(node)
     node.emit.same(layer.x.shape[-1], node[W].shape[-1])
     passes = [Direction(layer, index) for index in range(len(layer.reverses))]
     one_step = layer.steps == 1 and layer.lengths is None
@@ -239,7 +221,7 @@ def recurrent(node: Node) -> list[Tensor | None]:
     return [y.move_axis(2, 0) if node.attribute("layout") else y, *map(layer.time_major, lasts)]
 
 
-def _run(layer: Layer, passes: Sequence[Direction], y: Tensor | None) -> None:
+def _run(layer: RecurrentNode, passes: Sequence[Direction], y: Tensor | None) -> None:
     emit = layer.emit
     if len(passes) == 1 or emit.threads == 1 or layer.cell.gates * layer.size**2 < FEWEST_WEIGHTS_SIDE_BY_SIDE:
         for each in passes:

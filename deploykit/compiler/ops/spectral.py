@@ -5,13 +5,12 @@ import math
 import numpy as np
 
 from deploykit.compiler.emitter import Emitter
-from deploykit.compiler.ir.matrix import Matrix
 from deploykit.compiler.ir.tensor import Tensor, concatenate, stack
 from deploykit.compiler.ops.elementwise import combine
 from deploykit.compiler.ops.product import Multiplier
 from deploykit.compiler.walk import Node, dtype_name, operator
 from deploykit.errors import DeploykitError
-from deploykit.graph.weights import StoredWeight
+from deploykit.formats import Matrix, StoredWeight
 from deploykit.symbolic.dims import product
 
 LONGEST_DIRECT = 32

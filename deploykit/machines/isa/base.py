@@ -1,13 +1,13 @@
 """What describes a processor: its architecture, and one of that architecture's instruction sets."""
 
+import math
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
-# The module `compiler.kernels.tir`. It is passed in, so that reading a target file does not load TVM.
-Tir = Any
-Value = Any  # a TIR expression
+from deploykit.machines.isa.dots import Dot, ShortDot, Tir, Value
+
+__all__ = ["PEAK_VECTORS", "Architecture", "CpuCheck", "Isa", "PeakLoops", "Tir", "Value", "for_each"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,12 +94,17 @@ class Isa:
     peak_loops: PeakLoops | None = None
 
     lanes: int  # float32 values in a vector
-    # `dot(tir, sums, x, weights)` adds four int8 products to each int32 lane. Every lane of `x` holds the same four
-    # activations. The sums are exact, and so the same on every instruction set.
-    dot: Callable[[Tir, Value, Value, Value], Value]
-    float_sums: int  # how many vectors of sums fit in registers, beside the operands
-    integer_sums: int
-    bias: int = 0  # added to each activation, where `dot` takes them unsigned
+    dot: Dot  # int8 weights times activations from -127 to 127
+    wide_dot: Dot | None = None  # times int16 activations, where that is faster than `dot` twice
+    short_dot: ShortDot | None = None  # where adding in 16 bits is faster than `dot`
+    float_sums: int  # how many vectors of float sums fit in registers, beside the operands
+    sums_in_flight: int = 8  # independent sums that keep the multipliers busy: their latency times their number
+    tallest_tile: int = 8  # the most rows that share one load of weights
+    unrolled_steps: int = 1  # along the depth, in a product's inner loop
     by_lane: bool = False  # whether a multiply can take one lane of a register, so that one load serves four steps
-    pairs_apart: bool = False  # whether `dot` wants every unit's first two weights before any unit's last two
     nan_minimum: bool = False  # whether one instruction gives a minimum that keeps NaN
+
+    # A typical core's speed, by which the quantizer compares formats.
+    float_cycles: float = 1  # for a vector's multiply-add
+    # For each cache and then for main memory: the most bytes that it holds, and the bytes that it delivers in a cycle.
+    bandwidths: tuple[tuple[float, float], ...] = ((math.inf, 4),)

@@ -1,9 +1,10 @@
 """Arm's application cores, with NEON: AArch64 with and without the dot product, and ARMv7."""
 
+import math
 import re
-from functools import partial
 
-from deploykit.machines.isa.base import PEAK_VECTORS, Architecture, CpuCheck, Isa, PeakLoops, Tir, Value, for_each
+from deploykit.machines.isa.base import PEAK_VECTORS, Architecture, CpuCheck, Isa, PeakLoops, for_each
+from deploykit.machines.isa.neon_dots import AARCH32_NAMES, HalfwordsDot, ShortWideningDot, SignedDot, WideningDot
 
 _FLUSH_TO_ZERO = 1 << 24
 _TUNING = r"a\d+|(fuse|use|zc[mz]|avoid|predictable|balance|enable)-.*|.*-(fusion|slow|fast)\b.*"
@@ -55,21 +56,6 @@ ARMV7 = Architecture(
 )
 
 
-def _dot_sdot(tir: Tir, sums: Value, x: Value, weights: Value) -> Value:
-    return tir.intrinsic("aarch64.neon.sdot", sums, weights, tir.reinterpret(x, "int8"))
-
-
-def _dot_widening(pairwise: str, tir: Tir, sums: Value, x: Value, weights: Value) -> Value:
-    """Two products of ±127 fit in 16 bits, so this is a multiply, a multiply-add and one pairwise widening add."""
-    pairs, weights = tir.once(tir.reinterpret(x, "int16")), tir.once(weights)
-    first, second = (
-        tir.convert(tir.reinterpret(tir.shuffle([pairs], [half] * 4), "int8"), "int16")
-        * tir.convert(tir.shuffle([weights], range(8 * half, 8 * half + 8)), "int16")
-        for half in (0, 1)
-    )
-    return sums + tir.intrinsic(pairwise, first + second, dtype="int32x4")
-
-
 def _capabilities(*bits: int) -> CpuCheck:
     """By their numbers in Linux's AT_HWCAP."""
     wanted = sum(1 << bit for bit in bits)
@@ -104,6 +90,8 @@ def _armv7_loops() -> PeakLoops:
     )
 
 
+_BANDWIDTHS = ((32e3, 16), (400e3, 10), (math.inf, 4))
+
 NEON_DOT = Isa(
     name="neon-dot",
     architecture=AARCH64,
@@ -114,11 +102,14 @@ NEON_DOT = Isa(
     cpu_check=_capabilities(1, 10, 20),
     peak_loops=_aarch64_loops(r"sdot v\i\().4s, v14.16b, v15.16b"),
     lanes=4,
-    dot=_dot_sdot,
+    dot=SignedDot(sums=16, cycles=0.5),
     float_sums=16,
-    integer_sums=16,
+    tallest_tile=4,  # each row takes a register for its activations
+    unrolled_steps=4,
     by_lane=True,
     nan_minimum=True,
+    float_cycles=0.5,
+    bandwidths=_BANDWIDTHS,
 )
 NEON = Isa(
     name="neon",
@@ -131,12 +122,16 @@ NEON = Isa(
         "smull v12.8h, v14.8b, v15.8b\nsmlal2 v12.8h, v14.16b, v15.16b\nsadalp v\\i\\().4s, v12.8h"
     ),
     lanes=4,
-    dot=partial(_dot_widening, "aarch64.neon.saddlp"),
+    dot=WideningDot(sums=12, cycles=3.5),
+    wide_dot=HalfwordsDot(sums=16, cycles=4.5),
+    short_dot=ShortWideningDot(sums=12, cycles=2.6),
     float_sums=16,
-    integer_sums=12,
+    tallest_tile=4,
+    unrolled_steps=4,
     by_lane=True,
-    pairs_apart=True,
     nan_minimum=True,
+    float_cycles=1.1,
+    bandwidths=_BANDWIDTHS,
 )
 ARMV7_NEON = Isa(
     name="armv7-neon",
@@ -148,12 +143,16 @@ ARMV7_NEON = Isa(
     cpu_check=_capabilities(12, 16, 17),
     peak_loops=_armv7_loops(),
     lanes=4,
-    dot=partial(_dot_widening, "arm.neon.vpaddls"),
+    dot=WideningDot(sums=4, cycles=6.5, names=AARCH32_NAMES),
+    wide_dot=HalfwordsDot(sums=8, cycles=9, names=AARCH32_NAMES),
+    short_dot=ShortWideningDot(sums=4, cycles=4.8, names=AARCH32_NAMES),
     float_sums=8,
-    integer_sums=4,
+    tallest_tile=4,
+    unrolled_steps=4,
     by_lane=True,
-    pairs_apart=True,
     nan_minimum=True,
+    float_cycles=4,
+    bandwidths=_BANDWIDTHS,
 )
 
 ISAS = (NEON_DOT, NEON, ARMV7_NEON)

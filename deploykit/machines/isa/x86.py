@@ -1,8 +1,9 @@
 """x86-64: AVX2, and the VNNI dot product on 256 and 512 bits."""
 
-from functools import partial
+import math
 
-from deploykit.machines.isa.base import PEAK_VECTORS, Architecture, CpuCheck, Isa, PeakLoops, Tir, Value, for_each
+from deploykit.machines.isa.base import PEAK_VECTORS, Architecture, CpuCheck, Isa, PeakLoops, for_each
+from deploykit.machines.isa.x86_dots import BytesDot, PairsDot, ShortBytesDot, VnniDot
 
 X86_64 = Architecture(
     name="x86_64",
@@ -22,18 +23,6 @@ X86_64 = Architecture(
     },
     hidden_stack=8 + 128,  # the return address and the red zone
 )
-
-
-def _dot_vnni(bits: int, tir: Tir, sums: Value, x: Value, weights: Value) -> Value:
-    return tir.intrinsic(f"x86.avx512.vpdpbusd.{bits}", sums, tir.reinterpret(x, "uint8"), weights)
-
-
-def _dot_avx2(tir: Tir, sums: Value, x: Value, weights: Value) -> Value:
-    """Moving x's sign onto the weights keeps each pair's sum below 2^15, so nothing saturates."""
-    x = tir.reinterpret(x, "int8")
-    magnitudes, signed = tir.intrinsic("x86.avx2.psign.b", x, x), tir.intrinsic("x86.avx2.psign.b", weights, x)
-    pairs = tir.intrinsic("x86.avx2.pmadd.ub.sw", magnitudes, signed, dtype="int16x16")
-    return sums + tir.intrinsic("x86.avx2.pmadd.wd", pairs, tir.constant(1, "int16", 16), dtype="int32x8")
 
 
 def _cpuid_check(beyond_avx2: str) -> CpuCheck:
@@ -71,6 +60,7 @@ def _peak_loops(register: str, vector_bytes: int, int8: str) -> PeakLoops:
 
 _AVX2_FEATURES = ("+avx2", "+fma", "+f16c")
 _AVX2_FLAGS = ("avx2", "fma", "f16c", "bmi1", "bmi2", "abm", "movbe")
+_BANDWIDTHS = ((32e3, 64), (800e3, 30), (16e6, 20), (math.inf, 6))
 
 AVX512_VNNI = Isa(
     name="avx512-vnni",
@@ -84,10 +74,10 @@ AVX512_VNNI = Isa(
     emulated=False,
     peak_loops=_peak_loops("zmm", 64, r"vpdpbusd @14, @15, @\i"),
     lanes=16,
-    dot=partial(_dot_vnni, 512),
+    dot=VnniDot(sums=25, cycles=1),
     float_sums=25,
-    integer_sums=25,
-    bias=128,
+    float_cycles=1,
+    bandwidths=_BANDWIDTHS,
 )
 AVX_VNNI = Isa(
     name="avx-vnni",
@@ -102,10 +92,10 @@ AVX_VNNI = Isa(
     emulated=False,
     peak_loops=_peak_loops("ymm", 32, r"%{vex%} vpdpbusd @14, @15, @\i"),
     lanes=8,
-    dot=partial(_dot_vnni, 256),
+    dot=VnniDot(sums=12, cycles=0.5),
     float_sums=12,
-    integer_sums=12,
-    bias=128,
+    float_cycles=0.5,
+    bandwidths=_BANDWIDTHS,
 )
 AVX2 = Isa(
     name="avx2",
@@ -116,9 +106,12 @@ AVX2 = Isa(
     cpu_check=_cpuid_check("return 1;"),
     peak_loops=_peak_loops("ymm", 32, "vpmaddubsw @14, @15, @12\nvpmaddwd @12, @15, @12\nvpaddd @12, @\\i, @\\i"),
     lanes=8,
-    dot=_dot_avx2,
+    dot=BytesDot(sums=9, cycles=1.05),
+    wide_dot=PairsDot(sums=9, cycles=0.7),
+    short_dot=ShortBytesDot(sums=9, cycles=0.62),
     float_sums=12,
-    integer_sums=8,
+    float_cycles=0.5,
+    bandwidths=_BANDWIDTHS,
 )
 
 ISAS = (AVX512_VNNI, AVX_VNNI, AVX2)

@@ -1,13 +1,12 @@
 """A layer's weights as the matrix that its kernel multiplies by."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import numpy as np
 
-from deploykit.compiler.ir.kernel import Layout
-from deploykit.graph.weights import StoredWeight
+from deploykit.errors import DeploykitError
+from deploykit.formats.stored import FORMATS, StoredWeight
+from deploykit.machines import Isa
 from deploykit.symbolic.dims import round_up
 
 # Narrower matrices run in float whatever they are stored in: preparing integer activations costs more than it saves.
@@ -15,7 +14,38 @@ FEWEST_INTEGER_UNITS = 9
 # Sums of this many products of ±127 still fit in 32 bits.
 DEEPEST_INTEGER_PRODUCT = (1 << 31) // 127**2
 # Blocks are whole vectors on every instruction set, so that all of them round the same activations together.
-BLOCK_GRAIN, SMALLEST_BLOCK, MOST_PADDING = 16, 48, 1.07
+BLOCK_GRAIN = 16
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How a matrix is cut: into panels of `groups` times `gates` vectors, each for `lanes` units."""
+
+    precision: str
+    depth: int
+    panels: int
+    groups: int
+    gates: int
+    lanes: int
+    blocks: int = 1  # of a square matrix, along each side, for the two-step sweep
+
+    @property
+    def block_depth(self) -> int:
+        return self.depth if self.blocks == 1 else self.units // self.blocks
+
+    @property
+    def slot_bytes(self) -> int:
+        """The scratch memory that any format may use for one block of one row."""
+        depth = round_up(self.block_depth, 16)
+        return 2 * depth + round_up(depth // 4 + 4, 16)
+
+    @property
+    def vectors(self) -> int:
+        return self.groups * self.gates
+
+    @property
+    def units(self) -> int:
+        return self.panels * self.groups * self.lanes
 
 
 @dataclass(frozen=True)
@@ -39,26 +69,31 @@ class Matrix:
         _, units, depth = self.positions.shape
         return units >= FEWEST_INTEGER_UNITS and depth <= DEEPEST_INTEGER_PRODUCT
 
-    def scales(self) -> tuple[np.ndarray, np.ndarray] | None:
-        """An int8 weight's factor for each row and for each column, if its factors fall apart that way."""
+    def scales(self) -> tuple[np.ndarray, np.ndarray]:
+        """The grid's factors, as one for each row and one for each column."""
+        assert self.weight.grid is not None
         gates, units, depth = self.positions.shape
         rows, columns = np.ones((gates, units, 1), np.float32), np.ones((1, 1, depth), np.float32)
         held = self.positions >= 0
-        for factor in map(self.take, self.weight.factors):
+        for factor in map(self.take, self.weight.grid.factors):
             for scale, others in ((rows, (2,)), (columns, (0, 1))):
                 shared = factor.max(others, keepdims=True)
                 if ((factor == shared) | ~held).all():
                     scale *= shared
                     break
             else:
-                return None
+                raise self.refusal("scales that are neither for each output nor for each input")
         return rows[..., 0], columns[0, 0] * held.any((0, 1))
+
+    def refusal(self, found: str) -> DeploykitError:
+        return DeploykitError(
+            f"the {self.weight.precision} weights of node {self.node!r} have {found}. Quantize the fp32 model again."
+        )
 
     @property
     def precision(self) -> str:
-        if self.weight.levels is None or (self.takes_integers and self.scales() is not None):
-            return self.weight.precision
-        return "fp32"
+        """What its products run in."""
+        return self.weight.precision if self.weight.format.accepts(self) else "fp32"
 
     def layout(self, lanes: int) -> Layout:
         """Its geometry is the same in every precision."""
@@ -69,15 +104,6 @@ class Matrix:
         groups = 1 if gates > 1 else vectors if vectors < 3 else min((4, 3, 5), key=lambda n: -vectors % n)
         return Layout(self.precision, depth, -(-vectors // groups), groups, gates, lanes, self.blocks)
 
-
-def blocks_for(units: int) -> int:
-    """How to cut a recurrent matrix for `kernel.Turn`: 1 where that saves too little, or pads too much."""
-
-    def cost(blocks: int) -> float:
-        padded = round_up(units, blocks * BLOCK_GRAIN)
-        if padded > MOST_PADDING * units or padded < SMALLEST_BLOCK * blocks:
-            return np.inf
-        # The share of the matrix that a step loads, and the work of closing each block's sums.
-        return (padded / units) ** 2 * ((blocks + 1) / (2 * blocks) + 8 * blocks / padded)
-
-    return best if cost(best := min(range(2, 9), key=cost)) < 0.9 else 1
+    def packed(self, isa: Isa) -> bytes:
+        layout = self.layout(isa.lanes)
+        return FORMATS[layout.precision](layout, isa).pack(self)

@@ -1,0 +1,91 @@
+"""A product's inner loop: a tile of rows times one panel, along the depth of one block."""
+
+import itertools
+from collections.abc import Sequence
+from functools import reduce
+
+from deploykit.compiler.kernels import tir
+from deploykit.compiler.kernels.tir import T, Value, Variable
+from deploykit.formats import Row, Step, WeightFormat
+from deploykit.formats.base import Memory
+
+MOST_CHAINS, SHORTEST_CHAIN = 4, 4
+# The accumulators of each row and vector.
+Sums = dict[tuple[int, int], list[Variable]]
+
+
+def most_rows(format: WeightFormat) -> int:
+    """How many rows' sums fit in registers."""
+    return max(format.most_sums // format.layout.vectors, 1)
+
+
+def tile_totals(format: WeightFormat, panel: Memory, rows: Sequence[Row], block: Value = 0) -> list[list[Value]]:
+    """For each row, each vector's total, which has yet to be rescaled."""
+    if len(rows) > most_rows(format):
+        return [_Tile(format, panel, [row], block).totals()[0] for row in rows]
+    return _Tile(format, panel, rows, block).totals()
+
+
+class _Tile:
+    def __init__(self, format: WeightFormat, panel: Memory, rows: Sequence[Row], block: Value) -> None:
+        self.format, self.panel, self.rows, self.block = format, panel, rows, block
+        # Each pair of a row and a vector, in the order in which a step multiplies them. Operands are loaded on first
+        # use, so the kind that there are fewer of stays in registers while the other passes through.
+        self.pairs = list(itertools.product(range(len(rows)), range(format.layout.vectors)))
+        if format.isa.by_lane or len(rows) < format.layout.vectors:
+            self.pairs.sort(key=lambda pair: pair[1])
+
+    def totals(self) -> list[list[Value]]:
+        format = self.format
+        totals = {pair: Variable(format.no_total()) for pair in self.pairs}
+        for run, steps in tir.pieces(format.steps, format.run_steps):
+            for (row, vector), sums in self._run(run, steps).items():
+                total = totals[row, vector]
+                total.value = format.close(total.value, sums, self.panel, self.block, vector, run)
+        vectors = range(format.layout.vectors)
+        return [[totals[row, vector].value for vector in vectors] for row in range(len(self.rows))]
+
+    def _run(self, run: Value, steps: int) -> dict[tuple[int, int], list[Value]]:
+        """The accumulators after one run of steps.
+
+        A small tile cuts the run into chains, each with sums of its own. Then no multiply waits for the last, and the
+        weights arrive in several streams, which the caches deliver faster than one.
+        """
+        first, unrolled = run * self.format.run_steps, self.format.unrolled_steps
+        starts = [self.format.start(row, run) for row in self.rows]
+        wanted = self.format.isa.sums_in_flight // (len(self.pairs) * len(starts[0]))
+        count = max(min(wanted, steps // max(SHORTEST_CHAIN, unrolled), MOST_CHAINS), 1)
+        zeros = [[tir.like(each, 0) for each in start] for start in starts]
+        chains: list[Sums] = [
+            {(row, vector): [Variable(each) for each in values[row]] for row, vector in self.pairs}
+            for values in [starts, *[zeros] * (count - 1)]
+        ]
+
+        rounds, left = divmod(steps, count * unrolled)
+        if rounds:
+            with tir.loop(rounds) as number:
+                for place, chain in enumerate(chains):
+                    for offset in range(unrolled):
+                        self._step(chain, Step(first + (place * rounds + number) * unrolled, offset, unrolled))
+        for offset in range(left):
+            self._step(chains[offset % count], Step(first + (steps - left), offset, left))
+
+        def merged(pair: tuple[int, int]) -> list[Value]:
+            alike = zip(*(chain[pair] for chain in chains), strict=True)
+            return [reduce(T.Add, (each.value for each in accumulators)) for accumulators in alike]
+
+        return {pair: merged(pair) for pair in self.pairs}
+
+    def _step(self, sums: Sums, step: Step) -> None:
+        format = self.format
+        activations: dict[int, Value] = {}
+        weights: dict[int, Value] = {}
+        for row, vector in self.pairs:
+            if row not in activations:
+                activations[row] = format.activations(self.rows[row], step)
+            if vector not in weights:
+                weights[vector] = format.weights(self.panel, self.block, vector, step)
+            held = sums[row, vector]
+            results = format.multiply([each.value for each in held], activations[row], weights[vector])
+            for each, result in zip(held, results, strict=True):
+                each.value = result

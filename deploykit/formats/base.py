@@ -1,0 +1,245 @@
+"""What every weight format defines.
+
+The class answers for a weight: its ONNX form, its rounding and its cost. An instance answers for one matrix on one
+instruction set: its packing and its arithmetic.
+
+A packed matrix is a header and then panels, in the order in which the kernel reads them. A panel holds its units'
+constants and then, step by step along the depth, the weights of each of its vectors of units. The kernel does this
+for each row and vector:
+
+    total = no_total()
+    for run in the runs of `run_steps` steps:
+        sums = start(row, run)
+        for step in run:
+            sums = multiply(sums, activations(row, step), weights(panel, block, vector, step))
+        total = close(total, sums, panel, block, vector, run)
+    result = result(panel, vector, rescale(row, total))
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from dataclasses import replace
+from functools import cached_property
+from typing import ClassVar, NamedTuple, Protocol, TypeVar
+
+import numpy as np
+import onnx_ir as ir
+
+from deploykit.errors import DeploykitError
+from deploykit.formats.matrix import Layout, Matrix
+from deploykit.formats.stored import FORMATS, Grid, Positions, StoredWeight
+from deploykit.graph.build import Builder
+from deploykit.machines import Isa
+from deploykit.machines.isa.dots import Tir, Value
+
+# Beyond this many rows, a kernel reads its weights again.
+ROWS_PER_PASS = 48
+# The share of the shorter of loading and computing that the longer does not hide.
+_EXPOSED = 0.25
+
+
+class Memory(Protocol):
+    """An array, from some offset on."""
+
+    def __add__(self, offset: Value) -> Memory: ...
+    def read(self, count: int, dtype: str) -> Value: ...
+    def write(self, value: Value) -> None: ...
+
+
+class Row(NamedTuple):
+    source: Memory  # its floats
+    slot: Memory  # its `Layout.slot_bytes` of scratch memory
+
+
+class Step(NamedTuple):
+    """Step `first + offset` of a block, among `unrolled` steps whose code is unrolled together."""
+
+    first: Value
+    offset: int
+    unrolled: int
+
+
+class WeightFormat(ABC):
+    name: ClassVar[str]
+    bits: ClassVar[int]  # of one stored element
+    trial_kernel: ClassVar[str]  # the format whose kernel gives the same results from this one's values
+    exact: ClassVar[bool] = False  # whether it keeps every float32
+    for_tables: ClassVar[bool] = True  # whether it is a way to store an embedding, which multiplies nothing
+    opset: ClassVar[int] = 13  # the oldest that has its ONNX form
+    quick_gates: ClassVar[bool] = False  # whether its own error hides that of a cheaper tanh
+
+    # The ONNX form
+
+    @classmethod
+    @abstractmethod
+    def write(cls, b: Builder, weight: StoredWeight) -> ir.Value:
+        """Standard nodes whose result is `weight.values`."""
+
+    @classmethod
+    @abstractmethod
+    def read(cls, value: ir.Value, values: np.ndarray) -> StoredWeight | None:
+        """The parts of `value`, which works out to `values`. None if it is not in this format."""
+
+    # Rounding
+
+    @classmethod
+    def accepts(cls, matrix: Matrix) -> bool:
+        """Whether its kernel takes a matrix of this shape."""
+        return True
+
+    @classmethod
+    def grid(cls, values: np.ndarray, positions: Positions, columns: np.ndarray | None = None) -> Grid | None:
+        """What `values` are rounded to, if that is whole levels. `columns` is a factor for each input channel."""
+        return None
+
+    @classmethod
+    def from_levels(cls, levels: np.ndarray, grid: Grid) -> StoredWeight:
+        levels = levels.clip(grid.lowest, grid.highest).astype(np.int8)
+        return StoredWeight(levels * grid.step, cls.name, levels, grid)
+
+    @classmethod
+    @abstractmethod
+    def nearest(
+        cls, values: np.ndarray, positions: Positions, columns: np.ndarray | None = None
+    ) -> StoredWeight | None:
+        """Each element rounded on its own. None if the format cannot hold them."""
+
+    # Cost
+
+    @classmethod
+    def cost(cls, matrix: Matrix, isa: Isa, passes: float, rows: float) -> float:
+        """An estimate of the cycles that `rows` rows take, when they arrive in `passes` calls of the kernel."""
+        layout = replace(matrix.layout(isa.lanes), precision=cls.name)
+        format = cls(layout, isa)
+        size = layout.panels * format.panel.itemsize
+        bandwidth = next(speed for capacity, speed in isa.bandwidths if size <= capacity)
+        share = (layout.blocks + 1) / (2 * layout.blocks)  # of the matrix, which a two-step sweep loads
+        passes = max(passes, rows / ROWS_PER_PASS)
+        loading = passes * size * share / bandwidth
+        steps = layout.panels * layout.vectors * layout.blocks * format.steps
+        computing = steps * (rows * format.step_cycles + passes * share * format.unpack_cycles)
+        return max(loading, computing) + _EXPOSED * min(loading, computing) + format.other_cycles(passes, rows)
+
+    @property
+    @abstractmethod
+    def step_cycles(self) -> float:
+        """For one step of one vector and one row."""
+
+    @property
+    def unpack_cycles(self) -> float:
+        """For one step of one vector, however many rows share it."""
+        return 0
+
+    def other_cycles(self, passes: float, rows: float) -> float:
+        """Outside the inner loop."""
+        return 0
+
+    # Packing
+
+    steps: int  # in each block
+    run_steps: int
+    most_sums: int  # rows times vectors, that fit in registers
+    header_bytes = 0
+
+    def __init__(self, layout: Layout, isa: Isa) -> None:
+        self.layout, self.isa = layout, isa
+        self.unrolled_steps = isa.unrolled_steps
+
+    @abstractmethod
+    def fields(self) -> list[tuple[str, str, tuple[int, ...]]]:
+        """Each part of a panel: its name, type and shape. The kernel reads the last axis as one vector."""
+
+    @abstractmethod
+    def pack(self, matrix: Matrix) -> bytes: ...
+
+    @cached_property
+    def panel(self) -> np.dtype:
+        return np.dtype(self.fields())
+
+    def by_panel(self, rows: np.ndarray) -> np.ndarray:
+        """`[gates, units, ...]` as `[panels, vectors, lanes, ...]`."""
+        layout, rest = self.layout, rows.shape[2:]
+        rows = np.pad(rows, [(0, 0), (0, layout.units - rows.shape[1]), *[(0, 0)] * len(rest)])
+        grouped = rows.reshape(layout.gates, layout.panels, layout.groups, layout.lanes, *rest)
+        return np.moveaxis(grouped, 0, 2).reshape(layout.panels, layout.vectors, layout.lanes, *rest)
+
+    def by_step(self, elements: np.ndarray, steps: int, depth: int) -> np.ndarray:
+        """`[gates, units, columns]` as `[panels, blocks * steps, vectors, lanes, depth]`, padded with zeros."""
+        layout, rows = self.layout, elements.shape[:2]
+        whole = np.pad(elements, [(0, 0), (0, 0), (0, layout.blocks * layout.block_depth - elements.shape[-1])])
+        blocks = whole.reshape(*rows, layout.blocks, layout.block_depth)
+        padded = np.pad(blocks, [(0, 0), (0, 0), (0, 0), (0, steps * depth - layout.block_depth)])
+        return np.moveaxis(self.by_panel(padded.reshape(*rows, -1, depth)), 3, 1)
+
+    # Arithmetic
+
+    def begin(self, tir: Tir, header: Memory) -> None:
+        """Called once in each kernel, before the rest."""
+        self.tir, self.header = tir, header
+
+    def prepare(self, row: Row, block: Value) -> None:  # noqa: B027  (floats need nothing)
+        """Called for each block of each row, before it is multiplied."""
+
+    @abstractmethod
+    def no_total(self) -> Value: ...
+
+    @abstractmethod
+    def start(self, row: Row, run: Value) -> list[Value]:
+        """The accumulators of one vector of units. Sets of them may be added element by element."""
+
+    @abstractmethod
+    def activations(self, row: Row, step: Step) -> Value: ...
+
+    @abstractmethod
+    def weights(self, panel: Memory, block: Value, vector: int, step: Step) -> Value: ...
+
+    @abstractmethod
+    def multiply(self, sums: list[Value], x: Value, weights: Value) -> list[Value]: ...
+
+    @abstractmethod
+    def close(self, total: Value, sums: list[Value], panel: Memory, block: Value, vector: int, run: Value) -> Value:
+        """`total` with one more run's sums."""
+
+    @abstractmethod
+    def rescale(self, row: Row, total: Value, earlier: Value | None = None) -> Value:
+        """One block's total as float32, free of the row's own scale, and on top of the earlier blocks'."""
+
+    @abstractmethod
+    def result(self, panel: Memory, vector: int, total: Value) -> Value:
+        """With the units' own scales and biases."""
+
+    def field(self, panel: Memory, name: str, vector: Value) -> Value:
+        dtype, offset = self.panel[name], self.panel.fields[name][1]  # type: ignore[index]
+        count = dtype.shape[-1]
+        return (panel + (offset + vector * (count * dtype.base.itemsize))).read(count, dtype.base.name)
+
+    def words(self, first: Memory, step: Step, stride: int, count: int, dtype: str) -> Value:
+        """A step's `count` values of 32 bits. Steps lie `stride` apart, and share a load where the machine can."""
+        together = max(4 // count, 1) if self.isa.by_lane else 1
+        lane = step.offset % together
+        shared = min(together, step.unrolled - (step.offset - lane))
+        loaded = (first + (step.first + (step.offset - lane)) * stride).read(shared * count, dtype)
+        return loaded if shared == 1 else self.tir.shuffle([loaded], range(lane * count, (lane + 1) * count))
+
+
+Format = TypeVar("Format", bound=type[WeightFormat])
+
+
+def weight_format(format: Format) -> Format:
+    """Offer a class to the quantizer and the compiler."""
+    if "trial_kernel" not in vars(format):
+        format.trial_kernel = format.name
+    FORMATS[format.name] = format
+    return format
+
+
+def read_weight(value: ir.Value, values: np.ndarray, precision: str) -> StoredWeight:
+    """The parts of `value`, which the metadata lists under `precision` and which works out to `values`."""
+    if precision not in FORMATS:
+        raise DeploykitError(f"the weight {value.name!r} has the unknown precision {precision!r}. Upgrade deploykit")
+    if (weight := FORMATS[precision].read(value, values)) is None:
+        raise DeploykitError(
+            f"the weight {value.name!r} is not stored as {precision} weights are. Quantize the fp32 model again"
+        )
+    return weight

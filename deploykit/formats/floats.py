@@ -1,0 +1,102 @@
+"""Float weights, times float activations that are read from where they lie."""
+
+import numpy as np
+import onnx_ir as ir
+
+from deploykit.formats.base import Memory, Row, Step, WeightFormat, weight_format
+from deploykit.formats.matrix import Layout, Matrix
+from deploykit.formats.stored import Positions, StoredWeight
+from deploykit.graph.build import Builder
+from deploykit.machines import Isa
+from deploykit.machines.isa.dots import Value
+
+
+class FloatFormat(WeightFormat):
+    """A step is one column, and the whole depth is one run."""
+
+    dtype: str
+
+    @classmethod
+    def nearest(
+        cls, values: np.ndarray, positions: Positions, columns: np.ndarray | None = None
+    ) -> StoredWeight | None:
+        with np.errstate(over="ignore"):
+            rounded = values.astype(cls.dtype, copy=False).astype(np.float32, copy=False)
+        return None if (np.isinf(rounded) & np.isfinite(values)).any() else StoredWeight(rounded, cls.name)
+
+    def __init__(self, layout: Layout, isa: Isa) -> None:
+        super().__init__(layout, isa)
+        self.steps = self.run_steps = layout.block_depth
+        self.most_sums = isa.float_sums
+
+    @property
+    def step_cycles(self) -> float:
+        return self.isa.float_cycles
+
+    def fields(self) -> list[tuple[str, str, tuple[int, ...]]]:
+        vectors = (self.layout.vectors, self.layout.lanes)
+        return [("bias", "float32", vectors), ("weights", self.dtype, (self.layout.blocks * self.steps, *vectors))]
+
+    def pack(self, matrix: Matrix) -> bytes:
+        panels = np.zeros(self.layout.panels, self.panel)
+        panels["bias"] = self.by_panel(matrix.bias)
+        panels["weights"] = self.by_step(matrix.take(matrix.weight.values), self.steps, 1)[..., 0]
+        return panels.tobytes()
+
+    def no_total(self) -> Value:
+        return self.tir.constant(-0.0, "float32", self.layout.lanes)  # adding this, unlike +0, takes no instruction
+
+    def start(self, row: Row, run: Value) -> list[Value]:
+        return [self.tir.constant(0, "float32", self.layout.lanes)]
+
+    def activations(self, row: Row, step: Step) -> Value:
+        return self.tir.once(self.tir.splat(self.words(row.source, step, 1, 1, "float32"), self.layout.lanes))
+
+    def weights(self, panel: Memory, block: Value, vector: int, step: Step) -> Value:
+        number = (block * self.steps + step.first + step.offset) * self.layout.vectors + vector
+        return self.tir.once(self.tir.convert(self.field(panel, "weights", number), "float32"))
+
+    def multiply(self, sums: list[Value], x: Value, weights: Value) -> list[Value]:
+        return [self.tir.fma(weights, x, sums[0])]
+
+    def close(self, total: Value, sums: list[Value], panel: Memory, block: Value, vector: int, run: Value) -> Value:
+        return total + sums[0]
+
+    def rescale(self, row: Row, total: Value, earlier: Value | None = None) -> Value:
+        return total if earlier is None else earlier + total
+
+    def result(self, panel: Memory, vector: int, total: Value) -> Value:
+        return total + self.field(panel, "bias", vector)
+
+
+@weight_format
+class Fp16(FloatFormat):
+    """A float16 initializer behind `Cast`."""
+
+    name, bits, dtype, trial_kernel = "fp16", 16, "float16", "fp32"
+
+    @classmethod
+    def write(cls, b: Builder, weight: StoredWeight) -> ir.Value:
+        return b.Cast(b.constant(weight.values.astype(cls.dtype), "fp16"), to=ir.DataType.FLOAT)
+
+    @classmethod
+    def read(cls, value: ir.Value, values: np.ndarray) -> StoredWeight | None:
+        weight = cls.nearest(values, [])
+        return weight if weight and np.array_equal(weight.values, values, equal_nan=True) else None
+
+    @property
+    def unpack_cycles(self) -> float:
+        return self.isa.float_cycles
+
+
+@weight_format
+class Fp32(FloatFormat):
+    name, bits, dtype, exact = "fp32", 32, "float32", True
+
+    @classmethod
+    def write(cls, b: Builder, weight: StoredWeight) -> ir.Value:
+        return b.constant(weight.values, "fp32")
+
+    @classmethod
+    def read(cls, value: ir.Value, values: np.ndarray) -> StoredWeight:
+        return StoredWeight(values)

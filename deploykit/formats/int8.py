@@ -1,0 +1,116 @@
+"""int8 weights with a scale for each output channel, times activations of 8 or 15 bits."""
+
+import numpy as np
+import onnx_ir as ir
+
+from deploykit.formats.base import Memory, Row, Step, weight_format
+from deploykit.formats.integers import CHUNK, IntegerFormat, read_factors, write_factors
+from deploykit.formats.matrix import Layout
+from deploykit.formats.stored import Grid, Positions, StoredWeight, largest_along
+from deploykit.graph.build import Builder, constant_of
+from deploykit.machines import Isa
+from deploykit.machines.isa.dots import Value
+from deploykit.symbolic.dims import round_up
+
+TOP = 127
+
+
+class Int8Weights(IntegerFormat):
+    """Levels from -127 to 127, behind `DequantizeLinear` and then any number of `Mul`s by positive constants."""
+
+    bits = 8
+
+    @classmethod
+    def write(cls, b: Builder, weight: StoredWeight) -> ir.Value:
+        """The first factor goes into `DequantizeLinear` if it varies along one axis at most."""
+        assert weight.grid is not None
+        first, others = weight.grid.factors[0], weight.grid.factors[1:]
+        axes = [axis for axis, extent in enumerate(first.shape) if extent > 1]
+        if len(axes) > 1:
+            first, others, axes = np.ones((), np.float32), weight.grid.factors, []
+        levels, scale = b.constant(weight.levels, "levels"), b.constant(first.squeeze(), "scale")
+        return write_factors(b, b.DequantizeLinear(levels, scale, axis=axes[0] if axes else None), others)
+
+    @classmethod
+    def read(cls, value: ir.Value, values: np.ndarray) -> StoredWeight | None:
+        if (found := read_factors(value)) is None:
+            return None
+        node, factors = found
+        levels, scale = map(constant_of, node.inputs)
+        if levels is None or levels.dtype != np.int8 or levels.shape != values.shape or levels.min() < -TOP:
+            return None
+        if scale is None or not (scale > 0).all() or node.attributes.get_int("block_size"):
+            return None
+        axis = node.attributes.get_int("axis", 1) % values.ndim
+        scale = scale.reshape([-1 if each == axis else 1 for each in range(values.ndim)])
+        return StoredWeight(values, cls.name, levels, Grid(-TOP, TOP, (scale, *factors)))
+
+    @classmethod
+    def grid(cls, values: np.ndarray, positions: Positions, columns: np.ndarray | None = None) -> Grid:
+        least = cls.least_steps(values if columns is None else values / columns, positions)
+        rows = np.maximum(largest_along(least, positions, 1), np.finfo(np.float32).tiny)
+        return Grid(-TOP, TOP, (rows,) if columns is None else (rows, columns))
+
+    @classmethod
+    def least_steps(cls, values: np.ndarray, positions: Positions) -> np.ndarray:
+        """The finest step that each element allows its row."""
+        return np.abs(values) / TOP
+
+
+@weight_format
+class Int8(Int8Weights):
+    name = "int8"
+
+    def __init__(self, layout: Layout, isa: Isa) -> None:
+        super().__init__(layout, isa, isa.dot)
+
+
+@weight_format
+class Int8x15(Int8Weights):
+    """Activations have 15 bits. Without a dot product for int16, each is `128 * high + low`, and takes two."""
+
+    name, top_activation, for_tables = "int8x15", 127 * 128, False
+    RUN_DEPTH = 1024  # 1024 * 127 * top_activation < 2^31
+
+    def __init__(self, layout: Layout, isa: Isa) -> None:
+        super().__init__(layout, isa, isa.wide_dot or isa.dot, self.RUN_DEPTH)
+        self.planes = 1 if isa.wide_dot else 2
+        assert self.planes * self.dot.activation_bytes == 2, f"{isa.name} needs a wide dot product"
+        self.most_sums //= self.planes
+
+    @property
+    def step_cycles(self) -> float:
+        return self.planes * self.dot.cycles
+
+    def _planes(self, row: Row) -> list[Row]:
+        """The low one first."""
+        size = round_up(self.layout.block_depth, CHUNK)
+        return [Row(row.source, row.slot + plane * size) for plane in range(self.planes)]
+
+    def store_levels(self, row: Row, column: Value, levels: Value) -> None:
+        high = self.tir.once((levels + 64) >> 7)
+        parts = [levels] if self.planes == 1 else [levels - (high << 7), high]
+        for plane, part in zip(self._planes(row), parts, strict=True):
+            super().store_levels(plane, column, part)
+
+    def no_total(self) -> Value:
+        return self.tir.constant(-0.0, "float32", self.layout.lanes)
+
+    def start(self, row: Row, run: Value) -> list[Value]:
+        low = super().start(row, run)
+        return low + [self.tir.like(each, 0) for each in low] * (self.planes - 1)
+
+    def activations(self, row: Row, step: Step) -> Value:
+        return [IntegerFormat.activations(self, plane, step) for plane in self._planes(row)]
+
+    def _by_plane(self, sums: list[Value]) -> list[list[Value]]:
+        count = len(sums) // self.planes
+        return [sums[first : first + count] for first in range(0, len(sums), count)]
+
+    def multiply(self, sums: list[Value], x: Value, weights: Value) -> list[Value]:
+        planes = zip(self._by_plane(sums), x, strict=True)
+        return [each for own, plane in planes for each in self.dot.multiply(self.tir, own, plane, weights)]
+
+    def close(self, total: Value, sums: list[Value], panel: Memory, block: Value, vector: int, run: Value) -> Value:
+        low, *high = (self.dot.finish(self.tir, own) for own in self._by_plane(sums))
+        return total + self.tir.convert(low + (high[0] << 7) if high else low, "float32")

@@ -1,0 +1,190 @@
+"""What the integer formats share: per-channel scales, dynamic quantization of each row, and exact sums.
+
+A row's slot holds its levels as the dot product wants them, the first value of each run's sums, and its scale.
+"""
+
+from functools import reduce
+from typing import ClassVar
+
+import numpy as np
+import onnx_ir as ir
+
+from deploykit.formats.base import Memory, Row, Step, WeightFormat
+from deploykit.formats.matrix import Layout, Matrix
+from deploykit.formats.stored import Positions, StoredWeight
+from deploykit.graph.build import Builder, constant_of
+from deploykit.machines import Isa
+from deploykit.machines.isa.dots import Dot, ShortDot, Value
+from deploykit.symbolic.dims import round_up
+
+CHUNK = 16  # activations that are quantized at a time
+# Adding this leaves a small float's nearest integer in the low bits of the sum.
+ROUNDER = 1.5 * 2**23
+_ROUNDER_BITS = int(np.float32(ROUNDER).view(np.int32))
+# Finding a row's peak and dividing by it is a chain of this many cycles, which only other rows can overlap.
+_PEAK_LATENCY = 70
+
+
+class IntegerFormat(WeightFormat):
+    quick_gates = True
+    top_activation: ClassVar[int] = 127  # the level of a row's peak
+    least_peak: ClassVar[float] = 1e-30
+
+    @classmethod
+    def accepts(cls, matrix: Matrix) -> bool:
+        return matrix.takes_integers
+
+    @classmethod
+    def nearest(
+        cls, values: np.ndarray, positions: Positions, columns: np.ndarray | None = None
+    ) -> StoredWeight | None:
+        grid = cls.grid(values, positions, columns) if np.isfinite(values).all() else None
+        return cls.from_levels(np.rint(values / grid.step), grid) if grid else None
+
+    def __init__(self, layout: Layout, isa: Isa, dot: Dot, run_depth: int = 1 << 30) -> None:
+        super().__init__(layout, isa)
+        self.dot, self.most_sums = dot, dot.sums
+        self.steps = -(-layout.block_depth // dot.depth)
+        self.run_depth = min(run_depth, dot.most_depth // CHUNK * CHUNK, round_up(layout.block_depth, CHUNK))
+        self.run_steps = self.run_depth // dot.depth
+        self.weight_offset = 128 if dot.unsigned_weights else 0  # what is added to each level as it is packed
+        self.header_bytes = round_up(4 * layout.blocks * layout.block_depth, 64)  # each column's scale
+
+    @property
+    def runs(self) -> int:
+        return -(-self.layout.block_depth // self.run_depth)
+
+    @property
+    def step_cycles(self) -> float:
+        return self.dot.cycles
+
+    def other_cycles(self, passes: float, rows: float) -> float:
+        layout = self.layout
+        quantizing = 10 * layout.depth / self.isa.lanes
+        rescaling = 2 * layout.panels * layout.vectors * layout.blocks
+        return passes * _PEAK_LATENCY + rows * (quantizing + rescaling + 20) * self.isa.float_cycles
+
+    def fields(self) -> list[tuple[str, str, tuple[int, ...]]]:
+        layout = self.layout
+        constants = [(name, "float32", (layout.vectors, layout.lanes)) for name in ("bias", "scale")]
+        weights = (layout.blocks * self.steps, layout.vectors, layout.lanes * self.dot.depth)
+        return [*constants, ("weights", "int8", weights)]
+
+    def pack(self, matrix: Matrix) -> bytes:
+        assert matrix.weight.levels is not None
+        rows, columns = matrix.scales()
+        panels = np.zeros(self.layout.panels, self.panel)
+        panels["bias"], panels["scale"] = self.by_panel(matrix.bias), self.by_panel(rows)
+        levels = self.by_step(matrix.take(matrix.weight.levels), self.steps, self.dot.depth)
+        ordered = self.dot.order_weights((levels.view(np.uint8) + np.uint8(self.weight_offset)).view(np.int8))
+        self.pack_weights(panels, ordered, matrix)
+        return columns.astype(np.float32).tobytes().ljust(self.header_bytes, b"\0") + panels.tobytes()
+
+    def pack_weights(self, panels: np.ndarray, ordered: np.ndarray, matrix: Matrix) -> None:
+        """`ordered` is `[panels, steps, vectors, bytes]`."""
+        panels["weights"] = ordered
+
+    # Quantizing a row
+
+    def prepare(self, row: Row, block: Value) -> None:
+        tir = self.tir
+        peak = tir.once(tir.reinterpret(self.peak_bits(row, block), "float32"))
+        self._scale(row).write(tir.shuffle([peak], [0]) * (1 / self.top_activation))
+        gain = tir.once(tir.joined([tir.once(float(self.top_activation) / peak)] * (CHUNK // tir.lanes_of(peak))))
+        # A short dot product has one sum for the even columns and one for the odd.
+        halves = 2 if isinstance(self.dot, ShortDot) else 1
+        for run, run_depth in tir.pieces(self.layout.block_depth, self.run_depth):
+            excess = tir.Variable(tir.constant(0, "int32", max(self.isa.lanes, halves)))
+            for chunk, count in tir.pieces(run_depth, CHUNK):
+                column = run * self.run_depth + chunk * CHUNK
+                shifted = tir.fma(self.scaled(row, block, column, count, CHUNK), gain, ROUNDER)
+                levels = tir.once(tir.reinterpret(shifted, "int32") - _ROUNDER_BITS)
+                self.store_levels(row, column, levels)
+                if (more := self.excess(levels)) is not None:
+                    excess.value += tir.fold(tir.T.Add, more, tir.lanes_of(excess.value))
+            if more is not None:
+                first = 0 - tir.fold(tir.T.Add, excess.value, halves)
+                self._first_sum(row, run).write(tir.convert(first, f"int{32 // halves}"))
+        self._corrects = more is not None
+
+    def scaled(self, row: Row, block: Value, column: Value, count: int, width: int) -> Value:
+        """`count` activations times their columns' scales, and then zeros up to `width`."""
+        scales = self.header + 4 * (block * self.layout.block_depth + column)
+        scaled = (row.source + column).read(count, "float32") * scales.read(count, "float32")
+        return self.tir.once(self.tir.padded(scaled, width))
+
+    def magnitude_bits(self, x: Value) -> Value:
+        """Compared as integers, NaN is the largest magnitude. It then spoils the scale, and so shows in the result."""
+        return self.tir.reinterpret(x, "int32") & 0x7FFFFFFF
+
+    def peak_bits(self, row: Row, block: Value) -> Value:
+        """The magnitude that becomes `top_activation`, in every lane of a vector."""
+        tir = self.tir
+        peaks = tir.Variable(self.magnitude_bits(tir.constant(self.least_peak, "float32", self.isa.lanes)))
+        for chunk, count in tir.pieces(self.layout.block_depth, CHUNK):
+            magnitudes = self.magnitude_bits(self.scaled(row, block, chunk * CHUNK, count, CHUNK))
+            peaks.value = tir.T.max(peaks.value, tir.fold(tir.T.max, magnitudes, self.isa.lanes))
+        return tir.across_lanes(tir.T.max, peaks.value)
+
+    def store_levels(self, row: Row, column: Value, levels: Value) -> None:
+        (row.slot + column * self.dot.activation_bytes).write(self.dot.store_activations(self.tir, levels))
+
+    def excess(self, levels: Value) -> Value | None:
+        """What each activation adds to every unit's sum besides its products. The sums start from minus that."""
+        parts = [levels * self.weight_offset if self.weight_offset else None, self.dot.excess(self.tir, levels)]
+        found = [part for part in parts if part is not None]
+        return reduce(self.tir.T.Add, found) if found else None
+
+    def _first_sum(self, row: Row, run: Value) -> Memory:
+        return row.slot + (2 * round_up(self.layout.block_depth, CHUNK) + 4 * run)
+
+    def _scale(self, row: Row) -> Memory:
+        return row.slot + (self.layout.slot_bytes - 4)
+
+    # Multiplying
+
+    def no_total(self) -> Value:
+        return self.tir.constant(0, "int32", self.layout.lanes)
+
+    def start(self, row: Row, run: Value) -> list[Value]:
+        first = self._first_sum(row, run).read(1, "int32") if self._corrects else self.tir.constant(0, "int32")
+        return self.dot.start(self.tir, first, self.layout.lanes)
+
+    def activations(self, row: Row, step: Step) -> Value:
+        size = self.dot.depth * self.dot.activation_bytes
+        words = self.tir.once(self.words(row.slot, step, size, size // 4, "int32"))
+        return self.dot.activations(self.tir, words, self.layout.lanes)
+
+    def weights(self, panel: Memory, block: Value, vector: int, step: Step) -> Value:
+        number = (block * self.steps + step.first + step.offset) * self.layout.vectors + vector
+        return self.dot.weights(self.tir, self.tir.once(self.field(panel, "weights", number)))
+
+    def multiply(self, sums: list[Value], x: Value, weights: Value) -> list[Value]:
+        return self.dot.multiply(self.tir, sums, x, weights)
+
+    def close(self, total: Value, sums: list[Value], panel: Memory, block: Value, vector: int, run: Value) -> Value:
+        return total + self.dot.finish(self.tir, sums)
+
+    def rescale(self, row: Row, total: Value, earlier: Value | None = None) -> Value:
+        tir = self.tir
+        total, scale = tir.convert(total, "float32"), tir.splat(self._scale(row).read(1, "float32"), self.layout.lanes)
+        return total * scale if earlier is None else tir.fma(total, scale, earlier)
+
+    def result(self, panel: Memory, vector: int, total: Value) -> Value:
+        return self.tir.fma(total, self.field(panel, "scale", vector), self.field(panel, "bias", vector))
+
+
+def write_factors(b: Builder, value: ir.Value, factors: tuple[np.ndarray, ...]) -> ir.Value:
+    return reduce(lambda product, factor: b.Mul(product, b.constant(factor, "factor")), factors, value)
+
+
+def read_factors(value: ir.Value) -> tuple[ir.Node, tuple[np.ndarray, ...]] | None:
+    """The `DequantizeLinear` behind any number of `Mul`s by positive constants, and those. It has no zero point."""
+    factors: tuple[np.ndarray, ...] = ()
+    node = value.producer()
+    while node and node.op_type == "Mul":
+        source, factor = node.inputs[0], constant_of(node.inputs[1])
+        if source is None or factor is None or not (factor > 0).all():
+            return None
+        node, factors = source.producer(), (factor, *factors)
+    return (node, factors) if node and node.op_type == "DequantizeLinear" and len(node.inputs) == 2 else None

@@ -1,0 +1,76 @@
+"""Integer dot products: how an instruction set multiplies int8 weights by one row of activations.
+
+A kernel goes along a matrix's depth in steps. In each step it multiplies the same `depth` activations by the weights
+of `lanes` output units, and adds the products to those units' sums. The sums are exact, and so the same on every
+instruction set.
+"""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+
+# The module `compiler.kernels.tir`. It is passed in, so that reading a target file does not load TVM.
+Tir = Any
+Value = Any  # a TIR expression
+
+
+@dataclass(frozen=True, kw_only=True)
+class Dot(ABC):
+    """The defaults suit an instruction that adds four int8 products to each int32 lane."""
+
+    sums: int  # how many vectors of sums fit in registers, beside the operands
+    cycles: float  # for one step of one vector, on a typical core
+
+    depth: ClassVar[int] = 4  # it divides 16
+    activation_bytes: ClassVar[int] = 1  # what `store_activations` takes for each: 1 or 2
+    unsigned_weights: ClassVar[bool] = False  # the format then adds 128 to each, and corrects the sums
+    most_depth: ClassVar[int] = 1 << 30  # of the products that it may add between `start` and `finish`
+
+    def order_weights(self, weights: np.ndarray) -> np.ndarray:
+        """One step's int8 `[..., lanes, depth]`, as the int8 `[..., lanes * depth]` that the kernel loads."""
+        return weights.reshape(*weights.shape[:-2], -1)
+
+    def store_activations(self, tir: Tir, levels: Value) -> Value:
+        """Sixteen int32 levels, as they are kept in memory."""
+        return tir.convert(levels, f"int{8 * self.activation_bytes}")
+
+    def activations(self, tir: Tir, words: Value, lanes: int) -> Value:
+        """The operand that all units share, from the int32 words that hold one step's activations."""
+        return tir.splat(words, lanes)
+
+    def weights(self, tir: Tir, loaded: Value) -> Value:
+        """The operand that all rows share."""
+        return loaded
+
+    def excess(self, tir: Tir, levels: Value) -> Value | None:
+        """What `multiply` adds for each activation besides its product, whatever the weight."""
+        return None
+
+    def start(self, tir: Tir, first: Value, lanes: int) -> list[Value]:
+        """The accumulators of one vector of units, when each unit's sum is the int32 `first`."""
+        return [tir.splat(first, lanes)]
+
+    @abstractmethod
+    def multiply(self, tir: Tir, sums: list[Value], x: Value, weights: Value) -> list[Value]:
+        """The accumulators after one more step."""
+
+    def finish(self, tir: Tir, sums: list[Value]) -> Value:
+        """Each unit's sum, as a vector of int32."""
+        return sums[0]
+
+    def finish_times(self, tir: Tir, sums: list[Value], factors: Value) -> Value:
+        """The same, times an int32 factor from 0 to 127 for each unit."""
+        return self.finish(tir, sums) * factors
+
+
+class ShortDot(Dot):
+    """Adds in 16 bits, and widens only in `finish`. Each unit has two sums: of its even and of its odd columns.
+
+    The additions may wrap on the way. The format proves that each true sum fits.
+    """
+
+    def start(self, tir: Tir, first: Value, lanes: int) -> list[Value]:
+        """`first` holds the two int16."""
+        return [tir.reinterpret(tir.splat(first, lanes), "int16")]

@@ -1,0 +1,87 @@
+"""The integer dot products of x86-64."""
+
+import numpy as np
+
+from deploykit.machines.isa.dots import Dot, ShortDot, Tir, Value
+
+
+def _add_byte_pairs(tir: Tir, unsigned: Value, signed: Value) -> Value:
+    """`vpmaddubsw`: the sums of adjacent products, in 16 bits. It saturates."""
+    return tir.intrinsic("x86.avx2.pmadd.ub.sw", unsigned, signed, dtype="int16x16")
+
+
+def _add_halfword_pairs(tir: Tir, a: Value, b: Value) -> Value:
+    """`vpmaddwd`: the sums of adjacent products, in 32 bits."""
+    return tir.intrinsic("x86.avx2.pmadd.wd", a, tir.like(a, b), dtype="int32x8")
+
+
+class VnniDot(Dot):
+    """`vpdpbusd`."""
+
+    unsigned_weights = True
+
+    def multiply(self, tir: Tir, sums: list[Value], x: Value, weights: Value) -> list[Value]:
+        name = f"x86.avx512.vpdpbusd.{8 * tir.lanes_of(weights)}"
+        return [tir.intrinsic(name, sums[0], weights, tir.reinterpret(x, "int8"))]
+
+
+class BytesDot(Dot):
+    """AVX2, for any levels. With |x| as the unsigned operand, no pair of products can saturate.
+
+    Where x is negative the weight's bits are inverted, which gives `-w - 1`. Negating it would take `vpsignb`, and that
+    competes with the multiplies for their ports.
+    """
+
+    activation_bytes = 2
+
+    def store_activations(self, tir: Tir, levels: Value) -> Value:
+        """For each step, four magnitudes and then four masks of the signs."""
+        levels = tir.once(tir.convert(levels, "int8"))
+        signs = tir.once(levels >> tir.like(levels, 7))
+        words = [tir.reinterpret(each, "int32") for each in ((levels ^ signs) - signs, signs)]
+        return tir.shuffle(words, [0, 4, 1, 5, 2, 6, 3, 7])
+
+    def activations(self, tir: Tir, words: Value, lanes: int) -> Value:
+        return [tir.reinterpret(tir.splat(word, lanes), "int8") for word in tir.split(words, 1)]
+
+    def excess(self, tir: Tir, levels: Value) -> Value:
+        return tir.T.min(levels, tir.like(levels, 0))
+
+    def multiply(self, tir: Tir, sums: list[Value], x: Value, weights: Value) -> list[Value]:
+        magnitudes, signs = x
+        return [sums[0] + _add_halfword_pairs(tir, _add_byte_pairs(tir, magnitudes, weights ^ signs), 1)]
+
+
+class PairsDot(Dot):
+    """AVX2, for int16 activations. The weights are widened as they are loaded."""
+
+    depth, activation_bytes = 2, 2
+
+    def weights(self, tir: Tir, loaded: Value) -> Value:
+        return tir.convert(loaded, "int16")
+
+    def multiply(self, tir: Tir, sums: list[Value], x: Value, weights: Value) -> list[Value]:
+        return [sums[0] + _add_halfword_pairs(tir, weights, tir.reinterpret(x, "int16"))]
+
+
+class ShortBytesDot(ShortDot):
+    """AVX2, with one multiply and one addition for 32 products. A step's two even columns come first."""
+
+    unsigned_weights = True
+
+    def order_weights(self, weights: np.ndarray) -> np.ndarray:
+        return super().order_weights(weights[..., [0, 2, 1, 3]])
+
+    def store_activations(self, tir: Tir, levels: Value) -> Value:
+        order = [first + column for first in range(0, 16, 4) for column in (0, 2, 1, 3)]
+        return tir.shuffle([tir.convert(levels, "int8")], order)
+
+    def multiply(self, tir: Tir, sums: list[Value], x: Value, weights: Value) -> list[Value]:
+        return [sums[0] + _add_byte_pairs(tir, weights, tir.reinterpret(x, "int8"))]
+
+    def finish(self, tir: Tir, sums: list[Value]) -> Value:
+        return _add_halfword_pairs(tir, sums[0], 1)
+
+    def finish_times(self, tir: Tir, sums: list[Value], factors: Value) -> Value:
+        halves = tir.reinterpret(factors, "int16")
+        return _add_halfword_pairs(tir, sums[0], tir.shuffle([halves], [lane & ~1 for lane in range(16)]))
