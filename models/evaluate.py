@@ -35,7 +35,7 @@ def measure(task: Task, folder: Path) -> tuple[list[str], bool]:
     scores = [task.score([run(example.inputs) for example in split.held_out], split.held_out) for run in runs]
 
     is_share = task.metric.endswith("accuracy")
-    losses = [(before - after) * (1 if is_share else -1) for before, after in pairwise(scores)]
+    losses = [(before - after) * (1 if task.higher_is_better else -1) for before, after in pairwise(scores)]
     allowed = max(0.01 * scores[0], is_share / len(split.held_out))
     figures = [f"{score:.1%}" if is_share else f"{score:#.4g}" for score in (task.baseline(split), *scores)]
     manifests = [read_manifest(artifact) for artifact in artifacts]

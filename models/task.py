@@ -4,6 +4,7 @@ import importlib
 import importlib.metadata
 import tomllib
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,7 +16,7 @@ from safetensors.torch import load_file
 
 ROOT = Path(__file__).parent
 NAMES = sorted(recipe.parent.name for recipe in ROOT.glob("*/deploy.toml"))
-DATA_HELP = "the folder that holds clones of UD_English-EWT and free-spoken-digit-dataset"
+DATA_HELP = "the folder that holds the data sets' clones, as docs/reference-models.md lists them"
 
 Tensors = dict[str, np.ndarray]
 Item = TypeVar("Item")
@@ -39,6 +40,7 @@ class Task(ABC):
     net: ClassVar[type[torch.nn.Module]]
     baseline_rule: ClassVar[str]
     metric: ClassVar[str] = "accuracy"
+    higher_is_better: ClassVar[bool] = True
     batch_axis: ClassVar[int] = 0
 
     data: Path = Path("build/data")
@@ -77,6 +79,10 @@ class Task(ABC):
     @property
     def weights_path(self) -> Path:
         return ROOT / self.name / "weights.safetensors"
+
+    def samples_path(self, part: str) -> Path:
+        """`part` is "calibration" or "evaluation"."""
+        return (self.recipe_path.parent / self.recipe["data"][part]).resolve()
 
     def trained(self) -> torch.nn.Module:
         net = self.net()
@@ -123,13 +129,10 @@ def exact_matches(results: Sequence[Tensors], examples: Sequence[Example]) -> fl
     return float(np.mean([sequence(r) == e.target.tolist() for r, e in zip(results, examples, strict=True)]))
 
 
+def commonest_string_accuracy(split: Split) -> float:
+    return max(Counter(tuple(example.target) for example in split.held_out).values()) / len(split.held_out)
+
+
 def packaged_file(package: str, path: str) -> Path:
     """A data file of an installed package, which is not imported and so needs none of its dependencies."""
     return Path(str(importlib.metadata.distribution(package).locate_file(f"{package}/{path}")))
-
-
-def read_time_series(name: str, part: str) -> list[tuple[np.ndarray, int]]:
-    """The ([time, channel] series, class from 0) pairs of a data set that ships with aeon."""
-    text = packaged_file("aeon", f"datasets/data/{name}/{name}_{part}.ts").read_text()
-    rows = [line.split(":") for line in text.partition("@data")[2].split()]
-    return [(np.stack([np.array(c.split(","), np.float32) for c in row[:-1]], 1), int(row[-1]) - 1) for row in rows]

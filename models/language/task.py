@@ -25,6 +25,7 @@ class Language(Task):
     name = "language"
     net = LanguageNet
     metric = "perplexity"
+    higher_is_better = False
     baseline_rule = "character frequencies"
     batch_axis = 1  # the recipe's loop puts time first
 

@@ -12,4 +12,4 @@ def squared_error(net: PowerNet, target: Tensor, demand: Tensor) -> Tensor:
 
 
 if __name__ == "__main__":
-    train(Power, squared_error, epochs=60, batch_size=32, rate=4e-3)
+    train(Power, squared_error, epochs=40, batch_size=32, rate=4e-3)

@@ -2,11 +2,9 @@
 
 from torch import Tensor, nn
 
-INPUT_GAIN = 4.0  # brings cepstral coefficients to about unit variance
-
 
 class SpeakerNet(nn.Module):
-    def __init__(self, features: int = 12, hidden: int = 128, speakers: int = 9) -> None:
+    def __init__(self, features: int = 12, hidden: int = 128, speakers: int = 6) -> None:
         super().__init__()
         self.dropout = nn.Dropout(0.1)
         self.lstm = nn.LSTM(features, hidden, num_layers=2, dropout=0.3, batch_first=True)
@@ -14,5 +12,5 @@ class SpeakerNet(nn.Module):
 
     def forward(self, frames: Tensor) -> Tensor:
         """[batch, time, features] -> [batch, speakers]"""
-        states, _ = self.lstm(self.dropout(frames * INPUT_GAIN))
+        states, _ = self.lstm(self.dropout(frames))
         return self.classify(states.mean(1))
