@@ -1,5 +1,6 @@
 """Compile a graph and run its real artifact, on the host or under qemu."""
 
+import copy
 import tempfile
 from dataclasses import replace
 from pathlib import Path
@@ -91,7 +92,7 @@ def side_by_side(models):
     """One model that holds them all, so that they share a link. Names get the prefix "0_", "1_", …"""
     whole = onnx.helper.make_model(onnx.GraphProto(name="all"), opset_imports=models[0].opset_import, ir_version=10)
     for number, model in enumerate(models):
-        graph = ir.from_proto(model.graph)
+        graph = ir.from_proto(copy.deepcopy(model.graph))  # renaming a weight writes to its proto
         for named in [*all_values(graph), *graph.all_nodes()]:
             named.name = named.name and f"{number}_{named.name}"
         whole.graph.MergeFrom(ir.to_proto(graph))
