@@ -18,24 +18,22 @@ from deploykit.compiler.memory import ALIGNMENT, Plan, plan_memory
 from deploykit.errors import stage
 from deploykit.files import atomic_file
 from deploykit.machines import Isa, Target
-from deploykit.metadata import Metadata
 from deploykit.passes.streaming import tile_time
 from deploykit.symbolic.dims import Atom, Dim, high, round_up, substitute
 
 
 def compile_graph(model: ir.Model, target: Target, name: str, threads: int = 1, dump: Path | None = None) -> Compiled:
-    isa = target.instructions
-
-    def keep(file: str, text: Callable[[], str]) -> None:
-        if dump:
-            with atomic_file(dump / file) as path:
-                path.write_text(text(), encoding="utf-8")
-
     with stage("tiling time"):
         tile_time(model := model.clone())
-    keep("compile-1-tiled.txt", lambda: str(model))
+    _keep(dump, "compile-1-tiled.txt", lambda: str(model))
     with stage("walking the graph"):
-        lowering = lower(model, isa.lanes, threads)
+        lowering = lower(model, target.instructions.lanes, threads)
+    return compile_lowered(lowering, target, name, dump)
+
+
+def compile_lowered(lowering: Lowering, target: Target, name: str, dump: Path | None = None) -> Compiled:
+    """The phases after the walk. The quantizer starts here, with a program that it has instrumented."""
+    isa, keep = target.instructions, partial(_keep, dump)
     with stage("planning memory and packing the weights"):
         plan = plan_memory(program := lowering.program)
         weights, constants = pack_constants(program, isa)
@@ -57,12 +55,18 @@ def compile_graph(model: ir.Model, target: Target, name: str, threads: int = 1, 
         workspace_formula=workspace,
         workspace_limit=plan.most_bytes,
         workspace_for=partial(_workspace_for, plan, program),
-        unlimited=_unlimited(plan, program, Metadata.of(model).limits),
+        unlimited=_unlimited(plan, program, lowering.walk.metadata.limits),
         kernel_stack=max(map(isa.architecture.stack_bytes, kernels), default=0),
         threads=max((s.count for s in statements(program.body) if isinstance(s, Parallel)), default=1),
         sites=tuple(_site(call, constants) for call in driver.calls),
         buffers=buffers,
     )
+
+
+def _keep(dump: Path | None, file: str, text: Callable[[], str]) -> None:
+    if dump:
+        with atomic_file(dump / file) as path:
+            path.write_text(text(), encoding="utf-8")
 
 
 def pack_constants(program: Program, isa: Isa) -> tuple[bytes, dict[Buffer, range]]:

@@ -18,7 +18,11 @@ def work_of(kernel: Kernel, constants: Mapping[Buffer, range]) -> tuple[Dim, Dim
             layout, panels = phase.layout, kernel.steps.extent * phase.panels
             multiply_adds += panels * phase.rows.extent * layout.vectors * layout.lanes * layout.depth
             passes = ceil_div(phase.rows.extent, ROWS_PER_CHUNK)
-            share = len(constants[phase.weights.buffer]) * (layout.blocks + 1) // (2 * layout.blocks * layout.panels)
+            share = (
+                len(constants.get(phase.weights.buffer, ()))
+                * (layout.blocks + 1)
+                // (2 * layout.blocks * layout.panels)
+            )
             moved += panels * passes * share
         return multiply_adds, moved
     if isinstance(kernel, Nest):
