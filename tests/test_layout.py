@@ -10,7 +10,7 @@ from deploykit.machines import ISAS
 
 PACKAGE = Path(__file__).parents[1] / "deploykit"
 # A package may import from those of a lower rank. Unlisted modules are the base.
-ORDER = "passes < decoding < frontends compiler < artifact < quantizer npu < harness < commands < cli < __main__"
+ORDER = "passes < decoding < frontends compiler < artifact < quantizer < harness < npu < commands < cli < __main__"
 RANKS = {package: rank for rank, packages in enumerate(ORDER.split("<"), 1) for package in packages.split()}
 FILES = sorted(PACKAGE.rglob("*.py"))
 
@@ -52,7 +52,6 @@ SYSTEM_CALLS = re.compile(
     | (import|from)\ (signal|fcntl|resource|socket|socketserver|pty|termios)\b
     | \#include\ <(unistd|sched|signal|pthread|dlfcn|fcntl|windows|sys/\w+|linux/\w+)\.h>"""
 )
-NOT_YET_MOVED = ("npu/", "harness/ssh.py")
 
 
 def test_only_machines_names_a_processor_or_a_system_call():
@@ -60,7 +59,7 @@ def test_only_machines_names_a_processor_or_a_system_call():
         f"{name}:{number}: {match[0]}"
         for path in sorted(PACKAGE.rglob("*"))
         if path.suffix in (".py", ".c", ".h", ".j2")
-        and not (name := path.relative_to(PACKAGE).as_posix()).startswith(("machines/", *NOT_YET_MOVED))
+        and not (name := path.relative_to(PACKAGE).as_posix()).startswith("machines/")
         for number, line in enumerate(path.read_text(encoding="utf-8").splitlines(), 1)
         if (match := MACHINE_WORDS.search(line) or SYSTEM_CALLS.search(line))
     ]

@@ -30,6 +30,8 @@ def build(
     metric: options.Metric = None,
     max_drop: options.MaxDrop = None,
     seconds: options.Seconds = 1.0,
+    npu_int16: options.NpuInt16 = False,
+    npu_plain_ops: options.NpuPlainOps = False,
 ) -> None:
     """Export, quantize, compile, verify and time a model, and write a report."""
     from deploykit.commands.build import build
@@ -49,6 +51,8 @@ def build(
         metric=metric,
         max_drop=max_drop,
         seconds=seconds,
+        npu_int16=npu_int16,
+        npu_plain_ops=npu_plain_ops,
     )
     show(result, _describe)
     if not result.passed:

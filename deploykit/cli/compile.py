@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 from deploykit import units
-from deploykit.cli import printing
+from deploykit.cli import options, printing
 from deploykit.cli.npu import show_npu
 
 if TYPE_CHECKING:
@@ -24,12 +24,23 @@ def compile(
     name: Annotated[str | None, Option(help="What the C symbols start with. Default: the file's stem.")] = None,
     threads: Annotated[int, Option(help="Split large layers over this many cores.")] = 1,
     dump: Annotated[Path | None, Option(help="Keep the graph after each phase in this folder.")] = None,
+    npu_int16: options.NpuInt16 = False,
+    npu_plain_ops: options.NpuPlainOps = False,
 ) -> None:
     """Compile an ONNX model into a C library for a target."""
     with _torch_hidden():
         from deploykit.commands.compile import compile
 
-    result = compile(model, output, target=target, name=name, threads=threads, dump=dump)
+    result = compile(
+        model,
+        output,
+        target=target,
+        name=name,
+        threads=threads,
+        dump=dump,
+        npu_int16=npu_int16,
+        npu_plain_ops=npu_plain_ops,
+    )
     for note in result.notes:
         printing.warn(f"{note}.")
     if result.threads < threads:

@@ -24,3 +24,7 @@ Metric = Annotated[
 ]
 MaxDrop = Annotated[float | None, Option(help="How far the metric's mean may fall.")]
 Seconds = Annotated[float, Option(help="How long to time each side.")]
+NpuInt16 = Annotated[bool, Option("--npu-int16", help="Also try int16 on the NPU. Rockchip does not list it.")]
+NpuPlainOps = Annotated[
+    bool, Option("--npu-plain-ops", help="Give the NPU plain operators, and none of its own LSTM or GRU layers.")
+]

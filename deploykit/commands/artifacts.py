@@ -1,7 +1,7 @@
 """What the commands that take an artifact have in common."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from os.path import realpath, relpath
 from pathlib import Path
@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from deploykit.artifact.manifest import FILE, Manifest, is_artifact, read_manifest
 from deploykit.errors import DeploykitError
-from deploykit.harness.devices import open_device
+from deploykit.harness.devices import Subprocess, open_device
 from deploykit.harness.program import Program, interface_of
 from deploykit.harness.verify_bundle import Kept
 from deploykit.machines import Target
@@ -51,7 +51,12 @@ class Artifact:
 
     @contextmanager
     def program(self, device: str | None) -> Iterator[Program]:
-        with open_device(self.folder, self.manifest, device) as opened:
+        with ExitStack() as stack:
+            opened = stack.enter_context(open_device(self.folder, self.manifest, device))
+            if self.manifest.target.npu and isinstance(opened, Subprocess):
+                from deploykit.npu.simulator import simulated
+
+                opened = stack.enter_context(simulated(self.folder, opened))
             yield Program(self.manifest, opened)
 
     @contextmanager

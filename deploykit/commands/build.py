@@ -67,6 +67,8 @@ def build(
     metric: str | Metric | None = None,
     max_drop: float | None = None,
     seconds: float = 1.0,
+    npu_int16: bool = False,
+    npu_plain_ops: bool = False,
 ) -> Build:
     """Export, quantize, compile, verify and time a model. A missed budget does not raise: read `passed`.
 
@@ -105,7 +107,15 @@ def build(
         built: dict[Target, TargetBuild] = {}
         # The host goes first: its speed also stands in for any target that cannot be timed here.
         for each in progress.track(sorted(targets, key=lambda each: each.name != "host"), "Building targets"):
-            compile(model, drafts[each], target=each, name=name, threads=threads)
+            compile(
+                model,
+                drafts[each],
+                target=each,
+                name=name,
+                threads=threads,
+                npu_int16=npu_int16,
+                npu_plain_ops=npu_plain_ops,
+            )
             artifact, final = Artifact.at(drafts[each]), folder / each.name
             verification = replace(verify(artifact.folder, data, device=device, **budget), artifact=final)
             benchmark = measure(artifact, data, device, seconds, profile=True, on_host=_on_host(built.values()))

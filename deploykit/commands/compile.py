@@ -13,7 +13,6 @@ from deploykit.artifact.names import check_name, model_name
 from deploykit.artifact.replacing import is_replaceable
 from deploykit.artifact.self_test import choose_self_test
 from deploykit.artifact.writer import write_artifact
-from deploykit.commands.offloading import offload
 from deploykit.compiler import compile_graph
 from deploykit.compiler.compiled import Compiled
 from deploykit.errors import DeploykitError
@@ -24,6 +23,7 @@ from deploykit.harness.verify_bundle import Kept, Replayed, keep_reference
 from deploykit.machines import Target, find_target
 from deploykit.machines.toolchain import check_cpu_name
 from deploykit.metadata import Metadata
+from deploykit.npu.pipeline import offload
 from deploykit.recipe.defaults import BUILD, latest_model
 
 MAX_THREADS = 64
@@ -65,6 +65,8 @@ def compile(
     name: str | None = None,
     threads: int = 1,
     dump: str | Path | None = None,
+    npu_int16: bool = False,
+    npu_plain_ops: bool = False,
 ) -> CompiledArtifact:
     """Compile anyone's ONNX file; with no `model`, the one that `export` or `quantize` left in build/.
 
@@ -84,7 +86,7 @@ def compile(
     with naming(str(source)):
         graph = normalize(load_model(source), note=notes.append)
     with atomic_folder(artifact, is_replaceable) as folder:
-        npu = offload(graph, source, chosen.npu, name) if chosen.npu else None
+        npu = offload(graph, source, chosen, name, int16=npu_int16, plain_ops=npu_plain_ops) if chosen.npu else None
         with progress.working(f"Compiling for {chosen.name}"):
             for_cpu = npu.model if npu else graph
             compiled = compile_graph(for_cpu, chosen, name, threads=threads, dump=Path(dump) if dump else None)

@@ -52,12 +52,7 @@ def open_device(artifact: Path, manifest: Manifest, device: str | None) -> Itera
         raise DeploykitError(f"{program} may not be run, as after some ways of copying. Mend it with `chmod +x`.")
     pinned = () if emulator else tuple(core for core in target.cores if core in host().usable_cores())
     command = [str(program), *pinning(pinned)]
-    if target.npu:
-        from deploykit.npu.simulator import simulated
-
-        with simulated(artifact) as environment:
-            yield Subprocess(Place("simulator", "Rockchip's simulator, not a board"), command, environment, emulator)
-    elif emulator:
+    if emulator:
         yield Subprocess(Place("emulator", emulator.description), command, emulator=emulator)
     else:
         yield Subprocess(Place("host", host().cpu_name(), pinned), command)

@@ -41,7 +41,7 @@ def output_of(
         if process.returncode is None:
             process.communicate()
         if process.returncode:
-            raise ProgramFailed(process.returncode, last_line(errors))
+            raise ProgramFailed(process.returncode, last_lines(errors))
 
 
 def pinning(cores: Sequence[int]) -> list[str]:
@@ -49,9 +49,10 @@ def pinning(cores: Sequence[int]) -> list[str]:
     return ["--cores", ",".join(map(str, cores))] if cores else []
 
 
-def last_line(file: IO[bytes]) -> str:
+def last_lines(file: IO[bytes]) -> str:
+    """A library may give the cause of a failure some lines before the program reports it."""
     file.seek(0)
-    return file.read().decode(errors="replace").strip().rpartition("\n")[2]
+    return "\n".join(file.read().decode(errors="replace").strip().splitlines()[-8:])
 
 
 def _ended(process: subprocess.Popen[bytes]) -> bool:

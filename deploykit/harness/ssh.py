@@ -14,11 +14,12 @@ from pathlib import Path
 from tempfile import TemporaryDirectory, TemporaryFile
 from typing import IO
 
+from deploykit.artifact.protocol import CALLS_MARK
 from deploykit.errors import DeploykitError
-from deploykit.harness.processes import ProgramFailed, last_line, output_of, pinning
+from deploykit.harness.processes import ProgramFailed, last_lines, output_of, pinning
 from deploykit.harness.provenance import Core, Place
-from deploykit.machines import Target
-from deploykit.machines.systems.linux.host import cpu_name
+from deploykit.machines import Target, builtin_names, find_target
+from deploykit.machines.systems.linux import board
 
 ADDRESS = re.compile(
     r"ssh://(?:(?P<user>\w[\w.@-]*)@)?(?:(?P<host>\w[\w.-]*)|\[(?P<ipv6>[0-9a-f:.]+(?:%\w+)?)\])(?::(?P<port>\d{1,5}))?/?",
@@ -37,33 +38,28 @@ echo {MARK}
 echo "$folder"
 cat >/dev/null
 """
-READ_CLOCKS = """
-cd /sys/devices/system/cpu || exit 0
-for core in cpu[0-9]*; do
-    echo $core $(cd $core/cpufreq && cat scaling_cur_freq cpuinfo_max_freq scaling_governor)
-done
-"""
 
 
 class Board:
     def __init__(self, address: str, ssh: list[str], folder: str, target: Target) -> None:
         self._address, self._ssh, self._target = address, ssh, target
         self._program = f"{folder}/run"
-        architecture, _, cpuinfo = self._read("uname -m; cat /proc/cpuinfo").partition("\n")
-        self._check(architecture, set(cpuinfo.split()))
-        self._cpu = cpu_name(cpuinfo, architecture)
-        present = {int(index) for index in re.findall(r"^processor\s*:\s*(\d+)", cpuinfo, re.MULTILINE)}
-        self._pinned = tuple(core for core in target.cores if core in present)
+        self._survey = board.Survey(self._read(board.READ_CPU), self._read_bytes(board.READ_A_PROGRAM))
+        if obstacle := self._survey.obstacle(target):
+            fitting = [name for name in builtin_names() if self._suits(name)]
+            advice = f"These targets suit it: {', '.join(fitting)}." if fitting else "No built-in target suits it."
+            raise DeploykitError(f"{address} {obstacle}. {advice}")
+        self._pinned = tuple(core for core in target.cores if core in self._survey.cores)
 
     @property
     def place(self) -> Place:
         """The clocks are those of this moment, so ask right after the work."""
-        found = re.findall(r"^cpu(\d+) (\d+) (\d+) (\S+)$", self._read(READ_CLOCKS), re.MULTILINE)
+        found = re.findall(r"^cpu(\d+) (\d+) (\d+) (\S+)$", self._read(board.READ_CLOCKS), re.MULTILINE)
         cores = [
             Core(int(index), int(now) // 1000, int(most) // 1000, governor) for index, now, most, governor in found
         ]
         used = tuple(core for core in cores if core.index in self._pinned or not self._pinned)
-        return Place("board", f"{self._address}, {self._cpu}", self._pinned, used)
+        return Place("board", ", ".join([self._address, self._survey.cpu, *self._npu_runtime()]), self._pinned, used)
 
     def install(self, program: Path) -> None:
         remote = shlex.quote(self._program)
@@ -75,19 +71,20 @@ class Board:
         with self._shell(shlex.join(["exec", self._program, *pinning(self._pinned), *arguments]), stdin) as output:
             yield output
 
-    def _check(self, architecture: str, features: set[str]) -> None:
-        target = self._target
-        advice = "Compile for the board's own target; `deploykit targets` lists them."
-        if not target.architecture.is_called(architecture):
-            raise DeploykitError(
-                f"{self._address} is {architecture}, but {target.name} code is {target.architecture.name}. {advice}"
-            )
-        if lacking := [flag for flag in target.instructions.cpu_flags if flag not in features]:
-            raise DeploykitError(f"{self._address} lacks {', '.join(lacking)}, which {target.name} code uses. {advice}")
+    def _suits(self, name: str) -> bool:
+        return name != "host" and not (target := find_target(name)).npu and not self._survey.obstacle(target)
+
+    def _npu_runtime(self) -> list[str]:
+        """The program names the runtime and its driver whenever it starts, here on a file of no calls."""
+        script = f"printf {CALLS_MARK.decode()} | {shlex.quote(self._program)} run - - 2>&1 >/dev/null || true"
+        return re.findall(r"^NPU: (librknnrt .*)$", self._read(script), re.MULTILINE) if self._target.npu else []
 
     def _read(self, script: str) -> str:
+        return self._read_bytes(script).decode(errors="replace")
+
+    def _read_bytes(self, script: str) -> bytes:
         with TemporaryFile() as nothing, self._shell(script, nothing) as output:
-            return output.read().decode(errors="replace")
+            return output.read()
 
     @contextmanager
     def _shell(self, script: str, stdin: IO[bytes]) -> Iterator[IO[bytes]]:
@@ -126,7 +123,7 @@ def connect(address: str, target: Target) -> Iterator[Board]:
                 if not (folder := holder.stdout.readline().decode().rstrip("\n")):
                     holder.wait()
                     raise DeploykitError(
-                        f"cannot use {address}: {last_line(errors).rstrip('.') or 'it ran no command'}. "
+                        f"cannot use {address}: {last_lines(errors).rstrip('.') or 'it ran no command'}. "
                         f"Check that `ssh {address} mktemp -d` works."
                     )
                 yield Board(address, [*ssh, "-o", "ControlMaster=no", *destination], folder, target)

@@ -7,13 +7,15 @@ from typing import Any
 
 import onnx_ir as ir
 
+from deploykit.artifact.binding import LEAST_NPU_RUNTIME
+from deploykit.graph.edit import RECURRENT
 from deploykit.npu.bridge import digest
 from deploykit.npu.partition import Region
 from deploykit.npu.precision import Choice
 from deploykit.npu.simulator import kept_files
 from deploykit.npu.sources import model_file, regions_source
 from deploykit.npu.split import Split
-from deploykit.npu.toolkit import Layer
+from deploykit.npu.toolkit import LoggedLayer
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,7 @@ def package(split: Split, choices: Sequence[Choice], platform: str, name: str, n
         )
     left = [asdict(product) for product in split.left]
     report = {"platform": platform, "share": split.share, "regions": regions, "cpu": left, "note": note}
+    report["least_runtime"] = LEAST_NPU_RUNTIME
     return Offload(split.model, {"regions.c": regions_source(name, split.regions)}, files, report)
 
 
@@ -51,7 +54,20 @@ def stand_ins(split: Split, name: str) -> Offload:
     return Offload(split.model, {"regions.c": regions_source(name, split.regions)}, files, {"regions": []})
 
 
-def _source_name(layer: Layer, region: Region) -> str:
+def _source_name(layer: LoggedLayer, region: Region) -> str:
     """The model's own name for the node. A layer that only changes a layout or a type may have none."""
     number = re.search(r"node(\d+)", layer.name)
     return region.names[int(number[1])] if number else ""
+
+
+def board_advice(report: dict[str, Any]) -> str | None:
+    """What to try when a board's results miss the budget."""
+    layers = [layer for region in report["regions"] for layer in region["layers"]]
+    if any(kind in layer["operator"] for layer in layers for kind in RECURRENT):
+        return (
+            "Users report that the NPU's own LSTM and GRU layers can pass the simulator and fail on a board. "
+            "Compile with --npu-plain-ops, which uses plain operators instead."
+        )
+    if any(region["precision"] == "int16" for region in report["regions"]):
+        return "Rockchip does not list int16 for this chip. Compile without --npu-int16."
+    return None

@@ -20,7 +20,7 @@ from deploykit.npu.toolkit import Built, Call, Toolkit, shapes, start_toolkit
 from deploykit.samples import Arrays, Sample, Samples
 
 KEPT_CALLS = 64  # of each region, for the toolkit to find its ranges in
-# The precisions to try, and how much louder than any sample an input may get. int16 has bits to spare for that.
+# How much louder than any sample an input may get. int16 has bits to spare for that.
 HEADROOM = {"int8": 1, "int16": 4}
 JUDGED_CALLS = 1000  # about this many simulated calls judge a candidate, on each half of the samples
 # Unseen samples must keep the budget too, so these are held to more: in dB, and as a share of the allowed misses.
@@ -68,9 +68,15 @@ class _Recorder:
 
 
 def lower_precisions(
-    toolkit: Toolkit, regions: Sequence[Region], model: ir.Model, samples: Samples, budget: Budget, rehearse: Rehearsal
+    toolkit: Toolkit,
+    regions: Sequence[Region],
+    precisions: Sequence[str],
+    model: ir.Model,
+    samples: Samples,
+    budget: Budget,
+    rehearse: Rehearsal,
 ) -> list[Choice]:
-    """Largest region first, try int8 and then int16, and keep the first with which the fp32 `model`'s budget holds.
+    """Largest region first, try the precisions in order, and keep the first with which the fp32 `model`'s budget holds.
 
     Ranges come from half of the samples. The budget must hold on the other half, and then on those too.
     """
@@ -90,13 +96,14 @@ def lower_precisions(
     choices = [build_region(toolkit, region, "fp16", []) for region in regions]
     reached = [index for index, recorder in enumerate(recorders) if recorder.count]
     with ExitStack() as kept:
-        for index in progress.track(sorted(reached, key=lambda index: -regions[index].work), "Trying int8 and int16"):
-            for precision, headroom in HEADROOM.items():
+        for index in progress.track(sorted(reached, key=lambda index: -regions[index].work), "Trying precisions"):
+            for precision in precisions:
+                calibration = recorders[index].calibration(HEADROOM[precision])
                 # Quantizing can bring the toolkit down, so each candidate gets its own, and that only rules it out.
                 with ExitStack() as process:
                     own = process.enter_context(start_toolkit(toolkit.platform))
                     try:
-                        candidate = build_region(own, regions[index], precision, recorders[index].calibration(headroom))
+                        candidate = build_region(own, regions[index], precision, calibration)
                     except DeploykitError:
                         continue
                     # The toolkit leaves a GRU in fp16 without a word, and only adds conversions around it.

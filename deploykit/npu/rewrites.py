@@ -41,12 +41,15 @@ def open_single_steps(graph: ir.Graph) -> None:
             _replace_layer(root.before(node), node, partial(_single_step, node=node))
 
 
-def chunk_lengths(graph: ir.Graph) -> list[ir.Node]:
-    """Loop over recurrent layers, and dense layers of run-time rows. Returns the new layers that the NPU takes."""
+def chunk_lengths(graph: ir.Graph, most_frames: int) -> list[ir.Node]:
+    """Loop over recurrent layers, and dense layers of run-time rows. Returns the new layers that the NPU takes.
+
+    A recurrent layer takes `most_frames` a call. With 1, it is written as plain operators.
+    """
     root, before = Builder(graph), set(graph.all_nodes())
     for node in rules.products(graph):
         if _is_movable_layer(node):
-            frames = min(dims(node.inputs[0])[0] or CHUNK, CHUNK)
+            frames = min(dims(node.inputs[0])[0] or most_frames, most_frames)
             if frames * cells_of(node)[0].work >= LEAST_WORK:
                 _replace_layer(root.before(node), node, partial(_each_sequence, node=node, frames=frames))
         elif _has_run_time_rows(node) and CHUNK * rules.elements(node.inputs[1]) >= LEAST_WORK:

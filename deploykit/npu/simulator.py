@@ -6,6 +6,7 @@ was built from, and the region is built again.
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from io import BytesIO
 from pathlib import Path
@@ -17,6 +18,8 @@ from deploykit import progress
 from deploykit.artifact.manifest import VERIFY_FOLDER, read_manifest
 from deploykit.errors import stage
 from deploykit.graph.files import load_model
+from deploykit.harness.devices import Subprocess
+from deploykit.harness.provenance import Place
 from deploykit.npu.bridge import Answerer, answering
 from deploykit.npu.toolkit import Built, Call, Toolkit, start_toolkit
 from deploykit.samples.sources import read_npz
@@ -34,8 +37,8 @@ def kept_files(index: int, model: ir.Model, calibration: list[Call]) -> dict[str
 
 
 @contextmanager
-def simulated(artifact: Path) -> Iterator[dict[str, str]]:
-    """The environment in which the artifact's program has its NPU calls answered by the toolkit's simulator."""
+def simulated(artifact: Path, program: Subprocess) -> Iterator[Subprocess]:
+    """The artifact's program, with its NPU calls answered by the toolkit's simulator."""
     manifest = read_manifest(artifact)
     assert manifest.npu is not None
     platform = manifest.npu["platform"]
@@ -51,7 +54,9 @@ def simulated(artifact: Path) -> Iterator[dict[str, str]]:
             built = toolkit.build(model, region["precision"], calibration, f"region {index}")
             answerers[region["sha256"]] = answerer(toolkit, built)
         with answering(manifest.target, answerers) as environment:
-            yield environment
+            yield replace(
+                program, place=Place("simulator", "Rockchip's simulator, not a board"), environment=environment
+            )
 
 
 def _paths(index: int) -> tuple[str, str]:

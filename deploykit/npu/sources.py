@@ -4,14 +4,18 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
+from jinja2 import ChoiceLoader, Environment, FileSystemLoader, PackageLoader, StrictUndefined
 
 from deploykit.artifact.binding import LEAST_NPU_RUNTIME
+from deploykit.machines.systems.linux import LINUX
 from deploykit.npu.partition import Region
 from deploykit.npu.toolkit import shapes
 
 _TEMPLATES = Environment(
-    loader=PackageLoader("deploykit.npu"), undefined=StrictUndefined, trim_blocks=True, keep_trailing_newline=True
+    loader=ChoiceLoader([PackageLoader("deploykit.npu"), FileSystemLoader(LINUX.templates)]),
+    undefined=StrictUndefined,
+    trim_blocks=True,
+    keep_trailing_newline=True,
 )
 
 

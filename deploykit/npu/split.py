@@ -25,7 +25,7 @@ class Split:
     share: float  # of the multiply-adds, with run-time sizes at 1 and each loop's body counted once
 
 
-def split(source: ir.Model) -> Split:
+def split(source: ir.Model, plain_ops: bool = False) -> Split:
     model = source.clone()
     for rewrite in (detach_addends, open_single_steps):
         rules.learn_shapes(model)
@@ -33,7 +33,7 @@ def split(source: ir.Model) -> Split:
     rules.learn_shapes(model)
     work = {node: rules.work(node) for node in rules.products(model.graph)}
     reasons = {node: rules.obstacle(node) or "it is too small to be worth a hand-over" for node in work}
-    chunked = chunk_lengths(model.graph)
+    chunked = chunk_lengths(model.graph, 1 if plain_ops else rules.CHUNK)
     rules.learn_shapes(model)
     regions = cut_regions(model, chunked)
     left = [LeftOnCpu(str(node.name), node.op_type, work[node], reasons[node]) for node in work if node.graph]

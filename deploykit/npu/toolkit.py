@@ -2,7 +2,6 @@
 
 import os
 import re
-import signal
 import subprocess
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -16,6 +15,7 @@ import numpy as np
 import onnx_ir as ir
 
 from deploykit.errors import DeploykitError
+from deploykit.machines import host
 from deploykit.npu.environment import toolkit_python
 
 TIME_LIMIT = 300.0  # seconds for one request
@@ -33,7 +33,7 @@ _MEMORY = re.compile(r"Total (Internal|Weight) Memory Size: ([\d.e+]+)KB")
 
 
 @dataclass(frozen=True)
-class Layer:
+class LoggedLayer:
     """A row of the toolkit's table, in its own words."""
 
     operator: str
@@ -50,7 +50,7 @@ class Built:
     rknn: bytes
     input_shapes: list[tuple[int, ...]]
     output_shapes: list[tuple[int, ...]]
-    layers: list[Layer]
+    layers: list[LoggedLayer]
     weight_bytes: int
     internal_bytes: int
 
@@ -75,7 +75,7 @@ class Toolkit:
         _, log = self._ask(doing, "build", path.name, self.platform, SCHEMES[precision])
         rows = _LAYER.findall(log)
         ends = {"InputOperator": model.graph.inputs, "OutputOperator": model.graph.outputs}
-        layers = [Layer(*row) for row in rows if row[0] not in ends]
+        layers = [LoggedLayer(*row) for row in rows if row[0] not in ends]
         memory = {kind: round(float(size) * 1024) for kind, size in _MEMORY.findall(log)}
         if not layers or len(memory) != 2:
             raise _failure(doing, "its log has no table of layers and memory")
@@ -101,7 +101,8 @@ class Toolkit:
         except (EOFError, ConnectionError) as cause:
             status, log = self._process.wait(), self._take_log()
             said = _EXCEPTION.findall(log)[-1:] or _ERROR.findall(log) or [f"it ended with status {status}"]
-            raise _failure(doing, f"it crashed ({signal.strsignal(-status)})" if status < 0 else said[0]) from cause
+            crash = host().crash_name(status)
+            raise _failure(doing, f"it crashed ({crash})" if crash else said[0]) from cause
         log = self._take_log()
         if error := _ERROR.search(log):
             raise _failure(doing, error[1])

@@ -17,6 +17,7 @@ import deploykit
 from deploykit.errors import DeploykitError
 from deploykit.harness import ssh
 from deploykit.machines import find_target
+from deploykit.machines.systems.linux.board import READ_CLOCKS
 
 SSHD = shutil.which("sshd", path=f"{os.environ['PATH']}:/usr/sbin")
 pytestmark = pytest.mark.skipif(not SSHD, reason="needs openssh-server")
@@ -50,7 +51,7 @@ def board(tmp_path, monkeypatch):
     port, tools, client, scratch = free_port(), tmp_path / "tools", tmp_path / "client", tmp_path / "scratch space"
     for folder in (tools, client, scratch):
         folder.mkdir()
-    for tool in ("sh", "cat", "chmod", "mktemp", "rm", "uname"):
+    for tool in ("sh", "cat", "chmod", "mktemp", "rm"):
         (tools / tool).symlink_to(shutil.which(tool))
     for key in ("host", "user"):
         subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", tmp_path / key], check=True)
@@ -77,14 +78,13 @@ def board(tmp_path, monkeypatch):
             server.terminate()
 
 
-def pretend(board, architecture, cpuinfo):
-    for tool in ("uname", "cat"):
-        (board.tools / tool).unlink()
-    script(board.tools / "uname", f"echo {architecture}")
-    script(
-        board.tools / "cat",
-        f'[ "$1" = /proc/cpuinfo ] && echo {shlex.quote(cpuinfo)} || exec {shutil.which("cat")} "$@"',
-    )
+def pretend(board, userland, cpuinfo):
+    """The kernel stays this machine's, so only the board's own programs tell its architecture."""
+    header = board.tools / "header"
+    header.write_bytes(b"\x7fELF".ljust(18, b"\0") + {"aarch64": b"\xb7\0", "armv7l": b"\x28\0"}[userland])
+    (board.tools / "cat").unlink()
+    cases = f"/proc/cpuinfo) echo {shlex.quote(cpuinfo)}; exit;; */sh) set {header};;"
+    script(board.tools / "cat", f'case "$1" in {cases} esac; exec {shutil.which("cat")} "$@"')
 
 
 def test_results_are_those_of_a_local_run_with_one_login(board, plain, project, tmp_path):
@@ -106,13 +106,31 @@ def test_a_build_is_verified_and_timed_on_the_board(board, project, tmp_path):
 
 @pytest.mark.parametrize(
     ("architecture", "cause"),
-    [("armv7l", "is armv7l, but rk3588 code is aarch64"), ("aarch64", "lacks asimdhp, asimddp")],
+    [
+        ("armv7l", "runs an armv7l system, but rk3588 code is aarch64. These targets suit it: armv7.$"),
+        ("aarch64", "lacks asimdhp, asimddp"),
+    ],
 )
 def test_the_wrong_board_is_refused_before_any_work(architecture, cause, board, project, tmp_path):
     pretend(board, architecture, "Features : fp asimd")
     with pytest.raises(DeploykitError, match=cause):
         deploykit.build(project / "deploy.toml", tmp_path / "out", target="rk3588", device=board.address)
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("features", ["fp asimd evtstrm crc32", "half thumb neon vfpv4 idiva idivt"])
+def test_a_32_bit_system_on_a_64_bit_kernel_takes_armv7(features, board):
+    pretend(board, "armv7l", f"Features : {features}\nModel : Raspberry Pi 4")
+    with ssh.connect(board.address, find_target("armv7")) as device:
+        assert "Raspberry Pi 4" in str(device.place)
+
+
+def test_the_npu_s_runtime_is_reported(board, tmp_path):
+    pretend(board, "aarch64", "Features : asimd asimdhp asimddp")
+    script(tmp_path / "program", "echo 'NPU: librknnrt 2.3.2, driver 0.9.8' >&2")
+    with ssh.connect(board.address, find_target("rk3588-npu")) as device:
+        device.install(tmp_path / "program")
+        assert "librknnrt 2.3.2, driver 0.9.8" in str(device.place)
 
 
 def test_the_big_cores_are_pinned_and_their_clocks_recorded(board, tmp_path, monkeypatch):
@@ -122,7 +140,10 @@ def test_the_big_cores_are_pinned_and_their_clocks_recorded(board, tmp_path, mon
         clocks = {"scaling_cur_freq": 2256000 if core > 3 else 408000, "cpuinfo_max_freq": 2400000}
         for name, value in (clocks | {"scaling_governor": "ondemand"}).items():
             (folder / name).write_text(f"{value}\n")
-    monkeypatch.setattr(ssh, "READ_CLOCKS", ssh.READ_CLOCKS.replace("/sys/devices/system/cpu", f"{tmp_path}/cpus"))
+    monkeypatch.setattr(
+        "deploykit.machines.systems.linux.board.READ_CLOCKS",
+        READ_CLOCKS.replace("/sys/devices/system/cpu", f"{tmp_path}/cpus"),
+    )
     script(tmp_path / "program", 'echo "$@"')
     with ssh.connect(board.address, find_target("rk3588")) as device, (tmp_path / "program").open("rb") as stdin:
         device.install(tmp_path / "program")

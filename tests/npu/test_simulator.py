@@ -58,6 +58,12 @@ def test_a_layer_runs_on_the_npu_in_fp16(kind, artifacts):
     assert 45 < result.accuracy.snr < 90  # fp16's error: over 90 dB, the simulator would not have been asked
 
 
+def test_plain_operators_take_the_place_of_the_npu_s_own_layer(artifacts, tmp_path):
+    result = deploykit.compile(artifacts / "LSTM.onnx", tmp_path / "plain", target="rk3588-npu", npu_plain_ops=True)
+    assert result.npu["share"] == 1 and not placed(result.npu, "LSTM")
+    assert 45 < deploykit.verify(result.artifact, samples(layer(**FORMS["LSTM"]), [1, 21])).accuracy.snr < 90
+
+
 def test_a_result_that_is_read_in_several_shapes_leaves_the_npu_once(tmp_path):
     model = parse(
         """g (float[1, 1, 128] x, float[1, 1, 128] h0, float[1, 1, 128] c0)
@@ -136,16 +142,22 @@ def test_a_model_with_nothing_for_the_npu_needs_no_runtime(tmp_path, capsys):
 
 
 @pytest.mark.parametrize(
-    ("kind", "min_snr", "dtype"), [("LSTM", 15, "INT8"), ("LSTM", 50, "INT16"), ("GRU", 15, "FLOAT16")]
+    ("kind", "min_snr", "flags", "dtype"),
+    [
+        ("LSTM", 15, [], "INT8"),
+        pytest.param("LSTM", 50, ["--npu-int16"], "INT16", marks=pytest.mark.slow),
+        pytest.param("LSTM", 50, [], "FLOAT16", marks=pytest.mark.slow),
+        pytest.param("GRU", 15, [], "FLOAT16", marks=pytest.mark.slow),
+    ],
 )
-def test_the_budget_chooses_the_precision(kind, min_snr, dtype, tmp_path, capsys):
+def test_the_budget_chooses_the_precision(kind, min_snr, flags, dtype, tmp_path, capsys):
     ir.save(model := layer(kind, outputs="y"), tmp_path / "source.onnx")
     (tmp_path / "data").mkdir()
     for index, arrays in enumerate(samples(model, [40] * 8)):
         np.savez(tmp_path / f"data/{index}.npz", **arrays)
     deploykit.export(tmp_path / "source.onnx", tmp_path / "net.onnx")
     deploykit.quantize(tmp_path / "net.onnx", tmp_path / "small.onnx", calibration=tmp_path / "data", min_snr=min_snr)
-    arguments = [tmp_path / "small.onnx", "--target", "rk3588-npu", "-o", tmp_path / "out", "--json"]
+    arguments = [tmp_path / "small.onnx", "--target", "rk3588-npu", "-o", tmp_path / "out", "--json", *flags]
     assert invoke(["compile", *map(str, arguments)]) == 0
     assert placed(json.loads(capsys.readouterr().out)["npu"], kind) == {("NPU", dtype)}
     assert deploykit.verify(tmp_path / "out", samples(model, [33, 34, 35, 36])).passed

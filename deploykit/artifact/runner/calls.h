@@ -22,6 +22,12 @@ void *dk_allocate(size_t size); /* aligned to 64 bytes, and never null */
 void dk_free(void *memory);
 void dk_pin(const unsigned char wanted[DK_MAX_CORES]);
 const char *dk_program_folder(void);
+/* Standard output, for this program alone. What a library prints there, as the NPU's does, goes to standard error. */
+FILE *dk_take_output(void);
+
+/* main.c */
+extern FILE *dk_output;
+#define dk_printf(...) fprintf(dk_output, __VA_ARGS__)
 
 /* files.c */
 _Noreturn void dk_fail(const char *format, ...) __attribute__((format(printf, 1, 2)));

@@ -21,15 +21,15 @@ static double rate(dk_peak_loop *probe, size_t rounds, const void *data) {
 
 void dk_print_limits(void) {
     if (!dk_peaks.round_bytes) dk_fail("this instruction set has no loops to measure its limits with");
-    printf("{\"fp32\": %.4g, \"int8\": %.4g, \"bandwidth\": [", rate(dk_peaks.fp32, 20000, NULL) / sizeof(float),
-           rate(dk_peaks.int8, 20000, NULL));
+    dk_printf("{\"fp32\": %.4g, \"int8\": %.4g, \"bandwidth\": [", rate(dk_peaks.fp32, 20000, NULL) / sizeof(float),
+              rate(dk_peaks.int8, 20000, NULL));
     /* Working sets double until one holds all the weights. */
     for (size_t size = 16384;; size *= 2) {
         void *data = memset(dk_allocate(size), 1, size);
-        printf("{\"bytes\": %zu, \"bytes_per_ns\": %.4g}", size, rate(dk_peaks.load, size / dk_peaks.round_bytes, data));
+        dk_printf("{\"bytes\": %zu, \"bytes_per_ns\": %.4g}", size, rate(dk_peaks.load, size / dk_peaks.round_bytes, data));
         dk_free(data);
         if (size >= dk_model.weight_bytes) break;
-        printf(", ");
+        dk_printf(", ");
     }
-    printf("]}");
+    dk_printf("]}");
 }

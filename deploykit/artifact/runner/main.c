@@ -26,7 +26,7 @@ static void write_result(FILE *file, int64_t status) {
 
 static void run(const char *calls_path, const char *results_path) {
     FILE *calls = dk_read_file(calls_path, "DKCALLS1");
-    FILE *results = strcmp(results_path, "-") ? fopen(results_path, "wb") : stdout;
+    FILE *results = strcmp(results_path, "-") ? fopen(results_path, "wb") : dk_output;
     if (!results) dk_fail("%s: %s", results_path, strerror(errno));
     fputs("DKRESLT1", results);
     for (int64_t count; dk_next_sample(calls, &count); fflush(results)) {
@@ -61,7 +61,10 @@ static double seconds(const char *text) {
     return value;
 }
 
+FILE *dk_output;
+
 int main(int count, char **words) {
+    dk_output = dk_take_output();
     if (count > 2 && !strcmp(words[1], "--cores")) {
         pin(words[2]);
         count -= 2, words += 2;
@@ -76,15 +79,15 @@ int main(int count, char **words) {
     } else if (count == 4 && !strcmp(words[1], "bench")) {
         dk_start();
         const dk_timing timing = dk_bench(dk_read_calls(words[2]), seconds(words[3]));
-        printf("{\"calls\": %zu, \"median_ns\": %.0f, \"p99_ns\": %.0f, \"min_ns\": %.0f, \"mean_ns\": %.1f, "
-               "\"workspace\": %zu}\n",
-               timing.calls, timing.median, timing.p99, timing.least, timing.mean, dk_session.workspace_size);
+        dk_printf("{\"calls\": %zu, \"median_ns\": %.0f, \"p99_ns\": %.0f, \"min_ns\": %.0f, \"mean_ns\": %.1f, "
+                  "\"workspace\": %zu}\n",
+                  timing.calls, timing.median, timing.p99, timing.least, timing.mean, dk_session.workspace_size);
     } else if (count == 4 && !strcmp(words[1], "profile")) {
         dk_start();
         dk_profile(dk_read_calls(words[2]), seconds(words[3]));
     } else {
         const int asked = count == 2 && !strcmp(words[1], "--help");
-        fprintf(asked ? stdout : stderr, usage, dk_model.name);
+        fprintf(asked ? dk_output : stderr, usage, dk_model.name);
         return asked ? 0 : 2;
     }
     return 0;

@@ -64,20 +64,20 @@ static void compare_result(FILE *results, tally *tallies) {
 
 static int judge(const dk_tensor *output, const tally *sums) {
     int passed = 0;
-    printf("%s: ", output->name);
+    dk_printf("%s: ", output->name);
     if (sums->wrong_shape) {
-        printf("has another shape than the stored one");
+        dk_printf("has another shape than the stored one");
     } else if (!output->is_float) {
         passed = sums->equal >= dk_model.min_agreement * sums->count;
-        printf("%.0f of %.0f values equal (at least %.0f%%)", sums->equal, sums->count, 100 * dk_model.min_agreement);
+        dk_printf("%.0f of %.0f values equal (at least %.0f%%)", sums->equal, sums->count, 100 * dk_model.min_agreement);
     } else if ((passed = sums->noise <= NEGLIGIBLE_SQUARED_ERROR * sums->count)) {
-        printf("error under %g", sqrt(NEGLIGIBLE_SQUARED_ERROR));
+        dk_printf("error under %g", sqrt(NEGLIGIBLE_SQUARED_ERROR));
     } else {
         const double snr = 10 * log10(sums->signal / sums->noise);
         passed = snr >= dk_model.min_snr;
-        printf("error %.1f dB under the signal (at least %.0f)", snr, dk_model.min_snr);
+        dk_printf("error %.1f dB under the signal (at least %.0f)", snr, dk_model.min_snr);
     }
-    printf(passed ? "\n" : ": WRONG\n");
+    dk_printf(passed ? "\n" : ": WRONG\n");
     return passed;
 }
 
@@ -98,8 +98,8 @@ int dk_self_test(void) {
         passed &= judge(&dk_model.tensors[dk_model.input_count + i], &tallies[i]);
     if (passed) {
         const dk_timing timing = dk_bench(calls, 0.2);
-        printf("a call takes %.1f us (median), %.1f us (99th percentile)\n", timing.median / 1e3, timing.p99 / 1e3);
+        dk_printf("a call takes %.1f us (median), %.1f us (99th percentile)\n", timing.median / 1e3, timing.p99 / 1e3);
     }
-    printf("%s: self-test %s\n", dk_model.name, passed ? "passed" : "FAILED");
+    dk_printf("%s: self-test %s\n", dk_model.name, passed ? "passed" : "FAILED");
     return !passed;
 }

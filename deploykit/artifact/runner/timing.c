@@ -80,11 +80,11 @@ void dk_profile(dk_calls calls, double seconds) {
         for (size_t i = 0; i < calls.count; i++, count++) total += time_call(&calls.items[i], 1);
     while (since(start) < seconds * 1e9);
 
-    printf("{\"calls\": %zu, \"total_ns\": %.0f, \"sites\": [", count, total);
+    dk_printf("{\"calls\": %zu, \"total_ns\": %.0f, \"sites\": [", count, total);
     for (int i = 0; i < dk_model.site_count; i++)
-        printf("%s\n {\"count\": %.0f, \"ns\": %.0f, \"multiply_adds\": %.0f, \"bytes\": %.0f}", i ? "," : "",
-               sites[i].count, sites[i].ns, sites[i].multiply_adds, sites[i].bytes);
-    printf("],\n \"limits\": ");
+        dk_printf("%s\n {\"count\": %.0f, \"ns\": %.0f, \"multiply_adds\": %.0f, \"bytes\": %.0f}", i ? "," : "",
+                  sites[i].count, sites[i].ns, sites[i].multiply_adds, sites[i].bytes);
+    dk_printf("],\n \"limits\": ");
     dk_print_limits();
-    printf("}\n");
+    dk_printf("}\n");
 }

@@ -39,3 +39,10 @@ const char *dk_program_folder(void) {
     *strrchr(path, '/') = 0;
     return path;
 }
+
+FILE *dk_take_output(void) {
+    FILE *output = fdopen(dup(STDOUT_FILENO), "wb");
+    if (!output) dk_fail("standard output is closed");
+    dup2(STDERR_FILENO, STDOUT_FILENO);
+    return output;
+}

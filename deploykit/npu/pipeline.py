@@ -1,4 +1,4 @@
-"""The part of `compile` that is for a target with an NPU."""
+"""From a model to the NPU's part of an artifact, top to bottom."""
 
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -15,7 +15,8 @@ from deploykit.harness.devices import Subprocess
 from deploykit.harness.program import Program
 from deploykit.harness.provenance import Place
 from deploykit.harness.verify_bundle import fp32_source
-from deploykit.machines import find_target
+from deploykit.machines import Target, find_target
+from deploykit.machines.systems.linux import LINUX
 from deploykit.metadata import Metadata
 from deploykit.npu.bridge import Answerer, answering, digest
 from deploykit.npu.offload import Offload, package, stand_ins
@@ -25,8 +26,14 @@ from deploykit.npu.toolkit import start_toolkit
 from deploykit.samples import Arrays, Sample, Samples
 
 
-def offload(model: ir.Model, path: Path, platform: str, name: str) -> Offload:
+def offload(model: ir.Model, path: Path, target: Target, name: str, *, int16: bool, plain_ops: bool) -> Offload:
     """The toolkit quantizes in its own way, so a quantized model gives only its fp32 source, budget and samples."""
+    platform = str(target.npu)
+    if target.system is not LINUX:
+        raise DeploykitError(
+            f"target {target.name}: the NPU is supported on Linux only, because deploykit's test program for "
+            f"{target.system.name} cannot load the NPU's runtime. Remove `npu` from the target file to use the CPU."
+        )
     metadata = Metadata.of(model)
     if metadata.quantization is not None:
         try:
@@ -34,20 +41,21 @@ def offload(model: ir.Model, path: Path, platform: str, name: str) -> Offload:
         except DeploykitError as error:
             raise DeploykitError(f"the NPU needs the fp32 model of {path}, but {error}. Quantize it again.") from error
     with start_toolkit(platform) as toolkit, tempfile.TemporaryDirectory(prefix="deploykit-") as scratch:
-        parts = split(model)
+        parts = split(model, plain_ops)
         samples = _calibration(metadata, path, model) if parts.regions else "Nothing in this model suits the NPU."
         if isinstance(samples, str):
             regions = progress.track(parts.regions, "Compiling for the NPU")
             return package(parts, [build_region(toolkit, r, "fp16", []) for r in regions], platform, name, samples)
         budget, rehearsal = Budget.recorded(metadata.quantization), _rehearsal(parts, Path(scratch))
-        choices = lower_precisions(toolkit, parts.regions, model, samples, budget, rehearsal)
+        precisions = ["int8", "int16"] if int16 else ["int8"]
+        choices = lower_precisions(toolkit, parts.regions, precisions, model, samples, budget, rehearsal)
         return package(parts, choices, platform, name, "Precisions were chosen in the simulator, not on a board.")
 
 
 def _calibration(metadata: Metadata, path: Path, model: ir.Model) -> Samples | str:
     """The samples to choose precisions with, or the reason for staying in fp16."""
     if metadata.quantization is None:
-        return "It runs in fp16. To try int8 and int16, compile the file that `quantize` writes."
+        return "It runs in fp16. To try int8, compile the file that `quantize` writes."
     if Budget.recorded(metadata.quantization).metric is not None:
         return "It runs in fp16, because the budget is a metric, and deploykit runs no code that a model names."
     if "calibration" not in metadata.data or not (data := path.parent / metadata.data["calibration"]).exists():
