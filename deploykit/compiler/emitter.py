@@ -6,24 +6,17 @@ from contextlib import contextmanager
 import numpy as np
 
 from deploykit.compiler.compiled import Fault
-from deploykit.compiler.ir.expr import MEANINGS, Buffer, Const, Expr, Load, as_dim, margins_of
-from deploykit.compiler.ir.kernel import Kernel, Loop, Nest, Store
+from deploykit.compiler.fusion import Producer
+from deploykit.compiler.ir.expr import MEANINGS, Buffer, Expr, Load, Total, as_dim, margins_of
+from deploykit.compiler.ir.kernel import Kernel, Loop, Nest, Store, Term, neutral
 from deploykit.compiler.ir.program import Assign, Block, Call, Parallel, Repeat, Require
-from deploykit.compiler.ir.tensor import Tensor, flatten, memory_order
+from deploykit.compiler.ir.tensor import Shape, Tensor, flatten, memory_order
 from deploykit.compiler.schedule import schedule
+from deploykit.compiler.tiling import Tiling
 from deploykit.errors import DeploykitError
 from deploykit.formats import Matrix
 from deploykit.symbolic import dims
 from deploykit.symbolic.dims import UNBOUNDED, Dim, Symbol, high, low, product
-
-
-def neutral(reduction: str, dtype: str) -> Const:
-    """What a reduction over nothing gives."""
-    if reduction in ("add", "mul"):
-        return Const(reduction == "mul", dtype)
-    kind = np.dtype(dtype).kind
-    ends = (-np.inf, np.inf) if kind == "f" else (0, 1) if kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-    return Const(ends[reduction == "min"], dtype)
 
 
 def address(x: Tensor) -> Load:
@@ -37,12 +30,18 @@ def is_dense(x: Tensor) -> bool:
     return isinstance(x.value, Load) and x.value.offset - address(x).offset == flatten(x.axes, x.shape)
 
 
+def has_contiguous_rows(x: Tensor) -> bool:
+    last = x.axes[-1]
+    return isinstance(x.value, Load) and (not isinstance(last, Symbol) or dims.stride(x.value.offset, last) == 1)
+
+
 class Emitter:
-    def __init__(self, lanes: int, threads: int) -> None:
-        self.lanes, self.threads = lanes, threads
+    def __init__(self, lanes: int, threads: int, tiling: Tiling) -> None:
+        self.lanes, self.threads, self.tiling = lanes, threads, tiling
         self.block: Block = []
         self.matrices: dict[Buffer, Matrix] = {}
         self.node = ""  # the name that calls are reported under
+        self.producer: Producer | None = None  # the last kernel that can take an epilogue
 
     def allocate(self, shape: Sequence[Dim], dtype: str) -> Tensor:
         return Tensor.over(Buffer(dtype, product(shape)), shape)
@@ -55,17 +54,28 @@ class Emitter:
         self._nest(x, x.rank, target.at(x.axes), None)
 
     def _nest(self, x: Tensor, kept: int, target: Expr, reduction: str | None) -> None:
+        """The first `kept` axes of `x` are stored, and the others reduced."""
         if 0 in x.shape[:kept]:
             return
         assert isinstance(target, Load)
-        loops, reduced = (
-            tuple(
-                Loop(axis, n) for axis, n in zip(x.axes[part], x.shape[part], strict=True) if isinstance(axis, Symbol)
-            )
-            for part in (slice(kept), slice(kept, None))
-        )
-        for nest in schedule(Nest(loops, (Store(target, x.value),), reduced, reduction), self.lanes):
-            self.call(nest)
+        loops, reduced = _loops(x.axes[:kept], x.shape[:kept]), _loops(x.axes[kept:], x.shape[kept:])
+        nest = Nest(loops, (Store(target, x.value),))
+        if reduction:
+            total = Total(0, x.dtype)
+            nest = Nest(loops, (Store(target, total),), reduced, reduction, (Term(total, x.value),))
+        for piece in schedule(nest, self.lanes):
+            self.call(piece)
+
+    @contextmanager
+    def producing(self, result: Tensor, shape: Shape, points: list[Shape]) -> Iterator[None]:
+        """The calls made inside fill `result`, and can take an epilogue. See `Producer`."""
+        start = len(self.block)
+        yield
+        self.producer = Producer(self.block, start, len(self.block), result, shape, points)
+
+    def fused(self, x: Tensor) -> Tensor:
+        """`x` as a result of the last kernel, if it is element-wise work on what that kernel stores. Otherwise `x`."""
+        return (self.producer and self.producer.fuse(x, self.block)) or x
 
     def copy(self, x: Tensor, order: Sequence[int] | None = None) -> Tensor:
         """`x` in a new buffer, whose axes lie in `order` from slowest to fastest."""
@@ -86,6 +96,14 @@ class Emitter:
         """`x` in row-major memory, at a place that the driver can compute."""
         x = self.dense(x)
         return x if isinstance(x.value, Load) and not x.value.loads()[1:] else self.copy(x)
+
+    def plain(self, x: Tensor) -> Tensor:
+        """`x` as a view of memory, with neither arithmetic nor guards."""
+        return x if isinstance(x.value, Load) else self.copy(x)
+
+    def vectors(self, x: Tensor) -> Tensor:
+        """`x` as a view of memory in which its last axis is contiguous."""
+        return x if has_contiguous_rows(x) else self.copy(x)
 
     def computed(self, x: Tensor) -> Tensor:
         """`x` with its arithmetic done, for a reader that takes each element many times."""
@@ -201,6 +219,10 @@ class Emitter:
             yield tasks.index
         self.block.append(tasks)
         self.threads = threads
+
+
+def _loops(axes: Sequence[Dim], shape: Sequence[Dim]) -> tuple[Loop, ...]:
+    return tuple(Loop(axis, n) for axis, n in zip(axes, shape, strict=True) if isinstance(axis, Symbol))
 
 
 def _described(size: Dim) -> str:

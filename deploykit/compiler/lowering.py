@@ -10,9 +10,11 @@ from deploykit.compiler import ops  # noqa: F401
 from deploykit.compiler.compiled import Signature, SizeInfo, StateInfo, TensorInfo
 from deploykit.compiler.definitions import has_definition
 from deploykit.compiler.emitter import Emitter, address, is_dense
+from deploykit.compiler.fusion import remove_unread_stores
 from deploykit.compiler.ir.expr import Buffer
 from deploykit.compiler.ir.program import Program, Require, buffers_of, remove_dead_calls, statements
 from deploykit.compiler.ir.tensor import Tensor
+from deploykit.compiler.tiling import DEFAULT_TILING, Tiling
 from deploykit.compiler.walk import OPERATORS, Walk, dtype_name, operator_name
 from deploykit.errors import DeploykitError
 from deploykit.metadata import Metadata
@@ -36,10 +38,10 @@ def unsupported_nodes(model: ir.Model) -> list[str]:
 class Lowering:
     """One walk, for sizes in the given ranges."""
 
-    def __init__(self, model: ir.Model, ranges: Sequence[SizeInfo], lanes: int, threads: int) -> None:
+    def __init__(self, model: ir.Model, ranges: Sequence[SizeInfo], lanes: int, threads: int, tiling: Tiling) -> None:
         self.graph, self.ranges, metadata = model.graph, tuple(ranges), Metadata.of(model)
         self.symbols = {size.name: Symbol(size.least, size.limit) for size in ranges}
-        self.emit = emit = Emitter(lanes, threads)
+        self.emit = emit = Emitter(lanes, threads, tiling)
         self.walk = Walk(emit, model.opset_imports.get("", 1), metadata)
         given = {value.name or "": self._input(value) for value in self.graph.inputs}
         made = self.walk.run(self.graph, list(given.values()))
@@ -67,6 +69,7 @@ class Lowering:
         self.program = Program(
             signature, list(self.symbols.values()), tensors + held, output_dims, emit.block, emit.matrices
         )
+        remove_unread_stores(self.program)
         remove_dead_calls(self.program)
 
     def _input(self, value: ir.Value) -> Tensor:
@@ -151,7 +154,7 @@ def _accepted(size: SizeInfo, symbol: Symbol, checks: Sequence[Dim]) -> SizeInfo
     return SizeInfo(size.name, size.least + below, size.limit - above)
 
 
-def lower(model: ir.Model, lanes: int = 4, threads: int = 1) -> Lowering:
+def lower(model: ir.Model, lanes: int = 4, threads: int = 1, tiling: Tiling = DEFAULT_TILING) -> Lowering:
     if refused := unsupported_nodes(model):
         raise DeploykitError(f"unsupported operator in node {', '.join(refused)}. See docs/operators.md.")
     metadata = Metadata.of(model)
@@ -165,13 +168,13 @@ def lower(model: ir.Model, lanes: int = 4, threads: int = 1) -> Lowering:
 
     default = DEFAULT_LIMIT
     while (
-        lowering := Lowering(model, ranges(metadata.limits, default), lanes, threads)
+        lowering := Lowering(model, ranges(metadata.limits, default), lanes, threads, tiling)
     ).largest_tensor() > MOST_ELEMENTS:
         if (default := default // 16) < 16:
             raise DeploykitError("at its limits the model's tensors are too large for any memory. Lower [limit].")
     # Knowing that T is at least a window long, say, lets a second walk prove more and check less.
     accepted = lowering.accepted_ranges()
-    return lowering if accepted == lowering.ranges else Lowering(model, accepted, lanes, threads)
+    return lowering if accepted == lowering.ranges else Lowering(model, accepted, lanes, threads, tiling)
 
 
 def signature_of(model: ir.Model) -> Signature:

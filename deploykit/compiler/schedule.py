@@ -4,13 +4,13 @@ Concatenations and pads leave guards, which go when a loop is cut at the seam. R
 a loop is split at the divisor. What is left is mostly affine, and the cheapest loop takes the vector lanes.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import pairwise
 
-from deploykit.compiler.ir.expr import Apply, Guard, Load, Lookup, substitute
-from deploykit.compiler.ir.kernel import Loop, Nest, Store, atoms_in, loads_in
-from deploykit.compiler.ir.tensor import flatten
+from deploykit.compiler.ir.expr import Apply, Expr, Guard, Load, Lookup, Total, substitute
+from deploykit.compiler.ir.kernel import Loop, Nest, Store, Term, atoms_in, loads_in
 from deploykit.symbolic import dims
 from deploykit.symbolic.dims import Atom, Dim, Quotient, Symbol, high
 
@@ -18,10 +18,12 @@ MOST_PIECES = 24  # past this, guards stay in the code
 LONGEST_SEAM = 600  # as printed. A seam holds the ones before it, so its formula can double with each cut
 MOST_MINIMA_IN_A_SEAM = 2  # each cut at a run-time position nests two more in the pieces' extents
 TILE_ROWS = 4
+ACCUMULATORS = 4  # vectors that a long reduction folds side by side, so that no step waits for the last
 TYPICAL_EXTENT = 64  # for costing a loop whose extent is only known at run time
 
 
 def schedule(nest: Nest, lanes: int) -> Iterator[Nest]:
+    """`nest` has one store, and at most one term."""
     pending, pieces = [nest], 1
     while pending:
         nest = pending.pop()
@@ -45,33 +47,33 @@ def _rewritten(nest: Nest, old: Sequence[Loop], new: Sequence[Loop], values: dic
         spliced = (part for loop in among for part in (new if loop == old[0] else [] if loop in old else [loop]))
         return tuple(loop for loop in spliced if loop.index not in single)
 
-    stores = tuple(_store_with(store, values) for store in nest.stores)
-    return replace(nest, loops=loops(nest.loops), reduced=loops(nest.reduced), stores=stores)
+    stores = tuple(Store(_target_at(store, values), substitute(store.value, values)) for store in nest.stores)
+    terms = tuple(Term(term.total, substitute(term.value, values)) for term in nest.terms)
+    return replace(nest, loops=loops(nest.loops), reduced=loops(nest.reduced), stores=stores, terms=terms)
 
 
-def _store_with(store: Store, values: dict[Atom, Dim]) -> Store:
-    target = Load(store.target.buffer, dims.substitute(store.target.offset, values))
-    return Store(target, substitute(store.value, values))
+def _target_at(store: Store, values: dict[Atom, Dim]) -> Load:
+    return Load(store.target.buffer, dims.substitute(store.target.offset, values))
+
+
+def _target(nest: Nest) -> Load:
+    return nest.stores[0].target
+
+
+def _element(nest: Nest) -> Expr:
+    """What the innermost loop computes."""
+    return (nest.terms or nest.stores)[0].value
 
 
 def _margins(nest: Nest) -> list[Dim]:
-    return [m for store in nest.stores for n in store.value.nodes() if isinstance(n, Guard) for m in n.indices]
+    return [margin for node in _element(nest).nodes() if isinstance(node, Guard) for margin in node.indices]
 
 
 def _cut_at_a_guard(nest: Nest) -> list[Nest]:
-    indices = {loop.index for loop in (*nest.loops, *nest.reduced)}
+    """Two nests, in each of which one guard always goes the same way."""
     for margin in _margins(nest):
         for loop in nest.loops:
-            sign = dims.stride(margin, loop.index)
-            if sign is None or sign not in (1, -1):
-                continue
-            rest = margin - sign * loop.index
-            if dims.minima_in(rest) + dims.minima_in(loop.extent) > MOST_MINIMA_IN_A_SEAM:
-                continue
-            if all(isinstance(a, Symbol | Quotient | dims.Least) and a not in indices for a in dims.atoms_of(rest)):
-                seam = dims.clamp(-rest if sign == 1 else rest + 1, 0, loop.extent)
-                if seam in (0, loop.extent) or len(str(seam)) > LONGEST_SEAM:
-                    continue
+            if (seam := _seam(nest, loop, margin)) is not None:
                 first, second = Loop.over(seam), Loop.over(loop.extent - seam)
                 return [
                     _rewritten(nest, [loop], [first], {loop.index: first.index}),
@@ -80,9 +82,24 @@ def _cut_at_a_guard(nest: Nest) -> list[Nest]:
     return []
 
 
+def _seam(nest: Nest, loop: Loop, margin: Dim) -> Dim | None:
+    """Where along `loop` the margin changes its sign, if the driver can work that out cheaply."""
+    sign = dims.stride(margin, loop.index)
+    if sign is None or sign not in (1, -1):
+        return None
+    rest = margin - sign * loop.index
+    if dims.minima_in(rest) + dims.minima_in(loop.extent) > MOST_MINIMA_IN_A_SEAM:
+        return None
+    indices = {each.index for each in (*nest.loops, *nest.reduced)}
+    if any(isinstance(atom, Lookup) or atom in indices for atom in dims.atoms_of(rest)):
+        return None
+    seam = dims.clamp(-rest if sign == 1 else rest + 1, 0, loop.extent)
+    return None if seam in (0, loop.extent) or len(str(seam)) > LONGEST_SEAM else seam
+
+
 def _split_at_a_quotient(nest: Nest) -> Nest | None:
     loops = {loop.index: loop for loop in (*nest.loops, *nest.reduced)}
-    for atom in sorted(atoms_in(nest.stores), key=repr):
+    for atom in sorted(atoms_in((nest.stores, nest.terms)), key=repr):
         if isinstance(atom, Quotient) and isinstance(atom.dividend, Symbol) and (loop := loops.get(atom.dividend)):
             count, left = dims.divide(loop.extent, atom.divisor)
             if left == 0:
@@ -96,9 +113,8 @@ def _in_memory_order(nest: Nest) -> Nest:
     def slowest_first(loops: Sequence[Loop], offset: Dim) -> tuple[Loop, ...]:
         return tuple(sorted(loops, key=lambda loop: -dims.reach(dims.stride(offset, loop.index) or dims.UNBOUNDED)))
 
-    (store,) = nest.stores
-    source = next((read.offset for read in store.value.loads()), 0)
-    loops, reduced = slowest_first(nest.loops, store.target.offset), slowest_first(nest.reduced, source)
+    source = next((read.offset for read in _element(nest).loads()), 0)
+    loops, reduced = slowest_first(nest.loops, _target(nest).offset), slowest_first(nest.reduced, source)
     return replace(nest, loops=loops, reduced=reduced)
 
 
@@ -106,7 +122,7 @@ def _merge(nest: Nest) -> Nest:
     """Join neighbouring loops that every access walks as one."""
     if _carried_distances(nest):
         return nest
-    indices = [i for store in nest.stores for n in (store.target, *store.value.nodes()) for i in n.indices]
+    indices = [index for node in (_target(nest), *_element(nest).nodes()) for index in node.indices]
     for loops in (nest.loops, nest.reduced):
         for outer, inner in pairwise(loops):
             strides = [(dims.stride(i, outer.index), dims.stride(i, inner.index)) for i in indices]
@@ -118,42 +134,51 @@ def _merge(nest: Nest) -> Nest:
 
 def _carried_distances(nest: Nest) -> set[Dim]:
     """How far from its target a store reads its own buffer, as a running sum does."""
-    pairs = ((store.target, read) for store in nest.stores for read in store.value.loads())
-    gaps = {target.offset - read.offset for target, read in pairs if target.buffer == read.buffer} - {0}
+    target = _target(nest)
+    gaps = {target.offset - read.offset for read in _element(nest).loads() if read.buffer == target.buffer} - {0}
     return gaps | {-gap for gap in gaps}
 
 
 def _vectorize(nest: Nest, lanes: int) -> Nest:
-    (store,) = nest.stores
-    reads = dict.fromkeys(read.offset for read in store.value.loads())
-    arithmetic = 1 + len({node for node in store.value.nodes() if isinstance(node, Apply)})
-    # A guard has to give every lane one answer, or it could not keep loads inside their buffers.
-    roots = [store.value, *(atom.value for atom in atoms_in(store) if isinstance(atom, Lookup))]
-    guarded = atoms_in([node.indices for root in roots for node in root.nodes() if isinstance(node, Guard)])
-    folds = 1.0
-    for loop in nest.reduced:
-        folds *= min(high(loop.extent), TYPICAL_EXTENT)
-
-    def cost(loop: Loop) -> float:
-        """Instructions per element, roughly."""
-        width = min(lanes, high(loop.extent))
-        step = dims.stride(store.target.offset, loop.index)
-        if loop.index in guarded or step is None or width < 2 or step in _carried_distances(nest):
-            return float("inf")
-        loading = sum(1 if dims.stride(offset, loop.index) in (0, 1) else 1.5 * width for offset in reads)
-        ending = 8 if loop in nest.reduced else 1 if step == 1 else 2 * width
-        if step == 0 and loop not in nest.reduced:  # every lane would store to one place
-            return float("inf")
-        return (arithmetic + loading) / width + ending / max(folds, 1) / (1 if loop in nest.reduced else width)
-
-    best = min((*reversed(nest.loops), *reversed(nest.reduced)), key=cost, default=None)
-    if best is None or cost(best) >= arithmetic + len(reads) + 1 / max(folds, 1):
+    """Give the lanes to the loop that leaves the fewest instructions, if any beats scalar code."""
+    loops = (*reversed(nest.loops), *reversed(nest.reduced))
+    costs = {loop: _cost(nest, loop, lanes) for loop in loops if _can_take_lanes(nest, loop, lanes)}
+    best = min(costs, key=costs.__getitem__, default=None)
+    if best is None or costs[best] >= _cost(nest, None, 1):
         return nest
     width = min(lanes, high(best.extent))
     if best in nest.reduced:
+        long = dims.low(best.extent) >= 4 * ACCUMULATORS * lanes and lanes > 1
+        width = ACCUMULATORS * lanes if long else 1 << (width.bit_length() - 1)
         reduced = (*(loop for loop in nest.reduced if loop != best), best)
-        return replace(nest, reduced=reduced, width=1 << (width.bit_length() - 1), lanes_reduce=True)
+        return replace(nest, reduced=reduced, width=width, lanes_reduce=True)
     return replace(nest, loops=(*(loop for loop in nest.loops if loop != best), best), width=width)
+
+
+def _can_take_lanes(nest: Nest, loop: Loop, lanes: int) -> bool:
+    # A guard has to give every lane one answer, or it could not keep loads inside their buffers.
+    lookups = [atom.value for atom in atoms_in((nest.stores, nest.terms)) if isinstance(atom, Lookup)]
+    guards = [node for root in (_element(nest), *lookups) for node in root.nodes() if isinstance(node, Guard)]
+    if min(lanes, high(loop.extent)) < 2 or loop.index in atoms_in([guard.indices for guard in guards]):
+        return False
+    step = dims.stride(_target(nest).offset, loop.index)
+    stores_to_one_place = step == 0 and loop not in nest.reduced
+    return step is not None and not stores_to_one_place and step not in _carried_distances(nest)
+
+
+def _cost(nest: Nest, loop: Loop | None, lanes: int) -> float:
+    """Instructions per element, roughly, with the lanes along `loop`. A gather or a scatter goes lane by lane."""
+    reads = dict.fromkeys(read.offset for read in _element(nest).loads())
+    arithmetic = 1 + len({node for node in _element(nest).nodes() if isinstance(node, Apply)})
+    terms = max(math.prod(min(high(each.extent), TYPICAL_EXTENT) for each in nest.reduced), 1)
+    if loop is None:
+        return arithmetic + len(reads) + 1 / terms
+    width = min(lanes, high(loop.extent))
+    loading = sum(1 if dims.stride(offset, loop.index) in (0, 1) else 1.5 * width for offset in reads)
+    if loop in nest.reduced:
+        return (arithmetic + loading) / width + 8 / terms  # the lanes have to be folded at the end
+    storing = 1 if dims.stride(_target(nest).offset, loop.index) == 1 else 2 * width
+    return (arithmetic + loading + storing / terms) / width
 
 
 def _tile(nest: Nest, lanes: int) -> list[Nest]:
@@ -164,10 +189,14 @@ def _tile(nest: Nest, lanes: int) -> list[Nest]:
     nest = replace(nest, width=lanes * (2 if columns % (2 * lanes) == 0 else 1))
     if len(nest.loops) < 2 or _margins(nest) or high((rows := nest.loops[-2]).extent) < TILE_ROWS:
         return [nest]
-    if all(rows.index in read.atoms for read in loads_in(nest.stores[0].value)):
+    if all(rows.index in read.atoms for read in loads_in(_element(nest))):
         return [nest]
     tiles, row, rest = Loop.over(rows.extent // TILE_ROWS), Loop.over(TILE_ROWS), Loop.over(rows.extent % TILE_ROWS)
-    tiled = _rewritten(nest, [rows], [tiles], {rows.index: flatten([tiles.index, row.index], [0, TILE_ROWS])})
-    stores = tuple(_store_with(tiled.stores[0], {row.index: each}) for each in range(TILE_ROWS))
+    tiled = _rewritten(nest, [rows], [tiles], {rows.index: tiles.index * TILE_ROWS + row.index})
+    stores, terms = [], []
+    for each in range(TILE_ROWS):
+        total = Total(each, _element(nest).dtype)
+        stores.append(Store(_target_at(tiled.stores[0], {row.index: each}), total))
+        terms.append(Term(total, substitute(_element(tiled), {row.index: each})))
     remainder = _rewritten(nest, [rows], [rest], {rows.index: tiles.extent * TILE_ROWS + rest.index})
-    return [replace(tiled, stores=stores), *([] if rest.extent == 0 else [remainder])]
+    return [replace(tiled, stores=tuple(stores), terms=tuple(terms)), *([] if rest.extent == 0 else [remainder])]

@@ -94,6 +94,7 @@ class Walk:
             held = sum(dims.high(read.buffer.size) for read in x.value.loads())
             cheaper_stored = x.computes and not widened and dims.high(x.distinct().size) <= 2 * held
             return self.emit.stored(x) if cheaper_stored or x.value.size > LARGEST_EXPRESSION else x
+        x = self.emit.fused(x)
         readers = {use.node for use in value.uses() if use.node.op_type not in ("Shape", "Size")}
         repeated = len(readers) + value.is_graph_output() > 1 or any(r.graph is not value.graph for r in readers)
         return self.emit.stored(x) if (repeated and x.computes) or x.value.size > LARGEST_EXPRESSION else x

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 import numpy as np
 
 from deploykit.compiler.ir.expr import Buffer
-from deploykit.compiler.ir.kernel import ROWS_PER_CHUNK, Kernel, Nest, Products, loads_in
-from deploykit.symbolic.dims import Dim, ceil_div, product
+from deploykit.compiler.ir.kernel import Kernel, Nest, Products, loads_in
+from deploykit.symbolic.dims import Dim, atoms_of, ceil_div, high, product
 
 
 def work_of(kernel: Kernel, constants: Mapping[Buffer, range]) -> tuple[Dim, Dim]:
@@ -17,19 +17,19 @@ def work_of(kernel: Kernel, constants: Mapping[Buffer, range]) -> tuple[Dim, Dim
         for phase in kernel.phases:
             layout, panels = phase.layout, kernel.steps.extent * phase.panels
             multiply_adds += panels * phase.rows.extent * layout.vectors * layout.lanes * layout.depth
-            passes = ceil_div(phase.rows.extent, ROWS_PER_CHUNK)
-            share = (
-                len(constants.get(phase.weights.buffer, ()))
-                * (layout.blocks + 1)
-                // (2 * layout.blocks * layout.panels)
-            )
+            passes = ceil_div(phase.rows.extent, phase.chunk)
+            blocks = layout.unit_blocks
+            share = len(constants.get(phase.weights.buffer, ())) * (blocks + 1) // (2 * blocks * layout.panels)
             moved += panels * passes * share
         return multiply_adds, moved
     if isinstance(kernel, Nest):
         loops = (*kernel.loops, *kernel.reduced)
+        # A window that the border cuts short counts as whole.
+        indices = {loop.index for loop in loops}
+        extents = {loop.index: high(loop.extent) if atoms_of(loop.extent) & indices else loop.extent for loop in loops}
         touched = (
-            np.dtype(read.dtype).itemsize * product(loop.extent for loop in loops if loop.index in read.atoms)
+            np.dtype(read.dtype).itemsize * product(n for index, n in extents.items() if index in read.atoms)
             for read in dict.fromkeys(loads_in(kernel))
         )
-        return len(kernel.stores) * product(loop.extent for loop in loops) if kernel.reduced else 0, sum(touched)
+        return len(kernel.terms) * product(extents.values()), sum(touched)
     return 0, kernel.rows * kernel.length * np.dtype(kernel.source.dtype).itemsize

@@ -114,7 +114,7 @@ class WeightFormat(ABC):
         format = cls(layout, isa)
         size = layout.panels * format.panel.itemsize
         bandwidth = next(speed for capacity, speed in isa.bandwidths if size <= capacity)
-        share = (layout.blocks + 1) / (2 * layout.blocks)  # of the matrix, which a two-step sweep loads
+        share = (layout.unit_blocks + 1) / (2 * layout.unit_blocks)  # of the matrix, which a two-step sweep loads
         passes = max(passes, rows / ROWS_PER_PASS)
         loading = passes * size * share / bandwidth
         steps = layout.panels * layout.vectors * layout.blocks * format.steps

@@ -27,11 +27,12 @@ class Layout:
     groups: int
     gates: int
     lanes: int
-    blocks: int = 1  # of a square matrix, along each side, for the two-step sweep
+    blocks: int = 1  # along the depth. Each block of a row is quantized on its own
+    unit_blocks: int = 1  # the two-step sweep cuts a square matrix alike along both sides
 
     @property
     def block_depth(self) -> int:
-        return self.depth if self.blocks == 1 else self.units // self.blocks
+        return (self.depth if self.unit_blocks == 1 else self.units) // self.blocks
 
     @property
     def slot_bytes(self) -> int:
@@ -57,7 +58,8 @@ class Matrix:
     weight: StoredWeight
     positions: np.ndarray
     bias: np.ndarray  # [gates, units]
-    blocks: int = 1
+    blocks: int = 1  # along each side, for the two-step sweep
+    taps: int = 1  # of a convolution whose kernel takes its rows a pixel at a time
 
     def take(self, elements: np.ndarray) -> np.ndarray:
         """Arrange an array that broadcasts to the weight's shape as the matrix."""
@@ -83,7 +85,15 @@ class Matrix:
                     break
             else:
                 raise self.refusal("scales that are neither for each output nor for each input")
-        return rows[..., 0], columns[0, 0] * held.any((0, 1))
+        by_tap = (columns * held.any((0, 1))).reshape(self.taps, -1)
+        return rows[..., 0], np.tile(by_tap.max(0), self.taps)
+
+    def scales_each_tap_alike(self, taps: int) -> bool:
+        """Whether a pixel can be quantized once for all taps. Files of earlier releases may have a scale for each."""
+        if self.weight.grid is None:
+            return True
+        by_tap = self.scales()[1].reshape(taps, -1)
+        return bool(((by_tap == by_tap.max(0)) | (by_tap == 0)).all())
 
     def refusal(self, found: str) -> DeploykitError:
         return DeploykitError(
@@ -102,7 +112,8 @@ class Matrix:
         vectors = -(-(units if self.blocks == 1 else round_up(units, self.blocks * BLOCK_GRAIN)) // lanes)
         # Four vectors a panel suit every register file. Three or five do where they need less padding.
         groups = 1 if gates > 1 else vectors if vectors < 3 else min((4, 3, 5), key=lambda n: -vectors % n)
-        return Layout(self.precision, depth, -(-vectors // groups), groups, gates, lanes, self.blocks)
+        panels = -(-vectors // groups)
+        return Layout(self.precision, depth, panels, groups, gates, lanes, self.blocks * self.taps, self.blocks)
 
     def packed(self, isa: Isa) -> bytes:
         layout = self.layout(isa.lanes)

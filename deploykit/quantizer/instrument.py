@@ -6,7 +6,7 @@ from dataclasses import replace
 import onnx_ir as ir
 
 from deploykit.compiler.ir.expr import Buffer, Load, Lookup
-from deploykit.compiler.ir.kernel import Loop, Nest, Product, Products, Store
+from deploykit.compiler.ir.kernel import Loop, Product, Products
 from deploykit.compiler.ir.program import Block, Branch, Call, External, Program, Repeat, blocks_of, statements
 from deploykit.graph.build import Builder
 from deploykit.symbolic import dims
@@ -70,10 +70,11 @@ def add_switches(program: Program, buffers: Sequence[Buffer]) -> None:
 
 def _reported(product: Product, number: int, node: str) -> Block:
     source, body = product.source, Block()
-    if any(isinstance(atom, Lookup) for atom in dims.atoms_of(source.offset)):  # which only a kernel can follow
-        column, row = Loop.over(product.layout.depth), Buffer("float32", product.layout.depth)
-        copy = Store(Load(row, column.index), Load(source.buffer, source.offset + column.index))
-        source, body = Load(row, 0), [Call(Nest((column,), (copy,)), node)]
+    if product.taps or any(
+        isinstance(atom, Lookup) for atom in dims.atoms_of(source.offset)
+    ):  # only a kernel can follow
+        row = Buffer("float32", product.layout.depth)
+        source, body = Load(row, 0), [Call(product.copy_of_row(row), node)]
     body.append(External(EVENTS * number + ROW, (source,), ()))
     return [
         External(EVENTS * number + PASS, (product.weights,), ()),

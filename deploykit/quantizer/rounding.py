@@ -58,7 +58,7 @@ def _largest_along(weight: Weight, direction: int, magnitudes: np.ndarray) -> np
     That shape has a 1 for each axis that a row or column runs along, so those that differ only there share a value.
     """
     spanned = set()
-    for positions in weight.positions:
+    for positions in weight.positions if direction else weight.channels:
         member = positions.max(direction, keepdims=True)
         indices = (np.unravel_index(np.maximum(each, 0), magnitudes.shape) for each in (positions, member))
         spanned |= {

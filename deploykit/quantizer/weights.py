@@ -14,7 +14,7 @@ from deploykit.graph.build import Builder
 from deploykit.graph.edit import RECURRENT, prune
 from deploykit.metadata import Metadata
 
-PRODUCTS = {"MatMul", "Gemm", "Conv", "ConvTranspose", *RECURRENT}
+PRODUCTS = {"MatMul", "Gemm", "Einsum", "Conv", "ConvTranspose", *RECURRENT}
 # In a smaller matrix, int8 saves next to no bytes, and preparing the activations costs more time than it saves.
 FEWEST_ELEMENTS = 2048
 NARROWEST_TABLE = 4  # each row's scale takes four bytes
@@ -35,6 +35,12 @@ class Weight:
         """`[rows, columns]` for each matrix, and for the table."""
         found = [matrix.positions.reshape(-1, matrix.positions.shape[-1]) for matrix in self.matrices.values()]
         return [*found, np.arange(self.values.size).reshape(len(self.values), -1)] if self.table else found
+
+    @property
+    def channels(self) -> list[np.ndarray]:
+        """`positions`, with a column for each input channel: a convolution's taps share their channels' scales."""
+        taps = [matrix.taps for matrix in self.matrices.values()] + [1] * bool(self.table)
+        return [each.reshape(len(each) * n, -1) for each, n in zip(self.positions, taps, strict=True)]
 
 
 def find_weights(lowering: Lowering) -> list[Weight]:
@@ -82,7 +88,7 @@ def worth_rounding(weights: list[Weight]) -> list[Weight]:
         for weight in weights
         if np.isfinite(weight.values).all() and all(matrix.takes_integers for matrix in weight.matrices.values())
     ]
-    return [weight for weight in able if weight.positions[0].size >= FEWEST_ELEMENTS] or able
+    return [weight for weight in able if weight.values.size >= FEWEST_ELEMENTS] or able
 
 
 def store_weights(model: ir.Model, chosen: Mapping[Weight, StoredWeight]) -> None:

@@ -144,10 +144,10 @@ class Guard(Expr):
 
 
 class Total(Expr):
-    """In a product kernel: one gate's row of the matrix times the input, plus its bias."""
+    """One of the results that a kernel holds in registers: a gate's product plus its bias, or a reduction's."""
 
-    def __init__(self, gate: int) -> None:
-        self.gate, self.dtype, self.text = gate, "float32", f"total{gate}"
+    def __init__(self, number: int, dtype: str = "float32") -> None:
+        self.dtype, self.text = dtype, f"total{number}.{dtype}"
 
 
 class Lookup(Atom):

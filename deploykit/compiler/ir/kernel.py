@@ -7,14 +7,14 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
 
-from deploykit.compiler.ir.expr import Buffer, Expr, Load, Lookup
+import numpy as np
+
+from deploykit.compiler.ir.expr import Buffer, Const, Expr, Load, Lookup, Total
 from deploykit.formats import Layout
 from deploykit.symbolic import dims
 from deploykit.symbolic.dims import Atom, Dim, Formula, Symbol
 
 Part = TypeVar("Part")
-# A product kernel prepares this many rows at a time. It is a multiple of every register tile's height.
-ROWS_PER_CHUNK = 48
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,11 @@ class Loop:
     def over(extent: Dim) -> Loop:
         return Loop(Symbol(0, extent - 1), extent)
 
+    @property
+    def position(self) -> Dim:
+        """Its index, which is known if it runs once."""
+        return 0 if self.extent == 1 else self.index
+
 
 @dataclass(frozen=True)
 class Store:
@@ -34,18 +39,44 @@ class Store:
 
 
 @dataclass(frozen=True)
-class Nest:
-    """For each index of `loops`: each store's value, folded by `reduction` over `reduced`.
+class Term:
+    total: Total  # what it is folded into
+    value: Expr
 
-    The last loop of one of the two lists may run `width` lanes at a time.
+
+@dataclass(frozen=True)
+class Nest:
+    """For each index of `loops`: fold the `terms` by `reduction` over `reduced`, and then make the `stores`.
+
+    A nest without terms is a map. The last loop of one of the two lists may run `width` lanes at a time.
     """
 
     loops: tuple[Loop, ...]
     stores: tuple[Store, ...]
     reduced: tuple[Loop, ...] = ()
     reduction: str | None = None
+    terms: tuple[Term, ...] = ()
     width: int = 1
     lanes_reduce: bool = False
+
+
+def neutral(reduction: str, dtype: str) -> Const:
+    """What a reduction over nothing gives."""
+    if reduction in ("add", "mul"):
+        return Const(reduction == "mul", dtype)
+    kind = np.dtype(dtype).kind
+    ends = (-np.inf, np.inf) if kind == "f" else (0, 1) if kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return Const(ends[reduction == "min"], dtype)
+
+
+@dataclass(frozen=True)
+class Taps:
+    """The rows of a convolution. Block `tap` of a row is the pixel `corner + offset`, which many rows share."""
+
+    pixels: Loop
+    tap: Symbol
+    corner: Dim  # in terms of the row
+    offset: Dim  # in terms of the tap
 
 
 @dataclass(frozen=True)
@@ -71,18 +102,32 @@ class Product:
     weights: Load
     scratch: Load
     rows: Loop
-    source: Load  # the first of a row's `depth` adjacent values
+    source: Load  # the first of a row's adjacent values or, with `taps`, of a pixel's
     unit: Symbol
     stores: tuple[Store, ...]
     first_panel: Dim
     panels: Dim
+    chunk: int  # the rows that one panel serves before the next is fetched
+    has_gates: bool = True  # whether its stores are a recurrent cell's
     backwards: Dim = 0  # 1 to sweep the panels from last to first
     sweep: TwoStepSweep | None = None
+    taps: Taps | None = None
 
     @property
-    def has_gates(self) -> bool:
-        """Whether it does more with the totals than store them."""
-        return any(store.value.size > 1 for store in self.stores)
+    def symbols(self) -> list[Symbol]:
+        """Those that it loops over."""
+        return [self.rows.index, self.unit, *((self.taps.pixels.index, self.taps.tap) if self.taps else ())]
+
+    def copy_of_row(self, target: Buffer) -> Nest:
+        """A kernel that gathers the `depth` values of the row `rows.index`."""
+        taps, source = self.taps, self.source
+        column = Loop.over(self.layout.block_depth if taps else self.layout.depth)
+        if taps is None:
+            copy = Store(Load(target, column.index), Load(source.buffer, source.offset + column.index))
+            return Nest((column,), (copy,))
+        pixel = dims.substitute(source.offset, {taps.pixels.index: taps.corner + taps.offset})
+        copy = Store(Load(target, taps.tap * column.extent + column.index), Load(source.buffer, pixel + column.index))
+        return Nest((Loop(taps.tap, self.layout.blocks), column), (copy,))
 
 
 @dataclass(frozen=True)
@@ -152,7 +197,7 @@ def _own_symbols(kernel: Kernel) -> list[Symbol]:
         case Nest():
             return [loop.index for loop in (*kernel.loops, *kernel.reduced)]
         case Products():
-            return [kernel.steps.index, *(s for phase in kernel.phases for s in (phase.rows.index, phase.unit))]
+            return [kernel.steps.index, *(symbol for phase in kernel.phases for symbol in phase.symbols)]
     return []
 
 

@@ -3,13 +3,12 @@
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
-from deploykit.compiler.emitter import neutral
-from deploykit.compiler.ir.expr import Apply
-from deploykit.compiler.ir.kernel import Loop, Nest, loads_in
+from deploykit.compiler.ir.expr import Apply, Expr
+from deploykit.compiler.ir.kernel import Loop, Nest, loads_in, neutral
 from deploykit.compiler.kernels import tir
 from deploykit.compiler.kernels.primitives import PRIMITIVES, across_lanes
 from deploykit.compiler.kernels.scope import Scope, stored_as
-from deploykit.compiler.kernels.tir import Array, T
+from deploykit.compiler.kernels.tir import Array, T, Value
 from deploykit.symbolic import dims
 
 
@@ -48,31 +47,39 @@ def _points(scope: Scope, loops: Sequence[Loop], width: int, may_repeat: bool) -
 
 def emit_nest(scope: Scope, nest: Nest) -> None:
     targets = {store.target.buffer for store in nest.stores}
-    in_place = any(read.buffer in targets for read in loads_in([store.value for store in nest.stores]))
-    for point in _points(scope, nest.loops, 1 if nest.lanes_reduce else nest.width, not in_place):
+    in_place = any(read.buffer in targets for read in loads_in([nest.terms, [store.value for store in nest.stores]]))
+    for point in _points(scope, nest.loops, 1 if nest.lanes_reduce else nest.width, may_repeat=not in_place):
         if nest.reduction:
-            _reduce(point, nest, nest.reduction)
-        else:
-            point.store(nest.stores)
+            point.known.update(_reduce(point, nest, nest.reduction))
+        point.store(nest.stores)
 
 
-def _reduce(scope: Scope, nest: Nest, op: str) -> None:
-    dtype, width = nest.stores[0].target.dtype, nest.width if nest.lanes_reduce else 1
-    totals: dict[int, Array] = {}  # by their number of lanes
-    for lanes in {scope.width, scope.width * width}:
-        totals[lanes] = tir.registers(len(nest.stores), tir.vector(stored_as(dtype), lanes))
-        for i in range(len(nest.stores)):
-            tir.store(totals[lanes], i, tir.constant(+neutral(op, dtype).value, stored_as(dtype), lanes))
-    for term in _points(scope, nest.reduced, width, may_repeat=op in ("min", "max")):
-        for i, store in enumerate(nest.stores):
-            total, value = tir.once(totals[term.width][i]), store.value
-            if op == "add" and isinstance(value, Apply) and value.op == "mul" and dtype == "float32":
-                total = tir.fma(*map(term.value, value.operands), total)  # type: ignore[call-arg]
-            else:
-                total = PRIMITIVES[op](scope.isa, total, tir.convert(term.value(value), stored_as(dtype)))
-            tir.store(totals[term.width], i, total)
-    for i, store in enumerate(nest.stores):
-        total = tir.once(totals[scope.width][i])
+def _reduce(scope: Scope, nest: Nest, op: str) -> dict[Expr, Value]:
+    """The value of each total."""
+    totals = list(dict.fromkeys(term.total for term in nest.terms))
+    dtype, width = stored_as(totals[0].dtype), nest.width if nest.lanes_reduce else 1
+    # Where the lanes run along a reduced loop, whole vectors and the elements left over have accumulators of their own.
+    accumulators: dict[int, Array] = {}
+    for lanes in sorted({scope.width, scope.width * width}):
+        accumulators[lanes] = tir.registers(len(totals), tir.vector(dtype, lanes))
+        for number, total in enumerate(totals):
+            tir.store(accumulators[lanes], number, tir.constant(+neutral(op, total.dtype).value, dtype, lanes))
+    for point in _points(scope, nest.reduced, width, may_repeat=op in ("min", "max")):
+        for term in nest.terms:
+            held, number = accumulators[point.width], totals.index(term.total)
+            tir.store(held, number, _folded(point, op, tir.once(held[number]), term.value))
+    results: dict[Expr, Value] = {}
+    for number, total in enumerate(totals):
+        value = tir.once(accumulators[scope.width][number])
         if width > 1:
-            total = PRIMITIVES[op](scope.isa, total, tir.shuffle([across_lanes(op, scope.isa, totals[width][i])], [0]))
-        scope.write(store.target, total)
+            of_vectors = tir.shuffle([across_lanes(op, scope.isa, accumulators[width][number])], [0])
+            value = tir.once(PRIMITIVES[op](scope.isa, value, of_vectors))
+        results[total] = tir.convert(value, total.dtype)
+    return results
+
+
+def _folded(scope: Scope, op: str, earlier: Value, x: Expr) -> Value:
+    match op, x:
+        case "add", Apply(op="mul", operands=(a, b), dtype="float32"):
+            return tir.fma(scope.value(a), scope.value(b), earlier)
+    return PRIMITIVES[op](scope.isa, earlier, tir.convert(scope.value(x), stored_as(x.dtype)))

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 
 from deploykit.compiler.ir.expr import Load, Total
-from deploykit.compiler.ir.kernel import ROWS_PER_CHUNK, Product, Products, TwoStepSweep
+from deploykit.compiler.ir.kernel import Product, Products, Taps, TwoStepSweep
 from deploykit.compiler.kernels import tir
 from deploykit.compiler.kernels.primitives import PRIMITIVES, QUICK_PRIMITIVES
 from deploykit.compiler.kernels.scope import Scope, store_side_by_side
@@ -26,6 +26,8 @@ def emit_products(scope: Scope, kernel: Products) -> None:
             emitter = _Phase(scope.at(kernel.steps.index, step), phase)
             if phase.sweep:
                 emitter.emit_sweep(phase.sweep)
+            elif phase.taps:
+                emitter.emit_taps(phase.taps)
             else:
                 emitter.emit_rows()
 
@@ -59,29 +61,67 @@ class _Phase:
         with tir.loop(count) as each:
             yield first + self._in_order(each, count) * self.bunch
 
+    def _chunks(self) -> Iterator[tuple[Value, Dim]]:
+        """Yields each chunk's first row and its number of rows, inside the loop over them."""
+        total, size = self.product.rows.extent, self.product.chunk
+        if dims.high(total) <= size:
+            yield 0, total
+            return
+        with tir.loop(self.scope.index(dims.ceil_div(total, size))) as chunk:
+            count = Symbol(1, size)
+            self.scope = self.scope.at(count, tir.once(T.min(self.scope.index(total) - chunk * size, size)))
+            yield chunk * size, count
+
+    def _at_row(self, number: Value) -> Scope:
+        return self.scope.at(self.product.rows.index, number)
+
     def emit_rows(self) -> None:
         """Rows go in chunks that stay in cache. Within one, a panel serves every row before the next is fetched."""
-        product, total = self.product, self.product.rows.extent
-        single = dims.high(total) <= ROWS_PER_CHUNK
-        with tir.loop(1 if single else self.scope.index(dims.ceil_div(total, ROWS_PER_CHUNK))) as chunk:
-            first, count = chunk * ROWS_PER_CHUNK, total if single else Symbol(1, ROWS_PER_CHUNK)
-            if isinstance(count, Symbol) and not single:
-                self.scope = self.scope.at(count, tir.once(T.min(self.scope.index(total) - first, ROWS_PER_CHUNK)))
 
-            def row(slot: Value) -> Row:
-                return self._row(_memory(self.scope.at(product.rows.index, first + slot), product.source), slot)
+        def row(first: Value, slot: Value) -> Row:
+            return self._row(_memory(self._at_row(first + slot), self.product.source), slot)
 
+        for first, count in self._chunks():
             with tir.loop(self.scope.index(count)) as slot:
-                self.format.prepare(row(slot), 0)
+                self.format.prepare(row(first, slot), 0)
             for panel in self._bunches():
                 for slot, height in self._tiles(count):
-                    rows = [row(slot + each) for each in range(height)]
+                    rows = [row(first, slot + each) for each in range(height)]
                     results = self._results(panel, height, partial(self._whole_depth, rows))
                     self._store(results, panel, first + slot, height)
 
     def _whole_depth(self, rows: Sequence[Row], number: Value, panel: Memory) -> list[list[Value]]:
         lines = zip(rows, tile_totals(self.format, panel, rows), strict=True)
         return [[self.format.rescale(row, total) for total in line] for row, line in lines]
+
+    def emit_taps(self, taps: Taps) -> None:
+        """Each pixel is prepared once, with a scale of its own, however many windows it lies in."""
+        with tir.loop(self.scope.index(taps.pixels.extent)) as number:
+            self.format.prepare(self._pixel(taps, number), 0)
+        for first, count in self._chunks():
+            for panel in self._bunches():
+                for row, height in self._tiles(count):
+                    scopes = [self._at_row(first + row + each) for each in range(height)]
+                    corners = [tir.once(tir.index(scope.index(taps.corner))) for scope in scopes]
+                    results = self._results(panel, height, partial(self._tap_by_tap, taps, corners))
+                    self._store(results, panel, first + row, height)
+
+    def _pixel(self, taps: Taps, number: Value) -> Row:
+        return self._row(_memory(self.scope.at(taps.pixels.index, number), self.product.source), number)
+
+    def _tap_by_tap(self, taps: Taps, corners: Sequence[Value], number: Value, panel: Memory) -> list[list[Value]]:
+        zero = tir.constant(0, "float32", self.layout.lanes)
+        totals = [[Variable(zero) for _ in range(self.layout.vectors)] for _ in corners]
+        with tir.loop(self.layout.blocks) as tap:
+            offset = tir.once(tir.index(self.scope.at(taps.tap, tap).index(taps.offset)))
+            self._add_block(totals, panel, [self._pixel(taps, corner + offset) for corner in corners], tap)
+        return [[variable.value for variable in line] for line in totals]
+
+    def _add_block(self, totals: Sequence[list[Variable]], panel: Memory, rows: Sequence[Row], block: Value) -> None:
+        """Add one block's products to each row's float totals."""
+        for row, held, line in zip(rows, totals, tile_totals(self.format, panel, rows, block), strict=True):
+            for variable, total in zip(held, line, strict=True):
+                variable.value = self.format.rescale(row, total, variable.value)
 
     def emit_sweep(self, sweep: TwoStepSweep) -> None:
         fresh = self.scope.index(sweep.fresh_block)
@@ -105,10 +145,7 @@ class _Phase:
             block = self._in_order(each, layout.blocks)
             old = self._block_of(self.product.source, sweep.step, block)
             new = self._block_of(sweep.next_source, sweep.step + 1, block)
-            lines = tile_totals(format, panel, [old, new], block)
-            for row, held, line in zip((old, new), (now, ahead), lines, strict=True):
-                for variable, total in zip(held, line, strict=True):
-                    variable.value = format.rescale(row, total, variable.value)
+            self._add_block([now, ahead], panel, [old, new], block)
 
         own = self._block_of(self.product.source, sweep.step, index(sweep.block))
         (diagonal,) = tile_totals(format, panel, [own], index(sweep.block))

@@ -7,6 +7,7 @@ from deploykit.compiler.ops import (  # noqa: F401
     indexing,
     linear,
     masking,
+    pooling,
     quantized,
     recurrent,
     reduction,

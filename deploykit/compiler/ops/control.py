@@ -7,7 +7,6 @@ import onnx_ir as ir
 from deploykit.compiler.compiled import Fault
 from deploykit.compiler.emitter import address
 from deploykit.compiler.ir.expr import Const, Expr, as_dim, integer, margins_of
-from deploykit.compiler.ir.kernel import ROWS_PER_CHUNK
 from deploykit.compiler.ir.program import Assign, Block, Branch, External, Repeat, Require, Statement, statements
 from deploykit.compiler.ir.tensor import Tensor, replaced
 from deploykit.compiler.walk import Node, dtype_name, is_unbounded, operator
@@ -15,8 +14,6 @@ from deploykit.errors import DeploykitError
 from deploykit.symbolic import dims
 from deploykit.symbolic.dims import UNBOUNDED, Dim, Symbol, high, low
 
-# Several chunks, so that a layer's weights are fetched into cache seldom.
-FRAMES_PER_TILE = 4 * ROWS_PER_CHUNK
 MOST_ROUNDS = 1 << 23  # of a loop that nothing else bounds
 
 
@@ -206,13 +203,14 @@ def scan(node: Node) -> list[Tensor]:
 @operator("deploykit.TimeTiles")
 def time_tiles(node: Node) -> list[Tensor]:
     emit, (firsts, sequences, axes, length) = node.emit, _scanned(node)
-    if high(length) <= FRAMES_PER_TILE and low(length) > 0:
+    size = emit.tiling.frames
+    if high(length) <= size and low(length) > 0:
         return node.walk.run(node.attribute("body"), node.inputs)
-    tiles = dims.ceil_div(length, FRAMES_PER_TILE)
+    tiles = dims.ceil_div(length, size)
     rounds = Rounds(node, firsts, tiles)
-    start, longest = rounds.index * FRAMES_PER_TILE, dims.least(length, FRAMES_PER_TILE)
+    start, longest = rounds.index * size, dims.least(length, size)
     with emit.inside(rounds.block):
-        frames = emit.define(dims.least(length - start, FRAMES_PER_TILE), 1, longest)
+        frames = emit.define(dims.least(length - start, size), 1, longest)
     results = rounds.run([*rounds.carried, *(x.slice(a, start, frames) for x, a in zip(sequences, axes, strict=True))])
     outputs = []
     for x, axis in zip(results[len(firsts) :], node.attribute("scan_output_axes") or [0] * len(results), strict=False):

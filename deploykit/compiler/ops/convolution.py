@@ -1,131 +1,105 @@
-"""Convolutions and pools, in any number of dimensions.
+"""Convolutions, in any number of dimensions. Each takes one of four kernels:
 
-All of them slide a window over channels-last data, so that vectors run along the channels. A transposed convolution
-is a plain one that computes `stride` outputs at each position.
+- a stencil, where an output reads one channel: depthwise layers, and first layers with a small window;
+- a product over the taps, where pixels have enough channels: each pixel is quantized once, for all windows;
+- a product over patches (im2col), where they have few, or where windows do not overlap;
+- a plain reduction, where the weights are not constant.
+
+A transposed convolution is a plain one that computes `stride` outputs at each position.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import replace
+from typing import NamedTuple
 
-from deploykit.compiler.emitter import Emitter, neutral
-from deploykit.compiler.ir.expr import Const, Expr, apply, guard
-from deploykit.compiler.ir.tensor import Shape, Tensor, concatenate
+from deploykit.compiler.emitter import Emitter
+from deploykit.compiler.ir.expr import Const, Expr, guard
+from deploykit.compiler.ir.tensor import Shape, Tensor
 from deploykit.compiler.ops.elementwise import combine
-from deploykit.compiler.ops.functions import absolute
-from deploykit.compiler.ops.linear import Arrangement, linear
+from deploykit.compiler.ops.linear import Arrangement, grouped_matrices
+from deploykit.compiler.ops.product import GroupedProduct, multiply
+from deploykit.compiler.ops.stencil import Stencil
+from deploykit.compiler.ops.windows import WindowAxis, patches, stated_geometry, window_of
 from deploykit.compiler.walk import Node, operator
-from deploykit.errors import DeploykitError
 from deploykit.symbolic import dims
 from deploykit.symbolic.dims import Dim, ceil_div, high, product
 
-MOST_SEPARATE_GROUPS = 16
-
-
-@dataclass(frozen=True)
-class Sweep:
-    """Along one axis, tap `k` of output `o` reads input `o * stride + k * dilation - before`."""
-
-    taps: int
-    stride: int
-    dilation: int
-    before: Dim
-    outputs: Dim
-    after: Dim = 0
-
-    @property
-    def span(self) -> Dim:
-        return dims.most((self.outputs - 1) * self.stride + (self.taps - 1) * self.dilation + 1, 0)
-
-
-def _geometry(node: Node, kernel: Sequence[Dim]) -> list[tuple[int, int, int, int, int]]:
-    """Taps, stride, dilation and the two pads of each axis."""
-    rank = len(kernel)
-    if node[0].rank != rank + 2 or not all(isinstance(taps, int) for taps in kernel):
-        raise DeploykitError(f"a fixed window of {rank} axes needs an input of {rank + 2}")
-    strides, dilations = (node.attribute(name) or [1] * rank for name in ("strides", "dilations"))
-    pads = node.attribute("pads") or [0] * 2 * rank
-    return list(zip(map(high, kernel), strides, dilations, pads[:rank], pads[rank:], strict=True))
-
-
-def _sweeps(node: Node, kernel: Sequence[Dim]) -> list[Sweep]:
-    sweeps, automatic = [], node.attribute("auto_pad")
-    for n, (taps, stride, dilation, *pads) in zip(node[0].shape[2:], _geometry(node, kernel), strict=True):
-        window = (taps - 1) * dilation + 1
-        before: Dim
-        after: Dim
-        before, after = pads
-        if automatic.startswith("SAME"):
-            total = dims.most((ceil_div(n, stride) - 1) * stride + window - n, 0)
-            before = (total + (automatic == "SAME_LOWER")) // 2
-            after = total - before
-        room = before + n + after - window
-        outputs = room // stride + 1
-        if node.attribute("ceil_mode") and automatic == "NOTSET":  # but no window starts in the padding at the end
-            outputs = dims.least(ceil_div(room, stride) + 1, ceil_div(before + n, stride))
-        node.emit.require(outputs - 1, "its input is shorter than its window")
-        sweeps.append(Sweep(taps, stride, dilation, before, node.extent(outputs), after))
-    return sweeps
-
-
-def _windows(emit: Emitter, x: Tensor, sweeps: Sequence[Sweep], fill: Expr | None = None) -> Tensor:
-    """`[batch, *outputs, *taps, channels]` of `x`, which is `[batch, channels, *positions]`."""
-    rank, (batch, channels) = len(sweeps), x.shape[:2]
-    padded = x.move_axis(1, -1).pad(
-        [0, *(s.before for s in sweeps), 0], [batch, *(s.span for s in sweeps), channels], fill
-    )
-    if padded.reads_data and any(sweep.taps > 1 for sweep in sweeps):
-        padded = emit.dense(padded)
-
-    def element(index: Shape) -> Expr:
-        places = (o * s.stride + k * s.dilation for s, o, k in zip(sweeps, index[1:], index[1 + rank :], strict=False))
-        return padded.at([index[0], *places, index[-1]])
-
-    return Tensor.of([batch, *(s.outputs for s in sweeps), *(s.taps for s in sweeps), channels], element)
+# With fewer channels, rescaling each tap's sums costs more than quantizing each patch.
+FEWEST_CHANNELS_PER_TAP = 16
+MOST_TAPS_OF_A_FIRST_LAYER, FEWEST_CHANNELS_OF_A_STENCIL = 25, 4
 
 
 def _correlate(
-    node: Node, windows: Tensor, arrange: Arrangement, weights: Tensor | None, bias: Tensor | None
+    node: Node,
+    x: Tensor,
+    window: Sequence[WindowAxis],
+    arrange: Arrangement,
+    weights: Tensor | None,
+    bias: Tensor | None,
 ) -> Tensor:
     """`[batch, *outputs, groups * units]`. `arrange` makes the weights `[groups, units, taps, inputs]`.
 
     `weights` stands in for input 1 where the node does not use that as it is.
     """
-    arranged, places = arrange(weights or node[1]), windows.shape[: windows.rank // 2]
+    emit, arranged = node.emit, arrange(weights or node[1])
     groups, units, taps, inputs = map(high, arranged.shape)
-    node.emit.same(windows.shape[-1], groups * inputs)
-    x = windows.reshape([*places, taps, groups, inputs])
-    depthwise = groups > 1 and inputs == 1
-    if weights or depthwise or groups > MOST_SEPARATE_GROUPS or not arranged.is_constant:
-        result = _as_reduction(node.emit, x, arranged).reshape([*places, groups * units])
-        return combine(node.emit, lambda a, b: a + b, result, bias) if bias else result
-    if groups * units <= 16:  # one vector holds every group, so the zeros between them are free
-        rows = x.reshape([*places, taps * groups * inputs])
-        return linear(node, rows, 1, lambda w: _block_diagonal(arrange(w)), bias)
+    image = emit.fitted(x.move_axis(1, -1), [x.shape[0], *x.shape[2:], groups * inputs])
+    bias = bias and emit.fitted(bias, [groups * units])
+    places = [image.shape[0], *(axis.outputs for axis in window)]
+    one_channel_each = inputs == 1 and (groups > 1 or (len(window) > 1 and taps <= MOST_TAPS_OF_A_FIRST_LAYER))
+    if one_channel_each and max(groups, units) >= FEWEST_CHANNELS_OF_A_STENCIL and taps > 1:
+        return _depthwise(emit, image, window, arranged.reshape([groups, units, taps]), bias)
 
-    def one_group(group: int) -> Tensor:
-        rows = x.pick(x.rank - 2, group).reshape([*places, taps * inputs])
-        own_bias = bias and bias.slice(0, group * units, units)
-        return linear(node, rows, 1, lambda w: arrange(w).pick(0, group).reshape([units, taps * inputs]), own_bias)
+    offsets = bias.numpy() if bias and bias.is_constant else 0
+    is_layer = not weights and not one_channel_each and image.size != 0
+    matrices = grouped_matrices(node, 1, arrange, offsets) if is_layer else []
+    if not matrices:
+        views = patches(emit, image, window).reshape([*places, taps, groups, inputs])
+        return _plus(emit, _as_reduction(emit, views, arranged).reshape([*places, groups * units]), bias)
+    channels = groups * inputs // len(matrices)
+    windows_overlap = any(high(axis.span(1)) > axis.stride for axis in window)
+    if windows_overlap and channels >= FEWEST_CHANNELS_PER_TAP and all(m.scales_each_tap_alike(taps) for m in matrices):
+        result = GroupedProduct(emit, [replace(matrix, taps=taps) for matrix in matrices], places).over(image, window)
+    else:
+        views = patches(emit, image, window).reshape([product(places), taps, len(matrices), channels])
+        rows = views.move_axis(2, 1).reshape([product(places), len(matrices), taps * channels])
+        result = multiply(emit, matrices, rows).reshape([*places, groups * units])
+    return result if bias and bias.is_constant else _plus(emit, result, bias)
 
-    return concatenate([one_group(group) for group in range(groups)], len(places))
+
+def _plus(emit: Emitter, x: Tensor, bias: Tensor | None) -> Tensor:
+    return combine(emit, lambda a, b: a + b, x, bias) if bias else x
 
 
-def _block_diagonal(w: Tensor) -> Tensor:
-    groups, units, taps, inputs = w.shape
-    blocks = Tensor.of(
-        [groups, units, taps, groups, inputs],
-        lambda i: guard([i[0] - i[3], i[3] - i[0]], w.at([*i[:3], i[4]]), Const(0, w.dtype)),
-    )
-    return blocks.reshape([groups * units, taps * groups * inputs])
+def _depthwise(
+    emit: Emitter, image: Tensor, window: Sequence[WindowAxis], weights: Tensor, bias: Tensor | None
+) -> Tensor:
+    """`weights` is `[groups, units, taps]`. Vectors run along the groups, unless each has more units than that."""
+    groups, units, _ = map(high, weights.shape)
+    order = [0, 1] if units > groups else [1, 0]
+    outer = image.rank - 1
+
+    def ordered(x: Tensor) -> Tensor:
+        """Its last two axes are groups and units. This is its own inverse."""
+        return x.transpose([*range(x.rank - 2), *(x.rank - 2 + axis for axis in order)])
+
+    image = emit.vectors(image) if groups >= units else emit.plain(image)
+    image = image.reshape([*image.shape, 1]).broadcast([*image.shape, units])
+    weights = weights.move_axis(2, 0).reshape([*(axis.taps for axis in window), groups, units])
+    bias = bias and emit.dense(ordered(bias.reshape([groups, units])))
+    result = Stencil(emit, ordered(image), window, "add", emit.dense(ordered(weights)), bias).run()
+    return ordered(result).reshape([*result.shape[:outer], groups * units])
 
 
 def _as_reduction(emit: Emitter, x: Tensor, weights: Tensor) -> Tensor:
     weights = emit.dense(weights.transpose([2, 3, 0, 1]))
     taps, inputs, groups, units = weights.shape
-    terms = Tensor.of(
-        [*x.shape[:-3], groups, units, taps, inputs],
-        lambda i: x.at([*i[:-4], i[-2], i[-4], i[-1]]) * weights.at([*i[-2:], *i[-4:-2]]),
-    )
+
+    def term(index: Shape) -> Expr:
+        *place, group, unit, tap, channel = index
+        return x.at([*place, tap, group, channel]) * weights.at([tap, channel, group, unit])
+
+    terms = Tensor.of([*x.shape[:-3], groups, units, taps, inputs], term)
     return emit.reduce("add", terms, [terms.rank - 2, terms.rank - 1])
 
 
@@ -136,7 +110,7 @@ def convolve(node: Node, x: Tensor, weights: Tensor | None = None, bias: Tensor 
     def arrange(w: Tensor) -> Tensor:
         return w.move_axis(1, -1).reshape([groups, outputs // groups, product(kernel), inputs])
 
-    return _correlate(node, _windows(node.emit, x, _sweeps(node, kernel)), arrange, weights, bias).move_axis(-1, 1)
+    return _correlate(node, x, window_of(node, kernel), arrange, weights, bias).move_axis(-1, 1)
 
 
 @operator("Conv")
@@ -144,92 +118,71 @@ def conv(node: Node) -> Tensor:
     return convolve(node, node[0], bias=node.optional(2))
 
 
-@operator("ConvTranspose")
-def conv_transpose(node: Node) -> Tensor:
-    x, (inputs, units, *kernel), groups = node[0], node[1].shape, node.attribute("group")
-    geometry, automatic, rank = _geometry(node, kernel), node.attribute("auto_pad"), len(kernel)
-    asked = node.attribute("output_shape") or [None] * rank
-    sweeps, crops = [], []
+class _TransposedAxis(NamedTuple):
+    """Output `stride * m + phase` reads inputs m, m - 1 and so on, so it is one unit of a plain window at m."""
+
+    taps: int
+    stride: int
+    dilation: int
+    window: WindowAxis
+    start: Dim  # of the wanted outputs, among those that the plain window gives
+    length: Dim
+
+    def source(self, phase: Dim, tap: Dim) -> tuple[Dim, list[Dim]]:
+        """The weights' own tap that meets a tap of the plain window, and margins that are negative if none does."""
+        offset = (self.window.taps - 1 - tap) * self.window.dilation * self.stride + phase
+        own = offset // self.dilation
+        return own, [-(offset % self.dilation), self.taps - 1 - own]
+
+
+def _transposed_axes(node: Node, kernel: Sequence[Dim]) -> list[_TransposedAxis]:
+    automatic, rank, axes = node.attribute("auto_pad"), len(kernel), []
+    asked = (node.attribute("output_shape") or [None] * rank)[-rank:]
+    extras = node.attribute("output_padding") or [0] * rank
     for n, (taps, stride, dilation, before, after), extra, wanted in zip(
-        x.shape[2:], geometry, node.attribute("output_padding") or [0] * rank, asked[-rank:], strict=True
+        node[0].shape[2:], stated_geometry(node, kernel), extras, asked, strict=True
     ):
-        window = (taps - 1) * dilation
-        full = (n - 1) * stride + window + 1 + extra
-        length, start = full - before - after, before
+        reach = (taps - 1) * dilation
+        full = (n - 1) * stride + reach + 1 + extra
+        start: Dim = before
+        length = full - before - after
         if wanted or automatic.startswith("SAME"):
             length = wanted or n * stride
-            start = dims.most(full - length + (automatic != "SAME_UPPER"), 0) // 2  # type: ignore[assignment]
-        # Output `stride * m + phase` reads inputs m, m - 1, … back to m - window // stride.
+            start = dims.most(full - length + (automatic != "SAME_UPPER"), 0) // 2
         first, spacing = start // stride, dilation if stride == 1 else 1
         positions = node.extent(ceil_div(start + length, stride) - first)
-        sweeps.append(Sweep(window // stride // spacing + 1, 1, spacing, window // stride - first, positions))
-        crops.append((start - first * stride, node.extent(length)))
-    phases, window_taps = [stride for _, stride, *_ in geometry], [sweep.taps for sweep in sweeps]
+        window = WindowAxis(reach // stride // spacing + 1, 1, spacing, reach // stride - first, positions)
+        axes.append(_TransposedAxis(taps, stride, dilation, window, start - first * stride, node.extent(length)))
+    return axes
+
+
+@operator("ConvTranspose")
+def conv_transpose(node: Node) -> Tensor:
+    x, (channels, units, *kernel), groups = node[0], node[1].shape, node.attribute("group")
+    axes, rank, inputs = _transposed_axes(node, kernel), len(kernel), channels // groups
+    window, phases = [axis.window for axis in axes], [axis.stride for axis in axes]
+    taps = [axis.taps for axis in window]
 
     def arrange(w: Tensor) -> Tensor:
         def element(index: Shape) -> Expr:
-            group, phase, unit, tap, channel = index[0], index[1:], index[1 + rank], index[2 + rank :], index[-1]
-            margins, source = [], []
-            for (taps, stride, dilation, *_), sweep, p, k in zip(geometry, sweeps, phase, tap, strict=False):
-                offset = (sweep.taps - 1 - k) * sweep.dilation * stride + p
-                source.append(offset // dilation)
-                margins += [-(offset % dilation), taps - 1 - source[-1]]
-            return guard(margins, w.at([group * (inputs // groups) + channel, unit, *source]), Const(0, w.dtype))
+            group, *phase, unit = index[: rank + 2]
+            *tap, channel = index[rank + 2 :]
+            sources = [axis.source(p, k) for axis, p, k in zip(axes, phase, tap, strict=True)]
+            weight = w.at([group * inputs + channel, unit, *(own for own, _ in sources)])
+            return guard([margin for _, margins in sources for margin in margins], weight, Const(0, w.dtype))
 
-        spread = Tensor.of([groups, *phases, units, *window_taps, inputs // groups], element)
-        return spread.reshape([groups, product(phases) * units, product(window_taps), inputs // groups])
+        spread = Tensor.of([groups, *phases, units, *taps, inputs], element)
+        return spread.reshape([groups, product(phases) * units, product(taps), inputs])
 
     if bias := node.optional(2):
         bias = bias.reshape([groups, 1, units]).broadcast([groups, product(phases), units])
         bias = bias.reshape([bias.size])
-    result = _correlate(node, _windows(node.emit, x, sweeps), arrange, None, bias)
+    result = _correlate(node, x, window, arrange, None, bias)
+    # [batch, *positions, groups, *phases, units], with each phase then moved behind its position.
     result = result.reshape([*result.shape[:-1], groups, *phases, units])
     interleaved = [axis for place in range(1, rank + 1) for axis in (place, place + rank + 1)]
     result = result.transpose([0, rank + 1, result.rank - 1, *interleaved])
-    result = result.reshape([x.shape[0], groups * units, *(s.outputs * n for s, n in zip(sweeps, phases, strict=True))])
-    for axis, (start, length) in enumerate(crops, 2):
-        result = result.slice(axis, start, length)
+    result = result.reshape([x.shape[0], groups * units, *(axis.window.outputs * axis.stride for axis in axes)])
+    for number, axis in enumerate(axes, 2):
+        result = result.slice(number, axis.start, axis.length)
     return result
-
-
-def _pooled(emit: Emitter, x: Tensor, sweeps: Sequence[Sweep], reduction: str) -> Tensor:
-    windows = _windows(emit, x, sweeps, neutral(reduction, x.dtype))
-    pooled = emit.reduce(reduction, windows, range(1 + len(sweeps), windows.rank - 1))
-    return pooled.reshape([*windows.shape[: 1 + len(sweeps)], windows.shape[-1]]).move_axis(-1, 1)
-
-
-@operator("MaxPool")
-def max_pool(node: Node) -> Tensor:
-    if node.wants(1):
-        raise DeploykitError("its second output, the indices, is not supported")
-    return _pooled(node.emit, node[0], _sweeps(node, node.attribute("kernel_shape")), "max")
-
-
-@operator("LpPool")
-def lp_pool(node: Node) -> Tensor:
-    p, sweeps = node.attribute("p"), _sweeps(node, node.attribute("kernel_shape"))
-    total = _pooled(node.emit, node[0].map(lambda x: apply("pow", absolute(x), p)), sweeps, "add")
-    return total.map(lambda x: apply("pow", x, 1 / p))
-
-
-@operator("LRN")
-def local_response_norm(node: Node) -> Tensor:
-    x, (size, alpha, beta, bias) = node[0], map(node.attribute, ("size", "alpha", "beta", "bias"))
-    # Its window slides along the channels, so they take the place of a pool's positions.
-    squares = x.map(lambda x: x * x).reshape([*x.shape[:2], product(x.shape[2:])]).move_axis(1, -1)
-    total = _pooled(node.emit, squares, [Sweep(size, 1, 1, (size - 1) // 2, x.shape[1])], "add")
-    total = total.move_axis(-1, 1).reshape(x.shape)
-    return combine(node.emit, lambda x, total: x / apply("pow", total * (alpha / size) + bias, beta), x, total)
-
-
-@operator("AveragePool")
-def average_pool(node: Node) -> Tensor:
-    x, sweeps = node[0], _sweeps(node, node.attribute("kernel_shape"))
-    extents, counted = x.shape[2:], sweeps
-    if node.attribute("count_include_pad"):
-        # What `ceil_mode` adds past the pads is left out as in PyTorch, but counts in the standard's dilated cases.
-        pairs = zip(sweeps, extents, strict=True)
-        extents = tuple(s.span if s.dilation > 1 else s.before + n + s.after for s, n in pairs)
-        counted = [Sweep(s.taps, s.stride, s.dilation, 0, s.outputs) for s in sweeps]
-    counts = _pooled(node.emit, Tensor.full([1, 1, *extents], Const(1, x.dtype)), counted, "add")
-    return combine(node.emit, lambda total, count: total / count, _pooled(node.emit, x, sweeps, "add"), counts)

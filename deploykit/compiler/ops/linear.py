@@ -1,21 +1,24 @@
 """Matrix products: by constant weights through the tuned kernel, and between activations as tiled reductions."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import reduce
 
 import numpy as np
 
 from deploykit.compiler.emitter import Emitter
-from deploykit.compiler.ir.tensor import Tensor
+from deploykit.compiler.ir.expr import Expr
+from deploykit.compiler.ir.tensor import Shape, Tensor
 from deploykit.compiler.ops.elementwise import broadcast_shape, combine
-from deploykit.compiler.ops.product import Multiplier, numbered
+from deploykit.compiler.ops.product import multiply, numbered
 from deploykit.compiler.walk import Node, operator
 from deploykit.errors import DeploykitError
 from deploykit.formats import Matrix
 from deploykit.symbolic import dims
 from deploykit.symbolic.dims import Dim, high, product
 
+WIDEST_VECTOR, MOST_SEPARATE_GROUPS = 16, 64
 Arrangement = Callable[[Tensor], Tensor]
+Labels = list[str | int]  # of axes, as in `Einsum`
 
 
 def matrix_of(node: Node, position: int, arrange: Arrangement, bias: np.ndarray | float = 0) -> Matrix | None:
@@ -26,6 +29,26 @@ def matrix_of(node: Node, position: int, arrange: Arrangement, bias: np.ndarray 
     return Matrix(node.emit.node, position, weight, positions, np.broadcast_to(np.float32(bias), positions.shape[:2]))
 
 
+def grouped_matrices(node: Node, position: int, arrange: Arrangement, bias: np.ndarray | float = 0) -> list[Matrix]:
+    """Input `position`, which `arrange` makes `[groups, units, taps, inputs]`, as a matrix for each run of groups.
+
+    There are none if it is not constant, or has too many groups for a kernel call each.
+    """
+    if (weight := node.weight(position)) is None:
+        return []
+    positions = arrange(numbered(weight.values.shape)).numpy() - 1
+    groups, units, taps, inputs = positions.shape
+    # Narrow groups share one vector, in a block-diagonal matrix whose zeros cost nothing.
+    together = max(n for n in range(1, groups + 1) if groups % n == 0 and (n == 1 or n * units <= WIDEST_VECTOR))
+    if (count := groups // together) > MOST_SEPARATE_GROUPS:
+        return []
+    diagonal = np.eye(together, dtype=bool).reshape(together, 1, 1, together, 1)
+    blocks = np.where(diagonal, positions.reshape(count, together, units, taps, 1, inputs), -1)
+    biases = np.broadcast_to(np.float32(bias), groups * units).reshape(count, 1, -1)
+    pairs = zip(blocks.reshape(count, 1, together * units, -1), biases, strict=True)
+    return [Matrix(node.emit.node, position, weight, own, own_bias) for own, own_bias in pairs]
+
+
 def linear(node: Node, x: Tensor, position: int, arrange: Arrangement, bias: Tensor | None = None) -> Tensor:
     """`x` of `[..., depth]` times input `position`, which `arrange` makes `[units, depth]`, plus `bias`."""
     weights = arrange(node[position])
@@ -34,13 +57,57 @@ def linear(node: Node, x: Tensor, position: int, arrange: Arrangement, bias: Ten
     fused = bias is not None and bias.is_constant and bias.size == product(bias.shape[-1:]) and bias.size in (1, units)
     offsets = bias.numpy().ravel() if bias and fused else 0
     matrix = matrix_of(node, position, lambda w: arrange(w).reshape([1, units, depth]), offsets)
-    rows = x.reshape([product(x.shape[:-1]), depth])
+    rows = product(x.shape[:-1])
     if matrix is None or x.size == 0:
-        result, fused = matmul(node.emit, rows, weights.transpose([1, 0])), False
+        result, fused = matmul(node.emit, x.reshape([rows, depth]), weights.transpose([1, 0])), False
     else:
-        result = Multiplier(node.emit, matrix)(rows)
+        result = multiply(node.emit, [matrix], x.reshape([rows, 1, depth]))
     result = result.reshape([*x.shape[:-1], units])
     return combine(node.emit, lambda a, b: a + b, result, bias) if bias and not fused else result
+
+
+def contraction(node: Node, labels: Sequence[Labels], wanted: Labels) -> Tensor | None:
+    """The node's two inputs, summed over the axes that `wanted` lacks, if one is a layer's weights.
+
+    An axis of the result is a group if both inputs have it, a unit if only the weights do, and otherwise a row.
+    """
+    position = int(node[1].is_constant)
+    x, weights, x_labels, w_labels = node[1 - position], node[position], labels[1 - position], labels[position]
+    if any(len(set(each)) < len(each) for each in (*labels, wanted)) or not weights.is_constant or x.size == 0:
+        return None
+    # An axis of one element is as good as none.
+    x_sizes, w_sizes = (
+        {label: n for label, n in zip(names, tensor.shape, strict=True) if n != 1}
+        for names, tensor in ((x_labels, x), (w_labels, weights))
+    )
+    groups = [label for label in x_sizes if label in w_sizes and label in wanted]
+    depth = [label for label in x_sizes if label in w_sizes and label not in wanted]
+    rows = [label for label in x_sizes if label not in w_sizes]
+    units = [label for label in w_sizes if label not in x_sizes]
+    if not depth or not {*rows, *units} <= set(wanted):
+        return None
+    sizes = x_sizes | w_sizes
+
+    def grouped(tensor: Tensor, names: Labels, *parts: Labels) -> Tensor:
+        """With one axis for each of `parts`."""
+        order = [label for part in parts for label in part]
+        spread = Tensor.of([sizes[label] for label in order], lambda i: tensor.at(_picked(i, order, names)))
+        return spread.reshape([product(sizes[label] for label in part) for part in parts])
+
+    matrices = grouped_matrices(node, position, lambda w: grouped(w, w_labels, groups, units, [], depth))
+    if not matrices:
+        return None
+    for label in (*groups, *depth):
+        node.emit.same(x_sizes[label], w_sizes[label])
+    x = grouped(x, x_labels, rows, groups, depth)
+    result = multiply(node.emit, matrices, x.reshape([x.shape[0], len(matrices), matrices[0].positions.shape[-1]]))
+    order = [*rows, *groups, *units]
+    result = result.reshape([sizes[label] for label in order])
+    return Tensor.of([sizes.get(label, 1) for label in wanted], lambda i: result.at(_picked(i, wanted, order)))
+
+
+def _picked(index: Shape, labels: Labels, wanted: Labels) -> list[Dim]:
+    return [index[labels.index(label)] if label in labels else 0 for label in wanted]
 
 
 def matmul(emit: Emitter, a: Tensor, b: Tensor) -> Tensor:
@@ -76,7 +143,12 @@ def general_matmul(node: Node, a: Tensor, b: Tensor, weights_at: tuple[int, int]
 
 @operator("MatMul")
 def mat_mul(node: Node) -> Tensor:
-    return general_matmul(node, node[0], node[1], (0, 1))
+    a, b = node[0], node[1]
+    if min(a.rank, b.rank) >= 2 and any(x.is_constant and x.rank > 2 for x in (a, b)):  # a stack of matrices
+        labels = [_labels("...ik", a.rank), _labels("...kj", b.rank)]
+        if result := contraction(node, labels, _labels("...ij", max(a.rank, b.rank))):
+            return result
+    return general_matmul(node, a, b, (0, 1))
 
 
 @operator("Gemm")
@@ -92,33 +164,37 @@ def gemm(node: Node) -> Tensor:
 
 @operator("Einsum")
 def einsum(node: Node) -> Tensor:
-    sides = node.attribute("equation").replace(" ", "").split("->")
+    given, arrow, text = node.attribute("equation").replace(" ", "").partition("->")
+    labels = [_labels(each, x.rank) for each, x in zip(given.split(","), node.inputs, strict=True)]
+    names = list(dict.fromkeys(label for each in labels for label in each))
+    if not arrow:
+        text = "..." + "".join(sorted(name for name in names if isinstance(name, str) and given.count(name) == 1))
+    unnamed = sum(isinstance(name, int) for name in names) if "..." in text else 0
+    wanted = _labels(text, len(text.replace("...", "")) + unnamed)
+    if unknown := [label for label in wanted if label not in names]:
+        raise DeploykitError(f"no input has the axis {unknown[0]!r} of its result")
+    if len(labels) == 2 and (result := contraction(node, labels, wanted)):
+        return result
+
     operands = [node.emit.computed(x) for x in node.inputs]
-    labels = [_labels(text, x.rank) for text, x in zip(sides[0].split(","), operands, strict=True)]
     extents: dict[str | int, Dim] = {}
-    for names, x in zip(labels, operands, strict=True):
-        for name, n in zip(names, x.shape, strict=True):
+    for own, x in zip(labels, operands, strict=True):
+        for name, n in zip(own, x.shape, strict=True):
             (extents[name],) = broadcast_shape(node.emit, (n,), (extents.get(name, 1),))
-    once = sorted(name for name in extents if isinstance(name, str) and sides[0].count(name) == 1)
-    text = sides[1] if len(sides) > 1 else "..." + "".join(once)
-    unnamed = sum(isinstance(name, int) for name in extents) if "..." in text else 0
-    kept = _labels(text, len(text.replace("...", "")) + unnamed)
-    order = [*kept, *(name for name in extents if name not in kept)]
+    order = [*wanted, *(name for name in names if name not in wanted)]
 
-    terms = Tensor.of(
-        [extents[name] for name in order],
-        lambda i: reduce(
-            lambda a, b: a * b,
-            (x.at([i[order.index(name)] for name in names]) for names, x in zip(labels, operands, strict=True)),
-        ),
-    )
-    return node.emit.reduce("add", terms, range(len(kept), terms.rank)).reshape(terms.shape[: len(kept)])
+    def term(index: Shape) -> Expr:
+        factors = (x.at(_picked(index, order, own)) for own, x in zip(labels, operands, strict=True))
+        return reduce(lambda a, b: a * b, factors)
+
+    terms = Tensor.of([extents[name] for name in order], term)
+    return node.emit.reduce("add", terms, range(len(wanted), terms.rank)).reshape(terms.shape[: len(wanted)])
 
 
-def _labels(text: str, rank: int) -> list[str | int]:
+def _labels(text: str, rank: int) -> Labels:
     """A letter for each axis. Those under an ellipsis are numbered from the right, as they broadcast."""
     before, dots, after = text.partition("...")
-    labels: list[str | int] = [*before, *range(len(before + after) - rank, 0 if dots else -rank - 1), *after]
+    labels: Labels = [*before, *range(len(before + after) - rank, 0 if dots else -rank - 1), *after]
     if len(labels) != rank:
         raise DeploykitError(f"{text!r} does not describe a tensor of {rank} axes")
     return labels

@@ -11,7 +11,7 @@ from functools import partial
 import numpy as np
 
 from deploykit.compiler.ir.expr import Const, Expr, Load, apply, cast, integer
-from deploykit.compiler.ir.kernel import ROWS_PER_CHUNK, Loop, Product, Products
+from deploykit.compiler.ir.kernel import Loop, Product, Products
 from deploykit.compiler.ir.program import Block, Branch
 from deploykit.compiler.ir.tensor import Tensor, stack
 from deploykit.compiler.ops.cells import CELLS, Activation, Phase, Unit
@@ -121,7 +121,7 @@ class Direction:
 
     def run(self, y: Tensor | None) -> None:
         layer, emit, reverse = self.layer, self.emit, self.layer.reverses[self.index]
-        tile = max(ROWS_PER_CHUNK // layer.batch, 1) if isinstance(layer.batch, int) else ROWS_PER_CHUNK
+        tile = max(emit.tiling.rows // layer.batch, 1) if isinstance(layer.batch, int) else emit.tiling.rows
         scratches = [multiplier.scratch(layer.batch) for multiplier in self.recall]
         pending = emit.allocate([layer.cell.gates, self.units], "float32")
         if self.blocks > 1:  # the two-step sweep passes these on from call to call

@@ -1,0 +1,103 @@
+"""The geometry of a window that slides over an image, in any number of dimensions.
+
+An image is channels-last here, `[batch, *positions, channels]`, so that vectors run along the channels. Operators only
+transpose their results lazily, so between two of them the data stays that way.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from deploykit.compiler.emitter import Emitter
+from deploykit.compiler.ir.expr import Expr
+from deploykit.compiler.ir.tensor import Shape, Tensor
+from deploykit.compiler.walk import Node
+from deploykit.errors import DeploykitError
+from deploykit.symbolic import dims
+from deploykit.symbolic.dims import Dim, ceil_div, high
+
+
+@dataclass(frozen=True)
+class WindowAxis:
+    """Along one axis, tap `k` of output `o` reads input `o * stride + k * dilation - before`."""
+
+    taps: int
+    stride: int
+    dilation: int
+    before: Dim
+    outputs: Dim
+    after: Dim = 0
+
+    def position(self, output: Dim, tap: Dim) -> Dim:
+        """Counted from the start of the padding."""
+        return output * self.stride + tap * self.dilation
+
+    def span(self, outputs: Dim) -> Dim:
+        """How many inputs that many neighbouring outputs read."""
+        return dims.most(self.position(outputs - 1, self.taps - 1) + 1, 0)
+
+
+def stated_geometry(node: Node, kernel: Sequence[Dim]) -> list[tuple[int, int, int, int, int]]:
+    """Taps, stride, dilation and the two pads of each axis."""
+    rank = len(kernel)
+    if node[0].rank != rank + 2 or not all(isinstance(taps, int) for taps in kernel):
+        raise DeploykitError(f"a fixed window of {rank} axes needs an input of {rank + 2}")
+    strides, dilations = (node.attribute(name) or [1] * rank for name in ("strides", "dilations"))
+    pads = node.attribute("pads") or [0] * 2 * rank
+    return list(zip(map(high, kernel), strides, dilations, pads[:rank], pads[rank:], strict=True))
+
+
+def window_of(node: Node, kernel: Sequence[Dim]) -> list[WindowAxis]:
+    """Of a convolution or a pool."""
+    axes, automatic = [], node.attribute("auto_pad")
+    for n, (taps, stride, dilation, *pads) in zip(node[0].shape[2:], stated_geometry(node, kernel), strict=True):
+        window = (taps - 1) * dilation + 1
+        before: Dim
+        after: Dim
+        before, after = pads
+        if automatic.startswith("SAME"):
+            total = dims.most((ceil_div(n, stride) - 1) * stride + window - n, 0)
+            before = (total + (automatic == "SAME_LOWER")) // 2
+            after = total - before
+        room = before + n + after - window
+        outputs = room // stride + 1
+        if node.attribute("ceil_mode") and automatic == "NOTSET":  # but no window starts in the padding at the end
+            outputs = dims.least(ceil_div(room, stride) + 1, ceil_div(before + n, stride))
+        node.emit.require(outputs - 1, "its input is shorter than its window")
+        axes.append(WindowAxis(taps, stride, dilation, before, node.extent(outputs), after))
+    return axes
+
+
+def padded(image: Tensor, window: Sequence[WindowAxis], fill: Expr | None = None) -> Tensor:
+    """All that the window reads, and no more."""
+    shape = [image.shape[0], *(axis.span(axis.outputs) for axis in window), image.shape[-1]]
+    return image.pad([0, *(axis.before for axis in window), 0], shape, fill)
+
+
+def patches(emit: Emitter, image: Tensor, window: Sequence[WindowAxis], fill: Expr | None = None) -> Tensor:
+    """`[batch, *outputs, *taps, channels]`: what each output reads, as a view (im2col)."""
+    source, rank = padded(image, window, fill), len(window)
+    if source.reads_data and any(axis.taps > 1 for axis in window):
+        source = emit.dense(source)
+
+    def element(index: Shape) -> Expr:
+        batch, *outputs = index[: 1 + rank]
+        *taps, channel = index[1 + rank :]
+        return source.at([batch, *map(WindowAxis.position, window, outputs, taps), channel])
+
+    shape = [image.shape[0], *(axis.outputs for axis in window), *(axis.taps for axis in window), image.shape[-1]]
+    return Tensor.of(shape, element)
+
+
+def tile_sizes(places: Sequence[Dim], count: int) -> list[int]:
+    """The sides of a tile of about `count` outputs, among `[batch, *outputs]`.
+
+    Neighbouring tiles both read the pixels between them, so short axes stay whole, and long ones get equal sides.
+    """
+    sizes = [1] * len(places)
+    shortest_first = sorted(range(1, len(places)), key=lambda number: high(places[number]))
+    for done, number in enumerate(shortest_first):
+        side = max(round((count / math.prod(sizes)) ** (1 / (len(shortest_first) - done))), 1)
+        sizes[number] = max(high(places[number]), 1) if 2 * high(places[number]) <= 3 * side else side
+    sizes[0] = max(count // math.prod(sizes), 1)
+    return sizes
