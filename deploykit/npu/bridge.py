@@ -1,5 +1,6 @@
 """Answer an artifact's NPU calls from Python, through a library that takes the place of librknnrt.so."""
 
+import ctypes
 import hashlib
 import math
 import struct
@@ -25,6 +26,15 @@ class Answerer:
     input_shapes: Sequence[tuple[int, ...]]
     output_shapes: Sequence[tuple[int, ...]]
     run: Callable[[Call], Sequence[np.ndarray]]
+
+    def answer_in_place(self, addresses: Sequence[int]) -> None:
+        """For a driver in this process, given the address of each input and then of each output."""
+        shapes = [*self.input_shapes, *self.output_shapes]
+        pointers = [ctypes.cast(addresses[index], ctypes.POINTER(ctypes.c_float)) for index in range(len(shapes))]
+        tensors = list(map(np.ctypeslib.as_array, pointers, shapes))
+        inputs, outputs = tensors[: len(self.input_shapes)], tensors[len(self.input_shapes) :]
+        for output, result in zip(outputs, self.run([x.copy() for x in inputs]), strict=True):
+            output[...] = result
 
 
 def digest(model: bytes) -> str:

@@ -48,12 +48,6 @@ def package(split: Split, choices: Sequence[Choice], platform: str, name: str, n
     return Offload(split.model, {"regions.c": regions_source(name, split.regions)}, files, report)
 
 
-def stand_ins(split: Split, name: str) -> Offload:
-    """The same C around models that are only their regions' numbers, for a driver whose answers will change."""
-    files = {model_file(index): str(index).encode() for index in range(len(split.regions))}
-    return Offload(split.model, {"regions.c": regions_source(name, split.regions)}, files, {"regions": []})
-
-
 def _source_name(layer: LoggedLayer, region: Region) -> str:
     """The model's own name for the node. A layer that only changes a layout or a type may have none."""
     number = re.search(r"node(\d+)", layer.name)

@@ -1,6 +1,5 @@
 """From a model to the NPU's part of an artifact, top to bottom."""
 
-import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -8,18 +7,15 @@ import onnx_ir as ir
 
 from deploykit import progress
 from deploykit.accuracy import Budget
-from deploykit.artifact.writer import write_artifact
+from deploykit.artifact.loaded import LoadedModel
 from deploykit.compiler import compile_graph
 from deploykit.errors import DeploykitError
-from deploykit.harness.devices import Subprocess
-from deploykit.harness.program import Program
-from deploykit.harness.provenance import Place
 from deploykit.harness.verify_bundle import fp32_source
 from deploykit.machines import Target, find_target
 from deploykit.machines.systems.linux import LINUX
 from deploykit.metadata import Metadata
-from deploykit.npu.bridge import Answerer, answering, digest
-from deploykit.npu.offload import Offload, package, stand_ins
+from deploykit.npu.bridge import Answerer
+from deploykit.npu.offload import Offload, package
 from deploykit.npu.precision import Rehearsal, build_region, lower_precisions
 from deploykit.npu.split import Split, split
 from deploykit.npu.toolkit import start_toolkit
@@ -40,13 +36,13 @@ def offload(model: ir.Model, path: Path, target: Target, name: str, *, int16: bo
             model = fp32_source(metadata, path)
         except DeploykitError as error:
             raise DeploykitError(f"the NPU needs the fp32 model of {path}, but {error}. Quantize it again.") from error
-    with start_toolkit(platform) as toolkit, tempfile.TemporaryDirectory(prefix="deploykit-") as scratch:
+    with start_toolkit(platform) as toolkit:
         parts = split(model, plain_ops)
         samples = _calibration(metadata, path, model) if parts.regions else "Nothing in this model suits the NPU."
         if isinstance(samples, str):
             regions = progress.track(parts.regions, "Compiling for the NPU")
             return package(parts, [build_region(toolkit, r, "fp16", []) for r in regions], platform, name, samples)
-        budget, rehearsal = Budget.recorded(metadata.quantization), _rehearsal(parts, Path(scratch))
+        budget, rehearsal = Budget.recorded(metadata.quantization), _rehearsal(parts)
         precisions = ["int8", "int16"] if int16 else ["int8"]
         choices = lower_precisions(toolkit, parts.regions, precisions, model, samples, budget, rehearsal)
         return package(parts, choices, platform, name, "Precisions were chosen in the simulator, not on a board.")
@@ -64,20 +60,15 @@ def _calibration(metadata: Metadata, path: Path, model: ir.Model) -> Samples | s
     return samples if len(samples) > 1 else "It runs in fp16, because one calibration sample is too few to judge by."
 
 
-def _rehearsal(parts: Split, folder: Path) -> Rehearsal:
-    """The same driver, built for this machine."""
-    host, name = find_target("host"), "rehearsal"
-    npu = stand_ins(parts, name)
+def _rehearsal(parts: Split) -> Rehearsal:
+    """The same driver, built for this machine and called in this process."""
     with progress.working("Compiling for the simulator"):
-        compiled = compile_graph(parts.model, host, name)
-        stream = Metadata.of(parts.model).stream
-        manifest = write_artifact(folder, compiled, host, name, stream=stream, npu=npu)
-    digests = [digest(model) for model in npu.files.values()]
+        compiled = compile_graph(parts.model, find_target("host"), "rehearsal")
+        model = LoadedModel(compiled, "rehearsal", Metadata.of(parts.model).stream)
 
     def rehearse(answerers: Sequence[Answerer], samples: Samples) -> Iterator[tuple[Sample, Arrays]]:
-        with answering(host, dict(zip(digests, answerers, strict=True))) as environment:
-            device = Subprocess(Place("simulator", host.name), [str(folder / manifest.runner)], environment)
-            with Program(manifest, device).results(samples, "Simulating") as results:
-                yield from results
+        model.external = lambda region, addresses: answerers[region].answer_in_place(addresses)
+        with model.results(samples, "Simulating") as results:
+            yield from results
 
     return rehearse

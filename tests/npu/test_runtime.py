@@ -11,7 +11,8 @@ from deploykit.compiler import compile_graph
 from deploykit.harness.devices import open_device
 from deploykit.harness.program import Program
 from deploykit.machines import Toolchain, find_target
-from deploykit.npu.offload import board_advice, stand_ins
+from deploykit.npu.offload import Offload, board_advice
+from deploykit.npu.sources import model_file, regions_source
 from deploykit.npu.split import split
 from tests.npu.graphs import feeds, parse
 
@@ -48,7 +49,10 @@ def built(tmp_path_factory):
     parts, toolchain = split(model), Toolchain(host, folder)
     toolchain.link_shared("librknnrt.so", [toolchain.compile("runtime.c", RUNTIME)])
     compiled = compile_graph(parts.model, host, "net")
-    return folder, write_artifact(folder / "net", compiled, host, "net", npu=stand_ins(parts, "net")), feeds(model)
+    npu = Offload(
+        parts.model, {"regions.c": regions_source("net", parts.regions)}, {model_file(0): b"0"}, {"regions": []}
+    )
+    return folder, write_artifact(folder / "net", compiled, host, "net", npu=npu), feeds(model)
 
 
 def run(built, monkeypatch, version):
