@@ -21,6 +21,10 @@ class Metadata(BaseModel):
     may_be_empty: list[str] = []
     # The size that a streamed model takes in chunks.
     stream: str | None = None
+    # The frames of input by which a stream's outputs are late. If its size may be empty, that call is its flush.
+    delay: int = 0
+    # The frames of input after which a stream has given something from every layer.
+    warm_up: int = 0
     # The kind of decoding loop that `export` composed.
     decode: str | None = None
     # "calibration" or "evaluation" -> a path relative to the ONNX file.

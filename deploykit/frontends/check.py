@@ -8,12 +8,13 @@ import onnx_ir as ir
 
 from deploykit.errors import CheckFailed, DeploykitError, stage
 from deploykit.frontends.probes import Probe
-from deploykit.graph.reference import Reference, Run
+from deploykit.graph.reference import Arrays, Reference, Run
 
 # The largest error, as a share of the result's size. Rounding to integers turns any last bit into a whole step.
 TOLERANCE, QUANTIZED_TOLERANCE = 1e-3, 5e-2
 NEGLIGIBLE = 1e-6
-_CHUNK = 3
+# A stream is checked in about this many calls, of an odd length so that they meet each phase of a stride.
+_CALLS = 24
 _ADVICE = "Try `simplify = false` or fixed sizes in [shape], and see each phase with --dump."
 
 
@@ -26,17 +27,26 @@ def check_valid(model: ir.Model, raw: bool = False) -> None:
 
 
 def check_results(model: ir.Model, probes: Sequence[Probe]) -> None:
-    quantized = any("Quantize" in node.op_type for node in model.graph.all_nodes())
     reference = Reference(model)
     for probe in probes:
-        _compared(reference.run, probe, probes[0], QUANTIZED_TOLERANCE if quantized else TOLERANCE)
+        _compared(reference.run, probe, probes[0], _tolerance(model))
 
 
 def check_chunks(model: ir.Model, probes: Sequence[Probe]) -> None:
     """A streamed model, given a few frames at a time, must give the whole sequence's results."""
-    reference = Reference(model, chunk=_CHUNK)
+    reference = Reference(model)
+
+    def run(feeds: Arrays) -> Arrays:
+        whole = reference.interface
+        calls = whole.in_chunks(max(whole.sizes(feeds)[str(whole.stream)] // _CALLS, 2) | 1).calls(feeds)
+        return whole.join(reference.run_stream(list(calls)))
+
     for probe in probes:
-        _compared(reference.run_sample, probe, probes[0], TOLERANCE)
+        _compared(run, probe, probes[0], _tolerance(model))
+
+
+def _tolerance(model: ir.Model) -> float:
+    return QUANTIZED_TOLERANCE if any("Quantize" in node.op_type for node in model.graph.all_nodes()) else TOLERANCE
 
 
 def _compared(run: Run, probe: Probe, usual: Probe, tolerance: float) -> None:

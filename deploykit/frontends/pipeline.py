@@ -14,17 +14,18 @@ from deploykit.frontends.check import check_chunks, check_results, check_valid
 from deploykit.frontends.interface import check_names, check_state, declare_limits, declare_observed, declare_state
 from deploykit.frontends.onnx_source import onnx_source
 from deploykit.frontends.opening import Opener, naming
-from deploykit.frontends.probes import CannotRun, Probe, Prober
+from deploykit.frontends.probes import CannotRun, Probe, Prober, source_limits
 from deploykit.frontends.source import Source
+from deploykit.graph.facts import Facts
 from deploykit.graph.reference import Reference
 from deploykit.graph.shapes import size_names, tensors
-from deploykit.metadata import is_exported
+from deploykit.metadata import Metadata, is_exported
 from deploykit.passes.base import Pass
 from deploykit.passes.looping import looped, stepped
 from deploykit.passes.pipeline import run_passes
 from deploykit.passes.simplify import simplify
 from deploykit.passes.squeezes import keep_varying_axes
-from deploykit.passes.streaming import make_streaming
+from deploykit.passes.streaming import make_streaming, start_states_afresh
 from deploykit.progress import working
 from deploykit.recipe import Recipe
 from deploykit.samples import Arrays
@@ -89,16 +90,23 @@ class Export:
         run_passes(model, self._skipped)
         inputs = tensors(model.graph.inputs, but=self.recipe.state)
         example = {name: array[None].repeat(8, 0) for name, array in self.probes[0].feeds.items()}
-        self.probes = Prober(inputs, stepped(step), example, self.recipe.limit).probes([size])
+        self.probes = Prober(inputs, stepped(step), example, source_limits(self.recipe)).probes([size])
         check_results(model, self.probes)
         declare_observed(model, self.probes)
         return model
 
     def _streamed(self, model: ir.Model, size: str) -> ir.Model:
         check_names("stream", [size], size_names(model), "run-time size")
+        probes = self.probes
+        if state := Metadata.of(model).state:
+            # The source was checked with states at random, and a stream starts from their first values.
+            start_states_afresh(model)
+            run_passes(model, self._skipped)
+            whole = Reference(model)
+            feeds = [{name: x for name, x in probe.feeds.items() if name not in state} for probe in probes]
+            probes = [Probe(probe.sizes, x, whole.run(x)) for probe, x in zip(probes, feeds, strict=True)]
         make_streaming(model, size)
-        if not self.recipe.state:
-            check_chunks(model, self.probes)
+        check_chunks(model, probes)
         return model
 
     def _dumped(self, phase: str, model: ir.Model) -> ir.Model:
@@ -140,7 +148,8 @@ def _checked(model: ir.Model, source: Source) -> list[Probe]:
 
     named = [dim for shape in recipe.shape.values() for dim in shape if isinstance(dim, str)]
     with working("Checking against the source"):
-        probes = Prober(tensors(model.graph.inputs), run, source.example, recipe.limit).probes(must_vary=named)
+        prober = Prober(tensors(model.graph.inputs), run, source.example, source_limits(recipe), Facts(model).runs_at)
+        probes = prober.probes(must_vary=named)
         keep_varying_axes(model, probes[0].sizes)
         check_results(model, probes)
     declare_observed(model, probes)

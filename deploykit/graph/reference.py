@@ -3,7 +3,6 @@
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
@@ -27,9 +26,7 @@ class Reference(Inference):
     """A snapshot of the model. A streamed one takes a sample in chunks of `chunk` frames, or else in one call."""
 
     def __init__(self, model: ir.Model, threads: int = 1, chunk: int | None = None) -> None:
-        self.interface = interface = Interface.of(model)
-        if interface.stream:
-            self.interface = replace(interface, bounds={**interface.bounds, interface.stream: (0, chunk)})
+        self.interface = Interface.of(model).in_chunks(chunk)
         self._state = Metadata.of(model).state
         first = {str(value.name): first_state(value) for value in model.graph.inputs if value.name in self._state}
         with _stage("loading the model into ONNX Runtime"):

@@ -12,7 +12,8 @@ import onnx_ir as ir
 from deploykit.graph.build import Builder, constant_of, replace
 from deploykit.graph.edit import operand, operands, operator, prune, subgraphs
 from deploykit.graph.facts import Facts, Unknown
-from deploykit.graph.facts.sizes import Size, symbols
+from deploykit.symbolic.dims import Dim
+from deploykit.symbolic.sizes import evaluate, symbols
 
 
 def keep_varying_axes(model: ir.Model, usual: Mapping[str, int]) -> None:
@@ -43,6 +44,6 @@ def _squeeze_of(node: ir.Node) -> ir.Node | None:
     return sides["Squeeze"]
 
 
-def _is_usually_above_one(size: Size, usual: Mapping[str, int]) -> bool:
-    value = size.subs({symbol: usual[symbol.name] for symbol in symbols(size) if symbol.name in usual})
-    return not symbols(value) and value > 1
+def _is_usually_above_one(size: Dim, usual: Mapping[str, int]) -> bool:
+    values = {symbol: usual[str(symbol)] for symbol in symbols(size) if str(symbol) in usual}
+    return symbols(size) == values.keys() and evaluate(size, values) > 1

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 import onnx_ir as ir
 
+from deploykit.metadata import Metadata
 from deploykit.samples.collection import Samples
 from deploykit.samples.interface import Arrays, Interface, Tensor
 from deploykit.symbolic.axes import is_batch
@@ -26,6 +27,8 @@ def random_samples(
     sizes = {
         size: min(1 if is_batch(size) else length, limit or length) for size, (_, limit) in interface.bounds.items()
     }
+    if interface.stream:  # its limit is that of one call, and a stream that is too short gives nothing to compare
+        sizes[interface.stream] = length + 4 * Metadata.of(model).warm_up
 
     def sample() -> Arrays:
         calls = (length,) * interface.stacks_calls

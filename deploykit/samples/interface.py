@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -57,6 +57,16 @@ class Interface:
         """Whether a sample's arrays have one more leading axis, for the calls."""
         return bool(self.states) and not self.stream
 
+    @property
+    def flushes(self) -> bool:
+        """Whether a stream ends with an empty chunk, which returns the frames that it still owes."""
+        return self.stream is not None and self.bounds[self.stream][0] == 0
+
+    def in_chunks(self, frames: int | None) -> Self:
+        """With another limit for a stream's calls. None stands for the whole sequence."""
+        limit = {self.stream: (self.bounds[self.stream][0], frames)} if self.stream else {}
+        return replace(self, bounds={**self.bounds, **limit})
+
     def checked(self, arrays: Arrays) -> Arrays:
         """The inputs among `arrays`, in the model's own types."""
         if missing := [tensor.name for tensor in self.inputs if tensor.name not in arrays]:
@@ -85,7 +95,7 @@ class Interface:
                     raise DeploykitError(f"{size} is {length} in {tensor.name!r}, but {sizes[size]} before it.")
         for size, length in sizes.items():
             least, limit = self.bounds.get(size, (1, None))
-            if length < least:
+            if length < (1 if size == self.stream else least):
                 raise DeploykitError(f"it is empty: {size} is {length}.")
             if limit is not None and length > limit and size != self.stream:
                 raise DeploykitError(f"{size} is {length}, over its limit of {limit}. Shorten it, or raise [limit].")
@@ -96,9 +106,13 @@ class Interface:
         if self.stacks_calls:
             for call in range(len(arrays[self.inputs[0].name])):
                 yield {name: array[call, ...] for name, array in arrays.items()}
-        elif self.stream and (chunk := self.bounds[self.stream][1]):
-            for start in range(0, max(self.sizes(arrays)[self.stream], 1), chunk):
+        elif self.stream:
+            length = self.sizes(arrays)[self.stream]
+            chunk = self.bounds[self.stream][1] or length
+            for start in range(0, length, chunk):
                 yield self.frames(arrays, start, start + chunk)
+            if self.flushes:
+                yield self.frames(arrays, length, length)
         else:
             yield arrays
 

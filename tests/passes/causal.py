@@ -1,4 +1,4 @@
-"""Causal networks of x[batch, time, 3], in the spellings that people use. Sequences come out with time on axis 1."""
+"""Streamable networks of x[batch, time, 3], as people spell them. Sequences come out with time on axis 1."""
 
 import torch
 from torch import nn
@@ -63,6 +63,21 @@ def cropped_residual(n, x):
     return y + x[..., 2:] + x[..., -y.shape[-1] :] * x[..., : y.shape[-1]]
 
 
+def running_norm(x):
+    count = torch.arange(3, 3 * (x.shape[2] + 1), 3, dtype=x.dtype)
+    mean, power = (y.sum(1, keepdim=True).cumsum(2) / count for y in (x, x * x))
+    return (x - mean) / (power + 1).sqrt()
+
+
+def u_net(n, x):
+    y = n.c(n.b(skip := n.a(x)))
+    return n.d(y + skip[..., : y.shape[2]])
+
+
+def to_a_multiple(n, x):
+    return n.b(n.a(F.pad(x, (0, -x.shape[2] % 4))))[..., : x.shape[2]] + x
+
+
 def steady(function, **layers):
     return Network(channels_first(function), rnn=lstm(), **layers)
 
@@ -86,6 +101,11 @@ STEADY = {
     "transposed": steady(lambda n, x: n.a(x)[..., :-4], a=nn.ConvTranspose1d(3, 3, 3, dilation=2)),
     "shift": steady(lambda n, x: x - F.pad(x, (1, 0))[..., :-1] + F.pad(x, (2, -2))),
     "max pool": steady(lambda n, x: F.max_pool1d(x, 2, 1, 1)[..., :-1]),
+    "cumulative sum": steady(lambda n, x: x.cumsum(2)),
+    "learned cache": steady(
+        lambda n, x: n.a(torch.cat([n.b.weight.expand(x.shape[0], 3, 2), x], 2)), a=conv(3), b=nn.Linear(2, 3)
+    ),
+    "average without its padding": steady(lambda n, x: F.avg_pool1d(x, 2, 1, 1, count_include_pad=False)[..., :-1]),
     "average pool": steady(lambda n, x: F.avg_pool1d(F.pad(x, (2, 0)), 3, 1)),
 }
 UNSTEADY = {
@@ -101,5 +121,36 @@ UNSTEADY = {
     "pools": steady(lambda n, x: F.avg_pool1d(F.max_pool1d(x, 2), 3, 2)),
     "an output that is read on": Network(frames_and_last, a=conv(3, stride=2), rnn=lstm()),
     "every third": steady(lambda n, x: x[..., 4::3]),
+    "padding into a layer": steady(lambda n, x: F.pad(x, (2, 0))),
+    "padding returned": Network(lambda n, x: F.pad(x, (0, 0, 2, 0))),
+    "reflected in front": steady(lambda n, x: n.a(F.pad(x, (2, 0), mode="reflect")), a=conv(3)),
+    "stacked frames": Network(lambda n, x: x[:, : x.shape[1] // 3 * 3].reshape(2, -1, 9)),
+    "half of the rest": Network(lambda n, x: x[:, : (x.shape[1] - 1) // 2 * 2].reshape(2, (x.shape[1] - 1) // 2, 6)),
+    "repeated frames": steady(lambda n, x: x.repeat_interleave(2, 2)),
+    "nearest": steady(lambda n, x: n.a(F.interpolate(x, scale_factor=3)), a=conv(2)),
+    "upsampled": steady(lambda n, x: n.a(x), a=nn.ConvTranspose1d(3, 3, 2, stride=2)),
+    "positions": Network(lambda n, x: x + (torch.arange(x.shape[1])[:, None] / 9).sin()),
+    "table of positions": Network(lambda n, x: x[:, ::2] + n.a.weight[: (x.shape[1] + 1) // 2], a=nn.Embedding(21, 3)),
+    "running norm": steady(lambda n, x: running_norm(n.a(x)), a=conv(3, stride=2)),
+    "less the first frame": steady(lambda n, x: n.a(x) - n.a(x)[..., :1], a=conv(3, stride=2)),
     "summaries after a stride": Network(after_strides, a=conv(3, stride=2), rnn=lstm(), **HEADS),
+}
+
+
+def up(size, stride, **options):
+    return nn.ConvTranspose1d(3, 3, size, stride, **options)
+
+
+# With their delays.
+LOOK_AHEAD = {
+    "centred": (3, steady(lambda n, x: n.b(n.a(x).relu()) + x, a=conv(5, padding=2), b=conv(3, padding=1))),
+    "centred stride": (1, steady(lambda n, x: n.a(x), a=conv(3, padding=1, stride=2))),
+    "reflected": (2, steady(lambda n, x: n.a(x), a=conv(5, padding=2, padding_mode="reflect"))),
+    "replicated": (1, steady(lambda n, x: n.a(x), a=conv(3, padding=1, padding_mode="replicate"))),
+    "zeros behind": (2, steady(lambda n, x: torch.cat([x[..., 2:], x.new_zeros(2, 3, 2)], 2) * x)),
+    "pools": (5, steady(lambda n, x: F.avg_pool1d(F.max_pool1d(x, 2, ceil_mode=True), 3, 2, 1, ceil_mode=True))),
+    "linear": (1, steady(lambda n, x: F.interpolate(x, scale_factor=2, mode="linear"))),
+    "u-net": (8, steady(u_net, a=conv(4, stride=2), b=conv(4, stride=2), c=up(4, 2), d=up(4, 2))),
+    "to a multiple": (3, steady(to_a_multiple, a=conv(4, stride=4), b=up(4, 4))),
+    "late summaries": (1, Network(after_strides, a=conv(3, padding=1), rnn=lstm(), **HEADS)),
 }

@@ -7,7 +7,7 @@ import numpy as np
 
 from deploykit.errors import DeploykitError
 from deploykit.frontends.interface import check_names
-from deploykit.frontends.probes import Prober
+from deploykit.frontends.probes import Prober, source_limits
 from deploykit.frontends.pytorch.calling import Call, signature_of
 from deploykit.frontends.pytorch.inputs import described, example_of, with_time_axis
 from deploykit.frontends.pytorch.loading import Network
@@ -41,7 +41,9 @@ def pytorch_source(network: Network, recipe: Recipe, live_example: Any = None) -
 
 def prober_of(call: Call, inputs: Sequence[Tensor], example: Arrays, recipe: Recipe) -> Prober:
     """Its results are numbered, since they have no names yet."""
-    return Prober(inputs, lambda feeds: {str(n): x for n, x in enumerate(call.run(feeds))}, example, recipe.limit)
+    return Prober(
+        inputs, lambda feeds: {str(n): x for n, x in enumerate(call.run(feeds))}, example, source_limits(recipe)
+    )
 
 
 def source_of(call: Call, prober: Prober, recipe: Recipe, names: list[str], notes: list[str]) -> Source:

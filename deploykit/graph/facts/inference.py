@@ -1,52 +1,54 @@
 """One walk over a model, which learns what it can about each value. Only the inputs' declared shapes are trusted."""
 
 import math
+from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import onnx
 import onnx_ir as ir
-import sympy
 
 from deploykit.graph.build import constant_of
-from deploykit.graph.edit import attribute, operand, operator, scan_parts
-from deploykit.graph.facts.operators import DATA, MOVES, SHAPES, Unknown
-from deploykit.graph.facts.sizes import Shape, Size, symbols, tidy
+from deploykit.graph.edit import ELEMENTWISE, MOVES, attribute, operand, operands, operator, scan_parts
+from deploykit.graph.facts.data import DATA
+from deploykit.graph.facts.fact import Fact, Unknown, as_sizes, fixed
+from deploykit.graph.facts.shapes import SHAPES, positive_sizes
+from deploykit.graph.shapes import dims, size_names
 from deploykit.metadata import Metadata
+from deploykit.symbolic.dims import UNBOUNDED, Dim, Symbol, ceil_div, low, most
+from deploykit.symbolic.sizes import Shape, evaluate, symbols
 
 # Data is worked out when it is no larger than this, or than the operands.
 LARGEST_NEW_DATA = 1 << 16
 # ONNX's inference reads only axes, sizes and scales.
 LARGEST_ARGUMENT = 64
-
-
-@dataclass(frozen=True)
-class Fact:
-    dtype: ir.DataType | None = None
-    shape: Shape | None = None
-    # Numbers, or with dtype object, sizes.
-    data: np.ndarray | None = None
+# A size with a longer formula counts as unknown, since formulas can double with each layer.
+LONGEST_FORMULA = 1000
 
 
 class Facts:
     """The accessors raise `Unknown` for what only a run would tell. A size that is unknown is a symbol of its own."""
 
-    def __init__(self, model: ir.Model) -> None:
+    def __init__(self, model: ir.Model, least: Mapping[str, int] | None = None) -> None:
+        """`least` narrows the question to run-time sizes of at least these values."""
         self.opset = model.opset_imports[""]
         self._facts: dict[ir.Value | None, Fact] = {}
-        self._nonnegative: set[Size] = set()
+        self._nonnegative: set[Dim] = set()
+        # The sizes that have to be at least 1 for the model to run.
+        self.positive: set[Dim] = set()
         # Each run-time size of the model's inputs -> an input and axis that have it.
-        self.origins: dict[Size, tuple[ir.Value, int]] = {}
-        may_be_empty = Metadata.of(model).may_be_empty
+        self.origins: dict[Dim, tuple[ir.Value, int]] = {}
+        least = dict.fromkeys(Metadata.of(model).may_be_empty, 0) | dict(least or {})
+        self.named = {name: Symbol(least.get(name, 1), UNBOUNDED, name) for name in size_names(model)}
         for value in model.graph.inputs:
-            shape = None if value.shape is None else tuple(_declared(size, may_be_empty) for size in value.shape)
-            self._facts[value] = Fact(value.dtype, shape)
-            for axis, size in enumerate(shape or ()):
-                if symbols(size):
+            shape = tuple(n if isinstance(n, int) else self.named.get(n or "") or _unknown_size() for n in dims(value))
+            self._facts[value] = Fact(value.dtype, None if value.shape is None else shape)
+            for axis, size in enumerate(shape):
+                if isinstance(size, Symbol):
                     self.origins.setdefault(size, (value, axis))
-        self._walk(model.graph)
+        self._walk(model.graph, always_runs=True)
 
     def __getitem__(self, value: ir.Value | None) -> Fact:
         if value not in self._facts and value is not None and (data := constant_of(value)) is not None:
@@ -67,11 +69,8 @@ class Facts:
         data = self[value].data
         return _known(None if data is None or data.dtype == object else data)
 
-    def sizes(self, value: ir.Value | None) -> list[Size]:
-        data = _known(self[value].data)
-        if data.dtype.kind not in "iuO":
-            raise Unknown
-        return [tidy(size) for size in data.flat]
+    def sizes(self, value: ir.Value | None) -> list[Dim]:
+        return list(as_sizes(_known(self[value].data)).flat)
 
     def numbers(self, value: ir.Value | None) -> list[Any]:
         return self.constant(value).ravel().tolist()
@@ -90,36 +89,47 @@ class Facts:
             return attribute(node, "value").numpy().item() if "value" in node.attributes else 0
         return self.fill(node.inputs[0]) if node and operator(node) in MOVES else None
 
-    def assume_positive(self, size: Size) -> None:
-        """For a size that the model cannot run without, such as a convolution's length."""
-        self._nonnegative |= {size, size - 1}
+    def is_nonnegative(self, size: Dim) -> bool:
+        return size in self._nonnegative or low(size) >= 0
 
-    def is_nonnegative(self, size: Size) -> bool:
-        return size in self._nonnegative or bool(sympy.sympify(size).is_nonnegative)
+    def clamped(self, size: Dim) -> Dim:
+        return size if self.is_nonnegative(size) else most(size, 0)
 
-    def clamped(self, size: Size) -> Size:
-        return tidy(size if self.is_nonnegative(size) else sympy.Max(size, 0))
+    def runs_at(self, sizes: Mapping[str, int]) -> bool:
+        """False if those run-time sizes are known to leave a layer with too few frames."""
+        values = {symbol: sizes[name] for name, symbol in self.named.items() if name in sizes}
+        return all(evaluate(size, values) >= 1 for size in self.positive if symbols(size) <= values.keys())
 
-    def _walk(self, graph: ir.Graph) -> None:
+    def _walk(self, graph: ir.Graph, always_runs: bool = False) -> None:
+        # A rule that cannot be applied leaves ONNX's answer. It is the checker that reports a malformed node.
+        unless_unknown = suppress(Unknown, ValueError, IndexError, TypeError)
         for node in graph:
             kind = operator(node)
+            if not kind or kind == "Constant":
+                continue
             if kind == "If":
                 self._learn_branches(node)
             elif kind in ("Loop", "Scan"):
                 self._learn_loop(node)
-            elif kind and kind != "Constant":
+            else:
                 self._learn_types(node)
-                # A rule that cannot be applied leaves ONNX's answer. It is the checker that reports a malformed node.
-                with suppress(Unknown, ValueError, IndexError, TypeError):
-                    self._learn_details(node)
+                with unless_unknown:
+                    self._learn_shape(node)
+                with unless_unknown:
+                    self._learn_data(node)
+            with unless_unknown:
+                for size in filter(symbols, positive_sizes(node, self)):
+                    self._nonnegative |= {size, size - 1}
+                    if always_runs:
+                        self.positive.add(size)
 
     def _learn_types(self, node: ir.Node) -> None:
         inputs = {value.name or "": self[value] for value in node.inputs if value is not None}
-        names: dict[Size, str] = {}
+        names: dict[Dim, str] = {}
         types, arguments = {}, {}
         for name, fact in inputs.items():
-            shape = fact.shape and [names.setdefault(n, f"n{len(names)}") if symbols(n) else n for n in fact.shape]
-            types[name] = onnx.helper.make_tensor_type_proto(fact.dtype or 0, shape)
+            shape: Any = [names.setdefault(n, f"n{len(names)}") if symbols(n) else n for n in fact.shape or ()]
+            types[name] = onnx.helper.make_tensor_type_proto(fact.dtype or 0, None if fact.shape is None else shape)
             if fact.data is not None and fact.data.size <= LARGEST_ARGUMENT and fact.data.dtype != object:
                 arguments[name] = onnx.numpy_helper.from_array(fact.data)
         try:
@@ -138,30 +148,52 @@ class Facts:
             dtype = ir.DataType(tensor.elem_type) if tensor.elem_type else None
             self[value] = Fact(dtype, shape if tensor.HasField("shape") else None)
 
-    def _learn_details(self, node: ir.Node) -> None:
+    def _learn_shape(self, node: ir.Node) -> None:
+        first = node.outputs[0]
+        if node.op_type in SHAPES and (self[first].shape is None or symbols(*self.shape(first))):
+            shape = SHAPES[node.op_type](node, self)
+            shape = tuple(size if len(str(size)) <= LONGEST_FORMULA else _unknown_size() for size in shape)
+            self[first] = replace(self[first], shape=shape)
+
+    def _learn_data(self, node: ir.Node) -> None:
         first = node.outputs[0]
         if node.op_type == "Shape":
             shape = self.shape(node.inputs[0])[attribute(node, "start") : attribute(node, "end")]
-            self._learn_data(first, np.array(shape, object))
-        if node.op_type in SHAPES and (self[first].shape is None or symbols(*self.shape(first))):
-            self[first] = replace(self[first], shape=SHAPES[node.op_type](node, self))
-        if node.op_type in DATA and not symbols(*(shape := self.shape(first))):
-            operands = [None if value is None else _known(self[value].data) for value in node.inputs]
-            given = [data for data in operands if data is not None]
-            # Sizes stay whole numbers: as floats they are only ever compared.
-            rounds = any(data.dtype == object for data in given) and not self.dtype(first).is_integer()
-            if (rounds and node.op_type not in ("Cast", "Equal")) or self.dtype(first) == ir.DataType.STRING:
+            self._set_data(first, np.array(shape, object))
+        elif (rounded := self._rounded_quotient(node)) is not None:
+            self._set_data(first, rounded)
+        elif node.op_type in DATA and self.dtype(first) != ir.DataType.STRING:
+            numbers = tuple(map(fixed, self.shape(first)))
+            given = [None if value is None else _known(self[value].data) for value in node.inputs]
+            if math.prod(numbers) > max(LARGEST_NEW_DATA, sum(data.size for data in given if data is not None)):
                 return
-            if math.prod(shape) <= max(LARGEST_NEW_DATA, sum(data.size for data in given)):
-                results = DATA[node.op_type](node, shape, *operands)
-                for value, data in zip(node.outputs, results if node.op_type == "Split" else [results], strict=True):
-                    self._learn_data(value, np.asarray(data))
+            if any(map(self.holds_sizes, node.inputs)) and node.op_type in (*ELEMENTWISE, "Concat"):
+                if node.op_type == "Div" and not self.dtype(first).is_integer():
+                    return  # sizes stay whole numbers
+                given = [as_sizes(_known(data)) for data in given]
+            results = DATA[node.op_type](node, numbers, *given)
+            for value, data in zip(node.outputs, results if node.op_type == "Split" else [results], strict=True):
+                self._set_data(value, np.asarray(data))
 
-    def _learn_data(self, value: ir.Value, data: np.ndarray) -> None:
+    def _rounded_quotient(self, node: ir.Node) -> np.ndarray | None:
+        """Exporters divide sizes as floats, and then round."""
+        truncates = node.op_type == "Cast" and self.dtype(node.outputs[0]).is_integer()
+        division = operands(node)[0].producer() if truncates or node.op_type in ("Floor", "Ceil") else None
+        if division is None or operator(division) != "Div" or not self.holds_sizes(division.inputs[0]):
+            return None
+        if self.dtype(division.outputs[0]).is_integer():
+            return None
+        (size,), (divisor,) = map(self.sizes, division.inputs)
+        if low(divisor) < 1 or (truncates and low(size) < 0):
+            raise Unknown
+        rounded = ceil_div(size, divisor) if node.op_type == "Ceil" else size // divisor
+        return np.full(tuple(map(fixed, self.shape(node.outputs[0]))), rounded, object)
+
+    def _set_data(self, value: ir.Value, data: np.ndarray) -> None:
         dtype = self.dtype(value)
         if data.dtype != object or not symbols(*data.flat):
             data = data.astype(dtype.numpy(), copy=False)
-        elif dtype.bitwidth < 32:
+        elif (dtype.bitwidth < 32 and dtype != ir.DataType.BOOL) or len(repr([*data.flat])) > LONGEST_FORMULA:
             return
         self[value] = Fact(dtype, data.shape, data)
 
@@ -173,7 +205,8 @@ class Facts:
             self[value] = _common(self[one], self[other])
 
     def _learn_loop(self, node: ir.Node) -> None:
-        parts, length = scan_parts(node), _unknown_size()
+        parts = scan_parts(node)
+        length: Dim = _unknown_size()
         if node.op_type == "Loop":
             self[parts.body.inputs[0]] = Fact(ir.DataType.INT64, ())
             self[parts.body.inputs[1]] = Fact(ir.DataType.BOOL, self[operand(node, 1)].shape or ())
@@ -203,16 +236,8 @@ def _known(thing: Any) -> Any:
     return thing
 
 
-def _unknown_size() -> Size:
-    return sympy.Dummy(integer=True, nonnegative=True)
-
-
-def _declared(size: int | ir.SymbolicDim, may_be_empty: list[str]) -> Size:
-    if isinstance(size, int):
-        return size
-    if size.value is None:
-        return _unknown_size()
-    return sympy.Symbol(size.value, integer=True, **{"nonnegative" if size.value in may_be_empty else "positive": True})
+def _unknown_size() -> Symbol:
+    return Symbol(0, UNBOUNDED)
 
 
 def _common(one: Fact, other: Fact) -> Fact:

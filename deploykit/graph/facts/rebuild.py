@@ -1,6 +1,6 @@
 """Compute sizes from the model's inputs, rather than from the tensors that happen to have them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import reduce
 
 import numpy as np
@@ -8,36 +8,54 @@ import onnx_ir as ir
 
 from deploykit.graph.build import Builder, replace
 from deploykit.graph.edit import operator
+from deploykit.graph.facts.fact import Unknown
 from deploykit.graph.facts.inference import Facts
-from deploykit.graph.facts.operators import Unknown
-from deploykit.graph.facts.sizes import Size, symbols
+from deploykit.symbolic.dims import Dim, Least, Quotient, Symbol, low, terms_of
+from deploykit.symbolic.sizes import symbols
 
 
-def can_build(facts: Facts, sizes: Sequence[Size]) -> bool:
-    return all(
-        not symbols(size) or (size.is_polynomial() and size.is_integer and symbols(size) <= facts.origins.keys())
-        for size in sizes
-    )
+def can_build(facts: Facts, sizes: Sequence[Dim]) -> bool:
+    return symbols(*sizes) <= facts.origins.keys()
 
 
-def build_sizes(b: Builder, facts: Facts, sizes: Sequence[Size]) -> ir.Value:
-    """An int64 vector, of sizes that `can_build` accepts."""
+def build_sizes(
+    b: Builder, facts: Facts, sizes: Sequence[Dim], given: Mapping[Dim, ir.Value] | None = None
+) -> ir.Value:
+    """An int64 vector, of sizes that `can_build` accepts, or whose other symbols are `given`."""
     if not symbols(*sizes):
         return b.constant(np.array(sizes, np.int64))
-    return b.Concat(*(_build_size(b, facts, size) for size in sizes), axis=0)
+    built = dict(given or {})
+    for symbol in sorted(symbols(*sizes).difference(built), key=str):
+        value, axis = facts.origins[symbol]
+        built[symbol] = b.Shape(value, start=axis, end=axis + 1)
+    return b.Concat(*(build_size(b, size, built) for size in sizes), axis=0)
 
 
-def _build_size(b: Builder, facts: Facts, size: Size) -> ir.Value:
-    if not symbols(size):
-        return b.constant([int(size)])
-    if size.is_Symbol:
-        value, axis = facts.origins[size]
-        return b.Shape(value, start=axis, end=axis + 1)
-    terms = [size.base] * int(size.exp) if size.is_Pow else size.args
-    return reduce(b.Add if size.is_Add else b.Mul, (_build_size(b, facts, term) for term in terms))
+def build_size(b: Builder, size: Dim, built: dict[Dim, ir.Value]) -> ir.Value:
+    """A vector of one number. `built` starts with a value for each symbol, and gains every part that is built."""
+    if size in built:
+        return built[size]
+    match size:
+        case int():
+            value = b.constant([size])
+        case Symbol():
+            raise KeyError(size)
+        case Least():
+            value = b.Min(*(build_size(b, part, built) for part in size.parts))
+        case Quotient():
+            dividend, divisor = build_size(b, size.dividend, built), build_size(b, size.divisor, built)
+            # Div rounds towards zero, and a quotient rounds down.
+            value = b.Div(dividend if low(size.dividend) >= 0 else b.Sub(dividend, b.Mod(dividend, divisor)), divisor)
+        case _:
+            products: list[Sequence[Dim]] = [
+                [*atoms, c] if c != 1 or not atoms else atoms for atoms, c in terms_of(size).items()
+            ]
+            value = reduce(b.Add, [reduce(b.Mul, [build_size(b, x, built) for x in factors]) for factors in products])
+    built[size] = value
+    return value
 
 
-def reshape(b: Builder, facts: Facts, value: ir.Value, shape: Sequence[Size]) -> ir.Value:
+def reshape(b: Builder, facts: Facts, value: ir.Value, shape: Sequence[Dim]) -> ir.Value:
     """With a constant target where one size at most is not a number."""
     if sum(bool(symbols(size)) for size in shape) == 1:
         shape = [-1 if symbols(size) else size for size in shape]

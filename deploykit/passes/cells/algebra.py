@@ -11,10 +11,10 @@ import numpy as np
 import onnx_ir as ir
 
 from deploykit.graph.edit import attribute, operand, operands, operator
-from deploykit.graph.facts import Facts, Unknown
-from deploykit.graph.facts.operators import Window, slice_windows
-from deploykit.graph.facts.sizes import symbols
+from deploykit.graph.facts import Facts, Unknown, fixed
+from deploykit.graph.facts.windows import Window, slice_windows
 from deploykit.passes.cells.views import is_view, rows_source, size_of
+from deploykit.symbolic.sizes import symbols
 
 ARITHMETIC = ("Add", "Sub", "Mul")
 ACTIVATIONS = ("Sigmoid", "Tanh", "Relu", "Softsign", "Softplus", "HardSigmoid", "Clip")
@@ -52,9 +52,9 @@ class Gate(NamedTuple):
 
 def width(value: ir.Value, facts: Facts) -> int:
     shape = facts.shape(value)
-    if not shape or symbols(shape[-1]):
+    if not shape:
         raise Unknown
-    return shape[-1]
+    return fixed(shape[-1])
 
 
 def activation(value: ir.Value, facts: Facts) -> tuple[str, ir.Value, float, float]:
@@ -88,7 +88,7 @@ def _uncut(value: ir.Value, columns: np.ndarray, facts: Facts) -> tuple[ir.Value
     if node and operator(node) == "Slice":
         cuts = {axis: window for axis, window in slice_windows(node, facts).items() if window != Window()}
         if list(cuts) == [last] and not symbols(*cuts[last]):
-            return _uncut(operands(node)[0], columns * cuts[last].step - cuts[last].before, facts)
+            return _uncut(operands(node)[0], columns * cuts[last].step - fixed(cuts[last].before), facts)
     return value, columns
 
 

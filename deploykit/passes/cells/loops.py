@@ -20,10 +20,11 @@ from deploykit.graph.edit import (
 )
 from deploykit.graph.facts import Facts, Unknown
 from deploykit.graph.facts.rebuild import read_shapes_from_inputs
-from deploykit.graph.facts.sizes import ENDLESS, Size, symbols, tidy
+from deploykit.graph.facts.windows import ENDLESS
 from deploykit.graph.loops import rebuild_loop
 from deploykit.passes.base import Pass
 from deploykit.passes.cells.views import drop_products_with_ones, views
+from deploykit.symbolic.dims import Dim
 
 
 @Pass
@@ -122,7 +123,7 @@ class _Counter:
                     return offset + step
         return None
 
-    def elements(self, length: Size) -> list[Scanned]:
+    def elements(self, length: Dim) -> list[Scanned]:
         """What the body takes, in turn, from outer sequences of that length."""
         found = []
         for node in (node for node in self._body if operator(node) == "Gather"):
@@ -134,7 +135,7 @@ class _Counter:
                     found.append(Scanned(sequence, node.outputs[0], axis % len(shape)))
         return found
 
-    def trips(self, loop: ir.Node) -> Size:
+    def trips(self, loop: ir.Node) -> Dim:
         later = [bound - self._known_offset(count) + 1 for count, bound in self._tests(self._body.outputs[0])]
         bounds = later + (self._facts.sizes(loop.inputs[0]) if loop.inputs[0] else [])
         # Runtimes disagree on whether a condition that has no first value counts.
@@ -144,8 +145,8 @@ class _Counter:
             if self._facts.fill(count) != 0:
                 raise Unknown
             bounds.append(bound)
-        finite = {tidy(bound) for bound in bounds if symbols(bound) or bound < ENDLESS - 1}
-        for least in finite & {tidy(bound) for bound in bounds[: len(later) + bool(loop.inputs[0])]}:
+        finite = {bound for bound in bounds if not isinstance(bound, int) or bound < ENDLESS - 1}
+        for least in finite & set(bounds[: len(later) + bool(loop.inputs[0])]):
             if all(self._facts.is_nonnegative(bound - least) for bound in finite):
                 return least
         raise Unknown
@@ -155,14 +156,13 @@ class _Counter:
             raise Unknown
         return offset
 
-    def _tests(self, condition: ir.Value | None) -> list[tuple[ir.Value, Size]]:
+    def _tests(self, condition: ir.Value | None) -> list[tuple[ir.Value, Dim]]:
         """A condition as (count, bound) pairs, for all of which count < bound."""
         if condition is None or unwrapped(condition) is self._body.inputs[1] or self._facts.fill(condition) == 1:
             return []
         node = unwrapped(condition).producer()
         if node and operator(node) == "And":
             return [test for part in operands(node) for test in self._tests(part)]
-        bound = self._facts[node.inputs[1]].data if node and operator(node) == "Less" else None
-        if node is None or bound is None or not (symbols(bound.item()) or float(bound.item()).is_integer()):
+        if node is None or operator(node) != "Less":
             raise Unknown
-        return [(operands(node)[0], tidy(bound.item()))]
+        return [(operands(node)[0], bound) for bound in self._facts.sizes(node.inputs[1])]

@@ -7,8 +7,8 @@ import onnx_ir as ir
 from deploykit.graph.build import Builder
 from deploykit.graph.edit import operands, operator
 from deploykit.graph.facts import Facts
-from deploykit.graph.facts.sizes import product
 from deploykit.passes.cells.views import is_view, rows_source, size_of
+from deploykit.symbolic.dims import product
 
 
 class Mask(NamedTuple):

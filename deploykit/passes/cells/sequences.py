@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from deploykit.graph.build import Builder, make_names_unique, replace
 from deploykit.graph.edit import (
+    ELEMENTWISE,
     RECURRENT,
     Carried,
     attribute,
@@ -23,12 +24,11 @@ from deploykit.graph.edit import (
 )
 from deploykit.graph.facts import Facts, Unknown
 from deploykit.graph.facts.rebuild import reshape
-from deploykit.graph.facts.sizes import Shape
 from deploykit.graph.loops import time_to
 from deploykit.passes.base import Pass
 from deploykit.passes.cells.masks import Choice, Mask, Packing, choice
 from deploykit.passes.cells.views import size_of, source
-from deploykit.passes.streaming.axes import ELEMENTWISE
+from deploykit.symbolic.sizes import Shape
 
 # These work on the last axes, so that one more in front changes nothing. The value is the default of `axis`.
 ALONG_AN_AXIS = {"Concat": 0, "Softmax": -1, "LogSoftmax": -1, "LayerNormalization": -1}

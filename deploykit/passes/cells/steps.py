@@ -7,9 +7,8 @@ import onnx_ir as ir
 from onnx_ir.passes.common import DeduplicateHashedInitializersPass
 
 from deploykit.graph.build import Builder, make_names_unique, replace
-from deploykit.graph.edit import ancestors, operands, operator, prune, scan_parts
+from deploykit.graph.edit import MOVES, ancestors, operands, operator, prune, scan_parts
 from deploykit.graph.facts import Facts, Unknown
-from deploykit.graph.facts.operators import MOVES
 from deploykit.graph.facts.rebuild import reshape
 from deploykit.metadata import Metadata
 from deploykit.passes.base import Pass

@@ -7,10 +7,10 @@ import onnx_ir as ir
 from deploykit.graph.build import replace
 from deploykit.graph.edit import RESHAPES, attribute, operand, operands, operator
 from deploykit.graph.facts import Facts
-from deploykit.graph.facts.sizes import Size, product
+from deploykit.symbolic.dims import Dim, product
 
 
-def size_of(value: ir.Value, facts: Facts) -> Size:
+def size_of(value: ir.Value, facts: Facts) -> Dim:
     return product(facts.shape(value))
 
 

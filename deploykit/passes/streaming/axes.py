@@ -7,22 +7,18 @@ from collections.abc import Callable, Collection, Hashable, Sequence
 
 import onnx_ir as ir
 
-from deploykit.graph.edit import RECURRENT, attribute, operand
+from deploykit.graph.edit import ELEMENTWISE, RECURRENT, attribute, operand
 from deploykit.graph.facts import Facts, Unknown
-from deploykit.graph.facts.operators import WINDOWS, Window
+from deploykit.graph.facts.windows import WINDOWS, Window
 
 Labels = Sequence[Hashable]
 # The inputs' labels, and the outputs'. The last output's labels serve for any further ones.
 Axes = tuple[Sequence[Labels], Sequence[Labels]]
 Rule = Callable[[ir.Node, Facts], Axes]
 
-ELEMENTWISE = frozenset(
-    "Abs Acos Acosh Add And Asin Asinh Atan Atanh BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor Cast Ceil Celu "  # noqa: SIM905
-    "Clip Cos Cosh Div Elu Equal Erf Exp Floor Gelu Greater GreaterOrEqual HardSigmoid HardSwish Identity IsInf IsNaN "
-    "LeakyRelu Less LessOrEqual Log Max Mean Min Mish Mod Mul Neg Not Or Pow PRelu Reciprocal Relu Round Selu Shrink "
-    "Sigmoid Sign Sin Sinh Softplus Softsign Sqrt Sub Sum Swish Tan Tanh ThresholdedRelu Where Xor".split()
-)
-REDUCTIONS = [f"Reduce{kind}" for kind in ("Sum", "Mean", "Max", "Min", "Prod", "L1", "L2", "SumSquare", "LogSumExp")]
+REDUCTIONS = [
+    f"Reduce{kind}" for kind in ("Sum", "Mean", "Max", "Min", "Prod", "L1", "L2", "SumSquare", "LogSum", "LogSumExp")
+]
 
 
 def _rank(value: ir.Value | None, facts: Facts) -> int:
@@ -53,8 +49,20 @@ def _along(default: int) -> Rule:
 
 
 def _windowed(node: ir.Node, facts: Facts, rank: int) -> list[int]:
-    channels = [1] if node.op_type.startswith("Conv") else []
+    channels = [1] if node.op_type == "Conv" else []
     return channels + [axis for axis, window in WINDOWS[node.op_type](node, facts).items() if window != Window()]
+
+
+def _resized(node: ir.Node, facts: Facts, rank: int) -> list[int]:
+    return [axis for axis in range(rank) if facts.shape(node.inputs[0])[axis] != facts.shape(node.outputs[0])[axis]]
+
+
+def _transformed(node: ir.Node, facts: Facts, rank: int) -> list[int]:
+    """DFT's axis became an input, with another default, in opset 20."""
+    axes = (
+        facts.numbers(node.inputs[2]) if operand(node, 2) else [attribute(node, "axis", 1 if facts.opset < 20 else -2)]
+    )
+    return [*axes, -1]
 
 
 def reduced_axes(node: ir.Node, facts: Facts) -> list[int]:
@@ -140,6 +148,10 @@ AXES: dict[str, Rule] = {
     **dict.fromkeys(WINDOWS, _across(_windowed)),
     **dict.fromkeys(["Squeeze", "Unsqueeze"], _squeeze),
     **dict.fromkeys(RECURRENT, _recurrent),
+    "ConvTranspose": _across(lambda node, facts, rank: range(1, rank)),
+    "CumSum": _across(lambda node, facts, rank: facts.numbers(node.inputs[1])),
+    "DFT": _across(_transformed),
+    "Resize": _across(_resized),
     "Tile": _across(lambda node, facts, rank: [i for i, n in enumerate(facts.numbers(node.inputs[1])) if n != 1]),
     "Expand": lambda node, facts: (_broadcast(node, facts)[0][:1], _broadcast(node, facts)[1]),
     "Transpose": _transpose,

@@ -1,42 +1,55 @@
-"""Rewrite layers in place, so that they take a chunk of frames and hand what they need on to the next.
+"""Counters and buffers in the graph: what a node needs of its chunk, and of the chunks before.
 
-No tensor is ever empty. A chunk of n input frames gives every value its clock's lead and then ceil(n / stride) frames,
-of which the first `count` are real. So shapes do not depend on the phase of a stride; only indices do.
+A chunk of a sequence holds its clock's lead and then its new frames. No tensor is ever empty: if there is no new
+frame, one placeholder stands in, and nothing that is carried or returned depends on it.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from deploykit.graph.build import Builder, replace
-from deploykit.graph.edit import attribute, operand, scan_parts, set_attributes, set_operand
-from deploykit.graph.facts.operators import KERNELS, kernel_windows
-from deploykit.graph.facts.rebuild import build_sizes
-from deploykit.graph.facts.sizes import Size
-from deploykit.passes.streaming.timeline import Clock, Layer, Timeline
+from deploykit.graph.build import Builder
+from deploykit.graph.facts import fixed
+from deploykit.graph.facts.rebuild import build_size
+from deploykit.passes.streaming.clock import FRAMES, Clock, history
+from deploykit.passes.streaming.sliding import END
+from deploykit.passes.streaming.timeline import Read, Timeline
+from deploykit.symbolic.dims import UNBOUNDED, Dim, Symbol, high, low, most, substitute
 
-END = np.iinfo(np.int64).max
+_COUNT = Symbol(0, UNBOUNDED, "<count>")
 
 
 class Chunker(ABC):
-    """Subclasses say where state lives between chunks."""
+    """Subclasses say where state lives between chunks. Counts are int64 vectors of one number."""
 
-    def __init__(self, timeline: Timeline, head: Builder, chunk: ir.Value) -> None:
-        """`head` inserts ahead of every layer, and `chunk` is one of the sequences that come in."""
-        self.timeline, self.facts, self.head, self.chunk = timeline, timeline.facts, head, chunk
-        self._made: dict[tuple[Clock, ir.Value], ir.Value] = {}
+    def __init__(self, timeline: Timeline, head: Builder, chunk: ir.Value, least: int = 1) -> None:
+        """`head` inserts ahead of every layer, and `chunk` is an input. The model needs `least` frames to run."""
+        self.timeline, self.facts, self.head, self.chunk, self.least = timeline, timeline.facts, head, chunk, least
+        self._built: dict[ir.Value, dict[Dim, ir.Value]] = {}
+        self.made, self.count, self.width = cache(self._made), cache(self._count), cache(self._width)
 
     @abstractmethod
-    def carry(self, b: Builder, name: str, shape: Sequence[Size], first: ir.Value | np.ndarray) -> ir.Value:
-        """A value from the previous chunk. At first it is `first`, which may be a scalar to fill it with."""
+    def carry(
+        self, b: Builder, name: str, shape: Sequence[Dim], first: ir.Value | np.ndarray, clock: Clock
+    ) -> ir.Value:
+        """A value from the previous chunk. Until `clock` has ticked it is `first`, which may be a scalar to fill it."""
 
     @abstractmethod
     def hand_on(self, carried: ir.Value, new: ir.Value) -> None:
         """Say what a carried value is in the next chunk."""
+
+    def is_steady(self, clock: Clock) -> bool:
+        return clock.is_steady and (not self.timeline.flushes or clock.length == clock.ready)
+
+    def unless_empty(self, b: Builder, clock: Clock, new: ir.Value, old: ir.Value) -> ir.Value:
+        """`new`, or `old` in a call that has only a placeholder."""
+        if self.is_steady(clock) and not self.timeline.flushes:
+            return new
+        return b.Where(b.Squeeze(b.Greater(self.count(clock), 0), [0]), new, old)
 
     @cached_property
     def frames(self) -> ir.Value:
@@ -46,145 +59,113 @@ class Chunker(ABC):
     @cached_property
     def seen(self) -> tuple[ir.Value, ir.Value]:
         """How many frames have come in, before this chunk and with it."""
-        before = self.carry(self.head, "frames_seen", [1], np.zeros((), np.int64))
+        before = self.carry(self.head, "frames_seen", [1], np.zeros((), np.int64), Clock())
         after = self.head.Add(before, self.frames)
         self.hand_on(before, after)
         return before, after
 
-    def made(self, clock: Clock, seen: ir.Value) -> ir.Value:
-        """`Clock.made`, in the graph."""
-        if (clock, seen) not in self._made:
-            ticks = self.head.Max(self.head.Add(seen, clock.offset - clock.lead * clock.stride), 0)
-            self._made[clock, seen] = self.head.Div(ticks, clock.stride)
-        return self._made[clock, seen]
+    @cached_property
+    def _ended(self) -> ir.Value:
+        """A stream that is too short for the model owes nothing."""
+        return self.head.And(self.head.Equal(self.frames, 0), self.head.Greater(self.seen[0], self.least - 1))
 
-    def count(self, b: Builder, clock: Clock) -> ir.Value:
-        before, after = self.seen
-        return b.Sub(self.made(clock, after), self.made(clock, before))
+    def _formula(self, size: Dim, count: ir.Value) -> ir.Value:
+        return build_size(self.head, size, self._built.setdefault(count, {_COUNT: count}))
 
-    def set_arguments(self, b: Builder, node: ir.Node, layer: Layer) -> None:
-        for index, sizes in layer.arguments.items():
-            is_scalar = self.facts[operand(node, index)].shape == ()
-            set_operand(node, index, b.constant(*sizes) if is_scalar else build_sizes(b, self.facts, sizes))
+    def _made(self, clock: Clock) -> tuple[ir.Value, ir.Value]:
+        """`Clock.made`, before this chunk and with it."""
+        b = self.head
+        made, length = (
+            most(substitute(size, {FRAMES: _COUNT}), 0) for size in (clock.ready - clock.lead, clock.length)
+        )
+        before, after = (self._formula(made, seen) for seen in self.seen)
+        if high(substitute(made, {_COUNT: clock.start - 1})) > 0:
+            before = b.Where(b.Less(self.seen[0], clock.start), 0, before)
+            after = b.Where(b.Less(self.seen[1], clock.start), 0, after)
+        if self.timeline.flushes and not self.is_steady(clock):
+            after = b.Where(self._ended, self._formula(length, self.seen[1]), after)
+        return before, after
 
-    def add_state(self, b: Builder, node: ir.Node, layer: Layer) -> None:
-        if layer.kind == "window":
-            self._window(b, node, layer)
-        elif layer.kind == "recurrent":
-            (self._scan if node.op_type == "Scan" else self._recurrent)(b, node, layer)
-        elif layer.is_summary:
-            self._summary(b, node, layer)
+    def _count(self, clock: Clock) -> ir.Value:
+        """The new frames."""
+        if self.is_steady(clock):
+            return self.frames
+        b, (before, after) = self.head, self.made(clock)
+        # As the size of a slice, the count has a bound, from which the compiler plans memory.
+        room = self._formula(clock.most_new(_COUNT, self.timeline.flushes), self.frames)
+        return b.Shape(b.Slice(b.ConstantOfShape(room), [0], b.Sub(after, before)))
 
-    def _room(self, b: Builder, clock: Clock) -> ir.Value:
-        """The frames that a chunk has after its lead, real or not."""
-        return b.Div(b.Add(self.frames, clock.stride - 1), clock.stride)
+    def _width(self, clock: Clock) -> ir.Value:
+        """The frames in a chunk, with its lead or its placeholder."""
+        if clock.lead:
+            return self.head.Add(self.frames, clock.lead)
+        if self.is_steady(clock) and not self.timeline.flushes:
+            return self.frames
+        return self.head.Max(self.count(clock), 1)
 
-    def _neutral(self, like: ir.Value | None, kind: str) -> np.ndarray:
-        """The number that changes no maximum, no minimum or, for any other kind, no sum."""
-        dtype = self.facts.dtype(like)
-        return np.array(dtype.min if "Max" in kind else dtype.max if "Min" in kind else 0, dtype.numpy())
+    def range(self, b: Builder, count: ir.Value) -> ir.Value:
+        return b.Range(0, b.Squeeze(count, [0]), 1)
 
-    def _window(self, b: Builder, node: ir.Node, layer: Layer) -> None:
-        """Replace padding with history, and show the node just the frames that its new outputs need."""
-        axis, window = layer.source.axis, layer.window
-        source, target = layer.source.clock, layer.tracks[node.outputs[0]].clock
-        # How far the first frame needed lies after the chunk's first, over every phase and the start-up.
-        seen = np.arange(abs(source.offset) + abs(target.offset) + 2 * target.stride + 1)
-        gaps = target.made(seen) * window.step - window.before - source.made(seen)
-        history = max(-int(gaps.min()), 0)
-        frames = self._with_history(b, node, layer, history) if history else node.inputs[0]
-        needed = (target.lead - 1) * window.step + window.span
-        if window.step == 1 and gaps.min() == gaps.max():
-            start = history + int(gaps[0])
-            spare = history + source.lead - start - needed
-            frames = b.Slice(frames, [start], [-spare or END], [axis]) if start or spare else frames
+    def along(self, b: Builder, vector: ir.Value, axis: int, rank: int) -> ir.Value:
+        """Ready to broadcast along that axis."""
+        return b.Reshape(vector, [-1] + [1] * (rank - 1 - axis))
+
+    def read(self, b: Builder, chunk: ir.Value, read: Read, shape: Sequence[Dim], dtype: ir.DataType) -> ir.Value:
+        """The frames that the new windows cover, padding included. `shape` and `dtype` are the whole sequence's."""
+        source, window, axis = read.source, read.window, read.source.axis
+        before = fixed(window.before)
+        is_static = source.block == 1 and self.is_steady(source.clock) and self.is_steady(read.clock)
+        is_static &= window.step == 1 and read.mode != "reflect" and not (self.timeline.flushes and window.after != 0)
+        past = history(source.clock.times(fixed(source.block)), read.clock, window)
+        if is_static or isinstance(read.fill, ir.Value):
+            past = max(past, before)
+        if read.mode != "constant" and self.timeline.flushes and window.after != 0:
+            past = max(past, high(window.after) + 1 if read.mode == "reflect" else 1)
+        fill = read.fill if isinstance(read.fill, ir.Value) else np.array(read.fill, dtype.numpy())
+        frames = chunk
+        if past:
+            old = self.carry(b, "history", [*shape[:axis], past, *shape[axis + 1 :]], fill, source.clock)
+            frames = self._with_history(b, chunk, read, old, past, is_static)
+        if not is_static:
+            return self._gathered(b, frames, read, past, fill, len(shape))
+        start, spare = past - before, source.clock.lead + before - read.clock.lead - window.span + 1
+        return b.Slice(frames, [start], [-spare or END], [axis]) if start or spare else frames
+
+    def _with_history(
+        self, b: Builder, chunk: ir.Value, read: Read, carried: ir.Value, past: int, is_static: bool
+    ) -> ir.Value:
+        clock, axis, old = read.source.clock, read.source.axis, carried
+        if is_static and read.mode == "edge":
+            old = b.Where(b.Equal(self.seen[0], 0), b.Slice(chunk, [0], [1], [axis]), carried)
+        frames = b.Concat(old, chunk, axis=axis)
+        if self.is_steady(clock):
+            lead = clock.lead * fixed(read.source.block)
+            self.hand_on(carried, b.Slice(frames, [-past - lead], [-lead or END], [axis]))
         else:
-            gap = b.Sub(b.Mul(self.made(target, self.seen[0]), window.step), self.made(source, self.seen[0]))
-            length = b.Add(b.Mul(self._room(b, target), window.step), needed)
-            indices = b.Add(b.Range(0, b.Squeeze(length, [0]), 1), b.Add(gap, history - window.before))
-            last = b.Add(self._room(b, source), history + source.lead - 1)
-            frames = b.Gather(frames, b.Min(indices, last), axis=axis)
-        if node.op_type in KERNELS:
-            kept = [(0, 0) if i == axis else other[:2] for i, other in kernel_windows(node, self.facts).items()]
-            set_attributes(node, auto_pad="NOTSET", pads=[pair[side] for side in (0, 1) for pair in kept])
-        if node.op_type == "ConvTranspose":
-            # Its pads crop. Cropping all the partial sums leaves a convolution without padding.
-            rank = len(self.facts.shape(node.outputs[0])) - 2
-            pads = np.reshape(attribute(node, "pads", [0] * 2 * rank), (2, rank))
-            pads[:, axis - 2] = window.span - 1
-            set_attributes(node, pads=pads.ravel().tolist())
-        node.replace_input_with(0, frames)
-
-    def _with_history(self, b: Builder, node: ir.Node, layer: Layer, length: int) -> ir.Value:
-        chunk, axis, clock = node.inputs[0], layer.source.axis, layer.source.clock
-        fill = self._neutral(chunk, node.op_type)
-        if node.op_type == "Pad" and operand(node, 2):
-            fill = self.facts.constant(node.inputs[2]).reshape(())
-        history = carried = self.carry(b, "history", self.timeline.frames_shape(chunk, length), fill)
-        if attribute(node, "mode") == "edge":
-            history = b.Where(b.Equal(self.seen[0], 0), b.Slice(chunk, [0], [1], [axis]), history)
-        frames = b.Concat(history, chunk, axis=axis)
-        if clock.is_steady:
-            self.hand_on(carried, b.Slice(frames, [-length - clock.lead], [-clock.lead or END], [axis]))
-        else:
-            self.hand_on(carried, b.Gather(frames, b.Add(np.arange(length), self.count(b, clock)), axis=axis))
+            new = b.Mul(self.count(clock), read.source.block)
+            self.hand_on(carried, b.Gather(frames, b.Add(self.range(b, b.constant([past])), new), axis=axis))
         return frames
 
-    def _recurrent(self, b: Builder, node: ir.Node, layer: Layer) -> None:
-        clock, layout = layer.source.clock, layer.source.axis
-        shape = [*self.timeline.frames_shape(node.inputs[0], 1)[:2], attribute(node, "hidden_size")]
-        names = ["hidden", "cell"] if node.op_type == "LSTM" else ["hidden"]
-        node.resize_outputs(1 + len(names))
-        set_operand(node, 4, None)
-        if not clock.is_steady:
-            count = self.count(b, clock)
-            set_operand(node, 4, b.Expand(b.Cast(b.Max(count, 1), to=ir.DataType.INT32), [shape[1 - layout]]))
-        for index, name in enumerate(names):
-            old = self.carry(b, name, shape, operand(node, 5 + index) or self._neutral(node.inputs[0], "Sum"))
-            set_operand(node, 5 + index, old)
-            new = computed = node.outputs[1 + index]
-            new.name = new.name or b.names.fresh(f"{node.name}:{1 + index}")
-            if not clock.is_steady:
-                new = b.Where(b.Greater(count, 0), computed, old)
-                node.append(new.producer())
-                replace(computed, new)
-            self.hand_on(old, new)
+    def _gathered(self, b: Builder, frames: ir.Value, read: Read, past: int, fill: Any, rank: int) -> ir.Value:
+        """Positions count from the start of `frames`, which is the history and then the chunk."""
+        (before, after, span, step), source = read.window, read.source
+        origin = b.Sub(past, b.Mul(self.made(source.clock)[0], source.block))  # of the sequence's first frame
+        last = b.Add(b.Mul(self.count(source.clock), source.block), past + source.clock.lead * source.block - 1)
+        first = b.Add(origin, b.Sub(b.Mul(self.made(read.clock)[0], step), before))
+        positions = b.Add(self.range(b, b.Add(b.Mul(self.width(read.clock), step), span - step)), first)
 
-    def _scan(self, b: Builder, node: ir.Node, layer: Layer) -> None:
-        for index, carried in enumerate(scan_parts(node).carried):
-            old = self.carry(b, "state", self.facts.shape(carried.last), carried.first)
-            node.replace_input_with(index, old)
-            self.hand_on(old, carried.last)
-
-    def _summary(self, b: Builder, node: ir.Node, layer: Layer) -> None:
-        """Give the node one frame that stands for all so far."""
-        chunk, axis, clock = node.inputs[0], layer.source.axis, layer.source.clock
-        fill = self._neutral(chunk, layer.kind)
-        old = self.carry(b, layer.kind.lower(), self.timeline.frames_shape(chunk, 1), fill)
-        if layer.kind == "last" and clock.is_steady:
-            new = b.Slice(chunk, [-1], [END], [axis])
-        elif layer.kind == "last":
-            new = b.Gather(b.Concat(old, chunk, axis=axis), self.count(b, clock), axis=axis)
+        pads_front, pads_end = low(before) > 0, self.timeline.flushes and high(after) > 0
+        is_padding = []
+        if read.mode == "constant":
+            # A history that is long enough starts out as the padding.
+            is_padding += [b.Less(positions, origin)] if past < low(before) else []
+            is_padding += [b.Greater(positions, last)] if pads_end else []
+        elif read.mode == "edge":
+            positions = b.Max(positions, origin)
         else:
-            if not clock.is_steady:
-                place = b.Range(0, b.Squeeze(self._room(b, clock), [0]), 1)
-                real = b.Less(place, self.count(b, clock))
-                trailing = len(self.facts.shape(chunk)) - 1 - axis
-                chunk = b.Where(b.Reshape(real, [-1] + [1] * trailing), chunk, fill)
-            new = self._accumulate(b, layer, old, chunk, self.facts.dtype(node.inputs[0]))
-        self.hand_on(old, new)
-        node.replace_input_with(0, new)
-
-    def _accumulate(self, b: Builder, layer: Layer, old: ir.Value, chunk: Any, dtype: ir.DataType) -> ir.Value:
-        axis = layer.source.axis
-        if layer.kind in ("Max", "Min"):
-            reduce = getattr(b, f"Reduce{layer.kind}")
-            # The axes became an input in opset 18.
-            extreme = reduce(chunk, [axis]) if self.facts.opset >= 18 else reduce(chunk, axes=[axis])
-            return b.op(layer.kind, old, extreme)
-        total = b.ReduceSum(chunk, [axis])
-        if layer.kind == "Sum":
-            return b.Add(old, total)
-        before, after = (self.made(layer.source.clock, seen) for seen in self.seen)
-        change = b.Sub(total, b.Mul(old, b.Cast(b.Sub(after, before), to=dtype)))
-        return b.Add(old, b.Div(change, b.Cast(b.Max(after, 1), to=dtype)))
+            positions = b.Max(positions, b.Sub(b.Add(origin, origin), positions)) if pads_front else positions
+            positions = b.Min(positions, b.Sub(b.Add(last, last), positions)) if pads_end else positions
+        result = b.Gather(frames, b.Max(b.Min(positions, last), 0), axis=source.axis)
+        for flags in is_padding:
+            result = b.Where(self.along(b, flags, source.axis, rank), fill, result)
+        return result

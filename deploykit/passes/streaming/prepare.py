@@ -1,21 +1,27 @@
 """Respell a graph so that the flow of time shows in it."""
 
+from contextlib import suppress
+
 import numpy as np
 import onnx_ir as ir
 
 from deploykit.graph.build import Builder, replace
-from deploykit.graph.edit import RECURRENT, attribute, operand, operator, prune
-from deploykit.graph.facts import Facts
-from deploykit.graph.facts.rebuild import read_shapes_from_inputs
-from deploykit.graph.facts.sizes import symbols
+from deploykit.graph.edit import RECURRENT, attribute, operand, operands, operator, prune, set_operand
+from deploykit.graph.facts import Facts, Unknown, fixed
+from deploykit.graph.facts.rebuild import build_sizes, can_build, read_shapes_from_inputs
+from deploykit.graph.facts.windows import pad_windows, slice_windows
+from deploykit.passes.streaming.sliding import END
+from deploykit.symbolic.dims import Symbol, most
+from deploykit.symbolic.sizes import symbols
 
 
 def prepare(b: Builder, facts: Facts) -> None:
     read_shapes_from_inputs(b.graph, b, facts)
     for node in list(b.graph):
         _fold_sizes(b.before(node), node, facts)
-        if operator(node) == "Concat" and len(node.inputs) == 2:
-            _prefix_to_pad(b.before(node), node, facts)
+        if operator(node) == "Concat":
+            with suppress(Unknown):
+                _concat_to_pad(b.before(node), node, facts)
         if operator(node) in RECURRENT:
             # Zeros are the default, and spelling them out takes the size of the batch, which may hold the frames.
             for index in (5, 6):
@@ -31,11 +37,74 @@ def _fold_sizes(b: Builder, node: ir.Node, facts: Facts) -> None:
         replace(output, b.constant(facts.constant(output)))
 
 
-def _prefix_to_pad(b: Builder, node: ir.Node, facts: Facts) -> None:
-    """`cat([zeros, x])` along a run-time size is causal padding."""
-    (prefix, frames), axis = node.inputs, attribute(node, "axis")
-    fill, shape, rest = facts.fill(prefix), facts[prefix].shape, facts[frames].shape
-    if fill is not None and shape and rest and symbols(rest[axis]) and not symbols(shape[axis]):
-        pads = np.zeros((2, len(shape)), np.int64)
-        pads[0, axis] = shape[axis]
-        replace(node.outputs[0], b.Pad(frames, pads.ravel(), np.array(fill, facts.dtype(prefix).numpy())))
+def _concat_to_pad(b: Builder, node: ir.Node, facts: Facts) -> None:
+    """`cat([zeros, x, zeros])` along a run-time size is padding."""
+    parts, axis = operands(node), attribute(node, "axis")
+    sequences = [part for part in parts if facts.fill(part) is None and 0 not in facts.shape(part)]
+    if len(sequences) != 1 or not symbols(facts.shape(sequences[0])[axis]):
+        return
+    padded, place = sequences[0], parts.index(sequences[0])
+    sides = [(0, part) for part in parts[:place][::-1]] + [(1, part) for part in parts[place + 1 :]]
+    if not can_build(facts, [facts.shape(part)[axis] for _, part in sides]):
+        return
+    for side, part in sides:
+        pads = np.zeros((2, len(facts.shape(part))), object)
+        pads[side, axis] = facts.shape(part)[axis]
+        fill = np.array(facts.fill(part) or 0, facts.dtype(part).numpy())
+        padded = b.Pad(padded, build_sizes(b, facts, [*pads.flat]), fill)
+    facts[padded] = facts[node.outputs[0]]
+    replace(node.outputs[0], padded)
+
+
+def bound_slice(b: Builder, facts: Facts, length: Symbol) -> bool:
+    """Respell the first slice that ends at the sequence's length, but takes from something that is no stream."""
+    for node in [node for node in b.graph if operator(node) == "Slice" and facts[node.outputs[0]].data is None]:
+        for respell in (_look_up_table, _pad_no_further):
+            with suppress(Unknown):
+                if respell(b.before(node), node, facts, length):
+                    return True
+    return False
+
+
+def _look_up_table(b: Builder, node: ir.Node, facts: Facts, length: Symbol) -> bool:
+    """`table[:, :T]`, as a position encoding is written, takes one entry for each frame."""
+    starts, ends = facts.sizes(node.inputs[1]), facts.sizes(node.inputs[2])
+    places = [index for index, end in enumerate(ends) if length in symbols(end)]
+    if len(places) != 1 or length in symbols(*facts.shape(node.inputs[0])) or not can_build(facts, [*starts, *ends]):
+        return False
+    (place,) = places
+    axis, window = list(slice_windows(node, facts).items())[place]
+    if fixed(starts[place]) < 0 or not facts.is_nonnegative(ends[place]):
+        return False
+    positions = b.Range(starts[place], b.Squeeze(build_sizes(b, facts, [ends[place]]), [0]), window.step)
+    starts[place], ends[place] = 0, END
+    steps = [1 if other == axis else each.step for other, each in slice_windows(node, facts).items()]
+    bounds = (build_sizes(b, facts, sizes) for sizes in (starts, ends))
+    table = b.Slice(node.inputs[0], *bounds, list(slice_windows(node, facts)), steps)
+    replace(node.outputs[0], b.Gather(table, positions, axis=axis))
+    prune(b.graph)
+    return True
+
+
+def _pad_no_further(b: Builder, node: ir.Node, facts: Facts, length: Symbol) -> bool:
+    """`pad(x, (0, n))[:n]` brings a signal to a length. No flush could hold all that padding, but little is read."""
+    padded = operands(node)[0]
+    pad = padded.producer()
+    if pad is None or operator(pad) != "Pad" or len(padded.uses()) > 1 or padded.is_graph_output():
+        return False
+    pads, cuts, shape = pad_windows(pad, facts), slice_windows(node, facts), facts.shape(padded)
+    trimmed = {
+        axis: window._replace(after=most(window.after + cuts[axis].after, 0))
+        for axis, window in pads.items()
+        if axis in cuts and length in symbols(window.after) and facts.is_nonnegative(window.after)
+    }
+    if pads | trimmed == pads or attribute(pad, "mode", "constant") != "constant":
+        return False
+    befores, afters, _, _ = zip(*(pads | trimmed).values(), strict=True)
+    starts, ends = [-cut.before for cut in cuts.values()], [shape[axis] + cut.after for axis, cut in cuts.items()]
+    if not can_build(facts, [*befores, *afters, *starts, *ends]):
+        return False
+    set_operand(pad, 1, build_sizes(b.before(pad), facts, [*befores, *afters]))
+    set_operand(node, 1, build_sizes(b, facts, starts))
+    set_operand(node, 2, build_sizes(b, facts, ends))
+    return True

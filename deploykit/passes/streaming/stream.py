@@ -1,156 +1,199 @@
-"""Turn a causal model of whole sequences into one that takes a chunk a call."""
+"""Turn a model of whole sequences, which looks ahead by a bounded number of frames, into one that takes chunks."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
+from dataclasses import replace as changed
 
 import numpy as np
 import onnx_ir as ir
 
 from deploykit.errors import DeploykitError, suggestion
 from deploykit.graph.build import Builder, make_names_unique, replace
-from deploykit.graph.edit import operands, operator, prune, reads
-from deploykit.graph.facts import Facts
-from deploykit.graph.facts.sizes import Size, symbols
+from deploykit.graph.edit import is_used, prune, reads
+from deploykit.graph.facts import Facts, fixed
 from deploykit.graph.reference import first_state
+from deploykit.graph.shapes import size_names
 from deploykit.metadata import Metadata
+from deploykit.passes.base import Pass
 from deploykit.passes.streaming.chunks import Chunker
-from deploykit.passes.streaming.prepare import prepare
-from deploykit.passes.streaming.timeline import Layer, Obstacle, Timeline, Track, check_final
+from deploykit.passes.streaming.clock import LONG_RUN, Clock, same_rate
+from deploykit.passes.streaming.prepare import bound_slice, prepare
+from deploykit.passes.streaming.rewrite import rewrite, set_arguments
+from deploykit.passes.streaming.rules import plan_for
+from deploykit.passes.streaming.timeline import Obstacle, Plan, Read, Timeline, Track
+from deploykit.symbolic.dims import Dim
+from deploykit.symbolic.sizes import symbols
+
+Plans = dict[ir.Node, Plan]
 
 
-def make_streaming(model: ir.Model, size_name: str) -> None:
-    """Afterwards each call returns the frames that are new, and its other outputs cover all the input so far."""
-    metadata, graph = Metadata.of(model), model.graph
-    b = Builder(graph)
-    _start_states_afresh(b, metadata.state)
-    prepare(b, Facts(model))
-    timeline = _start(graph, Facts(model), size_name)
-    chunk = next(value for value in graph.inputs if value in timeline.tracks)
+@Pass
+def start_states_afresh(model: ir.Model) -> None:
+    """A stream is one whole sequence, so a state that the source has only gives its first value."""
+    metadata, graph, b = Metadata.of(model), model.graph, Builder(model.graph)
+    graph.outputs[:] = [value for value in graph.outputs if value.name not in metadata.state.values()]
+    for value in [value for value in graph.inputs if value.name in metadata.state]:
+        replace(value, b.constant(first_state(value), "first"))
+        graph.inputs.remove(value)
+    prune(graph)
+    metadata.model_copy(update={"state": {}}).store(model)
+
+
+def make_streaming(model: ir.Model, size_name: str, flushes: bool = False) -> None:
+    """Afterwards each call returns the frames that are new, and its other outputs cover all the frames so far.
+
+    If there is a delay, or a decoder that follows asks for `flushes`, a last call with an empty chunk returns the rest.
+    """
+    if size_name not in (names := size_names(model)):
+        advice = (
+            suggestion(size_name, names) if names else f'Name the time axis in [shape], as in [1, "{size_name}", 40].'
+        )
+        raise DeploykitError(f"`stream` names {size_name!r}, but no input has a size of that name. {advice}")
+    start_states_afresh(model)
+    graph, b = model.graph, Builder(model.graph)
+    facts = _prepared(model, b, size_name)
+    least = bisect_left(range(LONG_RUN), True, lo=1, key=lambda frames: facts.runs_at({size_name: frames}))
     try:
-        layers = _layers(graph, timeline)
+        timeline, plans = _follow(graph, Timeline(facts, facts.named[size_name]))
+        delay = _delay(graph, timeline, plans, least)
+        if flushes := flushes or delay > 0:
+            timeline, plans = _follow(graph, Timeline(facts, facts.named[size_name], flushes=True))
     except Obstacle as obstacle:
         raise DeploykitError(
             f"cannot stream along {size_name!r}: {obstacle.node.op_type} node {obstacle.node.name!r} "
             f"{obstacle.reason}. Change that layer, or remove `stream` and pass whole sequences."
         ) from None
-    head = b.before(graph[0])
+
+    outputs = list(graph.outputs)
+    head = b.before(graph[0]) if len(graph) else b
     head.prefix = ""
-    stream, outputs = _Stream(timeline, head, chunk), list(graph.outputs)
-    for node, layer in layers.items():
-        stream.add_state(b.before(node), node, layer)
-        stream.set_arguments(b.before(node), node, layer)
-    _trim_outputs(b, stream, outputs)
-    metadata.state, metadata.stream = stream.add_outputs(b), size_name
+    stream = _Stream(timeline, head, next(value for value in graph.inputs if value in timeline.tracks), least)
+    if flushes:
+        stream.pad_empty_chunks()
+    for node, plan in plans.items():
+        set_arguments(stream, b.before(node), node, plan)
+        rewrite(stream, b.before(node), node, plan)
+    for index, whole in enumerate(outputs):
+        _return_new_frames(b, stream, index, whole)
+
+    metadata = Metadata.of(model)
+    metadata.state, metadata.stream, metadata.delay = stream.add_outputs(b), size_name, delay
+    metadata.may_be_empty = [*metadata.may_be_empty, size_name] if flushes else metadata.may_be_empty
+    metadata.warm_up = max(track.clock.input_for(1) for track in timeline.tracks.values())
     metadata.store(model)
     prune(graph)
     make_names_unique(graph)
-    for node in graph:
-        for value in node.outputs:
-            value.shape = value.shape if value.is_graph_output() else None
+    for value in (value for node in graph for value in node.outputs if not value.is_graph_output()):
+        value.shape = None
 
 
-def _start_states_afresh(b: Builder, state: dict[str, str]) -> None:
-    """A stream is one whole sequence, so a declared state only gives its first value."""
-    graph = b.graph
-    graph.outputs[:] = [value for value in graph.outputs if value.name not in state.values()]
-    for value in [value for value in graph.inputs if value.name in state]:
-        replace(value, b.constant(first_state(value), "first"))
-        graph.inputs.remove(value)
+def _prepared(model: ir.Model, b: Builder, size_name: str) -> Facts:
+    """The facts of a long sequence."""
+    long_run = {size_name: LONG_RUN}
+    facts = Facts(model, long_run)
+    while bound_slice(b, facts, facts.named[size_name]):
+        facts = Facts(model, long_run)
+    prepare(b, facts)
+    return Facts(model, long_run)
 
 
-def _start(graph: ir.Graph, facts: Facts, size_name: str) -> Timeline:
-    named = {size.name: size for size in facts.origins if not size.is_Dummy}
-    if size_name not in named:
-        advice = (
-            suggestion(size_name, named) if named else f'Name the time axis in [shape], as in [1, "{size_name}", 40].'
-        )
-        raise DeploykitError(f"`stream` names {size_name!r}, but no input has a size of that name. {advice}")
-    timeline = Timeline(facts, named[size_name])
+def _follow(graph: ir.Graph, timeline: Timeline) -> tuple[Timeline, Plans]:
     for value in graph.inputs:
-        shape = facts[value].shape or ()
+        shape = timeline.facts[value].shape or ()
         if shape.count(timeline.length) > 1:
-            raise DeploykitError(f"cannot stream along {size_name!r}: input {value.name!r} has it on several axes.")
+            raise DeploykitError(
+                f"cannot stream along '{timeline.length}': input {value.name!r} has it on several axes."
+            )
         if timeline.length in shape:
             timeline.tracks[value] = Track(shape.index(timeline.length))
-    return timeline
-
-
-def _layers(graph: ir.Graph, timeline: Timeline) -> dict[ir.Node, Layer]:
-    layers = {}
-    # What depends on all the input so far -> the node that first made it so.
-    summaries: dict[ir.Value, ir.Node] = {}
+    plans: Plans = {}
+    # What has no time axis, but depends on some frames -> the nodes that took those frames.
+    summed_by: dict[ir.Value, list[ir.Node]] = {}
     for node in graph:
-        inputs = list(reads(node))
-        summarizer = next((summaries[value] for value in inputs if value in summaries), None)
         if all(timeline.facts[value].data is not None for value in node.outputs):
             continue
-        is_timed, axis = any(value in timeline.tracks for value in inputs), _broadcast_axis(node, timeline)
-        if summarizer and (is_timed or axis is not None):
-            raise Obstacle(
-                summarizer, f"looks ahead: it sums up the sequence, and {node.name!r} gives that to each frame"
-            )
-        if is_timed:
-            layers[node] = timeline.follow(node)
-            timeline.tracks.update(layers[node].tracks.items())
-            summaries |= {value: node for value in node.outputs if value not in timeline.tracks}
-        elif axis is not None:
-            timeline.tracks[node.outputs[0]] = Track(axis)
-        elif any(map(timeline.tells_length, inputs)):
-            raise Obstacle(node, "depends on the sequence's length")
-        elif summarizer:
-            summaries |= dict.fromkeys(node.outputs, summarizer)
+        inputs = list(reads(node))
+        summers = list(dict.fromkeys(summer for value in inputs for summer in summed_by.get(value, ())))
+        if any(value in timeline.tracks or timeline.tells_length(value) for value in inputs):
+            plans[node] = plan = plan_for(timeline, node)
+            for summer in summers:
+                _check_in_time(summer, plans[summer], node, plan)
+            if timeline.flushes and not all(same_rate(x.clock.ready, x.clock.length) for x in plan.outputs.values()):
+                raise Obstacle(node, "pads by an amount that grows with the sequence")
+            timeline.tracks.update(plan.outputs.items())
+            summers = [node]
+        summed_by |= {value: summers for value in node.outputs if value not in timeline.tracks}
     for value in graph.outputs:
-        _check_output(value, timeline)
-    return layers
+        if (maker := value.producer()) and timeline.tells_length(value):
+            raise Obstacle(maker, "returns the sequence's length")
+        track = timeline.tracks.get(value)
+        if maker and track and (track.rows != 1 or symbols(track.block)):
+            raise Obstacle(maker, "returns time merged with another axis")
+    return timeline, plans
 
 
-def _broadcast_axis(node: ir.Node, timeline: Timeline) -> int | None:
-    """Where the node repeats something once for each frame of input. It does the same for a chunk as it stands."""
-    shape = timeline.facts[node.outputs[0]].shape or ()
-    timed = [axis for axis, size in enumerate(shape) if timeline.length in symbols(size)]
-    if operator(node) not in ("ConstantOfShape", "Expand", "Tile") or [shape[i] for i in timed] != [timeline.length]:
-        return None
-    repeats_length = node.op_type != "ConstantOfShape" and any(map(timeline.tells_length, operands(node)[:1]))
-    return None if repeats_length else timed[0]
+def _check_in_time(summer: ir.Node, summed: Plan, reader: ir.Node, plan: Plan) -> None:
+    """Of all summaries only the first frame is ever final, and only from when it has come."""
+    if summed.kind != "first":
+        raise Obstacle(summer, f"looks ahead: it sums up the sequence, and {reader.name!r} gives that to each frame")
+    if plan.track.clock.input_for(1) < summed.track.clock.input_for(1):
+        raise Obstacle(summer, f"takes a first frame that comes later than those of {reader.name!r}")
 
 
-def _check_output(value: ir.Value, timeline: Timeline) -> None:
-    if (node := value.producer()) is None:
-        return
-    if timeline.tells_length(value):
-        raise Obstacle(node, "returns the sequence's length")
-    track = check_final(timeline.tracks.get(value, Track(0)))
-    if track.clock.lead:
-        raise Obstacle(node, "returns frames from before the start of the input, which padding made")
-    if track.merged[0] != 1 or (track.merged[1] != 1 and not track.clock.is_steady):
-        raise Obstacle(node, "returns time merged with another axis")
+def _delay(graph: ir.Graph, timeline: Timeline, plans: Plans, least: int) -> int:
+    """The longest wait of anything that is returned or summed up."""
+    ends = [(value.producer(), timeline.tracks[value].clock) for value in graph.outputs if value in timeline.tracks]
+    for node, plan in plans.items():
+        if any(is_used(value) and value not in plan.outputs for value in node.outputs):
+            ends.append((node, plan.track.clock))
+    for maker, clock in ends:
+        if maker and not same_rate(clock.ready, clock.length):
+            raise Obstacle(maker, "has padding that grows with the sequence")
+    return max((clock.delay(least) for _, clock in ends), default=0)
 
 
-def _trim_outputs(b: Builder, stream: Chunker, sources: list[ir.Value]) -> None:
-    """Return only the real frames, and declare which axis, if any, grows from call to call."""
-    timeline = stream.timeline
-    named = {size for size in timeline.facts.origins if not size.is_Dummy}
-    for index, source in enumerate(sources):
-        output, track, shape = b.graph.outputs[index], timeline.tracks.get(source), timeline.facts[source].shape
-        if track and not track.clock.is_steady:
-            output = b.Slice(source, [0], stream.count(b, track.clock), [track.axis])
-            output.name, source.name, output.type = source.name, output.name, source.type
-            b.graph.outputs[index] = output
-        if shape is not None:
-            sizes = [str(size) if size in named else None if symbols(size) else size for size in shape]
-            if track and track != Track(track.axis):
-                sizes[track.axis] = f"{timeline.length}_out_{index}"
-            output.shape = ir.Shape(sizes)
+def _return_new_frames(b: Builder, stream: Chunker, index: int, whole: ir.Value) -> None:
+    """Leave out any lead or placeholder, and declare which axis, if any, grows from call to call."""
+    timeline, facts, track = stream.timeline, stream.facts, stream.timeline.tracks.get(whole)
+    old = new = b.graph.outputs[index]
+    if track and track.clock.lead:
+        clock = changed(track.clock.times(fixed(track.block)), lead=0)
+        new = stream.read(b, new, Read(track, clock), facts.shape(whole), facts.dtype(whole))
+        track = Track(track.axis, clock)
+    if track and (timeline.flushes or not stream.is_steady(track.clock)):
+        new = b.Slice(new, [0], b.Mul(stream.count(track.clock), track.block), [track.axis])
+        new.name, old.name, new.type = old.name, new.name, old.type
+        b.graph.outputs[index] = new
+    if (shape := facts[whole].shape) is not None:
+        sizes = [str(n) if n in facts.named.values() else n if isinstance(n, int) else None for n in shape]
+        if track and track != Track(track.axis):
+            sizes[track.axis] = f"{timeline.length}_out_{index}"
+        new.shape = ir.Shape(sizes)
 
 
 class _Stream(Chunker):
     """Keeps state in pairs of the model's inputs and outputs."""
 
-    def __init__(self, timeline: Timeline, head: Builder, chunk: ir.Value) -> None:
-        super().__init__(timeline, head, chunk)
+    def __init__(self, timeline: Timeline, head: Builder, chunk: ir.Value, least: int) -> None:
+        super().__init__(timeline, head, chunk, least)
         self._inputs: dict[ir.Value, ir.Value] = {}
         self._next: dict[ir.Value, ir.Value] = {}
 
-    def carry(self, b: Builder, name: str, shape: Sequence[Size], first: ir.Value | np.ndarray) -> ir.Value:
+    def pad_empty_chunks(self) -> None:
+        """The flush has no frames, so each input gets a placeholder."""
+        b, tracks = self.head, self.timeline.tracks
+        readers = {value: list(value.uses()) for value in b.graph.inputs if value in tracks}
+        missing = b.Sub(self.width(Clock()), self.frames)
+        for value, uses in readers.items():
+            rank = len(self.facts.shape(value))
+            padded = b.Pad(value, b.Mul(missing, np.eye(2 * rank, dtype=np.int64)[rank + tracks[value].axis]))
+            self.facts[padded], tracks[padded] = self.facts[value], tracks[value]
+            for node, index in uses:
+                node.replace_input_with(index, padded)
+
+    def carry(
+        self, b: Builder, name: str, shape: Sequence[Dim], first: ir.Value | np.ndarray, clock: Clock
+    ) -> ir.Value:
         if free := symbols(*shape):
             value, axis = self.facts.origins[min(free, key=str)]
             raise DeploykitError(
@@ -161,9 +204,9 @@ class _Stream(Chunker):
         dtype = self.facts.dtype(first).numpy() if isinstance(first, ir.Value) else first.dtype
         carried = state = b.input(name, dtype, shape)
         if data is None:
-            carried = b.Where(b.Equal(b.Squeeze(self.seen[0], [0]), 0), first, state)
+            carried = b.Where(b.Equal(b.Squeeze(self.made(clock)[0], [0]), 0), first, state)
         elif data.any():
-            state.const_value = ir.tensor(np.broadcast_to(data, shape).copy(), name=state.name)
+            state.const_value = ir.tensor(np.broadcast_to(data, list(map(fixed, shape))).copy(), name=state.name)
             b.graph.register_initializer(state)
         self._inputs[carried] = state
         return carried

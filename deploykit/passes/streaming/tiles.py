@@ -8,21 +8,23 @@ import numpy as np
 import onnx_ir as ir
 
 from deploykit.graph.build import Builder
-from deploykit.graph.edit import RECURRENT, attribute, operands, operator, prune, reads
+from deploykit.graph.edit import MOVES, RECURRENT, attribute, is_used, operands, operator, prune, reads, scan_parts
 from deploykit.graph.facts import Facts
-from deploykit.graph.facts.operators import MOVES
 from deploykit.graph.facts.rebuild import build_sizes
-from deploykit.graph.facts.sizes import Size, symbols
 from deploykit.passes.base import Pass
 from deploykit.passes.streaming.chunks import Chunker
+from deploykit.passes.streaming.clock import Clock
 from deploykit.passes.streaming.prepare import prepare
-from deploykit.passes.streaming.timeline import Layer, Obstacle, Timeline, Track
+from deploykit.passes.streaming.rewrite import rewrite, set_arguments
+from deploykit.passes.streaming.rules import plan_for
+from deploykit.passes.streaming.timeline import SUMMARIES, Obstacle, Plan, Timeline, Track
+from deploykit.symbolic.dims import Dim
 
 DOMAIN = "deploykit"
 # A fixed length below this costs too little memory to be worth a loop.
 LONG = 256
 
-Stack = dict[ir.Node, Layer]
+Stack = dict[ir.Node, Plan]
 
 
 @Pass
@@ -45,16 +47,24 @@ def tile_time(model: ir.Model) -> None:
 
 
 def _is_one_way(node: ir.Node) -> bool:
+    if operator(node) == "Scan":
+        return not any(each.backwards for each in scan_parts(node).inputs)
     return operator(node) in RECURRENT and attribute(node, "direction", "forward") == "forward"
 
 
-def _lengths(graph: ir.Graph, facts: Facts) -> list[Size]:
-    shapes = [(facts[node.inputs[0]].shape, attribute(node, "layout", 0)) for node in graph if _is_one_way(node)]
+def _time_axis(node: ir.Node) -> tuple[ir.Value | None, int]:
+    if operator(node) == "Scan":
+        return scan_parts(node).inputs[0].sequence, scan_parts(node).inputs[0].axis
+    return node.inputs[0], attribute(node, "layout", 0)
+
+
+def _lengths(graph: ir.Graph, facts: Facts) -> list[Dim]:
+    shapes = [(facts[value].shape, axis) for value, axis in map(_time_axis, filter(_is_one_way, graph))]
     lengths = dict.fromkeys(shape[axis] for shape, axis in shapes if shape)
-    return [length for length in lengths if symbols(length) or length >= LONG]
+    return [length for length in lengths if not isinstance(length, int) or length >= LONG]
 
 
-def _stacks(graph: ir.Graph, facts: Facts, length: Size) -> list[tuple[Timeline, Stack]]:
+def _stacks(graph: ir.Graph, facts: Facts, length: Dim) -> list[tuple[Timeline, Stack]]:
     """Leaving a node out can strand its neighbours, so search until nothing more is left out."""
     left_out: set[ir.Node] = set()
     while True:
@@ -68,7 +78,7 @@ def _stacks(graph: ir.Graph, facts: Facts, length: Size) -> list[tuple[Timeline,
 
 def _follow(graph: ir.Graph, timeline: Timeline, left_out: set[ir.Node]) -> Stack:
     """Every node that gives a frame for each frame. Any other value of the right length may be a source."""
-    layers = {}
+    plans = {}
     varying = {*graph.inputs}
     sources = list(graph.inputs)
     for node in graph:
@@ -81,44 +91,53 @@ def _follow(graph: ir.Graph, timeline: Timeline, left_out: set[ir.Node]) -> Stac
         varying.update(node.outputs)
         if node not in left_out and any(value in timeline.tracks for value in operands(node)):
             try:
-                layer = timeline.follow(node)
+                plan = plan_for(timeline, node)
             except Obstacle:
-                layer = None
-            if layer and all(track.clock.is_steady for track in layer.tracks.values()):
-                layers[node] = layer
-                timeline.tracks.update(layer.tracks.items())
+                plan = None
+            if plan and _is_steady(node, plan):
+                plans[node] = plan
+                timeline.tracks.update(plan.outputs.items())
                 continue
         sources = list(node.outputs)
-    return layers
+    return plans
 
 
-def _group(graph: ir.Graph, layers: Stack) -> list[Stack]:
-    """Split the layers into stacks that are connected, and that no path leaves and comes back to."""
-    inner = {value: node for node, layer in layers.items() for value in layer.tracks}
+def _is_steady(node: ir.Node, plan: Plan) -> bool:
+    """Whether each tile gives its own frames, and the last leaves nothing owed to a summary."""
+    sums_up = any(is_used(value) and value not in plan.outputs for value in node.outputs)
+    if plan.kind == "first" or (sums_up and plan.track.clock != Clock()):
+        return False
+    return all(track.clock.is_steady for track in (plan.track, *plan.outputs.values()))
+
+
+def _group(graph: ir.Graph, plans: Stack) -> list[Stack]:
+    """Split the nodes into stacks that are connected, and that no path leaves and comes back to."""
+    inner = {value: node for node, plan in plans.items() for value in plan.outputs}
 
     def passes_frames(value: ir.Value, reader: ir.Node) -> bool:
-        return value in inner and reader in layers
+        return value in inner and reader in plans
 
     # A node's stage counts the stacks that must end before it can start.
     stage: dict[ir.Node | None, int] = defaultdict(int)
     for node in graph:
-        waits = [stage[v.producer()] + (v.producer() in layers and not passes_frames(v, node)) for v in reads(node)]
+        waits = [stage[v.producer()] + (v.producer() in plans and not passes_frames(v, node)) for v in reads(node)]
         stage[node] = max(waits, default=0)
     # An embedding or a projection joins the layer that it feeds.
-    for node, layer in reversed(layers.items()):
+    for node, plan in reversed(plans.items()):
         readers = [reader for value in node.outputs for reader in value.consumers()]
-        if layer.kind in ("framewise", "window") and readers and all(reader in layers for reader in readers):
+        is_stateless = plan.kind in ("framewise", "window", "transposed")
+        if is_stateless and readers and all(reader in plans for reader in readers):
             stage[node] = min(stage[reader] for reader in readers)
-    groups = {node: [node] for node in layers}
-    for node in layers:
+    groups = {node: [node] for node in plans}
+    for node in plans:
         for feeder in (inner[value] for value in operands(node) if value in inner):
             if stage[feeder] == stage[node] and groups[feeder] is not groups[node]:
                 small, large = sorted((groups[feeder], groups[node]), key=len)
                 large += small
                 groups |= dict.fromkeys(small, large)
     stacks: dict[int, Stack] = defaultdict(dict)
-    for node, layer in layers.items():
-        stacks[id(groups[node])][node] = layer
+    for node, plan in plans.items():
+        stacks[id(groups[node])][node] = plan
     return list(stacks.values())
 
 
@@ -126,16 +145,16 @@ def _stranded(stack: Stack, timeline: Timeline) -> list[ir.Node]:
     """Nodes whose frames would leave the stack padded, or merged with another axis."""
     return [
         node
-        for node, layer in stack.items()
-        for value, track in layer.tracks.items()
+        for node, plan in stack.items()
+        for value, track in plan.outputs.items()
         if track != Track(track.axis) and (value.is_graph_output() or not stack.keys() >= {*value.consumers()})
     ]
 
 
 def _saves_memory(stack: Stack) -> bool:
     """A lone layer has nothing to pass on, and moving data takes the compiler no memory."""
-    working = [node for node, layer in stack.items() if node.op_type not in MOVES or layer.is_summary]
-    return len(working) > 1 and any(operator(node) in RECURRENT and stack[node].kind == "recurrent" for node in stack)
+    working = [node for node, plan in stack.items() if node.op_type not in MOVES or plan.kind in SUMMARIES]
+    return len(working) > 1 and any(plan.kind in ("recurrent", "scan") for plan in stack.values())
 
 
 def _wrap(b: Builder, timeline: Timeline, stack: Stack) -> None:
@@ -149,17 +168,19 @@ def _wrap(b: Builder, timeline: Timeline, stack: Stack) -> None:
         for index, value in enumerate(node.inputs):
             node.replace_input_with(index, chunks.get(value, value) if value else None)
     tiles = _Tiles(timeline, inner.before(inner.graph[0]), next(iter(chunks.values())), b)
-    for node, layer in stack.items():
-        tiles.add_state(inner.before(node), node, layer)
-    for node, layer in stack.items():
-        if layer.is_summary:
+    for node, plan in stack.items():
+        if plan.kind not in SUMMARIES:
+            set_arguments(tiles, inner.before(node), node, plan)
+        rewrite(tiles, inner.before(node), node, plan)
+    for node, plan in stack.items():
+        if plan.kind in SUMMARIES:
             # It reads the frame that stands for all, once, after the last tile.
             inner.graph.remove(node)
             b.graph.append(node)
-        tiles.set_arguments(b.before(node), node, layer)
+            set_arguments(tiles, b.before(node), node, plan)
     inside = set(inner.graph.all_nodes())
     outputs = [
-        v for node, layer in stack.items() for v in layer.tracks if v in b.graph.outputs or {*v.consumers()} - inside
+        v for node, plan in stack.items() for v in plan.outputs if v in b.graph.outputs or {*v.consumers()} - inside
     ]
     results = [*tiles.next.values(), *outputs]
     inner.graph.inputs[:] = [*tiles.next, *chunks.values()]
@@ -212,7 +233,9 @@ class _Tiles(Chunker):
         self.first: dict[ir.Value, Any] = {}
         self.next: dict[ir.Value, ir.Value] = {}
 
-    def carry(self, b: Builder, name: str, shape: Sequence[Size], first: ir.Value | np.ndarray) -> ir.Value:
+    def carry(
+        self, b: Builder, name: str, shape: Sequence[Dim], first: ir.Value | np.ndarray, clock: Clock
+    ) -> ir.Value:
         if isinstance(first, ir.Value):
             old = b.input(name, self.facts.dtype(first))
         else:

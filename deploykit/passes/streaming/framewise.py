@@ -1,0 +1,37 @@
+"""The plans of nodes that take one frame at a time, and of those that take all frames to one."""
+
+from dataclasses import replace
+
+import onnx_ir as ir
+
+from deploykit.graph.edit import operator
+from deploykit.passes.streaming.axes import AXES
+from deploykit.passes.streaming.timeline import MIXES, Kind, Obstacle, Plan, Timeline
+from deploykit.symbolic.dims import Dim
+
+
+def framewise(timeline: Timeline, node: ir.Node) -> Plan:
+    if operator(node) not in AXES:
+        raise Obstacle(node, "is not known to work one frame at a time")
+    inputs, outputs = AXES[node.op_type](node, timeline.facts)
+    sources = {index: timeline.tracks[value] for index, value in enumerate(node.inputs) if value in timeline.tracks}
+    found = {inputs[i][track.axis] if i < len(inputs) and inputs[i] else None for i, track in sources.items()}
+    if len(found) != 1 or None in found:
+        raise Obstacle(node, MIXES)
+    (label,) = found
+    for index, (value, labels) in enumerate(zip(node.inputs, inputs, strict=False)):
+        if value and index not in sources and label in labels and timeline.facts.shape(value)[labels.index(label)] != 1:
+            raise Obstacle(node, "has an operand as long as the whole sequence")
+    track, late = timeline.aligned(node, sources)
+    tracks = {
+        value: replace(track, axis=outputs[min(index, len(outputs) - 1)].index(label))
+        for index, value in enumerate(node.outputs)
+    }
+    return Plan("framewise", track, tracks, late)
+
+
+def summary(timeline: Timeline, node: ir.Node, kind: Kind, arguments: dict[int, list[Dim]] | None = None) -> Plan:
+    """The node will be given one frame that stands for all so far."""
+    timeline.frame_clock(node, source := timeline.source(node))
+    track, late = timeline.aligned(node, {0: source}, once=True)
+    return Plan(kind, track, reads=late, arguments=arguments or {})
