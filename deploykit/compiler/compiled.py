@@ -77,7 +77,7 @@ class SiteInfo:
 
     node: str
     kind: str  # dense, recurrence, map, …
-    precision: str  # fp32, fp16, int8x15 or int8
+    precision: str  # a name in `formats.FORMATS`
     weight_bytes: int
 
 

@@ -67,6 +67,8 @@ class WeightFormat(ABC):
     exact: ClassVar[bool] = False  # whether it keeps every float32
     for_tables: ClassVar[bool] = True  # whether it is a way to store an embedding, which multiplies nothing
     opset: ClassVar[int] = 13  # the oldest that has its ONNX form
+    # For the profile: the measured peak that bounds it, and how many of those multiply-adds each of its own takes.
+    peak: ClassVar[tuple[str, float]] = ("fp32", 1)
     quick_gates: ClassVar[bool] = False  # whether its own error hides that of a cheaper tanh
 
     # The ONNX form

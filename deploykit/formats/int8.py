@@ -69,7 +69,7 @@ class Int8(Int8Weights):
 class Int8x15(Int8Weights):
     """Activations have 15 bits. Without a dot product for int16, each is `128 * high + low`, and takes two."""
 
-    name, top_activation, for_tables = "int8x15", 127 * 128, False
+    name, top_activation, for_tables, peak = "int8x15", 127 * 128, False, ("int8", 2)
     RUN_DEPTH = 1024  # 1024 * 127 * top_activation < 2^31
 
     def __init__(self, layout: Layout, isa: Isa) -> None:

@@ -26,7 +26,7 @@ _PEAK_LATENCY = 70
 
 
 class IntegerFormat(WeightFormat):
-    quick_gates = True
+    quick_gates, peak = True, ("int8", 1.0)
     top_activation: ClassVar[int] = 127  # the level of a row's peak
     least_peak: ClassVar[float] = 1e-30
 
@@ -72,13 +72,15 @@ class IntegerFormat(WeightFormat):
 
     def pack(self, matrix: Matrix) -> bytes:
         assert matrix.weight.levels is not None
-        rows, columns = matrix.scales()
         panels = np.zeros(self.layout.panels, self.panel)
-        panels["bias"], panels["scale"] = self.by_panel(matrix.bias), self.by_panel(rows)
+        panels["bias"], panels["scale"] = self.by_panel(matrix.bias), self.by_panel(matrix.scales()[0])
         levels = self.by_step(matrix.take(matrix.weight.levels), self.steps, self.dot.depth)
         ordered = self.dot.order_weights((levels.view(np.uint8) + np.uint8(self.weight_offset)).view(np.int8))
         self.pack_weights(panels, ordered, matrix)
-        return columns.astype(np.float32).tobytes().ljust(self.header_bytes, b"\0") + panels.tobytes()
+        return self.pack_header(matrix).ljust(self.header_bytes, b"\0") + panels.tobytes()
+
+    def pack_header(self, matrix: Matrix) -> bytes:
+        return matrix.scales()[1].astype(np.float32).tobytes()
 
     def pack_weights(self, panels: np.ndarray, ordered: np.ndarray, matrix: Matrix) -> None:
         """`ordered` is `[panels, steps, vectors, bytes]`."""
@@ -118,7 +120,7 @@ class IntegerFormat(WeightFormat):
         return self.tir.reinterpret(x, "int32") & 0x7FFFFFFF
 
     def peak_bits(self, row: Row, block: Value) -> Value:
-        """The magnitude that becomes `top_activation`, in every lane of a vector."""
+        """The magnitude that becomes `top_activation`, as a scalar or in every lane of a vector."""
         tir = self.tir
         peaks = tir.Variable(self.magnitude_bits(tir.constant(self.least_peak, "float32", self.isa.lanes)))
         for chunk, count in tir.pieces(self.layout.block_depth, CHUNK):

@@ -5,9 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from deploykit.compiler.compiled import SiteInfo
-
-# Precision -> the measured peak that bounds it, and how many of those multiply-adds each of its own takes.
-PEAKS = {"fp32": ("fp32", 1), "fp16": ("fp32", 1), "int8": ("int8", 1), "int8x15": ("int8", 2)}
+from deploykit.formats import FORMATS
 
 
 @dataclass(frozen=True)
@@ -39,7 +37,7 @@ def profile_of(figures: dict[str, Any], sites: Sequence[SiteInfo]) -> Profile:
     for site, sums in zip(sites, figures["sites"], strict=True):
         if not sums["ns"]:
             continue
-        seconds, (peak, cost) = sums["ns"] / 1e9, PEAKS[site.precision]
+        seconds, (peak, cost) = sums["ns"] / 1e9, FORMATS[site.precision].peak
         # The largest measured set that is no larger than the kernel's, so that the limit errs on the fast side.
         working_set = site.weight_bytes or sums["bytes"] / sums["count"]
         level = max((size for size in bandwidths if size <= working_set), default=min(bandwidths))

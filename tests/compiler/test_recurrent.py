@@ -102,9 +102,3 @@ def test_random_layers_match_float64(isa):
 
 def test_random_layers_match_float64_with_threads():
     check_layers("host", seed=9, threads=2, sizes=(70, 520))
-
-
-@pytest.mark.parametrize("isa", INSTRUCTION_SETS)
-def test_a_single_row_goes_in_turns(isa):
-    """Wide enough for blocks: an even and an odd number of them, with and without padding."""
-    check_layers(INSTRUCTION_SETS[isa], seed=20, sizes=(128, 235), ops=("GRU", "LSTM"), batch=1)

@@ -1,15 +1,19 @@
 """The operators of quantized files. They run exactly as the standard defines them, outside the tuned int8 kernels."""
 
-import numpy as np
+from collections.abc import Sequence
 
-from deploykit.compiler.ir.expr import Expr, apply, cast
-from deploykit.compiler.ir.tensor import Tensor
+import numpy as np
+import onnx_ir as ir
+
+from deploykit.compiler.ir.expr import Const, Expr, apply, cast, integer
+from deploykit.compiler.ir.tensor import Tensor, flatten
 from deploykit.compiler.ops.convolution import convolve
 from deploykit.compiler.ops.elementwise import combine
 from deploykit.compiler.ops.functions import clip
 from deploykit.compiler.ops.linear import general_matmul
 from deploykit.compiler.walk import Node, dtype_name, operator
 from deploykit.errors import DeploykitError
+from deploykit.symbolic.dims import Dim
 
 
 def _along(x: Tensor, parameter: Tensor, axis: int) -> Tensor:
@@ -21,8 +25,8 @@ def _along(x: Tensor, parameter: Tensor, axis: int) -> Tensor:
     )
 
 
-def _parameter(node: Node, position: int) -> Tensor:
-    x, axis, block = node[0], node.attribute("axis"), node.attribute("block_size")
+def _parameter(node: Node, x: Tensor, position: int) -> Tensor:
+    axis, block = node.attribute("axis"), node.attribute("block_size")
     if block:
         return node[position].along(axis := node.axis(x.rank), x.shape[axis], lambda i: i // block)
     return _along(x, node[position], axis)
@@ -32,12 +36,28 @@ def _centred(node: Node, x: Tensor, zero: Tensor | None) -> Tensor:
     return combine(node.emit, lambda a, b: a - b, x.cast("int32"), zero.cast("int32")) if zero else x.cast("int32")
 
 
+def _stored_levels(node: Node) -> Tensor:
+    """Input 0. A constant of int4 stays two to a byte, the first in the low bits."""
+    stored = value.const_value if (value := node.source.inputs[0]) else None
+    if stored is None or stored.dtype != ir.DataType.INT4:
+        return node[0]
+    packed, shape = Tensor.constant(np.frombuffer(stored.tobytes(), np.uint8)), stored.shape.numpy()
+
+    def level(index: Sequence[Dim]) -> Expr:
+        place = flatten(index, shape)
+        byte, shift = cast(packed.at([place // 2]), "int32"), cast(integer(28 - 4 * (place % 2)), "int32")
+        return apply("shift_right", apply("shift_left", byte, shift), Const(28, "int32"))
+
+    return Tensor.of(shape, level)
+
+
 @operator("DequantizeLinear")
 def dequantize(node: Node) -> Tensor:
     if node[1].dtype != "float32":
         raise DeploykitError("its scale is not float32. Bring the float32 model")
-    levels = _centred(node, node[0], node.optional(2) and _parameter(node, 2))
-    return combine(node.emit, lambda level, scale: cast(level, "float32") * scale, levels, _parameter(node, 1))
+    x = _stored_levels(node)
+    levels = _centred(node, x, node.optional(2) and _parameter(node, x, 2))
+    return combine(node.emit, lambda level, scale: cast(level, "float32") * scale, levels, _parameter(node, x, 1))
 
 
 @operator("QuantizeLinear")
@@ -45,7 +65,8 @@ def quantize(node: Node) -> Tensor:
     stated = node.attribute("output_dtype")
     dtype = zero.dtype if (zero := node.optional(2)) else dtype_name(stated) if stated else "uint8"
 
-    return _levels(node, dtype, node[0], *(_parameter(node, position) for position in range(1, len(node.inputs))))
+    parameters = (_parameter(node, node[0], position) for position in range(1, len(node.inputs)))
+    return _levels(node, dtype, node[0], *parameters)
 
 
 def _levels(node: Node, dtype: str, *operands: Tensor) -> Tensor:

@@ -1,0 +1,95 @@
+"""int8 products that are added in 16 bits, for instruction sets on which widening each product is the cost.
+
+Columns go in runs of 32. In a run, the 16 even columns have one 16-bit sum, and the 16 odd ones another. Two bounds
+keep those sums exact, for any weights and any input:
+
+- A sum is at most the norm of its weights times the norm of its activations (Cauchy and Schwarz). The weights' largest
+  norm is found as they are packed, and each row of activations is scaled so that the product stays under 2^15.
+- An instruction may first add the products of columns k and k + 2, with weights of up to 255, and saturate. So the sum
+  of each such pair of activations is kept within 128.
+
+An instruction set with a real dot product scales the activations in the same way, and so gets the same sums.
+"""
+
+import math
+
+import numpy as np
+
+from deploykit.formats.base import Row, weight_format
+from deploykit.formats.int8 import Int8Weights
+from deploykit.formats.matrix import Layout, Matrix
+from deploykit.formats.stored import Positions
+from deploykit.machines import Isa
+from deploykit.machines.isa.dots import Value
+from deploykit.symbolic.dims import round_up
+
+RUN_DEPTH = 32
+LARGEST_SUM = 2**15 - 1
+# Rounding moves each of 16 activations by up to a half, and their norm by up to 2. The rest covers float32's error.
+ROUNDING_NORM = 2.01
+
+
+def _norms(rows: np.ndarray) -> np.ndarray:
+    """Along the last axis: for each element, the norm of those that share a sum with it."""
+    depth = rows.shape[-1]
+    padded = np.pad(np.float64(rows), [*[(0, 0)] * (rows.ndim - 1), (0, -depth % RUN_DEPTH)])
+    runs = padded.reshape(*rows.shape[:-1], -1, RUN_DEPTH // 2, 2)
+    norms = np.broadcast_to(np.linalg.norm(runs, axis=-2, keepdims=True), runs.shape)
+    return norms.reshape(padded.shape)[..., :depth]
+
+
+@weight_format
+class Int8Acc16(Int8Weights):
+    name, for_tables = "int8acc16", False
+    least_peak = 2.0**-48  # the squares that vanish beside this one's are too small to matter
+
+    @classmethod
+    def least_steps(cls, values: np.ndarray, positions: Positions) -> np.ndarray:
+        """Weights and activations get equal shares of the bound."""
+        elements = np.append(values, np.float32(0))  # holes land on the last
+        steps = super().least_steps(elements, positions)
+        for matrix in positions:
+            steps[matrix] = np.maximum(steps[matrix], _norms(elements[matrix]) / math.sqrt(LARGEST_SUM))
+        return steps[:-1].reshape(values.shape)
+
+    def __init__(self, layout: Layout, isa: Isa) -> None:
+        if isa.short_dot:
+            super().__init__(layout, isa, isa.short_dot, RUN_DEPTH)
+            self.unrolled_steps = self.run_steps
+        else:
+            super().__init__(layout, isa, isa.dot)
+        self._bound_offset = 4 * layout.blocks * layout.block_depth
+        self.header_bytes = round_up(self._bound_offset + 4, 64)
+
+    def other_cycles(self, passes: float, rows: float) -> float:
+        norms = 10 * self.layout.depth / self.isa.lanes * self.isa.float_cycles
+        return super().other_cycles(passes, rows) + rows * norms + passes * 25
+
+    def pack_header(self, matrix: Matrix) -> bytes:
+        """Behind the columns' scales: what the activations' norm is multiplied by, to count as their peak."""
+        assert matrix.weight.levels is not None
+        blocks = self.by_step(matrix.take(matrix.weight.levels), 1, self.layout.block_depth)
+        allowed = LARGEST_SUM / max(_norms(blocks).max(), 1) - ROUNDING_NORM
+        columns = super().pack_header(matrix).ljust(self._bound_offset, b"\0")
+        return columns + np.float32(self.top_activation / allowed).tobytes()
+
+    def peak_bits(self, row: Row, block: Value) -> Value:
+        """The largest of any activation, any pair's sum, and any weighted norm."""
+        tir, largest, lanes = self.tir, self.tir.T.max, self.isa.lanes
+        peaks = tir.Variable(self.magnitude_bits(tir.constant(self.least_peak, "float32", lanes)))
+        squares = tir.Variable(tir.constant(0, "int32", 2))
+        for run, count in tir.pieces(self.layout.block_depth, RUN_DEPTH):
+            x = self.scaled(row, block, run * RUN_DEPTH, count, RUN_DEPTH)
+            pairs = x + tir.shuffle([x], [column ^ 2 for column in range(RUN_DEPTH)])
+            magnitudes = largest(self.magnitude_bits(x), self.magnitude_bits(pairs))
+            peaks.value = largest(peaks.value, tir.fold(largest, magnitudes, lanes))
+            # These floats are added in one order on every instruction set.
+            first, second = tir.split(x, RUN_DEPTH // 2)
+            even_and_odd = tir.fold(tir.T.Add, tir.fma(first, first, second * second), 2)
+            squares.value = largest(squares.value, self.magnitude_bits(even_and_odd))
+        peak = tir.once(tir.fold(largest, peaks.value, 1))
+        norm = tir.intrinsic("sqrt", tir.reinterpret(tir.fold(largest, squares.value, 1), "float32"))
+        # Four times the peak bounds the norm too, where the squares overflow.
+        norm = tir.T.min(self.magnitude_bits(norm), self.magnitude_bits(tir.reinterpret(peak, "float32") * 4.0))
+        weighted = tir.reinterpret(norm, "float32") * (self.header + self._bound_offset).read(1, "float32")
+        return largest(peak, self.magnitude_bits(weighted))

@@ -1,0 +1,67 @@
+"""Models with weights in any format, and what each format's products are, in numpy."""
+
+import numpy as np
+import onnx_ir as ir
+
+from deploykit.formats import FORMATS
+from deploykit.graph.build import Builder
+from tests.compiler.running import parse
+
+TOP_LEVELS = {"int8": 127, "int8x15": 127 * 128, "int8acc16": 127, "int4": 127}
+
+
+def positions(shape, depth_axis=-1):
+    numbers = np.moveaxis(np.arange(np.prod(shape)).reshape(shape), depth_axis, -1)
+    return [numbers.reshape(-1, shape[depth_axis])]
+
+
+def rounded(precision, values, depth_axis=-1, columns=None):
+    return FORMATS[precision].nearest(np.float32(values), positions(values.shape, depth_axis), columns)
+
+
+def with_weights(text, weights, **constants):
+    """The model, with each of `weights` in its format's ONNX form, and the precisions for its metadata."""
+    model = ir.from_proto(parse(text, 21, **{name: w.values for name, w in weights.items()}, **constants))
+    for name, weight in weights.items():
+        plain = model.graph.initializers.pop(name)
+        value = weight.format.write(Builder(model.graph).before(model.graph[0]), weight)
+        plain.replace_all_uses_with(value)
+        value.name = name
+    return ir.to_proto(model), {name: weight.precision for name, weight in weights.items()}
+
+
+def _in_runs(x):
+    """`[..., runs, 16, 2]`: the last axis tells even columns from odd ones."""
+    return np.pad(x, [(0, 0), (0, -x.shape[1] % 32)]).reshape(len(x), -1, 16, 2)
+
+
+def _bounded_peak(x, weight_norm):
+    runs = _in_runs(x)
+    peak = np.maximum(abs(runs).max((1, 2, 3)), abs(runs[:, :, ::2] + runs[:, :, 1::2]).max((1, 2, 3)))
+    peak = np.maximum(peak, np.float32(2**-48))
+    with np.errstate(over="ignore"):
+        squares = np.float32(np.float64(runs[:, :, :8]) ** 2 + runs[:, :, 8:] ** 2)
+    while squares.shape[2] > 1:
+        squares = np.add(*np.split(squares, 2, 2))
+    norm = np.minimum(np.sqrt(squares.max((1, 2, 3))), 4 * peak)
+    return np.maximum(peak, norm * np.float32(127 / (32767 / weight_norm - 2.01)))[:, None]
+
+
+def product(x, weight, arrange=lambda w: w, block_depth=None):
+    """`x` of `[rows, depth]` times the `[units, depth]` that `arrange` makes of the weight, in float64."""
+    values = np.float64(arrange(weight.values))
+    if weight.precision not in TOP_LEVELS:
+        return np.float64(x) @ values.T
+    columns = np.ones(x.shape[1], np.float32)
+    if len(weight.grid.factors) > 1:
+        columns = weight.grid.factors[1].ravel()
+    size, top, total = block_depth or x.shape[1], np.float32(TOP_LEVELS[weight.precision]), 0
+    blocks = [slice(first, first + size) for first in range(0, x.shape[1], size)]
+    weight_norm = max(np.linalg.norm(_in_runs(arrange(weight.levels)[:, b]), axis=2).max() for b in blocks)
+    for block in blocks:
+        part = x[:, block] * columns[block]
+        peak = np.maximum(abs(part).max(1, keepdims=True), np.float32(1e-30))
+        peak = _bounded_peak(part, weight_norm) if weight.precision == "int8acc16" else peak
+        levels = np.rint(np.float64(part) * (top / peak))
+        total = total + levels @ (values / columns)[:, block].T * (np.float64(peak) / top)
+    return total
