@@ -9,11 +9,11 @@ from pathlib import Path
 import onnx_ir as ir
 
 from deploykit.artifact.manifest import read_manifest
-from deploykit.compiler import unsupported_nodes
+from deploykit.commands.blockers import normalized_with_blockers
 from deploykit.errors import DeploykitError
 from deploykit.files import atomic_file
-from deploykit.frontends import normalize
-from deploykit.frontends.file_types import is_pytorch, refuse_convertible
+from deploykit.frontends.file_types import is_keras, is_pytorch, refuse_convertible
+from deploykit.frontends.keras_source import converted
 from deploykit.graph.files import load_model
 from deploykit.graph.shapes import tensors
 from deploykit.graph.summary import (
@@ -78,11 +78,8 @@ def inspect(source: str | Path | None = None, *, recipe: str | Path | None = Non
 def _of_model(path: Path, recipe: Path | None) -> ModelSummary:
     if recipe and recipe.exists():
         raise DeploykitError(f"{recipe} exists already. Remove it, or choose another --recipe.")
-    original = load_model(path)
-    try:
-        model, unsupported = normalize(original, check=False), []
-    except DeploykitError as refusal:  # the rest is still worth showing
-        model, unsupported = original, [str(refusal)]
+    original = converted(path)[1] if is_keras(str(path)) else load_model(path)
+    model, unsupported = normalized_with_blockers(original)
     metadata = Metadata.of(model)
     likely = {} if is_exported(original) else likely_states(model)
     if recipe:
@@ -99,7 +96,7 @@ def _of_model(path: Path, recipe: Path | None) -> ModelSummary:
         layers=recurrent_layers(model),
         parameters=parameter_count(model),
         multiply_adds_per_step=multiply_adds(model.graph),
-        unsupported=tuple(unsupported or unsupported_nodes(model)),
+        unsupported=tuple(unsupported),
         recipe=recipe,
     )
 

@@ -26,10 +26,10 @@ def check_valid(model: ir.Model, raw: bool = False) -> None:
         onnx.checker.check_model(proto)
 
 
-def check_results(model: ir.Model, probes: Sequence[Probe]) -> None:
+def check_results(model: ir.Model, probes: Sequence[Probe], quantized: bool = False) -> None:
     reference = Reference(model)
     for probe in probes:
-        _compared(reference.run, probe, probes[0], _tolerance(model))
+        _compared(reference.run, probe, probes[0], QUANTIZED_TOLERANCE if quantized else _tolerance(model))
 
 
 def check_chunks(model: ir.Model, probes: Sequence[Probe]) -> None:

@@ -36,13 +36,18 @@ def choose_outputs(model: ir.Model, names: list[str]) -> None:
     graph.outputs[:] = [values[name] for name in dict.fromkeys(names)]
 
 
+def fixed_values(model: ir.Model, recipe: Recipe) -> Arrays:
+    inputs = _by_name(model.graph.inputs)
+    return {name: _array_for(inputs[name], x, f"[fix] {name}") for name, x in recipe.fix.items() if name in inputs}
+
+
 def fix_inputs(model: ir.Model, recipe: Recipe) -> None:
     """Turn [fix] inputs into constants, and so too weights that older exporters list as inputs."""
     graph, inputs = model.graph, _by_name(model.graph.inputs)
     check_names("[fix]", recipe.fix, inputs, "input")
+    for name, array in fixed_values(model, recipe).items():
+        _set_data(inputs[name], array)
     for name, value in inputs.items():
-        if name in recipe.fix:
-            _set_data(value, _array_for(value, recipe.fix[name], f"[fix] {name}"))
         if value.const_value is not None and name not in recipe.state:
             graph.inputs.remove(value)
             value.shape = ir.Shape(value.const_value.numpy().shape)

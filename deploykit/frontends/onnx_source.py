@@ -12,9 +12,13 @@ from deploykit.graph.edit import prune
 from deploykit.graph.reference import Reference
 from deploykit.graph.shapes import forget_shapes, with_inferred_shapes
 from deploykit.metadata import Metadata
+from deploykit.passes.baked_lengths import ADVICE, repair_baked_lengths
+from deploykit.passes.dynamic import is_dynamically_quantized
+from deploykit.passes.foreign import move_squatters
 from deploykit.passes.opsets import within_opsets
 from deploykit.passes.standardize import refuse_foreign_operators, standardize
 from deploykit.recipe import Recipe
+from deploykit.samples import Arrays
 
 
 def onnx_source(model: ir.Model, recipe: Recipe) -> Source:
@@ -36,11 +40,27 @@ def onnx_source(model: ir.Model, recipe: Recipe) -> Source:
     refuse_foreign_operators(model)
     # The original keeps an older opset, so that the check covers its upgrade too.
     model = with_inferred_shapes(within_opsets(model, oldest=7))
+    notes += repair_baked_lengths(model)
+    if rounds := is_dynamically_quantized(model):
+        notes.append(
+            "ONNX Runtime had quantized this file. It is now a float model with the same rounded weights, so its "
+            "results differ a little. The fp32 file that it was made from would be more accurate"
+        )
+    original = model.clone()
+    move_squatters(model)
     check_valid(model, raw=True)
 
-    original = model.clone()
     original.metadata_props.clear()
     forget_shapes(original)
     reference = cache(lambda: Reference(original))
+
+    def run(feeds: Arrays) -> Arrays:
+        try:
+            return reference().run(feeds)
+        except DeploykitError as error:
+            if "cannot be reshaped" in str(error) and original.producer_name == "pytorch":
+                raise DeploykitError(f"{error} The traced length may be baked into that Reshape. {ADVICE}") from error
+            raise
+
     example = read_example(recipe, [str(value.name) for value in model.graph.inputs])
-    return Source(model, recipe, lambda feeds: reference().run(feeds), example, weights.get, names, notes)
+    return Source(model, recipe, run, example, weights.get, names, notes, rounds)

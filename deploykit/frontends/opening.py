@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from deploykit.errors import DeploykitError
-from deploykit.frontends.file_types import is_pytorch, refuse_convertible
+from deploykit.frontends.file_types import is_keras, is_pytorch, refuse_convertible
+from deploykit.frontends.keras_source import keras_source
 from deploykit.frontends.onnx_source import onnx_source
 from deploykit.frontends.probes import Probe
 from deploykit.frontends.source import Source, without
@@ -77,5 +78,7 @@ def naming(source: str) -> Iterator[None]:
 
 
 def _open_onnx(recipe: Recipe) -> Source:
+    if is_keras(recipe.model):
+        return keras_source(recipe)
     refuse_convertible(Path(recipe.model))
     return onnx_source(load_model(recipe.model), recipe)

@@ -151,6 +151,6 @@ def _checked(model: ir.Model, source: Source) -> list[Probe]:
         prober = Prober(tensors(model.graph.inputs), run, source.example, source_limits(recipe), Facts(model).runs_at)
         probes = prober.probes(must_vary=named)
         keep_varying_axes(model, probes[0].sizes)
-        check_results(model, probes)
+        check_results(model, probes, source.quantized)
     declare_observed(model, probes)
     return probes

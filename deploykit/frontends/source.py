@@ -20,6 +20,7 @@ class Source:
     weight: Callable[[str], np.ndarray | None]  # finds one of the original's weights by name
     names: Collection[str]  # the inputs that it had before [fix]
     notes: list[str] = field(default_factory=list)
+    quantized: bool = False  # the original rounds its activations, and the export does not
 
 
 def read_example(recipe: Recipe, inputs: list[str]) -> Arrays:

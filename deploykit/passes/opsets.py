@@ -28,15 +28,25 @@ def within_opsets(model: ir.Model, oldest: int = OPSET) -> ir.Model:
             _scan_each_row(builder.before(node), node)
         model.opset_imports[""] = 9
     # Some operators, such as Softmax, are converted according to their input's rank.
-    proto = ir.to_proto(with_inferred_shapes(model))
+    proto = ir.to_proto(_without_declared_ranks(with_inferred_shapes(model)))
     try:
         converted = ir.from_proto(onnx.version_converter.convert_version(proto, wanted))
     except (RuntimeError, onnx.version_converter.ConvertError, onnx.shape_inference.InferenceError) as cause:
         said = str(cause).rpartition(" failed: ")[2].strip().rstrip(".")
         raise DeploykitError(f"opset {opset} cannot be converted: {said}. Export with opset {wanted}.") from cause
+    for old, new in zip(model.graph.outputs, converted.graph.outputs, strict=True):
+        new.shape = old.shape if new.shape is None else new.shape
     converted.metadata_props.update(model.metadata_props)
     make_names_unique(converted.graph)
     return converted
+
+
+def _without_declared_ranks(model: ir.Model) -> ir.Model:
+    """A newer opset's inference finds ranks that an older one's did not, and rejects a wrongly declared one."""
+    for graph in (model.graph, *model.graph.subgraphs()):
+        for value in graph.outputs:
+            value.shape = None if value.producer() else value.shape
+    return model
 
 
 def _scan_each_row(b: Builder, node: ir.Node) -> None:

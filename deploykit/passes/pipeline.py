@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from deploykit.passes.base import Pass
 from deploykit.passes.cells import fuse_scans, fuse_steps, loops_to_scans
+from deploykit.passes.foreign import expand_foreign_operators
 from deploykit.passes.lists import lists_to_tensors
 from deploykit.passes.opsets import convert_opset
 from deploykit.passes.simplify import simplify
@@ -18,6 +19,7 @@ from deploykit.passes.tidy import tidy
 
 PASSES: list[Pass] = [
     convert_opset,
+    expand_foreign_operators,
     simplify,
     tidy,
     # Loops, to one plain form.

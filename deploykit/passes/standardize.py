@@ -1,10 +1,8 @@
 """Bring anyone's ONNX file to one dialect that ONNX Runtime runs: no functions, float32, time first."""
 
-import re
 from typing import Any
 
 import numpy as np
-import onnx
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
@@ -12,12 +10,12 @@ from deploykit.errors import DeploykitError, stage
 from deploykit.graph.build import Builder, all_values, make_names_unique, replace
 from deploykit.graph.edit import RECURRENT, operator
 from deploykit.graph.files import MAX_NODES
+from deploykit.passes.foreign import foreign_refusals
 from deploykit.passes.opsets import OPSET
 
 IR_VERSION = 8  # the one that came with OPSET
 _OTHER_FLOATS = {ir.DataType.FLOAT16, ir.DataType.BFLOAT16, ir.DataType.DOUBLE}
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype")
-_QUANTIZED = re.compile("Quant|QLinear|Integer|NBits|QGemm|QAttention")
 
 
 def standardize(model: ir.Model) -> list[str]:
@@ -35,16 +33,9 @@ def standardize(model: ir.Model) -> list[str]:
 
 
 def refuse_foreign_operators(model: ir.Model) -> None:
-    for node in model.graph.all_nodes():
-        if node.domain or not onnx.defs.has(node.op_type):
-            operator = ".".join(filter(None, [node.domain, node.op_type]))
-            advice = (
-                "Another tool quantized this file. Bring the fp32 file, and use `deploykit quantize`."
-                if _QUANTIZED.search(node.op_type)
-                else "Export the model with standard operators only, and before any runtime optimizes it."
-            )
-            raise DeploykitError(f"node {node.name!r} is a {operator}, which is no standard ONNX operator. {advice}")
-    for domain in set(model.opset_imports) - {""}:
+    if refusals := foreign_refusals(model):
+        raise DeploykitError(" ".join(refusals))
+    for domain in set(model.opset_imports) - {"", *(node.domain for node in model.graph.all_nodes())}:
         del model.opset_imports[domain]
 
 

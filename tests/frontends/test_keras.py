@@ -1,6 +1,7 @@
 """Real conversions, against Keras's own results: see keras/make.py."""
 
 import shlex
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -38,7 +39,8 @@ def test_stateful_through_its_first_recipe_and_a_real_artifact(export, tmp_path)
 
 
 @pytest.mark.parametrize("file", ["my model.keras", "model.H5"])
-def test_keras_files_are_refused_with_the_converter(refusal, tmp_path, file):
+def test_without_the_extra_the_converter_is_named(refusal, tmp_path, file, monkeypatch):
+    monkeypatch.setitem(sys.modules, "tf2onnx", None)
     (path := tmp_path / file).write_bytes(b"weights")
     *_, script, source, output = shlex.split(refusal(path).splitlines()[-1])
     assert Path(script).is_file() and [source, output] == [str(path), str(path.with_suffix(".onnx"))]

@@ -217,14 +217,11 @@ class Calibration(quantization.CalibrationDataReader):
 
 
 @pytest.mark.parametrize("operators", [{"MatMulInteger", "ConvInteger"}, {"QuantizeLinear", "DequantizeLinear"}])
-def test_files_that_another_tool_quantized(export, refusal, onnx_file, normal, tmp_path, operators):
+def test_files_that_another_tool_quantized(export, onnx_file, normal, tmp_path, operators):
     text = """g (float[T, 2, 8] x) => (float[T, 1, 1, 4] y)
         { a = MatMul(x, m) b = Conv(a, k) y = LSTM<hidden_size = 4>(b, w, r) }"""
     path = onnx_file(text, m=normal(8, 10), k=normal(1, 2, 3), w=normal(1, 16, 8), r=normal(1, 16, 4))
     quantized, feeds = tmp_path / "quantized.onnx", {"x": normal(5, 2, 8)}
-    quantization.quantize_dynamic(path, quantized)
-    assert "DynamicQuantizeLSTM" in (said := refusal(quantized)) and "Bring the fp32 file" in said
-
     if "MatMulInteger" in operators:
         quantization.quantize_dynamic(path, quantized, ["MatMul", "Conv"], weight_type=quantization.QuantType.QUInt8)
     else:

@@ -138,7 +138,7 @@ def test_inspect_a_model_and_write_a_recipe_that_works(capsys):
     assert (exported["inputs"][0]["shape"], exported["state"]) == (["T", 1, 3], {"h": "hn"})
 
 
-@pytest.mark.parametrize("operator", ["Unique", "com.microsoft.Gelu"])
+@pytest.mark.parametrize("operator", ["Unique", "com.microsoft.Attention"])
 def test_inspect_shows_what_is_unsupported(capsys, onnx_file, operator):
     text = f"g (float[T] x) => (float[?, ?] y) {{ [culprit] a = {operator}(x) y = Cast<to = 1>(a) }}"
     assert invoke(["inspect", str(onnx_file(text, domains=', "com.microsoft": 1'))]) == 0
