@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
+from itertools import islice
 from pathlib import Path
 
 import jinja2
@@ -105,6 +106,13 @@ class Api:
     def size_index(self, name: str) -> int:
         return [size.name for size in self.sizes.values()].index(name)
 
+    def shapes_for(self, sizes: Sequence[int]) -> list[tuple[int, ...]]:
+        """Each input's shape, and the shape that each output needs room for."""
+        named = {size.name: value for size, value in zip(self.sizes.values(), sizes, strict=True)}
+        inputs = [tuple(named[n] if isinstance(n, str) else n for n in tensor.info.shape) for tensor in self.inputs]
+        dims = iter(self.compiled.capacities_for(sizes))
+        return [*inputs, *(tuple(islice(dims, len(tensor.info.shape))) for tensor in self.outputs)]
+
     def render(self, template: str, **more: object) -> str:
         shared = {"api": self, "name": self.name, "NAME": self.name.upper(), "version": __version__}
         return _templates(self.target.system).get_template(f"{template}.j2").render(shared | more)
@@ -123,5 +131,5 @@ def _templates(system: System) -> jinja2.Environment:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    templates.filters.update(comment=comment, c_string=json.dumps)
+    templates.filters.update(comment=comment, c_string=json.dumps, product=math.prod)
     return templates

@@ -1,16 +1,22 @@
-"""The samples and results that travel with an artifact, for `NAME-run --self-test`."""
+"""The samples and results that travel with an artifact, for `NAME-run --self-test` and `NAME_self_test`."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from io import BytesIO
-from itertools import islice
+from itertools import accumulate, islice
+from typing import NamedTuple
 
+import numpy as np
+
+from deploykit.artifact import binding
+from deploykit.artifact.api import Api
 from deploykit.artifact.manifest import Interface
 from deploykit.artifact.protocol import Tensors, write_calls, write_results
 
 MAX_SAMPLES = 8
 # The first call is kept whatever its size.
-MAX_BYTES = 1 << 18
+MAX_BYTES, MAX_FIRMWARE_BYTES = 1 << 18, 1 << 14
 # The test is for a device that computes wrongly, and has few samples, so it asks much less than `verify` does.
 _MARGIN_DB, _LEAST_SNR = 12.0, 3.0
 # Above this SNR, a token hardly ever changes. Below it, one change alters the rest of a long sequence, so only the
@@ -31,6 +37,36 @@ class SelfTest:
         write_calls(calls, interface, self.calls)
         write_results(results, interface, self.results)
         return {"self-test/calls.bin": calls.getvalue(), "self-test/results.bin": results.getvalue()}
+
+    def for_firmware(self, api: Api) -> "FirmwareTest":
+        """The first calls, as many as a microcontroller's flash has room for."""
+        calls: list[StoredCall] = []
+        for sample, results in zip(self.calls, self.results, strict=True):
+            for number, (inputs, outputs) in enumerate(zip(sample, results, strict=True)):
+                arrays, sizes = binding.check_inputs(api.interface.model_dump(), inputs)
+                expected = [np.asarray(outputs[info.name], info.dtype) for info in api.interface.outputs]
+                calls.append(StoredCall(number == 0, sizes, [*arrays.values(), *expected]))
+        totals = accumulate(sum(array.nbytes for array in call.arrays) for call in calls)
+        calls = calls[: max(sum(total <= MAX_FIRMWARE_BYTES for total in totals), 1)]
+
+        def memory(call: StoredCall) -> int:
+            outputs = zip(api.outputs, api.shapes_for(call.sizes)[len(api.inputs) :], strict=True)
+            pieces = [api.state_bytes, api.compiled.workspace_for(call.sizes) + api.workspace_extra]
+            pieces += [tensor.dtype.itemsize * math.prod(shape) for tensor, shape in outputs]
+            return sum(piece + 8 for piece in pieces)  # each is aligned
+
+        return FirmwareTest(calls, max(map(memory, calls)))
+
+
+class StoredCall(NamedTuple):
+    starts_sample: bool
+    sizes: list[int]
+    arrays: list[np.ndarray]  # the inputs, then the expected outputs
+
+
+class FirmwareTest(NamedTuple):
+    calls: list[StoredCall]
+    memory_bytes: int  # for the state, the workspace and the outputs
 
 
 def choose_self_test(

@@ -59,6 +59,7 @@ def write_artifact(
             _write_files(toolchain.folder, npu.files)
             _write_files(folder, {path: data for path, data in npu.files.items() if path.startswith(VERIFY_FOLDER)})
         sources = {"kernels.s": compiled.assembly, "driver.c": compiled.driver, "api.c": render("api.c")}
+        sources |= system.support_sources(compiled.assembly)
         code = list(toolchain.compile_all({**sources, **(npu.sources if npu else {})}).values())
         objects = [*code, toolchain.embed(f"{name}_weights", compiled.weights)]
         toolchain.check_symbols(objects)

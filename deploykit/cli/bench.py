@@ -8,6 +8,7 @@ from deploykit.units import counted, duration, figure, percent, size
 
 if TYPE_CHECKING:
     from deploykit.commands.bench import Benchmark, Speed
+    from deploykit.harness.counts import Counts
     from deploykit.harness.profile import Profile
 
 KERNELS_SHOWN = 30
@@ -18,7 +19,7 @@ def bench(
     data: options.Data = None,
     device: options.Device = None,
     seconds: options.Seconds = 1.0,
-    profile: Annotated[bool, typer.Option("--profile", help="Time each kernel too.")] = False,
+    profile: Annotated[bool, typer.Option("--profile", help="Time or count each kernel too.")] = False,
 ) -> None:
     """Measure latency, throughput and memory, beside ONNX Runtime."""
     from deploykit.commands.bench import bench
@@ -27,6 +28,8 @@ def bench(
         describe(result)
         if result.speed and result.speed.profile:
             _profile(result.speed.profile)
+        if result.counts and result.counts.kernels:
+            _kernel_counts(result.counts)
 
     show(bench(artifact, data, device=device, seconds=seconds, profile=profile), for_people)
 
@@ -37,6 +40,8 @@ def describe(result: "Benchmark") -> None:
     headings = ["weights", "code", "workspace", "at its limits", "state", "stack"]
     counts = [memory.weights, memory.code, memory.workspace, memory.workspace_limit, memory.state, memory.stack]
     table(headings, [["-" if count is None else size(count) for count in counts]])
+    if result.counts:
+        _counts(result, result.counts)
     if speed := result.speed:
         say()
         whose = f"Speed of a host build, not of {result.target}," if speed.host_build else "Speed"
@@ -45,6 +50,33 @@ def describe(result: "Benchmark") -> None:
         _timings(speed)
     for note in result.notes:
         say(note, "dim")
+
+
+def _counts(result: "Benchmark", counts: "Counts") -> None:
+    memory, estimate = result.memory, counts.estimate
+    say(f"Flash: {size(memory.flash)}. RAM: {size(memory.ram)}. The stack, as measured: {memory.stack_measured:,} B.")
+    say()
+    say(f"Instructions on {counts.place}", "bold")
+    say(f"{result.work.description} ({result.data})", "dim")
+    say(f"One call executes {counts.instructions:,} on average, and at most {counts.most_instructions:,}.")
+    time = f", or {duration(estimate.seconds)} at {estimate.megahertz:g} MHz" if estimate.seconds else ""
+    say(f"Estimate: {figure(estimate.cycles)} cycles{time}.")
+    say(f"That assumes {estimate.cycles_per_instruction:g} cycles an instruction, and no wait states.", "dim")
+
+
+def _kernel_counts(counts: "Counts") -> None:
+    say()
+    rows = [
+        [each.node, each.kind, each.precision, f"{each.instructions:,}", percent(each.share), f"{each.multiply_adds:,}"]
+        for each in counts.kernels[:KERNELS_SHOWN]
+    ]
+    table(["node", "kernel", "precision", "instructions", "share", "multiply-adds"], rows)
+    _unlisted([kernel.share for kernel in counts.kernels[KERNELS_SHOWN:]])
+
+
+def _unlisted(shares: list[float]) -> None:
+    if shares:
+        say(f"{counted(len(shares), 'more kernel')}: {percent(sum(shares))}. --json lists them.", "dim")
 
 
 def _timings(speed: "Speed") -> None:
@@ -66,8 +98,7 @@ def _profile(profile: "Profile") -> None:
         for kernel in profile.kernels[:KERNELS_SHOWN]
     ]
     table(["node", "kernel", "precision", "time", "share", "GMAC/s", "GB/s", "of limit", "limit"], rows)
-    if rest := profile.kernels[KERNELS_SHOWN:]:
-        say(f"{counted(len(rest), 'more kernel')}: {percent(sum(k.share for k in rest))}. --json lists them.", "dim")
+    _unlisted([kernel.share for kernel in profile.kernels[KERNELS_SHOWN:]])
     peaks = ", ".join(
         f"{figure(rate / 1e9)} GMAC/s in {name}" for name, rate in profile.multiply_adds_per_second.items()
     )

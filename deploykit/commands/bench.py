@@ -7,6 +7,7 @@ from deploykit import progress
 from deploykit.artifact.manifest import VERIFY_FOLDER
 from deploykit.commands.artifacts import Artifact
 from deploykit.errors import DeploykitError
+from deploykit.harness.counts import Counts, estimate_of, kernel_counts
 from deploykit.harness.devices import is_board, keeps_time
 from deploykit.harness.profile import Profile, profile_of
 from deploykit.harness.provenance import Place
@@ -18,6 +19,7 @@ from deploykit.samples import Data, Samples
 MAX_SECONDS = 3600
 # Timed samples are all held in memory, on the board too.
 TIMED_SAMPLES = 64
+COUNTED_SAMPLES = 4  # a count has no noise to average out
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,9 @@ class Memory:
     workspace_limit: int  # with every run-time size at its limit
     state: int
     stack: int
+    flash: int  # weights and code
+    ram: int  # workspace, state and stack
+    stack_measured: int | None = None  # the most that these samples took, where `stack` is a bound
 
 
 @dataclass(frozen=True)
@@ -55,6 +60,7 @@ class Benchmark:
     memory: Memory
     speed: Speed | None
     notes: tuple[str, ...]
+    counts: Counts | None = None  # in place of `speed`, where the emulator counts instructions
 
 
 def bench(
@@ -79,8 +85,10 @@ def measure(
     chosen: Artifact, data: Data | None, device: str | None, seconds: float, profile: bool, on_host: Speed | None = None
 ) -> Benchmark:
     """`on_host` is the same graph's speed on the host, if that has been measured already."""
-    manifest, target = chosen.manifest, chosen.manifest.target
+    target = chosen.manifest.target
     samples, called = chosen.samples(data)
+    if cycles := target.system.cycles_per_instruction(target):
+        return _count(chosen, device, samples.spread(COUNTED_SAMPLES), called, profile, cycles)
     samples = samples.spread(TIMED_SAMPLES)
     work = Work.of(samples)
     kept = Kept(chosen.folder) if (chosen.folder / VERIFY_FOLDER).exists() else None
@@ -107,11 +115,37 @@ def measure(
     if target.npu:
         notes.append("Weights, code and workspace are the CPU's share. The library also holds the NPU's models.")
 
-    planned, library = manifest.memory, (chosen.folder / manifest.library).stat().st_size
-    memory = Memory(
-        planned.weights, planned.code, library, workspace, planned.workspace_limit, planned.state, planned.stack
+    return Benchmark(chosen.folder, target.name, called, work, _memory(chosen, workspace), speed, tuple(notes))
+
+
+def _memory(chosen: Artifact, workspace: int | None, stack_measured: int | None = None) -> Memory:
+    planned = chosen.manifest.memory
+    return Memory(
+        weights=planned.weights,
+        code=planned.code,
+        library=(chosen.folder / chosen.manifest.library).stat().st_size,
+        workspace=workspace,
+        workspace_limit=planned.workspace_limit,
+        state=planned.state,
+        stack=planned.stack,
+        flash=planned.weights + planned.code,
+        ram=(workspace or planned.workspace_limit) + planned.state + planned.stack,
+        stack_measured=stack_measured,
     )
-    return Benchmark(chosen.folder, target.name, called, work, memory, speed, tuple(notes))
+
+
+def _count(
+    chosen: Artifact, device: str | None, samples: Samples, called: str, profile: bool, cycles_per_instruction: float
+) -> Benchmark:
+    manifest = chosen.manifest
+    with chosen.program(device) as program, progress.working("Counting instructions"):
+        figures, place = program.measure("bench", samples, 0), program.device.place
+        kernels = kernel_counts(program.measure("profile", samples, 0), manifest.sites) if profile else ()
+    instructions = round(figures["instructions"] / figures["calls"])
+    estimate = estimate_of(instructions, cycles_per_instruction, manifest.target.megahertz)
+    counts = Counts(place, instructions, figures["most_instructions"], estimate, kernels)
+    memory = _memory(chosen, figures["workspace"], figures["stack"])
+    return Benchmark(chosen.folder, manifest.target.name, called, Work.of(samples), memory, None, (), counts)
 
 
 def _speed(

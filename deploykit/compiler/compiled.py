@@ -99,6 +99,7 @@ class Compiled:
     workspace_formula: str
     workspace_limit: int  # bytes, with every size at its limit
     workspace_for: Callable[[Sequence[int]], int]  # bytes, given each size
+    capacities_for: Callable[[Sequence[int]], list[int]]  # as NAME_core_capacity gives them
     unlimited: tuple[str, ...]  # the sizes that the workspace grows with, and that the user gave no limit
     kernel_stack: int  # bytes of stack that the deepest kernel takes
     threads: int  # tasks per `parallel_for`; 1 when it is never called

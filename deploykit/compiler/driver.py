@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterator, Mapping
-from functools import reduce
+from functools import partial, reduce
 
 import jinja2
 import numpy as np
@@ -10,6 +10,7 @@ import numpy as np
 from deploykit.compiler.ir.expr import Buffer, Load
 from deploykit.compiler.ir.kernel import Function, as_function
 from deploykit.compiler.ir.program import Assign, Block, Branch, Call, External, Parallel, Program, Repeat, Require
+from deploykit.compiler.kernels.functions import index_type
 from deploykit.compiler.lowering import capacity
 from deploykit.compiler.memory import Plan, Slot
 from deploykit.compiler.work import work_of
@@ -34,7 +35,7 @@ class Driver:
     """All run-time values live in one struct, so that a task for another thread needs only a pointer to it."""
 
     def __init__(self, program: Program, plan: Plan, constants: Mapping[Buffer, range], name: str, isa: Isa) -> None:
-        self.architecture = isa.architecture
+        self.architecture, self.index_type = isa.architecture, partial(index_type, isa=isa)
         self.program, self.plan, self.name = program, plan, name
         self.variables = {symbol: f"n{i}" for i, symbol in enumerate(program.sizes)}
         self.homes = {buffer: (f"{name}_weights", place.start) for buffer, place in constants.items()}

@@ -13,7 +13,7 @@ from deploykit.compiler.ir.kernel import Nest, Products
 from deploykit.compiler.ir.program import Call, Parallel, Program, buffers_of, statements
 from deploykit.compiler.kernels.assembly import assemble
 from deploykit.compiler.kernels.functions import build
-from deploykit.compiler.lowering import Lowering, lower
+from deploykit.compiler.lowering import Lowering, capacity, lower
 from deploykit.compiler.memory import ALIGNMENT, Plan, plan_memory
 from deploykit.errors import stage
 from deploykit.files import atomic_file
@@ -55,6 +55,7 @@ def compile_lowered(lowering: Lowering, target: Target, name: str, dump: Path | 
         workspace_formula=workspace,
         workspace_limit=plan.most_bytes,
         workspace_for=partial(_workspace_for, plan, program),
+        capacities_for=partial(_capacities_for, program),
         unlimited=_unlimited(plan, program, lowering.walk.metadata.limits),
         kernel_stack=max(map(isa.architecture.stack_bytes, kernels), default=0),
         threads=max((s.count for s in statements(program.body) if isinstance(s, Parallel)), default=1),
@@ -102,6 +103,11 @@ def _workspace_for(plan: Plan, program: Program, sizes: Sequence[int]) -> int:
     values: dict[Atom, Dim] = dict(zip(program.sizes, sizes, strict=True))
     slots = (max(0, *(high(substitute(size, values)) for size in slot.candidates)) for slot in plan.slots)
     return plan.fixed_bytes + sum(round_up(size, ALIGNMENT) for size in slots)
+
+
+def _capacities_for(program: Program, sizes: Sequence[int]) -> list[int]:
+    values: dict[Atom, Dim] = dict(zip(program.sizes, sizes, strict=True))
+    return [high(substitute(capacity(dim, program.sizes), values)) for dim in program.output_dims]
 
 
 def _unlimited(plan: Plan, program: Program, stated: Mapping[str, int]) -> tuple[str, ...]:

@@ -1,12 +1,14 @@
 """What a target file may say."""
 
-from typing import Self
+from typing import Annotated, Self
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, model_validator
+from pydantic import BaseModel, ByteSize, ConfigDict, Field, NonNegativeInt, model_validator
 
 from deploykit.errors import suggestion
 from deploykit.machines.isa import ISAS, Architecture, Isa
 from deploykit.machines.systems import Port, System, system_of
+
+Bytes = Annotated[ByteSize, Field(gt=0)]
 
 
 class Target(BaseModel):
@@ -20,6 +22,9 @@ class Target(BaseModel):
     emulator: str = Field("max", pattern=r"^[\w.-]+$")  # qemu's name for the core
     cores: tuple[NonNegativeInt, ...] = ()  # the big cores, where a board has little ones too
     npu: str | None = None  # the platform, as Rockchip's toolkit names it
+    flash: Bytes | None = None  # what the library's weights and code may take
+    ram: Bytes | None = None  # what its workspace, state and stack may take
+    megahertz: float | None = Field(None, gt=0, le=100_000)  # the clock that estimates of time assume
 
     @property
     def instructions(self) -> Isa:
@@ -39,7 +44,7 @@ class Target(BaseModel):
 
     @model_validator(mode="after")
     def _check_fit(self) -> Self:
-        fitting = [name for name, isa in ISAS.items() if isa.architecture == self.architecture]
+        fitting = self.port.isas or [name for name, isa in ISAS.items() if isa.architecture == self.architecture]
         if self.isa not in fitting:
             raise ValueError(f"{self.triple} has no isa {self.isa!r}. {suggestion(self.isa, fitting)}")
         if self.architecture.tuning is None and self.cpu != (only := self.instructions.cpu):

@@ -33,13 +33,13 @@ class Toolchain:
 
     def compile(self, file: str, text: str, *flags: str) -> str:
         """Write and compile C, for every CPU of the architecture, or assembly (.s). Gives the object's name."""
-        (self.folder / file).write_text(text, encoding="utf-8")
-        made = str(Path(file).with_suffix(".o"))
-        if file.endswith(".s"):
+        system, made, is_assembly = self.target.system, str(Path(file).with_suffix(".o")), file.endswith(".s")
+        (self.folder / file).write_text(text + system.source_ending(is_assembly), encoding="utf-8")
+        if is_assembly:
             options = [*self.baseline(self.target.instructions.assembler_features), "-g0"]
         else:
             stack_report = ["-Xclang", "-stack-usage-file", "-Xclang", f"{made}.stack"]
-            options = [*self.baseline(), *_C_FLAGS, *self.target.system.c_flags, "-I.", *stack_report]
+            options = [*self.baseline(), *_C_FLAGS, *system.c_flags, "-I.", *stack_report]
         # zig's cache does not see what .incbin reads, and would keep a copy of every model's weights.
         self.zig("cc", *options, *flags, "-c", file, "-o", made, ZIG_LOCAL_CACHE_DIR=str(self.folder / "cache"))
         return made

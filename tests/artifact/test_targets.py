@@ -10,7 +10,9 @@ from deploykit.cli import invoke
 from deploykit.machines import builtin_names, emulator_command, find_target
 from tests.artifact.subjects import assert_close, expected, run_samples, tagger_inputs
 
-CPU_TARGETS = [name for name in builtin_names() if name != "host" and not find_target(name).npu]
+CPU_TARGETS = [
+    name for name in builtin_names() if name != "host" and not find_target(name).npu and "cortex-m" not in name
+]
 
 
 @pytest.mark.parametrize("name", CPU_TARGETS)

@@ -12,7 +12,7 @@ def test_every_instruction_set_has_a_target_to_test_it_with():
     assert INSTRUCTION_SETS.keys() == ISAS.keys()
 
 
-@pytest.mark.parametrize("target", ["armv7", "android-arm64"])
+@pytest.mark.parametrize("target", ["armv7", "android-arm64", "cortex-m4"])
 def test_wide_integers_convert_and_divide(target):
     model = parse("""g (int64[5] n, uint64[5] u, float[5] x, double[5] d) => (float[5] a, double[5] b, int64[5] c) {
         nf = Cast<to=1>(n)  uf = Cast<to=1>(u)  a = Add(nf, uf)
@@ -26,7 +26,7 @@ def test_wide_integers_convert_and_divide(target):
     np.testing.assert_array_equal(got["c"], np.int64(np.float64(x) / n) + np.int64(d))
 
 
-@pytest.mark.parametrize("target", ["android-arm64"])
+@pytest.mark.parametrize("target", ["cortex-m4", "android-arm64"])
 def test_a_library_with_an_undefined_symbol_is_refused(target, tmp_path):
     toolchain = Toolchain(find_target(target), tmp_path)
     objects = [toolchain.compile("a.c", "int nowhere(void); int f(void) { return nowhere(); }")]

@@ -53,6 +53,6 @@ const char *dk_status_text(int status);
 /* What the profiled driver calls. */
 
 int64_t dk_now(void);
-void dk_record(int site, int64_t start, double multiply_adds, double bytes);
+void dk_record(int site, int64_t elapsed, double multiply_adds, double bytes);
 
 #endif

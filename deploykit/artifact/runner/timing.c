@@ -22,10 +22,8 @@ static void measure_clock(void) {
     }
 }
 
-static double since(int64_t start) {
-    const int64_t ns = dk_now() - start - clock_cost;
-    return ns > 1 ? ns : 1;
-}
+static double corrected(int64_t elapsed) { return elapsed > clock_cost ? elapsed - clock_cost : 1; }
+static double since(int64_t start) { return corrected(dk_now() - start); }
 
 static double time_call(const dk_call *call, int profiled) {
     dk_require(dk_prepare(call));
@@ -63,8 +61,8 @@ dk_timing dk_bench(dk_calls calls, double seconds) {
     return timing;
 }
 
-void dk_record(int index, int64_t start, double multiply_adds, double bytes) {
-    sites[index].ns += since(start);
+void dk_record(int index, int64_t elapsed, double multiply_adds, double bytes) {
+    sites[index].ns += corrected(elapsed);
     sites[index].count += 1;
     sites[index].multiply_adds += multiply_adds;
     sites[index].bytes += bytes;

@@ -3,7 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
-from deploykit.compiler.ir.kernel import Function, Nest, Products, TopK
+import numpy as np
+
+from deploykit.compiler.ir.expr import Expr, Index
+from deploykit.compiler.ir.kernel import Function, Nest, Products, TopK, leaves
 from deploykit.compiler.kernels import tir
 from deploykit.compiler.kernels.nest import emit_nest
 from deploykit.compiler.kernels.products import emit_products
@@ -11,12 +14,25 @@ from deploykit.compiler.kernels.scope import Scope, stored_as
 from deploykit.compiler.kernels.tir import IRBuilder, PrimFunc, T
 from deploykit.compiler.kernels.top_k import emit_top_k
 from deploykit.machines import Isa
+from deploykit.symbolic.dims import Dim, high, low
 
 EMITTERS: dict[type, Callable[[Scope, Any], None]] = {Nest: emit_nest, Products: emit_products, TopK: emit_top_k}
 
 
+def index_type(function: Function, isa: Isa) -> str:
+    """The architecture's own, which holds any offset. A kernel whose integers may be larger than that takes int64."""
+
+    def as_values(x: Expr) -> list[Dim]:
+        return [x.dim] if isinstance(x, Index) else [dim for operand in x.operands for dim in as_values(operand)]
+
+    values = (dim for leaf in leaves(function.kernel) if isinstance(leaf, Expr) for dim in as_values(leaf))
+    own = isa.architecture.index_type
+    fits = own == "int64" or all(max(high(dim), -low(dim)) <= np.iinfo(own).max for dim in (*function.scalars, *values))
+    return own if fits else "int64"
+
+
 def build(function: Function, isa: Isa, name: str) -> PrimFunc:
-    with tir.indices_of(isa.architecture.index_type), IRBuilder() as builder, T.prim_func(s_tir=True):
+    with tir.indices_of(index_type(function, isa)), IRBuilder() as builder, T.prim_func(s_tir=True):
         T.func_attr({"global_symbol": name, "tirx.noalias": True})
         pointers = {b: tir.pointer_argument(f"p{i}", stored_as(b.dtype)) for i, b in enumerate(function.pointers)}
         scalars = {symbol: tir.scalar_argument(f"n{i}") for i, symbol in enumerate(function.scalars)}

@@ -46,6 +46,8 @@ class _Phase:
         chained = product.rows.extent == 1 and product.has_gates and scope.isa.sums_in_flight > self.layout.gates
         self.bunch = 2 if chained and self.layout.groups == 1 and product.panels % 2 == 0 else 1
         self.weights, self.scratch = _memory(scope, product.weights), _memory(scope, product.scratch)
+        self.weights.assume_words()
+        self.scratch.assume_words()
         self.format.begin(tir, self.weights)
 
     def _row(self, source: Memory, slot: Value) -> Row:

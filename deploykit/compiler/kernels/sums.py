@@ -21,18 +21,27 @@ def most_rows(format: WeightFormat) -> int:
 
 def tile_totals(format: WeightFormat, panel: Memory, rows: Sequence[Row], block: Value = 0) -> list[list[Value]]:
     """For each row, each vector's total, which has yet to be rescaled."""
+    vectors = range(format.layout.vectors)
     if len(rows) > most_rows(format):
-        return [_Tile(format, panel, [row], block).totals()[0] for row in rows]
-    return _Tile(format, panel, rows, block).totals()
+        return [tile_totals(format, panel, [row], block)[0] for row in rows]
+    if format.most_sums > 1:
+        return _Tile(format, panel, rows, block, vectors).totals()
+    # One vector's sums fill the registers, so the vectors are a loop.
+    totals = tir.registers(len(vectors), tir.type_of(format.no_total()))
+    with tir.loop(len(vectors)) as vector:
+        tir.store(totals, vector, _Tile(format, panel, rows, block, [vector]).totals()[0][0])
+    return [[totals[vector] for vector in vectors]]
 
 
 class _Tile:
-    def __init__(self, format: WeightFormat, panel: Memory, rows: Sequence[Row], block: Value) -> None:
-        self.format, self.panel, self.rows, self.block = format, panel, rows, block
+    def __init__(
+        self, format: WeightFormat, panel: Memory, rows: Sequence[Row], block: Value, vectors: Sequence[Value]
+    ) -> None:
+        self.format, self.panel, self.rows, self.block, self.vectors = format, panel, rows, block, vectors
         # Each pair of a row and a vector, in the order in which a step multiplies them. Operands are loaded on first
         # use, so the kind that there are fewer of stays in registers while the other passes through.
-        self.pairs = list(itertools.product(range(len(rows)), range(format.layout.vectors)))
-        if format.isa.by_lane or len(rows) < format.layout.vectors:
+        self.pairs = list(itertools.product(range(len(rows)), range(len(vectors))))
+        if format.isa.by_lane or len(rows) < len(vectors):
             self.pairs.sort(key=lambda pair: pair[1])
 
     def totals(self) -> list[list[Value]]:
@@ -41,8 +50,8 @@ class _Tile:
         for run, steps in tir.pieces(format.steps, format.run_steps):
             for (row, vector), sums in self._run(run, steps).items():
                 total = totals[row, vector]
-                total.value = format.close(total.value, sums, self.panel, self.block, vector, run)
-        vectors = range(format.layout.vectors)
+                total.value = format.close(total.value, sums, self.panel, self.block, self.vectors[vector], run)
+        vectors = range(len(self.vectors))
         return [[totals[row, vector].value for vector in vectors] for row in range(len(self.rows))]
 
     def _run(self, run: Value, steps: int) -> dict[tuple[int, int], list[Value]]:
@@ -84,7 +93,7 @@ class _Tile:
             if row not in activations:
                 activations[row] = format.activations(self.rows[row], step)
             if vector not in weights:
-                weights[vector] = format.weights(self.panel, self.block, vector, step)
+                weights[vector] = format.weights(self.panel, self.block, self.vectors[vector], step)
             held = sums[row, vector]
             results = format.multiply([each.value for each in held], activations[row], weights[vector])
             for each, result in zip(held, results, strict=True):

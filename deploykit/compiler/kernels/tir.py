@@ -167,6 +167,24 @@ class Variable:
         store(self._held, 0, new)
 
 
+def _constant_last(offset: Value) -> Value:
+    """As a sum that ends in its constant part, so that unrolled loads share one pointer."""
+
+    def split(x: Value) -> tuple[Value, int]:
+        if isinstance(x, int | tvm.tirx.IntImm):
+            return 0, int(x)
+        if isinstance(x, tvm.tirx.Add):
+            (a, first), (b, second) = split(x.a), split(x.b)
+            return a + b, first + second
+        if isinstance(x, tvm.tirx.Mul) and isinstance(x.b, tvm.tirx.IntImm):
+            rest, known = split(x.a)
+            return rest * x.b, known * int(x.b)
+        return x, 0
+
+    rest, known = split(offset)
+    return index(rest) + known
+
+
 class Memory:
     """An array, from some offset on. It is read and written in any type, whatever the array's own."""
 
@@ -176,9 +194,14 @@ class Memory:
     def __add__(self, offset: Value) -> "Memory":
         return Memory(self.array, self.start + offset)
 
+    def assume_words(self) -> None:
+        """Promise that it starts on a multiple of 4 bytes. Some cores load floats and word pairs only from those."""
+        address = T.reinterpret("uint64", T.address_of(self.array[index(self.start)]))
+        T.evaluate(T.call_llvm_intrin("void", "llvm.assume", T.EQ(address & T.uint64(3), T.uint64(0))))
+
     def read(self, count: int, dtype: str) -> Value:
         elements = count * tvm.DataType(dtype).bits // tvm.DataType(self._dtype).bits
-        return reinterpret(self.array[run(self.start, elements)], dtype)
+        return reinterpret(self.array[run(_constant_last(self.start), elements)], dtype)
 
     def write(self, value: Value) -> None:
         value = reinterpret(value, self._dtype)
@@ -224,7 +247,12 @@ def when(condition: Value) -> Iterator[None]:
 
 def llvm_target(target: Target) -> LlvmTarget:
     isa, port = target.instructions, target.port
-    options = {"mtriple": port.llvm_triple, "mcpu": target.cpu, "cl-opt": [*_LLVM_OPTIONS, *isa.llvm_options]}
+    options: dict[str, Any] = {
+        "mtriple": port.llvm_triple,
+        "mcpu": target.cpu,
+        "cl-opt": [*_LLVM_OPTIONS, *isa.llvm_options],
+    }
+    options["vector-width"] = 32 * max(isa.lanes, 4)  # TVM logs a warning where it has to guess
     if port.float_abi:
         options["mfloat-abi"] = port.float_abi
     # The target's `cpu` only schedules, so what it has beyond the instruction set is turned off.
@@ -235,7 +263,9 @@ def llvm_target(target: Target) -> LlvmTarget:
 
 @cache
 def _features(triple: str, cpu: str, added: tuple[str, ...]) -> frozenset[str]:
-    core = tvm.target.Target({"kind": "llvm", "mtriple": triple, "mcpu": cpu, "mattr": list(added)})
+    core = tvm.target.Target(
+        {"kind": "llvm", "mtriple": triple, "mcpu": cpu, "mattr": list(added), "vector-width": 128}
+    )
     return frozenset(tvm.target.codegen.llvm_get_cpu_features(core))
 
 

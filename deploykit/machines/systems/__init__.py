@@ -2,6 +2,7 @@
 
 from deploykit.errors import suggestion
 from deploykit.machines.systems.android import ANDROID
+from deploykit.machines.systems.bare_metal import BARE_METAL
 from deploykit.machines.systems.base import Host, Parts, Port, System
 from deploykit.machines.systems.linux import LINUX
 from deploykit.machines.systems.linux.host import LinuxHost
@@ -9,7 +10,7 @@ from deploykit.machines.systems.posix import PosixHost
 
 __all__ = ["HOSTS", "SYSTEMS", "Host", "Parts", "Port", "System", "system_of"]
 
-SYSTEMS: list[System] = [LINUX, ANDROID]
+SYSTEMS: list[System] = [LINUX, ANDROID, BARE_METAL]
 # By `platform.system()`. An Android artifact's program is static, so Linux runs it too.
 HOSTS: dict[str, Host] = {"Linux": LinuxHost(LINUX, ANDROID), "Darwin": PosixHost()}
 

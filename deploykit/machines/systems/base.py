@@ -26,6 +26,7 @@ class Port:
     zig_target: str
     zig_cpu: str  # the least processor that the system runs on
     float_abi: str | None = None  # where the architecture has several
+    isas: tuple[str, ...] = ()  # where only some of the architecture's instruction sets go with it
 
 
 class ObjectFormat(Protocol):
@@ -43,7 +44,8 @@ class ObjectFormat(Protocol):
     def undefined_symbols(self, objects: Sequence[Path]) -> set[str]:
         """What the objects use, and none of them defines."""
 
-    def code_bytes(self, objects: Sequence[Path]) -> int: ...
+    def code_bytes(self, objects: Sequence[Path]) -> int:
+        """With the code's own constants."""
 
 
 @dataclass(frozen=True)
@@ -53,8 +55,9 @@ class Parts:
     name: str
     objects: Sequence[str]  # the library's, in the toolchain's folder, which also holds the header
     threaded: bool
-    # A template's text for this model. The system's own `templates` hide those in artifact/templates.
-    render: Callable[[str], str]
+    # A template's text for this model, with any more variables.
+    # The system's own `templates` hide those in artifact/templates.
+    render: Callable[..., str]
     runner: Path  # the folder of the runner's C, which needs a hosted C library
 
 
@@ -81,12 +84,21 @@ class System(ABC):
     loadable = False  # whether Python can load `library`
     has_threads = False
     library_stack: int  # bytes for the functions of the system's own that a call may reach
+    workspace_goal: int | None = None  # bytes; tiles shrink towards it, where memory is scarcer than time
     # For `doctor`: each emulator's name, what it is needed for, and a target that it runs.
     emulators: Sequence[tuple[str, str, str]] = ()
 
     @abstractmethod
     def package(self, toolchain: Toolchain, parts: Parts) -> Mapping[str, Path | str]:
         """The artifact's files beside its header: for each path, a file in the toolchain's folder, or a text."""
+
+    def source_ending(self, is_assembly: bool) -> str:
+        """Added to each file of C or assembly."""
+        return ""
+
+    def support_sources(self, kernels: str) -> Mapping[str, str]:
+        """C files that a library with this assembly needs, for what the system lacks."""
+        return {}
 
     @abstractmethod
     def provides(self, symbol: str) -> bool:
@@ -97,6 +109,10 @@ class System(ABC):
 
     def link_shared(self, toolchain: Toolchain, file: str, objects: Sequence[str]) -> None:
         raise DeploykitError(f"{self.name} has no shared libraries.")
+
+    def cycles_per_instruction(self, target: Target) -> float | None:
+        """An estimate, for a system whose runner counts instructions and keeps no time."""
+        return None
 
     @abstractmethod
     def emulator(self, target: Target) -> Emulator:

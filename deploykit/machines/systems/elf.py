@@ -11,7 +11,7 @@ _UNWANTED_SECTION = re.compile(r"\t\.section\t\"?\.(debug_|text\.tvm\.fp16)")
 _UNWANTED_LINE = re.compile(
     r"^\t\.(loc|file|cfi_sections|ident|fnstart|fnend|cantunwind|save|vsave|setfp|pad)\b.*\n", re.MULTILINE
 )
-_SYMBOL_TABLE, _EXECUTABLE = 2, 4
+_SYMBOL_TABLE, _LOADED = 2, 2
 
 
 class Elf:
@@ -38,7 +38,7 @@ class Elf:
         return {name for name, defined in symbols if not defined and (name, True) not in symbols}
 
     def code_bytes(self, objects: Sequence[Path]) -> int:
-        return sum(part.size for path in objects for part in _sections(path.read_bytes()) if part.flags & _EXECUTABLE)
+        return sum(part.size for path in objects for part in _sections(path.read_bytes()) if part.flags & _LOADED)
 
 
 class _Section(NamedTuple):

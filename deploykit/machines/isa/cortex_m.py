@@ -1,0 +1,133 @@
+"""Arm's microcontrollers with a floating-point unit: the DSP extension, and Helium."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from deploykit.machines.isa.base import Isa
+from deploykit.machines.isa.dots import Dot, Tir, Value
+from deploykit.machines.isa.neon import ARMV7
+
+CORTEX_M = replace(
+    ARMV7,
+    name="cortex-m",
+    aliases=(),
+    index_type="int32",
+    # Bits 16 to 18 must hold 4, or Helium takes every instruction to be in a loop's predicated tail.
+    float_mode=ARMV7.float_mode | 4 << 16,
+    tuning=r"m\d+|use-.*|no-branch-predictor|loop-align|slowfp.*|mve\dbeat",
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Smlad(Dot):
+    """SMLAD adds two products of int16, so int8 weights have to be unpacked. This unpacks only half of them.
+
+    A halfword holds the weights u and v as 256 v + u, and their activations a and b are kept as b and 256 a - b:
+
+        (256 v + u) b + u (256 a - b) = 256 (u a + v b)
+    """
+
+    activation_bytes = 2
+    most_depth = 512  # 512 * 256 * 127 * 127 < 2^31
+
+    def order_weights(self, weights: np.ndarray) -> np.ndarray:
+        u, v = (super(Smlad, self).order_weights(weights)[..., half::2].astype(np.int16) for half in (0, 1))
+        return np.ascontiguousarray(256 * v + u).view(np.int8)
+
+    def store_activations(self, tir: Tir, levels: Value) -> Value:
+        a, b = (tir.once(tir.shuffle([levels], range(half, 16, 2))) for half in (0, 1))
+        order = [first + 8 * kind + pair for first in range(0, 8, 2) for kind in (0, 1) for pair in (0, 1)]
+        return tir.convert(tir.shuffle([b, a * 256 - b], order), "int16")
+
+    def start(self, tir: Tir, first: Value, lanes: int) -> list[Value]:
+        return [first * 256]
+
+    def weights(self, tir: Tir, loaded: Value) -> Value:
+        whole = tir.once(tir.reinterpret(loaded, "int32"))
+        return whole, tir.once(tir.intrinsic("arm.sxtb16", whole))
+
+    def activations(self, tir: Tir, words: Value, lanes: int) -> Value:
+        return [tir.shuffle([words], [word]) for word in (0, 1)]
+
+    def multiply(self, tir: Tir, sums: list[Value], x: Value, weights: Value) -> list[Value]:
+        first = tir.intrinsic("arm.smlad", weights[0], x[0], sums[0])
+        return [tir.intrinsic("arm.smlad", weights[1], x[1], first)]
+
+    def finish(self, tir: Tir, sums: list[Value]) -> Value:
+        return sums[0] >> 8
+
+
+@dataclass(frozen=True, kw_only=True)
+class WideSmlad(Dot):
+    """int16 activations. SXTB16 unpacks a word's even weights, and with a rotation its odd ones."""
+
+    activation_bytes = 2
+
+    def order_weights(self, weights: np.ndarray) -> np.ndarray:
+        return super().order_weights(weights[..., [0, 2, 1, 3]])
+
+    def weights(self, tir: Tir, loaded: Value) -> Value:
+        word = tir.once(tir.reinterpret(loaded, "int32"))
+        rotated = tir.intrinsic("fshr", word, word, tir.constant(8, "int32"))
+        return [tir.once(tir.intrinsic("arm.sxtb16", each)) for each in (word, rotated)]
+
+    activations = Smlad.activations
+    multiply = Smlad.multiply
+
+
+@dataclass(frozen=True, kw_only=True)
+class Vmladava(Dot):
+    """VMLADAVA adds sixteen products to a scalar register, so each unit has a sum of its own."""
+
+    depth = 16
+
+    def start(self, tir: Tir, first: Value, lanes: int) -> list[Value]:
+        return [first] * lanes
+
+    def activations(self, tir: Tir, words: Value, lanes: int) -> Value:
+        return tir.reinterpret(words, "int8")
+
+    def multiply(self, tir: Tir, sums: list[Value], x: Value, weights: Value) -> list[Value]:
+        flags = [tir.constant(0, "int32")] * 3  # unsigned, subtract, exchange
+        units = (tir.shuffle([weights], range(16 * unit, 16 * unit + 16)) for unit in range(len(sums)))
+        return [tir.intrinsic("arm.mve.vmldava", *flags, total, own, x) for total, own in zip(sums, units, strict=True)]
+
+    def finish(self, tir: Tir, sums: list[Value]) -> Value:
+        return tir.joined(sums)
+
+
+# Double precision is an option on each of these cores, so no library counts on it.
+DSP_FPV4 = Isa(
+    name="dsp-fpv4",
+    architecture=CORTEX_M,
+    cpu="cortex-m4",
+    features=("+dsp", "-fp64"),
+    # Loop strength reduction makes more pointers than there are registers.
+    # Moving few loads at a time lets more of them pair up as LDRD.
+    llvm_options=("-disable-lsr:bool=1", "-arm-prera-ldst-opt-reorder-limit:uint=4"),
+    lanes=1,
+    dot=Smlad(sums=5, cycles=4.5),
+    wide_dot=WideSmlad(sums=5, cycles=5.5),
+    float_sums=20,
+    sums_in_flight=1,
+    tallest_tile=4,
+    unrolled_steps=8,
+    float_cycles=4,
+)
+DSP_FPV5 = replace(DSP_FPV4, name="dsp-fpv5", cpu="cortex-m7", assembler_features="+fp_armv8d16sp")
+HELIUM = replace(
+    DSP_FPV4,
+    name="helium",
+    cpu="cortex-m55",
+    features=("+mve.fp", "-fp64"),
+    assembler_features="+v8_1m_main+mve_fp+lob+fp_armv8d16sp",
+    lanes=4,
+    dot=Vmladava(sums=1, cycles=10),
+    wide_dot=None,
+    float_sums=5,
+    float_cycles=2,
+    bandwidths=((np.inf, 8),),
+)
+
+ISAS = (HELIUM, DSP_FPV5, DSP_FPV4)

@@ -1,0 +1,147 @@
+/* The functions of libm that kernels call, in single precision throughout. NaN passes through each.
+ *
+ * They are weak, so that several models' libraries can share one firmware. Only a model that calls one gets this file.
+ */
+#include <stdint.h>
+
+#define OURS __attribute__((weak))
+#define fabs __builtin_fabsf
+#define copysign __builtin_copysignf
+#define INFINITY __builtin_inff()
+#define NAN __builtin_nanf("")
+#define HALF_PI 1.57079632679f
+#define LOG2_E 1.44269504089f
+
+static float fma(float a, float b, float c) { return __builtin_elementwise_fma(a, b, c); }
+static uint32_t bits_of(float x) { return __builtin_bit_cast(uint32_t, x); }
+static float float_of(uint32_t bits) { return __builtin_bit_cast(float, bits); }
+
+static float square_root(float x) {
+    __asm__("vsqrt.f32 %0, %0" : "+t"(x));
+    return x;
+}
+
+OURS float deploykit_rintf(float x) { return fabs(x) < 0x1p23f ? copysign(fabs(x) + 0x1p23f - 0x1p23f, x) : x; }
+
+OURS float deploykit_floorf(float x) {
+    const float nearest = deploykit_rintf(x);
+    return nearest > x ? nearest - 1 : nearest;
+}
+
+OURS float deploykit_ceilf(float x) { return -deploykit_floorf(-x); }
+OURS float deploykit_truncf(float x) { return copysign(deploykit_floorf(fabs(x)), x); }
+
+/* Each subtraction is exact. */
+OURS float deploykit_fmodf(float x, float y) {
+    float rest = fabs(x), part = y = fabs(y);
+    if (!(rest < INFINITY && y > 0)) return NAN;
+    while (2 * part <= rest) part *= 2;
+    for (; part >= y && rest >= y; part /= 2)
+        if (rest >= part) rest -= part;
+    return copysign(rest, x);
+}
+
+OURS float deploykit_ldexpf(float x, int power) {
+    power = power < -252 ? -252 : power > 254 ? 254 : power;
+    return x * float_of((127 + power / 2) << 23) * float_of((127 + power - power / 2) << 23);
+}
+
+/* 2 to the power of high + low. */
+static float power_of_two(float high, float low) {
+    if (!(fabs(high) < 200)) return high < 0 ? 0 : high * INFINITY;
+    const float whole = deploykit_rintf(high), x = (high - whole + low) / LOG2_E;
+    float series = 1;
+    for (int n = 8; n > 0; n--) series = fma(series, x / n, 1);
+    return deploykit_ldexpf(series, (int)whole);
+}
+
+OURS float deploykit_exp2f(float x) { return power_of_two(x, 0); }
+
+OURS float deploykit_powf(float x, float y) {
+    const int whole = deploykit_rintf(y) == y, odd = whole && deploykit_rintf(y / 2) != y / 2;
+    const float size = fabs(x), sign = odd ? copysign(1, x) : 1;
+    if (y == 0 || x == 1) return 1;
+    if (x != x || y != y || (x < 0 && size < INFINITY && !whole)) return NAN;
+    if (size == 1) return sign;
+    if (size == 0 || size == INFINITY || fabs(y) == INFINITY) return sign * ((size > 1) == (y > 0) ? INFINITY : 0);
+
+    /* Whole powers by squaring, so that results which a float can hold are exact. */
+    if (whole && y > 0 && y <= 32) {
+        float result = 1;
+        for (int left = (int)y; left; left /= 2, x *= x) result *= left % 2 ? x : 1;
+        return result;
+    }
+    const int32_t exponent = (int32_t)(bits_of(size) - bits_of(0.70710678f)) >> 23;
+    const float mantissa = float_of(bits_of(size) - ((uint32_t)exponent << 23)), ratio = (mantissa - 1) / (mantissa + 1);
+    float series = 0;
+    for (int n = 11; n > 0; n -= 2) series = fma(series, ratio * ratio, 1.0f / n);
+    const float fraction = 2 * LOG2_E * ratio * series, high = y * (exponent + fraction);
+    return sign * power_of_two(high, fma(y, fraction, fma(y, exponent, -high)));
+}
+
+OURS float deploykit_exp10f(float x) { return deploykit_powf(10, x); }
+
+/* e to the power of x, halved. */
+static float half_exp(float x) { return power_of_two(x * LOG2_E, fma(x, LOG2_E, -(x * LOG2_E)) + x * 1.925963e-8f) / 2; }
+
+OURS float deploykit_coshf(float x) {
+    const float root = 2 * half_exp(fabs(x) / 2), half = root / 2 * root;
+    return half + 0.25f / half;
+}
+
+OURS float deploykit_sinhf(float x) {
+    if (fabs(x) >= 1) return copysign(deploykit_coshf(x) - 2 * half_exp(-fabs(x)), x);
+    float series = 1;
+    for (int n = 10; n > 0; n -= 2) series = fma(series, x * x / (n * (n + 1)), 1);
+    return x * series;
+}
+
+/* Splits x, from 0.5 up, into a count of quarter turns and a rest of at most an eighth of a turn. */
+static float reduce(float x, uint32_t *quarters) {
+    static const uint32_t two_over_pi[] = {0,          0xA2F9836E, 0x4E441529, 0xFC2757D1,
+                                           0xF534DDC0, 0xDB629599, 0x3C439041, 0xFE5163AB};
+    /* Earlier bits of 2/pi only add whole turns. The product has 2 bits of quarters, and 62 of the rest. */
+    const uint32_t first = (bits_of(x) >> 23) - 120, *words = two_over_pi + first / 32, shift = first % 32;
+    const uint32_t mantissa = (bits_of(x) & 0x7FFFFF) | 0x800000;
+    uint64_t parts[3];
+    for (int i = 0; i < 3; i++) parts[i] = (((uint64_t)words[i] << 32 | words[i + 1]) << shift >> 32) * mantissa;
+    const uint64_t product = (parts[0] << 32) + parts[1] + (parts[2] >> 32);
+    *quarters = (product + (1ull << 61)) >> 62;
+    const int64_t rest = product << 2;
+    return fma((uint32_t)rest, 0x1p-32f, (int32_t)(rest >> 32)) * (0x1p-32f * HALF_PI);
+}
+
+OURS void deploykit_sincosf(float x, float *sine, float *cosine) {
+    uint32_t quarters = 0;
+    const float rest = !(fabs(x) < INFINITY) ? NAN : fabs(x) < 0.75f ? fabs(x) : reduce(fabs(x), &quarters);
+    float s = 1, c = 1;
+    for (int n = 10; n > 0; n -= 2) {
+        s = fma(s, -rest * rest / (n * (n + 1)), 1);
+        c = fma(c, -rest * rest / (n * (n - 1)), 1);
+    }
+    s *= rest;
+    *sine = (quarters & 1 ? c : s) * (quarters & 2 ? -1 : 1) * copysign(1, x);
+    *cosine = (quarters & 1 ? -s : c) * (quarters & 2 ? -1 : 1);
+}
+
+#define FROM_SINCOS(name, result)            \
+    OURS float name(float x) {               \
+        float sine, cosine;                  \
+        deploykit_sincosf(x, &sine, &cosine); \
+        return result;                       \
+    }
+FROM_SINCOS(deploykit_sinf, sine)
+FROM_SINCOS(deploykit_cosf, cosine)
+FROM_SINCOS(deploykit_tanf, sine / cosine)
+
+OURS float deploykit_atanf(float x) {
+    const float small = fabs(x) > 1 ? 1 / fabs(x) : fabs(x);
+    const float of_half = small / (1 + square_root(fma(small, small, 1))); /* the tangent of half the angle */
+    float series = 0;
+    for (int n = 19; n > 0; n -= 2) series = fma(series, -of_half * of_half, 1.0f / n);
+    const float angle = 2 * of_half * series;
+    return copysign(fabs(x) > 1 ? HALF_PI - angle : angle, x);
+}
+
+OURS float deploykit_asinf(float x) { return deploykit_atanf(x / square_root((1 - x) * (1 + x))); }
+OURS float deploykit_acosf(float x) { return 2 * deploykit_atanf(square_root((1 - x) / (1 + x))); }

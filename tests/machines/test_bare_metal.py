@@ -1,0 +1,144 @@
+import re
+import shutil
+import subprocess
+from functools import cache
+
+import numpy as np
+import onnx
+import pytest
+
+import deploykit
+from deploykit import DeploykitError
+from deploykit.machines import find_target
+from tests import graphs
+from tests.artifact.subjects import needs, tool
+from tests.compiler.running import artifact, parse, run
+
+CORES = ["cortex-m4", "cortex-m7", "cortex-m33", "cortex-m55"]
+
+
+@pytest.fixture(scope="module")
+def library(tmp_path_factory):
+    """A streamed int8 model's artifact for a core."""
+    needs("qemu-system-arm")
+    folder = tmp_path_factory.mktemp("firmware")
+    onnx.save(graphs.step_model(), folder / "step.onnx")
+    deploykit.export(folder / "step.onnx", folder / "fp32.onnx", state={"h": "hn"})
+    deploykit.quantize(folder / "fp32.onnx", folder / "net.onnx")
+    return cache(lambda core: deploykit.compile(folder / "net.onnx", folder / core, target=core).artifact)
+
+
+def boot(core, firmware):
+    command = find_target(core).system.emulator(find_target(core)).running([firmware])
+    done = subprocess.run(command, capture_output=True, text=True, timeout=60, check=False)
+    return done.returncode, done.stdout + re.sub(r"qemu.*: warning: .*\n", "", done.stderr)
+
+
+def link(folder, output, *compiler):
+    needs("arm-none-eabi-gcc")
+    inputs = ["-Iinclude", "example/main.c", "example/startup.c", "lib/libnet.a", "-T", "example/memory.ld"]
+    tool(*compiler, "-Os", "-Wall", "-Wextra", "-Werror", "-Wl,--fatal-warnings", *inputs, "-o", output, cwd=folder)
+    return output
+
+
+def gcc(core, abi="hard"):
+    return ["arm-none-eabi-gcc", "-mthumb", f"-mcpu={core}", f"-mfloat-abi={abi}", "-nostartfiles"]
+
+
+@pytest.mark.parametrize("core", CORES)
+def test_each_core_verifies(library, core):
+    assert deploykit.verify(library(core)).passed
+    assert boot(core, library(core) / "bin/net-run.elf") == (0, "net: self-test passed\n")
+
+
+@pytest.mark.parametrize(("core", "abi"), [*zip(CORES, ["softfp", "hard", "hard", "softfp"], strict=True)])
+def test_gcc_links_the_example_without_a_warning(library, tmp_path, core, abi):
+    firmware = link(library(core), tmp_path / "a.elf", *gcc(core, abi))
+    assert boot(core, firmware) == (0, "self-test passed\nnet_step succeeded\n")
+
+
+def test_the_example_builds_with_cmake(library, tmp_path):
+    needs("make", "arm-none-eabi-gcc")
+    tool("cmake", "-S", library("cortex-m55") / "example", "-B", tmp_path, "--toolchain", "toolchain.cmake")
+    tool("cmake", "--build", tmp_path)
+    assert boot("cortex-m55", tmp_path / "firmware.elf")[0] == 0
+
+
+def test_a_linker_script_moves_the_weights_to_ram(library, tmp_path):
+    script = shutil.copytree(library("cortex-m4"), tmp_path / "net") / "example/memory.ld"
+    script.write_text(re.sub(r"/\* To keep the weights in RAM, add here: (.*) \*/", r"\1", script.read_text()))
+    firmware = link(tmp_path / "net", tmp_path / "a.elf", *gcc("cortex-m4"))
+    assert re.search(r"^2000\w{4} . net_weights$", tool("arm-none-eabi-nm", firmware), re.MULTILINE)
+    assert boot("cortex-m4", firmware)[0] == 0
+
+
+def test_the_self_test_notices_wrong_weights(library, tmp_path):
+    firmware = link(library("cortex-m4"), tmp_path / "a.elf", *gcc("cortex-m4"))
+    tool("arm-none-eabi-ar", "x", library("cortex-m4") / "lib/libnet.a", "net_weights.o", cwd=tmp_path)
+    tool("arm-none-eabi-objcopy", "-O", "binary", "net_weights.o", "weights", cwd=tmp_path)
+    weights = (tmp_path / "weights").read_bytes()
+    half = len(weights) // 2
+    firmware.write_bytes(firmware.read_bytes().replace(weights, weights[:half].ljust(len(weights), b"\0")))
+    assert boot("cortex-m4", firmware) == (1, "self-test FAILED\n")
+
+
+@pytest.mark.parametrize("core", ["cortex-m4", "cortex-m55"])
+def test_the_library_needs_almost_nothing_and_keeps_nothing(library, core):
+    archive = library(core) / "lib/libnet.a"
+    symbols = [line.split()[-2:] for line in tool("arm-none-eabi-nm", archive).splitlines() if " " in line]
+    needed = {name for kind, name in symbols if kind == "U" and not name.startswith("net_")}
+    assert all(re.fullmatch(r"memcpy|memset|__aeabi_(mem|u?l)\w+", name) for name in needed)
+    assert [name for kind, name in symbols if kind in "bBdDC"] == []
+    assert ".f64" not in tool("arm-none-eabi-objdump", "-d", archive)
+
+
+def test_bench_counts_instructions_and_memory(library, cli):
+    folder = library("cortex-m4")
+    result = deploykit.bench(folder, profile=True)
+    counts, memory = result.counts, result.memory
+    assert 0 < counts.instructions - sum(kernel.instructions for kernel in counts.kernels) < 400
+    assert counts.estimate.seconds == pytest.approx(counts.estimate.cycles / 168e6)
+    assert 0 < memory.stack_measured <= memory.stack
+    assert memory.ram == memory.workspace + memory.state + memory.stack < 6000
+    assert f"{counts.instructions:,} on average" in (printed := cli("bench", folder, "--profile"))
+    assert "Estimate" in printed and "168 MHz" in printed
+
+
+def test_python_cannot_load_a_firmware_library(library):
+    with pytest.raises(DeploykitError, match="built for cortex-m4"):
+        deploykit.load(library("cortex-m4"))
+
+
+ANGLES = np.float32([0, -0.0, 1e-9, 0.5, -0.74, 0.76, np.pi, -100, 355, 5e4, 1e9, -1e20, 3e38, np.inf, np.nan])
+FUNCTIONS = {
+    **{"Sin": np.sin, "Cos": np.cos, "Tan": np.tan, "Atan": np.arctan, "Asin": np.arcsin, "Acos": np.arccos},
+    **{"Sinh": np.sinh, "Cosh": np.cosh, "Floor": np.floor, "Ceil": np.ceil, "Round": np.rint},
+    **{"Pow": np.power, "Mod<fmod=1>": np.fmod},
+}
+
+
+@pytest.mark.parametrize("core", ["cortex-m4", "cortex-m55"])
+def test_the_functions_of_libm_are_the_librarys_own(core):
+    random = np.random.default_rng(0)
+    x = np.float32([*ANGLES, 1, -1, 2.5, -1.5, 88, *random.normal(0, 10 ** random.uniform(-1, 1.5, 400))])
+    z = np.float32([*random.normal(0, 3, 200), *random.integers(-4, 5, len(x) - 200)])
+    binary = ("Pow", "Mod<fmod=1>")
+    nodes = [f"y{i} = {op}({'x, z' if op in binary else 'x'})" for i, op in enumerate(FUNCTIONS)]
+    outputs = ", ".join(f"float[{len(x)}] y{i}" for i in range(len(nodes)))
+    model = parse(f"g (float[{len(x)}] x, float[{len(x)}] z) => ({outputs}) {{ {'  '.join(nodes)} }}")
+    (got,) = run(artifact(model, core), [{"x": x, "z": z}])
+    for i, (op, function) in enumerate(FUNCTIONS.items()):
+        with np.errstate(all="ignore"):
+            expected = np.float32(function(*np.float64([x, z] if op in binary else [x])))
+        np.testing.assert_allclose(got[f"y{i}"], expected, rtol=1e-6, atol=2e-38, err_msg=op)
+
+
+def test_a_function_of_doubles_is_refused_by_name():
+    with pytest.raises(DeploykitError, match="would call sin, which cortex-m4 does not provide"):
+        artifact(parse("g (double[2] x) => (double[2] y) { y = Sin(x) }"), "cortex-m4")
+
+
+def test_integers_keep_64_bits_where_indices_have_32():
+    model = parse("g (int64 start, int64 stop) => (int64[N] y) { y = Range(start, stop, one) }", one=np.int64(1))
+    (got,) = run(artifact(model, "cortex-m4"), [{"start": np.int64(1 << 35), "stop": np.int64((1 << 35) + 3)}])
+    assert got["y"].tolist() == [(1 << 35) + i for i in range(3)]
