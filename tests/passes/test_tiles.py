@@ -64,6 +64,17 @@ def test_strides_and_unpadded_convolutions_stay_outside(name):
     assert_close(run_in_tiles(model, [1, 3], x=x), eager(UNSTEADY[name], x))
 
 
+def test_padding_that_only_short_sequences_get_is_kept():
+    def forward(n, x):
+        missing = (10 - x.shape[1] + abs(10 - x.shape[1])) // 2
+        return n.rnn(nn.functional.pad(x, (0, 0, 0, missing)))[0]
+
+    network, x = Network(forward, rnn=lstm(num_layers=2)), noise(2, 4, 3)
+    model = traced(network, x=(x, {1: "T"}))
+    tile_time(model)
+    assert_close(run_in_tiles(model, [1, 3], x=x), eager(network, x))
+
+
 @pytest.mark.parametrize(("length", "count"), [(20, 0), (300, 1)])
 def test_only_long_fixed_lengths_are_tiled(length, count):
     x = noise(2, length, 3)

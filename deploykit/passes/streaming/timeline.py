@@ -10,7 +10,7 @@ import onnx_ir as ir
 from deploykit.graph.facts import Facts, fixed
 from deploykit.graph.facts.windows import Window
 from deploykit.passes.streaming.clock import FRAMES, LONG_RUN, Clock, earliest, is_regular, same_rate
-from deploykit.symbolic.dims import UNBOUNDED, Dim, Substitution, Symbol, substitute
+from deploykit.symbolic.dims import UNBOUNDED, Dim, Symbol, divide, substitute
 from deploykit.symbolic.sizes import symbols
 
 # In a plan's arguments: the frames that a chunk has on the plan's clock.
@@ -77,7 +77,6 @@ class Timeline:
         """`length` is the size that is cut into chunks. If the stream `flushes`, it ends with an empty one."""
         self.facts, self.length, self.flushes = facts, length, flushes
         self.tracks: dict[ir.Value | None, Track] = {}
-        self._long: Substitution = {size: Symbol(LONG_RUN, UNBOUNDED, size.text) for size in symbols(length)}
 
     def frames_shape(self, value: ir.Value | None, frames: Dim) -> list[Dim]:
         shape = list(self.facts.shape(value))
@@ -85,17 +84,17 @@ class Timeline:
         return shape
 
     def grows(self, *sizes: Dim) -> bool:
-        return not symbols(*sizes).isdisjoint(self._long)
+        return not symbols(*sizes).isdisjoint(symbols(self.length))
 
     def tells_length(self, value: ir.Value) -> bool:
         return self.facts.holds_sizes(value) and self.grows(*self.facts.sizes(value))
 
     def in_frames(self, size: Dim) -> Dim:
-        """A size of a long sequence, in terms of `FRAMES`."""
-        if isinstance(self.length, Symbol):
+        """A size in terms of `FRAMES`. Where the sequence may be short, its clamps must not be lost on the way."""
+        if isinstance(self.length, Symbol) and self.length.low >= LONG_RUN:
             return substitute(size, {self.length: FRAMES})
-        size = substitute(size, self._long)
-        return FRAMES + fixed(size - substitute(self.length, self._long)) if self.grows(size) else size
+        times, rest = divide(size, self.length) if self.grows(size) else (0, size)
+        return FRAMES * fixed(times) + fixed(rest)
 
     def source(self, node: ir.Node) -> Track:
         """The track of a node that takes time through its first input only."""
