@@ -11,7 +11,7 @@ from pathlib import Path
 import jinja2
 import numpy as np
 
-from deploykit import __version__
+from deploykit import __version__, samples
 from deploykit.artifact import binding
 from deploykit.artifact.manifest import Interface, StateMember
 from deploykit.artifact.names import comment, identifiers
@@ -49,7 +49,9 @@ class Tensor:
 
 
 class Api:
-    def __init__(self, compiled: Compiled, target: Target, name: str, npu: bool) -> None:
+    def __init__(
+        self, compiled: Compiled, target: Target, name: str, npu: bool, stream: str | None, delay: int
+    ) -> None:
         self.compiled, self.target, self.name, self.npu = compiled, target, name, npu
         self.threaded = compiled.threads > 1
         signature = compiled.signature
@@ -65,12 +67,22 @@ class Api:
             )
             end = offset + max(first.nbytes, first.itemsize)  # C has no empty arrays
         self.state_bytes = end + -end % max((state.first.itemsize for state in signature.states), default=1)
+        calls = samples.Interface.of_compiled(signature, stream)
+        time_axes = {output.name: axis for output in calls.outputs if (axis := calls.time_axis(output)) is not None}
         self.interface = Interface(
-            sizes=signature.sizes, inputs=signature.inputs, outputs=signature.outputs, states=tuple(members)
+            sizes=signature.sizes,
+            inputs=signature.inputs,
+            outputs=signature.outputs,
+            states=tuple(members),
+            stream=stream,
+            delay=delay,
+            time_axes=time_axes if stream else None,
         )
 
         size_names = identifiers("n", (size.name for size in signature.sizes))
         self.sizes: dict[str, SizeInfo] = dict(zip(size_names, signature.sizes, strict=True))
+        # The size that is 0 in a flush, if the model has one.
+        self.flushed = next((n for n, size in self.sizes.items() if calls.flushes and size.name == stream), None)
         self.inputs = _tensors("in", signature.inputs)
         self.outputs = _tensors("out", signature.outputs)
         self.states = _tensors("state", members)
@@ -88,13 +100,32 @@ class Api:
     @property
     def parameters(self) -> list[str]:
         """Of the run or step function."""
+        return self._parameters(list(self.sizes), self.inputs)
+
+    @property
+    def flush_sizes(self) -> list[str]:
+        return [identifier for identifier in self.sizes if identifier != self.flushed]
+
+    @property
+    def flush_inputs(self) -> list[Tensor]:
+        return [tensor for tensor in self.inputs if self.interface.stream not in tensor.info.shape]
+
+    @property
+    def flush_parameters(self) -> list[str]:
+        return self._parameters(self.flush_sizes, self.flush_inputs)
+
+    def least(self, identifier: str) -> int:
+        """Of a size in a call of the run or step function."""
+        return 1 if identifier == self.flushed else self.sizes[identifier].least
+
+    def _parameters(self, sizes: Sequence[str], inputs: Sequence[Tensor]) -> list[str]:
         return [
             *([f"{self.name}_state *state"] if self.states else []),
             "void *workspace",
             "size_t workspace_size",
             *([f"{self.name}_parallel_for *parallel_for", "void *pool"] if self.threaded else []),
-            *self.size_parameters,
-            *(f"const {tensor.c_type} *{tensor.identifier}" for tensor in self.inputs),
+            *(f"int64_t {identifier}" for identifier in sizes),
+            *(f"const {tensor.c_type} *{tensor.identifier}" for tensor in inputs),
             *(f"{tensor.c_type} *{tensor.identifier}" for tensor in self.outputs),
             *([f"{self.name}_shapes *shapes"] if self.varies else []),
         ]

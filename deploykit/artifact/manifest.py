@@ -37,7 +37,11 @@ class Interface(_Section):
     inputs: tuple[TensorInfo, ...]
     outputs: tuple[TensorInfo, ...]
     states: tuple[StateMember, ...]
-    stream: str | None = None  # the size that a streamed model takes in chunks
+    # The size that a streamed model takes in chunks. If it may be 0, such a call is the flush.
+    stream: str | None = None
+    delay: int = 0  # the frames of input by which a stream's outputs are late
+    # A stream's output -> the axis along which its calls are joined. Of any other output, the last call's counts.
+    time_axes: dict[str, int] | None = None
 
 
 class Memory(_Section):

@@ -31,7 +31,7 @@ def export(
     fix: Annotated[Pairs, _option("sr=16000", "Make an input a constant.")] = None,
     state: Annotated[Pairs, _option("h=hn", "An input, and the output that feeds it on the next call.")] = None,
     initial: Annotated[Pairs, _option("h=h0.npy", "A state's first value: a number, a file or a weight.")] = None,
-    stream: Annotated[str | None, _option("T", "Take this size of a causal model in chunks.")] = None,
+    stream: Annotated[str | None, _option("T", "Take this size, the time axis, in chunks.")] = None,
     loop: Annotated[str | None, _option("T", "Repeat a step with --state over a sequence of this size.")] = None,
     outputs: Annotated[Pairs, _option("y,hn", "Name a PyTorch model's results, or choose ONNX outputs.")] = None,
     weights: Annotated[Path | None, _option("FILE", "A PyTorch checkpoint or a safetensors file.")] = None,
@@ -81,6 +81,11 @@ def _for_people(result: "Exported") -> None:
         warn(f"{note}.")
     rows = tensor_rows("input", result.inputs) + tensor_rows("output", result.outputs)
     rows += [["state", name, f"from {output}"] for name, output in result.state.items()]
+    if result.stream:
+        delay = (
+            f"a delay of {units.counted(result.delay, 'frame')}, so it needs a flush" if result.delay else "no delay"
+        )
+        rows.append(["stream", result.stream, delay])
     table([], rows + [["layer", layer.name, layer.description] for layer in result.layers])
     tried = {size: sorted({sizes[size] for sizes in result.checked_at}) for size in result.checked_at[0]}
     where = "; ".join(f"{size} = {', '.join(map(str, values))}" for size, values in tried.items())

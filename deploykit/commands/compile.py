@@ -96,8 +96,17 @@ def compile(
             min_snr = Kept(folder).budget.min_snr
             # The NPU computes in fp16 at best, so it is not held to an fp32 model's bar.
             self_test = choose_self_test(kept, min(min_snr or 0, DEFAULT_SNR) if npu else min_snr)
-            stream = Metadata.of(graph).stream
-            manifest = write_artifact(folder, compiled, chosen, name, stream=stream, self_test=self_test, npu=npu)
+            metadata = Metadata.of(graph)
+            manifest = write_artifact(
+                folder,
+                compiled,
+                chosen,
+                name,
+                stream=metadata.stream,
+                delay=metadata.delay,
+                self_test=self_test,
+                npu=npu,
+            )
 
     return CompiledArtifact(
         artifact=artifact,

@@ -31,6 +31,8 @@ class Exported:
     layers: tuple[Layer, ...]
     checked_at: tuple[dict[str, int], ...]  # the run-time sizes at which it gave its source's results
     notes: tuple[str, ...]
+    stream: str | None = None
+    delay: int = 0  # the frames of input by which a stream's outputs are late
 
 
 def export(
@@ -67,6 +69,8 @@ def export(
         layers=recurrent_layers(model),
         checked_at=tuple(probe.sizes for probe in work.probes),
         notes=tuple(work.notes),
+        stream=metadata.stream,
+        delay=metadata.delay,
     )
 
 
