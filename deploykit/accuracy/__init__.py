@@ -1,6 +1,7 @@
 """How far results are from their reference, and how far they may be."""
 
 from deploykit.accuracy.budget import Budget
-from deploykit.accuracy.comparison import Accuracy, Comparison, Metric, OutputAccuracy, decibels
+from deploykit.accuracy.comparison import Accuracy, Baseline, Comparison, Metric, Scores, Tally
+from deploykit.accuracy.meters import OutputAccuracy, decibels
 
-__all__ = ["Accuracy", "Budget", "Comparison", "Metric", "OutputAccuracy", "decibels"]
+__all__ = ["Accuracy", "Baseline", "Budget", "Comparison", "Metric", "OutputAccuracy", "Scores", "Tally", "decibels"]

@@ -2,15 +2,22 @@
 
 import math
 import runpy
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
 from deploykit.accuracy.comparison import Accuracy, Comparison, Metric
+from deploykit.accuracy.meters import OutputAccuracy
 from deploykit.errors import DeploykitError, stage
+from deploykit.samples import Interface
 
 DEFAULT_SNR, DEFAULT_AGREEMENT = 25.0, 0.98
 FLOAT_SNR, FLOAT_AGREEMENT = 60.0, 0.995
+# A channel, quiet passages or a sample may fall this far under the SNR, and never need more than the cap.
+LOCAL_ALLOWANCE, LOCAL_CAP = 10.0, 30.0
+# Under these, argmax labels have collapsed, and one sample's integers are ruined.
+COLLAPSED_AGREEMENT, RUINED_AGREEMENT = 0.9, 0.5
 
 
 @dataclass(frozen=True)
@@ -55,9 +62,17 @@ class Budget:
         metric = getattr(self.metric, "__name__", "a function") if callable(self.metric) else self.metric
         return vars(self) | {"metric": metric}
 
-    def comparison(self, sequences: bool = False) -> Comparison:
+    @property
+    def min_local_snr(self) -> float | None:
+        """The bar for each channel, and for quiet passages."""
+        return None if self.min_snr is None else min(self.min_snr - LOCAL_ALLOWANCE, LOCAL_CAP)
+
+    def loaded_metric(self) -> Metric | None:
+        return _load_metric(self.metric) if isinstance(self.metric, str) else self.metric
+
+    def comparison(self, sequences: bool = False, interface: Interface | None = None) -> Comparison:
         """An empty comparison that measures all that this budget needs."""
-        return Comparison(sequences, _load_metric(self.metric) if isinstance(self.metric, str) else self.metric)
+        return Comparison(sequences, self.loaded_metric(), interface)
 
     def failures(self, accuracy: Accuracy) -> list[str]:
         """A sentence for each bar that is missed."""
@@ -71,12 +86,44 @@ class Budget:
                 missed.append(f"{name} has a wrong shape, NaN or infinity in {output.broken} sample(s)")
             elif snr is not None and self.min_snr is not None and snr < self.min_snr:
                 missed.append(f"{name} has an SNR of {snr:.1f} dB, under {self.min_snr:g} dB")
+            else:
+                missed += self._local_failures(output)
             if (snr is None or by_argmax) and agreement is not None and agreement < (self.min_agreement or 0):
                 missed.append(f"{name} has {agreement:.2%} agreement, under {self.min_agreement:.2%}")
         before, after = accuracy.reference_metric, accuracy.metric
         if self.max_drop is not None and before is not None and after is not None and before - after > self.max_drop:
             missed.append(f"the metric falls from {before:.4g} to {after:.4g}, by more than {self.max_drop:g}")
         return missed
+
+    def _local_failures(self, output: OutputAccuracy) -> Iterator[str]:
+        if (bar := self.min_local_snr) is None:
+            return
+        if (channel := output.worst_channel) and channel.snr < bar:
+            yield f"{channel} of {output.name!r} has an SNR of {channel.snr:.1f} dB, under {bar:g} dB"
+        if output.quiet_snr is not None and output.quiet_snr < bar:
+            yield f"quiet passages of {output.name!r} have an SNR of {output.quiet_snr:.1f} dB, under {bar:g} dB"
+
+    def warnings(self, accuracy: Accuracy) -> Iterator[str]:
+        """What the user should know even if every bar is kept."""
+        bar = DEFAULT_SNR - LOCAL_ALLOWANCE if self.min_local_snr is None else self.min_local_snr
+        for output in accuracy.outputs:
+            name = repr(output.name)
+            if ruined := _ruined_samples(output, bar):
+                yield (
+                    f"{name} is far worse on some samples than on the rest: {', '.join(ruined)}. Look in them for "
+                    "values unlike the calibration samples', such as a code for a missing reading."
+                )
+            if output.loud_sample:
+                yield (
+                    f"Sample {output.loud_sample} holds nearly all the signal of {name}, so its SNR says little "
+                    "about the other samples. Measure again without it."
+                )
+            collapsed = output.agreement is not None and output.agreement < COLLAPSED_AGREEMENT
+            if output.snr is not None and collapsed and not self.labels:
+                yield (
+                    f"The argmax of {name} agrees with fp32's only {output.agreement:.1%} of the time. "
+                    "If these are scores over classes, quantize with --min-agreement."
+                )
 
     def describe(self, accuracy: Accuracy) -> str:
         """The bars that apply to these outputs."""
@@ -89,6 +136,17 @@ class Budget:
         if self.max_drop is not None:
             bars.append(f"a drop in the metric of at most {self.max_drop:g}")
         return " and ".join(bars)
+
+
+def _ruined_samples(output: OutputAccuracy, bar: float) -> list[str]:
+    """Those under the bar, in an output that is otherwise above it."""
+    ruined = []
+    for sample in output.worst_samples:
+        if sample.snr is not None and sample.snr < bar <= (output.snr or 0):
+            ruined.append(f"sample {sample.name} ({sample.snr:.1f} dB)")
+        elif sample.agreement is not None and sample.agreement < RUINED_AGREEMENT <= (output.agreement or 0):
+            ruined.append(f"sample {sample.name} ({sample.agreement:.0%} agreement)")
+    return ruined
 
 
 def _load_metric(source: str) -> Metric:

@@ -1,33 +1,19 @@
-"""Compare results with their reference, one sample at a time and in constant memory."""
+"""Compare a model's results with their reference."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from deploykit.accuracy.meters import FloatMeter, IntegerMeter, OutputAccuracy, is_broken
+from deploykit.accuracy.signal import Signal
+from deploykit.accuracy.spool import Spool
 from deploykit.errors import DeploykitError, stage
-from deploykit.samples import Arrays, Sample
+from deploykit.samples import Arrays, Interface, Sample
 
 # Scores one sample, given all of its arrays and the model's results. Higher is better.
 Metric = Callable[[Arrays, Arrays], float]
-# Figures stay finite, so that they are valid JSON: identical results score this, and broken ones its negative.
-MAX_DECIBELS = 200.0
-# An output hardly varies when its deviation is under this share of its magnitude, or it is all but zero.
-STEADY_SHARE, NEAR_ZERO = 1e-3, 1e-6
-
-
-@dataclass(frozen=True)
-class OutputAccuracy:
-    name: str
-    snr: float | None  # dB; None for integers, which are judged by agreement
-    steady: bool  # it hardly varies, so `snr` measures its absolute error
-    cosine: float | None
-    largest_error: float
-    agreement: float | None  # the share of equal sequences, integers or argmax labels
-    broken: int  # samples with a wrong shape, or a NaN or infinity that the reference lacks
-    worst_sample: str | None
-    worst_snr: float | None
 
 
 @dataclass(frozen=True)
@@ -36,157 +22,131 @@ class Accuracy:
     outputs: tuple[OutputAccuracy, ...]
     snr: float | None  # of the worst float output
     agreement: float | None  # of the worst integer output or, when there is none, of the worst argmax
-    reference_metric: float | None
-    metric: float | None
+    reference_metric: float | None = None
+    metric: float | None = None
 
 
-def decibels(signal: float, noise: float) -> float:
-    if noise == 0 or not math.isfinite(noise):
-        return MAX_DECIBELS if noise == 0 else -MAX_DECIBELS
-    return float(np.clip(10 * (math.log10(signal) - math.log10(noise)), -MAX_DECIBELS, MAX_DECIBELS))
+class Baseline:
+    """A reference's results, and the signal in each float output. The interface tells channels from time."""
+
+    def __init__(self, interface: Interface | None = None) -> None:
+        self._interface = interface
+        self._results: dict[str, Spool[np.ndarray]] = {}
+        self._signals: dict[str, Signal] = {}
+
+    def append(self, expected: Arrays) -> None:
+        self._signals = {}
+        for name, array in expected.items():
+            if name not in self._results:
+                self._results[name] = Spool()
+            self._results[name].append(array)
+
+    def __getitem__(self, index: int) -> Arrays:
+        return {name: arrays[index] for name, arrays in self._results.items()}
+
+    @property
+    def signals(self) -> Mapping[str, Signal]:
+        if not self._signals:
+            floats = {name: arrays for name, arrays in self._results.items() if arrays[0].dtype.kind == "f"}
+            self._signals = {
+                name: Signal(arrays.__iter__, self._run_time_axes(name)) for name, arrays in floats.items()
+            }
+        return self._signals
+
+    def _run_time_axes(self, name: str) -> list[int] | None:
+        if self._interface is None:
+            return None
+        shape = next(output.shape for output in self._interface.outputs if output.name == name)
+        shape = ("calls",) * self._interface.stacks_calls + shape
+        return [axis - len(shape) for axis, extent in enumerate(shape) if isinstance(extent, str)]
 
 
-class Comparison:
-    """With `sequences`, as for a decoder, each row of an integer output agrees wholly or not at all."""
+class Tally:
+    """Adds up the error against signals that are known already.
 
-    def __init__(self, sequences: bool = False, metric: Metric | None = None) -> None:
-        self._sequences, self._metric = sequences, metric
-        self._outputs: dict[str, _Output] = {}
+    With `sequences`, as for a decoder, each row of an integer output agrees wholly or not at all.
+    """
+
+    def __init__(self, signals: Mapping[str, Signal], sequences: bool = False) -> None:
+        self._signals, self._sequences = signals, sequences
+        self._meters: dict[str, FloatMeter | IntegerMeter] = {}
         self._samples = 0
-        self._scores = np.zeros(2)
 
-    def add(self, expected: Arrays, got: Arrays, sample: Sample | None = None) -> None:
-        label = sample.name if sample else str(self._samples)
+    def add(self, expected: Arrays, got: Arrays, sample: str) -> None:
         self._samples += 1
-        integers = [name for name, array in expected.items() if array.dtype.kind != "f"]
+        integers = [name for name in expected if name not in self._signals]
         diverged = self._sequences and not all(np.array_equal(expected[name], got[name]) for name in integers)
         for name, array in expected.items():
-            output = self._outputs.setdefault(name, _Output(name, name in integers, self._sequences))
+            if name not in self._meters:
+                signal = self._signals.get(name)
+                self._meters[name] = FloatMeter(name, signal) if signal else IntegerMeter(name, self._sequences)
             # The scores of two different sequences have nothing to do with each other.
             if name in integers or not diverged:
-                output.add(array, got[name], label)
-        if self._metric:
-            arrays = sample.arrays | sample.extras if sample else {}
-            with stage(f"running the metric on sample {label}"):
-                self._scores += [float(self._metric(arrays, results)) for results in (expected, got)]
-            if not math.isfinite(self._scores[0]):
-                raise DeploykitError(f"the metric gave {self._scores[0]} on sample {label}. It must give a number.")
-
-    def signal(self, name: str) -> float:
-        """The power that an output's error is measured against."""
-        return self._outputs[name].signal()[0]
+                self._meters[name].add(array, got[name], sample)
 
     def result(self) -> Accuracy:
-        outputs = tuple(output.result() for output in self._outputs.values())
+        outputs = tuple(meter.result() for meter in self._meters.values())
         labelled = [output for output in outputs if output.snr is None] or outputs
-        scores = (
-            np.nan_to_num(self._scores / self._samples, nan=-np.finfo(float).max).tolist() if self._metric else None
-        )
         return Accuracy(
             samples=self._samples,
             outputs=outputs,
             snr=min((output.snr for output in outputs if output.snr is not None), default=None),
             agreement=min((output.agreement for output in labelled if output.agreement is not None), default=None),
-            reference_metric=scores[0] if scores else None,
-            metric=scores[1] if scores else None,
         )
 
 
-class _Spread:
-    """Squared deviations about each channel's mean, merged by Chan's formula so that a large mean costs no digits."""
+class Scores:
+    """The mean of the user's metric, for the reference and for the model."""
 
-    def __init__(self, channels: int) -> None:
-        self.rows, self.mean, self.squares = 0, np.zeros(channels), 0.0
+    def __init__(self, metric: Metric | None) -> None:
+        self._metric, self._totals, self._samples = metric, np.zeros(2), 0
 
-    def add(self, values: np.ndarray) -> None:
-        rows = values.reshape(-1, len(self.mean))
-        mean, total = rows.mean(axis=0), self.rows + len(rows)
-        shift = mean - self.mean
-        self.squares += float(np.square(rows - mean).sum() + np.square(shift).sum() * self.rows * len(rows) / total)
-        self.mean += shift * len(rows) / total
-        self.rows = total
+    def add(self, expected: Arrays, got: Arrays, sample: Sample) -> None:
+        if self._metric is None:
+            return
+        with stage(f"running the metric on sample {sample.name}"):
+            self._totals += [float(self._metric(sample.arrays | sample.extras, each)) for each in (expected, got)]
+        if not math.isfinite(self._totals[0]):
+            raise DeploykitError(f"the metric gave {self._totals[0]} on sample {sample.name}. It must give a number.")
+        self._samples += 1
 
-
-class _Output:
-    def __init__(self, name: str, integer: bool, sequences: bool) -> None:
-        self.name, self.integer, self.sequences = name, integer, sequences
-        self.count = self.labels = self.agreeing = self.broken = 0
-        self.noise = self.power = self.got_power = self.product = self.largest = 0.0
-        self.worst: tuple[float, str | None] = (0.0, None)
-        self.by_channel: _Spread | None = None
-        self.overall = _Spread(1)
-
-    def add(self, expected: np.ndarray, got: np.ndarray, label: str) -> None:
-        if self.integer:
-            badness = self._add_integers(expected, got)
-        elif expected.shape != got.shape or not _same_non_finite(expected, got):
-            self.broken += 1
-            badness = math.inf
-        else:
-            badness = self._add_floats(expected, got) if expected.size else 0.0
-        if badness > self.worst[0]:
-            self.worst = (badness, label)
-
-    def _add_integers(self, expected: np.ndarray, got: np.ndarray) -> float:
-        by_row = self.sequences and expected.ndim > 1
-        if expected.shape == got.shape:
-            same = (expected == got).all(axis=-1) if by_row else expected == got
-            self.largest = max(self.largest, float(np.abs(expected.astype(float) - got).max(initial=0)))
-        else:
-            same = np.zeros(max(1, math.prod(expected.shape[:-1] if by_row else expected.shape)), bool)
-        self._count_labels(same)
-        return 1 - float(same.mean()) if same.size else 0.0
-
-    def _add_floats(self, expected: np.ndarray, got: np.ndarray) -> float:
-        if expected.ndim and expected.shape[-1] > 1:
-            self._count_labels(expected.argmax(axis=-1) == got.argmax(axis=-1))
-        a, b = (np.nan_to_num(x.astype(np.float64).ravel(), nan=0, posinf=0, neginf=0) for x in (expected, got))
-        channels = expected.shape[-1] if expected.ndim > 1 else 1
-        if not self.count:
-            self.by_channel = _Spread(channels)
-        if self.by_channel and len(self.by_channel.mean) == channels:
-            self.by_channel.add(a)
-        else:  # a last axis that changes from sample to sample is time, not channels
-            self.by_channel = None
-        self.overall.add(a)
-        error = a - b
-        self.count += a.size
-        self.noise += (noise := float(error @ error))
-        self.power += float(a @ a)
-        self.got_power += float(b @ b)
-        self.product += float(a @ b)
-        self.largest = max(self.largest, float(np.abs(error).max()))
-        return noise / a.size
-
-    def _count_labels(self, same: np.ndarray) -> None:
-        self.labels += same.size
-        self.agreeing += int(same.sum())
-
-    def signal(self) -> tuple[float, bool]:
-        """The variance or, for an output that hardly varies, the square of a unit of absolute error."""
-        count = max(self.count, 1)
-        variance, magnitude = (self.by_channel or self.overall).squares / count, math.sqrt(self.power / count)
-        if magnitude < NEAR_ZERO:
-            return 1.0, True
-        if variance > (STEADY_SHARE * magnitude) ** 2:
-            return variance, False
-        # The unit is 1, but never more than the output itself, nor finer than float32 can hold beside it.
-        return max(min(1.0, magnitude), STEADY_SHARE * magnitude) ** 2, True
-
-    def result(self) -> OutputAccuracy:
-        agreement = self.agreeing / self.labels if self.labels else None
-        badness, worst = self.worst
-        if self.integer:
-            return OutputAccuracy(self.name, None, False, None, self.largest, agreement, 0, worst, None)
-        signal, steady = self.signal()
-        snr = decibels(signal, math.inf if self.broken else self.noise / max(self.count, 1))
-        norms = math.sqrt(self.power * self.got_power)
-        cosine = min(1.0, self.product / norms) if norms else float(self.noise == 0)
-        worst_snr = decibels(signal, badness)
-        return OutputAccuracy(self.name, snr, steady, cosine, self.largest, agreement, self.broken, worst, worst_snr)
+    def added_to(self, accuracy: Accuracy) -> Accuracy:
+        if not self._samples:
+            return accuracy
+        before, after = np.nan_to_num(self._totals / self._samples, nan=-np.finfo(float).max).tolist()
+        return replace(accuracy, reference_metric=before, metric=after)
 
 
-def _same_non_finite(expected: np.ndarray, got: np.ndarray) -> bool:
-    """A masked score may be -inf in both."""
-    odd = ~(np.isfinite(expected) & np.isfinite(got))
-    return np.array_equal(expected[odd], got[odd], equal_nan=True)
+class Comparison:
+    """Takes results as they come. What counts as signal is known only at the end, so they wait on disk until then."""
+
+    def __init__(
+        self, sequences: bool = False, metric: Metric | None = None, interface: Interface | None = None
+    ) -> None:
+        self._sequences, self._scores = sequences, Scores(metric)
+        self.baseline = Baseline(interface)
+        self._results: Spool[tuple[Arrays, str]] = Spool()
+
+    @property
+    def bytes(self) -> int:
+        """Of the model's results so far."""
+        return self._results.bytes
+
+    def add(self, expected: Arrays, got: Arrays, sample: Sample | None = None) -> None:
+        sample = sample or Sample(str(len(self._results)), "", {}, {})
+        self._scores.add(expected, got, sample)
+        self.baseline.append(expected)
+        self._results.append((got, sample.name))
+
+    def result(self) -> Accuracy:
+        tally = Tally(self.baseline.signals, self._sequences)
+        for index, (got, name) in enumerate(self._results):
+            tally.add(self.baseline[index], got, name)
+        return self._scores.added_to(tally.result())
+
+    def errors(self, name: str) -> Iterator[np.ndarray]:
+        """Each sample's error in a float output, unless it is broken."""
+        signal = self.baseline.signals[name]
+        for index, (got, _) in enumerate(self._results):
+            if not is_broken(expected := self.baseline[index][name], got[name]) and expected.size:
+                yield signal.error(expected, got[name], signal.real(expected))

@@ -13,14 +13,14 @@ from deploykit.errors import DeploykitError
 from deploykit.frontends import normalize
 from deploykit.graph.files import load_model
 from deploykit.graph.reference import Reference
-from deploykit.harness.drift import Drift, DriftMeter
+from deploykit.harness.drift import Drift, drift_of
 from deploykit.harness.layers import Layer, add_probes, layers_of
 from deploykit.harness.provenance import Place
 from deploykit.harness.verify_bundle import Kept
 from deploykit.machines import Target
 from deploykit.samples import Data, Interface, Samples
 
-LAYER_SAMPLES = 16
+LAYER_SAMPLES, LAYER_BYTES = 16, 1 << 26
 
 
 @dataclass(frozen=True)
@@ -68,14 +68,11 @@ def verify(
     _check_same_interface(fp32, samples.interface, reference or kept.folder)
     expected = kept.results if data is None and reference is None else Reference(fp32).result_of
 
-    comparison = budget.comparison(kept.notes.decoder)
-    meters = [DriftMeter(output, samples.interface) for output in samples.interface.outputs]
+    comparison = budget.comparison(kept.notes.decoder, samples.interface)
     with chosen.program(device) as program:
         with program.results(samples, "Verifying") as results:
             for sample, got in results:
-                comparison.add(wanted := expected(sample), got, sample)
-                for meter in meters:
-                    meter.add(wanted, got)
+                comparison.add(expected(sample), got, sample)
         place = program.device.place
     accuracy = comparison.result()
     failures = tuple(budget.failures(accuracy))
@@ -93,10 +90,10 @@ def verify(
         data=called,
         random=data is None and kept.notes.origin == "random",
         accuracy=accuracy,
-        drift=tuple(drift for meter in meters if (drift := meter.result(comparison.signal(meter.name)))),
+        drift=tuple(drift_of(comparison, samples.interface)),
         layers=by_layer,
         first_bad_layer=next((layer.name for layer in by_layer or () if layer.snr < bar), None),
-        notes=tuple(kept.cautions()) if data is None else (),
+        notes=(*budget.warnings(accuracy), *(kept.cautions() if data is None else ())),
     )
 
 
@@ -143,5 +140,6 @@ def compare_layers(
         program.results(probed.samples(samples.spread(LAYER_SAMPLES))[0], "Comparing layers") as results,
     ):
         for sample, got in results:
-            comparison.add(expected(sample), got, sample)
+            if comparison.bytes < LAYER_BYTES:
+                comparison.add(expected(sample), got, sample)
     return layers_of(probes, {output.name: output.snr for output in comparison.result().outputs})

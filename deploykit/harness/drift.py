@@ -1,11 +1,12 @@
 """Error against time, in memory that depends on neither the length nor the number of samples."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
-from deploykit.accuracy import decibels
-from deploykit.samples import Arrays, Interface, Tensor
+from deploykit.accuracy import Comparison, decibels
+from deploykit.samples import Interface, Tensor
 from deploykit.symbolic.axes import is_batch
 
 SPANS = 64
@@ -28,17 +29,15 @@ class DriftMeter:
         self._steps, self._span = 0, 1
         self._sums = np.zeros((2, SPANS))  # squared errors, and their count
 
-    def add(self, expected: Arrays, got: Arrays) -> None:
-        want, have = expected[self.name], got[self.name]
-        if not self._axes or want.dtype.kind != "f" or want.shape != have.shape or not want.size:
+    def add(self, error: np.ndarray) -> None:
+        if not self._axes:
             return
-        axis = max(self._axes, key=lambda axis: want.shape[axis])
-        steps = want.shape[axis]
+        axis = max(self._axes, key=lambda axis: error.shape[axis])
+        steps = error.shape[axis]
         self._steps = max(self._steps, steps)
         while steps > self._span * SPANS:
             self._span *= 2
             self._sums = np.pad(self._sums.reshape(2, -1, 2).sum(axis=2), [(0, 0), (0, SPANS // 2)])
-        error = np.subtract(want, have, where=np.isfinite(want), out=np.zeros(want.shape), dtype=np.float64)
         by_step, spans = np.moveaxis(np.square(error), axis, 0).reshape(steps, -1), np.arange(steps) // self._span
         self._sums[0] += np.bincount(spans, by_step.sum(axis=1), SPANS)
         self._sums[1] += np.bincount(spans, minlength=SPANS) * by_step.shape[1]
@@ -47,3 +46,13 @@ class DriftMeter:
         """None for an output with no time in it."""
         snr = tuple(decibels(signal, noise / count) for noise, count in self._sums.T if count)
         return Drift(self.name, self._steps, self._span, snr) if len(snr) > 1 else None
+
+
+def drift_of(comparison: Comparison, interface: Interface) -> Iterator[Drift]:
+    for output in interface.outputs:
+        if signal := comparison.baseline.signals.get(output.name):
+            meter = DriftMeter(output, interface)
+            for error in comparison.errors(output.name):
+                meter.add(error)
+            if drift := meter.result(signal.variance):
+                yield drift

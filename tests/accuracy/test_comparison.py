@@ -111,7 +111,7 @@ def test_drift_shows_where_error_grows():
     meter = DriftMeter(output, Interface((), (output,), (), {}, None))
     for steps in (10, 1024):
         error = np.where(np.arange(steps) < 512, 0.01, 1.0)[None, :, None] * np.ones((2000, 1, 2))
-        meter.add({"y": np.zeros_like(error)}, {"y": error})
+        meter.add(error)
     drift = meter.result(signal=1.0)
     assert (drift.steps, drift.span) == (1024, 16)
     assert drift.snr == pytest.approx([40] * 32 + [0] * 32)
