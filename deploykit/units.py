@@ -1,5 +1,19 @@
 """Figures as people read them."""
 
+import re
+
+from deploykit.errors import DeploykitError
+
+_BYTES = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
+
+
+def parse_size(given: str | float, option: str) -> int:
+    """Bytes, from a number or from text such as "120kB", "1.5 MB" or "64KiB"."""
+    found = re.fullmatch(r"(\d{1,15}(?:\.\d*)?|\.\d+) *(|[kmg]i?)b?", str(given).strip().lower())
+    if not found or (count := int(float(found[1]) * _BYTES[found[2]])) < 1:
+        raise DeploykitError(f"{option} takes a size such as 120kB, 1.5MB or 64KiB, not {str(given)!r}.")
+    return count
+
 
 def size(count: float) -> str:
     for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):

@@ -3,7 +3,7 @@
 import math
 import runpy
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -18,6 +18,8 @@ FLOAT_SNR, FLOAT_AGREEMENT = 60.0, 0.995
 LOCAL_ALLOWANCE, LOCAL_CAP = 10.0, 30.0
 # Under these, argmax labels have collapsed, and one sample's integers are ruined.
 COLLAPSED_AGREEMENT, RUINED_AGREEMENT = 0.9, 0.5
+# A budget that is lowered to fit a size lies this far under the measured SNR, and never goes below these.
+LOWERED_MARGIN, LEAST_LOWERED_SNR, LEAST_LOWERED_AGREEMENT = 3.0, 6.0, 0.5
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,7 @@ class Budget:
     labels: bool = False
     metric: str | Metric | None = None  # a function, or "file.py:function"
     max_drop: float | None = None
+    lowered: bool = False  # from the default, to what a model that had to fit in a size can keep
 
     @classmethod
     def stated(
@@ -56,6 +59,23 @@ class Budget:
         if quantization is None:
             return cls(FLOAT_SNR, FLOAT_AGREEMENT)
         return cls(**quantization.get("budget", {}))
+
+    def lowered_to(self, accuracy: Accuracy) -> Self:
+        """The bars that a model of this accuracy can be held to on other samples, where these are too high."""
+        floats = [output for output in accuracy.outputs if output.snr is not None]
+        local = [
+            snr for o in floats for snr in (o.worst_channel and o.worst_channel.snr, o.quiet_snr) if snr is not None
+        ]
+        snr = min([accuracy.snr or 0, *(each + LOCAL_ALLOWANCE for each in local)])
+        bars = self
+        if floats and self.min_snr is not None and snr - LOWERED_MARGIN < self.min_snr:
+            bars = replace(bars, min_snr=max(math.floor(snr - LOWERED_MARGIN), LEAST_LOWERED_SNR), lowered=True)
+        if len(floats) < len(accuracy.outputs) and self.min_agreement is not None:
+            # Twice the share that changed, and what so few samples cannot rule out.
+            changed = 2 * (1 - (accuracy.agreement or 0)) + 3 / accuracy.samples
+            if (agreement := max(math.floor(100 * (1 - changed)) / 100, LEAST_LOWERED_AGREEMENT)) < self.min_agreement:
+                bars = replace(bars, min_agreement=agreement, lowered=True)
+        return bars
 
     def record(self) -> dict[str, Any]:
         """What belongs under "budget" in `Metadata.quantization`."""
@@ -105,6 +125,11 @@ class Budget:
 
     def warnings(self, accuracy: Accuracy) -> Iterator[str]:
         """What the user should know even if every bar is kept."""
+        if self.lowered:
+            yield (
+                f"To fit in --max-size, the budget was lowered from the default to {self.describe(accuracy)}. "
+                "Check your task's own score, with --metric."
+            )
         bar = DEFAULT_SNR - LOCAL_ALLOWANCE if self.min_local_snr is None else self.min_local_snr
         for output in accuracy.outputs:
             name = repr(output.name)

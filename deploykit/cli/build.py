@@ -1,3 +1,4 @@
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -10,6 +11,7 @@ from deploykit.errors import CheckFailed
 from deploykit.units import decibels, duration, percent, size
 
 if TYPE_CHECKING:
+    from deploykit.commands.bench import Benchmark
     from deploykit.commands.build import Build, TargetBuild
 
 
@@ -29,6 +31,7 @@ def build(
     min_agreement: options.MinAgreement = None,
     metric: options.Metric = None,
     max_drop: options.MaxDrop = None,
+    max_size: options.MaxSize = None,
     seconds: options.Seconds = 1.0,
     npu_int16: options.NpuInt16 = False,
     npu_plain_ops: options.NpuPlainOps = False,
@@ -50,6 +53,7 @@ def build(
         min_agreement=min_agreement,
         metric=metric,
         max_drop=max_drop,
+        max_size=max_size,
         seconds=seconds,
         npu_int16=npu_int16,
         npu_plain_ops=npu_plain_ops,
@@ -68,23 +72,28 @@ def _describe(result: "Build") -> None:
         if each.npu:
             show_npu(each.npu)
         say()
-    if len(result.targets) > 1:
-        table(["target", "verdict", "SNR", "agreement", "library", "median", "timed on"], map(_row, result.targets))
+    if len(rows := [row for each in result.targets for row in _rows(each)]) > 1:
+        table(["target", "model", "verdict", "SNR", "agreement", "library", "workspace", "median", "timed on"], rows)
         say()
     for note in result.notes:
         warn(note)
     say(f"Report: {result.report}", "bold")
 
 
-def _row(built: "TargetBuild") -> list[str]:
-    accuracy, speed = built.verification.accuracy, built.benchmark.speed
+def _rows(built: "TargetBuild") -> Iterator[list[str]]:
+    if built.fp32:
+        yield [built.target, "fp32", "-", "-", "-", *_costs(built.fp32)]
+    accuracy, verdict = built.verification.accuracy, "PASS" if built.verification.passed else "FAIL"
+    figures = decibels(accuracy.snr), percent(accuracy.agreement)
+    yield [built.target, built.precision, verdict, *figures, *_costs(built.benchmark)]
+
+
+def _costs(benchmark: "Benchmark") -> list[str]:
+    memory, speed = benchmark.memory, benchmark.speed
     own = speed if speed and not speed.host_build else None
     return [
-        built.target,
-        "PASS" if built.verification.passed else "FAIL",
-        decibels(accuracy.snr),
-        percent(accuracy.agreement),
-        size(built.benchmark.memory.library),
+        size(memory.library),
+        size(memory.workspace) if memory.workspace else "-",
         duration(own.deploykit.median) if own else "-",
         f"the {own.place.kind}" if own else "needs a board",
     ]

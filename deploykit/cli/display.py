@@ -16,12 +16,13 @@ def terminal_or_pipe() -> Iterator[Display]:
     if not sys.stderr.isatty():
         yield _lines
         return
+    from rich import progress as rich
     from rich.console import Console
-    from rich.progress import BarColumn, Progress, SpinnerColumn, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
-    label = TextColumn("{task.description}", markup=False)
-    columns = SpinnerColumn(), label, BarColumn(), TaskProgressColumn(), TimeElapsedColumn()
-    bars = Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False)
+    label = rich.TextColumn("{task.description}", markup=False)
+    times = rich.TimeElapsedColumn(), rich.TimeRemainingColumn()
+    columns = rich.SpinnerColumn(), label, rich.BarColumn(), rich.TaskProgressColumn(), *times
+    bars = rich.Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False)
 
     @contextmanager
     def bar(description: str, total: int | None) -> Iterator[Callable[[], None]]:
@@ -43,13 +44,15 @@ def terminal_or_pipe() -> Iterator[Display]:
 
 @contextmanager
 def _lines(description: str, total: int | None) -> Iterator[Callable[[], None]]:
-    done, last_line = 0, time.monotonic()
+    start = time.monotonic()
+    done, last_line = 0, start
 
     def advance() -> None:
         nonlocal done, last_line
         done += 1
         if time.monotonic() - last_line > SECONDS_BETWEEN_LINES:
             last_line = time.monotonic()
-            print(f"{printable(description)}: {done}" + (f" of {total}" if total else ""), file=sys.stderr)
+            left = f" of {total}, about {(last_line - start) / done * (total - done):,.0f} s left" if total else ""
+            print(f"{printable(description)}: {done}{left}", file=sys.stderr)
 
     yield advance

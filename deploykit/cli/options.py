@@ -28,3 +28,7 @@ NpuInt16 = Annotated[bool, Option("--npu-int16", help="Also try int16 on the NPU
 NpuPlainOps = Annotated[
     bool, Option("--npu-plain-ops", help="Give the NPU plain operators, and none of its own LSTM or GRU layers.")
 ]
+MaxSize = Annotated[
+    str | None,
+    Option(metavar="SIZE", help="Make the most accurate model whose library fits in this size, such as 120kB."),
+]

@@ -26,6 +26,8 @@ def quantize(
     min_agreement: options.MinAgreement = None,
     metric: options.Metric = None,
     max_drop: options.MaxDrop = None,
+    target: Annotated[str, Option(help="The target, by name or file, to make the model fastest on.")] = "host",
+    max_size: options.MaxSize = None,
 ) -> None:
     """Find the fastest precision for each weight matrix that keeps a budget.
 
@@ -41,6 +43,8 @@ def quantize(
         min_agreement=min_agreement,
         metric=metric,
         max_drop=max_drop,
+        target=target,
+        max_size=max_size,
     )
     show(result, _for_people)
     for note in result.notes:
@@ -66,4 +70,9 @@ def _for_people(result: "Quantized") -> None:
             figures.append(f"metric {figure(accuracy.metric)} against {figure(accuracy.reference_metric)} in fp32")
         say(f"On {counted(accuracy.samples, 'sample')} held back from the fit, on this machine: {', '.join(figures)}.")
         say(f"The budget is {result.budget}.")
-    say(f"Wrote {result.path} ({size(result.bytes)}, from {size(result.source_bytes)}).", "bold")
+    if result.library_bytes is not None:
+        say(f"The library for {result.target} will take {size(result.library_bytes)}.")
+    say(
+        f"Wrote {result.path} ({size(result.bytes)}, from {size(result.source_bytes)}), priced for {result.target}.",
+        "bold",
+    )

@@ -1,3 +1,4 @@
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -9,6 +10,7 @@ from deploykit.errors import CheckFailed
 from deploykit.units import counted, decibels, percent
 
 if TYPE_CHECKING:
+    from deploykit.accuracy import OutputAccuracy
     from deploykit.commands.verify import Verification
     from deploykit.harness.drift import Drift
 
@@ -71,8 +73,8 @@ def describe(result: "Verification") -> None:
     ]
     table(["output", "SNR", "cosine", "largest error", "agreement", "worst sample"], rows)
     for output in accuracy.outputs:
-        if output.steady:
-            say(f"{output.name} hardly varies, so its SNR measures absolute error.", "dim")
+        if details := ", ".join(_details(output)):
+            say(f"{output.name}: {details}.", "dim")
     if accuracy.metric is not None:
         say(f"Metric: {accuracy.metric:.4g}, and {accuracy.reference_metric:.4g} in fp32.")
     if result.drift:
@@ -88,6 +90,17 @@ def describe(result: "Verification") -> None:
         say(
             f"The first layer to leave the reference is {first}." if first else "No layer leaves the reference.", "bold"
         )
+
+
+def _details(output: "OutputAccuracy") -> Iterator[str]:
+    if output.steady:
+        yield "it hardly varies, so its SNR measures absolute error"
+    if output.sentinels:
+        yield f"{100 * output.sentinels:.3g}% of its values are masks or the like and no signal"
+    if output.worst_channel:
+        yield f"the worst is {output.worst_channel} at {decibels(output.worst_channel.snr)}"
+    if output.quiet_snr is not None:
+        yield f"quiet passages are at {decibels(output.quiet_snr)}"
 
 
 def _bars(drift: "Drift") -> str:

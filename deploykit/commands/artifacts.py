@@ -5,7 +5,6 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from os.path import realpath, relpath
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Self
 
 import onnx_ir as ir
@@ -60,15 +59,12 @@ class Artifact:
             yield Program(self.manifest, opened)
 
     @contextmanager
-    def rebuilt(self, model: ir.Model, target: str | Target) -> Iterator["Artifact"]:
+    def rebuilt(self, model: ir.Model, target: Target) -> Iterator["Artifact"]:
         """A temporary artifact of another graph or target, with this one's name and threads."""
-        from deploykit.commands.compile import compile  # it loads TVM, which only this needs
+        from deploykit.artifact.temporary import temporary_artifact  # it loads TVM, which only this needs
 
-        with TemporaryDirectory(prefix="deploykit-") as scratch:
-            ir.save(model, graph := Path(scratch, "model.onnx"))
-            folder = Path(scratch, "artifact")
-            compile(graph, folder, target=target, name=self.manifest.name, threads=self.manifest.threads)
-            yield Artifact.at(folder)
+        with temporary_artifact(model, target, self.manifest.name, self.manifest.threads) as (folder, manifest):
+            yield Artifact(folder, manifest)
 
 
 def _shortest(path: str | Path) -> str:

@@ -13,7 +13,7 @@ from deploykit.harness.profile import Profile, profile_of
 from deploykit.harness.provenance import Place
 from deploykit.harness.timing import Timing, Work, onnxruntime_name, time_onnxruntime
 from deploykit.harness.verify_bundle import Kept
-from deploykit.machines import host_isas
+from deploykit.machines import find_target, host_isas
 from deploykit.samples import Data, Samples
 
 MAX_SECONDS = 3600
@@ -107,7 +107,10 @@ def measure(
         if on_host:
             speed = replace(on_host, host_build=True)
         elif kept and host_isas():
-            with progress.working("Compiling for the host"), chosen.rebuilt(kept.compiled_model(), "host") as twin:
+            with (
+                progress.working("Compiling for the host"),
+                chosen.rebuilt(kept.compiled_model(), find_target("host")) as twin,
+            ):
                 speed, _ = _speed(twin, None, kept, samples, work, seconds, profile, host_build=True)
     if speed and not speed.onnxruntime and not is_board(device):
         notes.append("The artifact holds no fp32 model, so ONNX Runtime was not timed.")

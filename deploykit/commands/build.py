@@ -1,5 +1,6 @@
 """Every stage in turn, for one target or several, and a report."""
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -13,17 +14,18 @@ from deploykit.commands.artifacts import Artifact
 from deploykit.commands.bench import Benchmark, Speed, check_seconds, measure
 from deploykit.commands.compile import compile
 from deploykit.commands.export import export
-from deploykit.commands.quantize import Quantized, quantize
+from deploykit.commands.quantize import Quantized, check_max_size, quantize
 from deploykit.commands.verify import Verification, compare_layers, verify
 from deploykit.errors import DeploykitError
 from deploykit.files import atomic_file, atomic_folder
 from deploykit.harness import report
 from deploykit.harness.devices import check_device
-from deploykit.harness.layers import Layer
+from deploykit.harness.layers import LayerAccuracy
 from deploykit.harness.verify_bundle import CAUTIONS, Kept
 from deploykit.machines import Target, find_target
 from deploykit.recipe import find_recipe
 from deploykit.recipe.defaults import BUILD, EXPORTED, QUANTIZED, RECIPE
+from deploykit.samples import Data
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,16 @@ class TargetBuild:
     verification: Verification
     benchmark: Benchmark
     npu: dict[str, Any] | None
+    quantized: Quantized | None  # for this target
+    fp32: Benchmark | None  # the model before it was quantized, on the same target
+
+    @property
+    def precision(self) -> str:
+        """Those of its weights, the commonest first."""
+        counts = Counter[str]()
+        for layer in self.quantized.layers if self.quantized else ():
+            counts[layer.precision] += layer.weights
+        return "+".join(name for name, count in counts.most_common() if 20 * count >= counts.total()) or "fp32"
 
 
 @dataclass(frozen=True)
@@ -44,9 +56,9 @@ class Build:
     source: str
     model: Path
     model_bytes: int
-    quantized: Quantized | None
+    quantized: Quantized | None  # for the first target
     targets: tuple[TargetBuild, ...]
-    layers: tuple[Layer, ...]  # of a host build, which is quick to run and has the same integer sums
+    layers: tuple[LayerAccuracy, ...]  # of a host build, which is quick to run and has the same integer sums
     report: Path
     notes: tuple[str, ...]
 
@@ -66,6 +78,7 @@ def build(
     min_agreement: float | None = None,
     metric: str | Metric | None = None,
     max_drop: float | None = None,
+    max_size: str | int | None = None,
     seconds: float = 1.0,
     npu_int16: bool = False,
     npu_plain_ops: bool = False,
@@ -82,10 +95,13 @@ def build(
         "metric": metric,
         "max_drop": max_drop,
     }
-    Budget.stated(**budget).comparison()
+    Budget.stated(**budget).loaded_metric()
+    if fp32 and max_size is not None:
+        raise DeploykitError("--max-size chooses precisions, which --fp32 forbids. Give one of the two.")
     check_seconds(seconds)
     for each in targets:
         check_device(each, device)
+        check_max_size(max_size, each)
     data, name = recipe.data.evaluation or recipe.data.calibration, name or EXPORTED.stem
 
     # The artifacts and their report appear together, at the end.
@@ -96,19 +112,21 @@ def build(
 
         with progress.working("Exporting"):
             exported = export(source, folder / EXPORTED.name, data=given)
-        notes, model, quantized = list(exported.notes), exported.path, None
+        notes, by_target = list(exported.notes), dict[Target, Quantized]()
         if not fp32:
-            model = folder / QUANTIZED.name
-            quantized = quantize(exported.path, model, calibration=recipe.data.calibration, **budget)
-            notes += quantized.notes
+            by_target = _quantized(
+                exported.path, targets, calibration=recipe.data.calibration, max_size=max_size, **budget
+            )
+            notes += [note for each in by_target.values() for note in each.notes]
         if data and not recipe.data.evaluation:
             notes.append(f"{CAUTIONS['calibration']} Name unseen ones as `evaluation` under [data].")
 
         built: dict[Target, TargetBuild] = {}
         # The host goes first: its speed also stands in for any target that cannot be timed here.
         for each in progress.track(sorted(targets, key=lambda each: each.name != "host"), "Building targets"):
+            quantized = by_target.get(each)
             compile(
-                model,
+                quantized.path if quantized else exported.path,
                 drafts[each],
                 target=each,
                 name=name,
@@ -120,14 +138,19 @@ def build(
             verification = replace(verify(artifact.folder, data, device=device, **budget), artifact=final)
             benchmark = measure(artifact, data, device, seconds, profile=True, on_host=_on_host(built.values()))
             benchmark, npu = replace(benchmark, artifact=final), artifact.manifest.npu
-            built[each] = TargetBuild(each.name, each.description, final, verification, benchmark, npu)
+            before = _fp32_benchmark(artifact, data, device, seconds, notes) if quantized and not npu else None
+            built[each] = TargetBuild(
+                each.name, each.description, final, verification, benchmark, npu, quantized, before
+            )
             notes += verification.notes
 
-        layers: tuple[Layer, ...] = ()
+        layers: tuple[LayerAccuracy, ...] = ()
         if not all(each.npu for each in targets):
             try:
                 samples, _ = artifact.samples(data)
-                layers = compare_layers(artifact, Kept(artifact.folder).fp32_model(), samples, "host", None)
+                layers = compare_layers(
+                    artifact, Kept(artifact.folder).fp32_model(), samples, find_target("host"), None
+                )
             except DeploykitError as error:  # the verdict does not rest on it
                 notes.append(f"Accuracy by layer was not measured: {error}")
 
@@ -138,7 +161,7 @@ def build(
             source=str(source or RECIPE),
             model=exported.path,
             model_bytes=exported.path.stat().st_size,
-            quantized=quantized,
+            quantized=by_target.get(targets[0]),
             targets=tuple(built[each] for each in targets),
             layers=layers,
             report=folder / report.HTML,
@@ -146,6 +169,34 @@ def build(
         )
         report.write(result, as_json, as_html)
     return result
+
+
+def _quantized(model: Path, targets: Sequence[Target], **options: Any) -> dict[Target, Quantized]:
+    """The first target's file has the usual name. Targets with one instruction set share a file, unless size counts."""
+    made: dict[str, Quantized] = {}
+    by_target = {}
+    for target in targets:
+        if (key := target.isa if options["max_size"] is None else target.name) not in made:
+            name = f"{QUANTIZED.stem}_{target.name}.onnx" if made else QUANTIZED.name
+            made[key] = quantize(model, model.with_name(name), target=target, **options)
+        by_target[target] = made[key]
+    return by_target
+
+
+def _fp32_benchmark(
+    artifact: Artifact, data: Data | None, device: str | None, seconds: float, notes: list[str]
+) -> Benchmark | None:
+    """The verdict does not rest on it, and it may not fit the target."""
+    target, (samples, _) = artifact.manifest.target, artifact.samples(data)
+    try:
+        with (
+            progress.working("Compiling in fp32"),
+            artifact.rebuilt(Kept(artifact.folder).fp32_model(), target) as twin,
+        ):
+            return replace(measure(twin, samples, device, seconds, profile=False), artifact=Path(), notes=())
+    except DeploykitError as error:
+        notes.append(f"The fp32 model was not measured on {target.name}: {error}")
+        return None
 
 
 def _targets(given: str | Path | Sequence[str | Path]) -> list[Target]:

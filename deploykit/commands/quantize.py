@@ -8,13 +8,15 @@ from pathlib import Path
 
 from deploykit.accuracy import Accuracy, Budget, Metric
 from deploykit.errors import CheckFailed, DeploykitError
+from deploykit.formats import FORMATS
 from deploykit.frontends import naming, normalize
 from deploykit.graph.files import check_replaceable, load_model, save_model
+from deploykit.machines import Target, find_target
 from deploykit.metadata import Metadata
-from deploykit.quantizer import Layer, Outcome, quantize_model
+from deploykit.quantizer import ChosenPrecision, Outcome, quantize_model, quantize_unmeasured
 from deploykit.recipe.defaults import exported_model
 from deploykit.samples import Data
-from deploykit.units import counted, percent
+from deploykit.units import counted, parse_size, percent, size
 
 FEWEST_JUDGED, MOST_NAMED = 4, 5
 
@@ -27,8 +29,10 @@ class Quantized:
     source_bytes: int
     budget: str | None  # in words; None, like `accuracy`, when there were no samples
     accuracy: Accuracy | None  # on this machine, on the calibration samples that were held back from the fit
-    layers: tuple[Layer, ...]
+    layers: tuple[ChosenPrecision, ...]
     notes: tuple[str, ...]
+    target: str  # that the precisions were priced for
+    library_bytes: int | None  # for that target; measured only with `max_size`
 
 
 def quantize(
@@ -40,14 +44,21 @@ def quantize(
     min_agreement: float | None = None,
     metric: str | Metric | None = None,
     max_drop: float | None = None,
+    target: str | Path | Target = "host",
+    max_size: str | int | None = None,
 ) -> Quantized:
     """Quantize an fp32 ONNX file; with no `model`, the one that `export` left in build/.
 
     The result goes in `output`, or else beside the model as NAME_int8.onnx. `calibration` defaults to the recipe's.
     The default budget is 25 dB on float outputs and 98% agreement on integer ones.
+    The result is the fastest on `target` that keeps the budget, and still compiles for any other target.
+    With `max_size`, it is the most accurate one whose library for `target` is no larger.
     """
     budget = Budget.stated(min_snr, min_agreement, metric, max_drop)
-    budget.comparison()  # refuses a metric that does not load
+    budget.loaded_metric()  # refuses one that does not load
+    stated = any(bar is not None for bar in (min_snr, min_agreement, metric))
+    target = target if isinstance(target, Target) else find_target(target)
+    most_bytes = check_max_size(max_size, target)
     source = exported_model() if model is None else Path(model)
     graph = load_model(source)
     path = Path(output or source.with_name(f"{source.stem}_int8.onnx"))
@@ -63,17 +74,21 @@ def quantize(
     if isinstance(calibration, str | Path):
         data["calibration"] = Path(calibration)
     calibration = data.get("calibration") if calibration is None else calibration
-    if calibration is None and any(bar is not None for bar in (min_snr, min_agreement, metric)):
-        raise DeploykitError("a budget needs samples to be measured on. Give them with --calibration.")
-
-    outcome = quantize_model(graph, calibration, budget)
-    if (accuracy := outcome.accuracy) and (failures := budget.failures(accuracy)):
-        raise CheckFailed(f"no choice of precisions keeps the budget: {failures[0]}. State a looser one.")
+    if calibration is not None:
+        outcome = quantize_model(graph, calibration, budget, target, most_bytes)
+    elif stated or most_bytes:
+        needy = "a budget" if stated else "--max-size"
+        raise DeploykitError(f"{needy} needs samples to be measured on. Give them with --calibration.")
+    else:
+        outcome = quantize_unmeasured(graph)
+    if accuracy := outcome.accuracy:
+        budget = budget.lowered_to(accuracy) if most_bytes and not stated else budget
+        _check_outcome(outcome, budget.failures(accuracy), most_bytes, target)
 
     def beside(place: Path) -> str:
         return os.path.relpath(place.resolve(), path.resolve().parent)
 
-    metadata = Metadata.of(graph)
+    metadata = Metadata.of(graph := outcome.model)
     metadata.data = {key: beside(place) for key, place in data.items()}
     metadata.source, metadata.source_sha256 = beside(source), hashlib.sha256(source.read_bytes()).hexdigest()
     measured = accuracy and {"samples": accuracy.samples, "snr": accuracy.snr, "agreement": accuracy.agreement}
@@ -89,25 +104,53 @@ def quantize(
         budget=budget.describe(accuracy) if accuracy else None,
         accuracy=accuracy,
         layers=outcome.layers,
-        notes=tuple(_notes(outcome, budget, bool(metadata.decode))),
+        notes=tuple(_notes(outcome, budget, bool(metadata.decode), target)),
+        target=target.name,
+        library_bytes=outcome.library_bytes,
     )
 
 
-def _notes(outcome: Outcome, budget: Budget, sequences: bool) -> Iterator[str]:
+def check_max_size(max_size: str | int | None, target: Target) -> int | None:
+    if max_size is not None and target.npu:
+        raise DeploykitError(f"--max-size is for CPU targets: {target.name}'s toolkit decides the size of its models.")
+    return None if max_size is None else parse_size(max_size, "--max-size")
+
+
+def _check_outcome(outcome: Outcome, failures: list[str], most_bytes: int | None, target: Target) -> None:
+    if most_bytes and (least := outcome.library_bytes or 0) > most_bytes:
+        raise CheckFailed(
+            f"the model does not fit in {size(most_bytes)}: its smallest library for {target.name} takes "
+            f"{least:,} bytes, code included. Raise --max-size to that, or train a smaller model."
+        )
+    if failures and most_bytes:
+        raise CheckFailed(
+            f"no model of {size(most_bytes)} keeps the budget: {failures[0]}. Raise --max-size, or state a looser one."
+        )
+    if failures:
+        raise CheckFailed(f"no choice of precisions keeps the budget: {failures[0]}. State a looser one.")
+
+
+def _notes(outcome: Outcome, budget: Budget, sequences: bool, target: Target) -> Iterator[str]:
     total = sum(layer.weights for layer in outcome.layers)
-    in_int8 = sum(layer.weights for layer in outcome.layers if layer.precision.startswith("int8"))
-    if outcome.at_fault and 2 * in_int8 < total:
+    in_int8 = sum(layer.weights for layer in outcome.layers if FORMATS[layer.precision].bits <= 8)
+    if outcome.library_bytes is None and outcome.at_fault and 2 * in_int8 < total:
         yield (
             f"The budget leaves only {percent(in_int8 / total)} of the weights in int8. At fault, the worst first: "
             f"{_listed(outcome.at_fault)}. A looser budget gives a smaller, faster model."
         )
-    elif not in_int8:
+    elif outcome.not_worth_it and 2 * in_int8 < total:
+        yield (
+            f"On {target.name}, int8 would make {_listed(outcome.not_worth_it)} neither faster nor usefully smaller, "
+            "so it is not used there. --max-size takes it all the same."
+        )
+    elif not in_int8 and outcome.library_bytes is None:
         yield "Nothing was quantized: the model has no constant weight matrix that the int8 kernels take."
     if outcome.unreached:
         yield f"No calibration sample ran through {_listed(outcome.unreached)}, so accuracy there is unchecked."
     if outcome.accuracy is None:
         yield "Accuracy is unchecked: there were no calibration samples. Give some with --calibration."
         return
+    yield from budget.warnings(outcome.accuracy)
     judged, enough = outcome.accuracy.samples, FEWEST_JUDGED
     if sequences and budget.min_agreement is not None:
         enough = max(enough, round(0.5 / max(1 - budget.min_agreement, 1e-3)))

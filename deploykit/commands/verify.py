@@ -14,7 +14,7 @@ from deploykit.frontends import normalize
 from deploykit.graph.files import load_model
 from deploykit.graph.reference import Reference
 from deploykit.harness.drift import Drift, drift_of
-from deploykit.harness.layers import Layer, add_probes, layers_of
+from deploykit.harness.layers import LayerAccuracy, add_probes, layers_of
 from deploykit.harness.provenance import Place
 from deploykit.harness.verify_bundle import Kept
 from deploykit.machines import Target
@@ -37,7 +37,7 @@ class Verification:
     random: bool
     accuracy: Accuracy
     drift: tuple[Drift, ...]
-    layers: tuple[Layer, ...] | None
+    layers: tuple[LayerAccuracy, ...] | None
     first_bad_layer: str | None  # the first under the budget's SNR
     notes: tuple[str, ...]
 
@@ -78,6 +78,9 @@ def verify(
     failures = tuple(budget.failures(accuracy))
     by_layer = compare_layers(chosen, fp32, samples, target, device) if layers else None
     bar = DEFAULT_SNR if budget.min_snr is None else budget.min_snr
+    notes = [*budget.warnings(accuracy), *(kept.cautions() if data is None else ())]
+    if failures:
+        notes.append(_what_to_try(kept, accuracy, budget, bool(target.npu)))
     return Verification(
         passed=not failures,
         failures=failures,
@@ -93,7 +96,7 @@ def verify(
         drift=tuple(drift_of(comparison, samples.interface)),
         layers=by_layer,
         first_bad_layer=next((layer.name for layer in by_layer or () if layer.snr < bar), None),
-        notes=(*budget.warnings(accuracy), *(kept.cautions() if data is None else ())),
+        notes=tuple(notes),
     )
 
 
@@ -118,6 +121,24 @@ def _budget(
     return Budget() if npu and built_to == Budget.recorded(None) else built_to
 
 
+def _what_to_try(kept: Kept, accuracy: Accuracy, budget: Budget, npu: bool) -> str:
+    if npu:
+        return "Try compiling the fp32 model, which the NPU runs in fp16, or try a CPU target."
+    if not kept.is_quantized:
+        return (
+            "The model is not quantized. Try `deploykit verify --layers` to find the layer that leaves the reference."
+        )
+    if budget != kept.budget and not replace(kept.budget, labels=False).failures(accuracy):
+        return "The model keeps the budget that it was quantized for. Try quantizing it again with this one."
+    worst = min(accuracy.outputs, key=lambda output: output.snr or 0).worst_sample
+    tighter = "--min-snr" if budget.min_snr is not None and accuracy.snr is not None else "--min-agreement"
+    return (
+        f"Try quantizing again with more calibration samples like {f'sample {worst}' if worst else 'these'}. "
+        f"Or quantize with a higher {'--max-size' if budget.lowered else tighter}, and give this budget to verify. "
+        "`deploykit verify --layers` shows where the error starts."
+    )
+
+
 def _check_same_interface(model: ir.Model, interface: Interface, source: str | Path) -> None:
     theirs, ours = (sorted(tensor.name for tensor in i.inputs + i.outputs) for i in (Interface.of(model), interface))
     if theirs != ours:
@@ -128,8 +149,8 @@ def _check_same_interface(model: ir.Model, interface: Interface, source: str | P
 
 
 def compare_layers(
-    chosen: Artifact, fp32: ir.Model, samples: Samples, target: str | Target, device: str | None
-) -> tuple[Layer, ...]:
+    chosen: Artifact, fp32: ir.Model, samples: Samples, target: Target, device: str | None
+) -> tuple[LayerAccuracy, ...]:
     fp32, compiled = fp32.clone(), Kept(chosen.folder).compiled_model()
     probes, comparison = add_probes(fp32, compiled), Comparison()
     expected = Reference(fp32).result_of

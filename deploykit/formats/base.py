@@ -107,6 +107,11 @@ class WeightFormat(ABC):
     ) -> StoredWeight | None:
         """Each element rounded on its own. None if the format cannot hold them."""
 
+    @classmethod
+    def round_activations(cls, rows: np.ndarray) -> np.ndarray:
+        """`[rows, depth]` about as its kernel sees them, for estimating its error."""
+        return rows
+
     # Cost
 
     @classmethod

@@ -41,6 +41,11 @@ class IntegerFormat(WeightFormat):
         grid = cls.grid(values, positions, columns) if np.isfinite(values).all() else None
         return cls.from_levels(np.rint(values / grid.step), grid) if grid else None
 
+    @classmethod
+    def round_activations(cls, rows: np.ndarray) -> np.ndarray:
+        steps = np.abs(rows).max(axis=1, keepdims=True, initial=cls.least_peak) / cls.top_activation
+        return np.rint(rows / steps) * steps
+
     def __init__(self, layout: Layout, isa: Isa, dot: Dot, run_depth: int = 1 << 30) -> None:
         super().__init__(layout, isa)
         self.dot, self.most_sums = dot, dot.sums

@@ -13,7 +13,7 @@ MAX_PROBES = 256
 
 
 @dataclass(frozen=True)
-class Layer:
+class LayerAccuracy:
     name: str
     operator: str
     snr: float  # dB, of its worst result, with all the error of the layers before it
@@ -40,12 +40,12 @@ def add_probes(reference: ir.Model, compiled: ir.Model) -> dict[str, ir.Node]:
     return {name: node for name, node in probes.items() if node is not None}
 
 
-def layers_of(probes: dict[str, ir.Node], snr: dict[str, float | None]) -> tuple[Layer, ...]:
+def layers_of(probes: dict[str, ir.Node], snr: dict[str, float | None]) -> tuple[LayerAccuracy, ...]:
     found: dict[ir.Node, list[float]] = {}
     for name, node in probes.items():
         if (figure := snr[name]) is not None:
             found.setdefault(node, []).append(figure)
-    return tuple(Layer(str(node.name), node.op_type, min(figures)) for node, figures in found.items())
+    return tuple(LayerAccuracy(str(node.name), node.op_type, min(figures)) for node, figures in found.items())
 
 
 def _is_layer(node: ir.Node) -> bool:

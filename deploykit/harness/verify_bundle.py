@@ -67,9 +67,12 @@ class Kept:
             )
         return load_model(self.folder / FP32_GRAPH)
 
+    @property
+    def is_quantized(self) -> bool:
+        return (self.folder / QUANTIZED_GRAPH).exists()
+
     def compiled_model(self) -> ir.Model:
-        quantized = self.folder / QUANTIZED_GRAPH
-        return load_model(quantized if quantized.exists() else self.folder / FP32_GRAPH)
+        return load_model(self.folder / (QUANTIZED_GRAPH if self.is_quantized else FP32_GRAPH))
 
     def samples(self, interface: Interface) -> Samples:
         if self.notes.origin is None:

@@ -88,7 +88,7 @@ def lower_precisions(
     reference, strict = Reference(model), _with_margin(budget)
 
     def holds(choices: list[Choice], judged: Samples) -> bool:
-        comparison = strict.comparison(sequences=bool(Metadata.of(model).decode))
+        comparison = strict.comparison(bool(Metadata.of(model).decode), judged.interface)
         for sample, got in rehearse([choice.answerer for choice in choices], judged.spread(count)):
             comparison.add(reference.run_sample(sample.arrays), got, sample)
         return not strict.failures(comparison.result())

@@ -1,22 +1,27 @@
-"""Measure choices of weights against fp32, as a noise that adds up over layers whatever the budget is about."""
+"""Measure choices of weights against the original, as a noise that adds up over layers whatever the budget is about."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import cycle
 
 import numpy as np
 
-from deploykit.accuracy import Accuracy, Budget, Comparison
-from deploykit.formats import StoredWeight
-from deploykit.quantizer.trials import Faulted, Packed, Result, Trials
-from deploykit.quantizer.weights import Weight
-from deploykit.samples import Sample
+from deploykit import progress
+from deploykit.accuracy import Accuracy, Baseline, Budget, Scores, Tally
+from deploykit.accuracy.spool import Spool
+from deploykit.artifact.loaded import Refused
+from deploykit.formats import StoredWeight, largest_along
+from deploykit.quantizer.calibration import Split
+from deploykit.quantizer.trials import Choice, Result, Trials
+from deploykit.samples import Samples
 
-Choice = Mapping[Weight, Packed]
-RUINED = 1e20  # the noise of a run that broke
+RUINED = 1e20  # the noise of a run that broke, and the allowance where there is no bar
 # Shaking stops once this share of the results has changed: enough to count, and few enough to grow in proportion.
 SHAKEN_SHARE = 0.15
-_GAINS = [2 ** (half / 2) for half in range(-12, 17)]  # from where even a long sequence seldom changes
+# The width of the shaking, over each row's peak: from where even a long sequence seldom changes.
+LEAST_SHAKE, MOST_SHAKE = 2**-13, 2.0
+FEWEST_SHAKEN_SAMPLES = 16
 _FIRST_DECISIONS = 16  # of a decoder; further into a long sequence, most runs have parted from fp32's
 _LEAST_DISAGREEMENT = 1e-4  # a budget that allows none is held to this by the estimate, and to none by the count
 
@@ -24,72 +29,121 @@ _LEAST_DISAGREEMENT = 1e-4  # a budget that allows none is held to this by the e
 @dataclass(frozen=True)
 class Verdict:
     accuracy: Accuracy
-    # Each float output's error over its signal, then the typical squared error of the scores behind a decision.
+    # Error over signal for each float output, its worst channel and its quiet passages. Then the score error.
     noise: np.ndarray
 
 
+@dataclass(frozen=True)
+class Check:
+    """A whole plan, on all the samples in use."""
+
+    accuracy: Accuracy  # of the samples that were held back
+    noise_share: np.ndarray  # of the worse half of the samples
+    failures: list[str]  # in either half
+
+
+class _Half:
+    """Samples, and what the original weights give for them."""
+
+    def __init__(self, samples: Samples, trials: Trials, sequences: bool) -> None:
+        self._samples, self._trials, self._sequences = samples, trials, sequences
+        self._baseline, self._decisions = Baseline(samples.interface), Spool[list[bytes]]()
+        for result in map(trials.runner({}), progress.track(samples, "Running the fp32 model")):
+            self._baseline.append(result.outputs)
+            self._decisions.append(result.decisions[: _FIRST_DECISIONS if sequences else None])
+
+    def measure(self, choice: Choice, count: int | None = None, scores: Scores | None = None) -> Verdict:
+        """On `count` evenly spaced samples, or on all."""
+        total = len(self._samples)
+        count = min(count or total, total)
+        indices = [i * total // count for i in range(count)]
+        tally, score_errors = Tally(self._baseline.signals, self._sequences), []
+        run = self._trials.runner(choice)
+        for index in indices:
+            sample, expected = self._samples[index], self._baseline[index]
+            try:
+                got = run(sample)
+            except Refused:  # rounding took an index that the model computes out of its range
+                got = Result({name: np.zeros(0, x.dtype) for name, x in expected.items()}, [])
+            tally.add(expected, got.outputs, sample.name)
+            score_errors.append(score_error(self._decisions[index], got.decisions))
+            if scores:
+                scores.add(expected, got.outputs, sample)
+        accuracy = scores.added_to(tally.result()) if scores else tally.result()
+        return Verdict(accuracy, np.array([*_noise_ratios(accuracy), np.median(score_errors)]))
+
+
 class Judge:
-    def __init__(self, trials: Trials, budget: Budget, sequences: bool) -> None:
-        self.trials, self.budget, self.sequences = trials, budget, sequences
-        self.floats = [np.dtype(output.dtype).kind == "f" for output in trials.interface.outputs]
-        self.counts_agreement = budget.min_agreement is not None and (budget.labels or not all(self.floats))
+    def __init__(self, trials: Trials, split: Split, budget: Budget, sequences: bool) -> None:
+        self._trials, self._surveyed, self._budget, self._metric = (
+            trials,
+            split.surveyed,
+            budget,
+            budget.loaded_metric(),
+        )
+        self._halves = [_Half(half, trials, sequences) for half in (split.held_back, split.fitted)]
+        floats = [np.dtype(output.dtype).kind == "f" for output in trials.interface.outputs]
+        self.counts_agreement = budget.min_agreement is not None and (budget.labels or not all(floats))
 
-    def measure(self, choices: Sequence[Choice], samples: Iterable[Sample], metric: bool = False) -> list[Verdict]:
-        """All in one pass, so that no result has to be kept. The user's metric may be slow, and runs when asked."""
-        comparisons = [(self.budget.comparison if metric else Comparison)(self.sequences) for _ in choices]
-        wobbles: list[list[float]] = [[] for _ in choices]
-        for sample in samples:
-            expected = self.trials.run(sample, {})
-            for choice, comparison, wobble in zip(choices, comparisons, wobbles, strict=True):
-                got = self._attempt(sample, choice, expected)
-                comparison.add(expected.outputs, got.outputs, sample)
-                wobble.append(
-                    _wobble(expected.decisions[: _FIRST_DECISIONS if self.sequences else None], got.decisions)
-                )
-        accuracies = [comparison.result() for comparison in comparisons]
-        return [Verdict(each, _noise(each, wobble)) for each, wobble in zip(accuracies, wobbles, strict=True)]
-
-    def _attempt(self, sample: Sample, choice: Choice, expected: Result) -> Result:
-        """An index that the model computes may leave its range through rounding. That is the choice's fault."""
-        try:
-            return self.trials.run(sample, choice)
-        except Faulted:
-            return Result({name: np.zeros(0, x.dtype) for name, x in expected.outputs.items()}, [])
-
-    def allowance(self, steps: Mapping[Weight, np.ndarray], samples: Iterable[Sample]) -> np.ndarray:
-        """The noise at which the budget is just spent. A metric sets none: only measuring it tells."""
-        ratio = 10 ** (-np.clip(self.budget.min_snr or 0, -150, 150) / 10)
-        allowed = np.array([ratio] * sum(self.floats) + [RUINED])
+        # The noise at which the budget is just spent. A metric sets none: only measuring it tells.
+        local = RUINED if budget.min_local_snr is None else _ratio(budget.min_local_snr)
+        self._allowance = np.array([_ratio(budget.min_snr or 0), local, local] * sum(floats) + [RUINED])
+        self.parts = len(self._allowance)
         if self.counts_agreement:
             # Integer outputs come from decisions, and labels from the float outputs.
-            behind = slice(-1) if all(self.floats) else slice(-1, None)
-            allowed[behind] = np.minimum(allowed[behind], self._tolerated(steps, samples, behind))
-        return allowed
+            behind = slice(0, -1, 3) if all(floats) else slice(-1, None)
+            self._allowance[behind] = np.minimum(self._allowance[behind], self._tolerated_noise()[behind])
 
-    def _tolerated(self, steps: Mapping[Weight, np.ndarray], samples: Iterable[Sample], behind: slice) -> np.ndarray:
+    def noise_share(self, choice: Choice) -> np.ndarray:
+        """Each part of the noise, as a share of what the budget allows. A quick estimate, from a few samples."""
+        return self._halves[0].measure(choice, self._surveyed).noise / self._allowance
+
+    def check(self, choice: Choice) -> Check:
+        with progress.working("Checking a plan"):
+            verdicts = [half.measure(choice, scores=Scores(self._metric)) for half in self._halves]
+        strict = replace(self._budget, max_drop=self._budget.max_drop and self._budget.max_drop / 2)  # its margin
+        failures = [failure for verdict in verdicts for failure in strict.failures(verdict.accuracy)]
+        noise = np.max([verdict.noise for verdict in verdicts], axis=0)
+        return Check(verdicts[0].accuracy, noise / self._allowance, failures)
+
+    def _tolerated_noise(self) -> np.ndarray:
         """The noise that changes as many results as the budget allows.
 
         A hundred samples cannot show that a result changes less than twice in a hundred. But a result changes when
         the error passes the lead of its best score, so changes grow in proportion to the error's size. Shake the
-        weights by more and more `steps` until changes are plenty, and scale down from there.
+        weights more and more until changes are plenty, and scale down from there.
         """
-        allowed = max(1 - (self.budget.min_agreement or 0), _LEAST_DISAGREEMENT)
-        random, changes, errors = np.random.default_rng(0), 0.0, 0.0
-        for gain in _GAINS:
-            shaken = {
-                weight: self.trials.pack(weight, _shaken(weight.values, gain * step, random))
-                for weight, step in steps.items()
-            }
-            (verdict,) = self.measure([shaken], samples)
-            changed = 1 - (1.0 if verdict.accuracy.agreement is None else verdict.accuracy.agreement)
-            changes, errors = changes + _events(changed), errors + np.sqrt(verdict.noise[behind])
-            if changed >= max(SHAKEN_SHARE, allowed):
-                break
+        allowed = max(1 - (self._budget.min_agreement or 0), _LEAST_DISAGREEMENT)
+        peaks = {weight: largest_along(np.abs(weight.values), weight.positions, 1) for weight in self._trials.weights}
+        random, shake, changes, errors = np.random.default_rng(0), LEAST_SHAKE, 0.0, np.zeros(self.parts)
+        with progress.working("Finding how much error the results tolerate"):
+            for half in cycle(self._halves):
+                shaken = {w: self._trials.pack(w, _shaken(w.values, shake * peak, random)) for w, peak in peaks.items()}
+                verdict = half.measure(shaken, max(4 * self._surveyed, FEWEST_SHAKEN_SAMPLES))
+                changed = 1 - (1.0 if verdict.accuracy.agreement is None else verdict.accuracy.agreement)
+                changes, errors = changes + _events(changed), errors + np.sqrt(verdict.noise)
+                shake *= math.sqrt(2) if changes else 2 * math.sqrt(2)
+                if changed >= max(SHAKEN_SHARE, allowed) or shake > MOST_SHAKE:
+                    break
         return np.where(changes * errors > 0, np.square(errors * _events(allowed) / (changes or 1)), RUINED)
 
 
-def _shaken(values: np.ndarray, step: np.ndarray, random: np.random.Generator) -> StoredWeight:
-    return StoredWeight(values + step * (random.random(values.shape, np.float32) - 0.5))
+def _ratio(snr: float) -> float:
+    return float(10 ** (-np.clip(snr, -150, 150) / 10))
+
+
+def _noise_ratios(accuracy: Accuracy) -> list[float]:
+    figures = [
+        snr
+        for output in accuracy.outputs
+        if output.snr is not None
+        for snr in (output.snr, output.worst_channel and output.worst_channel.snr, output.quiet_snr)
+    ]
+    return [0 if snr is None else 10 ** (-snr / 10) for snr in figures]
+
+
+def _shaken(values: np.ndarray, width: np.ndarray, random: np.random.Generator) -> StoredWeight:
+    return StoredWeight(values + width * (random.random(values.shape, np.float32) - 0.5))
 
 
 def _events(share: float) -> float:
@@ -97,13 +151,11 @@ def _events(share: float) -> float:
     return -math.log(max(1 - share, 0.01))
 
 
-def _noise(accuracy: Accuracy, wobbles: Sequence[float]) -> np.ndarray:
-    ratios = [10 ** (-output.snr / 10) for output in accuracy.outputs if output.snr is not None]
-    return np.array([*ratios, np.median(wobbles)])
+def score_error(expected: Sequence[bytes], got: Sequence[bytes]) -> float:
+    """The squared error of the scores behind a typical decision.
 
-
-def _wobble(expected: Sequence[bytes], got: Sequence[bytes]) -> float:
-    """A median, since after a changed choice the two runs' scores have nothing to do with each other."""
+    It is a median, since after a changed choice the two runs' scores have nothing to do with each other.
+    """
     pairs = [(a, b) for a, b in zip(expected, got, strict=False) if len(a) == len(b) > 0]
     if not pairs:
         return RUINED * any(expected)

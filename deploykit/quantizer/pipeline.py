@@ -1,29 +1,37 @@
 """The quantizer, from top to bottom."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
 
 from deploykit import progress
 from deploykit.accuracy import Accuracy, Budget
+from deploykit.artifact.temporary import temporary_artifact
 from deploykit.compiler.lowering import lower
 from deploykit.formats import StoredWeight
+from deploykit.machines import Target
 from deploykit.metadata import Metadata
+from deploykit.quantizer.calibration import Calibration, Split
 from deploykit.quantizer.judge import Judge
-from deploykit.quantizer.plans import Option, strain_of
-from deploykit.quantizer.rounding import roundings
-from deploykit.quantizer.search import Search
+from deploykit.quantizer.options import ENOUGH_BITS, Format, Option, Options, formats_for, typical_error, unmeasured
+from deploykit.quantizer.search import Found, Plan, Search
 from deploykit.quantizer.trials import Trials
-from deploykit.quantizer.weights import Weight, find_weights, store_weights, worth_rounding
+from deploykit.quantizer.weights import FEWEST_ELEMENTS, Weight, find_weights, with_weights, worth_rounding
 from deploykit.samples import Data, Samples
+
+FEWEST_ELEMENTS_TO_SHRINK = 512  # under a limit on size, smaller matrices are worth rounding too
+# The library's name is in each of its symbols, and `compile` may be given any.
+_LONG_NAME = "a_model_with_a_long_name"
 
 
 @dataclass(frozen=True)
-class Layer:
+class ChosenPrecision:
+    """Of one weight."""
+
     name: str
     precision: str
-    rounding: str | None  # how int8 levels were chosen
+    rounding: str | None  # how integer levels were chosen
     weights: int
     bytes: int
     error_share: float | None  # of the worst output; None when nothing was measured
@@ -31,49 +39,81 @@ class Layer:
 
 @dataclass(frozen=True)
 class Outcome:
-    layers: tuple[Layer, ...]
+    model: ir.Model
+    layers: tuple[ChosenPrecision, ...]
     accuracy: Accuracy | None = None  # on the samples that were held back
-    at_fault: tuple[str, ...] = ()  # the layers that the budget kept out of int8, the noisiest in int8 first
+    at_fault: tuple[str, ...] = ()  # the layers that the budget kept in float, the noisiest as integers first
+    not_worth_it: tuple[str, ...] = ()  # those that integers would make neither faster nor usefully smaller
     unreached: tuple[str, ...] = ()  # those that no sample ran through
+    library_bytes: int | None = None  # measured only under a limit
 
 
-def quantize_model(model: ir.Model, calibration: Data | None, budget: Budget) -> Outcome:
-    """Changes `model` in place."""
-    if calibration is None:
-        weights = find_weights(lower(model))
-        chosen = {weight: _unmeasured(weight) for weight in worth_rounding(weights)}
-        store_weights(model, {weight: option.stored for weight, option in chosen.items()})
-        return Outcome(tuple(_layer(weight, chosen.get(weight), None) for weight in weights))
+def quantize_unmeasured(model: ir.Model) -> Outcome:
+    weights = find_weights(lower(model))
+    plan = {weight: unmeasured(weight) for weight in worth_rounding(weights)}
+    return Outcome(_stored(model, plan), tuple(_chosen(weight, plan.get(weight), None) for weight in weights))
 
-    samples = Samples(calibration, model)
+
+def quantize_model(model: ir.Model, data: Data, budget: Budget, target: Target, most_bytes: int | None) -> Outcome:
+    """The fastest model for `target` that keeps the budget or, given `most_bytes`, the most accurate that fits."""
+    samples = Samples(data, model)
     for _ in progress.track(samples, "Checking the samples"):
         pass  # reading a sample checks it, and a bad one should end the work before it starts
-    with progress.working("Compiling for trials"):
-        trials = Trials(model)
-    search = Search(Judge(trials, budget, bool(Metadata.of(model).decode)), Samples(samples, trials.interface))
-    plan, accuracy = search.settle()
-    store_weights(model, {weight: option.stored for weight, option in plan.items()})
+    trials = Trials(model, FEWEST_ELEMENTS if most_bytes is None else FEWEST_ELEMENTS_TO_SHRINK)
+    trials.expect({weight: _likely_kernels(weight, target) for weight in trials.weights})
+    split = Split.of(Samples(samples, trials.interface), trials)
+    options = Options(trials.weights, Calibration.run(split, trials), target.instructions, most_bytes is not None)
+    search = Search(trials, Judge(trials, split, budget, bool(Metadata.of(model).decode)), options)
+    if most_bytes is None:
+        found, size = search.fastest_within_budget(), None
+    else:
+        found, size = search.most_accurate_within(
+            most_bytes, target.instructions, lambda plan: library_bytes(_stored(model, plan), target)
+        )
 
-    total = np.atleast_1d(strain_of(plan))
-    worst = int(total.argmax())
-    shares = {weight: float(option.strain[worst] / (total[worst] or 1)) for weight, option in plan.items()}
-    floats = [weight for weight, option in plan.items() if option.stored.levels is None]
-    floats.sort(key=lambda weight: -search.menu[weight][0].strain.max())
+    floats = [weight for weight, option in found.plan.items() if option.stored.levels is None]
+    not_worth_it = [weight for weight in floats if options.cheapest(weight).stored.levels is None]
+    at_fault = sorted((w for w in floats if w not in not_worth_it), key=search.first_noise_share, reverse=True)
+    shares = _error_shares(search, found)
     return Outcome(
-        tuple(_layer(weight, plan.get(weight), shares.get(weight, 0.0)) for weight in trials.all_weights),
-        accuracy,
-        tuple(weight.name for weight in floats),
-        tuple(weight.name for weight in search.unreached),
+        model=_stored(model, found.plan),
+        layers=tuple(_chosen(w, found.plan.get(w), shares.get(w, 0.0)) for w in trials.all_weights),
+        accuracy=found.check.accuracy,
+        at_fault=tuple(weight.name for weight in at_fault),
+        not_worth_it=tuple(weight.name for weight in not_worth_it),
+        unreached=tuple(weight.name for weight in search.unreached),
+        library_bytes=size,
     )
 
 
-def _unmeasured(weight: Weight) -> Option:
-    """15-bit activations take no bytes, and remove the half of the risk that depends on the data."""
-    rounding, stored = next(roundings(weight, {}))
-    return Option(replace(stored, precision="int8x15") if weight.matrices else stored, rounding, 0, np.zeros(1))
+def library_bytes(model: ir.Model, target: Target) -> int:
+    """The size of the library's file, code included."""
+    with progress.working("Measuring the library"), temporary_artifact(model, target, _LONG_NAME) as (folder, manifest):
+        return (folder / manifest.library).stat().st_size
 
 
-def _layer(weight: Weight, option: Option | None, share: float | None) -> Layer:
+def _likely_kernels(weight: Weight, target: Target) -> list[str]:
+    """A guess at the first plan's, from before the samples have run. It only saves compiling a second time."""
+
+    def cycles(format: Format) -> tuple[bool, float, float]:
+        time = sum(format.cost(matrix, target.instructions, 1, 1) for matrix in weight.matrices.values())
+        return format.bits != ENOUGH_BITS, time, typical_error(format)
+
+    return [min(formats_for(weight), key=cycles).trial_kernel]
+
+
+def _stored(model: ir.Model, plan: Plan) -> ir.Model:
+    return with_weights(model, {weight: option.stored for weight, option in plan.items()})
+
+
+def _error_shares(search: Search, found: Found) -> dict[Weight, float]:
+    """Each weight's share of the part of the noise that is nearest to its bar."""
+    noise = {weight: search.noise_share(weight, option) for weight, option in found.plan.items()}
+    together = np.atleast_1d(sum(noise.values()))
+    return {weight: float(each[together.argmax()] / (together.max() or 1)) for weight, each in noise.items()}
+
+
+def _chosen(weight: Weight, option: Option | None, share: float | None) -> ChosenPrecision:
     stored = option.stored if option else StoredWeight(weight.values)
     rounding = option.rounding if option else None
-    return Layer(weight.name, stored.precision, rounding, weight.values.size, stored.bytes, share)
+    return ChosenPrecision(weight.name, stored.precision, rounding, weight.values.size, stored.bytes, share)

@@ -1,138 +1,182 @@
-"""Measure each weight's options one at a time, then try whole plans until one keeps the budget."""
+"""Find the plan: estimate each option's noise, choose on paper, and run the choice whole to see whether it holds."""
 
-from collections.abc import Iterator
-from dataclasses import replace
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import TypeAlias
 
 import numpy as np
 
 from deploykit import progress
-from deploykit.accuracy import Accuracy
-from deploykit.formats import StoredWeight
-from deploykit.quantizer.judge import Judge
-from deploykit.quantizer.plans import Option, Plan, cheapest, strain_of
-from deploykit.quantizer.rounding import roundings
+from deploykit.machines import Isa
+from deploykit.quantizer.judge import Check, Judge
+from deploykit.quantizer.options import MEASURABLY_LESS, Option, Options, unmeasured
+from deploykit.quantizer.plans import Margin, Menu, cheapest, most_accurate, total
+from deploykit.quantizer.survey import survey
+from deploykit.quantizer.trials import Trials
 from deploykit.quantizer.weights import Weight
-from deploykit.samples import Samples
 
-# Unseen samples differ. These are the shares of the allowed noise that a plan may use, and that it had better use.
-SNR_MARGINS = 10**-0.2, 10**-0.3  # 2 dB and 3 dB
-AGREEMENT_MARGINS = 0.65**2, 0.45**2  # changed results grow with the root of the noise
-# A cleverer rounding has to leave at most this share of a plainer one's noise.
-MEASURABLY_LESS = 0.9
-# This many multiply-adds pay for running one plan, and also for trying all options. Samples beyond that go unused.
-# Unlike a limit on time, it gives the same result on every run.
-WORK, WORK_PER_CALL, TRIALS_PER_WEIGHT = 3e11, 2e6, 10
-FEWEST_SURVEYED, FEWEST_USED, MOST_USED = 4, 32, 1024
-# A model of a kernel's time for one weight, in int8 multiply-adds: to read it once, and to use it for one row.
-TIME = {"int8": (3, 1), "int8x15": (3, 2), "fp16": (6, 4), "fp32": (12, 4)}
-# A recurrence in turns halves the loads, which then no longer hide a second dot product.
-TIME_IN_TURNS = {"int8": (1.5, 1), "int8x15": (1.5, 3.5), "fp16": (3, 4), "fp32": (6, 4)}
-# Added to each measured strain, so that only fp32 has none and a failing plan can always be made safer.
-LEAST_STRAIN = {"int8": 1e-8, "int8x15": 4e-9, "fp16": 1e-12, "fp32": 0}
+Plan: TypeAlias = dict[Weight, Option]
+
+# Other recordings differ, so a plan uses no more than this share of the allowed noise, whatever that costs.
+SNR_LIMIT = 10**-0.2  # 2 dB
+AGREEMENT_LIMIT = 0.65**2  # changed results grow with the root of the noise
+# More margin is taken where it is cheap, and still more where it is nearly free.
+MARGINS = Margin(10**-0.7, time=0.25, bytes=0.05), Margin(10**-1.2, time=0.03, bytes=0.01)
+
+# Runs of the whole model on a few samples: to share out the noise, and when that is only for the report.
+SURVEY_TRIALS, REPORT_TRIALS = 48, 16
+# The noisiest few weights have every option measured, if they cause this share of the noise.
+MOST_EXAMINED, EXAMINED_SHARE = 3, 0.1
+# How far one run of a whole plan may correct the estimates. One wild result says little about a better plan.
+LEAST_CORRECTION, MOST_CORRECTION = 0.3, 3.0
+MOST_SIZE_TRIALS = 6
 
 
-class Check(NamedTuple):
-    accuracy: Accuracy  # of the samples that were held back
-    strain: float  # of the worse half of the samples
-    holds: bool  # whether both halves keep the budget
+@dataclass(frozen=True)
+class Found:
+    plan: Plan
+    check: Check
 
 
 class Search:
-    """Roundings are fitted to every other sample, and judged on the rest."""
+    def __init__(self, trials: Trials, judge: Judge, options: Options) -> None:
+        self._trials, self._judge, self._options = trials, judge, options
+        self._limit = AGREEMENT_LIMIT if judge.counts_agreement else SNR_LIMIT
+        self.unreached = [weight for weight in trials.weights if not options.is_reached(weight)]
+        self._first = {weight: self._first_option(weight) for weight in progress.track(trials.weights, "Rounding")}
+        self._menus = {weight: [option] for weight, option in self._first.items()}
+        self._surveyed: dict[Weight, np.ndarray] = {}  # the noise share of each weight's first option
+        self._measured: dict[Option, np.ndarray] = {}
 
-    def __init__(self, judge: Judge, samples: Samples) -> None:
-        self.judge, self.trials = judge, judge.trials
-        affordable = int(WORK / self._work(samples.spread(FEWEST_SURVEYED)))
-        samples = samples.spread(min(max(affordable, FEWEST_USED), MOST_USED))
-        self.fitted = samples.select(range(0, len(samples), 2))
-        self.held_back = samples.select(range(1, len(samples), 2)) or self.fitted
-        self.seen = self.trials.watch(progress.track(self.fitted, "Calibrating"))
-        weights = self.trials.weights
-        self.unreached = [w for w in weights if w.matrices and not any(self.seen[b].rows for b in w.matrices)]
-        usable = self.seen if len(samples) > 1 else {}  # with nothing held back, nothing may be fitted
-        self.roundings = {w: dict(roundings(w, usable)) for w in progress.track(weights, "Rounding")}
+    def fastest_within_budget(self) -> Found:
+        first = Found(self._first, self._check(self._first))
+        has_plenty = not first.check.failures and first.check.noise_share.max() <= MARGINS[-1].noise_share
+        if has_plenty or not self._first:
+            self._survey(REPORT_TRIALS)
+            return first
+        self._survey(SURVEY_TRIALS)
+        self._complete_menus()
+        found = first if self._holds(first.check) else self._first_that_holds(first)
+        if not self._holds(found.check):
+            return found
+        # What was measured last may show that there is margin to take, or that some was paid for in vain.
+        plan = self._choose(self._correction(found))
+        if plan != found.plan and self._holds(check := self._check(plan)):
+            return Found(plan, check)
+        return found
 
-        trials = TRIALS_PER_WEIGHT * max(len(weights), 1)
-        self.surveyed = self.held_back.spread(max(affordable // trials, FEWEST_SURVEYED))
-        steps = {weight: found["nearest"].grid.factors[0] for weight, found in self.roundings.items()}  # type: ignore[union-attr]
-        self.allowance = judge.allowance(steps, samples.spread(4 * len(self.surveyed)))
-        self.menu = {weight: self._options(weight, ["int8"]) for weight in progress.track(weights, "Trying int8")}
+    def most_accurate_within(self, most_bytes: int, isa: Isa, size_of: Callable[[Plan], int]) -> tuple[Found, int]:
+        """The plan and its size, which is over the limit if none fits. `size_of` counts the code too."""
+        if not self._first:
+            return Found({}, self._check({})), size_of({})
+        self._survey(SURVEY_TRIALS)
+        self._complete_menus()
+        menu = replace(self._menu(), bytes=self._table(lambda weight, option: weight.packed_bytes(option.stored, isa)))
+        sizes: dict[tuple[int, ...], int] = {}
+        room = most_bytes
+        # The code's size depends on the plan, so each plan is compiled, and the next has the room that this leaves.
+        while len(sizes) < MOST_SIZE_TRIALS - 1 and (picks := tuple(most_accurate(menu, room))) not in sizes:
+            sizes[picks] = size_of(self._plan(picks))
+            room = most_bytes - (sizes[picks] - int(total(menu.bytes, np.array(picks, int))))
+        if min(sizes.values()) > most_bytes and (picks := tuple(most_accurate(menu, 0))) not in sizes:
+            sizes[picks] = size_of(self._plan(picks))
+        picks = min(
+            sizes, key=lambda each: (max(sizes[each], most_bytes), total(menu.noise, np.array(each, int)).sum())
+        )
+        plan = self._plan(picks)
+        return Found(plan, self._check(plan)), sizes[picks]
 
-    def settle(self) -> tuple[Plan, Accuracy]:
-        """Noise adds up only roughly, so each plan is run whole, and the next is corrected by what that shows."""
-        limit, wanted = AGREEMENT_MARGINS if self.judge.counts_agreement else SNR_MARGINS
-        plan = {weight: options[0] for weight, options in self.menu.items()}
-        check = self._check(plan)
-        if not plan or (check.holds and check.strain <= wanted and not self.unreached):
-            return plan, check.accuracy
-        self._add_safer_options()
-        needed, failed = limit, []
-        while True:
-            expected = strain_of(plan).max()
-            # One wild result says little about how far to go.
-            trust = np.clip(expected / check.strain, 0.1, 1) if check.strain else 1
-            if not check.holds or check.strain > limit:
-                failed.append(plan)
-            # Where the noise was small enough and yet a count failed, first try what takes few bytes.
-            aim = min(trust * wanted, np.inf if check.holds or check.strain > limit else expected / 2)
-            needed = min(needed, trust * limit)
-            while (plan := cheapest(self.menu, needed, aim)) in failed:
-                needed = 0.7 * strain_of(plan).max()
-            check = self._check(plan)
-            if (check.holds and check.strain <= limit) or not strain_of(plan).any():
-                return plan, check.accuracy
+    def noise_share(self, weight: Weight, option: Option) -> np.ndarray:
+        """As measured, or else the first option's, in proportion to their local errors."""
+        noise = self._measured.get(option)
+        if noise is None:
+            noise = self._surveyed[weight] * option.local_error / (self._first[weight].local_error or 1)
+        return noise + 1e-6 * option.local_error  # even where nothing shows, a failing plan can be made safer
 
-    def _work(self, samples: Samples) -> float:
-        """For one sample, on average."""
-        seen, interface = self.trials.watch(samples), self.trials.interface
-        products = sum(seen[b].rows * m.positions.size for w in self.trials.weights for b, m in w.matrices.items())
-        calls = sum(interface.sizes(sample.arrays).get("calls", 1) for sample in samples)
-        return (products + WORK_PER_CALL * calls) / len(samples)
+    def first_noise_share(self, weight: Weight) -> float:
+        return float(self._surveyed[weight].max())
+
+    def _first_option(self, weight: Weight) -> Option:
+        return unmeasured(weight) if weight in self.unreached else self._options.cheapest(weight)
+
+    def _first_that_holds(self, failed: Found) -> Found:
+        """Each failure makes the estimates more pessimistic, and faster so, until the original weights are left."""
+        tried, caution = [failed.plan], 1.0
+        while (estimate := self._estimate(failed.plan)).any():
+            correction = self._correction(failed)
+            if (share := caution * (correction * estimate).max()) <= self._limit:  # the estimates did not foresee it
+                caution *= 1.5 * self._limit / share
+            while (plan := self._choose(caution * correction)) in tried:
+                caution *= 1.5
+            failed = Found(plan, self._check(plan))
+            if self._holds(failed.check):
+                break
+            caution *= 1.2 ** len(tried)
+            tried.append(plan)
+        return failed
+
+    def _holds(self, check: Check) -> bool:
+        return not check.failures and check.noise_share.max() <= self._limit
 
     def _check(self, plan: Plan) -> Check:
-        choice = {weight: self.trials.pack(weight, option.stored) for weight, option in plan.items()}
-        with progress.working("Checking a plan"):
-            verdicts = [self.judge.measure([choice], half, metric=True)[0] for half in (self.held_back, self.fitted)]
-        budget = self.judge.budget
-        budget = replace(budget, max_drop=budget.max_drop and budget.max_drop / 2)  # a metric's margin
-        strain = max(float((verdict.noise / self.allowance).max()) for verdict in verdicts)
-        return Check(verdicts[0].accuracy, strain, not any(budget.failures(verdict.accuracy) for verdict in verdicts))
+        return self._judge.check({weight: self._trials.pack(weight, option.stored) for weight, option in plan.items()})
 
-    def _add_safer_options(self) -> None:
-        for weight in progress.track(self.menu, "Trying safer precisions"):
-            safer = self._options(weight, ["int8x15"] * bool(weight.matrices) + ["fp16", "fp32"])
-            self.menu[weight] = safer if weight in self.unreached else self.menu[weight] + safer
+    def _measure(self, plan: Plan) -> np.ndarray:
+        return self._judge.noise_share({w: self._trials.pack(w, option.stored) for w, option in plan.items()})
 
-    def _options(self, weight: Weight, precisions: list[str]) -> list[Option]:
-        """The best rounding in each precision, measured with every other weight in fp32."""
-        tried = [each for precision in precisions for each in self._versions(weight, precision)]
-        verdicts = self.judge.measure([{weight: self.trials.pack(weight, x)} for _, x in tried], self.surveyed)
-        best: dict[str, Option] = {}
-        for (rounding, stored), verdict in zip(tried, verdicts, strict=True):
-            least, rival = LEAST_STRAIN[stored.precision], best.get(stored.precision)
-            strain = least + verdict.noise / self.allowance * bool(least)
-            if rival is None or strain.max() < MEASURABLY_LESS * rival.strain.max():
-                best[stored.precision] = Option(stored, rounding, self._cost(weight, stored), strain)
-        return list(best.values())
+    def _survey(self, most_trials: int) -> None:
+        def measure(group: Sequence[Weight]) -> np.ndarray:
+            return self._measure({weight: self._first[weight] for weight in group})
 
-    def _versions(self, weight: Weight, precision: str) -> Iterator[tuple[str | None, StoredWeight]]:
-        if precision.startswith("int8"):
-            yield from ((name, replace(x, precision=precision)) for name, x in self.roundings[weight].items())
-        elif precision == "fp32":
-            yield None, StoredWeight(weight.values)
-        elif np.abs(weight.values).max() <= np.finfo(np.float16).max:
-            yield None, StoredWeight(weight.values.astype(np.float16).astype(np.float32), "fp16")
+        errors = {weight: option.local_error for weight, option in self._first.items() if option.local_error}
+        self._surveyed = dict.fromkeys(self._first, np.zeros(self._judge.parts)) | survey(errors, measure, most_trials)
 
-    def _cost(self, weight: Weight, stored: StoredWeight) -> float:
-        """Its time and its bytes, each as a share of the whole model's in int8."""
-        weights = self.trials.weights
-        time = self._time(weight, stored.precision) / (sum(self._time(each, "int8") for each in weights) or 1)
-        return time + stored.bytes / sum(each.values.size for each in weights)
+    def _complete_menus(self) -> None:
+        for weight in progress.track(self._trials.weights, "Rounding to other precisions"):
+            if weight not in self.unreached:
+                self._menus[weight] = self._options.menu(weight)
+        kernels = {w: [option.stored.format.trial_kernel for option in menu] for w, menu in self._menus.items()}
+        self._trials.expect(kernels)
+        noise = self._estimate(self._first)
+        noisiest = sorted(self._first, key=self.first_noise_share, reverse=True)[:MOST_EXAMINED]
+        examined = [weight for weight in noisiest if self.first_noise_share(weight) > EXAMINED_SHARE * noise.max()]
+        for weight in progress.track(examined, "Examining the noisiest layers"):
+            self._menus[weight] = [self._best_by_trial(weight, option) for option in self._menus[weight]]
 
-    def _time(self, weight: Weight, precision: str) -> float:
-        time = 0.0
-        for buffer, matrix in weight.matrices.items():
-            to_read, to_use = (TIME if matrix.blocks == 1 else TIME_IN_TURNS)[precision]
-            time += matrix.positions.size * (self.seen[buffer].passes * to_read + self.seen[buffer].rows * to_use)
-        return time
+    def _best_by_trial(self, weight: Weight, favourite: Option) -> Option:
+        """Local errors cannot tell which of a layer's outputs matter, so its best rounding may be another."""
+        if favourite.rounding is None:
+            return favourite
+        self._measured[favourite] = self._measure({weight: favourite})
+        for option in self._options.every_rounding(weight, favourite.stored.format):
+            if option.rounding != favourite.rounding and option.local_error < 4 * favourite.local_error:
+                noise = self._measure({weight: option})
+                if noise.max() < MEASURABLY_LESS**2 * self._measured[favourite].max():
+                    favourite, self._measured[option] = option, noise
+        return favourite
+
+    def _estimate(self, plan: Plan) -> np.ndarray:
+        return sum((self.noise_share(*each) for each in plan.items()), np.zeros(self._judge.parts))
+
+    def _correction(self, found: Found) -> np.ndarray:
+        """Noise adds up only roughly, and the survey ran few samples."""
+        estimate = self._estimate(found.plan)
+        ratio = np.divide(found.check.noise_share, estimate, out=np.ones_like(estimate), where=estimate > 0)
+        return ratio.clip(LEAST_CORRECTION, MOST_CORRECTION)
+
+    def _choose(self, correction: np.ndarray) -> Plan:
+        menu = self._menu()
+        return self._plan(cheapest(replace(menu, noise=menu.noise * correction), self._limit, MARGINS))
+
+    def _menu(self) -> Menu:
+        cycles, sizes = self._table(lambda _, option: option.cycles), self._table(lambda _, option: option.bytes)
+        return Menu(self._table(self.noise_share), cycles, sizes, self._options.cost(cycles, sizes))
+
+    def _table(self, figure: Callable[[Weight, Option], float | np.ndarray]) -> np.ndarray:
+        rows = [[figure(weight, option) for option in menu] for weight, menu in self._menus.items()]
+        width = max(map(len, rows))
+        return np.array([row + row[-1:] * (width - len(row)) for row in rows], float)
+
+    def _plan(self, picks: Sequence[int] | np.ndarray) -> Plan:
+        menus = zip(self._menus.items(), picks, strict=True)
+        return {weight: menu[min(pick, len(menu) - 1)] for (weight, menu), pick in menus}

@@ -1,54 +1,38 @@
 """Run a model on this machine with any choice of weights. It is compiled once, and a trial only swaps pointers."""
 
 import ctypes
-import sys
-import tempfile
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import islice
-from pathlib import Path
-from typing import Any
+from typing import TypeAlias
 
 import numpy as np
 import onnx_ir as ir
 
-from deploykit.compiler.compiled import Fault
-from deploykit.compiler.driver import Driver
+from deploykit import progress
+from deploykit.artifact.loaded import LoadedModel, Refused, aligned
 from deploykit.compiler.ir.expr import Buffer
-from deploykit.compiler.ir.program import Program
-from deploykit.compiler.kernels.assembly import assemble
 from deploykit.compiler.lowering import lower
-from deploykit.compiler.memory import ALIGNMENT, plan_memory
-from deploykit.compiler.pipeline import pack_constants
-from deploykit.errors import DeploykitError, stage
+from deploykit.compiler.pipeline import compile_lowered
+from deploykit.errors import stage
 from deploykit.formats import StoredWeight
-from deploykit.machines import Target, Toolchain, find_target
+from deploykit.machines import find_target
 from deploykit.metadata import Metadata
-from deploykit.quantizer.instrument import DECISION, EVENTS, KERNELS, PASS, add_switches, report_decisions
-from deploykit.quantizer.rounding import Inputs
+from deploykit.quantizer import instrument
 from deploykit.quantizer.weights import Weight, find_weights, worth_rounding
 from deploykit.samples import Arrays, Interface, Sample
 
-_Report = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int, ctypes.POINTER(ctypes.c_void_p))
-_ROWS_AT_A_TIME = 512
-_FAULTS = {
-    Fault.SIZE: "its sizes do not fit the model",
-    Fault.INDEX: "a token, index or length in it is out of range",
-    Fault.LIMIT: "it takes a loop or a size past its limit",
-}
-
-
-class Faulted(DeploykitError):
-    """The model refused a call."""
+_BYTES_AT_A_TIME = 1 << 18
 
 
 @dataclass(frozen=True)
 class Packed:
     """One weight, as the kernels read it."""
 
-    kernel: int
+    kernel: str  # a format's name
     buffers: dict[Buffer, np.ndarray]
+
+
+Choice: TypeAlias = Mapping[Weight, Packed]  # weights that it leaves out keep their own values
 
 
 @dataclass(frozen=True)
@@ -57,153 +41,126 @@ class Result:
     decisions: list[bytes]  # the float32 scores behind each choice that the model made
 
 
+@dataclass
+class Usage:
+    """Of one matrix. A pass reads the weights once, for any number of rows."""
+
+    passes: int = 0
+    rows: int = 0
+
+
 class Trials:
-    def __init__(self, model: ir.Model) -> None:
-        target, model = find_target("host"), model.clone()
-        self._isa = target.instructions
-        report_decisions(model)
-        lowering = lower(model, self._isa.lanes)
-        self.all_weights = find_weights(lowering)
-        self.weights = worth_rounding(self.all_weights)
-        self._program, self._signature = lowering.program, lowering.program.signature
-        self.interface = Interface.of_compiled(self._signature, Metadata.of(model).stream)
-        self._floats = {weight: self.pack(weight, StoredWeight(weight.values)) for weight in self.weights}
-        self._buffers = [buffer for packed in self._floats.values() for buffer in packed.buffers]
-        add_switches(self._program, self._buffers)
-        with stage("compiling the model for trials"):
-            self._library = _build(self._program, self._buffers, target)
-        self._library.trial_core_workspace.restype = ctypes.c_uint64
-        self._workspace = _aligned(0)
+    def __init__(self, model: ir.Model, fewest_elements: int) -> None:
+        self._host, self._stream, model = find_target("host"), Metadata.of(model).stream, model.clone()
+        instrument.report_decisions(model)
+        self._lowering = lower(model, self._host.instructions.lanes)
+        self.interface = Interface.of_compiled(self._lowering.program.signature, self._stream)
+        self.all_weights = find_weights(self._lowering)
+        self.weights = worth_rounding(self.all_weights, fewest_elements)
+        self._originals = {weight: self.pack(weight, StoredWeight(weight.values)) for weight in self.weights}
+        self._kernels = {weight: [packed.kernel] for weight, packed in self._originals.items()}
+        self._model: LoadedModel | None = None
 
     def pack(self, weight: Weight, stored: StoredWeight) -> Packed:
-        stored = stored if stored.precision in KERNELS else replace(stored, precision="fp32")
+        stored = replace(stored, precision=stored.format.trial_kernel)
         pieces = {weight.table: stored.values.tobytes()} if weight.table else {}
         for buffer, matrix in weight.matrices.items():
-            pieces[buffer] = replace(matrix, weight=stored).packed(self._isa)
-        buffers = {buffer: _aligned(len(piece)) for buffer, piece in pieces.items()}
-        for buffer, piece in pieces.items():
-            buffers[buffer][:] = np.frombuffer(piece, np.uint8)
-        return Packed(KERNELS.index(stored.precision), buffers)
+            pieces[buffer] = replace(matrix, weight=stored).packed(self._host.instructions)
+        return Packed(stored.precision, {buffer: aligned(piece) for buffer, piece in pieces.items()})
 
-    def run(self, sample: Sample, choice: Mapping[Weight, Packed]) -> Result:
-        """Weights that `choice` leaves out are fp32."""
-        decisions = []
+    def expect(self, kernels: Mapping[Weight, Collection[str]]) -> None:
+        """Announce kernels that trials will need. Each time that there are new ones, the model is compiled again."""
+        for weight, names in kernels.items():
+            if missing := [name for name in dict.fromkeys(names) if name not in self._kernels[weight]]:
+                self._kernels[weight] += missing
+                self._model = None
 
-        def keep(event: int, number: int, pointers: Any) -> None:
-            count = ctypes.c_int64.from_address(pointers[1]).value
-            decisions.append(ctypes.string_at(pointers[0], 4 * count))
+    def runner(self, choice: Choice) -> Callable[[Sample], Result]:
+        """It holds until the next call of this or of `watch`."""
+        decisions: list[bytes] = []
 
-        return Result(self._run(sample, choice, keep, watching=False), decisions)
+        def keep(region: int, addresses: Sequence[int]) -> None:
+            count = ctypes.c_int64.from_address(addresses[1]).value
+            decisions.append(ctypes.string_at(addresses[0], 4 * count))
 
-    def watch(self, samples: Iterable[Sample]) -> dict[Buffer, Inputs]:
-        """What each matrix multiplies in fp32."""
-        matrices = {buffer: matrix for weight in self.weights for buffer, matrix in weight.matrices.items()}
-        seen = {buffer: Inputs(matrix.positions.shape[-1]) for buffer, matrix in matrices.items()}
-        waiting: dict[Buffer, list[bytes]] = {buffer: [] for buffer in seen}
+        def run(sample: Sample) -> Result:
+            decisions.clear()
+            return Result(_result_of(model, sample), decisions.copy())
 
-        def flush(buffer: Buffer) -> None:
-            seen[buffer].add(np.frombuffer(b"".join(waiting[buffer]), np.float32).reshape(-1, len(seen[buffer].peaks)))
-            waiting[buffer].clear()
+        model = self._set_up(choice, keep, watching=False)
+        return run
 
-        def keep(event: int, number: int, pointers: Any) -> None:
-            if event == PASS:
-                seen[self._buffers[number]].passes += 1
-            elif event != DECISION:
-                rows = waiting[buffer := self._buffers[number]]
-                rows.append(ctypes.string_at(pointers[0], 4 * len(seen[buffer].peaks)))
-                if len(rows) == _ROWS_AT_A_TIME:
-                    flush(buffer)
+    def watch(
+        self, samples: Iterable[Sample], receivers: Mapping[Buffer, Callable[[np.ndarray], None]]
+    ) -> dict[Buffer, Usage]:
+        """Run the original weights, and give each matrix's receiver the rows that it multiplies."""
+        buffers = [buffer for packed in self._originals.values() for buffer in packed.buffers]
+        watchers = {
+            buffer: _Watcher(matrix.positions.shape[-1], receivers.get(buffer))
+            for weight in self.weights
+            for buffer, matrix in weight.matrices.items()
+        }
 
+        def keep(region: int, addresses: Sequence[int]) -> None:
+            number, event = divmod(region, instrument.EVENTS)
+            if event != instrument.DECISION:
+                first, origin, stride, count = addresses[:4]
+                watchers[buffers[number]].add(first, stride - origin, count - origin, event == instrument.NEW_PASS)
+
+        model = self._set_up({}, keep, watching=True)
         for sample in samples:
-            self._run(sample, {}, keep, watching=True)
-        for buffer in seen:
-            flush(buffer)
-        return seen
+            _result_of(model, sample)
+        for watcher in watchers.values():
+            watcher.flush()
+        return {buffer: watcher.usage for buffer, watcher in watchers.items()}
 
-    def _run(
-        self, sample: Sample, choice: Mapping[Weight, Packed], listen: Callable[[int, int, Any], None], watching: bool
-    ) -> Arrays:
-        packs = [choice.get(weight, floats) for weight, floats in self._floats.items()]
-        switches = [watching, *(packed.kernel for packed in packs for _ in packed.buffers)]
-        states = [state.first.copy() for state in self._signature.states]
-        held = [array.ctypes.data for array in (*states, *(a for packed in packs for a in packed.buffers.values()))]
+    def _set_up(self, choice: Choice, external: Callable[[int, Sequence[int]], None], watching: bool) -> LoadedModel:
+        self.expect({weight: [packed.kernel] for weight, packed in choice.items()})
+        model = self._model = self._model or self._compile()
+        chosen = {weight: choice.get(weight, original) for weight, original in self._originals.items()}
+        switches = [self._kernels[weight].index(each.kernel) for weight, each in chosen.items() for _ in each.buffers]
+        sizes = {instrument.switch_name(number): switch for number, switch in enumerate(switches)}
+        model.other_sizes = sizes | {instrument.WATCHING: int(watching)}
+        model.other_tensors = [data for packed in chosen.values() for data in packed.buffers.values()]
+        model.external = external
+        return model
 
-        @_Report
-        def report(device: int, region: int, pointers: Any) -> int:
-            listen(region % EVENTS, region // EVENTS, pointers)
-            return 0
-
-        host = (ctypes.c_void_p * 4)(None, None, ctypes.cast(report, ctypes.c_void_p), None)
-        try:
-            with _callbacks_may_raise(), stage(f"running {sample.place}"):
-                calls = self.interface.calls(sample.arrays)
-                return self.interface.join(self._call(call, switches, held, host) for call in calls)
-        except Faulted as fault:
-            raise Faulted(f"{sample.place}: {fault}. Mend or remove this sample.") from fault
-
-    def _call(self, feeds: Arrays, switches: Sequence[int], held: Sequence[int], host: ctypes.Array) -> Arrays:
-        signature, library = self._signature, self._library
-        inputs = [np.asarray(feeds[tensor.name], order="C") for tensor in signature.inputs]
-        extents = {
-            d: n for t, x in zip(signature.inputs, inputs, strict=True) for d, n in zip(t.shape, x.shape, strict=True)
-        }
-        sizes = _array(ctypes.c_int64, [*(extents[size.name] for size in signature.sizes), *switches])
-        dims = (ctypes.c_int64 * len(self._program.output_dims))()
-
-        def shapes() -> list[tuple[int, ...]]:
-            rest = iter(dims)
-            return [tuple(islice(rest, len(tensor.shape))) for tensor in signature.outputs]
-
-        library.trial_core_capacity(sizes, dims)
-        if min(dims, default=0) < 0:
-            raise Faulted(_FAULTS[Fault.SIZE])
-        outputs = [np.empty(shape, tensor.dtype) for shape, tensor in zip(shapes(), signature.outputs, strict=True)]
-        if (needed := library.trial_core_workspace(sizes)) > len(self._workspace):
-            self._workspace = _aligned(needed)
-        tensors = _array(ctypes.c_void_p, [*(array.ctypes.data for array in inputs + outputs), *held])
-        if fault := library.trial_core_run(sizes, tensors, self._workspace.ctypes, dims, host):
-            raise Faulted(_FAULTS[fault])
-        return {
-            tensor.name: np.ndarray(shape, tensor.dtype, array)
-            for tensor, shape, array in zip(signature.outputs, shapes(), outputs, strict=True)
-        }
+    def _compile(self) -> LoadedModel:
+        kernels = {buffer: self._kernels[w] for w, packed in self._originals.items() for buffer in packed.buffers}
+        with progress.working("Compiling for trials"), stage("compiling the model for trials"):
+            compiled = compile_lowered(instrument.instrument(self._lowering, kernels), self._host, "trial")
+            return LoadedModel(compiled, "trial", self._stream)
 
 
-def _build(program: Program, swapped: Sequence[Buffer], target: Target) -> ctypes.CDLL:
-    fixed = {buffer: matrix for buffer, matrix in program.matrices.items() if buffer not in swapped}
-    weights, constants = pack_constants(replace(program, matrices=fixed), target.instructions)
-    driver = Driver(
-        program, plan_memory(program), constants | dict.fromkeys(swapped, range(0)), "trial", target.instructions
-    )
-    source = driver.source()
-    kernels = assemble(driver.functions, target)
-    with tempfile.TemporaryDirectory(prefix="deploykit-") as folder:
-        toolchain = Toolchain(target, Path(folder))
-        objects = [
-            toolchain.compile("driver.c", source, "-fvisibility=default"),
-            toolchain.compile("kernels.s", "".join(kernels)),
-            toolchain.embed("trial_weights", weights),
-        ]
-        return ctypes.CDLL(str(toolchain.link_shared("trial.so", objects)))
-
-
-def _array(kind: Any, items: Sequence[int]) -> ctypes.Array:
-    return (kind * len(items))(*items)
-
-
-def _aligned(size: int) -> np.ndarray:
-    memory = np.zeros(size + ALIGNMENT, np.uint8)
-    return memory[-memory.ctypes.data % ALIGNMENT :][:size]
-
-
-@contextmanager
-def _callbacks_may_raise() -> Iterator[None]:
-    """ctypes would print a callback's exception, even Ctrl-C, and carry on."""
-    raised: list[Any] = []
-    hook, sys.unraisablehook = sys.unraisablehook, raised.append
+def _result_of(model: LoadedModel, sample: Sample) -> Arrays:
     try:
-        yield
-    finally:
-        sys.unraisablehook = hook
-        if raised:
-            raise raised[0].exc_value
+        with stage(f"running {sample.place}"):
+            return model.result_of(sample)
+    except Refused as refusal:
+        raise Refused(f"{refusal}. Mend or remove this sample.") from refusal
+
+
+class _Watcher:
+    """Gathers one matrix's rows, which mostly come one at a time, into blocks."""
+
+    def __init__(self, depth: int, receiver: Callable[[np.ndarray], None] | None) -> None:
+        self.usage, self._depth, self._receiver = Usage(), depth, receiver
+        self._waiting = bytearray()
+
+    def add(self, address: int, stride: int, count: int, new_pass: bool) -> None:
+        self.usage.passes += new_pass
+        self.usage.rows += count
+        if self._receiver is None or count == 0:
+            return
+        data = ctypes.string_at(address, 4 * ((count - 1) * stride + self._depth))
+        if count > 1 and stride != self._depth:
+            data = np.ndarray((count, self._depth), np.float32, data, strides=(4 * stride, 4)).tobytes()
+        self._waiting += data
+        if len(self._waiting) > _BYTES_AT_A_TIME:
+            self.flush()
+
+    def flush(self) -> None:
+        if self._receiver and self._waiting:
+            rows = np.frombuffer(self._waiting, np.float32).reshape(-1, self._depth)
+            self._waiting = bytearray()
+            self._receiver(rows[np.isfinite(rows).all(axis=1)])

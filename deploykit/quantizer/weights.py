@@ -1,7 +1,8 @@
 """The weights that a compiled model holds: finding them in its program, and putting rounded ones in its graph."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import numpy as np
 import onnx_ir as ir
@@ -12,7 +13,9 @@ from deploykit.compiler.lowering import Lowering
 from deploykit.formats import Matrix, StoredWeight
 from deploykit.graph.build import Builder
 from deploykit.graph.edit import RECURRENT, prune
+from deploykit.machines import Isa
 from deploykit.metadata import Metadata
+from deploykit.passes.opsets import within_opsets
 
 PRODUCTS = {"MatMul", "Gemm", "Einsum", "Conv", "ConvTranspose", *RECURRENT}
 # In a smaller matrix, int8 saves next to no bytes, and preparing the activations costs more time than it saves.
@@ -30,7 +33,7 @@ class Weight:
     matrices: dict[Buffer, Matrix] = field(default_factory=dict)
     table: Buffer | None = None  # where an embedding reads it
 
-    @property
+    @cached_property
     def positions(self) -> list[np.ndarray]:
         """`[rows, columns]` for each matrix, and for the table."""
         found = [matrix.positions.reshape(-1, matrix.positions.shape[-1]) for matrix in self.matrices.values()]
@@ -41,6 +44,11 @@ class Weight:
         """`positions`, with a column for each input channel: a convolution's taps share their channels' scales."""
         taps = [matrix.taps for matrix in self.matrices.values()] + [1] * bool(self.table)
         return [each.reshape(len(each) * n, -1) for each, n in zip(self.positions, taps, strict=True)]
+
+    def packed_bytes(self, stored: StoredWeight, isa: Isa) -> int:
+        """What it takes in a library, with padding, scales and biases. Equal pieces are stored once."""
+        pieces = {replace(matrix, weight=stored).packed(isa) for matrix in self.matrices.values()}
+        return sum(map(len, pieces)) + (stored.bytes if self.table else 0)
 
 
 def find_weights(lowering: Lowering) -> list[Weight]:
@@ -81,22 +89,23 @@ def _tables(lowering: Lowering, folded_depths: set[int]) -> Iterator[tuple[Buffe
             yield x.value.buffer, value
 
 
-def worth_rounding(weights: list[Weight]) -> list[Weight]:
+def worth_rounding(weights: list[Weight], fewest_elements: int = FEWEST_ELEMENTS) -> list[Weight]:
     """The large ones or, in a model that has none, all that the integer kernels take."""
     able = [
         weight
         for weight in weights
         if np.isfinite(weight.values).all() and all(matrix.takes_integers for matrix in weight.matrices.values())
     ]
-    return [weight for weight in able if weight.values.size >= FEWEST_ELEMENTS] or able
+    return [weight for weight in able if weight.values.size >= fewest_elements] or able
 
 
-def store_weights(model: ir.Model, chosen: Mapping[Weight, StoredWeight]) -> None:
-    """Each goes at the top of the main graph, where every branch and loop body can read it."""
+def with_weights(model: ir.Model, chosen: Mapping[Weight, StoredWeight]) -> ir.Model:
+    """A copy. Each weight goes at the top of the main graph, where every branch and loop body can read it."""
+    model = within_opsets(model.clone(), max((stored.format.opset for stored in chosen.values()), default=0))
     nodes, metadata = {node.name: node for node in model.graph.all_nodes()}, Metadata.of(model)
     builder = Builder(model.graph)
     for weight, stored in chosen.items():
-        if stored.precision != "fp32":
+        if not stored.format.exact:
             b = builder.before(model.graph[0])
             b.prefix = f"{weight.name}/"
             value = stored.format.write(b, stored)
@@ -106,3 +115,4 @@ def store_weights(model: ir.Model, chosen: Mapping[Weight, StoredWeight]) -> Non
                 nodes[node].replace_input_with(position, value)
     prune(model.graph)
     metadata.store(model)
+    return model
