@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import onnx_ir as ir
 
@@ -80,6 +81,7 @@ def verify(
     bar = DEFAULT_SNR if budget.min_snr is None else budget.min_snr
     notes = [*budget.warnings(accuracy), *(kept.cautions() if data is None else ())]
     if failures:
+        notes += _what_to_try_on_the_board(chosen.manifest.npu) if place.kind == "board" else []
         notes.append(_what_to_try(kept, accuracy, budget, bool(target.npu)))
     return Verification(
         passed=not failures,
@@ -119,6 +121,13 @@ def _budget(
         )
     # The NPU computes in fp16 at best.
     return Budget() if npu and built_to == Budget.recorded(None) else built_to
+
+
+def _what_to_try_on_the_board(npu: dict[str, Any] | None) -> list[str]:
+    from deploykit.npu.offload import board_advice  # it loads the compiler, which a pass does not need
+
+    advice = board_advice(npu) if npu else None
+    return [advice] if advice else []
 
 
 def _what_to_try(kept: Kept, accuracy: Accuracy, budget: Budget, npu: bool) -> str:

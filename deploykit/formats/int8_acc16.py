@@ -52,6 +52,13 @@ class Int8Acc16(Int8Weights):
             steps[matrix] = np.maximum(steps[matrix], _norms(elements[matrix]) / math.sqrt(LARGEST_SUM))
         return steps[:-1].reshape(values.shape)
 
+    @classmethod
+    def row_peaks(cls, rows: np.ndarray) -> np.ndarray:
+        padded = np.pad(rows, [(0, 0), (0, -rows.shape[1] % 4)])
+        pairs = padded + padded[:, np.arange(padded.shape[1]) ^ 2]
+        weighted = _norms(rows) * (cls.top_activation / (math.sqrt(LARGEST_SUM) - ROUNDING_NORM))
+        return super().row_peaks(np.hstack([rows, pairs, weighted], dtype=np.float32))
+
     def __init__(self, layout: Layout, isa: Isa) -> None:
         if isa.short_dot:
             super().__init__(layout, isa, isa.short_dot, RUN_DEPTH)

@@ -43,8 +43,13 @@ class IntegerFormat(WeightFormat):
 
     @classmethod
     def round_activations(cls, rows: np.ndarray) -> np.ndarray:
-        steps = np.abs(rows).max(axis=1, keepdims=True, initial=cls.least_peak) / cls.top_activation
+        steps = cls.row_peaks(rows) / cls.top_activation
         return np.rint(rows / steps) * steps
+
+    @classmethod
+    def row_peaks(cls, rows: np.ndarray) -> np.ndarray:
+        """What `peak_bits` finds, for `[rows, depth]`."""
+        return np.abs(rows).max(axis=1, keepdims=True, initial=cls.least_peak)
 
     def __init__(self, layout: Layout, isa: Isa, dot: Dot, run_depth: int = 1 << 30) -> None:
         super().__init__(layout, isa)

@@ -59,7 +59,7 @@ class _Half:
         indices = [i * total // count for i in range(count)]
         tally, score_errors = Tally(self._baseline.signals, self._sequences), []
         run = self._trials.runner(choice)
-        for index in indices:
+        for index in progress.track(indices, "Checking a plan") if scores else indices:
             sample, expected = self._samples[index], self._baseline[index]
             try:
                 got = run(sample)
@@ -75,12 +75,8 @@ class _Half:
 
 class Judge:
     def __init__(self, trials: Trials, split: Split, budget: Budget, sequences: bool) -> None:
-        self._trials, self._surveyed, self._budget, self._metric = (
-            trials,
-            split.surveyed,
-            budget,
-            budget.loaded_metric(),
-        )
+        self._trials, self._surveyed = trials, split.surveyed
+        self._budget, self._metric = budget, budget.loaded_metric()
         self._halves = [_Half(half, trials, sequences) for half in (split.held_back, split.fitted)]
         floats = [np.dtype(output.dtype).kind == "f" for output in trials.interface.outputs]
         self.counts_agreement = budget.min_agreement is not None and (budget.labels or not all(floats))
@@ -99,8 +95,7 @@ class Judge:
         return self._halves[0].measure(choice, self._surveyed).noise / self._allowance
 
     def check(self, choice: Choice) -> Check:
-        with progress.working("Checking a plan"):
-            verdicts = [half.measure(choice, scores=Scores(self._metric)) for half in self._halves]
+        verdicts = [half.measure(choice, scores=Scores(self._metric)) for half in self._halves]
         strict = replace(self._budget, max_drop=self._budget.max_drop and self._budget.max_drop / 2)  # its margin
         failures = [failure for verdict in verdicts for failure in strict.failures(verdict.accuracy)]
         noise = np.max([verdict.noise for verdict in verdicts], axis=0)

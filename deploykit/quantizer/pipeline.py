@@ -1,6 +1,7 @@
 """The quantizer, from top to bottom."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import onnx_ir as ir
@@ -10,6 +11,7 @@ from deploykit.accuracy import Accuracy, Budget
 from deploykit.artifact.temporary import temporary_artifact
 from deploykit.compiler.lowering import lower
 from deploykit.formats import StoredWeight
+from deploykit.formats.base import ROWS_PER_PASS
 from deploykit.machines import Target
 from deploykit.metadata import Metadata
 from deploykit.quantizer.calibration import Calibration, Split
@@ -95,11 +97,11 @@ def library_bytes(model: ir.Model, target: Target) -> int:
 def _likely_kernels(weight: Weight, target: Target) -> list[str]:
     """A guess at the first plan's, from before the samples have run. It only saves compiling a second time."""
 
-    def cycles(format: Format) -> tuple[bool, float, float]:
-        time = sum(format.cost(matrix, target.instructions, 1, 1) for matrix in weight.matrices.values())
+    def cycles(format: Format, rows: int) -> tuple[bool, float, float]:
+        time = sum(format.cost(matrix, target.instructions, 1, rows) for matrix in weight.matrices.values())
         return format.bits != ENOUGH_BITS, time, typical_error(format)
 
-    return [min(formats_for(weight), key=cycles).trial_kernel]
+    return [min(formats_for(weight), key=partial(cycles, rows=rows)).trial_kernel for rows in (1, ROWS_PER_PASS)]
 
 
 def _stored(model: ir.Model, plan: Plan) -> ir.Model:

@@ -14,6 +14,7 @@ from types import SimpleNamespace
 import pytest
 
 import deploykit
+from deploykit.artifact.manifest import read_manifest, write_manifest
 from deploykit.errors import DeploykitError
 from deploykit.harness import ssh
 from deploykit.machines import find_target
@@ -102,6 +103,18 @@ def test_a_build_is_verified_and_timed_on_the_board(board, project, tmp_path):
     assert result.passed
     assert built.verification.place.kind == built.benchmark.speed.place.kind == "board"
     assert built.benchmark.speed.onnxruntime is None
+
+
+def test_a_failure_on_a_board_names_the_npu_s_plain_operators(board, plain, tmp_path):
+    artifact = shutil.copytree(plain, tmp_path / "artifact")
+    report = {"regions": [{"precision": "fp16", "layers": [{"operator": "exLSTM"}]}]}
+    write_manifest(artifact, read_manifest(artifact).model_copy(update={"npu": report}))
+
+    def advises(**options):
+        return any("--npu-plain-ops" in note for note in deploykit.verify(artifact, **options).notes)
+
+    assert advises(device=board.address, min_snr=190)
+    assert not advises(device=board.address) and not advises(min_snr=190)
 
 
 @pytest.mark.parametrize(

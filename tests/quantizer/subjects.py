@@ -49,6 +49,11 @@ def in_onnxruntime(path):
     )
 
 
+def quantize(*arguments, target="rk3588", **options):
+    """Priced for one target, so that the choice is the same on every machine that runs the tests."""
+    return deploykit.quantize(*arguments, target=target, **options)
+
+
 def compiled(quantized):
     return deploykit.load(deploykit.compile(quantized.path, quantized.path.with_suffix("")).artifact)
 

@@ -29,8 +29,8 @@ def project(tmp_path, monkeypatch):
 
 
 def test_bare_commands_find_the_model_and_its_samples(project, capsys):
-    for command in ("export", "quantize", "compile", "verify"):
-        assert invoke([command]) == 0
+    for command in ("export", "quantize --target rk3588", "compile", "verify"):
+        assert invoke(command.split()) == 0
     printed = capsys.readouterr().out
     assert "y      int8       nearest   4.35 kB          100.0%" in printed
     assert "On 4 samples held back from the fit" in printed
@@ -91,6 +91,10 @@ def test_a_sample_with_a_token_out_of_range_is_named(project):
         ("raw.onnx --min-snr 30", "a budget needs samples"),
         ("raw.onnx --calibration nowhere", "nowhere"),
         ("raw.onnx --calibration data --metric no.py:f --max-drop 1", "names no file"),
+        ("raw.onnx --max-size 20kB", "--max-size needs samples"),
+        ("raw.onnx --max-size 20kg", "--max-size takes a size such as 120kB"),
+        ("raw.onnx --max-size 20kB --target rk3588-npu", "--max-size is for CPU targets"),
+        ("raw.onnx --target z80", "z80"),
         ("", "run `deploykit export` first"),
     ],
 )

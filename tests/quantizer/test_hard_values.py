@@ -3,8 +3,7 @@
 import numpy as np
 import pytest
 
-import deploykit
-from tests.quantizer.subjects import compiled, dense, floats, in_onnxruntime, precisions, rows, snr, write
+from tests.quantizer.subjects import compiled, dense, floats, in_onnxruntime, precisions, quantize, rows, snr, write
 
 GAINS = np.r_[np.zeros(4), np.geomspace(1, 30, 60)]  # four channels are silent during calibration
 
@@ -15,7 +14,7 @@ def equalised(tmp_path_factory):
     weights = random.normal(size=(64, 64)) / np.maximum(GAINS, 5)[:, None] ** 2
     weights[:, 0], weights[10], weights[20, 1] = 0, 0, 3  # a dead unit, a dead input and an outlier
     source = dense(tmp_path_factory.mktemp("hard") / "m.onnx", weights)
-    result = deploykit.quantize(source, calibration=rows(random, gains=GAINS))
+    result = quantize(source, calibration=rows(random, gains=GAINS))
     assert result.layers[0].precision == "int8" and result.layers[0].rounding.startswith("equalised")
     return floats(weights), compiled(result)
 
@@ -46,7 +45,7 @@ def test_full_scale_throughout_is_exact(tmp_path):
     random = np.random.default_rng(0)
     weights, x = (floats(random.choice([-127, 127], shape)) for shape in ((64, 64), (50, 64)))
     weights[:, 0], weights[:, 1], x[0], x[1] = 127, -127, 127, -127
-    result = deploykit.quantize(dense(tmp_path / "m.onnx", weights), calibration=[x] * 8)
+    result = quantize(dense(tmp_path / "m.onnx", weights), calibration=[x] * 8)
     assert precisions(result) == {"y": "int8"}
     np.testing.assert_allclose(compiled(result).run({"x": x})["y"], np.float64(x) @ weights, rtol=1e-6)
 
@@ -55,7 +54,7 @@ def test_full_scale_throughout_is_exact(tmp_path):
 def test_zero_and_extreme_scales_give_finite_weights(tmp_path, weight, gain):
     random = np.random.default_rng(0)
     weights = floats(random.normal(size=(64, 64)) * weight)
-    result = deploykit.quantize(dense(tmp_path / "m.onnx", weights), calibration=rows(random, gains=gain))
+    result = quantize(dense(tmp_path / "m.onnx", weights), calibration=rows(random, gains=gain))
     stored = in_onnxruntime(result.path)({"x": np.eye(64, dtype=np.float32)})["y"]
     np.testing.assert_allclose(stored, weights, atol=0.05 * weight + 1e-38)
     assert precisions(result) == {"y": "int8"}
@@ -64,7 +63,7 @@ def test_zero_and_extreme_scales_give_finite_weights(tmp_path, weight, gain):
 def test_weights_past_the_range_of_fp16_skip_it(tmp_path):
     random = np.random.default_rng(0)
     source = dense(tmp_path / "m.onnx", random.normal(size=(64, 64)) * 1e5)
-    assert precisions(deploykit.quantize(source, calibration=rows(random), min_snr=60)) == {"y": "fp32"}
+    assert precisions(quantize(source, calibration=rows(random), min_snr=60)) == {"y": "fp32"}
 
 
 def test_error_does_not_pile_up_over_a_million_steps(tmp_path):
@@ -76,7 +75,7 @@ def test_error_does_not_pile_up_over_a_million_steps(tmp_path):
     weights = {name: random.normal(size=(1, 128, 32)) / 8 for name in "wr"}
     source = write(tmp_path / "m.onnx", text, {"h": "hn", "c": "cn"}, b=bias, **weights)
     samples = [floats(random.normal(size=(2, 200, 1, 32))) for _ in range(8)]
-    result = deploykit.quantize(source, calibration=samples)
+    result = quantize(source, calibration=samples)
     assert precisions(result) == {"y:W": "int8", "y:R": "int8"}
 
     stream, reference, ratios = compiled(result).stream(), in_onnxruntime(source), []

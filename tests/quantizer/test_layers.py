@@ -4,9 +4,8 @@ import numpy as np
 import onnx
 import pytest
 
-import deploykit
 from deploykit.artifact.manifest import read_manifest
-from tests.quantizer.subjects import compiled, in_onnxruntime, precisions, worst_snr, write
+from tests.quantizer.subjects import compiled, in_onnxruntime, precisions, quantize, worst_snr, write
 
 ZOO = """
 g (int64[T] tokens, bool flag) => (float[T, 100] tied, float[T, 64] looped, float[1, U, 32] spread) {
@@ -60,7 +59,7 @@ def zoo(tmp_path_factory):
     weights["square"] *= np.geomspace(3, 0.1, 64)[:, None]
     shapes = {"one": [1], "two": 2, "as_steps": [-1, 1, 64], "as_rows": [-1, 64]}
     source = write(tmp_path_factory.mktemp("zoo") / "zoo.onnx", ZOO, **weights, **shapes)
-    return deploykit.quantize(source, calibration=sentences(1), min_snr=20)
+    return quantize(source, calibration=sentences(1), min_snr=20)
 
 
 @pytest.fixture(scope="module")
@@ -103,7 +102,7 @@ def test_unseen_samples_keep_the_budget(zoo, model, flag):
 
 
 def test_it_is_repeatable(zoo):
-    again = deploykit.quantize(zoo.source, zoo.path.with_name("again.onnx"), calibration=sentences(1), min_snr=20)
+    again = quantize(zoo.source, zoo.path.with_name("again.onnx"), calibration=sentences(1), min_snr=20)
     assert again.path.read_bytes() == zoo.path.read_bytes()
 
 
@@ -116,17 +115,15 @@ def test_an_embedding_that_is_folded_into_its_projection_stays_as_it_is(tmp_path
         for name, shape in {"table": (40, 128), "w": (128, 64), "v": (64, 32)}.items()
     }
     samples = [random.integers(0, 40, 30) for _ in range(8)]
-    assert precisions(deploykit.quantize(write(tmp_path / "m.onnx", text, **weights), calibration=samples)) == {
-        "y": "int8"
-    }
+    assert precisions(quantize(write(tmp_path / "m.onnx", text, **weights), calibration=samples)) == {"y": "int8"}
 
 
 def test_a_wide_recurrence_is_measured_as_it_runs(tmp_path):
-    """It goes in turns, with a scale for each block of units."""
+    """It takes the two-step sweep, with a scale for each block of units."""
     random = np.random.default_rng(0)
     text = "g (float[T, 1, 16] x) => (float[T, 1, 1, 256] y) { y = LSTM<hidden_size = 256>(x, w, r) }"
     weights = {"w": random.normal(size=(1, 1024, 16)) / 4, "r": random.normal(size=(1, 1024, 256)) / 12}
     samples = [{"x": np.float32(random.normal(size=(60, 1, 16)))} for _ in range(8)]
-    result = deploykit.quantize(write(tmp_path / "m.onnx", text, **weights), calibration=samples)
+    result = quantize(write(tmp_path / "m.onnx", text, **weights), calibration=samples)
     assert precisions(result) == {"y:W": "int8", "y:R": "int8"}
     assert worst_snr(result.source, compiled(result).run, samples[1::2]) == pytest.approx(result.accuracy.snr, abs=0.1)
