@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import subprocess
+from pathlib import Path
 
 import onnx
 import pytest
@@ -57,7 +58,11 @@ def test_each_figure_says_where_it_came_from(built, project):
     assert board["benchmark"]["memory"]["library"] == (project / "out/rk3588/lib/libmodel.so").stat().st_size
     assert [layer["name"] for layer in report["layers"]] == ["recurrent", "readout"]
     assert ".deploykit-" not in json.dumps(report)
-    expected = {"model.onnx", "model_int8.onnx", "rk3588", "host", "report.json", "report.html"}
+    quantized = {Path(each["quantized"]["path"]).name for each in (board, host)}
+    assert "model_int8.onnx" in quantized
+    assert board["quantized"]["target"] == "rk3588"
+    assert host["fp32"]["speed"]["place"]["kind"] == "host"
+    expected = {"model.onnx", *quantized, "rk3588", "host", "report.json", "report.html"}
     assert {path.name for path in (project / "out").iterdir()} == expected
 
 

@@ -96,7 +96,8 @@ def test_a_metric_sees_the_samples_labels(tmp_path, random, max_drop, precision)
     samples = [sample | {"target": sample["x"] @ weights} for sample in rows(random)]
     result = quantize(dense(tmp_path / "m.onnx", weights), calibration=samples, metric=closeness, max_drop=max_drop)
     assert precisions(result) == {"y": precision}
-    assert 0 < result.accuracy.reference_metric - result.accuracy.metric < max_drop
+    drop = result.accuracy.reference_metric - result.accuracy.metric
+    assert 0 < drop < max_drop if precision == "int8" else drop == 0
 
 
 def test_a_budget_that_not_even_fp32_keeps_writes_nothing(tmp_path, random):
