@@ -63,9 +63,7 @@ class Budget:
     def lowered_to(self, accuracy: Accuracy) -> Self:
         """The bars that a model of this accuracy can be held to on other samples, where these are too high."""
         floats = [output for output in accuracy.outputs if output.snr is not None]
-        local = [
-            snr for o in floats for snr in (o.worst_channel and o.worst_channel.snr, o.quiet_snr) if snr is not None
-        ]
+        local = [snr for output in floats for snr in output.local_snrs if snr is not None]
         snr = min([accuracy.snr or 0, *(each + LOCAL_ALLOWANCE for each in local)])
         bars = self
         if floats and self.min_snr is not None and snr - LOWERED_MARGIN < self.min_snr:

@@ -51,6 +51,11 @@ class OutputAccuracy:
     quiet_snr: float | None = None  # dB, of its worst band of quiet passages, against their own variance
     loud_sample: str | None = None  # one that holds nearly all of the signal
 
+    @property
+    def local_snrs(self) -> tuple[float | None, float | None]:
+        """Of its worst channel and of its quiet passages."""
+        return self.worst_channel.snr if self.worst_channel else None, self.quiet_snr
+
 
 def decibels(signal: float, noise: float) -> float:
     if noise == 0 or not math.isfinite(noise):

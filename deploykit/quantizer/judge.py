@@ -128,12 +128,8 @@ def _ratio(snr: float) -> float:
 
 
 def _noise_ratios(accuracy: Accuracy) -> list[float]:
-    figures = [
-        snr
-        for output in accuracy.outputs
-        if output.snr is not None
-        for snr in (output.snr, output.worst_channel and output.worst_channel.snr, output.quiet_snr)
-    ]
+    floats = [output for output in accuracy.outputs if output.snr is not None]
+    figures = [snr for output in floats for snr in (output.snr, *output.local_snrs)]
     return [0 if snr is None else 10 ** (-snr / 10) for snr in figures]
 
 

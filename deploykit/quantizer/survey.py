@@ -32,7 +32,7 @@ def survey(
         group = waiting.pop()
         measured[group] = measure(group)
 
-    noise = {}
+    noise: dict[T, np.ndarray] = {}
     for group, together in measured.items():
         total = sum(local_errors[weight] for weight in group)
         noise |= {weight: together * local_errors[weight] / total for weight in group}
