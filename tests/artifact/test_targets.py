@@ -30,8 +30,8 @@ def test_an_older_core_gets_a_status(tagger_for, name, core):
         run_samples(tagger_for(name), [[tagger_inputs(2)]], launch=older)
 
 
-@pytest.mark.parametrize("isa", ["avx512-vnni", "avx-vnni"])
-def test_avx2_alone_is_not_taken_for_vnni(tagger_file, tmp_path, isa):
+@pytest.mark.parametrize("isa", ["avx512-vnni", "avx-vnni", "avx512"])
+def test_avx2_alone_is_not_taken_for_more(tagger_file, tmp_path, isa):
     (tmp_path / "server.toml").write_text(f'base = "x86-64-v3"\nisa = "{isa}"')
     artifact = deploykit.compile(tagger_file, tmp_path / "out", target=tmp_path / "server.toml").artifact
     with pytest.raises(CallFailed, match="this CPU lacks instructions"):

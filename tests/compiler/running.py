@@ -17,13 +17,21 @@ from deploykit.compiler import compile_graph
 from deploykit.errors import DeploykitError
 from deploykit.graph.build import all_values
 from deploykit.harness.devices import check_device, open_device
-from deploykit.machines import find_target
+from deploykit.machines import find_target, runs_natively
 from deploykit.metadata import Metadata
+from tests.compiler.spelled_vnni import without_vnni
 
-_HOST = find_target("host")
-# AVX-512 has the same 256-bit dot product under another encoding, so such a host runs AVX-VNNI's kernels too.
-_REENCODED = "avx-vnni on the host"
-_LACKING = "this machine lacks {}, and qemu cannot run it"
+_FOLDER = tempfile.TemporaryDirectory(prefix="deploykit-tests-")
+# The instruction set that runs each one's kernels where this machine lacks VNNI.
+_WITHOUT_VNNI = {"avx512-vnni": "avx512", "avx-vnni": "avx2"}
+
+
+def _x86_target(isa):
+    path = Path(_FOLDER.name, f"{isa}.toml")
+    path.write_text(f'base = "x86-64-v3"\nisa = "{isa}"', encoding="utf-8")
+    return str(path)
+
+
 # The target to give `artifact` for each instruction set. It skips the test where nothing here can run one.
 INSTRUCTION_SETS = {
     "avx2": "x86-64-v3",
@@ -33,11 +41,9 @@ INSTRUCTION_SETS = {
     "dsp-fpv4": "cortex-m4",
     "dsp-fpv5": "cortex-m7",
     "helium": "cortex-m55",
-    "avx512-vnni": _LACKING.format("avx512-vnni"),
-    "avx-vnni": _REENCODED if _HOST.isa == "avx512-vnni" else _LACKING.format("avx-vnni"),
-    _HOST.isa: "host",
+    **{isa: _x86_target(isa) for isa in ("avx512-vnni", "avx-vnni", "avx512")},
+    find_target("host").isa: "host",
 }
-_FOLDER = tempfile.TemporaryDirectory(prefix="deploykit-tests-")
 
 
 def parse(text, opset=18, **constants):
@@ -49,9 +55,9 @@ def parse(text, opset=18, **constants):
 
 def runnable(target):
     """The target to link for, unless this machine cannot run it: the test is then skipped, with the cause."""
-    if target in map(_LACKING.format, INSTRUCTION_SETS):
-        pytest.skip(target)
-    found = _HOST if target == _REENCODED else find_target(target)
+    found = find_target(target)
+    if found.isa in _WITHOUT_VNNI and not runs_natively(found):
+        found = found.model_copy(update={"isa": _WITHOUT_VNNI[found.isa]})
     try:
         check_device(found, None)
     except DeploykitError as missing:
@@ -62,17 +68,16 @@ def runnable(target):
 def compiled(model, target="host", threads=1, **metadata):
     model = ir.from_proto(model)
     Metadata(**metadata).store(model)
-    if target == _REENCODED:
-        made = compile_graph(model, _HOST.model_copy(update={"cpu": "x86-64-v3", "isa": "avx-vnni"}), "model", threads)
-        return replace(made, assembly=made.assembly.replace("{vex}", "{evex}"))
-    target = find_target(target)
-    return compile_graph(model, target, "model", threads)
+    return compile_graph(model, find_target(target), "model", threads)
 
 
 def artifact(model, target="host", threads=1, **metadata):
     folder = Path(tempfile.mkdtemp(dir=_FOLDER.name))
     linked_for = runnable(target)
-    write_artifact(folder, compiled(model, target, threads, **metadata), linked_for, "model")
+    made = compiled(model, target, threads, **metadata)
+    if linked_for != find_target(target):
+        made = replace(made, assembly=without_vnni(made.assembly))
+    write_artifact(folder, made, linked_for, "model")
     return folder
 
 

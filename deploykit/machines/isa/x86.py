@@ -1,4 +1,4 @@
-"""x86-64: AVX2, and the VNNI dot product on 256 and 512 bits."""
+"""x86-64: AVX2 and AVX-512, each with and without the VNNI dot product."""
 
 import math
 
@@ -60,17 +60,20 @@ def _peak_loops(register: str, vector_bytes: int, int8: str) -> PeakLoops:
 
 _AVX2_FEATURES = ("+avx2", "+fma", "+f16c")
 _AVX2_FLAGS = ("avx2", "fma", "f16c", "bmi1", "bmi2", "abm", "movbe")
+_AVX512_FEATURES = (*_AVX2_FEATURES, "+avx512f", "+avx512bw", "+avx512dq", "+avx512vl")
+_AVX512_FLAGS = (*_AVX2_FLAGS, "avx512f", "avx512cd", "avx512bw", "avx512dq", "avx512vl")
+_HAS_AVX512 = """HAS(b, bit_AVX512F | bit_AVX512CD | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL) &&
+           HAS(saved_registers, 0xe0)"""
+_SHORT_SUMS_LOOP = "vpmaddubsw @14, @15, @12\nvpaddw @12, @\\i, @\\i"
 _BANDWIDTHS = ((32e3, 64), (800e3, 30), (16e6, 20), (math.inf, 6))
 
 AVX512_VNNI = Isa(
     name="avx512-vnni",
     architecture=X86_64,
     cpu="x86-64-v4",
-    features=(*_AVX2_FEATURES, "+avx512f", "+avx512bw", "+avx512dq", "+avx512vl", "+avx512vnni"),
-    cpu_flags=(*_AVX2_FLAGS, "avx512f", "avx512cd", "avx512bw", "avx512dq", "avx512vl", "avx512_vnni"),
-    cpu_check=_cpuid_check("""
-    return HAS(b, bit_AVX512F | bit_AVX512CD | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL) &&
-           HAS(c, bit_AVX512VNNI) && HAS(saved_registers, 0xe0);"""),
+    features=(*_AVX512_FEATURES, "+avx512vnni"),
+    cpu_flags=(*_AVX512_FLAGS, "avx512_vnni"),
+    cpu_check=_cpuid_check(f"return {_HAS_AVX512} && HAS(c, bit_AVX512VNNI);"),
     emulated=False,
     peak_loops=_peak_loops("zmm", 64, r"vpdpbusd @14, @15, @\i"),
     lanes=16,
@@ -97,6 +100,23 @@ AVX_VNNI = Isa(
     float_cycles=0.5,
     bandwidths=_BANDWIDTHS,
 )
+AVX512 = Isa(
+    name="avx512",
+    architecture=X86_64,
+    cpu="x86-64-v4",
+    features=_AVX512_FEATURES,
+    cpu_flags=_AVX512_FLAGS,
+    cpu_check=_cpuid_check(f"return {_HAS_AVX512};"),
+    emulated=False,
+    peak_loops=_peak_loops("zmm", 64, _SHORT_SUMS_LOOP),
+    lanes=16,
+    dot=BytesDot(sums=20, cycles=2),
+    wide_dot=PairsDot(sums=20, cycles=1),
+    short_dot=ShortBytesDot(sums=12, cycles=1.15),
+    float_sums=25,
+    float_cycles=0.5,
+    bandwidths=_BANDWIDTHS,
+)
 AVX2 = Isa(
     name="avx2",
     architecture=X86_64,
@@ -104,7 +124,7 @@ AVX2 = Isa(
     features=_AVX2_FEATURES,
     cpu_flags=_AVX2_FLAGS,
     cpu_check=_cpuid_check("return 1;"),
-    peak_loops=_peak_loops("ymm", 32, "vpmaddubsw @14, @15, @12\nvpmaddwd @12, @15, @12\nvpaddd @12, @\\i, @\\i"),
+    peak_loops=_peak_loops("ymm", 32, _SHORT_SUMS_LOOP),
     lanes=8,
     dot=BytesDot(sums=9, cycles=1.05),
     wide_dot=PairsDot(sums=9, cycles=0.7),
@@ -114,4 +134,4 @@ AVX2 = Isa(
     bandwidths=_BANDWIDTHS,
 )
 
-ISAS = (AVX512_VNNI, AVX_VNNI, AVX2)
+ISAS = (AVX512_VNNI, AVX_VNNI, AVX512, AVX2)

@@ -1,4 +1,4 @@
-"""The integer dot products of x86-64."""
+"""The integer dot products of x86-64, on 256 or 512 bits. Only the first needs VNNI."""
 
 import numpy as np
 
@@ -7,12 +7,16 @@ from deploykit.machines.isa.dots import Dot, ShortDot, Tir, Value
 
 def _add_byte_pairs(tir: Tir, unsigned: Value, signed: Value) -> Value:
     """`vpmaddubsw`: the sums of adjacent products, in 16 bits. It saturates."""
-    return tir.intrinsic("x86.avx2.pmadd.ub.sw", unsigned, signed, dtype="int16x16")
+    count = tir.lanes_of(signed) // 2
+    name = {16: "x86.avx2.pmadd.ub.sw", 32: "x86.avx512.pmaddubs.w.512"}[count]
+    return tir.intrinsic(name, unsigned, signed, dtype=f"int16x{count}")
 
 
 def _add_halfword_pairs(tir: Tir, a: Value, b: Value) -> Value:
     """`vpmaddwd`: the sums of adjacent products, in 32 bits."""
-    return tir.intrinsic("x86.avx2.pmadd.wd", a, tir.like(a, b), dtype="int32x8")
+    count = tir.lanes_of(a) // 2
+    name = {8: "x86.avx2.pmadd.wd", 16: "x86.avx512.pmaddw.d.512"}[count]
+    return tir.intrinsic(name, a, tir.like(a, b), dtype=f"int32x{count}")
 
 
 class VnniDot(Dot):
@@ -26,7 +30,7 @@ class VnniDot(Dot):
 
 
 class BytesDot(Dot):
-    """AVX2, for any levels. With |x| as the unsigned operand, no pair of products can saturate.
+    """For any levels. With |x| as the unsigned operand, no pair of products can saturate.
 
     Where x is negative the weight's bits are inverted, which gives `-w - 1`. Negating it would take `vpsignb`, and that
     competes with the multiplies for their ports.
@@ -53,7 +57,7 @@ class BytesDot(Dot):
 
 
 class PairsDot(Dot):
-    """AVX2, for int16 activations. The weights are widened as they are loaded."""
+    """For int16 activations. The weights are widened as they are loaded."""
 
     depth, activation_bytes = 2, 2
 
@@ -65,7 +69,7 @@ class PairsDot(Dot):
 
 
 class ShortBytesDot(ShortDot):
-    """AVX2, with one multiply and one addition for 32 products. A step's two even columns come first."""
+    """One multiply and one addition for each step. A step's two even columns come first."""
 
     unsigned_weights = True
 
@@ -84,4 +88,4 @@ class ShortBytesDot(ShortDot):
 
     def finish_times(self, tir: Tir, sums: list[Value], factors: Value) -> Value:
         halves = tir.reinterpret(factors, "int16")
-        return _add_halfword_pairs(tir, sums[0], tir.shuffle([halves], [lane & ~1 for lane in range(16)]))
+        return _add_halfword_pairs(tir, sums[0], tir.shuffle([halves], [lane & ~1 for lane in range(tir.lanes_of(halves))]))
