@@ -9,12 +9,13 @@ import onnx_ir as ir
 from deploykit.compiler.compiled import BufferInfo, Compiled, SiteInfo
 from deploykit.compiler.driver import Driver, slot_size
 from deploykit.compiler.ir.expr import Buffer
-from deploykit.compiler.ir.kernel import Nest, Products
+from deploykit.compiler.ir.kernel import Nest, Products, Steps
 from deploykit.compiler.ir.program import Call, Parallel, Program, buffers_of, statements
 from deploykit.compiler.kernels.assembly import assemble
 from deploykit.compiler.kernels.functions import build
 from deploykit.compiler.lowering import Lowering, capacity, lower
 from deploykit.compiler.memory import ALIGNMENT, Plan, plan_memory
+from deploykit.compiler.recurrence import fuse_steps
 from deploykit.errors import stage
 from deploykit.files import atomic_file
 from deploykit.machines import Isa, Target
@@ -35,7 +36,8 @@ def compile_lowered(lowering: Lowering, target: Target, name: str, dump: Path | 
     """The phases after the walk. The quantizer starts here, with a program that it has instrumented."""
     isa, keep = target.instructions, partial(_keep, dump)
     with stage("planning memory and packing the weights"):
-        plan = plan_memory(program := lowering.program)
+        fuse_steps(program := lowering.program)
+        plan = plan_memory(program)
         weights, constants = pack_constants(program, isa)
     with stage("writing the driver"):
         driver = Driver(program, plan, constants, name, isa)
@@ -92,6 +94,8 @@ def pack_constants(program: Program, isa: Isa) -> tuple[bytes, dict[Buffer, rang
 def _site(call: Call, constants: dict[Buffer, range]) -> SiteInfo:
     held = sum(len(constants.get(buffer, ())) for buffer in buffers_of(call))
     match call.kernel:
+        case Steps(products=products):
+            return SiteInfo(call.node, "recurrence", products[0].layout.precision if products else "fp32", held)
         case Products(phases=[first, *_]):
             return SiteInfo(call.node, "recurrence" if first.has_gates else "dense", first.layout.precision, held)
         case Nest(reduced=reduced):

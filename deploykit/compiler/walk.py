@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -61,6 +61,7 @@ class Walk:
         """Inside an operator's definition, calls and errors go under the name of the user's node."""
         self.emit, self.opset, self.metadata, self.in_definition = emit, opset, metadata, in_definition
         self.tensors: dict[ir.Value, Tensor] = {}
+        self.gates: set[ir.Node] = set()  # the sigmoids of custom cells that need only a small absolute error
 
     def tensor(self, value: ir.Value) -> Tensor:
         if value not in self.tensors:
@@ -69,10 +70,20 @@ class Walk:
             self.tensors[value] = constant(value.const_value)
         return self.tensors[value]
 
-    def run(self, graph: ir.Graph, inputs: Sequence[Tensor | None]) -> list[Tensor]:
+    def run(
+        self, graph: ir.Graph, inputs: Sequence[Tensor | None], groups: Sequence[Iterable[ir.Node]] = ()
+    ) -> list[Tensor]:
+        """`groups` gives the nodes in another order. No node is fused into a kernel of an earlier group."""
         self.tensors.update((value, x) for value, x in zip(graph.inputs, inputs, strict=False) if x)
+        for nodes in groups or [graph]:
+            self._visit(nodes)
+            if groups:
+                self.emit.producer = None
+        return [self.tensor(value) for value in graph.outputs]
+
+    def _visit(self, nodes: Iterable[ir.Node]) -> None:
         outer = self.emit.node
-        for source in graph:
+        for source in nodes:
             self.emit.node = outer if self.in_definition else source.name or source.op_type
             try:
                 results = OPERATORS.get(operator_name(source), _by_definition)(Node(self, source))
@@ -83,7 +94,6 @@ class Walk:
                     raise
                 raise NodeRefused(f"node {source.name!r} ({source.op_type}): {cause}.") from cause
         self.emit.node = outer
-        return [self.tensor(value) for value in graph.outputs]
 
     def _settled(self, x: Tensor, value: ir.Value) -> Tensor:
         """Decide whether a result stays lazy, to fuse with its reader."""

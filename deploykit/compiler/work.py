@@ -5,15 +5,18 @@ from collections.abc import Mapping
 import numpy as np
 
 from deploykit.compiler.ir.expr import Buffer
-from deploykit.compiler.ir.kernel import Kernel, Nest, Products, loads_in
-from deploykit.symbolic.dims import Dim, atoms_of, ceil_div, high, product
+from deploykit.compiler.ir.kernel import Kernel, Nest, Products, Steps, loads_in
+from deploykit.symbolic.dims import Dim, atoms_of, ceil_div, ceiling, high, product
 
 
 def work_of(kernel: Kernel, constants: Mapping[Buffer, range]) -> tuple[Dim, Dim]:
     """Multiply-adds and bytes. A product counts its weights for each pass; a nest, each element it touches."""
+    if isinstance(kernel, Steps):
+        parts = zip(*(work_of(inner, constants) for inner in kernel.kernels), strict=True)
+        multiply_adds, moved = (kernel.loop.extent * ceiling(sum(part), {kernel.loop.index}) for part in parts)
+        return multiply_adds, moved
     if isinstance(kernel, Products):
-        multiply_adds: Dim = 0
-        moved: Dim = 0
+        multiply_adds = moved = 0
         for phase in kernel.phases:
             layout, panels = phase.layout, kernel.steps.extent * phase.panels
             multiply_adds += panels * phase.rows.extent * layout.vectors * layout.lanes * layout.depth

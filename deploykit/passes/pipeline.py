@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection
 import onnx_ir as ir
 
 from deploykit.passes.base import Pass
-from deploykit.passes.cells import fuse_scans, fuse_steps, loops_to_scans
+from deploykit.passes.cells import fuse_scans, fuse_steps, loops_to_scans, split_joined_inputs
 from deploykit.passes.foreign import expand_foreign_operators
 from deploykit.passes.lists import lists_to_tensors
 from deploykit.passes.opsets import convert_opset
@@ -28,6 +28,7 @@ PASSES: list[Pass] = [
     # Cells of plain operators, and the loops around them, to LSTM, GRU and RNN.
     fuse_steps,
     fuse_scans,
+    split_joined_inputs,
     tidy,
 ]
 

@@ -54,6 +54,8 @@ def reference(op, attributes, X, W, R, B=None, lengths=None, h0=None, c0=None, P
     h, c = (np.zeros(y.shape[1:]) if first is None else np.float64(first) for first in (h0, c0))
     for d, row in np.ndindex(directions, batch):
         times = range(steps if lengths is None else lengths[row])
+        if not times:  # the standard is silent, and ONNX Runtime gives zeros
+            h[d, row] = c[d, row] = 0
         for t in reversed(times) if d or attributes.get("direction") == "reverse" else times:
             projected = np.float64(W[d]) @ X[t, row] + B[d, :rows]
             own = functions[d * each : (d + 1) * each]

@@ -130,3 +130,44 @@ def test_resize_takes_the_frames_that_onnx_runtime_does_at_every_length():
             (expected,) = session.run(None, {"x": x})
             assert results[f"{i}_y"].shape == expected.shape, (cases[i], length)
             assert np.allclose(results[f"{i}_y"], expected, atol=1e-4), (cases[i], length)
+
+
+def recurrent(op, units, batch, rest="", inputs=""):
+    gates, random = {"RNN": 1, "GRU": 3, "LSTM": 4}[op[: op.index("<")]], np.random.default_rng(units)
+    directions = 1 + ("bidirectional" in op)
+    weights = {
+        n: np.float32(random.normal(0, 0.1, (directions, gates * units, depth)))
+        for n, depth in [("W", 8), ("R", units)]
+    }
+    lasts = ["h", "c"][: 1 + (gates == 4)]
+    outputs = ", ".join(f"float[?, ?, ?] {name}" for name in lasts)
+    text = f"""g (float[T, {batch}, 8] x{inputs}) => (float[?, ?, ?, ?] y, {outputs}) {{
+        y, {", ".join(lasts)} = {op}hidden_size = {units}>(x, W, R{rest}) }}"""
+    return parse(text, **weights)
+
+
+def assert_like_onnx_runtime(models, feeds):
+    results = deploykit.load(artifact(side_by_side(models))).run(
+        {f"{i}_{value.name}": feeds[value.name] for i, model in enumerate(models) for value in model.graph.input}
+    )
+    for i, model in enumerate(models):
+        session = onnxruntime.InferenceSession(model.SerializeToString())
+        expected = session.run(None, {value.name: feeds[value.name] for value in model.graph.input})
+        for value, want in zip(model.graph.output, expected, strict=True):
+            np.testing.assert_allclose(results[f"{i}_{value.name}"], want, atol=1e-4, equal_nan=False)
+
+
+def test_an_infinite_input_only_saturates_the_gates_whatever_the_padding():
+    x = np.float32(np.random.default_rng(0).normal(size=(9, 1, 8)))
+    x[2, 0, 3], x[5, 0, 0] = -np.inf, np.inf
+    layers = [("GRU<linear_before_reset = 1, ", 191), ("LSTM<", 235), ("GRU<", 21), ("RNN<", 70), ("LSTM<", 5)]
+    assert_like_onnx_runtime([recurrent(op, units, 1) for op, units in layers], {"x": x})
+
+
+def test_a_row_of_no_steps_ends_in_zeros():
+    inputs = ", int32[3] lengths, float[2, 3, 6] first"
+    ops = {"RNN": ', "", lengths, first', "GRU": ', "", lengths, first', "LSTM": ', "", lengths, first, first'}
+    models = [recurrent(f'{op}<direction = "bidirectional", ', 6, 3, rest, inputs) for op, rest in ops.items()]
+    x, first = (np.float32(np.random.default_rng(0).normal(size=shape)) for shape in [(4, 3, 8), (2, 3, 6)])
+    for lengths in ([0, 4, 2], [0, 0, 0]):
+        assert_like_onnx_runtime(models, {"x": x, "lengths": np.int32(lengths), "first": first})

@@ -139,6 +139,18 @@ class Products:
 
 
 @dataclass(frozen=True)
+class Steps:
+    """A recurrence: `kernels` one after another for each step, each reading what the last ones stored."""
+
+    loop: Loop
+    kernels: tuple[Nest | Products, ...]
+
+    @property
+    def products(self) -> list[Product]:
+        return [phase for kernel in self.kernels if isinstance(kernel, Products) for phase in kernel.phases]
+
+
+@dataclass(frozen=True)
 class TopK:
     """Of each dense row, the `k` best values in order and their positions. Ties go to the earlier position."""
 
@@ -151,7 +163,7 @@ class TopK:
     largest: bool
 
 
-Kernel: TypeAlias = Nest | Products | TopK
+Kernel: TypeAlias = Nest | Products | Steps | TopK
 
 
 def leaves(part: Any) -> Iterator[Any]:
@@ -189,6 +201,8 @@ def written_by(kernel: Kernel) -> set[Buffer]:
             return {store.target.buffer for store in kernel.stores}
         case Products():
             return {store.target.buffer for phase in kernel.phases for store in phase.stores}
+        case Steps():
+            return set().union(*map(written_by, kernel.kernels))
     return {kernel.values.buffer, kernel.positions.buffer}
 
 
@@ -198,6 +212,8 @@ def _own_symbols(kernel: Kernel) -> list[Symbol]:
             return [loop.index for loop in (*kernel.loops, *kernel.reduced)]
         case Products():
             return [kernel.steps.index, *(symbol for phase in kernel.phases for symbol in phase.symbols)]
+        case Steps():
+            return [kernel.loop.index, *(symbol for inner in kernel.kernels for symbol in _own_symbols(inner))]
     return []
 
 

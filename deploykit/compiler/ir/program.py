@@ -52,6 +52,7 @@ class Repeat:
     count: Dim
     body: Block
     going: Dim = 1
+    node: str = ""  # if these are the steps of that node's recurrence, which may become one kernel
 
 
 @dataclass(frozen=True)

@@ -1,22 +1,34 @@
 """A kernel as a TIR function whose arguments are plain pointers and integers."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from deploykit.compiler.ir.expr import Expr, Index
-from deploykit.compiler.ir.kernel import Function, Nest, Products, TopK, leaves
+from deploykit.compiler.ir.kernel import Function, Kernel, Nest, Products, Steps, TopK, leaves
 from deploykit.compiler.kernels import tir
 from deploykit.compiler.kernels.nest import emit_nest
 from deploykit.compiler.kernels.products import emit_products
 from deploykit.compiler.kernels.scope import Scope, stored_as
+from deploykit.compiler.kernels.steps import emit_steps
 from deploykit.compiler.kernels.tir import IRBuilder, PrimFunc, T
 from deploykit.compiler.kernels.top_k import emit_top_k
 from deploykit.machines import Isa
 from deploykit.symbolic.dims import Dim, high, low
 
-EMITTERS: dict[type, Callable[[Scope, Any], None]] = {Nest: emit_nest, Products: emit_products, TopK: emit_top_k}
+
+def emit_kernel(scope: Scope, kernel: Kernel) -> None:
+    EMITTERS[type(kernel)](scope, kernel)
+
+
+EMITTERS: dict[type, Callable[[Scope, Any], None]] = {
+    Nest: emit_nest,
+    Products: emit_products,
+    Steps: partial(emit_steps, emit_kernel),
+    TopK: emit_top_k,
+}
 
 
 def index_type(function: Function, isa: Isa) -> str:
@@ -37,5 +49,5 @@ def build(function: Function, isa: Isa, name: str) -> PrimFunc:
         pointers = {b: tir.pointer_argument(f"p{i}", stored_as(b.dtype)) for i, b in enumerate(function.pointers)}
         scalars = {symbol: tir.scalar_argument(f"n{i}") for i, symbol in enumerate(function.scalars)}
         arrays = {buffer: tir.array_at(pointer, stored_as(buffer.dtype)) for buffer, pointer in pointers.items()}
-        EMITTERS[type(function.kernel)](Scope(isa, arrays, scalars), function.kernel)  # type: ignore[arg-type]
+        emit_kernel(Scope(isa, arrays, scalars), function.kernel)  # type: ignore[arg-type]
     return builder.get()

@@ -7,8 +7,11 @@ import onnx_ir as ir
 from deploykit.compiler.compiled import Fault
 from deploykit.compiler.emitter import address
 from deploykit.compiler.ir.expr import Const, Expr, as_dim, integer, margins_of
+from deploykit.compiler.ir.kernel import Loop
 from deploykit.compiler.ir.program import Assign, Block, Branch, External, Repeat, Require, Statement, statements
 from deploykit.compiler.ir.tensor import Tensor, replaced
+from deploykit.compiler.ops.custom_cells import by_need_of_state, gates_of
+from deploykit.compiler.recurrence import emit_recurrence
 from deploykit.compiler.walk import Node, dtype_name, is_unbounded, operator
 from deploykit.errors import DeploykitError
 from deploykit.symbolic import dims
@@ -64,9 +67,9 @@ class Rounds:
         self.carried = [node.emit.copy(x) for x in firsts]
         self.index, self.block = Symbol(0, count - 1), list[Statement]()
 
-    def run(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+    def run(self, inputs: Sequence[Tensor], groups: Sequence[Sequence[ir.Node]] = ()) -> list[Tensor]:
         with self.emit.inside(self.block):
-            return self.node.walk.run(self.node.attribute("body"), inputs)
+            return self.node.walk.run(self.node.attribute("body"), inputs, groups)
 
     def steady(self, x: Tensor, free: int | None = None) -> Tensor:
         """`x`, whose shape has to be the same in every round but for the axis `free`."""
@@ -85,13 +88,16 @@ class Rounds:
             self.emit.store(stacked.pick(0, self.index), x)
         return stacked
 
-    def close(self, nexts: Sequence[Tensor], count: Dim, going: Dim = 1) -> None:
+    def carry(self, nexts: Sequence[Tensor]) -> None:
         with self.emit.inside(self.block):
             try:
                 fitted = [self.emit.fitted(x, held.shape) for x, held in zip(nexts, self.carried, strict=True)]
             except DeploykitError as cause:
                 raise DeploykitError(f"a carried value changes its shape ({cause}). Give it a fixed size") from cause
             self.emit.assign(self.carried, fitted)
+
+    def close(self, nexts: Sequence[Tensor], count: Dim, going: Dim = 1) -> None:
+        self.carry(nexts)
         self.emit.block.append(Repeat(self.index, count, self.block, going))
 
 
@@ -189,14 +195,18 @@ def scan(node: Node) -> list[Tensor]:
 
     places = [length - 1 - rounds.index if reverse else rounds.index for reverse in flags("scan_input_directions")]
     frames = [x.pick(axis, place) for x, axis, place in zip(sequences, axes, places, strict=False)]
-    results = rounds.run([*rounds.carried, *frames])
+    body = node.attribute("body")
+    node.walk.gates |= gates_of(body)
+    results = rounds.run([*rounds.carried, *frames], by_need_of_state(body, len(firsts)))
     outputs = []
     for x, axis, reverse in zip(
         results[len(firsts) :], flags("scan_output_axes"), flags("scan_output_directions"), strict=False
     ):
         stacked = rounds.stack(x, length)
         outputs.append((stacked.slice(0, length - 1, length, -1) if reverse else stacked).move_axis(0, axis))
-    rounds.close(results[: len(firsts)], length)
+    rounds.carry(results[: len(firsts)])
+    states = {address(x).buffer for x in rounds.carried}
+    emit_recurrence(node.emit, Loop(rounds.index, length), rounds.block, states)
     return [*rounds.carried, *outputs]
 
 

@@ -6,7 +6,7 @@ from functools import partial, reduce
 from deploykit.compiler.emitter import Emitter
 from deploykit.compiler.ir.expr import Const, Expr, apply, as_dim, cast, integer, is_float
 from deploykit.compiler.ir.tensor import Tensor
-from deploykit.compiler.ops.functions import FUNCTIONS, equal, maximum, minimum, parameters, where
+from deploykit.compiler.ops.functions import FUNCTIONS, equal, gate, maximum, minimum, parameters, where
 from deploykit.compiler.walk import Node, dtype_name, operator
 from deploykit.errors import DeploykitError
 from deploykit.symbolic.dims import Dim, low
@@ -77,7 +77,7 @@ def combination(node: Node) -> Tensor:
 
 @operator(*FUNCTIONS)
 def function(node: Node) -> Tensor:
-    compute = FUNCTIONS[node.op]
+    compute = gate if node.source in node.walk.gates else FUNCTIONS[node.op]
     stated = {name: value for name in parameters(compute) if (value := node.attribute(name)) is not None}
     return node[0].map(partial(compute, **stated))
 

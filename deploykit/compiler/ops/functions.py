@@ -22,6 +22,11 @@ def sigmoid(x: Expr) -> Expr:
     return 1 / (1 + exp(-x))
 
 
+def gate(x: Expr) -> Expr:
+    """A sigmoid with a small absolute error, not a small relative one, for about half the work."""
+    return apply("gate", x)
+
+
 def log1p(x: Expr) -> Expr:
     """Dividing by what was really added to 1 undoes its rounding."""
     added = (1 + x) - 1

@@ -1,33 +1,31 @@
-"""RNN, GRU and LSTM: one recurrence for every cell.
+"""RNN, GRU and LSTM, as bodies of a recurrence: the input's projection, then products that end in a cell's gates."""
 
-Time goes in tiles. The input's projection does not depend on the state, so a whole tile's is one product whose rows
-share each weight load. Then one kernel takes the tile's steps, applying the gates from registers.
-"""
-
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
-from deploykit.compiler.ir.expr import Const, Expr, Load, apply, cast, integer
-from deploykit.compiler.ir.kernel import Loop, Product, Products
+from deploykit.compiler.emitter import address
+from deploykit.compiler.ir.expr import Const, Expr, Load, cast, integer
+from deploykit.compiler.ir.kernel import Loop, Products
 from deploykit.compiler.ir.program import Block, Branch
 from deploykit.compiler.ir.tensor import Tensor, stack
 from deploykit.compiler.ops.cells import CELLS, Activation, Phase, Unit
-from deploykit.compiler.ops.functions import FUNCTIONS, clip, parameters, where
+from deploykit.compiler.ops.elementwise import combine
+from deploykit.compiler.ops.functions import FUNCTIONS, clip, gate, parameters, where
 from deploykit.compiler.ops.indexing import check_range
 from deploykit.compiler.ops.linear import matrix_of
 from deploykit.compiler.ops.product import Multiplier
 from deploykit.compiler.ops.two_step import FEWEST_STEPS, Sweeps, blocks_for
+from deploykit.compiler.recurrence import emit_recurrence, step_by_step
 from deploykit.compiler.walk import Node, operator
 from deploykit.errors import DeploykitError
 from deploykit.symbolic import dims
 from deploykit.symbolic.dims import Dim, high
 
 X, W, R, BIAS, LENGTHS, FIRST_STATES, PEEPHOLES = 0, 1, 2, 3, 4, 5, 7
-# A gate needs a small absolute error, not a small relative one, and this form is about half the work.
-ACTIVATIONS = {name.lower(): f for name, f in FUNCTIONS.items()} | {"sigmoid": lambda x: apply("gate", x)}
+ACTIVATIONS = {name.lower(): f for name, f in FUNCTIONS.items()} | {"sigmoid": gate}
 FEWEST_WEIGHTS_SIDE_BY_SIDE = 1 << 12
 
 
@@ -120,60 +118,42 @@ class Direction:
         return self.states[name].pick(0, step % self.states[name].shape[0])
 
     def run(self, y: Tensor | None) -> None:
-        layer, emit, reverse = self.layer, self.emit, self.layer.reverses[self.index]
-        tile = max(emit.tiling.rows // layer.batch, 1) if isinstance(layer.batch, int) else emit.tiling.rows
+        layer, emit, steps, body = self.layer, self.emit, Loop.over(self.layer.steps), Block()
+        time, input_time = self._times(steps)
         scratches = [multiplier.scratch(layer.batch) for multiplier in self.recall]
-        pending = emit.allocate([layer.cell.gates, self.units], "float32")
-        if self.blocks > 1:  # the two-step sweep passes these on from call to call
-            for x in (pending, *scratches):
-                emit.store(x, Tensor.full(x.shape, Const(0, x.dtype)))
-        with emit.tiles(layer.steps, tile) as (done, count):
-            start = layer.steps - done - count if reverse else done
-            inputs = self._projected(layer.x.slice(0, start, count))
-            pace: Dim
-            origin, pace = (count - 1, -1) if reverse else (0, 1)
-            if len(layer.reverses) > 1 and count != 1:  # as arguments, so that both directions share one kernel
-                start, origin, pace = (
-                    emit.define(start, 0, layer.steps),
-                    emit.define(origin, 0, tile),
-                    emit.define(pace, -1, 1),
-                )
+        sweeps = None
+        if self.blocks > 1:
+            sweeps = Sweeps(emit, self.recall[0].layout, partial(self.state, "h"), scratches[0])
+        with emit.inside(body):
+            inputs = self._projected(layer.x.pick(0, input_time))
+            for phase, multiplier, scratch in zip(layer.cell.phases, self.recall, scratches, strict=True):
+                source = self.state(phase.source, steps.index)
+                update = partial(self._update, phase, inputs, y, steps.index, time)
+                with emit.parallel(multiplier.tasks) as task:
+                    product = multiplier.product(source, update, scratch, task, sweeps.block if sweeps else 0)
+                    emit.call(Products(Loop.over(1), (product,)))
+        states = {address(x).buffer for x in self.states.values()}
+        emit_recurrence(emit, steps, body, states, sweeps.run if sweeps else step_by_step)
 
-            def product(phase: int, step: Dim, task: Dim, block: Dim = 0) -> Product:
-                place, own = origin + pace * step, layer.cell.phases[phase]
-                update = partial(self._update, own, inputs.pick(0, place), y, done + step, start + place)
-                made = self.recall[phase].product(
-                    self.state(own.source, done + step), update, scratches[phase], task, block
-                )
-                # Sweeping the weights to and fro starts each step on the part that is still in cache.
-                return replace(made, backwards=step % 2)
-
-            if self.blocks == 1:
-                self._repeat(count, [partial(product, phase) for phase in range(len(self.recall))])
-            else:
-                states = partial(self.state, "h")
-                sweeps = Sweeps(emit, self.blocks, done, count, states, pending)
-                self._repeat(sweeps.rounds, [partial(sweeps.product, partial(product, 0))])
-
-    def _repeat(self, count: Dim, phases: Sequence[Callable[[Dim, Dim], Product]]) -> None:
-        """In one kernel or, with threads, a hand-over for each phase of each round."""
-        emit, rounds = self.emit, Loop.over(count)
-        if (tasks := self.recall[0].tasks) == 1:
-            emit.call(Products(rounds, tuple(phase(0 if count == 1 else rounds.index, 0) for phase in phases)))
-            return
-        with emit.repeat(count) as number:
-            for phase in phases:
-                with emit.parallel(tasks) as task:
-                    emit.call(Products(Loop.over(1), (phase(number, task),)))
+    def _times(self, steps: Loop) -> tuple[Dim, Dim]:
+        """The frame that a step stands for, as the cell counts it and as the projection does."""
+        layer, x = self.layer, self.layer.x
+        origin, pace = (steps.extent - 1, -1) if layer.reverses[self.index] else (0, 1)
+        plain = origin + pace * steps.index
+        if len(layer.reverses) == 1 or steps.extent == 1:
+            return plain, plain
+        # As arguments, both directions share their kernels. Other index arithmetic needs the bounds of the plain form.
+        shared = self.emit.define(origin, 0, steps.extent) + self.emit.define(pace, -1, 1) * steps.index
+        is_strided = isinstance(x.value, Load) and dims.stride(x.value.offset, x.axes[0]) is not None  # type: ignore[arg-type]
+        return shared, shared if is_strided else plain
 
     def _projected(self, x: Tensor) -> Tensor:
-        """`[steps, batch, gates, units]`, in memory that whole vectors can be read from."""
-        steps, batch, depth = x.shape
-        rows = self.project(x.reshape([steps * batch, depth]))
+        """`[batch, gates, units]`, in memory that whole vectors can be read from."""
+        rows = self.project(x)
         stored = isinstance(rows.value, Load) and rows.value.buffer.data is None
         if self.units != self.layer.size and not (stored and self.project.layout.units >= self.units):
             rows = self.emit.copy(rows.pad_axis(2, self.units))
-        return Tensor.of([*rows.shape[:2], self.units], rows.at).reshape([steps, batch, rows.shape[1], self.units])
+        return Tensor.of([*rows.shape[:2], self.units], rows.at)
 
     def _update(
         self,
@@ -189,14 +169,18 @@ class Direction:
         layer, limit, each = self.layer, self.layer.node.attribute("clip"), len(self.layer.cell.activations)
         old = {name: self.state(name, step).at([row, unit]) for name in self.states}
         seen = Unit(
-            x=[inputs.at([row, gate, unit]) for gate in range(layer.cell.gates)],
+            x=[inputs.at([row, number, unit]) for number in range(layer.cell.gates)],
             state=old,
-            peepholes=[self.peepholes.at([gate, unit]) for gate in range(3)] if self.peepholes else [],
+            peepholes=[self.peepholes.at([number, unit]) for number in range(3)] if self.peepholes else [],
             activations=layer.activations[self.index * each :],
             clip=lambda total: clip(total, -limit, limit) if limit else total,
             coupled=bool(layer.node.attribute("input_forget")),
         )
         new = phase.update(seen, *totals)
+        if self.blocks > 1 and self.units > layer.size:
+            # Whole blocks of the state are multiplied, and a weight of 0 makes NaN of an infinite input.
+            is_real = Tensor.constant((np.arange(self.units) < layer.size).astype(np.float32)).at([unit]) > 0
+            new["h"] = where(is_real, new["h"], 0)
         # Past its length a row keeps its state, so a reverse pass really starts at the row's last valid step.
         valid = integer(time) < cast(layer.lengths.at([row]), "int64") if layer.lengths else Const(True, "bool")
         stores = [(self.state(name, step + 1).at([row, unit]), where(valid, x, old[name])) for name, x in new.items()]
@@ -217,6 +201,9 @@ def recurrent(node: Node) -> list[Tensor | None]:
         stack([each.state(name, layer.steps) for each in passes], 0).slice(2, 0, layer.size)
         for name in layer.cell.carried
     ]
+    if layer.lengths:  # a row of no steps ends in zeros, as in ONNX Runtime
+        started = layer.lengths.reshape([layer.batch, 1]).map(lambda length: length > 0)
+        lasts = [combine(emit, lambda started, x: where(started, x, 0), started, x) for x in lasts]
     y = lasts[0].reshape([1, *lasts[0].shape]) if one_step else y.slice(3, 0, layer.size).move_axis(2, 1)
     return [y.move_axis(2, 0) if node.attribute("layout") else y, *map(layer.time_major, lasts)]
 

@@ -21,11 +21,14 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from deploykit.compiler.emitter import Emitter, address
-from deploykit.compiler.ir.kernel import Product, TwoStepSweep
+from deploykit.compiler.ir.expr import Const
+from deploykit.compiler.ir.kernel import Loop, TwoStepSweep
 from deploykit.compiler.ir.tensor import Tensor
+from deploykit.compiler.recurrence import Tile, step_by_step, substituted, with_products
+from deploykit.formats import Layout
 from deploykit.formats.matrix import BLOCK_GRAIN
 from deploykit.symbolic import dims
-from deploykit.symbolic.dims import Dim, round_up
+from deploykit.symbolic.dims import Dim, Symbol, round_up
 
 FEWEST_STEPS = 4  # that pay for the opening sweep
 SMALLEST_BLOCK, MOST_BLOCKS, MOST_PADDING = 48, 8, 1.07
@@ -52,35 +55,38 @@ class _Place(NamedTuple):
 
 
 class Sweeps:
-    """The sweeps of one tile of time, as rounds that each finish one block of units.
+    """Runs a recurrence's steps as rounds that each finish one block of units.
 
     Every tile but the last has an even length, so the sweeps go on from one tile to the next.
     """
 
-    def __init__(
-        self, emit: Emitter, blocks: int, done: Dim, steps: Dim, state: Callable[[Dim], Tensor], pending: Tensor
-    ) -> None:
-        """`done` steps came before the tile's own. `state` gives the input of a step, counted from the very first."""
-        self.blocks, self.done, self.state, self.pending = blocks, done, state, pending
-        self.opening = 1 if done == 0 else emit.define(dims.most(1 - done, 0), 0, 1)
-        self.rounds = (steps + self.opening) * blocks
+    def __init__(self, emit: Emitter, layout: Layout, state: Callable[[Dim], Tensor], scratch: Tensor) -> None:
+        """`state` gives the input of a step, counted from the very first."""
+        self.blocks, self.state = layout.blocks, state
+        self.block = Symbol(0, layout.blocks - 1)  # what the step's product is written for
+        self.pending = emit.allocate([layout.gates, layout.units], "float32")
+        for x in (self.pending, scratch):  # they pass from tile to tile
+            emit.store(x, Tensor.full(x.shape, Const(0, x.dtype)))
 
-    def _place(self, number: Dim) -> _Place:
-        step, finished = number // self.blocks - self.opening, number % self.blocks
-        goes_up = step % 2
-        return _Place(step, finished, finished + goes_up * (self.blocks - 1 - 2 * finished))
+    def run(self, emit: Emitter, tile: Tile) -> None:
+        opening = 1 if tile.done == 0 else emit.define(dims.most(1 - tile.done, 0), 0, 1)
+        rounds = Loop.over((tile.steps.extent + opening) * self.blocks)
 
-    def product(self, plain: Callable[[Dim, Dim, Dim], Product], number: Dim, task: Dim) -> Product:
-        """One task's share of a round. `plain` gives the ordinary product for a step, a task and a block."""
-        now, last = self._place(number), self._place(number - 1)
+        def place(number: Dim) -> _Place:
+            step, finished = number // self.blocks - opening, number % self.blocks
+            goes_up = step % 2
+            return _Place(step, finished, finished + goes_up * (self.blocks - 1 - 2 * finished))
+
+        now, last = place(rounds.index), place(rounds.index - 1)
         sweep = TwoStepSweep(
             step=now.step,
             finished=now.finished,
             block=now.block,
-            next_source=address(self.state(self.done + now.step + 1)),
+            next_source=address(self.state(tile.done + now.step + 1)),
             pending=address(self.pending),
-            fresh_source=address(self.state(self.done + last.step + 1)),
+            fresh_source=address(self.state(tile.done + last.step + 1)),
             fresh_block=last.block,
             fresh_step=last.step + 1,
         )
-        return replace(plain(now.step, task, now.block), sweep=sweep)
+        body = substituted(tile.body, {tile.steps.index: now.step, self.block: now.block})
+        step_by_step(emit, Tile(tile.done, rounds, with_products(body, lambda product: replace(product, sweep=sweep))))

@@ -88,4 +88,6 @@ class ShortBytesDot(ShortDot):
 
     def finish_times(self, tir: Tir, sums: list[Value], factors: Value) -> Value:
         halves = tir.reinterpret(factors, "int16")
-        return _add_halfword_pairs(tir, sums[0], tir.shuffle([halves], [lane & ~1 for lane in range(tir.lanes_of(halves))]))
+        return _add_halfword_pairs(
+            tir, sums[0], tir.shuffle([halves], [lane & ~1 for lane in range(tir.lanes_of(halves))])
+        )

@@ -1,0 +1,36 @@
+"""What the body of a Scan says about the cell that it spells out."""
+
+import onnx_ir as ir
+
+from deploykit.graph.edit import RESHAPES, ancestors, reads
+
+_MOVES = {*RESHAPES, "Split", "Slice", "Transpose"}
+# In a body with any of these, the relative error of a tiny gate may show.
+_MAGNIFYING = {"Log", "Div", "Reciprocal", "Pow", "ReduceLogSum"}
+
+
+def by_need_of_state(body: ir.Graph, states: int) -> list[list[ir.Node]]:
+    """The nodes that read no state, those that lead from one state to the next, and the others."""
+    stateful = set(body.inputs[:states])
+    for node in body:
+        if not stateful.isdisjoint(reads(node)):
+            stateful.update(node.outputs)
+    feeding = ancestors(body.outputs[:states], stop=lambda value: value not in stateful)
+    groups: list[list[ir.Node]] = [[], [], []]
+    for node in body:
+        groups[0 if stateful.isdisjoint(node.outputs) else 1 if node in feeding else 2].append(node)
+    return groups
+
+
+def gates_of(body: ir.Graph) -> set[ir.Node]:
+    """The sigmoids that only scale other values, as themselves or as their complement."""
+    if any(node.op_type in _MAGNIFYING for node in body):
+        return set()
+    return {node for node in body if node.op_type == "Sigmoid" and _only_scales(node)}
+
+
+def _only_scales(node: ir.Node) -> bool:
+    readers = [reader for value in node.outputs for reader in value.consumers()]
+    return not any(value.is_graph_output() for value in node.outputs) and all(
+        reader.op_type == "Mul" or (reader.op_type in {*_MOVES, "Sub"} and _only_scales(reader)) for reader in readers
+    )
