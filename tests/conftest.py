@@ -8,6 +8,7 @@ import deploykit
 from deploykit.cli import invoke
 from deploykit.compiler.kernels.cache import FOLDER_VARIABLE
 from tests import graphs
+from tests.missing_tools import pytest_runtest_makereport  # noqa: F401
 
 
 def pytest_configure(config):

@@ -19,6 +19,8 @@ TOOLS = {
     "cmake ": ["cmake", "make", "g++"],
     "aarch64.cmake": ["aarch64-linux-gnu-g++"],
     "pkg-config ": ["pkg-config"],
+    "cortex-m": ["qemu-system-arm"],
+    "toolchain.cmake": ["arm-none-eabi-gcc"],
 }
 
 

@@ -9,6 +9,7 @@ import onnx
 from deploykit import units
 from deploykit.artifact.manifest import read_manifest
 from tests import graphs
+from tests.artifact.subjects import needs
 
 ATTENTION = "g (float[T, 4] x) => (float[T, 4] y) { k = Transpose(x)  s = MatMul(x, k)  y = MatMul(s, x) }"
 PROGRAM = """#include "net.h"
@@ -19,6 +20,7 @@ int main(void) { return net_workspace_size(5) > NET_WORKSPACE_SIZE; }"""
 
 
 def warnings_of(artifact):
+    needs("gcc")
     command = ["gcc", "-Wall", "-Wextra", "-pedantic", "-fsyntax-only", f"-I{artifact}/include", "-xc", "-"]
     return subprocess.run(command, input=PROGRAM, capture_output=True, text=True, check=True).stderr
 

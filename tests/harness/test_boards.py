@@ -21,7 +21,7 @@ from deploykit.machines import find_target
 from deploykit.machines.systems.linux.board import READ_CLOCKS
 
 SSHD = shutil.which("sshd", path=f"{os.environ['PATH']}:/usr/sbin")
-pytestmark = pytest.mark.skipif(not SSHD, reason="needs openssh-server")
+pytestmark = pytest.mark.skipif(not (SSHD and shutil.which("ssh")), reason="needs openssh-server and openssh-client")
 
 
 def script(path, text):

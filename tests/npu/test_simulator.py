@@ -19,9 +19,7 @@ from deploykit.npu.split import split
 from deploykit.npu.toolkit import start_toolkit
 from tests.npu.graphs import feeds, layer, parse
 
-pytestmark = pytest.mark.skipif(
-    not chosen_python(), reason="Rockchip's toolkit is not set up: run `deploykit setup rknn`"
-)
+pytestmark = pytest.mark.skipif(not chosen_python(), reason="needs Rockchip's toolkit: run `deploykit setup rknn`")
 
 FORMS = {
     "LSTM": {"kind": "LSTM", "outputs": "y h c", "units": 128},
