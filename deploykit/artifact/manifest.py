@@ -55,6 +55,15 @@ class Memory(_Section):
     workspace_formula: str  # of the planned buffers; the C API adds room to align them
     buffers: tuple[BufferInfo, ...]
 
+    @property
+    def flash(self) -> int:
+        return self.weights + self.code
+
+    @property
+    def ram(self) -> int:
+        """With every size at its limit."""
+        return self.workspace_limit + self.state + self.stack
+
 
 class Manifest(_Section):
     format_version: int = binding.FORMAT_VERSION
@@ -108,7 +117,7 @@ def write_manifest(folder: Path, manifest: Manifest) -> None:
 
 def hash_files(folder: Path, *, for_verify: bool) -> dict[str, str]:
     """Of the files in the folder for `verify`, or else of all the others."""
-    paths = sorted(path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
+    paths = sorted(path.relative_to(folder) for path in folder.rglob("*") if path.is_file() and path != folder / FILE)
     return {
         path.as_posix(): file_hash(folder / path) for path in paths if (path.parts[0] == VERIFY_FOLDER) == for_verify
     }

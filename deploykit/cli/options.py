@@ -23,6 +23,10 @@ Metric = Annotated[
     Option(metavar="FILE.py:FUNCTION", help="Your function(sample, results) that scores a sample; higher is better."),
 ]
 MaxDrop = Annotated[float | None, Option(help="How far the metric's mean may fall.")]
+MaxRam = Annotated[
+    str | None,
+    Option(metavar="SIZE", help="Fit the workspace, state and stack in this size, such as 32kB."),
+]
 Seconds = Annotated[float, Option(help="How long to time each side.")]
 NpuInt16 = Annotated[bool, Option("--npu-int16", help="Also try int16 on the NPU. Rockchip does not list it.")]
 NpuPlainOps = Annotated[

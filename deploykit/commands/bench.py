@@ -131,7 +131,7 @@ def _memory(chosen: Artifact, workspace: int | None, stack_measured: int | None 
         workspace_limit=planned.workspace_limit,
         state=planned.state,
         stack=planned.stack,
-        flash=planned.weights + planned.code,
+        flash=planned.flash,
         ram=(workspace or planned.workspace_limit) + planned.state + planned.stack,
         stack_measured=stack_measured,
     )

@@ -9,6 +9,7 @@ from typing import Any
 
 from deploykit import __version__, progress
 from deploykit.accuracy import Budget, Metric
+from deploykit.artifact.fitting import ram_limit
 from deploykit.artifact.replacing import is_replaceable
 from deploykit.commands.artifacts import Artifact
 from deploykit.commands.bench import Benchmark, Speed, check_seconds, measure
@@ -72,6 +73,7 @@ def build(
     data: str | Path | None = None,
     name: str | None = None,
     threads: int = 1,
+    max_ram: str | int | None = None,
     fp32: bool = False,
     device: str | None = None,
     min_snr: float | None = None,
@@ -100,6 +102,7 @@ def build(
         raise DeploykitError("--max-size chooses precisions, which --fp32 forbids. Give one of the two.")
     check_seconds(seconds)
     for each in targets:
+        ram_limit(max_ram, each)
         check_device(each, device)
         check_max_size(max_size, each)
     data, name = recipe.data.evaluation or recipe.data.calibration, name or EXPORTED.stem
@@ -131,6 +134,7 @@ def build(
                 target=each,
                 name=name,
                 threads=threads,
+                max_ram=max_ram,
                 npu_int16=npu_int16,
                 npu_plain_ops=npu_plain_ops,
             )

@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from deploykit import progress
 from deploykit.accuracy.budget import DEFAULT_SNR
 from deploykit.artifact.binding import check_inputs
+from deploykit.artifact.fitting import ram_limit, write_within
 from deploykit.artifact.manifest import VERIFY_FOLDER, Manifest
 from deploykit.artifact.names import check_name, model_name
 from deploykit.artifact.replacing import is_replaceable
@@ -64,6 +66,7 @@ def compile(
     target: str | Path | Target = "host",
     name: str | None = None,
     threads: int = 1,
+    max_ram: str | int | None = None,
     dump: str | Path | None = None,
     npu_int16: bool = False,
     npu_plain_ops: bool = False,
@@ -71,11 +74,13 @@ def compile(
     """Compile anyone's ONNX file; with no `model`, the one that `export` or `quantize` left in build/.
 
     The artifact goes in `output`, or else in build/NAME for the host and build/NAME-TARGET for any other target.
+    `max_ram` bounds the workspace, the state and the stack together, in bytes or as text such as "32kB".
     """
     chosen = target if isinstance(target, Target) else find_target(target)
     check_cpu_name(chosen)
     if not 1 <= threads <= MAX_THREADS:
         raise DeploykitError(f"--threads takes 1 to {MAX_THREADS}, not {threads}.")
+    ram = ram_limit(max_ram, chosen)
     source = latest_model() if model is None else Path(model)
     name = model_name(source.stem) if name is None else check_name(name)
     artifact = Path(output or BUILD / (name if chosen.name == "host" else f"{name}-{chosen.name}"))
@@ -89,7 +94,8 @@ def compile(
         npu = offload(graph, source, chosen, name, int16=npu_int16, plain_ops=npu_plain_ops) if chosen.npu else None
         with progress.working(f"Compiling for {chosen.name}"):
             for_cpu = npu.model if npu else graph
-            compiled = compile_graph(for_cpu, chosen, name, threads=threads, dump=Path(dump) if dump else None)
+            compile_within = partial(compile_graph, for_cpu, chosen, name, threads, Path(dump) if dump else None)
+            compiled = compile_within(ram)
         with progress.working("Keeping samples to verify with"):
             kept = keep_reference(folder / VERIFY_FOLDER, graph, source, compiled.signature)
         with progress.working("Linking"):
@@ -97,16 +103,17 @@ def compile(
             # The NPU computes in fp16 at best, so it is not held to an fp32 model's bar.
             self_test = choose_self_test(kept, min(min_snr or 0, DEFAULT_SNR) if npu else min_snr)
             metadata = Metadata.of(graph)
-            manifest = write_artifact(
+            write = partial(
+                write_artifact,
                 folder,
-                compiled,
-                chosen,
-                name,
+                target=chosen,
+                name=name,
                 stream=metadata.stream,
                 delay=metadata.delay,
                 self_test=self_test,
                 npu=npu,
             )
+            compiled, manifest = write_within(ram, compiled, compile_within, write)
 
     return CompiledArtifact(
         artifact=artifact,

@@ -91,6 +91,12 @@ class BufferInfo:
 
 
 @dataclass(frozen=True)
+class HeldTensor:
+    description: str  # for a message
+    bytes: int  # with every size at its limit
+
+
+@dataclass(frozen=True)
 class Compiled:
     signature: Signature
     driver: str  # C, which reads `extern const unsigned char NAME_weights[]`, aligned to 64 bytes
@@ -101,6 +107,7 @@ class Compiled:
     workspace_for: Callable[[Sequence[int]], int]  # bytes, given each size
     capacities_for: Callable[[Sequence[int]], list[int]]  # as NAME_core_capacity gives them
     unlimited: tuple[str, ...]  # the sizes that the workspace grows with, and that the user gave no limit
+    largest_tensor: HeldTensor | None  # in the workspace or the state
     kernel_stack: int  # bytes of stack that the deepest kernel takes
     threads: int  # tasks per `parallel_for`; 1 when it is never called
     sites: tuple[SiteInfo, ...]

@@ -69,16 +69,13 @@ def plan_memory(program: Program) -> Plan:
     return plan
 
 
-def largest_buffers(program: Program, plan: Plan) -> list[tuple[str, int]]:
-    """For each node, the bytes of the largest buffer that it begins to use, at the limits. The largest comes first."""
+def largest_buffers(program: Program, plan: Plan) -> list[tuple[Buffer, str, int]]:
+    """Each buffer, with the node that first uses it and its bytes at the limits. The largest comes first."""
     sizes = {buffer: len(place) for buffer, place in plan.fixed.items()}
     sizes |= {buffer: dims.high(size) for slot in plan.slots for buffer, size in slot.sizes.items()}
-    by_node: dict[str, int] = {}
-    for statement in statements(program.body):
-        if isinstance(statement, Call):
-            for buffer in filter(sizes.__contains__, buffers_of(statement)):
-                by_node[statement.node] = max(by_node.get(statement.node, 0), sizes.pop(buffer))
-    return sorted(by_node.items(), key=lambda pair: -pair[1])
+    calls = (statement for statement in statements(program.body) if isinstance(statement, Call))
+    found = [(b, call.node, sizes.pop(b)) for call in calls for b in buffers_of(call) if b in sizes]
+    return sorted(found, key=lambda each: -each[2])
 
 
 def lifetimes(body: Block) -> dict[Buffer, range]:

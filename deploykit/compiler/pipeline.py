@@ -1,11 +1,12 @@
 """The compiler, from top to bottom."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
 import onnx_ir as ir
 
+from deploykit.compiler.budget import fit_tiles, largest_tensor, unlimited_sizes, workspace_for
 from deploykit.compiler.compiled import BufferInfo, Compiled, SiteInfo
 from deploykit.compiler.driver import Driver, slot_size
 from deploykit.compiler.ir.expr import Buffer
@@ -23,12 +24,21 @@ from deploykit.passes.streaming import tile_time
 from deploykit.symbolic.dims import Atom, Dim, high, round_up, substitute
 
 
-def compile_graph(model: ir.Model, target: Target, name: str, threads: int = 1, dump: Path | None = None) -> Compiled:
+def compile_graph(
+    model: ir.Model,
+    target: Target,
+    name: str,
+    threads: int = 1,
+    dump: Path | None = None,
+    max_memory: int | None = None,
+) -> Compiled:
+    """Tiles shrink until the workspace and the state fit in `max_memory` bytes, or for as long as that helps."""
     with stage("tiling time"):
         tile_time(model := model.clone())
     _keep(dump, "compile-1-tiled.txt", lambda: str(model))
     with stage("walking the graph"):
-        lowering = lower(model, target.instructions.lanes, threads)
+        walk = partial(lower, model, target.instructions.lanes, threads)
+        lowering = fit_tiles(walk, target.system.workspace_goal, max_memory)
     return compile_lowered(lowering, target, name, dump)
 
 
@@ -56,9 +66,10 @@ def compile_lowered(lowering: Lowering, target: Target, name: str, dump: Path | 
         weights=weights,
         workspace_formula=workspace,
         workspace_limit=plan.most_bytes,
-        workspace_for=partial(_workspace_for, plan, program),
+        workspace_for=partial(workspace_for, plan, program),
         capacities_for=partial(_capacities_for, program),
-        unlimited=_unlimited(plan, program, lowering.walk.metadata.limits),
+        unlimited=unlimited_sizes(plan, lowering),
+        largest_tensor=largest_tensor(plan, lowering),
         kernel_stack=max(map(isa.architecture.stack_bytes, kernels), default=0),
         threads=max((s.count for s in statements(program.body) if isinstance(s, Parallel)), default=1),
         sites=tuple(_site(call, constants) for call in driver.calls),
@@ -103,23 +114,9 @@ def _site(call: Call, constants: dict[Buffer, range]) -> SiteInfo:
     return SiteInfo(call.node, "top-k", "fp32", held)
 
 
-def _workspace_for(plan: Plan, program: Program, sizes: Sequence[int]) -> int:
-    values: dict[Atom, Dim] = dict(zip(program.sizes, sizes, strict=True))
-    slots = (max(0, *(high(substitute(size, values)) for size in slot.candidates)) for slot in plan.slots)
-    return plan.fixed_bytes + sum(round_up(size, ALIGNMENT) for size in slots)
-
-
 def _capacities_for(program: Program, sizes: Sequence[int]) -> list[int]:
     values: dict[Atom, Dim] = dict(zip(program.sizes, sizes, strict=True))
     return [high(substitute(capacity(dim, program.sizes), values)) for dim in program.output_dims]
-
-
-def _unlimited(plan: Plan, program: Program, stated: Mapping[str, int]) -> tuple[str, ...]:
-    def needed(halved: str | None) -> int:
-        return _workspace_for(plan, program, [size.limit // (2 if size.name == halved else 1) for size in sizes])
-
-    sizes = program.signature.sizes
-    return tuple(size.name for size in sizes if size.name not in stated and needed(size.name) < needed(None))
 
 
 def _described(plan: Plan, lowering: Lowering) -> tuple[str, tuple[BufferInfo, ...]]:

@@ -108,4 +108,4 @@ def test_a_slot_lists_only_the_sizes_that_can_be_the_largest():
 def test_the_largest_buffers_are_named_by_the_nodes_that_fill_them():
     small, large, last = floats(16), floats(2 * LENGTH), floats(32)
     chain = program(call(small, node="a"), call(large, small, node="b"), call(last, large, node="c"))
-    assert largest_buffers(chain, plan_memory(chain)) == [("b", 8000), ("c", 128), ("a", 64)]
+    assert largest_buffers(chain, plan_memory(chain)) == [(large, "b", 8000), (last, "c", 128), (small, "a", 64)]
