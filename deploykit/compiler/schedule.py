@@ -183,7 +183,7 @@ def _cost(nest: Nest, loop: Loop | None, lanes: int) -> float:
 
 def _tile(nest: Nest, lanes: int) -> list[Nest]:
     """Fold several results at once: they share loads, and their sums do not wait for each other."""
-    if not nest.reduced or nest.lanes_reduce or nest.width != lanes:
+    if not nest.loops or not nest.reduced or nest.lanes_reduce or nest.width != lanes:
         return [nest]
     columns = nest.loops[-1].extent
     nest = replace(nest, width=lanes * (2 if columns % (2 * lanes) == 0 else 1))

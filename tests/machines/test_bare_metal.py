@@ -142,3 +142,9 @@ def test_integers_keep_64_bits_where_indices_have_32():
     model = parse("g (int64 start, int64 stop) => (int64[N] y) { y = Range(start, stop, one) }", one=np.int64(1))
     (got,) = run(artifact(model, "cortex-m4"), [{"start": np.int64(1 << 35), "stop": np.int64((1 << 35) + 3)}])
     assert got["y"].tolist() == [(1 << 35) + i for i in range(3)]
+
+
+def test_a_sum_of_everything_needs_no_vectors():
+    model = parse("g (float[3, 5] x) => (float y) { y = ReduceSum<keepdims = 0>(x) }")
+    (got,) = run(artifact(model, "cortex-m4"), [{"x": np.arange(15, dtype=np.float32).reshape(3, 5)}])
+    assert got["y"] == 105
