@@ -22,6 +22,7 @@ _COMMANDS = [
     "inspect",
     "load",
     "quantize",
+    "record",
     "run",
     "setup",
     "targets",

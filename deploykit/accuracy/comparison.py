@@ -8,9 +8,9 @@ import numpy as np
 
 from deploykit.accuracy.meters import FloatMeter, IntegerMeter, OutputAccuracy, is_broken
 from deploykit.accuracy.signal import Signal
-from deploykit.accuracy.spool import Spool
 from deploykit.errors import DeploykitError, stage
 from deploykit.samples import Arrays, Interface, Sample
+from deploykit.spool import Spool
 
 # Scores one sample, given all of its arrays and the model's results. Higher is better.
 Metric = Callable[[Arrays, Arrays], float]

@@ -1,7 +1,7 @@
 """Every stage in turn, for one target or several, and a report."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Sized
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,7 +14,7 @@ from deploykit.artifact.replacing import is_replaceable
 from deploykit.commands.artifacts import Artifact
 from deploykit.commands.bench import Benchmark, Speed, check_seconds, measure
 from deploykit.commands.compile import compile
-from deploykit.commands.export import export
+from deploykit.commands.export import export, recipe_of
 from deploykit.commands.quantize import Quantized, check_max_size, quantize
 from deploykit.commands.verify import Verification, compare_layers, verify
 from deploykit.errors import DeploykitError
@@ -24,9 +24,12 @@ from deploykit.harness.devices import check_device
 from deploykit.harness.layers import LayerAccuracy
 from deploykit.harness.verify_bundle import CAUTIONS, Kept
 from deploykit.machines import Target, find_target
-from deploykit.recipe import find_recipe
 from deploykit.recipe.defaults import BUILD, EXPORTED, QUANTIZED, RECIPE
-from deploykit.samples import Data
+from deploykit.samples import Data, save_data
+from deploykit.samples.layout import holds_only_our_samples
+
+SAMPLES = "samples"
+ENOUGH_CALIBRATION = 2048  # twice what the quantizer uses at most
 
 
 @dataclass(frozen=True)
@@ -65,12 +68,12 @@ class Build:
 
 
 def build(
-    source: str | Path | None = None,
+    source: Any = None,
     output: str | Path | None = None,
     *,
     target: str | Path | Sequence[str | Path] = "host",
-    calibration: str | Path | None = None,
-    data: str | Path | None = None,
+    calibration: Data | None = None,
+    data: Data | None = None,
     name: str | None = None,
     threads: int = 1,
     max_ram: str | int | None = None,
@@ -84,13 +87,15 @@ def build(
     seconds: float = 1.0,
     npu_int16: bool = False,
     npu_plain_ops: bool = False,
+    **keys: Any,
 ) -> Build:
     """Export, quantize, compile, verify and time a model. A missed budget does not raise: read `passed`.
 
-    `calibration` and `data` take the place of the recipe's calibration and evaluation samples.
+    `source` and `keys` are as for `export`: a file or a live module, and the recipe's keys, such as `limit`.
+    `calibration` and `data` take the place of the recipe's calibration and evaluation samples. Those that come from
+    Python, such as a DataLoader's, are saved under `output`, where later commands find them.
     """
-    given = {key: path for key, path in (("calibration", calibration), ("evaluation", data)) if path}
-    recipe, folder, targets = find_recipe(source, data=given), Path(output or BUILD), _targets(target)
+    folder, targets = Path(output or BUILD), _targets(target)
     budget: dict[str, Any] = {
         "min_snr": min_snr,
         "min_agreement": min_agreement,
@@ -105,6 +110,9 @@ def build(
         ram_limit(max_ram, each)
         check_device(each, device)
         check_max_size(max_size, each)
+    sets = {"calibration": calibration, "evaluation": data}
+    given = {key: _on_disk(each, folder / SAMPLES / key) for key, each in sets.items() if each is not None}
+    recipe = recipe_of(source, data=given, **{key: value for key, value in keys.items() if key != "example"})
     data, name = recipe.data.evaluation or recipe.data.calibration, name or EXPORTED.stem
 
     # The artifacts and their report appear together, at the end.
@@ -114,7 +122,7 @@ def build(
         drafts = {each: outputs.enter_context(atomic_folder(folder / each.name, is_replaceable)) for each in targets}
 
         with progress.working("Exporting"):
-            exported = export(source, folder / EXPORTED.name, data=given)
+            exported = export(source, folder / EXPORTED.name, data=given, **keys)
         notes, by_target = list(exported.notes), dict[Target, Quantized]()
         if not fp32:
             by_target = _quantized(
@@ -162,7 +170,7 @@ def build(
             deploykit=__version__,
             passed=all(each.verification.passed for each in built.values()),
             name=name,
-            source=str(source or RECIPE),
+            source=str(source or RECIPE) if isinstance(source, str | Path | None) else recipe.model,
             model=exported.path,
             model_bytes=exported.path.stat().st_size,
             quantized=by_target.get(targets[0]),
@@ -173,6 +181,17 @@ def build(
         )
         report.write(result, as_json, as_html)
     return result
+
+
+def _on_disk(data: Data, folder: Path) -> str | Path:
+    """Of a whole training set, evenly spaced batches are enough to calibrate with."""
+    if isinstance(data, str | Path):
+        return data
+    rows = getattr(data, "dataset", None) if hasattr(data, "batch_sampler") else data
+    every = len(rows) // ENOUGH_CALIBRATION if folder.name == "calibration" and isinstance(rows, Sized) else 1
+    with progress.working(f"Saving the {folder.name} samples"), atomic_folder(folder, holds_only_our_samples) as draft:
+        save_data(data, draft, max(every, 1))
+    return folder
 
 
 def _quantized(model: Path, targets: Sequence[Target], **options: Any) -> dict[Target, Quantized]:

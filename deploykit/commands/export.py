@@ -10,6 +10,7 @@ import onnx_ir as ir
 from deploykit.compiler import unsupported_nodes
 from deploykit.errors import DeploykitError
 from deploykit.frontends import Export
+from deploykit.frontends.source import with_recorded_state
 from deploykit.graph.files import check_replaceable, save_model
 from deploykit.graph.shapes import tensors
 from deploykit.graph.summary import Layer, recurrent_layers
@@ -46,12 +47,13 @@ def export(
     path = Path(output or EXPORTED)
     module = None if isinstance(source, str | Path | None) else source
     example = None if isinstance(keys.get("example"), str | Path | None) else keys.pop("example")
-    recipe = find_recipe(source if module is None else type(getattr(module, "__self__", module)).__name__, **keys)
-    if module is not None:
-        recipe = recipe.model_copy(update={"model": Path(recipe.model).name})
+    stated = recipe_of(source, **keys)
+    recipe = with_recorded_state(stated)
     _check_output(path, recipe)
 
     work = Export(recipe, _refuse_unsupported, Path(dump) if dump else None)
+    if recipe.state != stated.state:
+        work.notes.append(f"the recorded calls fed back {', '.join(recipe.state)}, which the library keeps as state")
     model = work.run(module, example)
     metadata = Metadata.of(model)
     metadata.data = {
@@ -72,6 +74,14 @@ def export(
         stream=metadata.stream,
         delay=metadata.delay,
     )
+
+
+def recipe_of(source: Any, **keys: Any) -> Recipe:
+    """A live module's recipe has only `keys`, and the module's class for a name."""
+    if isinstance(source, str | Path | None):
+        return find_recipe(source, **keys)
+    name = type(getattr(source, "__self__", source)).__name__
+    return find_recipe(name, **keys).model_copy(update={"model": name})
 
 
 def _check_output(path: Path, recipe: Recipe) -> None:

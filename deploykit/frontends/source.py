@@ -1,6 +1,6 @@
 """What `export` starts from, whichever framework made it."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -8,7 +8,8 @@ import onnx_ir as ir
 
 from deploykit.graph.reference import Run
 from deploykit.recipe import Recipe
-from deploykit.samples import Arrays, first_arrays
+from deploykit.samples import Arrays, find_sources, first_call, with_batch_axis
+from deploykit.samples.layout import Layout
 
 
 @dataclass(frozen=True)
@@ -29,12 +30,29 @@ def read_example(recipe: Recipe, inputs: list[str]) -> Arrays:
     own_samples = not (recipe.decode and recipe.decode.kind in ("sample", "forecast"))
     if not (data := recipe.example or (recipe.data.calibration if own_samples else None)):
         return {}
-    arrays = first_arrays(data, [name for name in inputs if name not in recipe.state and name not in recipe.fix])
+    names = [name for name in inputs if name not in recipe.state and name not in recipe.fix]
+    arrays = first_call(find_sources(data, names)[0], recipe.state)
     is_stream = bool(recipe.state) and not recipe.state.keys() & arrays.keys() and (recipe.loop or not recipe.stream)
-    return {
-        name: array[0, ...] if is_stream and array.ndim and len(recipe.shape.get(name, ())) != array.ndim else array
-        for name, array in arrays.items()
-    }
+    return {name: _one_call(array, recipe.shape.get(name), bool(is_stream)) for name, array in arrays.items()}
+
+
+def _one_call(array: np.ndarray, shape: Sequence[int | str] | None, is_stream: bool) -> np.ndarray:
+    if shape is None:
+        return array[0, ...] if is_stream and array.ndim else array
+    while array.ndim > len(shape) and (is_stream or len(array) == 1):
+        array = array[0, ...]
+    return with_batch_axis(array, shape)
+
+
+def with_recorded_state(recipe: Recipe) -> Recipe:
+    """A recipe that says nothing of state or of outputs takes the state that `record` saw being fed back."""
+    data = recipe.data.calibration
+    if not data or recipe.state or recipe.outputs or recipe.stream or recipe.loop or recipe.decode:
+        return recipe
+    layout = Layout.of_file(min(data.glob("*.npz"), default=data))
+    if not layout or not all(state.starts_at_zero for state in layout.state.values()):
+        return recipe
+    return recipe.model_copy(update={"state": {name: state.output for name, state in layout.state.items()}})
 
 
 def without(recipe: Recipe, names: Collection[str]) -> Recipe:

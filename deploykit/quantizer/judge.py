@@ -9,12 +9,12 @@ import numpy as np
 
 from deploykit import progress
 from deploykit.accuracy import Accuracy, Baseline, Budget, Scores, Tally
-from deploykit.accuracy.spool import Spool
 from deploykit.artifact.loaded import Refused
 from deploykit.formats import StoredWeight, largest_along
 from deploykit.quantizer.calibration import Split
 from deploykit.quantizer.trials import Choice, Result, Trials
 from deploykit.samples import Samples
+from deploykit.spool import Spool
 
 RUINED = 1e20  # the noise of a run that broke, and the allowance where there is no bar
 # Shaking stops once this share of the results has changed: enough to count, and few enough to grow in proportion.

@@ -1,5 +1,6 @@
 """Samples that fit a model, read one at a time."""
 
+import math
 from collections.abc import Iterable, Iterator
 from copy import copy
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from typing import Self
 import onnx_ir as ir
 
 from deploykit.errors import DeploykitError
+from deploykit.samples.batches import unbatched
 from deploykit.samples.interface import Arrays, Interface
 from deploykit.samples.sources import Data, Source, find_sources
 
@@ -26,10 +28,11 @@ class Samples:
     def __init__(self, data: Data, model: ir.Model | Interface) -> None:
         self.interface = model if isinstance(model, Interface) else Interface.of(model)
         inputs = self.interface.inputs
-        if inputs and getattr(data, "ndim", None) == len(inputs[0].shape) + self.interface.stacks_calls:
+        if inputs and getattr(data, "ndim", math.inf) <= len(inputs[0].shape) + self.interface.stacks_calls:
             data = [data]  # one array, which is not to be taken for a list of its rows
         names = [tensor.name for tensor in inputs]
-        self._sources: list[Source] = data._sources if isinstance(data, Samples) else find_sources(data, names)
+        found = data._sources if isinstance(data, Samples) else find_sources(data, names)
+        self._sources: list[Source] = [piece for source in found for piece in unbatched(source, self.interface)]
 
     def __len__(self) -> int:
         return len(self._sources)
@@ -43,7 +46,7 @@ class Samples:
         try:
             arrays = self.interface.checked(found)
         except DeploykitError as error:
-            raise DeploykitError(f"{source.place}: {error}") from error
+            raise DeploykitError(f"{source.place}: {error}{source.advice}") from error
         return Sample(source.name, source.place, arrays, {k: v for k, v in found.items() if k not in arrays})
 
     def select(self, indices: Iterable[int]) -> Self:

@@ -7,9 +7,10 @@ import weakref
 import zipfile
 import zlib
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from tempfile import mkdtemp
 from tokenize import TokenError
@@ -20,11 +21,15 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from deploykit.errors import DeploykitError
+from deploykit.samples import torch_files
 from deploykit.samples.interface import Arrays
+from deploykit.samples.items import arrays_of, items_of, named, unnamed_arrays
+from deploykit.samples.layout import Layout
 
 Data = str | Path | Iterable[Any]
 MAX_SAMPLE_BYTES = 2 << 30
 MAX_SAMPLES = 1_000_000
+NO_SAMPLES = "there are no samples in the data. A generator can be read only once."
 ONNX_FOLDER = re.compile(r"test_data_set_\d+")
 DAMAGE = (
     ValueError,
@@ -39,11 +44,13 @@ DAMAGE = (
 )
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class Source:
     name: str
     place: str  # for messages
     reader: Callable[[], Arrays]
+    layout: Layout | None = None  # if it came from Python
+    advice: str = ""  # for when it does not fit the model
 
     def read(self) -> Arrays:
         try:
@@ -61,7 +68,7 @@ class Source:
 def find_sources(data: Data, inputs: Sequence[str]) -> list[Source]:
     sources = _on_disk(Path(data), inputs) if isinstance(data, str | Path) else _in_memory(data, inputs)
     if not sources:
-        raise DeploykitError("there are no samples in the data. A generator can be read only once.")
+        raise DeploykitError(NO_SAMPLES)
     return sources
 
 
@@ -93,12 +100,40 @@ def _on_disk(path: Path, inputs: Sequence[str]) -> list[Source]:
     readers = {p: reader for p in sorted(paths, key=_natural_order) if (reader := _reader(p))}
     if len(inputs) > 1 and set(readers.values()) != {_read_npy}:
         readers = {p: reader for p, reader in readers.items() if reader is not _read_npy}
+    if not readers and (saved := [p for p in paths if p.suffix.lower() in torch_files.SUFFIXES and p.is_file()]):
+        # Beside other samples, such a file is more likely the model's weights.
+        return [source for p in sorted(saved, key=_natural_order) for source in _in_torch_file(p, inputs)]
     if not readers:
-        raise DeploykitError(f"{path} holds no samples. Give .npz files, .npy files or test_data_set_N folders.")
+        raise DeploykitError(f"{path} holds no samples. Give .npz, .npy or .pt files, or test_data_set_N folders.")
     name, count = Counter(p.stem for p in readers).most_common(1)[0]
     if count > 1:
         raise DeploykitError(f"{path} holds {count} samples named {name!r}. Rename or remove one.")
-    return [Source(p.stem, str(p), partial(reader, p, inputs)) for p, reader in readers.items()]
+    sources = [Source(p.stem, str(p), partial(reader, p, inputs)) for p, reader in readers.items()]
+    return [_with_layout(source, p, inputs) for source, p in zip(sources, readers, strict=True)]
+
+
+def _with_layout(source: Source, path: Path, inputs: Sequence[str]) -> Source:
+    if path.suffix != ".npz" or (layout := Layout.of_file(path)) is None:
+        return source
+    return replace(source, reader=lambda: named(read_npz(path), inputs), layout=layout)
+
+
+def _in_torch_file(path: Path, inputs: Sequence[str]) -> list[Source]:
+    """It holds one sample, one batch, or a list of either."""
+    read = partial(torch_files.read_tensors, path, MAX_SAMPLE_BYTES)
+    whole = Source(path.stem, str(path), read)
+    if _is_a_list_of_items(saved := whole.read(), inputs):
+        sources = _in_memory(iter(saved), inputs)
+        return [replace(each, name=f"{path.stem}_{each.name}", place=f"{path}, {each.place}") for each in sources]
+    return [replace(whole, reader=lambda: _converted(read(), inputs), layout=Layout.of())]
+
+
+def _is_a_list_of_items(saved: Any, inputs: Sequence[str]) -> bool:
+    """Unlike `[x, label]`, as a DataLoader gives it, or a list of the model's inputs."""
+    if not isinstance(saved, list):
+        return False
+    kinds = {(x.dtype, x.ndim) if isinstance(x, np.ndarray) else type(x) for x in saved}
+    return len(kinds) == 1 and not (len(saved) == len(inputs) and isinstance(saved[0], np.ndarray))
 
 
 def _reader(path: Path) -> Callable[[Path, Sequence[str]], Arrays] | None:
@@ -127,8 +162,8 @@ def _read_onnx_folder(path: Path, inputs: Sequence[str]) -> Arrays:
     if any(tensor.data_location == onnx.TensorProto.EXTERNAL for tensor in tensors):
         raise DeploykitError("a tensor keeps its values in another file. Save them inside it.")
     arrays = [onnx.numpy_helper.to_array(tensor) for tensor in tensors]
-    named = {tensor.name: array for tensor, array in zip(tensors, arrays, strict=True)}
-    return named if named.keys() >= set(inputs) else _by_position(arrays, inputs)
+    by_name = {tensor.name: array for tensor, array in zip(tensors, arrays, strict=True)}
+    return by_name if by_name.keys() >= set(inputs) else _by_position(arrays, inputs)
 
 
 def _read_array(file: IO[bytes], stored: int) -> np.ndarray:
@@ -152,16 +187,29 @@ def _check_size(count: int) -> None:
 
 
 def _in_memory(data: Iterable[Any], inputs: Sequence[str]) -> list[Source]:
-    items = [data] if isinstance(data, Mapping) else data
     # An iterator can be read only once, and may be larger than memory.
-    spool = None if isinstance(items, Sequence) else _Spool()
-    sources = []
-    for index, item in enumerate(items):
+    spool = None if isinstance(data, Sequence) else _Spool()
+    return [
+        spool.keep(source) if spool else source for source in _item_sources(data, partial(_converted, inputs=inputs))
+    ]
+
+
+def _item_sources(data: Iterable[Any], convert: Callable[[Any], Arrays]) -> Iterator[Source]:
+    for index, (item, layout) in enumerate(items_of(data)):
         if index == MAX_SAMPLES:
             raise DeploykitError(f"the data has over {MAX_SAMPLES:,} samples. Give fewer.")
-        source = Source(f"{index:03}", f"sample {index}", partial(_converted, item, inputs))
-        sources.append(spool.keep(source) if spool else source)
-    return sources
+        yield Source(
+            f"{index:03}", f"{'batch' if layout.batch_axes else 'sample'} {index}", partial(convert, item), layout
+        )
+
+
+def save_data(data: Iterable[Any], folder: Path, every: int = 1) -> None:
+    """Write data from Python so that the folder gives the same samples, whatever the model's inputs are called."""
+    for source in islice(_item_sources(data, arrays_of), 0, None, every):
+        assert source.layout is not None
+        save_arrays(folder / f"{source.name}.npz", source.read(), source.layout.comment())
+    if not any(folder.iterdir()):
+        raise DeploykitError(NO_SAMPLES)
 
 
 class _Spool:
@@ -173,30 +221,17 @@ class _Spool:
 
     def keep(self, source: Source) -> Source:
         save_arrays(self.folder / source.name, source.read())
-        return Source(source.name, source.place, partial(self._read, source.name))
+        return replace(source, reader=partial(self._read, source.name))
 
     def _read(self, name: str) -> Arrays:
         return read_npz(self.folder / name)
 
 
 def _converted(item: Any, inputs: Sequence[str]) -> Arrays:
-    if isinstance(item, Mapping):
-        return {name: _array(value) for name, value in item.items()}
-    several = isinstance(item, tuple | list) and any(hasattr(value, "shape") for value in item)
-    return _by_position([_array(value) for value in (item if several else [item])], inputs)
-
-
-def _array(value: Any) -> np.ndarray:
-    array = np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
-    if array.dtype.hasobject:
-        raise DeploykitError(f"a {type(value).__name__} is not an array, a tensor or a dict of them.")
-    return array
+    return named(arrays_of(item), inputs)
 
 
 def _by_position(arrays: list[np.ndarray], inputs: Sequence[str]) -> Arrays:
     if len(arrays) != len(inputs):
-        raise DeploykitError(
-            f"it holds {len(arrays)} unnamed array(s), but the model's inputs are {list(inputs)}. "
-            "Name the arrays, in an .npz file or a dict."
-        )
+        raise unnamed_arrays(len(arrays), inputs)
     return dict(zip(inputs, arrays, strict=True))

@@ -47,7 +47,7 @@ def opened(recipe: Recipe, live: Any = None) -> Iterator[Network]:
                 notes.append("no `weights` were given, so the parameters are as the constructor left them")
         else:
             module, method = _scripted(path), ".".join(names) or "forward"
-        module = _unwrapped(module)
+        module = unwrapped(module)
         if is_quantized(module):
             raise DeploykitError(QUANTIZED)
         if not _is_float32_on_cpu(module):
@@ -141,11 +141,11 @@ def _scripted(path: Path) -> nn.Module:
         return torch.jit.load(path, map_location="cpu")
 
 
-def _unwrapped(module: nn.Module) -> nn.Module:
+def unwrapped(module: nn.Module) -> nn.Module:
     if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
-        return _unwrapped(module.module)
+        return unwrapped(module.module)
     compiled = dict(module.named_children()).get("_orig_mod")
-    return module if compiled is None else _unwrapped(compiled)
+    return module if compiled is None else unwrapped(compiled)
 
 
 def _is_float32_on_cpu(module: nn.Module) -> bool:

@@ -1,0 +1,95 @@
+"""Samples as Python holds them: arrays, tensors, tuples and dicts, in a list, a Dataset or a DataLoader."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from deploykit.errors import DeploykitError
+from deploykit.samples.interface import Arrays
+from deploykit.samples.layout import Layout
+
+MOST_LABELS = 4  # a longer tuple is more likely a sequence that was not stacked
+_UNNAMED = re.compile(r"arr_\d+")  # as `numpy.savez` has it
+
+
+def items_of(data: Any) -> Iterator[tuple[Any, Layout]]:
+    """PyTorch's classes are known by their attributes, so that torch is not imported."""
+    layout = Layout.of()
+    if getattr(data, "batch_sampler", None) is not None:
+        for index, batch in enumerate(data):
+            layout = layout if index else _loaders_layout(data, arrays_of(batch))
+            yield batch, layout
+    elif isinstance(data, Iterable) and not hasattr(data, "ndim"):
+        yield from ((item, layout) for item in ([data] if isinstance(data, Mapping) else data))
+    elif isinstance(data, Sized) and hasattr(data, "__getitem__"):
+        for index in range(len(data)):  # an item of a Dataset or of an array is a row of a batch
+            batch = {name: array[None] for name, array in arrays_of(data[index]).items()}
+            yield batch, Layout.of(batch_axes=[-array.ndim for array in batch.values()])
+    else:
+        raise DeploykitError(f"a {type(data).__name__} holds no samples. Give a folder, a list or a DataLoader.")
+
+
+def _loaders_layout(loader: Any, first: Arrays) -> Layout:
+    """A `collate_fn` may put the batch on any axis, as `pad_sequence` does."""
+    shape = next(iter(first.values())).shape
+    rows = min(loader.batch_size or 0, len(loader.dataset) if isinstance(loader.dataset, Sized) else np.inf)
+    return Layout.of(batch_axes=axes_of_length(first, int(rows if rows in shape or not shape else shape[0])))
+
+
+def axes_of_length(arrays: Arrays, length: int) -> tuple[int | None, ...]:
+    """Each array's first such axis, counted from the end."""
+    return tuple(x.shape.index(length) - x.ndim if length in x.shape else None for x in arrays.values())
+
+
+def arrays_of(item: Any) -> Arrays:
+    """Whatever is no array, such as an object that describes the sample, is left out."""
+    arrays: Arrays = {}
+    for position, (name, value) in enumerate(_parts(item)):
+        with suppress(ValueError):  # a ragged list
+            if not (array := as_array(value)).dtype.hasobject:
+                arrays[name or f"arr_{position}"] = array
+    if not arrays:
+        raise DeploykitError(f"a {type(item).__name__} is not an array, a tensor or a dict of them.")
+    return arrays
+
+
+def _parts(item: Any) -> list[tuple[str | None, Any]]:
+    if isinstance(item, Mapping):
+        return [(str(name), value) for name, value in item.items()]
+    if isinstance(item, tuple | list) and any(map(_holds_arrays, item)):
+        return [part for value in item for part in _parts(value)]
+    return [(None, item)]
+
+
+def _holds_arrays(value: Any) -> bool:
+    if isinstance(value, tuple | list):
+        return bool(value) and _holds_arrays(value[0])
+    return isinstance(value, Mapping) or (hasattr(value, "shape") and not isinstance(value, np.generic))
+
+
+def as_array(value: Any) -> np.ndarray:
+    if hasattr(value, "detach"):
+        value = value.detach().cpu()
+        value = (value.float() if "bfloat" in str(value.dtype) else value).numpy()
+    return np.asarray(value)
+
+
+def named(arrays: Arrays, inputs: Sequence[str]) -> Arrays:
+    """Unnamed arrays are the inputs that are still missing, in order, and then `label`, `label_2` and so on."""
+    unnamed = [name for name in arrays if _UNNAMED.fullmatch(name) and name not in inputs]
+    missing = [name for name in inputs if name not in arrays]
+    if unnamed and not 0 <= len(unnamed) - len(missing) <= MOST_LABELS:
+        raise unnamed_arrays(len(unnamed), inputs)
+    labels = ["label", *(f"label_{number}" for number in range(2, MOST_LABELS + 1))]
+    names = dict(zip(unnamed, [*missing, *(label for label in labels if label not in arrays)], strict=False))
+    return {names.get(name, name): array for name, array in arrays.items()}
+
+
+def unnamed_arrays(count: int, inputs: Sequence[str]) -> DeploykitError:
+    return DeploykitError(
+        f"it holds {count} unnamed array(s), but the model's inputs are {list(inputs)}. "
+        "Name the arrays, in an .npz file or a dict."
+    )

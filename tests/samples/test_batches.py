@@ -1,0 +1,144 @@
+"""Data as PyTorch's users hold it gives the same samples as one file for each."""
+
+import os
+import pickle
+import zipfile
+
+import numpy as np
+import pytest
+import torch
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.data import DataLoader, TensorDataset
+
+from deploykit import DeploykitError
+from deploykit.samples import Interface, Samples, Tensor, save_data
+
+X, Y = torch.arange(7 * 5 * 2.0).reshape(7, 5, 2), torch.arange(7)
+SHAPES = [(1, "T", 2), ("T", 1, 2), ("batch", "T", 2), ("T", "B", 2), ("T", 2), ("N", 5, 2)]
+
+
+def read(data, *shapes, states=()):
+    inputs = tuple(Tensor(name, "float32", shape) for name, shape in zip("xz", shapes, strict=False))
+    return list(Samples(data, Interface(inputs, (), states, {}, None)))
+
+
+def assert_rows(samples, labels=True):
+    np.testing.assert_array_equal([sample.arrays["x"].squeeze() for sample in samples], X)
+    assert not labels or [sample.extras["label"].item() for sample in samples] == Y.tolist()
+    assert len({sample.name for sample in samples}) == len(X)
+
+
+def time_first(rows):
+    return pad_sequence([x for x, _ in rows]), torch.stack([y for _, y in rows])
+
+
+DATA = {
+    "batches": DataLoader(TensorDataset(X, Y), 3),
+    "batches of one": DataLoader(TensorDataset(X, Y)),
+    "one short batch": DataLoader(TensorDataset(X, Y), 32),
+    "time first": DataLoader(TensorDataset(X, Y), 3, collate_fn=time_first),
+    "dicts with text": DataLoader([{"x": x, "label": y, "file": "a.wav"} for x, y in zip(X, Y, strict=True)], 4),
+    "a dict and a label": DataLoader([({"x": x}, int(y)) for x, y in zip(X, Y, strict=True)], 4),
+    "no batching": DataLoader(TensorDataset(X, Y), None),
+    "a dataset": TensorDataset(X.double(), Y),
+}
+
+
+@pytest.mark.parametrize("kind", DATA)
+def test_each_row_is_a_sample_wherever_the_model_has_its_batch(kind, tmp_path):
+    save_data(DATA[kind], tmp_path)
+    for shape in SHAPES:
+        assert_rows(read(DATA[kind], shape))
+        assert_rows(read(tmp_path, shape))
+
+
+def test_a_model_with_a_fixed_batch_takes_whole_batches():
+    samples = read(DataLoader(TensorDataset(X, Y), 3, drop_last=True), (3, "T", 2))
+    np.testing.assert_array_equal([sample.arrays["x"] for sample in samples], X[:6].reshape(2, 3, 5, 2))
+
+
+def test_a_row_is_a_stream_or_one_call_of_a_model_with_state():
+    for shape, stream in [((1, 2), (5, 1, 2)), ((1, "T", 2), (1, 1, 5, 2))]:
+        assert_rows(samples := read(DATA["batches"], shape, states=("h",)))
+        assert samples[0].arrays["x"].shape == stream
+
+
+def test_the_inputs_come_before_the_labels():
+    samples = read(DataLoader(TensorDataset(X, -X, Y), 3), (1, "T", 2), (1, "T", 2))
+    assert_rows(samples)
+    np.testing.assert_array_equal(samples[4].arrays["z"][0], -X[4])
+
+
+def test_batches_without_their_loader_are_split_and_swapped_axes_are_not():
+    assert_rows(read(iter(DATA["batches"]), (1, "T", 2)))
+    assert_rows(read(X, (1, "T", 2)), labels=False)
+    for shape, given in [((1, "T", 2), (50, 1, 2)), (("T", 1, 2), (1, 50, 2)), (("T", 1, 2), (4, 50, 2))]:
+        with pytest.raises(DeploykitError, match="but the model takes"):
+            read([np.zeros(given)], shape)
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_a_file_may_lack_its_batch_axis(shape, tmp_path):
+    np.save(tmp_path / "a.npy", X[0])
+    (sample,) = read(tmp_path, shape)
+    assert sample.arrays["x"].shape == tuple({"T": 5}.get(n, 1) if isinstance(n, str) else n for n in shape)
+
+
+def test_one_call_is_not_taken_for_a_stream_that_lacks_its_batch_axis():
+    with pytest.raises(DeploykitError, match="leading axis for the calls"):
+        read([X[0, :1]], (1, 2), states=("h",))
+
+
+SAVED = {
+    "views of one tensor": lambda x, y: x,
+    "with labels": lambda x, y: (x[None], y),
+    "a dict": lambda x, y: {"x": x.double().T.contiguous().T, "label": y},
+    "bfloat16": lambda x, y: [x.bfloat16(), int(y)],
+    "a parameter": lambda x, y: torch.nn.Parameter(x.half()),
+}
+
+
+@pytest.mark.parametrize("kind", SAVED)
+def test_tensors_that_torch_saved(kind, tmp_path):
+    for x, y in zip(X, Y, strict=True):
+        torch.save(SAVED[kind](x, y), tmp_path / f"{y}.{'PT' if y else 'pth'}")
+    assert_rows(read(tmp_path, (1, "T", 2)), labels=kind in ("with labels", "a dict", "bfloat16"))
+
+
+@pytest.mark.parametrize("saved", [X, (X, Y), list(X), list(zip(X, Y, strict=True)), list(DATA["batches"])])
+def test_one_file_with_every_sample(saved, tmp_path):
+    torch.save(saved, tmp_path / "all.pt")
+    assert_rows(read(tmp_path / "all.pt", (1, "T", 2)), labels=False)
+
+
+def test_weights_beside_the_samples_are_passed_over(tmp_path):
+    np.savez(tmp_path / "a.npz", x=X[0])
+    torch.save(torch.nn.Linear(2, 2), tmp_path / "model.pt")
+    assert len(read(tmp_path, ("T", 2))) == 1
+
+
+def test_a_pickle_is_refused_and_never_run(tmp_path):
+    class MakesAFolder:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "made"),)
+
+    torch.save({"x": X[0], "note": MakesAFolder()}, tmp_path / "a.pt")
+    with pytest.raises(DeploykitError, match=r"a\.pt: it holds a pickled \w+\.mkdir"):
+        read(tmp_path, ("T", 2))
+    (tmp_path / "a.pt").write_bytes(pickle.dumps(MakesAFolder()))
+    with pytest.raises(DeploykitError, match="did not write it"):
+        read(tmp_path, ("T", 2))
+    assert not (tmp_path / "made").exists()
+
+
+def test_a_damaged_file_is_named(tmp_path):
+    torch.save(X[0].clone(), path := tmp_path / "a.pt")
+    with zipfile.ZipFile(path) as archive:
+        members = {name: archive.read(name) for name in archive.namelist()}
+    for damaged in ("a/data/0", "a/data.pkl"):
+        for length in range(0, len(members[damaged]), 4):
+            with zipfile.ZipFile(path, "w") as archive:
+                for name, content in (members | {damaged: members[damaged][:length]}).items():
+                    archive.writestr(name, content)
+            with pytest.raises(DeploykitError, match=r"a\.pt: it is damaged"):
+                read(path, ("T", 2))
