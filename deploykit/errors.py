@@ -15,6 +15,10 @@ class DeploykitError(Exception):
     exit_status = 2
 
 
+class NoEmulator(DeploykitError):
+    """Nothing that could be installed on this machine runs a target's code."""
+
+
 class CheckFailed(DeploykitError):
     """A result differs from its reference by more than is allowed."""
 

@@ -17,7 +17,7 @@ def atomic_file(path: str | Path, is_ours: Callable[[Path], bool] = Path.is_file
         raise _not_ours(path)
     with _scratch_beside(final) as scratch:
         yield (new := scratch / final.name)
-        with new.open("rb") as written:
+        with new.open("rb+") as written:
             os.fsync(written.fileno())
         new.replace(final)
 

@@ -17,7 +17,7 @@ from deploykit.artifact.manifest import Interface, StateMember
 from deploykit.artifact.names import comment, identifiers
 from deploykit.compiler.compiled import Compiled, SizeInfo, TensorInfo
 from deploykit.machines import Target
-from deploykit.machines.systems import System
+from deploykit.machines.systems.base import SHARED_TEMPLATES, System
 
 WORKSPACE_ALIGNMENT = 64
 LARGEST_STATIC_ARRAY = 1 << 31  # past this, a program no longer links
@@ -145,8 +145,9 @@ class Api:
         return [*inputs, *(tuple(islice(dims, len(tensor.info.shape))) for tensor in self.outputs)]
 
     def render(self, template: str, **more: object) -> str:
-        shared = {"api": self, "name": self.name, "NAME": self.name.upper(), "version": __version__}
-        return _templates(self.target.system).get_template(f"{template}.j2").render(shared | more)
+        system = self.target.system
+        shared = {"api": self, "system": system, "name": self.name, "NAME": self.name.upper(), "version": __version__}
+        return _templates(system).get_template(f"{template}.j2").render(shared | more)
 
 
 def _tensors(prefix: str, infos: Sequence[TensorInfo | StateMember]) -> list[Tensor]:
@@ -156,7 +157,7 @@ def _tensors(prefix: str, infos: Sequence[TensorInfo | StateMember]) -> list[Ten
 @cache
 def _templates(system: System) -> jinja2.Environment:
     templates = jinja2.Environment(
-        loader=jinja2.FileSystemLoader([*system.templates, Path(__file__).parent / "templates"]),
+        loader=jinja2.FileSystemLoader([*system.templates, SHARED_TEMPLATES, Path(__file__).parent / "templates"]),
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,

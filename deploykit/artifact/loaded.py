@@ -52,7 +52,7 @@ class LoadedModel(Inference):
             self.external(region, addresses)
             return 0
 
-        host = (ctypes.c_void_p * 4)(None, None, ctypes.cast(external, ctypes.c_void_p), None)
+        host = (ctypes.c_void_p * 5)(None, None, ctypes.cast(external, ctypes.c_void_p), None, None)
         results, call = [], None
         with _callbacks_may_raise():
             for inputs in calls:
@@ -71,7 +71,7 @@ class _Core:
             toolchain = Toolchain(find_target("host"), Path(folder))
             objects = [
                 toolchain.compile("driver.c", compiled.driver, "-fvisibility=default"),
-                toolchain.compile("kernels.s", compiled.assembly),
+                *toolchain.assemble(compiled.assembly, compiled.faster_assembly),
                 toolchain.embed(f"{name}_weights", compiled.weights),
             ]
             library = ctypes.CDLL(str(toolchain.link_shared(f"{name}.library", objects)))

@@ -112,7 +112,9 @@ def read_manifest(folder: Path) -> Manifest:
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
     fields = manifest.model_dump(mode="json")
-    (folder / FILE).write_text(json.dumps(fields | {"checksum": binding.checksum(fields)}, indent=1) + "\n")
+    (folder / FILE).write_text(
+        json.dumps(fields | {"checksum": binding.checksum(fields)}, indent=1) + "\n", newline="\n"
+    )
 
 
 def hash_files(folder: Path, *, for_verify: bool) -> dict[str, str]:

@@ -49,7 +49,7 @@ def write_artifact(
     files: dict[str, Path | str] = {_HEADER: render("header.h")}
     if system.loadable:
         files[_BINDING] = Path(binding.__file__).read_text(encoding="utf-8")
-    if self_test:
+    if self_test and system.runner_is_c:
         _write_files(folder, self_test.files(api.interface))
 
     with tempfile.TemporaryDirectory(prefix="deploykit-") as scratch:
@@ -59,9 +59,11 @@ def write_artifact(
         if npu:
             _write_files(toolchain.folder, npu.files)
             _write_files(folder, {path: data for path, data in npu.files.items() if path.startswith(VERIFY_FOLDER)})
-        sources = {"kernels.s": compiled.assembly, "driver.c": compiled.driver, "api.c": render("api.c")}
-        sources |= system.support_sources(compiled.assembly)
-        code = list(toolchain.compile_all({**sources, **(npu.sources if npu else {})}).values())
+        sources = {"driver.c": compiled.driver, "api.c": render("api.c"), **(npu.sources if npu else {})}
+        code = [
+            *toolchain.assemble(compiled.assembly, compiled.faster_assembly),
+            *toolchain.compile_all(sources).values(),
+        ]
         objects = [*code, toolchain.embed(f"{name}_weights", compiled.weights)]
         toolchain.check_symbols(objects)
         memory = Memory(
@@ -73,7 +75,7 @@ def write_artifact(
             workspace_formula=compiled.workspace_formula,
             buffers=compiled.buffers,
         )
-        files |= system.package(toolchain, Parts(name, objects, api.threaded, render, _RUNNER))
+        files |= system.package(toolchain, Parts(name, objects, api.threaded, memory.stack, render, _RUNNER))
         _write_files(folder, {path.replace("NAME", name): content for path, content in files.items()})
 
     manifest = Manifest(

@@ -8,7 +8,7 @@ from deploykit.artifact.manifest import VERIFY_FOLDER
 from deploykit.commands.artifacts import Artifact
 from deploykit.errors import DeploykitError
 from deploykit.harness.counts import Counts, estimate_of, kernel_counts
-from deploykit.harness.devices import is_board, keeps_time
+from deploykit.harness.devices import can_run, is_board, keeps_time
 from deploykit.harness.profile import Profile, profile_of
 from deploykit.harness.provenance import Place
 from deploykit.harness.timing import Timing, Work, onnxruntime_name, time_onnxruntime
@@ -92,18 +92,25 @@ def measure(
     samples = samples.spread(TIMED_SAMPLES)
     work = Work.of(samples)
     kept = Kept(chosen.folder) if (chosen.folder / VERIFY_FOLDER).exists() else None
-    elsewhere = f"For {target.name}'s speed, add --device ssh://user@board."
+    elsewhere = f"For {target.name}'s speed, {target.system.how_to_time}."
 
     speed, workspace, notes = None, None, []
-    if keeps_time(target, device):
-        peer = None if is_board(device) else kept  # a time on this machine says nothing beside a board's
-        speed, workspace = _speed(chosen, device, peer, samples, work, seconds, profile, host_build=False)
+    if can_run(target, device) and keeps_time(target, device):
+        # ONNX Runtime's time on this machine says nothing beside a board's, or beside that of another kind of engine.
+        native = target.system.runner_is_c
+        peer = kept if native and not is_board(device) else None
+        speed, workspace = _speed(chosen, device, peer, samples, work, seconds, profile and native, host_build=False)
+        if profile and not native:
+            notes.append(f"There is no profile for {target.name}. Compile for the host to see which layers cost most.")
     elif target.npu:
         notes.append(f"The NPU's simulator does not keep time. {elsewhere}")
     else:
-        with chosen.program(device) as program:
-            workspace = program.measure("bench", _largest(samples), 0)["workspace"]
-        notes.append(f"Time under an emulator means nothing. {elsewhere}")
+        if can_run(target, device):
+            with chosen.program(device) as program:
+                workspace = program.measure("bench", _largest(samples), 0)["workspace"]
+            notes.append(f"Time under an emulator means nothing. {elsewhere}")
+        else:
+            notes.append(f"Nothing on this machine runs {target.name} code. {elsewhere}")
         if on_host:
             speed = replace(on_host, host_build=True)
         elif kept and host_isas():
@@ -112,7 +119,7 @@ def measure(
                 chosen.rebuilt(kept.compiled_model(), find_target("host")) as twin,
             ):
                 speed, _ = _speed(twin, None, kept, samples, work, seconds, profile, host_build=True)
-    if speed and not speed.onnxruntime and not is_board(device):
+    if speed and not speed.onnxruntime and not is_board(device) and target.system.runner_is_c:
         notes.append("The artifact holds no fp32 model, so ONNX Runtime was not timed.")
 
     if target.npu:

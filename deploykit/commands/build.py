@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence, Sized
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from deploykit import __version__, progress
@@ -20,7 +21,7 @@ from deploykit.commands.verify import Verification, compare_layers, verify
 from deploykit.errors import DeploykitError
 from deploykit.files import atomic_file, atomic_folder
 from deploykit.harness import report
-from deploykit.harness.devices import check_device
+from deploykit.harness.devices import can_run, check_device
 from deploykit.harness.layers import LayerAccuracy
 from deploykit.harness.verify_bundle import CAUTIONS, Kept
 from deploykit.machines import Target, find_target
@@ -108,7 +109,8 @@ def build(
     check_seconds(seconds)
     for each in targets:
         ram_limit(max_ram, each)
-        check_device(each, device)
+        if can_run(each, device):
+            check_device(each, device)
         check_max_size(max_size, each)
     sets = {"calibration": calibration, "evaluation": data}
     given = {key: _on_disk(each, folder / SAMPLES / key) for key, each in sets.items() if each is not None}
@@ -136,8 +138,9 @@ def build(
         # The host goes first: its speed also stands in for any target that cannot be timed here.
         for each in progress.track(sorted(targets, key=lambda each: each.name != "host"), "Building targets"):
             quantized = by_target.get(each)
+            model = quantized.path if quantized else exported.path
             compile(
-                quantized.path if quantized else exported.path,
+                model,
                 drafts[each],
                 target=each,
                 name=name,
@@ -147,7 +150,10 @@ def build(
                 npu_plain_ops=npu_plain_ops,
             )
             artifact, final = Artifact.at(drafts[each]), folder / each.name
-            verification = replace(verify(artifact.folder, data, device=device, **budget), artifact=final)
+            if can_run(each, device):
+                verification = replace(verify(artifact.folder, data, device=device, **budget), artifact=final)
+            else:
+                verification = replace(_verify_host_build(model, each, data, budget), artifact=final)
             benchmark = measure(artifact, data, device, seconds, profile=True, on_host=_on_host(built.values()))
             benchmark, npu = replace(benchmark, artifact=final), artifact.manifest.npu
             before = _fp32_benchmark(artifact, data, device, seconds, notes) if quantized and not npu else None
@@ -204,6 +210,17 @@ def _quantized(model: Path, targets: Sequence[Target], **options: Any) -> dict[T
             made[key] = quantize(model, model.with_name(name), target=target, **options)
         by_target[target] = made[key]
     return by_target
+
+
+def _verify_host_build(model: Path, target: Target, data: Data | None, budget: dict[str, Any]) -> Verification:
+    with TemporaryDirectory(prefix="deploykit-") as scratch:
+        result = verify(compile(model, Path(scratch, "artifact")).artifact, data, **budget)
+    place = replace(result.place, description=f"{result.place.description}; a host build of the same model")
+    note = (
+        f"Nothing on this machine runs {target.name} code, so a host build of the same model was verified. "
+        "Its integer sums are the same. To check the artifact itself, run its program with --self-test on the device."
+    )
+    return replace(result, target=target.name, place=place, notes=(note, *result.notes))
 
 
 def _fp32_benchmark(

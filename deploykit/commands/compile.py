@@ -81,6 +81,8 @@ def compile(
     if not 1 <= threads <= MAX_THREADS:
         raise DeploykitError(f"--threads takes 1 to {MAX_THREADS}, not {threads}.")
     ram = ram_limit(max_ram, chosen)
+    if threads > 1 and not chosen.system.has_threads:
+        raise DeploykitError(f"libraries for {chosen.name} have one thread. Leave --threads out.")
     source = latest_model() if model is None else Path(model)
     name = model_name(source.stem) if name is None else check_name(name)
     artifact = Path(output or BUILD / (name if chosen.name == "host" else f"{name}-{chosen.name}"))

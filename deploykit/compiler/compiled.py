@@ -17,15 +17,16 @@ actual ones from `run`. The result is 0 or a `Fault`. `run` flushes denormals, a
         void *pool;
         int (*external)(void *device, int region, void *const *tensors);
         void *device;
+        int cpu_level;
     } dk_host;
 
 A null `host` or `parallel_for` runs the tasks in turn. `external` answers `deploykit.External` nodes, and a result
-other than 0 ends the call with that status.
+other than 0 ends the call with that status. A `cpu_level` from 2 up chooses among the target's `faster_isas`.
 
 Each kernel call is written `DK_KERNEL(site, multiply_adds, bytes, call)`. Define that macro first to profile them.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 
@@ -101,6 +102,7 @@ class Compiled:
     signature: Signature
     driver: str  # C, which reads `extern const unsigned char NAME_weights[]`, aligned to 64 bytes
     assembly: str  # the kernels, as hidden symbols that start with NAME
+    faster_assembly: Mapping[str, str]  # the same for each of the target's `faster_isas`
     weights: bytes
     workspace_formula: str
     workspace_limit: int  # bytes, with every size at its limit

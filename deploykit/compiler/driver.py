@@ -10,11 +10,12 @@ import numpy as np
 from deploykit.compiler.ir.expr import Buffer, Load
 from deploykit.compiler.ir.kernel import Function, as_function
 from deploykit.compiler.ir.program import Assign, Block, Branch, Call, External, Parallel, Program, Repeat, Require
+from deploykit.compiler.kernels.assembly import gains_from
 from deploykit.compiler.kernels.functions import index_type
 from deploykit.compiler.lowering import capacity
 from deploykit.compiler.memory import Plan, Slot
 from deploykit.compiler.work import work_of
-from deploykit.machines import Isa
+from deploykit.machines import Isa, Target
 from deploykit.symbolic import dims
 from deploykit.symbolic.dims import Dim, Symbol
 
@@ -34,8 +35,11 @@ def slot_size(slot: Slot, name: Callable[[Symbol], str]) -> str:
 class Driver:
     """All run-time values live in one struct, so that a task for another thread needs only a pointer to it."""
 
-    def __init__(self, program: Program, plan: Plan, constants: Mapping[Buffer, range], name: str, isa: Isa) -> None:
-        self.architecture, self.index_type = isa.architecture, partial(index_type, isa=isa)
+    def __init__(
+        self, program: Program, plan: Plan, constants: Mapping[Buffer, range], name: str, target: Target
+    ) -> None:
+        self.isa, *self.faster_isas = target.all_instructions
+        self.architecture, self.index_type = target.architecture, partial(index_type, isa=self.isa)
         self.program, self.plan, self.name = program, plan, name
         self.variables = {symbol: f"n{i}" for i, symbol in enumerate(program.sizes)}
         self.homes = {buffer: (f"{name}_weights", place.start) for buffer, place in constants.items()}
@@ -71,7 +75,16 @@ class Driver:
     def invocation(self, call: Call) -> str:
         function, pointers, scalars = as_function(call.kernel)
         symbol = self.functions.setdefault(function, f"{self.name}_kernel{len(self.functions)}")
-        return f"{symbol}({', '.join([*map(self.pointer, pointers), *map(self.variable, scalars)])})"
+        callee = f"best_{symbol}(f.host)" if self.variants(function) else symbol
+        return f"{callee}({', '.join([*map(self.pointer, pointers), *map(self.variable, scalars)])})"
+
+    def variants(self, function: Function) -> dict[Isa, str]:
+        """A kernel's symbols for the faster instruction sets that it gains from."""
+        gaining = (faster for faster in self.faster_isas if gains_from(function, self.isa, faster))
+        return {faster: f"{self.functions[function]}_{faster.identifier}" for faster in gaining}
+
+    def functions_for(self, faster: Isa) -> dict[Function, str]:
+        return {function: symbol for function in self.functions if (symbol := self.variants(function).get(faster))}
 
     def block(self, block: Block) -> Iterator[str]:
         """Lines, indented by one level."""

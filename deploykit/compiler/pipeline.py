@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
 import onnx_ir as ir
@@ -50,19 +51,22 @@ def compile_lowered(lowering: Lowering, target: Target, name: str, dump: Path | 
         plan = plan_memory(program)
         weights, constants = pack_constants(program, isa)
     with stage("writing the driver"):
-        driver = Driver(program, plan, constants, name, isa)
+        driver = Driver(program, plan, constants, name, target)
         source = driver.source()
     keep("compile-2-driver.c", lambda: source)
     keep("compile-3-kernels.py", lambda: "\n\n".join(build(f, isa, n).script() for f, n in driver.functions.items()))
     with stage("generating the kernels with TVM"):
         kernels = assemble(driver.functions, target)
-    keep("compile-4-kernels.s", lambda: "".join(kernels))
+        faster = {each.name: assemble(driver.functions_for(each), target, each) for each in driver.faster_isas}
+    all_kernels = list(chain(kernels, *faster.values()))
+    keep("compile-4-kernels.s", lambda: "".join(all_kernels))
 
     workspace, buffers = _described(plan, lowering)
     return Compiled(
         signature=program.signature,
         driver=source,
         assembly="".join(kernels),
+        faster_assembly={each: "".join(texts) for each, texts in faster.items()},
         weights=weights,
         workspace_formula=workspace,
         workspace_limit=plan.most_bytes,
@@ -70,7 +74,7 @@ def compile_lowered(lowering: Lowering, target: Target, name: str, dump: Path | 
         capacities_for=partial(_capacities_for, program),
         unlimited=unlimited_sizes(plan, lowering),
         largest_tensor=largest_tensor(plan, lowering),
-        kernel_stack=max(map(isa.architecture.stack_bytes, kernels), default=0),
+        kernel_stack=max(map(isa.architecture.stack_bytes, all_kernels), default=0),
         threads=max((s.count for s in statements(program.body) if isinstance(s, Parallel)), default=1),
         sites=tuple(_site(call, constants) for call in driver.calls),
         buffers=buffers,

@@ -179,6 +179,10 @@ class WeightFormat(ABC):
         padded = np.pad(blocks, [(0, 0), (0, 0), (0, 0), (0, steps * depth - layout.block_depth)])
         return np.moveaxis(self.by_panel(padded.reshape(*rows, -1, depth)), 3, 1)
 
+    def on(self, faster: Isa) -> WeightFormat | None:
+        """Arithmetic for another instruction set that reads this one's packing, if there is any that is faster."""
+        return None
+
     # Arithmetic
 
     def begin(self, tir: Tir, header: Memory) -> None:
@@ -239,6 +243,11 @@ def weight_format(format: Format) -> Format:
         format.trial_kernel = format.name
     FORMATS[format.name] = format
     return format
+
+
+def format_for(layout: Layout, isa: Isa) -> WeightFormat:
+    format = FORMATS[layout.precision](layout, isa)
+    return (isa.faster and format.on(isa.faster)) or format
 
 
 def read_weight(value: ir.Value, values: np.ndarray, precision: str) -> StoredWeight:

@@ -54,7 +54,10 @@ class FloatFormat(WeightFormat):
 
     def weights(self, panel: Memory, block: Value, vector: int, step: Step) -> Value:
         number = (block * self.steps + step.first + step.offset) * self.layout.vectors + vector
-        return self.tir.once(self.tir.convert(self.field(panel, "weights", number), "float32"))
+        return self.tir.once(self.widened(self.field(panel, "weights", number)))
+
+    def widened(self, weights: Value) -> Value:
+        return self.tir.convert(weights, "float32")
 
     def multiply(self, sums: list[Value], x: Value, weights: Value) -> list[Value]:
         return [self.tir.fma(weights, x, sums[0])]
@@ -84,9 +87,17 @@ class Fp16(FloatFormat):
         weight = cls.nearest(values, [])
         return weight if weight and np.array_equal(weight.values, values, equal_nan=True) else None
 
+    @classmethod
+    def accepts(cls, matrix: Matrix) -> bool:
+        return bool(np.isfinite(matrix.weight.values).all())
+
     @property
     def unpack_cycles(self) -> float:
-        return self.isa.float_cycles
+        return self.isa.float_cycles * (5 if self.isa.widen_halves else 1)
+
+    def widened(self, weights: Value) -> Value:
+        widen = self.isa.widen_halves
+        return widen(self.tir, weights) if widen else super().widened(weights)
 
 
 @weight_format

@@ -120,7 +120,7 @@ class Int4(IntegerFormat):
         loaded = tir.once(self.field(first, "weights", load * vectors + vector))
         nibbles = [loaded & tir.like(loaded, 15), loaded >> tir.like(loaded, 4)]
         own = nibbles[place] if self.load_steps == 2 else tir.joined(nibbles)
-        return self.dot.weights(tir, tir.once(tir.reinterpret(own, "int8")))
+        return self.operand(tir.reinterpret(own, "int8"))
 
     def close(self, total: Value, sums: list[Value], panel: Memory, block: Value, vector: int, run: Value) -> Value:
         factors = self.field(panel, "factors", (block * self.runs + run) * self.layout.vectors + vector)

@@ -92,7 +92,7 @@ class Int8Acc16(Int8Weights):
             peaks.value = largest(peaks.value, tir.fold(largest, magnitudes, lanes))
             # These floats are added in one order on every instruction set.
             first, second = tir.split(x, RUN_DEPTH // 2)
-            even_and_odd = tir.fold(tir.T.Add, tir.fma(first, first, second * second), 2)
+            even_and_odd = tir.fold(tir.T.Add, tir.fused(first, first, second * second), 2)
             squares.value = largest(squares.value, self.magnitude_bits(even_and_odd))
         peak = tir.once(tir.fold(largest, peaks.value, 1))
         norm = tir.intrinsic("sqrt", tir.reinterpret(tir.fold(largest, squares.value, 1), "float32"))

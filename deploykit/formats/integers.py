@@ -3,6 +3,7 @@
 A row's slot holds its levels as the dot product wants them, the first value of each run's sums, and its scale.
 """
 
+from dataclasses import replace
 from functools import reduce
 from typing import ClassVar
 
@@ -10,6 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from deploykit.formats.base import Memory, Row, Step, WeightFormat
+from deploykit.formats.borrowing import Borrowing
 from deploykit.formats.matrix import Layout, Matrix
 from deploykit.formats.stored import Positions, StoredWeight
 from deploykit.graph.build import Builder, constant_of
@@ -59,6 +61,7 @@ class IntegerFormat(WeightFormat):
         self.run_steps = self.run_depth // dot.depth
         self.weight_offset = 128 if dot.unsigned_weights else 0  # what is added to each level as it is packed
         self.header_bytes = round_up(4 * layout.blocks * layout.block_depth, 64)  # each column's scale
+        self.borrowing = Borrowing()
 
     @property
     def runs(self) -> int:
@@ -96,6 +99,14 @@ class IntegerFormat(WeightFormat):
         """`ordered` is `[panels, steps, vectors, bytes]`."""
         panels["weights"] = ordered
 
+    def on(self, faster: Isa) -> WeightFormat | None:
+        other: IntegerFormat = type(self)(self.layout, replace(faster, lanes=self.isa.lanes))  # type: ignore[call-arg]
+        if type(other.dot) is type(self.dot) or (other.panel, other.dot.depth) != (self.panel, self.dot.depth):
+            return None
+        flips_sign = self.weight_offset != other.weight_offset
+        other.borrowing = Borrowing.between(self.dot, other.dot, self.layout.lanes, flips_sign)
+        return other
+
     # Quantizing a row
 
     def prepare(self, row: Row, block: Value) -> None:
@@ -109,7 +120,7 @@ class IntegerFormat(WeightFormat):
             excess = tir.Variable(tir.constant(0, "int32", max(self.isa.lanes, halves)))
             for chunk, count in tir.pieces(run_depth, CHUNK):
                 column = run * self.run_depth + chunk * CHUNK
-                shifted = tir.fma(self.scaled(row, block, column, count, CHUNK), gain, ROUNDER)
+                shifted = tir.fused(self.scaled(row, block, column, count, CHUNK), gain, ROUNDER)
                 levels = tir.once(tir.reinterpret(shifted, "int32") - _ROUNDER_BITS)
                 self.store_levels(row, column, levels)
                 if (more := self.excess(levels)) is not None:
@@ -139,7 +150,8 @@ class IntegerFormat(WeightFormat):
         return tir.across_lanes(tir.T.max, peaks.value)
 
     def store_levels(self, row: Row, column: Value, levels: Value) -> None:
-        (row.slot + column * self.dot.activation_bytes).write(self.dot.store_activations(self.tir, levels))
+        ordered = self.borrowing.activations(self.tir, levels)
+        (row.slot + column * self.dot.activation_bytes).write(self.dot.store_activations(self.tir, ordered))
 
     def excess(self, levels: Value) -> Value | None:
         """What each activation adds to every unit's sum besides its products. The sums start from minus that."""
@@ -169,7 +181,11 @@ class IntegerFormat(WeightFormat):
 
     def weights(self, panel: Memory, block: Value, vector: int, step: Step) -> Value:
         number = (block * self.steps + step.first + step.offset) * self.layout.vectors + vector
-        return self.dot.weights(self.tir, self.tir.once(self.field(panel, "weights", number)))
+        return self.operand(self.field(panel, "weights", number))
+
+    def operand(self, levels: Value) -> Value:
+        """From one step's packed levels."""
+        return self.dot.weights(self.tir, self.tir.once(self.borrowing.weights(self.tir, levels)))
 
     def multiply(self, sums: list[Value], x: Value, weights: Value) -> list[Value]:
         return self.dot.multiply(self.tir, sums, x, weights)

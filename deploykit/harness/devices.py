@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import IO, Protocol
 
 from deploykit.artifact.manifest import Manifest
-from deploykit.errors import DeploykitError
+from deploykit.errors import DeploykitError, NoEmulator
 from deploykit.harness import ssh
 from deploykit.harness.processes import output_of, pinning
 from deploykit.harness.provenance import Place
@@ -34,8 +34,10 @@ class Subprocess:
     emulator: Emulator | None = None
 
     def launch(self, arguments: Sequence[str], stdin: IO[bytes]) -> AbstractContextManager[IO[bytes]]:
-        words = [*self.command, *arguments]
-        return output_of(self.emulator.running(words) if self.emulator else words, stdin, os.environ | self.environment)
+        words, environment = [*self.command, *arguments], os.environ | self.environment
+        if self.emulator:
+            words, environment = self.emulator.running(words), {**environment, **self.emulator.environment}
+        return output_of(words, stdin, environment)
 
 
 @contextmanager
@@ -48,11 +50,15 @@ def open_device(artifact: Path, manifest: Manifest, device: str | None) -> Itera
             yield board
         return
     emulator = _emulator(target, device)
-    if not os.access(program, os.X_OK):
+    if target.system.marks_programs and not os.access(program, os.X_OK):
         raise DeploykitError(f"{program} may not be run, as after some ways of copying. Mend it with `chmod +x`.")
     pinned = () if emulator else tuple(core for core in target.cores if core in host().usable_cores())
     command = [str(program), *pinning(pinned)]
-    if emulator:
+    if emulator and emulator.keeps_time:
+        yield Subprocess(
+            Place("host", f"{host().cpu_name()}, under {emulator.description}"), command, emulator=emulator
+        )
+    elif emulator:
         yield Subprocess(Place("emulator", emulator.description), command, emulator=emulator)
     else:
         yield Subprocess(Place("host", host().cpu_name(), pinned), command)
@@ -66,6 +72,16 @@ def check_device(target: Target, device: str | None) -> None:
     _emulator(target, device)
 
 
+def can_run(target: Target, device: str | None) -> bool:
+    """False only if no device was asked for, and no emulator exists for this machine."""
+    try:
+        if device is None:
+            _emulator(target, None)
+    except NoEmulator:
+        return False
+    return True
+
+
 def is_board(device: str | None) -> bool:
     if device is None or device.lower() in (LOCAL, QEMU):
         return False
@@ -76,7 +92,10 @@ def is_board(device: str | None) -> bool:
 
 def keeps_time(target: Target, device: str | None) -> bool:
     """Whether the program would run on real hardware."""
-    return is_board(device) or (runs_natively(target) and not target.npu and (device or LOCAL).lower() == LOCAL)
+    if is_board(device) or target.npu:
+        return is_board(device)
+    emulator = _emulator(target, device)
+    return emulator is None or emulator.keeps_time
 
 
 def _emulator(target: Target, device: str | None) -> Emulator | None:

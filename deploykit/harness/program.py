@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from tempfile import NamedTemporaryFile, gettempdir
+from tempfile import TemporaryDirectory, gettempdir
 from typing import IO, Any
 
 from deploykit import progress
@@ -56,15 +56,15 @@ class Program(Inference):
     @contextmanager
     def _launch(self, streams: Iterable[Stream], *arguments: str) -> Iterator[IO[bytes]]:
         # Writing every call first refuses a bad sample before any of them has run.
-        with NamedTemporaryFile(prefix="deploykit-") as calls:
+        with TemporaryDirectory(prefix="deploykit-") as scratch:
             try:
-                with Path(calls.name).open("wb") as file:
+                with (calls := Path(scratch, "calls")).open("wb") as file:
                     protocol.write_calls(file, self._described, streams)
             except OSError as error:
                 raise DeploykitError(
                     f"cannot copy the samples to {gettempdir()}: {error.strerror}. Set TMPDIR to a folder with room."
                 ) from error
-            with self.device.launch(arguments, calls) as output:
+            with calls.open("rb") as stdin, self.device.launch(arguments, stdin) as output:
                 yield output
 
     def _paired(self, samples: Samples, output: IO[bytes]) -> Iterator[tuple[Sample, Arrays]]:

@@ -1,7 +1,7 @@
 """A board, reached through the system's ssh. It needs a POSIX shell and nothing more.
 
-One session stays open for as long as the board is in use. The others share its connection, so a password is asked
-for once. It owns the folder on the board, and removes it however the connection ends.
+One session stays open for as long as the board is in use. Where ssh can, the others share its connection, so a
+password is asked for once. It owns the folder on the board, and removes it however the connection ends.
 """
 
 import re
@@ -18,7 +18,7 @@ from deploykit.artifact.protocol import CALLS_MARK
 from deploykit.errors import DeploykitError
 from deploykit.harness.processes import ProgramFailed, last_lines, output_of, pinning
 from deploykit.harness.provenance import Core, Place
-from deploykit.machines import Target, builtin_names, find_target
+from deploykit.machines import Target, builtin_names, find_target, host
 from deploykit.machines.systems.linux import board
 
 ADDRESS = re.compile(
@@ -112,9 +112,9 @@ def connect(address: str, target: Target) -> Iterator[Board]:
     destination = _destination(address)
     if not shutil.which("ssh"):
         raise DeploykitError("reaching a board needs ssh. Install it: sudo apt-get install openssh-client")
-    # A socket's path has to be short, which TMPDIR need not be.
-    with TemporaryDirectory(prefix="deploykit-", dir="/tmp") as sockets, TemporaryFile() as errors:
-        ssh = ["ssh", "-T", "-S", f"{sockets}/ssh", "-o", "ControlPersist=no", "-o", "RemoteCommand=none", *TIMEOUTS]
+    with TemporaryDirectory(prefix="deploykit-", dir=host().socket_folder) as sockets, TemporaryFile() as errors:
+        socket = f"{sockets}/ssh" if host().socket_folder else "none"
+        ssh = ["ssh", "-T", "-S", socket, "-o", "ControlPersist=no", "-o", "RemoteCommand=none", *TIMEOUTS]
         first = [*ssh, "-o", "ControlMaster=yes", *destination, _for_any_shell(HOLD_FOLDER)]
         with subprocess.Popen(first, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=errors) as holder:
             assert holder.stdin is not None and holder.stdout is not None

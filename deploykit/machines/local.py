@@ -18,16 +18,18 @@ def host() -> Host:
 
 def host_isas() -> tuple[str, ...]:
     """The instruction sets that this machine runs, best first."""
+    ported = (port.architecture for port in host().systems[0].ports.values())
+    own = [architecture for architecture in ported if architecture.is_called(platform.machine())]
     flags = host().cpu_flags
-    own = (isa for isa in ISAS.values() if isa.architecture.is_called(platform.machine()))
-    return tuple(isa.name for isa in own if flags.issuperset(isa.cpu_flags)) if host().systems else ()
+    return tuple(isa.name for isa in ISAS.values() if isa.architecture in own and flags.issuperset(isa.cpu_flags))
 
 
 def native_keys() -> dict[str, str]:
     """The keys of a target file that describes this machine."""
     if not host_isas():
         raise DeploykitError(
-            "this machine is not a target: that takes Linux on x86-64 with AVX2, or on Arm with NEON. "
+            "this machine is not a target: that takes x86-64 with AVX2 under Linux or Windows, or Arm with NEON "
+            "under Linux or macOS. "
             "Name another with --target; `deploykit targets` lists them."
         )
     isa, ports = ISAS[host_isas()[0]], host().systems[0].ports

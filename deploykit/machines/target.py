@@ -19,6 +19,8 @@ class Target(BaseModel):
     triple: str
     cpu: str = Field(pattern=r"^[a-z0-9.-]+$")  # LLVM's name for the core to schedule for
     isa: str
+    # The library also holds integer kernels for these, and takes the last one that the CPU has.
+    faster_isas: tuple[str, ...] = ()
     emulator: str = Field("max", pattern=r"^[\w.-]+$")  # qemu's name for the core
     cores: tuple[NonNegativeInt, ...] = ()  # the big cores, where a board has little ones too
     npu: str | None = None  # the platform, as Rockchip's toolkit names it
@@ -29,6 +31,13 @@ class Target(BaseModel):
     @property
     def instructions(self) -> Isa:
         return ISAS[self.isa]
+
+    @property
+    def all_instructions(self) -> tuple[Isa, ...]:
+        return tuple(ISAS[name] for name in (self.isa, *self.faster_isas))
+
+    def with_isa(self, isa: Isa) -> Self:
+        return self.model_copy(update={"isa": isa.name, "cpu": isa.cpu, "faster_isas": ()})
 
     @property
     def architecture(self) -> Architecture:
@@ -47,6 +56,11 @@ class Target(BaseModel):
         fitting = self.port.isas or [name for name, isa in ISAS.items() if isa.architecture == self.architecture]
         if self.isa not in fitting:
             raise ValueError(f"{self.triple} has no isa {self.isa!r}. {suggestion(self.isa, fitting)}")
+        faster = fitting[: fitting.index(self.isa)] if self.instructions.cpu_flags else []
+        for name in self.faster_isas:
+            if name not in faster or self.faster_isas.count(name) > 1:
+                choices = f"These may be named, once each: {', '.join(faster)}." if faster else "Leave the key out."
+                raise ValueError(f"`faster_isas`: {name!r} cannot go with isa {self.isa!r}. {choices}")
         if self.architecture.tuning is None and self.cpu != (only := self.instructions.cpu):
             raise ValueError(f"isa {self.isa!r} goes with cpu {only!r}. Set that, or leave `cpu` out.")
         return self

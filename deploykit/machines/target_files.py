@@ -11,7 +11,6 @@ from deploykit.machines.isa import ISAS
 from deploykit.machines.local import native_keys
 from deploykit.machines.target import Target
 
-# In a checkout this is a link to targets/; in the wheel it is a copy.
 BUILTIN = Path(__file__).parent / "builtin"
 MAX_FILE_BYTES = 1 << 16
 _NATIVE = "native"
@@ -60,6 +59,8 @@ def _read_keys(path: Path) -> dict[str, Any]:
             raise DeploykitError(f"{path}: unknown key {key!r}. {suggestion(key, _KEYS)}")
         if key in ("base", "triple", "cpu", "isa", "npu") and isinstance(value, str):
             keys[key] = value.strip().lower()
+        if key == "faster_isas" and isinstance(value, list):
+            keys[key] = [str(name).strip().lower() for name in value]
     base, bases = keys.pop("base", None), [*builtin_names(), _NATIVE]
     if base is None:
         return keys
@@ -67,6 +68,6 @@ def _read_keys(path: Path) -> dict[str, Any]:
         raise DeploykitError(f"{path}: unknown base {base!r}. {suggestion(str(base), bases)}")
     inherited = native_keys() if base == _NATIVE else _read_keys(BUILTIN / f"{base}.toml")
     if keys.get("isa", inherited["isa"]) != inherited["isa"]:
-        # They name a core with the base's instructions.
-        inherited = {key: value for key, value in inherited.items() if key not in ("cpu", "emulator")}
+        # They go with the base's instructions.
+        inherited = {key: value for key, value in inherited.items() if key not in ("cpu", "emulator", "faster_isas")}
     return inherited | keys

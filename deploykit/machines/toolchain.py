@@ -3,7 +3,7 @@
 import subprocess
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from deploykit.errors import DeploykitError
@@ -36,18 +36,27 @@ class Toolchain:
         system, made, is_assembly = self.target.system, str(Path(file).with_suffix(".o")), file.endswith(".s")
         (self.folder / file).write_text(text + system.source_ending(is_assembly), encoding="utf-8")
         if is_assembly:
-            options = [*self.baseline(self.target.instructions.assembler_features), "-g0"]
+            options = [*system.compiler(self, self.target.instructions.assembler_features), "-g0"]
         else:
             stack_report = ["-Xclang", "-stack-usage-file", "-Xclang", f"{made}.stack"]
-            options = [*self.baseline(), *_C_FLAGS, *system.c_flags, "-I.", *stack_report]
+            options = [*system.compiler(self), *_C_FLAGS, *system.c_flags, "-I.", *stack_report]
         # zig's cache does not see what .incbin reads, and would keep a copy of every model's weights.
-        self.zig("cc", *options, *flags, "-c", file, "-o", made, ZIG_LOCAL_CACHE_DIR=str(self.folder / "cache"))
+        self.zig(*options, *flags, "-c", file, "-o", made, ZIG_LOCAL_CACHE_DIR=str(self.folder / "cache"))
         return made
 
-    def compile_all(self, sources: Mapping[str, str]) -> dict[str, str]:
+    def compile_all(self, sources: Mapping[str, str], *flags: str) -> dict[str, str]:
         """Each file's object."""
         with ThreadPoolExecutor() as workers:
-            return dict(zip(sources, workers.map(self.compile, sources, sources.values()), strict=True))
+            made = workers.map(lambda file: self.compile(file, sources[file], *flags), sources)
+            return dict(zip(sources, made, strict=True))
+
+    def assemble(self, kernels: str, faster: Mapping[str, str]) -> list[str]:
+        """The objects for each instruction set's kernels, and for the functions that they call and the system lacks."""
+        objects = self.compile_all({"kernels.s": kernels, **self.target.system.support_sources(kernels)})
+        for isa in self.target.all_instructions[1:]:
+            if text := faster[isa.name]:
+                objects[isa.name] = replace(self, target=self.target.with_isa(isa)).compile(f"{isa.name}.s", text)
+        return list(objects.values())
 
     def embed(self, symbol: str, data: bytes) -> str:
         """An object with `data` as a hidden, read-only symbol that starts on a cache line."""
@@ -57,7 +66,11 @@ class Toolchain:
     def stack_bytes(self, made: str) -> int:
         """The sum of the frames of a C object's functions, which bounds any chain of calls without recursion."""
         report = self.folder / f"{made}.stack"
-        return sum(int(line.split("\t")[1]) for line in report.read_text().splitlines()) if report.exists() else 0
+        return (
+            sum(int(line.split("\t")[1]) for line in report.read_text(encoding="utf-8").splitlines())
+            if report.exists()
+            else 0
+        )
 
     def check_symbols(self, objects: Sequence[str]) -> None:
         """Refuse a library that would fail only when the user links or loads it."""

@@ -11,7 +11,9 @@ from deploykit.machines import builtin_names, emulator_command, find_target
 from tests.artifact.subjects import assert_close, expected, run_samples, tagger_inputs
 
 CPU_TARGETS = [
-    name for name in builtin_names() if name != "host" and not find_target(name).npu and "cortex-m" not in name
+    target.name
+    for target in map(find_target, builtin_names())
+    if target.name != "host" and not target.npu and "linux" in target.triple
 ]
 
 
@@ -65,6 +67,7 @@ def test_another_isa_does_not_inherit_the_bases_core(tmp_path):
     (tmp_path / "phone.toml").write_text('base = "android-arm64"\nisa = "neon-dot"')
     found = find_target(tmp_path / "phone.toml")
     assert (found.system.name, found.cpu, found.emulator) == ("Android", "cortex-a76", "max")
+    assert found.faster_isas == ()
 
 
 @pytest.mark.parametrize(
@@ -76,6 +79,8 @@ def test_another_isa_does_not_inherit_the_bases_core(tmp_path):
         ('base = "x86-64-v3"\ncpu = "znver4"', "isa 'avx2' goes with cpu 'x86-64-v3'"),
         ('triple = "riscv64-linux-gnu"\nisa = "neon"', "unknown triple 'riscv64-linux-gnu'"),
         ('base = "rk3588"\ncores = "4-7"', "`cores`"),
+        ('base = "rk3588"\nfaster_isas = ["neon"]', "'neon' cannot go with isa 'neon-dot'. Leave the key out"),
+        ('base = "aarch64"\nfaster_isas = ["avx2"]', "These may be named, once each: neon-dot"),
         ('isa = "neon"', "`triple`: Field required"),
         ("base = rk3588", "line 1"),
     ],

@@ -10,7 +10,8 @@ import onnx
 import pytest
 
 import deploykit
-from deploykit.errors import DeploykitError
+from deploykit.errors import DeploykitError, NoEmulator
+from deploykit.machines.systems.linux import Linux
 from tests import graphs
 
 HOSTILE = '</svg><script>document.title="run"</script>' + "_long" * 30
@@ -126,3 +127,16 @@ def test_the_report_in_a_browser_wide_and_narrow(built, failed, tmp_path):
         else:
             assert f"{built.targets[0].verification.accuracy.snr:.1f} dB" in page["text"]
             assert "not rk3588's time" in page["text"]
+
+
+def test_with_no_emulator_a_host_build_is_verified(project, tmp_path, monkeypatch):
+    def none(self, target):
+        raise NoEmulator("only Linux can emulate it")
+
+    monkeypatch.setattr(Linux, "emulator", none)
+    result = deploykit.build(project / "deploy.toml", tmp_path, target="rpi4", fp32=True, seconds=0.01)
+    (built,) = result.targets
+    assert result.passed and built.benchmark.speed.host_build
+    assert "a host build" in str(built.verification.place) and "Nothing on this machine runs rpi4" in result.notes[-1]
+    with pytest.raises(NoEmulator):
+        deploykit.verify(built.artifact)

@@ -41,6 +41,7 @@ INSTRUCTION_SETS = {
     "dsp-fpv4": "cortex-m4",
     "dsp-fpv5": "cortex-m7",
     "helium": "cortex-m55",
+    "simd128": "wasm32",
     **{isa: _x86_target(isa) for isa in ("avx512-vnni", "avx-vnni", "avx512")},
     find_target("host").isa: "host",
 }

@@ -47,10 +47,20 @@ def worst_case(random, precision, depth, largest):
     return layer
 
 
+def precisions_of(layers):
+    return {f"{i}_w": layer.weight.precision for i, layer in enumerate(layers)}
+
+
+def feeds_of(layers):
+    return {f"{i}_x": layer.x for i, layer in enumerate(layers)}
+
+
 def check(target, layers):
-    precisions = {f"{i}_w": layer.weight.precision for i, layer in enumerate(layers)}
-    folder = artifact(side_by_side([layer.model for layer in layers]), target, precisions=precisions)
-    (results,) = run(folder, [{f"{i}_x": layer.x for i, layer in enumerate(layers)}])
+    folder = artifact(side_by_side([layer.model for layer in layers]), target, precisions=precisions_of(layers))
+    assert_products(run(folder, [feeds_of(layers)])[0], layers)
+
+
+def assert_products(results, layers):
     for i, layer in enumerate(layers):
         expected = product(layer.x, layer.weight, np.transpose) + layer.bias
         scale = abs(expected).max(1, keepdims=True)

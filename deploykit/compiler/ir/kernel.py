@@ -166,13 +166,13 @@ class TopK:
 Kernel: TypeAlias = Nest | Products | Steps | TopK
 
 
-def leaves(part: Any) -> Iterator[Any]:
-    """Every expression, formula and plain value in a kernel or a statement."""
-    if dataclasses.is_dataclass(part):
+def leaves(part: Any, whole: tuple[type, ...] = ()) -> Iterator[Any]:
+    """Every expression, formula and plain value in a kernel or a statement, and each part of a type in `whole`."""
+    if dataclasses.is_dataclass(part) and not isinstance(part, whole):
         part = tuple(getattr(part, field.name) for field in dataclasses.fields(part))
     if isinstance(part, tuple | list):
         for item in part:
-            yield from leaves(item)
+            yield from leaves(item, whole)
     else:
         yield part
 

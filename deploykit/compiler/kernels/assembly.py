@@ -5,24 +5,36 @@ weak half-float helpers that TVM adds to every module.
 """
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 from deploykit import progress
-from deploykit.compiler.ir.kernel import Function
+from deploykit.compiler.ir.kernel import Function, leaves
 from deploykit.compiler.kernels import tir
 from deploykit.compiler.kernels.cache import cached
 from deploykit.compiler.kernels.functions import build
-from deploykit.machines import Target
+from deploykit.formats import Layout, format_for
+from deploykit.machines import Isa, Target
 
 _PLACEHOLDER = "deploykit_kernel"
 
 
-def assemble(functions: Mapping[Function, str], target: Target) -> list[str]:
-    """The functions under their symbols. The pieces can be joined into one file."""
+def assemble(functions: Mapping[Function, str], target: Target, faster: Isa | None = None) -> list[str]:
+    """The functions under their symbols. The pieces can be joined into one file.
+
+    With `faster`, they take its dot product, and still read weights that are packed for the target's own.
+    """
+    isa = replace(target.instructions, faster=faster)
+    llvm = tir.llvm_target(target.with_isa(faster) if faster else target)
     named = progress.track(functions.items(), "Generating kernels", len(functions))
-    return [target.system.objects.kernel(_generate(f, target), _PLACEHOLDER, symbol) for f, symbol in named]
+    return [target.system.objects.kernel(_generate(f, isa, llvm), _PLACEHOLDER, symbol) for f, symbol in named]
 
 
-def _generate(function: Function, target: Target) -> str:
+def gains_from(function: Function, isa: Isa, faster: Isa) -> bool:
+    layouts = (leaf for leaf in leaves(function.kernel, (Layout,)) if isinstance(leaf, Layout))
+    return any(format_for(layout, isa).on(faster) for layout in layouts)
+
+
+def _generate(function: Function, isa: Isa, llvm: tir.LlvmTarget) -> str:
     """The cache's key is all that TVM is given, so it cannot miss a change to the code that builds kernels."""
-    built, llvm = build(function, target.instructions, _PLACEHOLDER), tir.llvm_target(target)
+    built = build(function, isa, _PLACEHOLDER)
     return cached(tir.fingerprint(built, llvm), lambda: tir.to_assembly(built, llvm))

@@ -44,7 +44,11 @@ def index_type(function: Function, isa: Isa) -> str:
 
 
 def build(function: Function, isa: Isa, name: str) -> PrimFunc:
-    with tir.indices_of(index_type(function, isa)), IRBuilder() as builder, T.prim_func(s_tir=True):
+    with (
+        tir.building(index_type(function, isa), isa.fused_multiply_add),
+        IRBuilder() as builder,
+        T.prim_func(s_tir=True),
+    ):
         T.func_attr({"global_symbol": name, "tirx.noalias": True})
         pointers = {b: tir.pointer_argument(f"p{i}", stored_as(b.dtype)) for i, b in enumerate(function.pointers)}
         scalars = {symbol: tir.scalar_argument(f"n{i}") for i, symbol in enumerate(function.scalars)}

@@ -12,7 +12,7 @@ from deploykit.compiler.kernels.primitives import PRIMITIVES, QUICK_PRIMITIVES
 from deploykit.compiler.kernels.scope import Scope, store_side_by_side
 from deploykit.compiler.kernels.sums import most_rows, tile_totals
 from deploykit.compiler.kernels.tir import Array, Memory, T, Value, Variable
-from deploykit.formats import FORMATS, Row
+from deploykit.formats import Row, format_for
 from deploykit.symbolic import dims
 from deploykit.symbolic.dims import Dim, Symbol
 
@@ -39,7 +39,7 @@ def _memory(scope: Scope, place: Load) -> Memory:
 class _Phase:
     def __init__(self, scope: Scope, product: Product) -> None:
         self.product, self.layout = product, product.layout
-        self.format = FORMATS[self.layout.precision](self.layout, scope.isa)
+        self.format = format_for(self.layout, scope.isa)
         self.scope = replace(scope, primitives=QUICK_PRIMITIVES if self.format.quick_gates else PRIMITIVES)
         # A cell's gates are long chains of dependent steps. One row has several in flight only if it takes a bunch of
         # panels at once, as wider vectors. More than two gain nothing.

@@ -20,8 +20,9 @@ PrimFunc = Any
 LlvmTarget = Any
 # Loops are vectorised and unrolled as intended already. Beyond the shortest, LLVM's own attempts only add code.
 _LLVM_OPTIONS = ["-vectorize-loops:bool=0", "-unroll-threshold-aggressive:uint=150"]
-# Like TVM's builder, this belongs to the function that is being built.
+# Like TVM's builder, these belong to the function that is being built.
 _INDEX_TYPE: ContextVar[str] = ContextVar("index_type")
+_FUSES: ContextVar[bool] = ContextVar("fuses")
 
 
 def vector(dtype: str, lanes: int) -> str:
@@ -106,16 +107,26 @@ def intrinsic(name: str, *operands: Value, dtype: str | None = None) -> Value:
 
 
 def fma(a: Value, b: Value, c: Value) -> Value:
-    return intrinsic("fma", a, like(a, b), like(a, c))
+    """Where no instruction does it, `llvm.fma` would be a slow call."""
+    return intrinsic("fma" if _FUSES.get() else "fmuladd", a, like(a, b), like(a, c))
+
+
+def fused(a: Value, b: Value, c: Value) -> Value:
+    """`fma`, where every instruction set must round alike. float64 holds the product exactly."""
+    if _FUSES.get():
+        return fma(a, b, c)
+    a, b, c = (convert(like(a, each), "float64") for each in (a, b, c))
+    return convert(a * b + c, "float32")
 
 
 @contextmanager
-def indices_of(dtype: str) -> Iterator[None]:
-    token = _INDEX_TYPE.set(dtype)
+def building(index_type: str, fused_multiply_add: bool) -> Iterator[None]:
+    indices, fuses = _INDEX_TYPE.set(index_type), _FUSES.set(fused_multiply_add)
     try:
         yield
     finally:
-        _INDEX_TYPE.reset(token)
+        _INDEX_TYPE.reset(indices)
+        _FUSES.reset(fuses)
 
 
 def index_type() -> str:
@@ -250,7 +261,7 @@ def llvm_target(target: Target) -> LlvmTarget:
     options: dict[str, Any] = {
         "mtriple": port.llvm_triple,
         "mcpu": target.cpu,
-        "cl-opt": [*_LLVM_OPTIONS, *isa.llvm_options],
+        "cl-opt": [*_LLVM_OPTIONS, *isa.llvm_options, *port.llvm_options],
     }
     options["vector-width"] = 32 * max(isa.lanes, 4)  # TVM logs a warning where it has to guess
     if port.float_abi:

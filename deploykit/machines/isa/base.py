@@ -97,14 +97,21 @@ class Isa:
     dot: Dot  # int8 weights times activations from -127 to 127
     wide_dot: Dot | None = None  # times int16 activations, where that is faster than `dot` twice
     short_dot: ShortDot | None = None  # where adding in 16 bits is faster than `dot`
+    faster: "Isa | None" = None  # set only while a kernel is built again, with that one's dot product
     float_sums: int  # how many vectors of float sums fit in registers, beside the operands
     sums_in_flight: int = 8  # independent sums that keep the multipliers busy: their latency times their number
     tallest_tile: int = 8  # the most rows that share one load of weights
     unrolled_steps: int = 1  # along the depth, in a product's inner loop
     by_lane: bool = False  # whether a multiply can take one lane of a register, so that one load serves four steps
     nan_minimum: bool = False  # whether one instruction gives a minimum that keeps NaN
+    fused_multiply_add: bool = True  # without it, the product is rounded before it is added
+    widen_halves: Callable[[Tir, Value], Value] | None = None  # finite float16 to float32, where no instruction does it
 
     # A typical core's speed, by which the quantizer compares formats.
     float_cycles: float = 1  # for a vector's multiply-add
     # For each cache and then for main memory: the most bytes that it holds, and the bytes that it delivers in a cycle.
     bandwidths: tuple[tuple[float, float], ...] = ((math.inf, 4),)
+
+    @property
+    def identifier(self) -> str:
+        return self.name.replace("-", "_")

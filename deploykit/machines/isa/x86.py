@@ -20,6 +20,7 @@ X86_64 = Architecture(
     stack_uses={
         r"\tpushq\t": lambda found: 8,
         r"\t(?:subq\t\$|andq\t\$-)(\d+), %rsp": lambda found: int(found[1]),
+        r"\tmovl\t\$(\d+), %eax\n\tcallq\t___chkstk_ms": lambda found: int(found[1]),
     },
     hidden_stack=8 + 128,  # the return address and the red zone
 )

@@ -2,17 +2,25 @@
 
 from deploykit.errors import suggestion
 from deploykit.machines.systems.android import ANDROID
+from deploykit.machines.systems.apple import IOS, MACOS
+from deploykit.machines.systems.apple.host import MacHost
 from deploykit.machines.systems.bare_metal import BARE_METAL
 from deploykit.machines.systems.base import Host, Parts, Port, System
 from deploykit.machines.systems.linux import LINUX
 from deploykit.machines.systems.linux.host import LinuxHost
-from deploykit.machines.systems.posix import PosixHost
+from deploykit.machines.systems.web import WEB
+from deploykit.machines.systems.windows import WINDOWS
+from deploykit.machines.systems.windows.host import WindowsHost
 
 __all__ = ["HOSTS", "SYSTEMS", "Host", "Parts", "Port", "System", "system_of"]
 
-SYSTEMS: list[System] = [LINUX, ANDROID, BARE_METAL]
-# By `platform.system()`. An Android artifact's program is static, so Linux runs it too.
-HOSTS: dict[str, Host] = {"Linux": LinuxHost(LINUX, ANDROID), "Darwin": PosixHost()}
+SYSTEMS: list[System] = [LINUX, ANDROID, BARE_METAL, WEB, WINDOWS, MACOS, IOS]
+# By `platform.system()`. An Android artifact's program is one for Linux, and an iOS artifact's is one for macOS.
+HOSTS: dict[str, Host] = {
+    "Linux": LinuxHost(LINUX, ANDROID),
+    "Darwin": MacHost(MACOS, IOS),
+    "Windows": WindowsHost(WINDOWS),
+}
 
 
 def system_of(triple: str) -> System:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
@@ -14,6 +14,9 @@ from deploykit.machines.isa import Architecture
 if TYPE_CHECKING:
     from deploykit.machines.target import Target
     from deploykit.machines.toolchain import Toolchain
+
+SHARED_TEMPLATES = Path(__file__).parent / "templates"
+INTERRUPTED = 130  # the exit status after Ctrl-C
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,7 @@ class Port:
     zig_cpu: str  # the least processor that the system runs on
     float_abi: str | None = None  # where the architecture has several
     isas: tuple[str, ...] = ()  # where only some of the architecture's instruction sets go with it
+    llvm_options: tuple[str, ...] = ()
 
 
 class ObjectFormat(Protocol):
@@ -55,8 +59,8 @@ class Parts:
     name: str
     objects: Sequence[str]  # the library's, in the toolchain's folder, which also holds the header
     threaded: bool
+    stack: int  # bytes for one call
     # A template's text for this model, with any more variables.
-    # The system's own `templates` hide those in artifact/templates.
     render: Callable[..., str]
     runner: Path  # the folder of the runner's C, which needs a hosted C library
 
@@ -65,6 +69,8 @@ class Parts:
 class Emulator:
     description: str
     command: Sequence[str]  # the words before the program
+    environment: Mapping[str, str] = field(default_factory=dict)
+    keeps_time: bool = False  # whether the program runs on this processor, at the speed that its users will see
 
     def running(self, words: Sequence[str]) -> list[str]:
         """The command that runs a program, which is the first word, with its arguments."""
@@ -77,12 +83,20 @@ class System(ABC):
     name: str
     ports: Mapping[str, Port]  # by the triple that a target file gives
     objects: ObjectFormat
-    templates: Sequence[Path]  # folders; one of them has cpu.c.j2, which defines NAME_cpu_fits
+    templates: Sequence[Path]  # folders, whose files hide those in SHARED_TEMPLATES and artifact/templates
     c_flags: Sequence[str] = ()
     library: str  # the file that holds the whole model
+    static_library = "lib/libNAME.a"
+    loadable = False  # whether `library` is a shared one, which Python can load
+    soname = ""  # the name by which programs ask for it
+    import_library = ""  # what programs link with in its place, if anything
+    separate_libraries = False  # whether a program must be linked with -lm and the like
     runner: str  # the program that `run`, `verify` and `bench` start
-    loadable = False  # whether Python can load `library`
+    marks_programs = False  # whether a file must be marked as one that may be run
+    how_to_time = "run `deploykit bench` on such a machine"  # where its code is only emulated here
+    runner_is_c = True  # only that one can profile
     has_threads = False
+    slow_capabilities = False  # whether capabilities.c.j2 is too slow to ask in each call
     library_stack: int  # bytes for the functions of the system's own that a call may reach
     workspace_goal: int | None = None  # bytes; tiles shrink towards it, where memory is scarcer than time
     # For `doctor`: each emulator's name, what it is needed for, and a target that it runs.
@@ -91,6 +105,10 @@ class System(ABC):
     @abstractmethod
     def package(self, toolchain: Toolchain, parts: Parts) -> Mapping[str, Path | str]:
         """The artifact's files beside its header: for each path, a file in the toolchain's folder, or a text."""
+
+    def compiler(self, toolchain: Toolchain, features: str = "") -> list[str]:
+        """zig's command for C, and for assembly that uses these features."""
+        return ["cc", *toolchain.baseline(features)]
 
     def source_ending(self, is_assembly: bool) -> str:
         """Added to each file of C or assembly."""
@@ -116,10 +134,16 @@ class System(ABC):
 
     @abstractmethod
     def emulator(self, target: Target) -> Emulator:
-        """What runs the target's programs on another machine. If it is missing, the error says how to get it."""
+        """What runs the target's programs on another machine. If it is missing, the error says how to get it.
+
+        `NoEmulator` says that this machine can have none.
+        """
 
 
 class Host(ABC):
+    # Where ssh can keep the socket through which its sessions share a connection. The path must be short.
+    socket_folder: str | None = None
+
     def __init__(self, *systems: System) -> None:
         self.systems = systems  # whose programs it runs as they are; its own comes first
 

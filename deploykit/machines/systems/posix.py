@@ -1,29 +1,17 @@
 """What every Unix host has in common."""
 
 import os
-import platform
 import signal
 import sys
 import threading
 from collections.abc import Callable
 
 from deploykit.errors import current_stage
-from deploykit.machines.systems.base import Host
-
-STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-INTERRUPTED = 130
+from deploykit.machines.systems.base import INTERRUPTED, Host
 
 
 class PosixHost(Host):
-    @property
-    def cpu_flags(self) -> frozenset[str]:
-        return frozenset()
-
-    def cpu_name(self) -> str:
-        return platform.machine()
-
-    def usable_cores(self) -> set[int]:
-        return set()
+    socket_folder = "/tmp"
 
     def crash_name(self, status: int) -> str | None:
         return signal.strsignal(-status) if status < 0 else None
@@ -66,7 +54,7 @@ def _watch(child: int) -> int:
 
 
 def _on_stop(handler: Callable[[int, object], None]) -> None:
-    for number in STOPS:
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
             signal.signal(number, handler)
 

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 from deploykit.errors import DeploykitError
 from deploykit.machines.isa.cortex_m import CORTEX_M
+from deploykit.machines.systems import libm
 from deploykit.machines.systems.bare_metal.boards import BOARDS, Board
 from deploykit.machines.systems.base import Emulator, Parts, Port, System
 from deploykit.machines.systems.elf import Elf
@@ -30,11 +31,6 @@ _TEXTS = {
 }
 _COPIED = ("startup.c", "semihosting.h")
 _HELPERS = re.compile(r"mem(cpy|set)|__aeabi_\w+")
-# What libm.c stands in for. A program's own libm takes floats in other registers if it was built for softfp.
-_LIBM_CALL = re.compile(
-    r"(?<=\t)((?:floor|ceil|rint|trunc|fmod|pow|exp2|exp10|ldexp|sin|cos|sincos|tan|asin|acos|atan|sinh|cosh)f)$",
-    re.MULTILINE,
-)
 # No float, enum or wchar_t crosses the API in a way that these ABI variants differ in, so the objects claim to suit
 # all of them: hard float and softfp (28), any wchar_t (18) and any size of enum (26).
 _ANY_ABI = "\t.eabi_attribute\t28, 3\n\t.eabi_attribute\t18, 0\n\t.eabi_attribute\t26, 0\n"
@@ -42,7 +38,8 @@ _ANY_ABI = "\t.eabi_attribute\t28, 3\n\t.eabi_attribute\t18, 0\n\t.eabi_attribut
 
 class FirmwareElf(Elf):
     def kernel(self, assembly: str, placeholder: str, symbol: str) -> str:
-        return _LIBM_CALL.sub(r"deploykit_\1", super().kernel(assembly, placeholder, symbol))
+        """A program's own libm takes floats in other registers if it was built for softfp."""
+        return libm.redirected(super().kernel(assembly, placeholder, symbol))
 
 
 @dataclass(frozen=True)
@@ -83,7 +80,7 @@ class BareMetal(System):
         "-fno-stack-protector",
         "-fomit-frame-pointer",
         "-fno-addrsig",
-        f"-I{_FOLDER}/include",
+        f"-I{libm.HEADERS}",
     )
     library, runner = "lib/libNAME.a", "bin/NAME-run.elf"
     library_stack = 128
@@ -94,7 +91,7 @@ class BareMetal(System):
         return _ANY_ABI if is_assembly else f"__asm__({json.dumps(_ANY_ABI)});\n"
 
     def support_sources(self, kernels: str) -> dict[str, str]:
-        return {"libm.c": (_FOLDER / "libm.c").read_text()} if "\tdeploykit_" in kernels else {}
+        return libm.sources_for(kernels)
 
     def provides(self, symbol: str) -> bool:
         return _HELPERS.fullmatch(symbol) is not None
@@ -108,7 +105,7 @@ class BareMetal(System):
         objects = toolchain.compile_all(sources)
         shared = [_FOLDER / file for file in ("startup.c", "runner.c", "counter.c", "string.c")]
         runner: list[str | Path] = [*shared, *objects.values(), *parts.objects]
-        options = [f"-I{parts.runner}", f"-I{_FOLDER}/include"]
+        options = [f"-I{parts.runner}", f"-I{libm.HEADERS}"]
         # The self-test is a member of its own, so a firmware that does not call it gets none of its samples.
         members = [*parts.objects, objects["self_test.c"]]
         for member in members:

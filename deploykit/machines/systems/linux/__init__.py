@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from deploykit.errors import DeploykitError
+from deploykit.errors import DeploykitError, NoEmulator
 from deploykit.machines.isa.neon import AARCH64, ARMV7
 from deploykit.machines.isa.x86 import X86_64
 from deploykit.machines.systems.base import Emulator, Parts, Port, System
@@ -46,7 +46,9 @@ class Linux(System):
     templates = (_FOLDER,)
     c_flags = ("-fPIC",)
     library, runner = "lib/libNAME.so", "bin/NAME-run"
-    loadable = has_threads = True
+    soname = "libNAME.so"
+    loadable = has_threads = separate_libraries = marks_programs = True
+    how_to_time = "add --device ssh://user@board"
     library_stack = 1024
     emulators: Sequence[tuple[str, str, str]] = (
         ("qemu for aarch64", "verifying 64-bit Arm targets", "rk3588"),
@@ -86,10 +88,10 @@ class Linux(System):
 
     def emulator(self, target: Target) -> Emulator:
         program, libc, package = _QEMU[target.architecture]
+        if platform.system() != "Linux":
+            raise NoEmulator(f"only Linux can emulate {target.name}. Use a board, with --device ssh://user@board.")
         if not target.instructions.emulated:
-            raise DeploykitError(
-                f"qemu cannot run {target.isa} code. Use a machine that has it, with --device ssh://HOST."
-            )
+            raise NoEmulator(f"qemu cannot run {target.isa} code. Use a machine that has it, with --device ssh://HOST.")
         needs_libc = not self.static_programs and not target.architecture.is_called(platform.machine())
         missing = [] if shutil.which(program) else ["qemu-user"]
         if needs_libc and not Path(libc, "lib/libc.so.6").exists():

@@ -1,4 +1,4 @@
-/* zig has no C library for firmware. These are all that an artifact needs of the user's. */
+/* These are all that an artifact needs of the user's C library. */
 #include <stddef.h>
 
 void *memcpy(void *to, const void *from, size_t size);

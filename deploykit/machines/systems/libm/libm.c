@@ -1,10 +1,14 @@
 /* The functions of libm that kernels call, in single precision throughout. NaN passes through each.
  *
- * They are weak, so that several models' libraries can share one firmware. Only a model that calls one gets this file.
+ * They are weak, so that several models' libraries can share one program. Only a model that calls one gets this file.
  */
 #include <stdint.h>
 
+#ifdef _WIN32
+#define OURS /* its linkers disagree about weak symbols, and take this file from only one archive anyway */
+#else
 #define OURS __attribute__((weak))
+#endif
 #define fabs __builtin_fabsf
 #define copysign __builtin_copysignf
 #define INFINITY __builtin_inff()
@@ -12,14 +16,14 @@
 #define HALF_PI 1.57079632679f
 #define LOG2_E 1.44269504089f
 
+#ifdef __arm__
 static float fma(float a, float b, float c) { return __builtin_elementwise_fma(a, b, c); }
+#else
+static float fma(float a, float b, float c) { return (double)a * b + c; } /* the product is exact */
+#endif
 static uint32_t bits_of(float x) { return __builtin_bit_cast(uint32_t, x); }
 static float float_of(uint32_t bits) { return __builtin_bit_cast(float, bits); }
-
-static float square_root(float x) {
-    __asm__("vsqrt.f32 %0, %0" : "+t"(x));
-    return x;
-}
+static float square_root(float x) { return __builtin_elementwise_sqrt(x); }
 
 OURS float deploykit_rintf(float x) { return fabs(x) < 0x1p23f ? copysign(fabs(x) + 0x1p23f - 0x1p23f, x) : x; }
 

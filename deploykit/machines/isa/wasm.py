@@ -1,0 +1,61 @@
+"""WebAssembly with SIMD128. Relaxed SIMD is left out: some engines give wrong results with it, and none is faster."""
+
+import math
+
+from deploykit.machines.isa.base import Architecture, Isa
+from deploykit.machines.isa.dots import Dot, Tir, Value
+
+WASM32 = Architecture(
+    name="wasm32",
+    index_type="int32",
+    swap_float_mode="return mode;",  # there is no mode, so denormals are not flushed
+    float_mode=0,
+    # Only arrays are on the stack in memory. The engine keeps calls and locals on its own.
+    stack_uses={r"__stack_pointer\n\ti32\.const\t(\d+)\n\ti32\.sub": lambda found: int(found[1]) + 64},
+)
+
+
+class PairsDot(Dot):
+    """`i32x4.dot_i16x8_s`. The weights are widened as they are loaded, so int16 activations cost nothing more."""
+
+    depth, activation_bytes = 2, 2
+
+    def weights(self, tir: Tir, loaded: Value) -> Value:
+        return tir.once(tir.convert(loaded, "int16"))
+
+    def multiply(self, tir: Tir, sums: list[Value], x: Value, weights: Value) -> list[Value]:
+        return [sums[0] + tir.intrinsic("wasm.dot", weights, tir.reinterpret(x, "int16"), dtype="int32x4")]
+
+
+def _widen_halves(tir: Tir, halves: Value) -> Value:
+    """Exact for every finite float16. No step takes a denormal float32, which would be slow on many processors."""
+    bits = tir.once(tir.convert(tir.reinterpret(halves, "int16"), "int32") << 13)
+    as_normal = tir.once(tir.reinterpret((bits & 0x0FFFE000) + (112 << 23), "float32"))
+    # A denormal float16 has no leading 1. For a normal one, the second value is the larger.
+    magnitude = tir.T.min(as_normal, as_normal + as_normal - 2.0**-14)
+    return tir.reinterpret(tir.reinterpret(magnitude, "int32") | (bits & -(2**31)), "float32")
+
+
+_FEATURES = ("+simd128", "+nontrapping-fptoint", "+sign-ext", "+bulk-memory")
+_DOT = PairsDot(sums=12, cycles=0.9)
+
+# Tiles and costs suit an engine on x86-64, which has half the registers of one on Arm.
+SIMD128 = Isa(
+    name="simd128",
+    architecture=WASM32,
+    cpu="mvp",
+    features=_FEATURES,
+    assembler_features="".join(feature.replace("-", "_") for feature in _FEATURES),
+    lanes=4,
+    dot=_DOT,
+    wide_dot=_DOT,
+    float_sums=12,
+    tallest_tile=4,
+    unrolled_steps=4,
+    fused_multiply_add=False,
+    widen_halves=_widen_halves,
+    float_cycles=0.9,
+    bandwidths=((32e3, 32), (800e3, 20), (16e6, 12), (math.inf, 6)),
+)
+
+ISAS = (SIMD128,)
