@@ -229,18 +229,29 @@ def ceiling(x: Dim, unknown: Set[Atom]) -> Dim:
             return most(ceiling(x.dividend, unknown), 0) // divisor
         case Atom():
             return x.high
-    bound: Dim = 0
-    for atoms, c in x.terms.items():
-        term = product([c, *atoms])
-        if atoms_of(term).isdisjoint(unknown):
-            bound += term
-        elif c > 0 and (len(atoms) == 1 or all(atom.low >= 0 for atom in atoms)):
-            bound += c * product(ceiling(atom, unknown) for atom in atoms)
-        elif len(atoms) == 1 and isinstance(atoms[0], Least):  # a maximum, since the factor is negative
-            bound += most(*(ceiling(c * part, unknown) for part in atoms[0].parts))
-        else:
-            bound += high(term)
-    return least(bound, x.high)
+    return least(sum(_ceiling_of_term(atoms, c, unknown) for atoms, c in x.terms.items()), x.high)
+
+
+def _ceiling_of_term(atoms: Monomial, c: int, unknown: Set[Atom]) -> Dim:
+    term = product([c, *atoms])
+    match atoms:
+        case _ if atoms_of(term).isdisjoint(unknown):
+            return term
+        case [atom] if c > 0:
+            return c * ceiling(atom, unknown)
+        case [Least(parts=parts)]:  # a maximum, since the factor is negative
+            return most(*(ceiling(c * part, unknown) for part in parts))
+        case [Quotient(dividend=dividend, divisor=int(divisor))]:
+            return -c * ceil_div(ceiling(-dividend, unknown), divisor)
+        case [_]:
+            return high(term)
+    # Bound each factor's magnitude. The term's sign goes to the one factor, if any, that can have either sign.
+    sign = math.prod(-1 if each < 0 else 1 for each in (c, *(atom.low for atom in atoms if atom.high <= 0)))
+    magnitudes = [atom if atom.low >= 0 else -atom for atom in atoms if atom.low >= 0 or atom.high <= 0]
+    signed = [sign * atom for atom in atoms if atom.low < 0 < atom.high]
+    if len(signed) > 1 or (sign < 0 and not signed):
+        return high(term)
+    return abs(c) * product(most(ceiling(factor, unknown), 0) for factor in (*magnitudes, *signed))
 
 
 def stride(x: Dim, symbol: Atom) -> Dim | None:
@@ -266,7 +277,7 @@ def divide(x: Dim, divisor: Dim) -> tuple[Dim, Dim]:
 
 
 def spell(x: Dim, name: Callable[[Symbol], str]) -> str:
-    """As C, given functions `min` and `floor_div`, which is also how people read it."""
+    """As C, given functions `min`, `max` and `floor_div`, which is also how people read it."""
     match x:
         case Symbol():
             return name(x)
@@ -281,7 +292,12 @@ def spell(x: Dim, name: Callable[[Symbol], str]) -> str:
             raise TypeError(f"only a kernel can compute {x}")
     text = ""
     for atoms, c in terms_of(x).items():
-        factors = [str(abs(c))] * (abs(c) != 1 or not atoms) + [spell(atom, name) for atom in reversed(atoms)]
+        factors = [str(abs(c))] * (abs(c) != 1 or not atoms)
+        for atom in reversed(atoms):
+            if isinstance(atom, Least) and atom.high <= 0:
+                c, factors = -c, [*factors, "max({}, {})".format(*(spell(-part, name) for part in atom.parts))]
+            else:
+                factors.append(spell(atom, name))
         text += (" - " if c < 0 else " + ") + " * ".join(factors)
     return text.removeprefix(" + ").replace(" - ", "-", text.startswith(" - ")) or "0"
 
@@ -294,6 +310,9 @@ def _quotient(x: Dim, divisor: Dim) -> Dim:
         return whole + low(rest) // divisor
     if low(rest) >= 0 and low(divisor - rest) >= 1:
         return whole
+    # Rounding up has one form, however it was written, and that has no negative part.
+    if isinstance(divisor, int) and high(rest) < divisor and all(c < 0 for atoms, c in terms_of(rest).items() if atoms):
+        return whole - _quotient(divisor - 1 - rest, divisor)
     common = math.gcd(*terms_of(divisor).values())
     for factor in sorted({math.gcd(c, common) for atoms, c in terms_of(rest).items() if atoms} - {1}, reverse=True):
         upper, lower = divide(rest, factor)

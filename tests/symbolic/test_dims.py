@@ -52,3 +52,19 @@ def test_the_index_of_a_reshaped_dense_tensor_is_a_plain_sum():
     for old, new in itertools.permutations(shapes, 2):
         flat = flatten([Symbol(0, n - 1) for n in new], new)
         assert flatten(unflatten(flat, old), old) == flat
+
+
+def test_rounding_up_has_one_form():
+    length = Symbol(1, 1000)
+    assert length + -length % 50 == 50 * dims.ceil_div(length, 50) == -50 * (-length // 50)
+
+
+def test_a_products_bound_follows_the_run_time_sizes_whatever_the_signs_of_its_parts():
+    length, tile = Symbol(1, 1 << 20), Symbol(1, 48)
+    count = Symbol(0, length)
+    for rows in (dims.most(length, 3), dims.most(count, 1), -(-count // 2), (length - 5) // 2, dims.most(count - 2, 0)):
+        assert dims.substitute(dims.ceiling(4 * rows * tile * length, {count, tile}), {length: 10}) <= 4 * 10 * 48 * 10
+
+
+def test_a_maximum_is_spelled_as_one():
+    assert dims.spell(4 * dims.most(SIZE + 3, 5), lambda symbol: "T") == "4 * max(T + 3, 5)"
