@@ -9,6 +9,7 @@ large as its largest buffer then is.
 import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 
@@ -25,9 +26,9 @@ ALIGNMENT = 64
 class Slot:
     sizes: dict[Buffer, Dim] = field(default_factory=dict)  # in bytes
 
-    @property
+    @cached_property
     def candidates(self) -> list[Dim]:
-        """The sizes that can be the largest."""
+        """The sizes that can be the largest, once the plan is complete."""
         kept: list[Dim] = []
         for size in self.sizes.values():
             if not any(_at_least(other, size) for other in kept):

@@ -40,16 +40,31 @@ class Printed:
 
 
 class Formula(Printed):
+    """Most formulas are steps on the way to a bound, so nothing is worked out before it is asked for."""
+
     def __init__(self, terms: dict[Monomial, int]) -> None:
-        self.terms = dict(sorted(terms.items(), key=lambda term: _rank(term[0]), reverse=True))
-        self.text = "(" + "+".join("*".join([str(c), *map(repr, atoms)]) for atoms, c in self.terms.items()) + ")"
-        self.atoms: frozenset[Atom] = frozenset().union(*(atom.atoms for atoms in terms for atom in atoms))
+        self.terms = terms  # from the highest rank down, so that the constant comes last
+
+    @cached_property
+    def text(self) -> str:  # type: ignore[override]
+        return "(" + "+".join("*".join([str(c), *map(repr, atoms)]) for atoms, c in self.terms.items()) + ")"
+
+    @cached_property
+    def atoms(self) -> frozenset[Atom]:
+        return frozenset().union(*[atom.atoms for atoms in self.terms for atom in atoms])
 
     def __add__(self, other: Dim) -> Dim:
-        return _collect([*self.terms.items(), *terms_of(other).items()])
+        if isinstance(other, Formula):
+            return _collect([*self.terms.items(), *other.terms.items()])
+        terms = self.terms.copy()
+        if constant := terms.pop((), 0) + other:
+            terms[()] = constant
+        return _of_terms(terms)
 
     def __mul__(self, other: Dim) -> Dim:
-        pairs = itertools.product(self.terms.items(), terms_of(other).items())
+        if not isinstance(other, Formula):
+            return _of_terms({atoms: c * other for atoms, c in self.terms.items()}) if other else 0
+        pairs = itertools.product(self.terms.items(), other.terms.items())
         return _collect((tuple(sorted(a + b, key=repr, reverse=True)), c * d) for (a, c), (b, d) in pairs)
 
     def __radd__(self, other: int) -> Dim:
@@ -332,24 +347,31 @@ def _without(atoms: Monomial, factors: Monomial) -> Monomial | None:
     return tuple(left)
 
 
-def _rank(atoms: Monomial) -> tuple[int, list[str]]:
-    return len(atoms), [atom.text for atom in atoms]
+def _rank(term: tuple[Monomial, int]) -> tuple[int, list[str]]:
+    return len(term[0]), [atom.text for atom in term[0]]
 
 
 def _corners(atoms: Monomial, c: int) -> list[int]:
-    return [c * math.prod(ends) for ends in itertools.product(*((atom.low, atom.high) for atom in atoms))]
+    corners = [c]
+    for atom in atoms:
+        corners = [corner * end for corner in corners for end in (atom.low, atom.high)]
+    return corners
 
 
 def _collect(terms: Iterable[tuple[Monomial, int]]) -> Dim:
     sums: dict[Monomial, int] = {}
     for atoms, c in terms:
         sums[atoms] = sums.get(atoms, 0) + c
-    match [term for term in sums.items() if term[1]]:
-        case []:
-            return 0
-        case [((), c)]:
+    return _of_terms(dict(sorted([term for term in sums.items() if term[1]], key=_rank, reverse=True)))
+
+
+def _of_terms(terms: dict[Monomial, int]) -> Dim:
+    """They are in order, and none is 0."""
+    if len(terms) > 1:
+        return Formula(terms)
+    match next(iter(terms.items()), ((), 0)):
+        case (), c:
             return c
-        case [((atom,), 1)]:
+        case (atom,), 1:
             return atom
-        case kept:
-            return Formula(dict(kept))
+    return Formula(terms)

@@ -73,9 +73,12 @@ def compiled(model, target="host", threads=1, **metadata):
 
 
 def artifact(model, target="host", threads=1, **metadata):
-    folder = Path(tempfile.mkdtemp(dir=_FOLDER.name))
-    linked_for = runnable(target)
-    made = compiled(model, target, threads, **metadata)
+    runnable(target)  # a skip should not wait for the compiler
+    return linked(compiled(model, target, threads, **metadata), target)
+
+
+def linked(made, target):
+    folder, linked_for = Path(tempfile.mkdtemp(dir=_FOLDER.name)), runnable(target)
     if linked_for != find_target(target):
         made = replace(made, assembly=without_vnni(made.assembly))
     write_artifact(folder, made, linked_for, "model")

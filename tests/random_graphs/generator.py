@@ -21,11 +21,11 @@ class Frames:
 
 
 class Network:
-    """With `causal`, no frame depends on a later one, so that the network can be streamed."""
+    """With `streamed`, it looks ahead by a bounded number of frames at most."""
 
-    def __init__(self, seed, causal=False):
-        self.random, self.causal, self.layers = np.random.default_rng(seed), causal, []
-        self.time, self.batch = f"T{seed}", self.pick(1, 1, 1, 2, 3, *([] if causal else [f"batch{seed}"] * 2))
+    def __init__(self, seed, streamed=False):
+        self.random, self.streamed, self.layers = np.random.default_rng(seed), streamed, []
+        self.time, self.batch = f"T{seed}", self.pick(1, 1, 1, 2, 3, *([] if streamed else [f"batch{seed}"] * 2))
         self.least, self.stride = 1, 1  # the input frames behind the first frame, and behind each further one
         self.model = new_model("random", 18)
         self.b = b = Builder(self.model.graph)
@@ -71,13 +71,13 @@ class Network:
     @property
     def steady_layers(self):
         """Those that give a frame for each frame."""
-        kinds = [self.recurrent, self.dense, self.norm, self.across_features, self.feature_slice]
-        return kinds + ([] if self.causal else [self.attention, self.in_chunks, self.running_mean])
+        kinds = [self.recurrent, self.dense, self.norm, self.across_features, self.feature_slice, self.running_mean]
+        return [*kinds, self.positions, self.in_chunks] + ([] if self.streamed else [self.attention])
 
     @property
     def any_layers(self):
         kinds = [self.conv, self.conv, self.conv2d, self.pool, self.time_slice, self.pad, self.skip, self.skip]
-        return kinds + self.steady_layers + ([] if self.causal else [self.upsample, self.stacked_frames, self.loop])
+        return [*kinds, *self.steady_layers, self.upsample, self.stacked_frames, self.down_and_up, self.loop]
 
     def activation(self, value):
         op = self.pick("Relu", "Tanh", "Sigmoid", "LeakyRelu", "Elu", "HardSwish", "Softplus", "Identity")
@@ -96,10 +96,10 @@ class Network:
 
     def recurrent(self, x, any_direction=False, widths=WIDTHS):
         b, (op, gates), units = self.b, self.pick(("LSTM", 4), ("GRU", 3), ("RNN", 1)), self.pick(*widths)
-        others = ["reverse", "bidirectional"] if any_direction or not self.causal else []
+        others = ["reverse", "bidirectional"] if any_direction or not self.streamed else []
         direction = self.pick("forward", "forward", *others)
         count, lengths, first = 1 + (direction == "bidirectional"), None, None
-        if not self.causal and self.maybe(0.2):  # each row is a frame shorter than the last, down to none
+        if not self.streamed and self.maybe(0.2):  # each row is a frame shorter than the last, down to none
             rows = b.Range(0, b.Squeeze(self.size(x.value, 0)), 1)
             lengths = b.Cast(b.Max(b.Sub(self.size(x.value, 1), rows), 0), to=ir.DataType.INT32)
         if not any_direction and self.maybe(0.3):
@@ -121,8 +121,6 @@ class Network:
 
     def loop(self, x):
         """A cell of plain operators, under a Scan, or under a Loop that counts through the frames."""
-        if self.causal and (self.least, self.stride) != (1, 1):
-            return self.recurrent(x)
         b, body, cell = self.b, self.b.subgraph("cell"), self.pick(*CELLS)(self.random, x.width, self.pick(*WIDTHS))
         self.layers[-1] += f" {type(cell).__name__} {cell.units}"
         firsts = [b.Expand(self.weights(n), b.Concat(self.size(x.value, 0), [n], axis=0)) for n in cell.widths]
@@ -138,7 +136,7 @@ class Network:
         if counts:
             *_, y = b.Loop(b.Squeeze(self.size(x.value, 1)), True, *firsts, body=graph, outputs=len(firsts) + 1)
             return Frames(b.Transpose(y, perm=[1, 0, 2]), cell.output)
-        backwards = [int(not self.causal and self.maybe(0.3))]
+        backwards = [int(not self.streamed and self.maybe(0.3))]
         ways = {"scan_input_directions": backwards, "scan_output_directions": backwards}
         axes = {"scan_input_axes": [1], "scan_output_axes": [1]}
         *_, y = b.Scan(*firsts, x.value, body=graph, num_scan_inputs=1, outputs=len(firsts) + 1, **ways, **axes)
@@ -148,7 +146,7 @@ class Network:
         """A kernel's size, stride and dilation along time, and its pads."""
         kernel, stride, dilation = self.pick(1, 2, 3, 3, 5), self.pick(1, 1, 2, 3), self.pick(1, 1, 2)
         reach = (kernel - 1) * dilation
-        pads = self.pick((0, 0), (reach, 0), *([] if self.causal else [(reach // 2, reach - reach // 2)]))
+        pads = self.pick((0, 0), (reach, 0), (reach // 2, reach - reach // 2))
         self.consume(reach + 1 - sum(pads), stride)
         return kernel, stride, dilation, pads
 
@@ -179,13 +177,13 @@ class Network:
     def pool(self, x):
         kernel, stride = self.pick(2, 3, 4), self.pick(1, 2, 3)
         self.consume(kernel, stride)
-        options = {} if self.causal else {"pads": [self.pick(0, 1)] * 2, "ceil_mode": int(stride < 3 and self.maybe())}
+        options = {"pads": [self.pick(0, 1)] * 2, "ceil_mode": int(stride < 3 and self.maybe())}
         op = self.pick("MaxPool", "AveragePool")
         y = self.b.op(op, self.swapped(x.value), kernel_shape=[kernel], strides=[stride], **options)
         return replace(x, value=self.swapped(y))
 
     def time_slice(self, x):
-        b, kind = self.b, self.pick("difference", "every", *([] if self.causal else ["reversed", "repeated end"]))
+        b, kind = self.b, self.pick("difference", "every", *([] if self.streamed else ["reversed", "repeated end"]))
         self.layers[-1] += f" {kind}"
         if kind == "difference":
             self.consume(2)
@@ -203,16 +201,17 @@ class Network:
         return Frames(self.b.Slice(x.value, [start], [END], [2], [step]), len(range(start, x.width, step)))
 
     def pad(self, x):
-        mode = "constant" if self.causal else self.pick("constant", "edge", "reflect")
-        front, back, side = self.pick(0, 1, 3), self.pick(0, 2) * (not self.causal), self.pick(0, 1) * (x.width > 1)
-        if self.causal:  # a delay
+        mode = self.pick("constant", "edge", "reflect", "delay")
+        front, back, side = self.pick(0, 1, 3), self.pick(0, 2), self.pick(0, 1) * (x.width > 1)
+        self.layers[-1] += f" {mode}"
+        if mode == "delay":
             y = self.b.Pad(x.value, [0, front, side, 0, 0, 0])
             return Frames(self.b.Slice(y, [0], [-front or END], [1]), x.width + side)
         self.consume(4 if mode == "reflect" else 1)
         return Frames(self.b.Pad(x.value, [0, front, side, 0, back, 0], mode=mode), x.width + side)
 
     def norm(self, x):
-        b, kind = self.b, self.pick("layer", "rms", "softmax", *([] if self.causal else ["instance"]))
+        b, kind = self.b, self.pick("layer", "rms", "softmax", *([] if self.streamed else ["instance"]))
         self.layers[-1] += f" {kind}"
         scale, bias = 1 + self.weights(x.width) / 4, self.weights(x.width)
         # A large epsilon, since a norm of nearly equal values would magnify each rounding without bound.
@@ -261,12 +260,26 @@ class Network:
     def upsample(self, x):
         b, factor = self.b, self.pick(2, 3)
         if self.maybe():
-            scales, mode = np.float32([1, 1, self.pick(factor, 1.5, 1.1)]), self.pick("nearest", "linear")
+            scales = np.float32([1, 1, factor if self.streamed else self.pick(factor, 1.5, 1.1)])
+            mode = self.pick("nearest", "linear")
             return replace(x, value=self.swapped(b.Resize(self.swapped(x.value), None, scales, mode=mode)))
         units, crop = self.pick(*WIDTHS[:15]), self.pick(0, 1)
         weights = self.weights(x.width, units, self.pick(3, 4, 5), depth=x.width)
         y = b.ConvTranspose(self.swapped(x.value), weights, self.weights(units), strides=[factor], pads=[crop, crop])
         return Frames(self.swapped(y), units)
+
+    def down_and_up(self, x):
+        """A U-Net's level. The skip connection goes round a branch of another rate and delay."""
+        b, stride, units = self.b, self.pick(2, 4), self.pick(*WIDTHS[:12])
+        down, up = (self.weights(units, x.width, 2 * stride, depth=2 * stride * x.width) for _ in range(2))
+        y = b.Conv(self.swapped(x.value), down, strides=[stride], pads=[stride, stride])
+        y = self.swapped(b.ConvTranspose(b.Tanh(y), up, strides=[stride], pads=[self.pick(0, stride), 0]))
+        return replace(x, value=b.Add(x.value, b.Slice(y, [0], self.size(x.value, 1), [1])))
+
+    def positions(self, x):
+        b = self.b
+        places = b.Cast(b.Range(0, b.Squeeze(self.size(x.value, 1)), 1), to=ir.DataType.FLOAT)
+        return replace(x, value=b.Add(x.value, b.Sin(b.Mul(b.Unsqueeze(places, [1]), self.weights(x.width) / 8))))
 
     def attention(self, x):
         b, keys = self.b, self.b.Tanh(self.dense(x, self.pick(*WIDTHS[:12])).value)

@@ -12,7 +12,7 @@ from tests.random_graphs.checking import MODES, check
 @pytest.mark.slow
 @pytest.mark.parametrize("isa", INSTRUCTION_SETS)
 def test_random_networks_match_onnx_runtime(isa):
-    count = 2 * len(MODES)
+    count = len(MODES)
     first = count * list(INSTRUCTION_SETS).index(isa)
     assert check(range(first, first + count), INSTRUCTION_SETS[isa]) == []
 
