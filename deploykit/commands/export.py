@@ -13,7 +13,7 @@ from deploykit.frontends import Export
 from deploykit.frontends.source import with_recorded_state
 from deploykit.graph.files import check_replaceable, save_model
 from deploykit.graph.shapes import tensors
-from deploykit.graph.summary import Layer, recurrent_layers
+from deploykit.graph.summary import RecurrentLayer, recurrent_layers
 from deploykit.metadata import Metadata
 from deploykit.recipe import Recipe, find_recipe, split_source
 from deploykit.recipe.defaults import EXPORTED
@@ -29,7 +29,7 @@ class Exported:
     inputs: tuple[Tensor, ...]
     outputs: tuple[Tensor, ...]
     state: dict[str, str]
-    layers: tuple[Layer, ...]
+    layers: tuple[RecurrentLayer, ...]
     checked_at: tuple[dict[str, int], ...]  # the run-time sizes at which it gave its source's results
     notes: tuple[str, ...]
     stream: str | None = None

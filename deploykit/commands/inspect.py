@@ -17,7 +17,7 @@ from deploykit.frontends.keras_source import converted
 from deploykit.graph.files import load_model
 from deploykit.graph.shapes import tensors
 from deploykit.graph.summary import (
-    Layer,
+    RecurrentLayer,
     batch_sizes,
     likely_states,
     multiply_adds,
@@ -38,7 +38,7 @@ class ModelSummary:
     state: dict[str, str]  # as exported
     likely_state: dict[str, str]  # a guess, for a model that was not
     limits: dict[str, int]
-    layers: tuple[Layer, ...]
+    layers: tuple[RecurrentLayer, ...]
     parameters: int
     multiply_adds_per_step: int
     unsupported: tuple[str, ...]

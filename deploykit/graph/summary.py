@@ -16,23 +16,23 @@ _VIEWS = {"Cast", "Identity", "Reshape", "Squeeze", "Unsqueeze", "Transpose", "S
 
 
 @dataclass(frozen=True)
-class Layer:
+class RecurrentLayer:
     name: str
     kind: str  # LSTM, GRU or RNN; or Loop or Scan, for a recurrence of plain operators
     description: str
 
 
-def recurrent_layers(model: ir.Model) -> tuple[Layer, ...]:
+def recurrent_layers(model: ir.Model) -> tuple[RecurrentLayer, ...]:
     layers = []
     for node in model.graph.all_nodes():
         if operator(node) in RECURRENT:
             width = (dims(operands(node)[1]) or ["?"])[-1] or "?"
             direction = attribute(node, "direction", "forward")
             text = f"{node.op_type} {width} -> {attribute(node, 'hidden_size')}, {direction}"
-            layers.append(Layer(str(node.name), node.op_type, text))
+            layers.append(RecurrentLayer(str(node.name), node.op_type, text))
         elif operator(node) in ("Loop", "Scan"):
             text = f"{node.op_type} of {len(attribute(node, 'body'))} operators"
-            layers.append(Layer(str(node.name), node.op_type, text))
+            layers.append(RecurrentLayer(str(node.name), node.op_type, text))
     return tuple(layers)
 
 

@@ -5,17 +5,16 @@ from collections.abc import Iterator
 import numpy as np
 import onnx_ir as ir
 
+from deploykit.graph.edit import MOVES, RECURRENT
 from deploykit.metadata import Metadata
 from deploykit.samples.collection import Samples
 from deploykit.samples.interface import Arrays, Interface, Tensor
 from deploykit.symbolic.axes import is_batch
 
 # Operators whose result holds values of their first input.
-MOVES = {"Cast", "Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Expand", "Tile", "Slice"}
-MOVES |= {"Split", "Gather", "Pad"}
+_PASS_VALUES_ON = {*MOVES, "Cast", "Pad"}
 # Operators whose second input indexes an axis of their first.
 INDEXES = {"Gather", "GatherElements", "GatherND", "ScatterElements", "ScatterND"}
-RECURRENT = {"RNN", "GRU", "LSTM"}
 
 
 def random_samples(
@@ -63,7 +62,7 @@ def _uses(value: ir.Value) -> Iterator[tuple[ir.Node, int]]:
     while pending:
         for node, slot in pending.pop().uses():
             yield node, slot
-            if node.op_type == "Concat" or (node.op_type in MOVES and slot == 0):
+            if node.op_type == "Concat" or (node.op_type in _PASS_VALUES_ON and slot == 0):
                 pending += [output for output in node.outputs if output not in seen]
                 seen.update(node.outputs)
 

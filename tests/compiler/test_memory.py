@@ -1,14 +1,18 @@
 """The memory plan, on programs that are written by hand or at random."""
 
 import numpy as np
+import onnx_ir as ir
 import pytest
 
+from deploykit.compiler.budget import workspace_for
 from deploykit.compiler.ir.expr import Buffer, Const, Load
 from deploykit.compiler.ir.kernel import Nest, Store
 from deploykit.compiler.ir.program import Branch, Call, Parallel, Program, Repeat
+from deploykit.compiler.lowering import lower
 from deploykit.compiler.memory import ALIGNMENT, Slot, largest_buffers, plan_memory
 from deploykit.symbolic import dims
 from deploykit.symbolic.dims import Symbol, round_up
+from tests.compiler.running import parse
 
 LENGTH = Symbol(1, 1000)
 
@@ -109,3 +113,15 @@ def test_the_largest_buffers_are_named_by_the_nodes_that_fill_them():
     small, large, last = floats(16), floats(2 * LENGTH), floats(32)
     chain = program(call(small, node="a"), call(large, small, node="b"), call(last, large, node="c"))
     assert largest_buffers(chain, plan_memory(chain)) == [(large, "b", 8000), (last, "c", 128), (small, "a", 64)]
+
+
+@pytest.mark.parametrize("missing", ["n = Neg(t) rest = Mod(n, k)", "n = Mod(t, k) m = Sub(k, n) rest = Mod(m, k)"])
+def test_chunks_that_join_a_run_time_batch_take_the_workspace_of_their_real_size(missing):
+    text = f"""g (float[B, T, 8] x) => (float[50, 1, N, 4] y) {{
+        t = Shape<start = 1, end = 2>(x) {missing} pads = Concat<axis = 0>(before, rest, after) padded = Pad(x, pads)
+        chunks = Reshape(padded, folded) steps = Transpose<perm = [1, 0, 2]>(chunks)
+        y = GRU<hidden_size = 4>(steps, W, R) }}"""
+    weights = {name: np.random.default_rng(0).random((1, 12, n), np.float32) for name, n in (("W", 8), ("R", 4))}
+    model = parse(text, k=[50], before=[0] * 4, after=[0], folded=[-1, 50, 8], **weights)
+    program = lower(ir.from_proto(model)).program
+    assert workspace_for(plan_memory(program), program, [1, 100]) < 50_000

@@ -9,8 +9,8 @@ from deploykit.graph.build import Builder, new_model
 from deploykit.graph.reference import Reference
 from deploykit.metadata import Metadata
 from deploykit.passes.streaming import make_streaming
-from tests.passes.causal import LOOK_AHEAD, STEADY, UNSTEADY, conv, lstm, steady
 from tests.passes.graphs import Network, assert_close, assert_valid, eager, noise, traced
+from tests.passes.streaming.networks import LOOK_AHEAD, STEADY, UNSTEADY, conv, lstm, steady
 
 NETWORKS = STEADY | UNSTEADY | {name: network for name, (_, network) in LOOK_AHEAD.items()}
 X = noise(2, 41, 3)
@@ -153,3 +153,12 @@ def test_sizes_must_be_named_and_the_state_fixed():
         make_streaming(model, "tim")
     with pytest.raises(DeploykitError, match="axis 0 of input 'x'"):
         make_streaming(model, "time")
+
+
+def test_summaries_of_infinities_are_those_of_the_whole_sequence():
+    network = Network(lambda n, x: (x.mean(1), x.sum(1), x.amax(1), x.amin(1), x.cumsum(1)))
+    x = X.copy()
+    x[0, 3], x[0, 30, 0], x[1, 40, 1], x[1, :, 2] = -np.inf, np.inf, np.inf, -np.inf
+    model = streamed(network)
+    for cuts in chunkings(41):
+        assert_close(in_chunks(model, x, cuts), eager(network, x))

@@ -1,6 +1,6 @@
 """Whatever the chunks, a random graph's joined outputs are the whole sequence's. For more graphs, from the top folder:
 
-python -m tests.passes.test_random_streams 1000
+python -m tests.passes.streaming.test_random_streams 1000
 """
 
 import sys

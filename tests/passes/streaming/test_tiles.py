@@ -8,8 +8,8 @@ from deploykit.graph.build import Builder, constant_of, replace
 from deploykit.graph.edit import attribute, remove
 from deploykit.graph.reference import Reference
 from deploykit.passes.streaming import tile_time
-from tests.passes.causal import STEADY, UNSTEADY, lstm
 from tests.passes.graphs import Network, assert_close, eager, noise, operators, traced
+from tests.passes.streaming.networks import STEADY, UNSTEADY, lstm
 
 RECURRENT = {"LSTM", "GRU", "RNN"}
 
@@ -73,6 +73,14 @@ def test_padding_that_only_short_sequences_get_is_kept():
     model = traced(network, x=(x, {1: "T"}))
     tile_time(model)
     assert_close(run_in_tiles(model, [1, 3], x=x), eager(network, x))
+
+
+def test_a_mean_of_infinities_stays_infinite_from_tile_to_tile():
+    network, x = Network(lambda n, x: n.rnn(x)[0].relu().log().mean(1), rnn=lstm()), noise(2, 11, 3)
+    model = traced(network, x=(x, {1: "T"}))
+    tile_time(model)
+    assert tiles(model) and np.isneginf(eager(network, x)).any()
+    assert_close(run_in_tiles(model, [4, 8], x=x), eager(network, x))
 
 
 @pytest.mark.parametrize(("length", "count"), [(20, 0), (300, 1)])

@@ -153,7 +153,7 @@ def test_unrolled_steps_share_their_weights():
     assert_close(Reference(model).run({"x": X, "h": H}).values(), eager(network, X, H, C))
 
 
-KERAS = Path(__file__).parents[1] / "frontends" / "keras"
+KERAS = Path(__file__).parents[2] / "frontends" / "keras"
 
 
 @pytest.mark.parametrize("name", ["gru", "backwards", "masked_lstm", "masked_gru", "masked_bilstm", "masked_bigru"])
