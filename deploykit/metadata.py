@@ -13,6 +13,10 @@ FORMAT_VERSION = 1
 
 class Metadata(BaseModel):
     format_version: int = FORMAT_VERSION
+    # What the library is called, unless `compile` is told otherwise.
+    name: str | None = None
+    # In hertz, for a model whose input is a waveform.
+    sample_rate: int | None = None
     # State input -> the output that feeds it. An initializer of the input's name is its first value; else zeros.
     state: dict[str, str] = {}
     # Run-time size -> its largest value.
@@ -27,6 +31,8 @@ class Metadata(BaseModel):
     warm_up: int = 0
     # The kind of decoding loop that `export` composed.
     decode: str | None = None
+    # A streamed decoder's output that counts each call's new tokens. Its other outputs have a column for each.
+    token_count: str | None = None
     # "calibration" or "evaluation" -> a path relative to the ONNX file.
     data: dict[str, str] = {}
     # The value that holds a dequantized weight -> the precision that its products run in.

@@ -77,6 +77,8 @@ class Api:
             stream=stream,
             delay=delay,
             time_axes=time_axes if stream else None,
+            token_count=signature.token_count,
+            sample_rate=signature.sample_rate,
         )
 
         size_names = identifiers("n", (size.name for size in signature.sizes))

@@ -42,6 +42,8 @@ class Interface(_Section):
     delay: int = 0  # the frames of input by which a stream's outputs are late
     # A stream's output -> the axis along which its calls are joined. Of any other output, the last call's counts.
     time_axes: dict[str, int] | None = None
+    token_count: str | None = None  # a streamed decoder's output that counts each call's tokens, and so adds up
+    sample_rate: int | None = None  # in hertz, if the input is a waveform
 
 
 class Memory(_Section):

@@ -23,7 +23,7 @@ def build(
     ] = None,
     calibration: Annotated[Path | None, typer.Option(help="Samples to quantize with. Default: the recipe's.")] = None,
     data: Annotated[Path | None, typer.Option(help="Samples to verify on. Default: the recipe's.")] = None,
-    name: Annotated[str | None, typer.Option(help="The prefix of the C API. Default: model.")] = None,
+    name: Annotated[str | None, typer.Option(help="The C API's prefix. Default: the recipe's, or model.")] = None,
     threads: Annotated[int, typer.Option(min=1, help="Split large layers over this many cores.")] = 1,
     max_ram: options.MaxRam = None,
     fp32: Annotated[bool, typer.Option("--fp32", help="Do not quantize.")] = False,

@@ -21,7 +21,7 @@ def compile(
         Path | None, Option("--output", "-o", help="A folder. Default: build/NAME, or build/NAME-TARGET.")
     ] = None,
     target: Annotated[str, Option(help="A name from `deploykit targets`, or a target file.")] = "host",
-    name: Annotated[str | None, Option(help="What the C symbols start with. Default: the file's stem.")] = None,
+    name: Annotated[str | None, Option(help="The C API's prefix. Default: the recipe's, or the file's stem.")] = None,
     threads: Annotated[int, Option(help="Split large layers over this many cores.")] = 1,
     max_ram: options.MaxRam = None,
     dump: Annotated[Path | None, Option(help="Keep the graph after each phase in this folder.")] = None,

@@ -26,6 +26,7 @@ def export(
         str | None, typer.Argument(help="A recipe, an ONNX file or net.py:Class. [default: deploy.toml]")
     ] = None,
     output: Annotated[Path | None, _option("FILE", "[default: build/model.onnx]", "--output", "-o")] = None,
+    name: Annotated[str | None, _option("NAME", "What `compile` calls the library.", "--name")] = None,
     shape: Annotated[Pairs, _option("x=1,T,40", "An input's shape. A name is a size chosen at run time.")] = None,
     limit: Annotated[Pairs, _option("T=512", "The largest value of a run-time size.")] = None,
     fix: Annotated[Pairs, _option("sr=16000", "Make an input a constant.")] = None,
@@ -33,6 +34,9 @@ def export(
     initial: Annotated[Pairs, _option("h=h0.npy", "A state's first value: a number, a file or a weight.")] = None,
     stream: Annotated[str | None, _option("T", "Take this size, the time axis, in chunks.")] = None,
     loop: Annotated[str | None, _option("T", "Repeat a step with --state over a sequence of this size.")] = None,
+    sample_rate: Annotated[
+        int | None, _option("HERTZ", "Of a waveform input. Samples may then be WAV or FLAC.")
+    ] = None,
     outputs: Annotated[Pairs, _option("y,hn", "Name a PyTorch model's results, or choose ONNX outputs.")] = None,
     weights: Annotated[Path | None, _option("FILE", "A PyTorch checkpoint or a safetensors file.")] = None,
     weights_key: Annotated[str | None, _option("KEY", "Which of a checkpoint's sets of weights.")] = None,
@@ -62,6 +66,8 @@ def export(
         "decode": _nested(_table("--decode", decode, _value)),
         "data": {key: path for key, path in (("calibration", calibration), ("evaluation", evaluation)) if path},
         "outputs": [name.strip() for names in outputs or () for name in names.split(",")],
+        "name": name,
+        "sample_rate": sample_rate,
         "stream": stream,
         "loop": loop,
         "weights": weights,

@@ -13,6 +13,7 @@ def run(
     data: options.Data = None,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="A folder. Default: build/results.")] = None,
     device: options.Device = None,
+    wav: Annotated[str | None, typer.Option(metavar="OUTPUT", help="Write this output as WAV files instead.")] = None,
 ) -> None:
     """Run an artifact on samples, and save a result file for each."""
     from deploykit.commands.run import Ran, run
@@ -21,4 +22,4 @@ def run(
         say(f"Wrote {counted(ran.samples, 'result')} to {ran.output}", "bold")
         say(f"Ran {ran.artifact} on {ran.place}, with {ran.data}.", "dim")
 
-    show(run(artifact, data, output, device=device), for_people)
+    show(run(artifact, data, output, device=device, wav=wav), for_people)

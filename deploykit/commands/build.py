@@ -115,7 +115,7 @@ def build(
     sets = {"calibration": calibration, "evaluation": data}
     given = {key: _on_disk(each, folder / SAMPLES / key) for key, each in sets.items() if each is not None}
     recipe = recipe_of(source, data=given, **{key: value for key, value in keys.items() if key != "example"})
-    data, name = recipe.data.evaluation or recipe.data.calibration, name or EXPORTED.stem
+    data, name = recipe.data.evaluation or recipe.data.calibration, name or recipe.name or EXPORTED.stem
 
     # The artifacts and their report appear together, at the end.
     with ExitStack() as outputs:

@@ -84,6 +84,9 @@ def compile(
     if threads > 1 and not chosen.system.has_threads:
         raise DeploykitError(f"libraries for {chosen.name} have one thread. Leave --threads out.")
     source = latest_model() if model is None else Path(model)
+    with naming(str(source)):
+        loaded = load_model(source)
+        name = Metadata.of(loaded).name if name is None else name
     name = model_name(source.stem) if name is None else check_name(name)
     artifact = Path(output or BUILD / (name if chosen.name == "host" else f"{name}-{chosen.name}"))
     if source.resolve().is_relative_to(artifact.resolve()):
@@ -91,7 +94,7 @@ def compile(
 
     notes: list[str] = []
     with naming(str(source)):
-        graph = normalize(load_model(source), note=notes.append)
+        graph = normalize(loaded, note=notes.append)
     with atomic_folder(artifact, is_replaceable) as folder:
         npu = offload(graph, source, chosen, name, int16=npu_int16, plain_ops=npu_plain_ops) if chosen.npu else None
         with progress.working(f"Compiling for {chosen.name}"):

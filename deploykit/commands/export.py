@@ -7,6 +7,7 @@ from typing import Any
 
 import onnx_ir as ir
 
+from deploykit.artifact.names import check_name
 from deploykit.compiler import unsupported_nodes
 from deploykit.errors import DeploykitError
 from deploykit.frontends import Export
@@ -50,12 +51,15 @@ def export(
     stated = recipe_of(source, **keys)
     recipe = with_recorded_state(stated)
     _check_output(path, recipe)
+    if recipe.name:
+        check_name(recipe.name)
 
     work = Export(recipe, _refuse_unsupported, Path(dump) if dump else None)
     if recipe.state != stated.state:
         work.notes.append(f"the recorded calls fed back {', '.join(recipe.state)}, which the library keeps as state")
     model = work.run(module, example)
     metadata = Metadata.of(model)
+    metadata.name, metadata.sample_rate = recipe.name or metadata.name, recipe.sample_rate or metadata.sample_rate
     metadata.data = {
         key: os.path.relpath(data.resolve(), path.resolve().parent) for key, data in recipe.data if data is not None
     }
@@ -85,8 +89,8 @@ def recipe_of(source: Any, **keys: Any) -> Recipe:
 
 
 def _check_output(path: Path, recipe: Recipe) -> None:
-    sources = [recipe.model, recipe.decode.step if recipe.decode else None]
-    if path.resolve() in [split_source(source)[0].resolve() for source in sources if source]:
+    sources = [recipe.model, *(recipe.decode.parts.values() if recipe.decode else ())]
+    if path.resolve() in [split_source(source)[0].resolve() for source in sources]:
         raise DeploykitError(f"{path} is the source, and would be replaced. Choose another -o.")
     check_replaceable(path)
 

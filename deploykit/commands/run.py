@@ -5,13 +5,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from deploykit.commands.artifacts import Artifact
-from deploykit.errors import DeploykitError
+from deploykit.errors import DeploykitError, suggestion
 from deploykit.files import atomic_folder
 from deploykit.harness.provenance import Place
 from deploykit.recipe.defaults import BUILD
-from deploykit.samples import Data, save_arrays
+from deploykit.samples import Data, Interface, Tensor, save_arrays
+from deploykit.samples.audio import comment_of, write_wav
 
-# In each file's zip comment, because a folder of results looks just like a folder of the user's samples.
+# In each file's comment, because a folder of results looks just like a folder of the user's samples.
 MARK = b"deploykit results"
 
 
@@ -30,17 +31,35 @@ def run(
     output: str | Path | None = None,
     *,
     device: str | None = None,
+    wav: str | None = None,
 ) -> Ran:
-    """Write one .npz file of results for each sample, under the sample's name."""
+    """Write one .npz file of results for each sample, under the sample's name. `wav` asks for one output as WAV."""
     chosen, output = Artifact.at(artifact), Path(output or BUILD / "results")
     samples, called = chosen.samples(data)
+    sound = None if wav is None else _sound(wav, samples.interface)
     if isinstance(data, str | Path) and Path(data).resolve().is_relative_to(output.resolve()):
         raise DeploykitError(f"{output} holds the samples, and would be replaced. Choose another output path.")
     with atomic_folder(output, _holds_results) as folder, chosen.program(device) as program:
         with program.results(samples, "Running") as results:
             for sample, arrays in results:
-                save_arrays(folder / f"{sample.name}.npz", arrays, MARK)
+                if sound:
+                    write_wav(
+                        folder / f"{sample.name}.wav", arrays[sound.name], sound, samples.interface, MARK.decode()
+                    )
+                else:
+                    save_arrays(folder / f"{sample.name}.npz", arrays, MARK)
         return Ran(chosen.folder, output, len(samples), called, program.device.place)
+
+
+def _sound(name: str, interface: Interface) -> Tensor:
+    outputs = {output.name: output for output in interface.outputs}
+    if name not in outputs:
+        raise DeploykitError(f"--wav names {name!r}, which is no output of the model. {suggestion(name, outputs)}")
+    if not interface.sample_rate:
+        raise DeploykitError("--wav needs the model's sample rate. Add `sample_rate` to the recipe, and build again.")
+    if outputs[name].dtype not in ("float32", "int16") or not outputs[name].shape:
+        raise DeploykitError(f"--wav takes a waveform of float32 or int16, which {name!r} is not.")
+    return outputs[name]
 
 
 def _holds_results(folder: Path) -> bool:
@@ -48,6 +67,8 @@ def _holds_results(folder: Path) -> bool:
 
 
 def _is_result(path: Path) -> bool:
+    if path.suffix == ".wav" and path.is_file():
+        return comment_of(path) == MARK.decode()
     if not zipfile.is_zipfile(path):
         return False
     with zipfile.ZipFile(path) as archive:

@@ -70,6 +70,9 @@ class Signature:
     inputs: tuple[TensorInfo, ...]
     outputs: tuple[TensorInfo, ...]
     states: tuple[StateInfo, ...]
+    # As `Metadata` has them.
+    sample_rate: int | None = None
+    token_count: str | None = None
 
 
 @dataclass(frozen=True)

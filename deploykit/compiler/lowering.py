@@ -64,6 +64,8 @@ class Lowering:
             tuple(self.describe(name, x) for name, x in inputs.items()),
             tuple(self.describe(name, x) for name, x in outputs.items()),
             tuple(StateInfo(name, output, self._first(name, states[name])) for name, output in metadata.state.items()),
+            metadata.sample_rate,
+            metadata.token_count,
         )
         output_dims = [extent for x in outputs.values() for extent in x.shape]
         self.program = Program(

@@ -1,47 +1,60 @@
 """Compose a recipe's `[decode]` table into the model, as standard ONNX, so that later stages need no special case."""
 
-import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import onnx
 import onnx_ir as ir
-from onnx_ir.passes import common as passes
 
 from deploykit.decoding.beam import beam_search
+from deploykit.decoding.crf import Lookup, crf
 from deploykit.decoding.ctc import ctc
 from deploykit.decoding.forecast import forecast
 from deploykit.decoding.generation import PROMPT_LENGTH, greedy, sample
+from deploykit.decoding.transducer import transducer
 from deploykit.errors import DeploykitError, stage
 from deploykit.graph.build import make_names_unique
-from deploykit.graph.edit import prune
-from deploykit.metadata import Metadata
+from deploykit.graph.edit import prune, share_equal_weights
+from deploykit.metadata import Metadata, is_exported
 from deploykit.recipe.decoding import Decode
 
-_WITH_ENCODER: dict[str, Callable[[ir.Model, ir.Model, Decode], ir.Model]] = {"greedy": greedy, "beam": beam_search}
-_ALONE: dict[str, Callable[[ir.Model, Decode], ir.Model]] = {"ctc": ctc, "sample": sample, "forecast": forecast}
+# Each takes the recipe's model, then its other parts, then the table.
+_KINDS: dict[str, Callable[..., ir.Model]] = {
+    "greedy": greedy,
+    "beam": beam_search,
+    "ctc": ctc,
+    "transducer": transducer,
+    "sample": sample,
+    "forecast": forecast,
+}
 
 
-def compose(model: ir.Model, step: ir.Model | None, decode: Decode) -> ir.Model:
-    """A new model that decodes in one call. `step` is `decode.step`, loaded; both are normalized, and left alone."""
-    metadata = Metadata.of(model)
-    if metadata.state or metadata.stream:
+def check_can_stream(decode: Decode) -> None:
+    if not decode.can_stream:
+        search = "CTC with `beams`" if decode.kind == "ctc" else f'kind = "{decode.kind}"'
         raise DeploykitError(
-            "[decode] reads a whole input in one call, so it goes with neither [state] nor `stream`. Remove them; "
-            "a step's states belong in [decode]'s own `state`."
+            f"[decode] with {search} reads a whole input in one call, so it goes with neither [state] nor `stream`. "
+            "Remove them; a step's states belong in [decode]'s own `state`. CTC's best path and a transducer stream."
         )
-    if step is None:
-        composed = _ALONE[decode.kind](model.clone(), decode)
-    else:
-        opset = max(model.opset_imports[""], step.opset_imports[""])
-        composed = _WITH_ENCODER[decode.kind](_copy_at(model, opset), _copy_at(step, opset), decode)
-        composed.ir_version = max(model.ir_version, step.ir_version)
+
+
+def compose(model: ir.Model, parts: Sequence[ir.Model], decode: Decode, lookup: Lookup | None = None) -> ir.Model:
+    """A new model that decodes. `parts` are `decode.parts`, loaded; all are normalized, and left alone."""
+    if (metadata := Metadata.of(model)).state or metadata.stream:
+        check_can_stream(decode)
+    models = [model, *parts]
+    opset = max(each.opset_imports[""] for each in models)
+    build = partial(crf, lookup=lookup) if lookup and decode.kind == "crf" else _KINDS[decode.kind]
+    composed = build(*(_copy_at(each, opset) for each in models), decode)
+    composed.ir_version = max(each.ir_version for each in models)
+    metadata = Metadata.of(composed) if is_exported(composed) else metadata
     for node in composed.graph.all_nodes():
         for value in node.outputs:
             if value not in composed.graph.outputs:
                 value.shape = None  # the step's names for sizes may mean something else in the encoder
     make_names_unique(composed.graph)
     prune(composed.graph)
-    passes.DeduplicateHashedInitializersPass(size_limit=sys.maxsize)(composed)
+    share_equal_weights(composed)
     metadata.decode = decode.kind
     if decode.kind == "sample" and decode.start is not None:
         metadata.may_be_empty.append(PROMPT_LENGTH)
@@ -52,5 +65,5 @@ def compose(model: ir.Model, step: ir.Model | None, decode: Decode) -> ir.Model:
 def _copy_at(model: ir.Model, opset: int) -> ir.Model:
     if model.opset_imports[""] == opset:
         return model.clone()
-    with stage(f"bringing the encoder and the step to opset {opset}"):
+    with stage(f"bringing the encoder and the decoder to opset {opset}"):
         return ir.from_proto(onnx.version_converter.convert_version(ir.to_proto(model), opset))

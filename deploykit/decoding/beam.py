@@ -27,37 +27,47 @@ def beam_search(encoder: ir.Model, step: ir.Model, decode: Decode) -> ir.Model:
         return outer.Expand(value, outer.Concat(batch, *([size] for size in shape), axis=0))
 
     token = loop.carry("token", filled(decode.start, beams), np.int64)
-    prefixes = loop.carry("prefixes", filled(decode.end, beams, decode.max_length), np.int64)
     # The beams start alike, so only one is alive.
     scores = loop.carry("scores", filled([0.0] + [-np.inf] * (beams - 1), beams), np.float32)
 
     result, states = decoder.run_beams(loop, decoder.token_input(b, b.Transpose(token, perm=[1, 0]), beams), beams)
     logits = decoder.log_odds(b, decoder.logits(b, result, batch, beams))
-    sums = b.Add(b.Transpose(b.LogSoftmax(logits, axis=2), perm=[1, 0, 2]), b.Unsqueeze(scores, [2]))
-    kept, places = b.TopK(b.Flatten(sums, axis=1), [beams], outputs=2)
+    gains = b.Transpose(b.LogSoftmax(logits, axis=2), perm=[1, 0, 2])
+    kept, places = b.TopK(b.Flatten(b.Add(gains, b.Unsqueeze(scores, [2])), axis=1), [beams], outputs=2)
     classes = size_along(b, logits, 2)
     parents, choice = b.Div(places, classes), b.Mod(places, classes)
 
     for state, axis, (carried, update) in zip(decoder.states, axes, states, strict=True):
         loop.update(carried, _reorder(b, update, parents, axis, len(dims(state))))
-    inherited = b.GatherElements(prefixes, b.Expand(b.Unsqueeze(parents, [2]), [decode.max_length]), axis=1)
-    slot = b.Equal(outer.Range(0, decode.max_length, 1), loop.index)
-    extended = b.Where(slot, b.Unsqueeze(choice, [2]), inherited)
     ends = b.Or(b.Equal(choice, decode.end), b.Equal(loop.index, decode.max_length - 1))
     alive = b.Where(ends, -np.inf, kept)
     loop.update(token, choice)
-    loop.update(prefixes, extended)
     loop.update(scores, alive)
 
     penalties = (np.arange(1.0, decode.max_length + 1) ** decode.length_penalty).astype(np.float32)
     worth = b.Div(b.Where(ends, kept, -np.inf), b.Gather(outer.constant(penalties), loop.index))
-    best = loop.carry("best", filled(decode.end, 1, decode.max_length), np.int64)
     best_worth = loop.carry("best_worth", filled(-np.inf, 1), np.float32)
     # The earlier result comes first, and so wins a tie.
     record, winner = b.TopK(b.Concat(best_worth, worth, axis=1), [1], outputs=2)
-    winner = b.Expand(b.Unsqueeze(winner, [2]), [decode.max_length])
-    loop.update(best, b.GatherElements(b.Concat(best, extended, axis=1), winner, axis=1))
     loop.update(best_worth, record)
+    slot = b.Equal(outer.Range(0, decode.max_length, 1), loop.index)
+
+    def chosen(rows: ir.Value, indices: ir.Value) -> ir.Value:
+        return b.GatherElements(rows, b.Expand(b.Unsqueeze(indices, [2]), [decode.max_length]), axis=1)
+
+    def history(name: str, new: ir.Value, padding: object, dtype: type) -> ir.Value:
+        """Keep a value of each step for each beam. Gives the variable that holds those of the best result."""
+        prefixes = loop.carry(name, filled(padding, beams, decode.max_length), dtype)
+        best = loop.carry(f"best_{name}", filled(padding, 1, decode.max_length), dtype)
+        extended = b.Where(slot, b.Unsqueeze(new, [2]), chosen(prefixes, parents))
+        loop.update(prefixes, extended)
+        loop.update(best, chosen(b.Concat(best, extended, axis=1), winner))
+        return best
+
+    best, details = history("prefixes", choice, decode.end, np.int64), {}
+    if decode.scores:
+        gain = b.Where(b.Equal(choice, decode.end), 0.0, b.GatherElements(b.Flatten(gains, axis=1), places, axis=1))
+        details["scores"] = history("gains", gain, 0.0, np.float32)
     # A sum only falls, so a beam is worth at most its sum over the largest penalty.
     hopeful = b.Cast(b.Greater(b.Div(alive, penalties[-1]), record), to=ir.DataType.INT64)
     results = loop.close(decode.max_length, b.Greater(b.ReduceMax(hopeful, keepdims=0), 0))
@@ -66,7 +76,8 @@ def beam_search(encoder: ir.Model, step: ir.Model, decode: Decode) -> ir.Model:
     length = outer.ReduceSum(
         outer.Cast(outer.Not(outer.Equal(tokens, decode.end)), to=ir.DataType.INT64), [1], keepdims=0
     )
-    output_tokens(outer, tokens, length, decoder.batch, decode.max_length)
+    details = {name: outer.Squeeze(results[variable], [1]) for name, variable in details.items()}
+    output_tokens(outer, tokens, length, decoder.batch, decode.max_length, details)
     return encoder
 
 

@@ -1,49 +1,42 @@
-"""CTC's best path: each frame's likeliest class, without repeats and blanks."""
+"""CTC: the best path, which is each frame's likeliest class without repeats and blanks, or a prefix beam search."""
 
+import numpy as np
 import onnx_ir as ir
 
-from deploykit.decoding.interface import describe, find, infer_afresh, output_tokens, size_along
-from deploykit.errors import DeploykitError
+from deploykit.decoding.frames import END, NO_TOKEN, Found, Frames, at_tokens, checked_blank
+from deploykit.decoding.interface import find, is_softmax, size_along
+from deploykit.decoding.prefixes import prefix_beam_search
 from deploykit.graph.build import Builder
-from deploykit.graph.shapes import dims
 from deploykit.recipe.decoding import Decode
 
 
 def ctc(model: ir.Model, decode: Decode) -> ir.Model:
-    graph, time = model.graph, decode.time_axis
-    logits = find(graph.outputs, decode.logits, "logits", "output of the model")
-    offered, declared_rank = [*graph.outputs, *graph.inputs], len(dims(logits))
-    infer_afresh(model)
-    shape = dims(logits) or [None] * declared_rank
-    if len(shape) not in (2, 3) or time >= len(shape) or shape[time] == 1:
-        raise DeploykitError(
-            f"[decode] time_axis is {time}, which is no axis of frames in {describe(logits)}. CTC takes logits such "
-            "as [batch, time, classes] with time_axis = 1, or [time, batch, classes] with time_axis = 0."
-        )
-    *batch_axis, class_axis = (axis for axis in range(len(shape)) if axis != time)
-    if isinstance(classes := shape[class_axis], int) and not -classes <= decode.blank < classes:
-        raise DeploykitError(
-            f"[decode] blank is {decode.blank}, but {describe(logits)} has {classes} classes. Give the blank's "
-            "index, or -1 for the last."
-        )
-    b = Builder(graph, "decode/")
-    graph.outputs.clear()
+    logits = find(model.graph.outputs, decode.logits, "logits", "output of the model")
+    frames = Frames(model, logits, decode)
+    blank: int | ir.Value = decode.blank
+    if isinstance(frames.features, int):
+        blank = checked_blank(decode.blank, frames.features, logits)
+    elif decode.blank < 0:
+        blank = frames.b.Add(frames.b.Squeeze(size_along(frames.b, logits, frames.feature_axis), [0]), blank)
 
-    blank = decode.blank if decode.blank >= 0 else b.Add(size_along(b, logits, class_axis), decode.blank)
-    ordered = b.Transpose(logits, perm=[*batch_axis, time, class_axis])
-    best = b.ArgMax(ordered if batch_axis else b.Unsqueeze(ordered, [0]), axis=2, keepdims=0)
-    frames = b.Squeeze(size_along(b, best, 1), [0])
-    frame = b.Range(0, frames, 1)
-    changed = b.Or(b.Equal(frame, 0), b.Not(b.Equal(best, b.Gather(best, b.Max(b.Sub(frame, 1), 0), axis=1))))
-    keep = b.And(changed, b.Not(b.Equal(best, blank)))
-    if decode.lengths is not None:
-        lengths = find(offered, decode.lengths, "lengths", "output or input of the model")
-        keep = b.And(keep, b.Less(frame, b.Reshape(b.Cast(lengths, to=ir.DataType.INT64), [-1, 1])))
+    def log_probabilities(b: Builder, scores: ir.Value) -> ir.Value:
+        return b.LogSoftmax(b.Log(scores) if is_softmax(logits) else scores, axis=1)
 
-    # Kept frames fill a row from the front and the others from the back, so that each place is written once.
-    ones = b.Cast(keep, to=ir.DataType.INT64)
-    so_far = b.CumSum(ones, 1)
-    places = b.Sub(b.Where(keep, so_far, b.Add(b.Sub(frames, frame), so_far)), 1)
-    tokens = b.ScatterElements(best, places, b.Where(keep, best, blank), axis=1)
-    output_tokens(b, tokens, b.ReduceSum(ones, [1], keepdims=0), shape[batch_axis[0]] if batch_axis else 1, shape[time])
-    return model
+    def best_path(b: Builder, row: ir.Value) -> ir.Value:
+        """A repeat may span two calls of a stream."""
+        best, previous = b.ArgMax(row, axis=1, keepdims=0), frames.carry("previous", np.array([NO_TOKEN], np.int64))
+        chain = b.Concat(previous, best, axis=0)
+        frames.hand_on(previous, b.Slice(chain, [-1], [END]))
+        return b.Where(b.Equal(best, b.Slice(chain, [0], [-1])), blank, best)
+
+    def search(b: Builder, row: ir.Value) -> Found:
+        # Each frame's new token, or the blank.
+        if "beams" in decode.model_fields_set:
+            path = prefix_beam_search(b, log_probabilities(b, row), blank, decode.beams)
+        else:
+            path = best_path(b, row)
+        places = b.Squeeze(b.NonZero(b.Not(b.Equal(path, blank))), [0])
+        tokens = b.Gather(path, places)
+        return Found(tokens, places, at_tokens(b, log_probabilities(b, b.Gather(row, places, axis=0)), tokens))
+
+    return frames.decode(search, blank)

@@ -4,14 +4,12 @@ import math
 
 import onnx_ir as ir
 
-from deploykit.decoding.interface import Dim, describe, find, infer_afresh, may_match, size_along
+from deploykit.decoding.interface import Dim, cast, describe, find, infer_afresh, is_softmax, may_match, size_along
 from deploykit.decoding.step import Step
 from deploykit.errors import DeploykitError
 from deploykit.graph.build import Builder
 from deploykit.graph.shapes import dims
 from deploykit.recipe.decoding import Decode
-
-_KEEP_VALUES = {"Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"}
 
 
 class Decoder(Step):
@@ -31,7 +29,7 @@ class Decoder(Step):
             )
         self.batch: Dim = fixed
         self.infer_shapes()
-        self._gives_probabilities = _is_softmax(logits)
+        self._gives_probabilities = is_softmax(logits)
         self._classes = self._count_classes()
         if decode.end is not None and self._classes is not None and decode.end >= self._classes:
             raise DeploykitError(
@@ -54,17 +52,15 @@ class Decoder(Step):
     def token_input(self, b: Builder, tokens: ir.Value, beams: int | None = None) -> ir.Value:
         """[batch] or [beams, batch], in the step's own shape and type."""
         shape = self._token_shape if beams is None else [beams, *self._token_shape]
-        tokens = b.Reshape(tokens, shape)
-        return tokens if self.source.dtype == ir.DataType.INT64 else b.Cast(tokens, to=self.source.dtype)
+        return cast(b, b.Reshape(tokens, shape), ir.DataType.INT64, self.source.dtype)
 
     def logits(self, b: Builder, result: ir.Value, batch: ir.Value, beams: int | None = None) -> ir.Value:
         """The step's result as float32 [batch, classes] or [beams, batch, classes]."""
         leading = [] if beams is None else [[beams]]
         logits = b.Reshape(result, b.Concat(*leading, batch, [self._classes or -1], axis=0))
-        return logits if self.result.dtype == ir.DataType.FLOAT else b.Cast(logits, to=ir.DataType.FLOAT)
+        return cast(b, logits, self.result.dtype, ir.DataType.FLOAT)
 
     def log_odds(self, b: Builder, logits: ir.Value) -> ir.Value:
-        """Keras's models, for one, end in a softmax, which a second softmax would flatten."""
         return b.Log(logits) if self._gives_probabilities else logits
 
     def follow(self, encoder: ir.Model, feed: dict[str, str]) -> tuple[Builder, ir.Value]:
@@ -117,11 +113,3 @@ def _check_feed(own: ir.Value, value: ir.Value) -> None:
                 f"[decode] feed: the encoder's {describe(value)} has the run-time size {given!r} where the step's "
                 f"{describe(own)} has {wanted}. Make {given!r} {wanted} in [shape], or export the step with it free."
             )
-
-
-def _is_softmax(value: ir.Value | None) -> bool:
-    while value is not None and (node := value.producer()) is not None:
-        if node.op_type not in _KEEP_VALUES:
-            return node.op_type == "Softmax"
-        value = node.inputs[0]
-    return False

@@ -22,8 +22,7 @@ def greedy(encoder: ir.Model, step: ir.Model, decode: Decode) -> ir.Model:
     logits = decoder.logits(loop.body, decoder.run(loop, decoder.token_input(loop.body, token)), batch)
     choice = loop.body.ArgMax(logits, axis=1, keepdims=0)
     loop.update(token, choice)
-    tokens, length = _write(loop, choice, loop.index, decode.max_length, batch, decode)
-    output_tokens(b, tokens, length, decoder.batch, decode.max_length)
+    _write(loop, decoder, logits, choice, loop.index, decode.max_length, batch, decode)
     return encoder
 
 
@@ -50,8 +49,7 @@ def sample(model: ir.Model, decode: Decode) -> ir.Model:
     logits = decoder.logits(body, decoder.run(loop, decoder.token_input(body, token)), batch)
     choice = _draw(body, decoder.log_odds(body, logits), decode.top_k, temperature, body.Add(key, loop.index))
     loop.update(previous, choice)
-    tokens, length = _write(loop, choice, body.Sub(loop.index, last), b.Add(last, decode.max_length), batch, decode)
-    output_tokens(b, tokens, length, decoder.batch, decode.max_length)
+    _write(loop, decoder, logits, choice, body.Sub(loop.index, last), b.Add(last, decode.max_length), batch, decode)
     return composed
 
 
@@ -71,12 +69,20 @@ def _draw(b: Builder, logits: ir.Value, top_k: int | None, temperature: ir.Value
 
 
 def _write(
-    loop: Loop, choice: ir.Value, position: ir.Value, trips: int | ir.Value, batch: ir.Value, decode: Decode
-) -> tuple[ir.Value, ir.Value]:
-    """Close the loop, writing each row's choice at `position` until it chooses `end`. Gives tokens and length."""
+    loop: Loop,
+    decoder: Decoder,
+    logits: ir.Value,
+    choice: ir.Value,
+    position: ir.Value,
+    trips: int | ir.Value,
+    batch: ir.Value,
+    decode: Decode,
+) -> None:
+    """Close the loop, writing each row's choice at `position` until it chooses `end`, and add the outputs."""
     b, body = loop.outer, loop.body
     end = _NO_TOKEN if decode.end is None else decode.end
-    tokens = loop.carry("tokens", b.Expand(end, b.Concat(batch, [decode.max_length], axis=0)), np.int64)
+    shape = b.Concat(batch, [decode.max_length], axis=0)
+    tokens = loop.carry("tokens", b.Expand(end, shape), np.int64)
     length = loop.carry("length", b.Expand(0, batch), np.int64)
     # A row that has ended falls behind the position, and in a prompt the position is negative.
     grows = body.And(body.Equal(length, position), body.Not(body.Equal(choice, end)))
@@ -84,5 +90,10 @@ def _write(
     longer = body.Add(length, body.Cast(grows, to=ir.DataType.INT64))
     loop.update(tokens, body.Where(slot, body.Unsqueeze(choice, [1]), tokens))
     loop.update(length, longer)
+    if decode.scores:
+        scores = loop.carry("scores", b.Expand(0.0, shape), np.float32)
+        every = body.LogSoftmax(decoder.log_odds(body, logits), axis=1)
+        loop.update(scores, body.Where(slot, body.GatherElements(every, body.Unsqueeze(choice, [1]), axis=1), scores))
     results = loop.close(trips, body.Greater(body.ReduceMax(longer, keepdims=0), position))
-    return results[tokens], results[length]
+    details = {"scores": results[scores]} if decode.scores else {}
+    output_tokens(b, results[tokens], results[length], decoder.batch, decode.max_length, details)

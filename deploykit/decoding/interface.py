@@ -1,11 +1,12 @@
 """Read a model's inputs and outputs, and give the composed model its own."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import onnx_ir as ir
 
 from deploykit.errors import DeploykitError, suggestion
 from deploykit.graph.build import Builder
+from deploykit.graph.edit import MOVES
 from deploykit.graph.facts import Facts
 from deploykit.graph.shapes import dims
 
@@ -67,6 +68,24 @@ def add_output(b: Builder, name: str, value: ir.Value, dtype: ir.DataType, shape
     b.graph.outputs.append(value)
 
 
-def output_tokens(b: Builder, tokens: ir.Value, length: ir.Value, batch: Dim, width: Dim) -> None:
+def output_tokens(
+    b: Builder, tokens: ir.Value, length: ir.Value, batch: Dim, width: Dim, details: Mapping[str, ir.Value]
+) -> None:
+    """`details` holds `frames` or `scores`, which have the tokens' shape."""
     add_output(b, "tokens", tokens, ir.DataType.INT64, [batch, width])
     add_output(b, "length", length, ir.DataType.INT64, [batch])
+    for name, value in details.items():
+        add_output(b, name, value, ir.DataType.FLOAT if name == "scores" else ir.DataType.INT64, [batch, width])
+
+
+def is_softmax(value: ir.Value | None) -> bool:
+    """Keras's models, for one, end in a softmax, which a second softmax would flatten."""
+    while value is not None and (node := value.producer()) is not None:
+        if node.op_type not in (*MOVES, "Cast"):
+            return node.op_type == "Softmax"
+        value = node.inputs[0]
+    return False
+
+
+def cast(b: Builder, value: ir.Value, source: ir.DataType | None, to: ir.DataType | None) -> ir.Value:
+    return value if source == to else b.Cast(value, to=to)

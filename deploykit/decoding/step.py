@@ -90,14 +90,21 @@ class Step:
 
     def run(self, loop: Loop, source: ir.Value) -> ir.Value:
         """Place the step in the loop, carry its states, and give its result."""
+        for carried, update in self.place(loop, source).items():
+            loop.update(carried, update)
+        return self.result
+
+    def place(self, loop: Loop, source: ir.Value) -> dict[ir.Value, ir.Value]:
+        """As `run`, for a caller that updates the loop's variables itself. Gives each one's next value."""
+        updates = {}
         nodes = self._hoist(loop.outer)
         self.source.replace_all_uses_with(source)
         for state, update in self.states.items():
             carried = loop.carry(str(state.name), self.given[state], state.dtype)
             state.replace_all_uses_with(carried)
-            loop.update(carried, update)
+            updates[carried] = update
         loop.body.graph.extend(nodes)
-        return self.result
+        return updates
 
     def run_beams(self, loop: Loop, source: ir.Value, beams: int) -> tuple[ir.Value, list[tuple[ir.Value, ir.Value]]]:
         """The same with a leading axis of beams. The caller reorders the states: it gets (carried, next) for each."""

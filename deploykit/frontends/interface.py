@@ -91,10 +91,7 @@ def declare_state(model: ir.Model, recipe: Recipe, weight: Callable[[str], np.nd
         if sizes := [dim for dim in dims(inputs[name]) if not isinstance(dim, int)]:
             raise DeploykitError(f"state {name!r} has the run-time size {sizes[0]}. Make it a number in [shape].")
     for name, given in recipe.initial.items():
-        if isinstance(given, str):
-            given = first_arrays(Path(given), [name])[name] if given.lower().endswith(".npy") else weight(given)
-        if given is None:
-            raise DeploykitError(f"[initial] {name}: the model has no weight named {recipe.initial[name]!r}.")
+        given = named_array(given, weight, f"[initial] {name}") if isinstance(given, str) else given
         _set_data(inputs[name], _array_for(inputs[name], given, f"[initial] {name}"))
     if recipe.state and inputs.keys() <= recipe.state.keys():
         raise DeploykitError("every input is in [state]. Keep one for the data, or generate with [decode].")
@@ -105,6 +102,18 @@ def declare_state(model: ir.Model, recipe: Recipe, weight: Callable[[str], np.nd
         result.name, result.type, result.shape = b.names.fresh("output"), state.type, state.shape
         graph.outputs.insert(0, result)
     Metadata.of(model).model_copy(update={"state": dict(recipe.state)}).store(model)
+
+
+def named_array(name: str, weight: Callable[[str], np.ndarray | None], key: str) -> np.ndarray:
+    """A .npy file, or one of the source's weights."""
+    if name.lower().endswith(".npy"):
+        return first_arrays(Path(name), [key])[key]
+    if (array := weight(name)) is None:
+        raise DeploykitError(
+            f"{key}: the model has no weight named {name!r}. Give its name in the state dict or the ONNX file, or "
+            "a .npy file."
+        )
+    return np.asarray(array)
 
 
 def check_state(state: Mapping[str, str], feeds: Arrays, results: Arrays) -> None:

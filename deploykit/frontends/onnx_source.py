@@ -10,7 +10,7 @@ from deploykit.frontends.interface import choose_outputs, fix_inputs, shape_inpu
 from deploykit.frontends.source import Source, own_part, read_example
 from deploykit.graph.edit import prune
 from deploykit.graph.reference import Reference
-from deploykit.graph.shapes import forget_shapes, with_inferred_shapes
+from deploykit.graph.shapes import forget_shapes, tensors, with_inferred_shapes
 from deploykit.metadata import Metadata
 from deploykit.passes.baked_lengths import ADVICE, repair_baked_lengths
 from deploykit.passes.dynamic import is_dynamically_quantized
@@ -62,5 +62,5 @@ def onnx_source(model: ir.Model, recipe: Recipe) -> Source:
                 raise DeploykitError(f"{error} The traced length may be baked into that Reshape. {ADVICE}") from error
             raise
 
-    example = read_example(recipe, [str(value.name) for value in model.graph.inputs])
+    example = read_example(recipe, [str(value.name) for value in model.graph.inputs], tensors(model.graph.inputs))
     return Source(model, recipe, run, example, weights.get, names, notes, rounds)

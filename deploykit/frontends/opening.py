@@ -1,9 +1,10 @@
-"""Open a recipe's model and its decoding step, whichever framework made them."""
+"""Open a recipe's model and its decoder's parts, whichever framework made them."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,9 @@ from deploykit.frontends.keras_source import keras_source
 from deploykit.frontends.onnx_source import onnx_source
 from deploykit.frontends.probes import Probe
 from deploykit.frontends.source import Source, without
+from deploykit.frontends.transducer import Part
 from deploykit.graph.files import load_model
+from deploykit.graph.shapes import dims
 from deploykit.progress import working
 from deploykit.recipe import Recipe, names_a_module, split_source
 
@@ -28,42 +31,84 @@ class Opener(ExitStack):
         self._network: Any = None
 
     def model(self) -> Source:
-        if self._module is None and not is_pytorch(self._recipe.model):
-            return _open_onnx(self._recipe)
+        recipe = self._recipe
+        if recipe.decode and recipe.decode.predictor:
+            predictors = recipe.decode.state.keys() - recipe.state.keys()
+            recipe = recipe.model_copy(update={"initial": _less(recipe.initial, predictors)})
+        if self._module is None and not is_pytorch(recipe.model):
+            return _open_onnx(recipe)
         if not find_spec("torch"):
             raise DeploykitError("this needs PyTorch. Run: pip install 'deploykit[torch]'")
         with working("Tracing"):
             from deploykit.frontends import pytorch
 
-            self._network = self.enter_context(pytorch.opened(self._recipe, self._module))
-            return pytorch.pytorch_source(self._network, self._recipe, self._example)
+            self._network = self.enter_context(pytorch.opened(recipe, self._module))
+            return pytorch.pytorch_source(self._network, recipe, self._example)
 
     def step(self, encoder: Source, encoded: Sequence[Probe]) -> Source:
-        """The step's recipe is whatever the tables say of inputs that the encoder does not have."""
-        decode, rest = self._recipe.decode, without(self._recipe, encoder.names)
+        decode = self._recipe.decode
         assert decode and decode.step
-        shared = rest.model_dump(include={"simplify", "limit", "shape", "dtype", "fix"})
-        recipe = Recipe(model=decode.step, **shared)
-        if not decode.step.isidentifier() and not is_pytorch(decode.step):
+        recipe = self._part_recipe(decode.step, encoder)
+        if _is_file(decode.step):
             return _open_onnx(recipe)
-        network = replace(self._network, method=self._step_method(decode.step), notes=[])
+        network = self._sibling(decode.step)
         with working("Tracing the step"):
             from deploykit.frontends import pytorch
 
             return pytorch.step_source(network, recipe, decode, encoded)
 
-    def _step_method(self, step: str) -> str:
-        if self._network is not None and step.isidentifier():
-            return step
-        (path, names), (model_path, model_names) = split_source(step), split_source(self._recipe.model)
-        classes = int(path.suffix.lower() == ".py" or names_a_module(step))  # TorchScript has no class to name
+    def transducer_parts(self, encoder: Source) -> tuple[Part, Part]:
+        """The predictor and the joiner. Each takes what the tables say of its own inputs."""
+        decode = self._recipe.decode
+        assert decode and decode.predictor and decode.joiner
+        with naming(decode.joiner):
+            joiner = self._part(self._part_recipe(decode.joiner, encoder), lambda required: required)
+        recipe = without(self._part_recipe(decode.predictor, encoder), joiner.names)
+        recipe = recipe.model_copy(update={"initial": _less(self._recipe.initial, self._recipe.state)})
+        with naming(decode.predictor):
+            predictor = self._part(recipe, lambda required: [decode.token or next(iter(required), ""), *decode.state])
+        others = {*recipe.shape, *recipe.fix, *recipe.dtype}
+        return replace(predictor, recipe=recipe), replace(joiner, recipe=without(joiner.recipe, others))
+
+    def _part(self, recipe: Recipe, choose: Callable[[list[str]], list[str]]) -> Part:
+        """`choose` gives a method's inputs, from the parameters that need a value."""
+        if _is_file(recipe.model):
+            model = load_model(recipe.model)
+            inputs = {str(value.name): dims(value) for value in model.graph.inputs if value.const_value is None}
+            return Part(recipe, list(inputs), _less(inputs, recipe.fix), lambda own: onnx_source(model.clone(), own))
+        network = self._sibling(recipe.model)
+        from deploykit.frontends import pytorch
+
+        parameters = pytorch.signature_of(network).parameters
+        required = [name for name, each in parameters.items() if each.default is each.empty and name not in recipe.fix]
+        return Part(recipe, list(parameters), dict.fromkeys(choose(required)), partial(pytorch.pytorch_source, network))
+
+    def _part_recipe(self, source: str, encoder: Source) -> Recipe:
+        """Whatever the tables say of inputs that the encoder does not have."""
+        shared = without(self._recipe, encoder.names).model_dump(include={"simplify", "limit", "shape", "dtype", "fix"})
+        return Recipe(model=source, **shared)
+
+    def _sibling(self, source: str) -> Any:
+        """Another method of the encoder's module."""
+        if self._network is not None and source.isidentifier():
+            return replace(self._network, method=source, notes=[])
+        (path, names), (model_path, model_names) = split_source(source), split_source(self._recipe.model)
+        classes = int(path.suffix.lower() == ".py" or names_a_module(source))  # TorchScript has no class to name
         same_class = path.resolve() == model_path.resolve() and names[:classes] == model_names[:classes]
         if self._network is None or not (same_class and names[classes:]):
             raise DeploykitError(
                 "a PyTorch step shares the encoder's weights, so it must be a method or a submodule of the same "
                 "class, as in net.py:Net.step. Wrap both in one class, or export the step and give its ONNX file."
             )
-        return ".".join(names[classes:])
+        return replace(self._network, method=".".join(names[classes:]), notes=[])
+
+
+def _is_file(part: str) -> bool:
+    return not part.isidentifier() and not is_pytorch(part)
+
+
+def _less(table: Mapping[str, Any], names: Container[str]) -> dict[str, Any]:
+    return {name: value for name, value in table.items() if name not in names}
 
 
 @contextmanager

@@ -5,17 +5,27 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
-from deploykit.decoding import compose
+from deploykit.decoding import check_can_stream, compose
+from deploykit.decoding.transducer import encoded_frames, prediction_of
 from deploykit.errors import DeploykitError
 from deploykit.files import atomic_file
 from deploykit.frontends.check import check_chunks, check_results, check_valid
-from deploykit.frontends.interface import check_names, check_state, declare_limits, declare_observed, declare_state
+from deploykit.frontends.interface import (
+    check_names,
+    check_state,
+    declare_limits,
+    declare_observed,
+    declare_state,
+    named_array,
+)
 from deploykit.frontends.onnx_source import onnx_source
 from deploykit.frontends.opening import Opener, naming
 from deploykit.frontends.probes import CannotRun, Probe, Prober, source_limits
 from deploykit.frontends.source import Source
+from deploykit.frontends.transducer import joiner_source, predictor_source
 from deploykit.graph.facts import Facts
 from deploykit.graph.reference import Reference
 from deploykit.graph.shapes import size_names, tensors
@@ -48,21 +58,23 @@ class Export:
     def run(self, module: Any = None, example: Any = None) -> ir.Model:
         """`module` is a live PyTorch model that stands in for the recipe's, and `example` its inputs."""
         recipe, decode = self.recipe, self.recipe.decode
+        if decode and recipe.stream:
+            check_can_stream(decode)
         with Opener(recipe, module, example) as opener, naming(recipe.model):
-            source, step = opener.model(), None
+            source = opener.model()
             model = self.prepared(source)
             self.probes = _checked(model, source)
-            if decode and decode.step:
-                with naming(decode.step):
-                    step_source = opener.step(source, self.probes)
-                    step = self.prepared(step_source, "step-")
-                    _checked(step, step_source)
-            if decode:
-                model = self._dumped("decode", compose(model, step, decode))
+            parts = self._parts(opener, source, model)
             if recipe.loop:
                 model = self._dumped("loop", self._looped(model, recipe.loop))
             if recipe.stream and not recipe.loop:
                 model = self._dumped("stream", self._streamed(model, recipe.stream))
+            if decode:
+
+                def lookup(key: str) -> np.ndarray:
+                    return named_array(getattr(decode, key), source.weight, f"[decode] {key}")
+
+                model = self._dumped("decode", compose(model, parts, decode, lookup))
             declare_limits(model, recipe.limit)
             self.refuse_unsupported(model)
             check_valid(model)
@@ -78,6 +90,24 @@ class Export:
             run_passes(model, self._skipped, after=lambda name, result: self._dumped(part + name, result))
         self.refuse_unsupported(model)
         return model
+
+    def _parts(self, opener: Opener, source: Source, encoder: ir.Model) -> list[ir.Model]:
+        """The decoder's own models, each checked against its source."""
+        if not (decode := self.recipe.decode) or not decode.parts:
+            return []
+
+        def part(key: str, open_source: Callable[[], Source]) -> tuple[ir.Model, Arrays]:
+            with naming(decode.parts[key]):
+                model = self.prepared(own := open_source(), f"{key}-")
+                return model, _checked(model, own)[0].results
+
+        if decode.step:
+            return [part("step", lambda: opener.step(source, self.probes))[0]]
+        predicting, joining = opener.transducer_parts(source)
+        predictor, results = part("predictor", lambda: predictor_source(predicting, decode))
+        frames = self.probes[0].results[str(encoded_frames(encoder, decode).name)]
+        prediction = results[str(prediction_of(predictor, decode).name)]
+        return [predictor, part("joiner", lambda: joiner_source(joining, decode, frames, prediction))[0]]
 
     @property
     def _skipped(self) -> list[Pass]:

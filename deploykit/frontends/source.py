@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from deploykit.graph.reference import Run
 from deploykit.recipe import Recipe
-from deploykit.samples import Arrays, find_sources, first_call, with_batch_axis
+from deploykit.samples import Arrays, Interface, Tensor, find_sources, first_call, with_batch_axis
 from deploykit.samples.layout import Layout
 
 
@@ -24,14 +24,17 @@ class Source:
     quantized: bool = False  # the original rounds its activations, and the export does not
 
 
-def read_example(recipe: Recipe, inputs: list[str]) -> Arrays:
+def read_example(recipe: Recipe, inputs: list[str], declared: Sequence[Tensor] = ()) -> Arrays:
     """One call's real inputs: from `example`, or else from the first calibration sample."""
     # A model that generates or forecasts is a step, and the samples are those of the loop around it.
     own_samples = not (recipe.decode and recipe.decode.kind in ("sample", "forecast"))
     if not (data := recipe.example or (recipe.data.calibration if own_samples else None)):
         return {}
     names = [name for name in inputs if name not in recipe.state and name not in recipe.fix]
-    arrays = first_call(find_sources(data, names)[0], recipe.state)
+    known = {tensor.name: tensor for tensor in declared}
+    waves = tuple(known.get(n) or Tensor(n, recipe.dtype.get(n, "float32"), _wave_shape(recipe, n)) for n in names)
+    model = Interface(waves, (), tuple(recipe.state), {}, None if recipe.loop else recipe.stream, recipe.sample_rate)
+    arrays = first_call(find_sources(data, names, model)[0], recipe.state)
     is_stream = bool(recipe.state) and not recipe.state.keys() & arrays.keys() and (recipe.loop or not recipe.stream)
     return {name: _one_call(array, recipe.shape.get(name), bool(is_stream)) for name, array in arrays.items()}
 
@@ -55,6 +58,10 @@ def with_recorded_state(recipe: Recipe) -> Recipe:
     return recipe.model_copy(update={"state": {name: state.output for name, state in layout.state.items()}})
 
 
+def _wave_shape(recipe: Recipe, name: str) -> tuple[int | str, ...]:
+    return tuple(recipe.shape.get(name, (1, "T")))
+
+
 def without(recipe: Recipe, names: Collection[str]) -> Recipe:
     """The recipe, less what it says of these inputs. An encoder and its step share its tables."""
     tables = {"shape": recipe.shape, "fix": recipe.fix, "dtype": recipe.dtype}
@@ -65,6 +72,6 @@ def without(recipe: Recipe, names: Collection[str]) -> Recipe:
 
 def own_part(recipe: Recipe, names: Collection[str]) -> Recipe:
     """What the recipe says of an encoder with these inputs. The rest is for its step to take or refuse."""
-    if not (recipe.decode and recipe.decode.step):
+    if not (recipe.decode and recipe.decode.parts):
         return recipe
     return without(recipe, {*recipe.shape, *recipe.fix, *recipe.dtype} - set(names))

@@ -1,9 +1,11 @@
 """Small questions about nodes, and the clean-up after a rewrite."""
 
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import onnx_ir as ir
+from onnx_ir.passes.common import DeduplicateHashedInitializersPass
 
 RECURRENT = ("LSTM", "GRU", "RNN")
 # These keep their first input's numbers, in order.
@@ -102,6 +104,15 @@ def prune(graph: ir.Graph) -> None:
     for name, value in list(graph.initializers.items()):
         if not is_used(value) and not value.is_graph_input():
             del graph.initializers[name]
+
+
+def share_equal_weights(model: ir.Model) -> None:
+    """onnx-ir's pass warns of each state's first value, so those are kept out of its sight."""
+    graph = model.graph
+    firsts = [graph.initializers.pop(str(value.name)) for value in graph.inputs if value.name in graph.initializers]
+    DeduplicateHashedInitializersPass(size_limit=sys.maxsize)(model)
+    for value in firsts:
+        graph.register_initializer(value)
 
 
 class Carried(NamedTuple):

@@ -4,30 +4,44 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
+PARTS = ("step", "predictor", "joiner")
+ARRAYS = ("transitions", "start_scores", "end_scores")
 MAX_STEPS = 100_000
 MAX_BEAMS = 256
+MAX_CONTEXT = MAX_SYMBOLS = 64
 
 Token = Annotated[int, Field(ge=0, lt=2**31)]
+Context = Annotated[list[Annotated[int, Field(ge=-1, lt=2**31)]], Field(min_length=1, max_length=MAX_CONTEXT)]
 Steps = Annotated[int, Field(ge=1, le=MAX_STEPS)]
 
 _ENCODER_DECODER = ("step", "token", "logits", "start", "end", "max_length", "feed")
+_PREDICTOR = ("token", "prediction", "state", "context", "start")
 # Kind -> the keys that it needs, and the keys that it may have.
 _KEYS: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
-    "greedy": (_ENCODER_DECODER, ("state",)),
-    "beam": (_ENCODER_DECODER, ("state", "beams", "length_penalty")),
-    "ctc": (("logits", "blank", "time_axis"), ("lengths",)),
-    "sample": (("token", "logits", "max_length", "state"), ("start", "end", "top_k")),
+    "greedy": (_ENCODER_DECODER, ("state", "scores")),
+    "beam": (_ENCODER_DECODER, ("state", "beams", "length_penalty", "scores")),
+    "ctc": (("logits", "blank", "time_axis"), ("lengths", "beams", "frames", "scores")),
+    "transducer": (
+        ("predictor", "joiner", "blank", "time_axis"),
+        (*_PREDICTOR, "feed", "logits", "lengths", "max_symbols", "frames", "scores"),
+    ),
+    "crf": (
+        ("logits", "transitions", "time_axis"),
+        ("start_scores", "end_scores", "start", "end", "transposed", "lengths", "scores"),
+    ),
+    "sample": (("token", "logits", "max_length", "state"), ("start", "end", "top_k", "scores")),
     "forecast": (("history", "prediction", "steps", "time_axis"), ("state",)),
 }
 
 
 class Decode(BaseModel):
-    """With `step`, the recipe's model is the encoder. To sample or forecast, the model itself is the step."""
+    """With `parts`, the recipe's model is the encoder. To sample or forecast, the model itself is the step."""
 
     model_config = ConfigDict(extra="forbid", strict=True)
 
     kind: Annotated[
-        Literal["greedy", "beam", "ctc", "sample", "forecast"], BeforeValidator(lambda kind: str(kind).lower())
+        Literal["greedy", "beam", "ctc", "transducer", "crf", "sample", "forecast"],
+        BeforeValidator(lambda kind: str(kind).lower()),
     ] = "greedy"
     step: str | None = None
     feed: dict[str, str] = {}  # step input = encoder output or input
@@ -37,6 +51,9 @@ class Decode(BaseModel):
     start: Token | None = None
     end: Token | None = None
     max_length: Steps = 1
+    # Whether the outputs of these names are wanted.
+    frames: bool = False
+    scores: bool = False
 
     beams: int = Field(default=4, ge=1, le=MAX_BEAMS)
     length_penalty: float = Field(default=1.0, ge=0, le=5)
@@ -47,9 +64,35 @@ class Decode(BaseModel):
     lengths: str | None = None
     time_axis: int = Field(default=0, ge=0)
 
+    predictor: str | None = None
+    joiner: str | None = None
+    # How many tokens the predictor sees, or the very tokens that it sees first.
+    context: Annotated[int, Field(ge=1, le=MAX_CONTEXT)] | Context | None = None
+    max_symbols: int | None = Field(default=None, ge=1, le=MAX_SYMBOLS)
+
+    # Each is a weight's name or a .npy file.
+    transitions: str = ""
+    start_scores: str | None = None
+    end_scores: str | None = None
+    transposed: bool = False  # the transitions are [to, from]
+
     history: str = ""
     prediction: str = ""
     steps: Steps = 1
+
+    @property
+    def parts(self) -> dict[str, str]:
+        """The models that it needs beside the recipe's own, by their keys."""
+        return {key: source for key in PARTS if (source := getattr(self, key))}
+
+    @property
+    def context_size(self) -> int | None:
+        return len(self.context) if isinstance(self.context, list) else self.context
+
+    @property
+    def can_stream(self) -> bool:
+        """Whether a token is final as soon as its frame has been read."""
+        return self.kind == "transducer" or (self.kind == "ctc" and "beams" not in self.model_fields_set)
 
     @model_validator(mode="after")
     def _keys_suit_the_kind(self) -> Self:
@@ -59,4 +102,9 @@ class Decode(BaseModel):
             raise ValueError(f'{key} has no meaning for kind = "{self.kind}". Remove it, or set kind = {kinds}')
         if missing := [key for key in needed if key not in self.model_fields_set or getattr(self, key) in (None, {})]:
             raise ValueError(f'kind = "{self.kind}" also needs {", ".join(missing)}')
+        for tag in ("start", "end"):
+            if {tag, f"{tag}_scores"} <= self.model_fields_set:
+                raise ValueError(f"{tag} and {tag}_scores say the same thing in two ways. Keep one")
+        if len(self.feed) > 1 and self.kind == "transducer":
+            raise ValueError("feed takes one pair: the joiner's input for a frame, and the encoder's output")
         return self

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from deploykit.errors import DeploykitError
+from deploykit.recipe.decoding import ARRAYS, PARTS
 from deploykit.recipe.defaults import RECIPE
 from deploykit.recipe.schema import Recipe, validated
 
@@ -71,12 +72,12 @@ def _resolved(keys: dict[str, Any], folder: Path) -> dict[str, Any]:
     """Values of a wrong type pass through, for the schema to refuse."""
 
     def is_path(table: str, key: str, value: str | Path) -> bool:
-        if key in ("model", "step") and names_a_module(str(value)):
+        if key in ("model", *PARTS) and names_a_module(str(value)):
             return False
-        if table == "decode":
-            return key == "step" and not str(value).isidentifier()  # a bare name is a method of the encoder
-        if table == "initial":
+        if table == "initial" or (table == "decode" and key in ARRAYS):
             return str(value).lower().endswith(".npy")
+        if table == "decode":
+            return key in PARTS and not str(value).isidentifier()  # a bare name is a method of the encoder
         return table == "data" or (not table and key in ("model", "weights", "example"))
 
     def resolved(table: str, key: str, value: Any) -> Any:

@@ -52,6 +52,7 @@ class Data(_Table):
 
 class Recipe(_Table):
     model: Name  # a file, and after a colon the class or method in it
+    name: Name | None = None  # of the library
     weights: Existing | None = None
     weights_key: str | None = None  # where the weights are, in a checkpoint that holds several sets
     args: dict[str, Any] | list[Any] = {}  # for the constructor
@@ -59,6 +60,7 @@ class Recipe(_Table):
     example: Existing | None = None
     stream: Name | None = None
     loop: Name | None = None  # the run-time size over which the step repeats
+    sample_rate: int | None = Field(default=None, ge=1, le=MAX_SIZE)  # in hertz, if the input is a waveform
     simplify: bool = True
     shape: dict[str, Shape] = {}
     limit: dict[str, Annotated[int, Field(ge=1, le=MAX_SIZE, strict=True)]] = {}
@@ -98,7 +100,9 @@ def _explained(error: Any) -> str:
     where = "".join(f"[{table}] " for table in tables) + key
     match error["type"]:
         # TOML puts a key that follows a table's heading into that table, wherever its writer meant it to be.
-        case _ if tables and key in Recipe.model_fields and isinstance(error["input"], str | list):
+        case _ if (
+            tables and key in Recipe.model_fields and (isinstance(error["input"], str | list) or key == "sample_rate")
+        ):
             return f"{key} is inside [{tables[0]}]. Move it above the first table."
         case "extra_forbidden":
             return f"{where} is an unknown key. {suggestion(key, _TABLES[''.join(tables)].model_fields)}"

@@ -31,7 +31,7 @@ class Samples:
         if inputs and getattr(data, "ndim", math.inf) <= len(inputs[0].shape) + self.interface.stacks_calls:
             data = [data]  # one array, which is not to be taken for a list of its rows
         names = [tensor.name for tensor in inputs]
-        found = data._sources if isinstance(data, Samples) else find_sources(data, names)
+        found = data._sources if isinstance(data, Samples) else find_sources(data, names, self.interface)
         self._sources: list[Source] = [piece for source in found for piece in unbatched(source, self.interface)]
 
     def __len__(self) -> int:

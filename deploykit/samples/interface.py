@@ -33,6 +33,9 @@ class Interface:
     # Run-time size -> its least and largest value, where one is known.
     bounds: Mapping[str, tuple[int, int | None]]
     stream: str | None
+    sample_rate: int | None = None
+    # A streamed decoder's output that counts each call's tokens. Its other outputs are [1, tokens].
+    token_count: str | None = None
 
     @classmethod
     def of(cls, model: ir.Model) -> Self:
@@ -41,7 +44,8 @@ class Interface:
         outputs = [_tensor(v) for v in graph.outputs if v.name not in metadata.state.values()]
         sizes = [dim for tensor in inputs for dim in tensor.shape if isinstance(dim, str)]
         bounds = {size: (int(size not in metadata.may_be_empty), metadata.limits.get(size)) for size in sizes}
-        return cls(tuple(inputs), tuple(outputs), tuple(metadata.state), bounds, metadata.stream)
+        states, stream = tuple(metadata.state), metadata.stream
+        return cls(tuple(inputs), tuple(outputs), states, bounds, stream, metadata.sample_rate, metadata.token_count)
 
     @classmethod
     def of_compiled(cls, signature: Any, stream: str | None) -> Self:
@@ -51,7 +55,8 @@ class Interface:
             for tensors in (signature.inputs, signature.outputs)
         )
         bounds = {size.name: (size.least, size.limit) for size in signature.sizes}
-        return cls(inputs, outputs, tuple(state.name for state in signature.states), bounds, stream)
+        states = tuple(state.name for state in signature.states)
+        return cls(inputs, outputs, states, bounds, stream, signature.sample_rate, signature.token_count)
 
     @property
     def stacks_calls(self) -> bool:
@@ -147,6 +152,8 @@ class Interface:
 
     def time_axis(self, output: Tensor) -> int | None:
         """The axis of a result that runs along the calls, or along the streamed size."""
+        if self.token_count:
+            return None if output.name == self.token_count else 1
         if self.stacks_calls or not self.stream:
             return 0 if self.stacks_calls else None
         computed = [i for i, dim in enumerate(output.shape) if isinstance(dim, str)]
@@ -154,7 +161,9 @@ class Interface:
         return next(iter(named + [i for i in computed if output.shape[i] not in self.bounds]), None)
 
     def _joined(self, output: Tensor, parts: list[np.ndarray]) -> np.ndarray:
-        if not self.stacks_calls:
+        if output.name == self.token_count:
+            return np.sum(parts, axis=0)
+        if self.token_count or not self.stacks_calls:
             axis = self.time_axis(output)
             return parts[-1] if axis is None else np.concatenate(parts, axis)
         if len({part.shape for part in parts}) > 1:

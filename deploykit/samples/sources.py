@@ -21,8 +21,8 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from deploykit.errors import DeploykitError
-from deploykit.samples import torch_files
-from deploykit.samples.interface import Arrays
+from deploykit.samples import audio, torch_files
+from deploykit.samples.interface import Arrays, Interface
 from deploykit.samples.items import arrays_of, items_of, named, unnamed_arrays
 from deploykit.samples.layout import Layout
 
@@ -65,8 +65,9 @@ class Source:
             ) from error
 
 
-def find_sources(data: Data, inputs: Sequence[str]) -> list[Source]:
-    sources = _on_disk(Path(data), inputs) if isinstance(data, str | Path) else _in_memory(data, inputs)
+def find_sources(data: Data, inputs: Sequence[str], model: Interface | None = None) -> list[Source]:
+    """Audio files count only for a `model` that has a sample rate."""
+    sources = _on_disk(Path(data), inputs, model) if isinstance(data, str | Path) else _in_memory(data, inputs)
     if not sources:
         raise DeploykitError(NO_SAMPLES)
     return sources
@@ -93,16 +94,24 @@ def read_npz(path: Path) -> Arrays:
         return {m.filename.removesuffix(".npy"): _read_array(archive.open(m), m.file_size) for m in members}
 
 
-def _on_disk(path: Path, inputs: Sequence[str]) -> list[Source]:
+def _on_disk(path: Path, inputs: Sequence[str], model: Interface | None) -> list[Source]:
     if not path.exists():
         raise DeploykitError(f"{path} does not exist. Give a folder with one .npz file per sample.")
     paths = [path] if path.is_file() or _reader(path) else [p for p in path.iterdir() if not p.name.startswith(".")]
     readers = {p: reader for p in sorted(paths, key=_natural_order) if (reader := _reader(p))}
     if len(inputs) > 1 and set(readers.values()) != {_read_npy}:
         readers = {p: reader for p, reader in readers.items() if reader is not _read_npy}
+    sounds = [p for p in sorted(paths, key=_natural_order) if p.suffix.lower() in audio.SUFFIXES and p.is_file()]
+    if model and model.sample_rate:
+        readers |= dict.fromkeys(sounds, lambda file, _: audio.read_audio(file, model))
     if not readers and (saved := [p for p in paths if p.suffix.lower() in torch_files.SUFFIXES and p.is_file()]):
         # Beside other samples, such a file is more likely the model's weights.
         return [source for p in sorted(saved, key=_natural_order) for source in _in_torch_file(p, inputs)]
+    if sounds and not readers:
+        raise DeploykitError(
+            f"{path} holds sound, but the model has no sample rate. If its input is a waveform, add "
+            "`sample_rate = 16000`, or whatever it was trained at, to the recipe and export again."
+        )
     if not readers:
         raise DeploykitError(f"{path} holds no samples. Give .npz, .npy or .pt files, or test_data_set_N folders.")
     name, count = Counter(p.stem for p in readers).most_common(1)[0]

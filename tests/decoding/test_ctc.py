@@ -1,3 +1,6 @@
+import itertools
+from collections import defaultdict
+
 import numpy as np
 import onnx_ir as ir
 import pytest
@@ -5,7 +8,13 @@ import pytest
 from deploykit.errors import DeploykitError
 from deploykit.graph.reference import Reference
 from deploykit.metadata import Metadata
-from tests.decoding.toys import acoustic, assert_decoded, best_path, composed
+from tests.decoding.toys import acoustic, assert_decoded, best_path, composed, log_softmax, python_prefix_search
+
+CTC = {"kind": "ctc", "logits": "logits", "blank": 0, "time_axis": 1}
+
+
+def feeds(scores):
+    return {"scores": scores, "samples": np.zeros(len(scores), np.int32)}
 
 
 @pytest.mark.parametrize("layout", ["BTC", "TBC", "BCT"])
@@ -39,11 +48,53 @@ def test_logits_without_a_batch_are_one_row():
 )
 def test_a_recipe_that_does_not_fit_is_refused(changes, message):
     with pytest.raises(DeploykitError, match=message):
-        composed(acoustic("BTC", batch=1), **{"kind": "ctc", "logits": "logits", "blank": 0, "time_axis": 1} | changes)
+        composed(acoustic("BTC", batch=1), **CTC | changes)
 
 
-def test_a_stream_is_refused():
-    model = acoustic("BTC")
+def test_frames_and_scores_are_those_of_each_runs_first_frame():
+    scores = np.float32(np.random.default_rng(0).normal(size=(4, 12, 3)))
+    got = Reference(composed(acoustic("BTC"), **CTC, frames=True, scores=True)).run(feeds(scores))
+    for row, frames, gains in zip(scores, got["frames"], got["decoded_scores"], strict=True):
+        best = row.argmax(1)
+        places = np.flatnonzero((best != 0) & (np.diff(best, prepend=-1) != 0))
+        assert frames.tolist() == [*places, *[-1] * (12 - len(places))]
+        np.testing.assert_allclose(gains, np.pad(log_softmax(row).max(1)[places], (0, 12 - len(places))), atol=1e-6)
+
+
+def test_a_beam_that_holds_every_text_finds_the_likeliest():
+    scores = np.float32(np.random.default_rng(1).normal(size=(40, 5, 3)))
+    expected = []
+    for row in np.exp(log_softmax(scores)):
+        texts = defaultdict(float)
+        for path in itertools.product(range(3), repeat=5):
+            texts[tuple(best_path(np.eye(3)[list(path)], 0))] += row[range(5), path].prod()
+        expected.append(list(max(texts, key=texts.get)))
+    assert expected != [best_path(row, 0) for row in scores]
+    assert_decoded(Reference(composed(acoustic("BTC"), **CTC, beams=64)).run(feeds(scores)), expected, 5, 0)
+
+
+@pytest.mark.parametrize(("beams", "blank"), [(1, 0), (2, 1), (3, 2), (8, 0)])
+def test_a_narrow_beam_equals_python(beams, blank):
+    random = np.random.default_rng(beams)
+    scores, lengths = np.float32(random.normal(size=(30, 40, 3))), np.int32([0, 40, *random.integers(1, 40, 28)])
+    model = composed(acoustic("BTC"), **CTC | {"blank": blank}, beams=beams, lengths="samples")
+    expected = [python_prefix_search(row[:n], blank, beams) for row, n in zip(scores, lengths, strict=True)]
+    assert_decoded(Reference(model).run({"scores": scores, "samples": lengths}), expected, 40, blank)
+
+
+def test_a_beams_token_lies_at_its_peak_and_not_where_it_was_first_offered():
+    scores = np.float32([[[4, 0, -9]] * 3 + [[0, 5, -9]] + [[4, -9, 0]] * 2 + [[0, -9, 6], [4, -9, -np.inf]]])
+    got = Reference(composed(acoustic("BTC"), **CTC, beams=8, frames=True)).run(feeds(scores))
+    assert (got["tokens"][0, :3].tolist(), got["frames"][0, :3].tolist()) == ([1, 2, 0], [3, 6, -1])
+
+
+@pytest.mark.parametrize(
+    ("batch", "changes", "message"),
+    [(1, {"beams": 4}, "whole input in one call"), (2, {}, "one row"), (1, {"lengths": "frames"}, "all count")],
+)
+def test_what_a_stream_cannot_do_is_refused(batch, changes, message):
+    model = acoustic("BTC", batch)
+    model.graph.outputs[0].shape = ir.Shape([batch, "T", 3])
     Metadata(stream="T").store(model)
-    with pytest.raises(DeploykitError, match="whole input in one call"):
-        composed(model, kind="ctc", logits="logits", blank=0, time_axis=1)
+    with pytest.raises(DeploykitError, match=message):
+        composed(model, **CTC | changes)

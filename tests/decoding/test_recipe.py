@@ -13,7 +13,8 @@ GREEDY, BEAM, *OTHERS = map(tomllib.loads, re.findall(r"```toml\n(.*?)```", MANU
 
 def test_the_manual_shows_a_valid_table_of_each_kind():
     tables = [GREEDY["decode"], GREEDY["decode"] | BEAM, *(recipe["decode"] for recipe in OTHERS)]
-    assert [Decode(**table).kind for table in tables] == ["greedy", "beam", "ctc", "sample", "forecast"]
+    kinds = dict.fromkeys(Decode(**table).kind for table in tables)
+    assert list(kinds) == ["greedy", "beam", "ctc", "transducer", "crf", "sample", "forecast"]
 
 
 def test_the_kinds_letter_case_is_ignored():

@@ -2,6 +2,7 @@
 
 import io
 import warnings
+from collections import defaultdict
 from itertools import groupby
 
 import numpy as np
@@ -58,7 +59,7 @@ def traced(module, method, inputs, outputs, opset=17):
 
 
 def composed(model, step=None, **keys):
-    result = compose(model, step, Decode(**keys, **({"step": "step.onnx"} if step else {})))
+    result = compose(model, [step] * bool(step), Decode(**keys, **({"step": "step.onnx"} if step else {})))
     onnx.checker.check_model(ir.to_proto(result), full_check=True)
     return result
 
@@ -248,6 +249,23 @@ def acoustic(layout, batch="B"):
 
 def best_path(scores, blank):
     return [label for label, _ in groupby(scores.argmax(1).tolist()) if label != blank]
+
+
+def log_softmax(scores):
+    return torch.as_tensor(scores).double().log_softmax(-1).numpy()
+
+
+def python_prefix_search(scores, blank, beams):
+    """Each prefix has the probability of its alignments that end in a blank, and that of the others."""
+    alive = {(): np.array([1.0, 0.0])}
+    for frame in np.exp(log_softmax(scores)):
+        found = defaultdict(lambda: np.zeros(2))
+        for prefix, (silent, speaking) in alive.items():
+            found[prefix] += (silent + speaking) * frame[blank], speaking * frame[prefix[-1]] if prefix else 0
+            for token in set(range(len(frame))) - {blank}:
+                found[(*prefix, token)][1] += (silent + speaking * (prefix[-1:] != (token,))) * frame[token]
+        alive = dict(sorted(found.items(), key=lambda item: -item[1].sum())[:beams])
+    return list(next(iter(alive)))
 
 
 def keys(module, **changes):

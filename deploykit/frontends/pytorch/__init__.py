@@ -1,7 +1,8 @@
 """PyTorch models as sources. Only this package imports torch."""
 
+from deploykit.frontends.pytorch.calling import signature_of
 from deploykit.frontends.pytorch.loading import Network, opened
 from deploykit.frontends.pytorch.source import pytorch_source
 from deploykit.frontends.pytorch.step import step_source
 
-__all__ = ["Network", "opened", "pytorch_source", "step_source"]
+__all__ = ["Network", "opened", "pytorch_source", "signature_of", "step_source"]

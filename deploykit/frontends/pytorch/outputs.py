@@ -22,8 +22,8 @@ def output_names(recipe: Recipe, own: Sequence[str], results: Sequence[np.ndarra
         names = recipe.outputs or list(own)
     elif (decode := recipe.decode) and decode.step:
         names = list(set(decode.feed.values()) - feeds.keys()) if len(results) == 1 else []
-    elif decode:
-        names = by_convention(decode.state, results, feeds, decode.logits or decode.prediction) or []
+    elif decode and not decode.parts:
+        names = by_convention(decode.state or recipe.state, results, feeds, decode.logits or decode.prediction) or []
     else:
         names = by_convention(recipe.state, results, feeds, "output") or []
     if len(names) != len(results):

@@ -20,7 +20,7 @@ from deploykit.samples import Arrays, Tensor
 
 def pytorch_source(network: Network, recipe: Recipe, live_example: Any = None) -> Source:
     signature, decode = signature_of(network), recipe.decode
-    if decode and decode.step:
+    if decode and decode.parts:
         steps_own = {decode.token, *decode.feed, *decode.state, *recipe.fix} - signature.parameters.keys()
         recipe = without(recipe, steps_own)
     example, fixed = example_of(recipe, signature, live_example)
