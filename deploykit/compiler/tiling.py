@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 STAGED_PER_ROW = 340  # floats: the default tiling stages 64 kB at a time
+CACHED_PER_FRAME = 512  # floats: the default tiling's largest tensor takes 400 kB, so that two fit a core's own cache
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,10 @@ class Tiling:
     def staged(self) -> int:
         """How many activations may be gathered for a product that cannot read them where they lie."""
         return self.rows * STAGED_PER_ROW
+
+    def frames_of(self, size: int) -> int:
+        """How many frames of `size` floats pass through a stack at a time. Under a third of `rows`, weights cost more."""
+        return min(max(self.frames * CACHED_PER_FRAME // size // 2 * 2, self.rows // 6 * 2, 2), self.frames)
 
     def halved(self) -> Tiling | None:
         """The next smaller one, if there is one."""

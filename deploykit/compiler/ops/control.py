@@ -1,6 +1,6 @@
 """If, Loop and Scan, as control flow in the driver, and the two private operators."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 import onnx_ir as ir
 
@@ -14,6 +14,7 @@ from deploykit.compiler.ops.custom_cells import by_need_of_state, gates_of
 from deploykit.compiler.recurrence import emit_recurrence
 from deploykit.compiler.walk import Node, dtype_name, is_unbounded, operator
 from deploykit.errors import DeploykitError
+from deploykit.graph.facts.windows import KERNELS
 from deploykit.symbolic import dims
 from deploykit.symbolic.dims import UNBOUNDED, Dim, Symbol, high, low
 
@@ -62,9 +63,12 @@ def _either(a: Dim, b: Dim, blocks: tuple[Block, Block]) -> Dim:
 class Rounds:
     """The body of a loop, and the values that it carries from round to round."""
 
-    def __init__(self, node: Node, firsts: Sequence[Tensor], count: Dim) -> None:
+    def __init__(self, node: Node, firsts: Sequence[Tensor], count: Dim, images: Container[int] = ()) -> None:
+        """The values at the places `images` are kept with their channels last."""
         self.node, self.emit = node, node.emit
-        self.carried = [node.emit.copy(x) for x in firsts]
+        self.carried = [
+            node.emit.copy(x, [0, *range(2, x.rank), 1] if place in images else None) for place, x in enumerate(firsts)
+        ]
         self.index, self.block = Symbol(0, count - 1), list[Statement]()
 
     def run(self, inputs: Sequence[Tensor], groups: Sequence[Sequence[ir.Node]] = ()) -> list[Tensor]:
@@ -210,14 +214,23 @@ def scan(node: Node) -> list[Tensor]:
     return [*rounds.carried, *outputs]
 
 
+def _feeds_a_window(history: ir.Value) -> bool:
+    return any(
+        reader.op_type in KERNELS or (reader.op_type in ("Concat", "Slice") and _feeds_a_window(reader.outputs[0]))
+        for reader in history.consumers()
+        if reader.op_type == "Concat" or reader.inputs[0] is history
+    )
+
+
 @operator("deploykit.TimeTiles")
 def time_tiles(node: Node) -> list[Tensor]:
     emit, (firsts, sequences, axes, length) = node.emit, _scanned(node)
-    size = emit.tiling.frames
+    size = emit.tiling.frames_of(node.attribute("frame_size"))
     if high(length) <= size and low(length) > 0:
         return node.walk.run(node.attribute("body"), node.inputs)
     tiles = dims.ceil_div(length, size)
-    rounds = Rounds(node, firsts, tiles)
+    carried = node.attribute("body").inputs[: len(firsts)]
+    rounds = Rounds(node, firsts, tiles, [place for place, value in enumerate(carried) if _feeds_a_window(value)])
     start, longest = rounds.index * size, dims.least(length, size)
     with emit.inside(rounds.block):
         frames = emit.define(dims.least(length - start, size), 1, longest)

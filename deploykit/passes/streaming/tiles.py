@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -9,8 +10,9 @@ import onnx_ir as ir
 
 from deploykit.graph.build import Builder
 from deploykit.graph.edit import MOVES, RECURRENT, attribute, is_used, operands, operator, prune, reads, scan_parts
-from deploykit.graph.facts import Facts
+from deploykit.graph.facts import Facts, Unknown
 from deploykit.graph.facts.rebuild import build_sizes
+from deploykit.graph.facts.windows import slice_windows
 from deploykit.passes.base import Pass
 from deploykit.passes.streaming.chunks import Chunker
 from deploykit.passes.streaming.clock import Clock
@@ -18,7 +20,7 @@ from deploykit.passes.streaming.prepare import prepare
 from deploykit.passes.streaming.rewrite import rewrite, set_arguments
 from deploykit.passes.streaming.rules import plan_for
 from deploykit.passes.streaming.timeline import SUMMARIES, Obstacle, Plan, Timeline, Track
-from deploykit.symbolic.dims import Dim
+from deploykit.symbolic.dims import Dim, low, product
 
 DOMAIN = "deploykit"
 # A fixed length below this costs too little memory to be worth a loop.
@@ -91,7 +93,7 @@ def _follow(graph: ir.Graph, timeline: Timeline, left_out: set[ir.Node]) -> Stac
         varying.update(node.outputs)
         if node not in left_out and any(value in timeline.tracks for value in operands(node)):
             try:
-                plan = plan_for(timeline, node)
+                plan = _next_history(timeline, node) or plan_for(timeline, node)
             except Obstacle:
                 plan = None
             if plan and _is_steady(node, plan):
@@ -100,6 +102,28 @@ def _follow(graph: ir.Graph, timeline: Timeline, left_out: set[ir.Node]) -> Stac
                 continue
         sources = list(node.outputs)
     return plans
+
+
+def _next_history(timeline: Timeline, node: ir.Node) -> Plan | None:
+    """A streamed model puts a history in front of its frames, and returns as many from the end. Tiles carry those."""
+    joined, facts = node.inputs[0], timeline.facts
+    concat = joined.producer() if operator(node) == "Slice" and joined and joined in timeline.tracks else None
+    if concat is None or operator(concat) != "Concat" or len(concat.inputs) != 2:
+        return None
+    (front, frames), axis = operands(concat), timeline.tracks[joined].axis
+    is_shared = any(reader is not concat and operator(reader) != "Shape" for reader in front.consumers())
+    if is_shared or front in timeline.tracks or timeline.tracks.get(frames) != Track(axis):
+        return None
+    with suppress(Unknown):
+        cuts, shape = slice_windows(node, facts), facts.shape(front)
+        takes_the_end = list(cuts) == [axis] and cuts[axis].after == 0 and cuts[axis].step == 1
+        if (
+            takes_the_end
+            and facts.shape(node.outputs[0]) == shape
+            and timeline.tracks[joined].clock.lead == shape[axis]
+        ):
+            return Plan("history", Track(axis))
+    return None
 
 
 def _is_steady(node: ir.Node, plan: Plan) -> bool:
@@ -142,8 +166,9 @@ def _group(graph: ir.Graph, plans: Stack) -> list[Stack]:
 
 
 def _stranded(stack: Stack, timeline: Timeline) -> list[ir.Node]:
-    """Nodes whose frames would leave the stack padded, or merged with another axis."""
-    return [
+    """Nodes whose frames would leave the stack padded, or merged with another axis, and histories without theirs."""
+    histories = [n for n, plan in stack.items() if plan.kind == "history" and operands(n)[0].producer() not in stack]
+    return histories + [
         node
         for node, plan in stack.items()
         for value, track in plan.outputs.items()
@@ -159,6 +184,9 @@ def _saves_memory(stack: Stack) -> bool:
 
 def _wrap(b: Builder, timeline: Timeline, stack: Stack) -> None:
     inner = b.subgraph("time_tiles")
+    widest = max(_frame_size(timeline, value) for plan in stack.values() for value in plan.outputs)
+    histories = {node: _front_of(node) for node, plan in stack.items() if plan.kind == "history"}
+    stack = {node: plan for node, plan in stack.items() if node not in histories}
     made = {value for node in stack for value in node.outputs}
     sequences = dict.fromkeys(v for node in stack for v in operands(node) if v in timeline.tracks and v not in made)
     chunks = {value: _chunk_input(inner, timeline, value) for value in sequences}
@@ -178,6 +206,11 @@ def _wrap(b: Builder, timeline: Timeline, stack: Stack) -> None:
             inner.graph.remove(node)
             b.graph.append(node)
             set_arguments(tiles, b.before(node), node, plan)
+    for node, front in histories.items():
+        (carried,) = (old for old, first in tiles.first.items() if first is front)
+        node.op_type = "Identity"
+        node.resize_inputs(1)
+        node.replace_input_with(0, tiles.next[carried])
     inside = set(inner.graph.all_nodes())
     outputs = [
         v for node, plan in stack.items() for v in plan.outputs if v in b.graph.outputs or {*v.consumers()} - inside
@@ -190,6 +223,7 @@ def _wrap(b: Builder, timeline: Timeline, stack: Stack) -> None:
         {
             "body": inner.graph,
             "num_scan_inputs": len(sequences),
+            "frame_size": widest,
             "scan_input_axes": [timeline.tracks[value].axis for value in sequences],
             "scan_output_axes": ir.AttrInt64s("scan_output_axes", [timeline.tracks[value].axis for value in outputs]),
         },
@@ -203,6 +237,17 @@ def _wrap(b: Builder, timeline: Timeline, stack: Stack) -> None:
     for value in (value for node in inner.graph for value in node.outputs):
         value.shape = None
     inner.finish(*results)
+
+
+def _frame_size(timeline: Timeline, value: ir.Value) -> int:
+    """Elements, with each run-time size at its least."""
+    track, shape = timeline.tracks[value], timeline.facts[value].shape or ()
+    return max(low(product([*shape[: track.axis], track.rows, track.block, *shape[track.axis + 1 :]])), 1)
+
+
+def _front_of(history: ir.Node) -> ir.Value | None:
+    concat = operands(history)[0].producer()
+    return concat.inputs[0] if concat else None
 
 
 def _stand_in(b: Builder, timeline: Timeline, value: ir.Value, whole: ir.Value, body: set[ir.Node]) -> None:

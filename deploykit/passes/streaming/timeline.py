@@ -20,7 +20,7 @@ PICKS = "picks frames by their place in the whole sequence. Only the first and t
 
 Kind = Literal[
     "framewise", "window", "transposed", "resize", "unfold", "positions", "recurrent", "scan", "cumulative",
-    "first", "last", "Sum", "Mean", "Max", "Min",
+    "history", "first", "last", "Sum", "Mean", "Max", "Min",
 ]  # fmt: skip
 SUMMARIES: tuple[Kind, ...] = ("last", "Sum", "Mean", "Max", "Min")
 

@@ -140,3 +140,21 @@ def test_an_artifacts_workspace_does_not_grow_with_the_length(name, tmp_path):
     for length in (1, 333):
         x = noise(2, length, 3)
         assert_close(deploykit.load(tmp_path / "m").run({"x": x}).values(), eager(STEADY[name], x))
+
+
+def test_a_streamed_model_is_tiled_whole_and_by_the_size_of_its_frames(tmp_path):
+    """The histories that it keeps between calls also pass from tile to tile."""
+
+    def forward(n, x):
+        y = n.first(nn.functional.pad(x[:, None], (1, 1, 2, 0))).relu()
+        y = n.second(nn.functional.pad(y, (0, 0, 3, 0)))
+        return n.rnn(y[:, 0, :, :3])[0]
+
+    network = Network(forward, first=nn.Conv2d(1, 64, 3), second=nn.Conv2d(64, 1, (4, 1)), rnn=lstm())
+    x, path = noise(1, 100, 96), tmp_path / "m.onnx"
+    deploykit.export(network, path, example=torch.from_numpy(x), shape={"x": [1, "T", 96]}, stream="T")
+    frame = 64 * 96 * 4
+    assert deploykit.compile(path, tmp_path / "m").workspace_bytes < 48 * frame
+    stream = deploykit.load(tmp_path / "m").stream()
+    chunks = [next(iter(stream.step({"x": chunk}).values())) for chunk in np.split(x, [1, 18, 20], 1)]
+    assert_close([np.concatenate(chunks, 1)], eager(network, x))
