@@ -53,6 +53,10 @@ class Emitter:
         """Write `x` to a view of a buffer."""
         self._nest(x, x.rank, target.at(x.axes), None)
 
+    def fold(self, target: Tensor, reduction: str, x: Tensor) -> None:
+        """Write `x` to a view of a buffer, folded over the axes that it has beyond the view's."""
+        self._nest(x, target.rank, target.at(x.axes[: target.rank]), reduction)
+
     def _nest(self, x: Tensor, kept: int, target: Expr, reduction: str | None) -> None:
         """The first `kept` axes of `x` are stored, and the others reduced."""
         if 0 in x.shape[:kept]:
@@ -123,7 +127,7 @@ class Emitter:
             element = target.at(x.axes)
             if x.value != element:
                 clash = any(read.buffer in written and read != element for read in x.value.loads())
-                ready.append((target, self.copy(x) if clash else x))
+                ready.append((target, self.copy(x, memory_order(target)) if clash else x))
         for target, x in ready:
             self.store(target, x)
 
@@ -146,8 +150,7 @@ class Emitter:
             return Tensor.constant(np.asarray(folded))
         kept = [axis for axis in memory_order(x) if axis not in axes]
         result = self.allocate([shape[axis] for axis in kept], x.dtype)
-        x = x.transpose([*kept, *axes])
-        self._nest(x, len(kept), result.at(x.axes[: len(kept)]), reduction)
+        self.fold(result, reduction, x.transpose([*kept, *axes]))
         return Tensor.of(shape, lambda index: result.at([index[axis] for axis in kept]))
 
     def require(self, margin: Dim, problem: str, fault: Fault = Fault.SIZE) -> None:

@@ -21,7 +21,7 @@ class Tiling:
         return self.rows * STAGED_PER_ROW
 
     def frames_of(self, size: int) -> int:
-        """How many frames of `size` floats pass through a stack at a time. Under a third of `rows`, weights cost more."""
+        """How many frames of `size` floats pass through a stack at a time. Too few would load the weights too often."""
         return min(max(self.frames * CACHED_PER_FRAME // size // 2 * 2, self.rows // 6 * 2, 2), self.frames)
 
     def halved(self) -> Tiling | None:

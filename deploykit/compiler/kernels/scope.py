@@ -80,6 +80,11 @@ class Scope:
         match x:
             case Index():
                 return tir.convert(tir.index(self.index(x.dim)), x.dtype)
+            case Load() if self.lane is not None and dims.stride(x.offset, self.lane) == -1:
+                forwards = self.arrays[x.buffer][
+                    tir.run(self.first_lane.index(x.offset - (self.width - 1)), self.width)
+                ]
+                return tir.convert(tir.shuffle([tir.once(forwards)], range(self.width)[::-1]), x.dtype)
             case Load():
                 return tir.convert(self.arrays[x.buffer][self._elements(x.offset)], x.dtype)
             case Guard():

@@ -16,10 +16,11 @@ from deploykit.compiler.emitter import Emitter
 from deploykit.compiler.ir.expr import Const, Expr, guard
 from deploykit.compiler.ir.tensor import Shape, Tensor
 from deploykit.compiler.ops.elementwise import combine
+from deploykit.compiler.ops.fourier_basis import fourier_product
 from deploykit.compiler.ops.linear import Arrangement, grouped_matrices
 from deploykit.compiler.ops.product import GroupedProduct, multiply
 from deploykit.compiler.ops.stencil import Stencil
-from deploykit.compiler.ops.windows import WindowAxis, patches, stated_geometry, window_of
+from deploykit.compiler.ops.windows import WindowAxis, padded, patches, stated_geometry, window_of
 from deploykit.compiler.walk import Node, operator
 from deploykit.symbolic import dims
 from deploykit.symbolic.dims import Dim, ceil_div, high, product
@@ -156,6 +157,27 @@ def _transposed_axes(node: Node, kernel: Sequence[Dim]) -> list[_TransposedAxis]
     return axes
 
 
+def _inverse_stft(node: Node, axes: Sequence[_TransposedAxis], bias: Tensor | None) -> Tensor | None:
+    """`[batch, positions, phases]` by an FFT and overlap-add, if the weights of the one output are a Fourier basis."""
+    emit, (axis, *others), weight = node.emit, axes, node.weight(1)
+    if others or axis.dilation > 1 or axis.stride == 1 or weight is None:
+        return None
+    x, hop, window = node[0].move_axis(1, -1), axis.stride, axis.window
+    x = emit.fitted(x, [*x.shape[:2], len(weight.values)])
+    if not (frames := fourier_product(emit, x.reshape([product(x.shape[:2]), x.shape[2]]), weight.values[:, 0].T)):
+        return None
+    frames = frames.reshape([*x.shape[:2], axis.taps])
+    frames = padded(emit.copy(frames.pad_axis(2, window.taps * hop)) if axis.taps % hop else frames, [window])
+
+    def term(index: Shape) -> Expr:
+        batch, position, phase, tap = index
+        return frames.at([batch, position + tap, (window.taps - 1 - tap) * hop + phase])
+
+    result = emit.allocate([x.shape[0], window.outputs, hop], "float32")
+    emit.fold(result, "add", Tensor.of([*result.shape, window.taps], term))
+    return _plus(emit, result, bias)
+
+
 @operator("ConvTranspose")
 def conv_transpose(node: Node) -> Tensor:
     x, (channels, units, *kernel), groups = node[0], node[1].shape, node.attribute("group")
@@ -177,7 +199,8 @@ def conv_transpose(node: Node) -> Tensor:
     if bias := node.optional(2):
         bias = bias.reshape([groups, 1, units]).broadcast([groups, product(phases), units])
         bias = bias.reshape([bias.size])
-    result = _correlate(node, x, window, arrange, None, bias)
+    overlapped = _inverse_stft(node, axes, bias) if groups == units == 1 else None
+    result = overlapped or _correlate(node, x, window, arrange, None, bias)
     # [batch, *positions, groups, *phases, units], with each phase then moved behind its position.
     result = result.reshape([*result.shape[:-1], groups, *phases, units])
     interleaved = [axis for place in range(1, rank + 1) for axis in (place, place + rank + 1)]

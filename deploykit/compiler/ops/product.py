@@ -10,6 +10,7 @@ from deploykit.compiler.emitter import Emitter, address, has_contiguous_rows
 from deploykit.compiler.ir.expr import Buffer, Expr, Load, Lookup, Total, integer, substitute
 from deploykit.compiler.ir.kernel import Loop, Product, Products, Store, Taps
 from deploykit.compiler.ir.tensor import Shape, Tensor, flatten, unflatten
+from deploykit.compiler.ops.fourier_basis import fourier_product
 from deploykit.compiler.ops.windows import WindowAxis, padded, tile_sizes
 from deploykit.formats import Matrix
 from deploykit.symbolic.dims import Dim, Symbol, high, product, round_up
@@ -182,4 +183,8 @@ class GroupedProduct:
 
 def multiply(emit: Emitter, matrices: Sequence[Matrix], x: Tensor) -> Tensor:
     """`[rows, groups * units]` for `x` of `[rows, groups, depth]`."""
+    first, *others = matrices
+    if not others and (waves := fourier_product(emit, x.pick(1, 0), first.take(first.weight.values)[0])):
+        bias = Tensor.constant(first.bias[0])
+        return waves.map(lambda value: value + bias.at(waves.axes[1:]))
     return GroupedProduct(emit, matrices, x.shape[:1]).of(x)
