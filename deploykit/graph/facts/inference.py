@@ -129,6 +129,8 @@ class Facts:
         types, arguments = {}, {}
         for name, fact in inputs.items():
             shape: Any = [names.setdefault(n, f"n{len(names)}") if symbols(n) else n for n in fact.shape or ()]
+            if node.op_type == "STFT" and len(shape) == 2:  # PyTorch leaves out a real signal's last axis
+                shape.append(1)
             types[name] = onnx.helper.make_tensor_type_proto(fact.dtype or 0, None if fact.shape is None else shape)
             if fact.data is not None and fact.data.size <= LARGEST_ARGUMENT and fact.data.dtype != object:
                 arguments[name] = onnx.numpy_helper.from_array(fact.data)

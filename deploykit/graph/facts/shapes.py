@@ -107,6 +107,13 @@ def _joined(node: ir.Node, facts: Facts) -> Shape:
     return tuple(shape)
 
 
+def _shuffled(node: ir.Node, facts: Facts) -> Shape:
+    (batch, channels, height, width), n = facts.shape(node.inputs[0]), attribute(node, "blocksize")
+    if node.op_type == "DepthToSpace":
+        return batch, channels // n**2, height * n, width * n
+    return batch, channels * n**2, height // n, width // n
+
+
 def _ranged(node: ir.Node, facts: Facts) -> Shape:
     (start,), (limit,), (delta,) = (facts.sizes(value) for value in node.inputs)
     if fixed(delta) < 1:
@@ -125,6 +132,8 @@ SHAPES: dict[str, Callable[[ir.Node, Facts], Shape]] = {
     "Expand": _expanded,
     "Tile": _tiled,
     "Concat": _joined,
+    "DepthToSpace": _shuffled,
+    "SpaceToDepth": _shuffled,
     "Range": _ranged,
     "ConstantOfShape": lambda node, facts: tuple(facts.sizes(node.inputs[0])),
 }

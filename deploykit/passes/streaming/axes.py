@@ -10,6 +10,7 @@ import onnx_ir as ir
 from deploykit.graph.edit import ELEMENTWISE, RECURRENT, attribute, operand
 from deploykit.graph.facts import Facts, Unknown
 from deploykit.graph.facts.windows import WINDOWS, Window
+from deploykit.symbolic.dims import product
 
 Labels = Sequence[Hashable]
 # The inputs' labels, and the outputs'. The last output's labels serve for any further ones.
@@ -19,6 +20,7 @@ Rule = Callable[[ir.Node, Facts], Axes]
 REDUCTIONS = [
     f"Reduce{kind}" for kind in ("Sum", "Mean", "Max", "Min", "Prod", "L1", "L2", "SumSquare", "LogSum", "LogSumExp")
 ]
+_INPUTS_ALIKE = ("Concat", "GatherElements", "ScatterElements")
 
 
 def _rank(value: ir.Value | None, facts: Facts) -> int:
@@ -39,7 +41,7 @@ def _across(mixed: Callable[[ir.Node, Facts, int], Collection[int]]) -> Rule:
     def rule(node: ir.Node, facts: Facts) -> Axes:
         rank = _rank(node.inputs[0], facts)
         labels = _except(rank, mixed(node, facts, rank))
-        return [labels] * (len(node.inputs) if node.op_type == "Concat" else 1), [labels]
+        return [labels] * (len(node.inputs) if node.op_type in _INPUTS_ALIKE else 1), [labels]
 
     return rule
 
@@ -51,6 +53,12 @@ def _along(default: int) -> Rule:
 def _windowed(node: ir.Node, facts: Facts, rank: int) -> list[int]:
     channels = [1] if node.op_type == "Conv" else []
     return channels + [axis for axis, window in WINDOWS[node.op_type](node, facts).items() if window != Window()]
+
+
+def _scaled(node: ir.Node, facts: Facts, rank: int) -> Collection[int]:
+    """The axes along which the scale changes."""
+    scales = facts.shape(node.inputs[1])
+    return [] if product(scales) == 1 else [attribute(node, "axis", 1)] if len(scales) == 1 else range(rank)
 
 
 def _resized(node: ir.Node, facts: Facts, rank: int) -> list[int]:
@@ -135,7 +143,9 @@ AXES: dict[str, Rule] = {
     **dict.fromkeys(ELEMENTWISE, _broadcast),
     **dict.fromkeys([*REDUCTIONS, "ArgMax", "ArgMin", "GlobalAveragePool", "GlobalMaxPool"], _reduce),
     **dict.fromkeys(["Softmax", "LogSoftmax", "Hardmax", "LpNormalization", "TopK"], _along(-1)),
-    **dict.fromkeys(["Split", "Concat"], _along(0)),
+    **dict.fromkeys(["Split", *_INPUTS_ALIKE], _along(0)),
+    **dict.fromkeys(["QuantizeLinear", "DequantizeLinear"], _across(_scaled)),
+    **dict.fromkeys(["DepthToSpace", "SpaceToDepth"], _across(lambda node, facts, rank: range(1, rank))),
     **dict.fromkeys(["BatchNormalization", "LRN"], _along(1)),
     **dict.fromkeys(
         ["LayerNormalization", "RMSNormalization"],
@@ -151,6 +161,7 @@ AXES: dict[str, Rule] = {
     "ConvTranspose": _across(lambda node, facts, rank: range(1, rank)),
     "CumSum": _across(lambda node, facts, rank: facts.numbers(node.inputs[1])),
     "DFT": _across(_transformed),
+    "Trilu": _across(lambda node, facts, rank: [-2, -1]),
     "Resize": _across(_resized),
     "Tile": _across(lambda node, facts, rank: [i for i, n in enumerate(facts.numbers(node.inputs[1])) if n != 1]),
     "Expand": lambda node, facts: (_broadcast(node, facts)[0][:1], _broadcast(node, facts)[1]),

@@ -38,22 +38,43 @@ def _fold_sizes(b: Builder, node: ir.Node, facts: Facts) -> None:
 
 
 def _concat_to_pad(b: Builder, node: ir.Node, facts: Facts) -> None:
-    """`cat([zeros, x, zeros])` along a run-time size is padding."""
-    parts, axis = operands(node), attribute(node, "axis")
-    sequences = [part for part in parts if facts.fill(part) is None and 0 not in facts.shape(part)]
-    if len(sequences) != 1 or not symbols(facts.shape(sequences[0])[axis]):
+    """`cat([zeros, x, zeros])` along a run-time size is padding, and so is `cat([x[:1], x, x[-1:]])`."""
+    parts, axis = operands(node), attribute(node, "axis") % len(facts.shape(node.outputs[0]))
+    sequences = [part for part in parts if facts.fill(part) is None and symbols(facts.shape(part)[axis])]
+    if len(sequences) != 1:
         return
     padded, place = sequences[0], parts.index(sequences[0])
     sides = [(0, part) for part in parts[:place][::-1]] + [(1, part) for part in parts[place + 1 :]]
+    sides = [(side, part) for side, part in sides if 0 not in facts.shape(part)]
+    edges = [(side, part) for side, part in sides if facts.fill(part) is None]
+    # An edge is repeated first, so nothing else may lie between it and the sequence.
+    in_order = sorted(sides, key=lambda each: (each[0], each not in edges)) == sides
+    if not in_order or any(_repeated_end(part, padded, axis, facts) != side for side, part in edges):
+        return
     if not can_build(facts, [facts.shape(part)[axis] for _, part in sides]):
         return
     for side, part in sides:
         pads = np.zeros((2, len(facts.shape(part))), object)
         pads[side, axis] = facts.shape(part)[axis]
-        fill = np.array(facts.fill(part) or 0, facts.dtype(part).numpy())
-        padded = b.Pad(padded, build_sizes(b, facts, [*pads.flat]), fill)
+        amounts, fill = build_sizes(b, facts, [*pads.flat]), facts.fill(part)
+        if fill is None:
+            padded = b.Pad(padded, amounts, mode="edge")
+        else:
+            padded = b.Pad(padded, amounts, np.array(fill, facts.dtype(part).numpy()))
     facts[padded] = facts[node.outputs[0]]
     replace(node.outputs[0], padded)
+
+
+def _repeated_end(part: ir.Value, sequence: ir.Value, axis: int, facts: Facts) -> int | None:
+    """0 if `part` holds only the sequence's first frame, and 1 if only its last."""
+    while (node := part.producer()) and operator(node) in ("Tile", "Expand"):
+        part = operands(node)[0]
+    shape = facts.shape(sequence)
+    if node is None or operator(node) != "Slice" or node.inputs[0] is not sequence:
+        return None
+    if facts.shape(part) != (*shape[:axis], 1, *shape[axis + 1 :]) or axis not in (cuts := slice_windows(node, facts)):
+        return None
+    return 0 if cuts[axis].before == 0 else 1 if cuts[axis].before == 1 - shape[axis] else None
 
 
 def bound_slice(b: Builder, facts: Facts, length: Symbol) -> bool:

@@ -165,6 +165,7 @@ RULES: dict[str, Callable[[Timeline, ir.Node], Plan]] = {
     **dict.fromkeys(REDUCTIONS, _reduce),
     **dict.fromkeys(RECURRENT, _recurrent),
     **dict.fromkeys(WINDOWS, sliding.window),
+    **dict.fromkeys(["DepthToSpace", "SpaceToDepth"], sliding.shuffle),
     "Concat": sliding.concat,
     "ConvTranspose": sliding.transposed,
     "CumSum": _cumulative,

@@ -122,6 +122,19 @@ def resize(timeline: Timeline, node: ir.Node) -> Plan:
     return Plan("resize" if late else "framewise", track, {node.outputs[0]: track}, late, arguments)
 
 
+def shuffle(timeline: Timeline, node: ir.Node) -> Plan:
+    """DepthToSpace makes several frames of each, and SpaceToDepth one of several."""
+    source, size = timeline.source(node), attribute(node, "blocksize")
+    if source.axis < 2:
+        return framewise(timeline, node)
+    if node.op_type == "DepthToSpace":
+        track, late = replace(source, block=source.block * size), {}
+    else:
+        late = {0: timeline.read(node, source, Window(span=size, step=size))}
+        track = Track(source.axis, late[0].clock)
+    return Plan("framewise", track, {node.outputs[0]: track}, late)
+
+
 def gather(timeline: Timeline, node: ir.Node) -> Plan:
     facts, (sequence, indices) = timeline.facts, operands(node)
     source, shape = timeline.tracks.get(sequence), facts.shape(sequence)

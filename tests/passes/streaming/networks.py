@@ -101,6 +101,7 @@ STEADY = {
     "transposed": steady(lambda n, x: n.a(x)[..., :-4], a=nn.ConvTranspose1d(3, 3, 3, dilation=2)),
     "shift": steady(lambda n, x: x - F.pad(x, (1, 0))[..., :-1] + F.pad(x, (2, -2))),
     "max pool": steady(lambda n, x: F.max_pool1d(x, 2, 1, 1)[..., :-1]),
+    "first frame in front": steady(lambda n, x: x - torch.cat([x[..., :1], x], 2)[..., :-1]),
     "cumulative sum": steady(lambda n, x: x.cumsum(2)),
     "learned cache": steady(
         lambda n, x: n.a(torch.cat([n.b.weight.expand(x.shape[0], 3, 2), x], 2)), a=conv(3), b=nn.Linear(2, 3)
@@ -127,6 +128,7 @@ UNSTEADY = {
     "stacked frames": Network(lambda n, x: x[:, : x.shape[1] // 3 * 3].reshape(2, -1, 9)),
     "half of the rest": Network(lambda n, x: x[:, : (x.shape[1] - 1) // 2 * 2].reshape(2, (x.shape[1] - 1) // 2, 6)),
     "repeated frames": steady(lambda n, x: x.repeat_interleave(2, 2)),
+    "pixel shuffle": Network(lambda n, x: F.pixel_shuffle(n.a(x[:, None]), 2)[:, 0], a=nn.Conv2d(1, 4, 1)),
     "nearest": steady(lambda n, x: n.a(F.interpolate(x, scale_factor=3)), a=conv(2)),
     "upsampled": steady(lambda n, x: n.a(x), a=nn.ConvTranspose1d(3, 3, 2, stride=2)),
     "positions": Network(lambda n, x: x + (torch.arange(x.shape[1])[:, None] / 9).sin()),
@@ -141,12 +143,23 @@ def up(size, stride, **options):
     return nn.ConvTranspose1d(3, 3, size, stride, **options)
 
 
+def ends_repeated(x):
+    return torch.cat([x[..., :1].repeat(1, 1, 2), x, x[..., -1:].expand(-1, -1, 2)], 2)
+
+
+def spectral_mask(n, x):
+    spectrum = torch.stft(x[..., 0], 8, 4, window=torch.hann_window(8), return_complex=False).transpose(1, 2)
+    return spectrum * n.rnn(spectrum.square().sum(-1))[0][..., None]
+
+
 # With their delays.
 LOOK_AHEAD = {
     "centred": (3, steady(lambda n, x: n.b(n.a(x).relu()) + x, a=conv(5, padding=2), b=conv(3, padding=1))),
     "centred stride": (1, steady(lambda n, x: n.a(x), a=conv(3, padding=1, stride=2))),
     "reflected": (2, steady(lambda n, x: n.a(x), a=conv(5, padding=2, padding_mode="reflect"))),
     "replicated": (1, steady(lambda n, x: n.a(x), a=conv(3, padding=1, padding_mode="replicate"))),
+    "ends repeated": (2, steady(lambda n, x: n.a(ends_repeated(x)), a=conv(5))),
+    "spectral mask": (4, Network(spectral_mask, rnn=nn.GRU(5, 5, batch_first=True))),
     "zeros behind": (2, steady(lambda n, x: torch.cat([x[..., 2:], x.new_zeros(2, 3, 2)], 2) * x)),
     "pools": (5, steady(lambda n, x: F.avg_pool1d(F.max_pool1d(x, 2, ceil_mode=True), 3, 2, 1, ceil_mode=True))),
     "linear": (1, steady(lambda n, x: F.interpolate(x, scale_factor=2, mode="linear"))),

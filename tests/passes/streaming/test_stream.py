@@ -106,6 +106,11 @@ BUILT = {
     ),
     "SAME with a stride": along_time(lambda b, x: b.Conv(x, noise(2, 3, 4), auto_pad="SAME_UPPER", strides=[2])),
     "unfold": unfold,
+    "space to depth": lambda b, x: b.Transpose(
+        b.SpaceToDepth(b.Unsqueeze(b.Pad(x, [0, 1, 1, 0, 0, 0]), [1]), blocksize=2), perm=[0, 2, 1, 3]
+    ),
+    "quantized": lambda b, x: b.DequantizeLinear(b.QuantizeLinear(x, 0.05, np.int8(1)), 0.05, np.int8(1)),
+    "picked by data": lambda b, x: b.GatherElements(x, b.ArgMax(x, axis=2), axis=2),
 }
 
 
