@@ -56,6 +56,7 @@ class IntegerFormat(WeightFormat):
     def __init__(self, layout: Layout, isa: Isa, dot: Dot, run_depth: int = 1 << 30) -> None:
         super().__init__(layout, isa)
         self.dot, self.most_sums = dot, dot.sums
+        self.unrolled_steps = dot.unrolled_steps or isa.unrolled_steps
         self.steps = -(-layout.block_depth // dot.depth)
         self.run_depth = min(run_depth, dot.most_depth // CHUNK * CHUNK, round_up(layout.block_depth, CHUNK))
         self.run_steps = self.run_depth // dot.depth

@@ -269,7 +269,8 @@ def llvm_target(target: Target) -> LlvmTarget:
     # The target's `cpu` only schedules, so what it has beyond the instruction set is turned off.
     beyond = _features(port.llvm_triple, target.cpu, ()) - _features(port.llvm_triple, isa.cpu, isa.features)
     turned_off = [f"-{name}" for name in sorted(beyond) if not isa.architecture.only_tunes(name)]
-    return tvm.target.Target({"kind": "llvm", **options, "mattr": [*turned_off, *isa.features]})
+    turned_on = [*isa.features, *isa.architecture.core_features.get(target.cpu, ())]
+    return tvm.target.Target({"kind": "llvm", **options, "mattr": [*turned_off, *turned_on]})
 
 
 @cache

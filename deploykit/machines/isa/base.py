@@ -25,6 +25,8 @@ class Architecture:
     cpu_flag: str = "-mcpu"  # how clang is given a core's name
     # Matches LLVM's features that change a schedule and add no instruction. With none, a target cannot choose a `cpu`.
     tuning: str | None = None
+    # More such features for some cores, where LLVM's own choice does not suit the kernels.
+    core_features: Mapping[str, tuple[str, ...]] = field(default_factory=dict, hash=False)
     # Each way in which a kernel's assembly takes stack, with the bytes for a match.
     stack_uses: Mapping[str, Callable[[re.Match[str]], int]] = field(hash=False)
     hidden_stack: int = 0  # bytes that a call takes with no such instruction

@@ -24,6 +24,7 @@ class Dot(ABC):
     cycles: float  # for one step of one vector, on a typical core
 
     depth: ClassVar[int] = 4  # it divides 16
+    unrolled_steps: ClassVar[int | None] = None  # where the instruction set's own number does not suit
     activation_bytes: ClassVar[int] = 1  # what `store_activations` takes for each: 1 or 2
     unsigned_weights: ClassVar[bool] = False  # the format then adds 128 to each, and corrects the sums
     most_depth: ClassVar[int] = 1 << 30  # of the products that it may add between `start` and `finish`

@@ -4,7 +4,15 @@ import math
 import re
 
 from deploykit.machines.isa.base import PEAK_VECTORS, Architecture, CpuCheck, Isa, PeakLoops, for_each
-from deploykit.machines.isa.neon_dots import AARCH32_NAMES, HalfwordsDot, ShortWideningDot, SignedDot, WideningDot
+from deploykit.machines.isa.neon_dots import (
+    Armv7HalfwordsDot,
+    Armv7ShortWideningDot,
+    Armv7WideningDot,
+    HalfwordsDot,
+    ShortWideningDot,
+    SignedDot,
+    WideningDot,
+)
 
 _FLUSH_TO_ZERO = 1 << 24
 _TUNING = r"a\d+|(fuse|use|zc[mz]|avoid|predictable|balance|enable)-.*|.*-(fusion|slow|fast)\b.*"
@@ -21,6 +29,7 @@ AARCH64 = Architecture(
     float_mode=_FLUSH_TO_ZERO,
     spin_hint="yield",
     tuning=_TUNING,
+    core_features={"cortex-a55": ("+disable-ldp",)},  # it issues in order, and a paired load holds up the multiplies
     stack_uses={
         r"\[sp, #-(\d+)\]!": lambda found: int(found[1]),
         r"\tsub\t\w+, sp, #(\d+)(, lsl #12)?": lambda found: int(found[1]) << (12 if found[2] else 0),
@@ -122,9 +131,9 @@ NEON = Isa(
         "smull v12.8h, v14.8b, v15.8b\nsmlal2 v12.8h, v14.16b, v15.16b\nsadalp v\\i\\().4s, v12.8h"
     ),
     lanes=4,
-    dot=WideningDot(sums=12, cycles=3.5),
+    dot=WideningDot(sums=12, cycles=13),
     wide_dot=HalfwordsDot(sums=16, cycles=4.5),
-    short_dot=ShortWideningDot(sums=12, cycles=2.6),
+    short_dot=ShortWideningDot(sums=8, cycles=9.5),
     float_sums=16,
     tallest_tile=4,
     unrolled_steps=4,
@@ -143,9 +152,9 @@ ARMV7_NEON = Isa(
     cpu_check=_capabilities(12, 16, 17),
     peak_loops=_armv7_loops(),
     lanes=4,
-    dot=WideningDot(sums=4, cycles=6.5, names=AARCH32_NAMES),
-    wide_dot=HalfwordsDot(sums=8, cycles=9, names=AARCH32_NAMES),
-    short_dot=ShortWideningDot(sums=4, cycles=4.8, names=AARCH32_NAMES),
+    dot=Armv7WideningDot(sums=4, cycles=13),
+    wide_dot=Armv7HalfwordsDot(sums=8, cycles=9),
+    short_dot=Armv7ShortWideningDot(sums=4, cycles=9.5),
     float_sums=8,
     tallest_tile=4,
     unrolled_steps=4,

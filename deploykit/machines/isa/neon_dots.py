@@ -1,22 +1,8 @@
 """The integer dot products of NEON."""
 
-from dataclasses import dataclass
-from typing import NamedTuple
-
 import numpy as np
 
 from deploykit.machines.isa.dots import Dot, ShortDot, Tir, Value
-
-
-class Names(NamedTuple):
-    """Of LLVM's intrinsics."""
-
-    multiply_long: str
-    add_pairs_long: str
-
-
-AARCH64_NAMES = Names("aarch64.neon.smull", "aarch64.neon.saddlp")
-AARCH32_NAMES = Names("arm.neon.vmulls", "arm.neon.vpaddls")
 
 
 class SignedDot(Dot):
@@ -26,49 +12,54 @@ class SignedDot(Dot):
         return [tir.intrinsic("aarch64.neon.sdot", sums[0], weights, tir.reinterpret(x, "int8"))]
 
 
-@dataclass(frozen=True, kw_only=True)
 class WideningDot(Dot):
-    """Two products of ±127 fit in 16 bits, so a step is a multiply, a multiply-add and one pairwise widening add."""
+    """Two products of ±127 fit in 16 bits: a multiply, a multiply-add, and then one pairwise widening add.
 
-    names: Names = AARCH64_NAMES
+    A multiply takes eight bytes: one pair of columns for each of four units. Nothing is broadcast. Each unit starts on
+    another pair, and the register of activations is rotated until every unit has met every pair.
+    """
+
+    depth, unrolled_steps, multiply_long = 16, 1, "aarch64.neon.smull"
 
     def order_weights(self, weights: np.ndarray) -> np.ndarray:
-        """Every unit's first two weights come before any unit's last two."""
-        return np.concatenate([Dot.order_weights(self, half) for half in np.split(weights, 2, -1)], -1)
+        rotation, half, unit, column = np.indices((4, self.depth // 8, 4, 2)).reshape(4, -1)
+        return weights[..., unit, (2 * (rotation + 4 * half + unit) + column) % self.depth]
 
     def activations(self, tir: Tir, words: Value, lanes: int) -> Value:
-        pairs = tir.once(tir.reinterpret(words, "int16"))
-        return [tir.once(tir.reinterpret(tir.shuffle([pairs], [half] * lanes), "int8")) for half in (0, 1)]
+        levels = tir.once(tir.reinterpret(words, "int8"))
+        rotated = (tir.shuffle([levels], np.roll(range(self.depth), -2 * pairs).tolist()) for pairs in range(4))
+        return [half for each in rotated for half in tir.split(each, 8)]
 
     def weights(self, tir: Tir, loaded: Value) -> Value:
-        return tir.split(loaded, 8)
+        return [half for vector in tir.split(loaded, 16) for half in tir.split(vector, 8)]
 
     def products(self, tir: Tir, x: Value, weights: Value) -> list[Value]:
-        halves = zip(weights, x, strict=True)
-        return [tir.intrinsic(self.names.multiply_long, *half, dtype="int16x8") for half in halves]
+        return [tir.intrinsic(self.multiply_long, *half, dtype="int16x8") for half in zip(weights, x, strict=True)]
 
     def multiply(self, tir: Tir, sums: list[Value], x: Value, weights: Value) -> list[Value]:
-        first, second = self.products(tir, x, weights)
-        return [sums[0] + tir.intrinsic(self.names.add_pairs_long, first + second, dtype="int32x4")]
+        (total,), products = sums, self.products(tir, x, weights)
+        for first, second in zip(products[::2], products[1::2], strict=True):
+            total = self.add_pairs(tir, total, first + second)
+        return [total]
+
+    def add_pairs(self, tir: Tir, total: Value, shorts: Value) -> Value:
+        return total + tir.intrinsic("aarch64.neon.saddlp", shorts, dtype="int32x4")
 
 
 class ShortWideningDot(ShortDot, WideningDot):
-    """Two multiply-adds a step, and nothing else."""
+    """Multiply-adds, and nothing else."""
 
     def multiply(self, tir: Tir, sums: list[Value], x: Value, weights: Value) -> list[Value]:
-        first, second = self.products(tir, x, weights)
-        return [sums[0] + first + second]
+        return [sum(self.products(tir, x, weights), sums[0])]
 
     def finish(self, tir: Tir, sums: list[Value]) -> Value:
-        return tir.intrinsic(self.names.add_pairs_long, sums[0], dtype="int32x4")
+        return self.add_pairs(tir, tir.constant(0, "int32", 4), sums[0])
 
 
-@dataclass(frozen=True, kw_only=True)
 class HalfwordsDot(Dot):
     """For int16 activations: a widening multiply-add by one lane, for each column."""
 
-    names: Names = AARCH64_NAMES
-    activation_bytes = 2
+    activation_bytes, multiply_long = 2, WideningDot.multiply_long
 
     def order_weights(self, weights: np.ndarray) -> np.ndarray:
         return super().order_weights(weights.swapaxes(-1, -2))
@@ -83,5 +74,23 @@ class HalfwordsDot(Dot):
     def multiply(self, tir: Tir, sums: list[Value], x: Value, weights: Value) -> list[Value]:
         (total,) = sums
         for column in zip(weights, x, strict=True):
-            total = total + tir.intrinsic(self.names.multiply_long, *column, dtype="int32x4")
+            total = total + tir.intrinsic(self.multiply_long, *column, dtype="int32x4")
         return [total]
+
+
+class Armv7WideningDot(WideningDot):
+    """With half as many registers, it rotates half of one."""
+
+    depth, unrolled_steps, multiply_long = 8, 2, "arm.neon.vmulls"
+
+    def add_pairs(self, tir: Tir, total: Value, shorts: Value) -> Value:
+        return tir.intrinsic("arm.neon.vpadals", total, shorts)
+
+
+class Armv7ShortWideningDot(ShortWideningDot, Armv7WideningDot):
+    def finish(self, tir: Tir, sums: list[Value]) -> Value:
+        return tir.intrinsic("arm.neon.vpaddls", sums[0], dtype="int32x4")
+
+
+class Armv7HalfwordsDot(HalfwordsDot):
+    multiply_long = Armv7WideningDot.multiply_long

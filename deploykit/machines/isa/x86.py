@@ -66,6 +66,8 @@ _AVX512_FLAGS = (*_AVX2_FLAGS, "avx512f", "avx512cd", "avx512bw", "avx512dq", "a
 _HAS_AVX512 = """HAS(b, bit_AVX512F | bit_AVX512CD | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL) &&
            HAS(saved_registers, 0xe0)"""
 _SHORT_SUMS_LOOP = "vpmaddubsw @14, @15, @12\nvpaddw @12, @\\i, @\\i"
+# LLVM would regroup the integer additions into trees, whose branches do not fit in registers.
+_SUMS_IN_ORDER = ("-x86-machine-combiner:bool=0",)
 _BANDWIDTHS = ((32e3, 64), (800e3, 30), (16e6, 20), (math.inf, 6))
 
 AVX512_VNNI = Isa(
@@ -106,6 +108,7 @@ AVX512 = Isa(
     architecture=X86_64,
     cpu="x86-64-v4",
     features=_AVX512_FEATURES,
+    llvm_options=_SUMS_IN_ORDER,
     cpu_flags=_AVX512_FLAGS,
     cpu_check=_cpuid_check(f"return {_HAS_AVX512};"),
     emulated=False,
@@ -123,6 +126,7 @@ AVX2 = Isa(
     architecture=X86_64,
     cpu="x86-64-v3",
     features=_AVX2_FEATURES,
+    llvm_options=_SUMS_IN_ORDER,
     cpu_flags=_AVX2_FLAGS,
     cpu_check=_cpuid_check("return 1;"),
     peak_loops=_peak_loops("ymm", 32, _SHORT_SUMS_LOOP),
