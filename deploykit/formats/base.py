@@ -189,7 +189,10 @@ class WeightFormat(ABC):
         """Called once in each kernel, before the rest."""
         self.tir, self.header = tir, header
 
-    def prepare(self, row: Row, block: Value) -> None:  # noqa: B027  (floats need nothing)
+    def measure(self, row: Row, block: Value) -> None:  # noqa: B027  (floats need nothing)
+        """Called for each block of each row, before `prepare`. Apart, each is short enough for rows to overlap."""
+
+    def prepare(self, row: Row, block: Value) -> None:  # noqa: B027
         """Called for each block of each row, before it is multiplied."""
 
     @abstractmethod

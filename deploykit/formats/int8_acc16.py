@@ -20,7 +20,7 @@ from deploykit.formats.int8 import Int8Weights
 from deploykit.formats.matrix import Layout, Matrix
 from deploykit.formats.stored import Positions
 from deploykit.machines import Isa
-from deploykit.machines.isa.dots import Value
+from deploykit.machines.isa.dots import Tir, Value
 from deploykit.symbolic.dims import round_up
 
 RUN_DEPTH = 32
@@ -36,6 +36,11 @@ def _norms(rows: np.ndarray) -> np.ndarray:
     runs = padded.reshape(*rows.shape[:-1], -1, RUN_DEPTH // 2, 2)
     norms = np.broadcast_to(np.linalg.norm(runs, axis=-2, keepdims=True), runs.shape)
     return norms.reshape(padded.shape)[..., :depth]
+
+
+def _plus_next_but_one(tir: Tir, x: Value) -> Value:
+    """Of each four lanes, the first and the third get the sum of those two, and the others likewise."""
+    return x + tir.shuffle([x], [lane ^ 2 for lane in range(tir.lanes_of(x))])
 
 
 @weight_format
@@ -84,19 +89,23 @@ class Int8Acc16(Int8Weights):
         """The largest of any activation, any pair's sum, and any weighted norm."""
         tir, largest, lanes = self.tir, self.tir.T.max, self.isa.lanes
         peaks = tir.Variable(self.magnitude_bits(tir.constant(self.least_peak, "float32", lanes)))
-        squares = tir.Variable(tir.constant(0, "int32", 2))
+        # The end is worked out in a short vector, since moving its floats to scalar registers and back is slow.
+        short = min(lanes, 4)
+        squares = tir.Variable(tir.constant(0, "int32", max(short, 2)))
         for run, count in tir.pieces(self.layout.block_depth, RUN_DEPTH):
             x = self.scaled(row, block, run * RUN_DEPTH, count, RUN_DEPTH)
-            pairs = x + tir.shuffle([x], [column ^ 2 for column in range(RUN_DEPTH)])
-            magnitudes = largest(self.magnitude_bits(x), self.magnitude_bits(pairs))
+            magnitudes = largest(self.magnitude_bits(x), self.magnitude_bits(_plus_next_but_one(tir, x)))
             peaks.value = largest(peaks.value, tir.fold(largest, magnitudes, lanes))
             # These floats are added in one order on every instruction set.
             first, second = tir.split(x, RUN_DEPTH // 2)
-            even_and_odd = tir.fold(tir.T.Add, tir.fused(first, first, second * second), 2)
-            squares.value = largest(squares.value, self.magnitude_bits(even_and_odd))
-        peak = tir.once(tir.fold(largest, peaks.value, 1))
-        norm = tir.intrinsic("sqrt", tir.reinterpret(tir.fold(largest, squares.value, 1), "float32"))
+            sums = _plus_next_but_one(tir, tir.once(tir.fold(tir.T.Add, tir.fused(first, first, second * second), 4)))
+            even_and_odd = tir.shuffle([sums], range(max(short, 2)))
+            squares.value = largest(squares.value, tir.reinterpret(even_and_odd, "int32"))
+        peak, square = (
+            tir.once(tir.across_lanes(largest, tir.fold(largest, x.value, short))) for x in (peaks, squares)
+        )
         # Four times the peak bounds the norm too, where the squares overflow.
-        norm = tir.T.min(self.magnitude_bits(norm), self.magnitude_bits(tir.reinterpret(peak, "float32") * 4.0))
-        weighted = tir.reinterpret(norm, "float32") * (self.header + self._bound_offset).read(1, "float32")
-        return largest(peak, self.magnitude_bits(weighted))
+        norms = tir.intrinsic("sqrt", tir.reinterpret(square, "float32")), tir.reinterpret(peak, "float32") * 4.0
+        norm = tir.reinterpret(tir.T.min(*(tir.reinterpret(each, "int32") for each in norms)), "float32")
+        weighted = norm * tir.splat((self.header + self._bound_offset).read(1, "float32"), short)
+        return largest(peak, tir.reinterpret(weighted, "int32"))

@@ -110,11 +110,15 @@ class IntegerFormat(WeightFormat):
 
     # Quantizing a row
 
+    def measure(self, row: Row, block: Value) -> None:
+        tir = self.tir
+        peak = tir.once(tir.shuffle([tir.reinterpret(self.peak_bits(row, block), "float32")], [0]))
+        self._scale(row).write(peak * (1 / self.top_activation))
+        self._first_sum(row, 0).write(float(self.top_activation) / peak)  # the gain waits there for `prepare`
+
     def prepare(self, row: Row, block: Value) -> None:
         tir = self.tir
-        peak = tir.once(tir.reinterpret(self.peak_bits(row, block), "float32"))
-        self._scale(row).write(tir.shuffle([peak], [0]) * (1 / self.top_activation))
-        gain = tir.once(tir.joined([tir.once(float(self.top_activation) / peak)] * (CHUNK // tir.lanes_of(peak))))
+        gain = tir.once(tir.splat(self._first_sum(row, 0).read(1, "float32"), CHUNK))
         # A short dot product has one sum for the even columns and one for the odd.
         halves = 2 if isinstance(self.dot, ShortDot) else 1
         for run, run_depth in tir.pieces(self.layout.block_depth, self.run_depth):
@@ -142,7 +146,7 @@ class IntegerFormat(WeightFormat):
         return self.tir.reinterpret(x, "int32") & 0x7FFFFFFF
 
     def peak_bits(self, row: Row, block: Value) -> Value:
-        """The magnitude that becomes `top_activation`, as a scalar or in every lane of a vector."""
+        """The magnitude that becomes `top_activation`, as a scalar or in a vector's first lane."""
         tir = self.tir
         peaks = tir.Variable(self.magnitude_bits(tir.constant(self.least_peak, "float32", self.isa.lanes)))
         for chunk, count in tir.pieces(self.layout.block_depth, CHUNK):

@@ -77,6 +77,11 @@ class _Phase:
     def _at_row(self, number: Value) -> Scope:
         return self.scope.at(self.product.rows.index, number)
 
+    def _prepare(self, count: Dim, row: Callable[[Value], Row], block: Value = 0) -> None:
+        for stage in (self.format.measure, self.format.prepare):
+            with tir.loop(self.scope.index(count)) as number:
+                stage(row(number), block)
+
     def emit_rows(self) -> None:
         """Rows go in chunks that stay in cache. Within one, a panel serves every row before the next is fetched."""
 
@@ -84,8 +89,7 @@ class _Phase:
             return self._row(_memory(self._at_row(first + slot), self.product.source), slot)
 
         for first, count in self._chunks():
-            with tir.loop(self.scope.index(count)) as slot:
-                self.format.prepare(row(first, slot), 0)
+            self._prepare(count, partial(row, first))
             for panel in self._bunches():
                 for slot, height in self._tiles(count):
                     rows = [row(first, slot + each) for each in range(height)]
@@ -98,8 +102,7 @@ class _Phase:
 
     def emit_taps(self, taps: Taps) -> None:
         """Each pixel is prepared once, with a scale of its own, however many windows it lies in."""
-        with tir.loop(self.scope.index(taps.pixels.extent)) as number:
-            self.format.prepare(self._pixel(taps, number), 0)
+        self._prepare(taps.pixels.extent, partial(self._pixel, taps))
         for first, count in self._chunks():
             for panel in self._bunches():
                 for row, height in self._tiles(count):
@@ -127,7 +130,7 @@ class _Phase:
 
     def emit_sweep(self, sweep: TwoStepSweep) -> None:
         fresh = self.scope.index(sweep.fresh_block)
-        self.format.prepare(self._block_of(sweep.fresh_source, sweep.fresh_step, fresh), fresh)
+        self._prepare(1, lambda _: self._block_of(sweep.fresh_source, sweep.fresh_step, fresh), fresh)
         for panel in self._bunches():
             results = self._results(panel, 1, partial(self._two_steps, sweep))
             with tir.when(tir.index(self.scope.index(sweep.step)) >= 0):
