@@ -75,3 +75,14 @@ class ShortDot(Dot):
     def start(self, tir: Tir, first: Value, lanes: int) -> list[Value]:
         """`first` holds the two int16."""
         return [tir.reinterpret(tir.splat(first, lanes), "int16")]
+
+
+class EvenColumnsFirst(ShortDot):
+    """For instructions that add adjacent products: a step's columns lie in the order 0, 2, 1, 3."""
+
+    def order_weights(self, weights: np.ndarray) -> np.ndarray:
+        return super().order_weights(weights[..., [0, 2, 1, 3]])
+
+    def store_activations(self, tir: Tir, levels: Value) -> Value:
+        order = [first + column for first in range(0, 16, 4) for column in (0, 2, 1, 3)]
+        return tir.shuffle([tir.convert(levels, "int8")], order)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from deploykit.machines.isa.dots import Dot, ShortDot, Tir, Value
+from deploykit.machines.isa.dots import Dot, EvenColumnsFirst, ShortDot, Tir, Value
 
 
 class SignedDot(Dot):
@@ -13,53 +13,44 @@ class SignedDot(Dot):
 
 
 class WideningDot(Dot):
-    """Two products of ±127 fit in 16 bits: a multiply, a multiply-add, and then one pairwise widening add.
-
-    A multiply takes eight bytes: one pair of columns for each of four units. Nothing is broadcast. Each unit starts on
-    another pair, and the register of activations is rotated until every unit has met every pair.
-    """
-
-    depth, unrolled_steps, multiply_long = 16, 1, "aarch64.neon.smull"
-
-    def order_weights(self, weights: np.ndarray) -> np.ndarray:
-        rotation, half, unit, column = np.indices((4, self.depth // 8, 4, 2)).reshape(4, -1)
-        return weights[..., unit, (2 * (rotation + 4 * half + unit) + column) % self.depth]
+    """A widening multiply for each half of the weights, which lie as `sdot` wants them, and two pairwise additions."""
 
     def activations(self, tir: Tir, words: Value, lanes: int) -> Value:
-        levels = tir.once(tir.reinterpret(words, "int8"))
-        rotated = (tir.shuffle([levels], np.roll(range(self.depth), -2 * pairs).tolist()) for pairs in range(4))
-        return [half for each in rotated for half in tir.split(each, 8)]
+        return tir.split(tir.reinterpret(tir.splat(words, lanes), "int8"), 8)
 
     def weights(self, tir: Tir, loaded: Value) -> Value:
-        return [half for vector in tir.split(loaded, 16) for half in tir.split(vector, 8)]
+        return tir.split(loaded, 8)
 
     def products(self, tir: Tir, x: Value, weights: Value) -> list[Value]:
-        return [tir.intrinsic(self.multiply_long, *half, dtype="int16x8") for half in zip(weights, x, strict=True)]
+        return [tir.intrinsic("aarch64.neon.smull", *half, dtype="int16x8") for half in zip(weights, x, strict=True)]
 
     def multiply(self, tir: Tir, sums: list[Value], x: Value, weights: Value) -> list[Value]:
-        (total,), products = sums, self.products(tir, x, weights)
-        for first, second in zip(products[::2], products[1::2], strict=True):
-            total = self.add_pairs(tir, total, first + second)
-        return [total]
-
-    def add_pairs(self, tir: Tir, total: Value, shorts: Value) -> Value:
-        return total + tir.intrinsic("aarch64.neon.saddlp", shorts, dtype="int32x4")
+        return [sums[0] + _add_fours(tir, self.products(tir, x, weights))]
 
 
-class ShortWideningDot(ShortDot, WideningDot):
-    """Multiply-adds, and nothing else."""
+def _add_fours(tir: Tir, halves: list[Value]) -> Value:
+    """The first addition is in 16 bits, which hold two products of ±127."""
+    return tir.intrinsic("aarch64.neon.saddlp", tir.intrinsic("aarch64.neon.addp", *halves), dtype="int32x4")
+
+
+class ShortWideningDot(EvenColumnsFirst, WideningDot):
+    """Two multiply-adds a step, and nothing else. Each of a unit's two sums is kept in two lanes until `finish`."""
+
+    def start(self, tir: Tir, first: Value, lanes: int) -> list[Value]:
+        even_odd_zero = tir.padded(tir.reinterpret(tir.once(first), "int16"), 4)
+        return [tir.once(tir.shuffle([even_odd_zero], [0, 2, 1, 2] * 2))] * 2
 
     def multiply(self, tir: Tir, sums: list[Value], x: Value, weights: Value) -> list[Value]:
-        return [sum(self.products(tir, x, weights), sums[0])]
+        return [total + product for total, product in zip(sums, self.products(tir, x, weights), strict=True)]
 
     def finish(self, tir: Tir, sums: list[Value]) -> Value:
-        return self.add_pairs(tir, tir.constant(0, "int32", 4), sums[0])
+        return _add_fours(tir, sums)
 
 
 class HalfwordsDot(Dot):
     """For int16 activations: a widening multiply-add by one lane, for each column."""
 
-    activation_bytes, multiply_long = 2, WideningDot.multiply_long
+    activation_bytes, multiply_long = 2, "aarch64.neon.smull"
 
     def order_weights(self, weights: np.ndarray) -> np.ndarray:
         return super().order_weights(weights.swapaxes(-1, -2))
@@ -78,19 +69,43 @@ class HalfwordsDot(Dot):
         return [total]
 
 
-class Armv7WideningDot(WideningDot):
-    """With half as many registers, it rotates half of one."""
-
-    depth, unrolled_steps, multiply_long = 8, 2, "arm.neon.vmulls"
-
-    def add_pairs(self, tir: Tir, total: Value, shorts: Value) -> Value:
-        return tir.intrinsic("arm.neon.vpadals", total, shorts)
+class Armv7HalfwordsDot(HalfwordsDot):
+    multiply_long = "arm.neon.vmulls"
 
 
-class Armv7ShortWideningDot(ShortWideningDot, Armv7WideningDot):
+class RotatingDot(Dot):
+    """For ARMv7's few registers: a multiply and a multiply-add in 16 bits, and then one pairwise widening addition.
+
+    A multiply takes one pair of columns for each of four units. Nothing is broadcast. Each unit starts on another pair,
+    and the register of activations is rotated until every unit has met every pair.
+    """
+
+    depth, unrolled_steps = 8, 2
+
+    def order_weights(self, weights: np.ndarray) -> np.ndarray:
+        rotation, unit, column = np.indices((4, 4, 2)).reshape(3, -1)
+        return weights[..., unit, (2 * (rotation + unit) + column) % self.depth]
+
+    def activations(self, tir: Tir, words: Value, lanes: int) -> Value:
+        levels = tir.once(tir.reinterpret(words, "int8"))
+        return [tir.once(tir.shuffle([levels], np.roll(range(self.depth), -2 * pairs).tolist())) for pairs in range(4)]
+
+    def weights(self, tir: Tir, loaded: Value) -> Value:
+        return [half for vector in tir.split(loaded, 16) for half in tir.split(vector, 8)]
+
+    def products(self, tir: Tir, x: Value, weights: Value) -> list[Value]:
+        return [tir.intrinsic("arm.neon.vmulls", *pairs, dtype="int16x8") for pairs in zip(weights, x, strict=True)]
+
+    def multiply(self, tir: Tir, sums: list[Value], x: Value, weights: Value) -> list[Value]:
+        a, b, c, d = self.products(tir, x, weights)
+        return [tir.intrinsic("arm.neon.vpadals", tir.intrinsic("arm.neon.vpadals", sums[0], a + b), c + d)]
+
+
+class ShortRotatingDot(ShortDot, RotatingDot):
+    """Multiply-adds, and nothing else."""
+
+    def multiply(self, tir: Tir, sums: list[Value], x: Value, weights: Value) -> list[Value]:
+        return [sum(self.products(tir, x, weights), sums[0])]
+
     def finish(self, tir: Tir, sums: list[Value]) -> Value:
         return tir.intrinsic("arm.neon.vpaddls", sums[0], dtype="int32x4")
-
-
-class Armv7HalfwordsDot(HalfwordsDot):
-    multiply_long = Armv7WideningDot.multiply_long

@@ -1,8 +1,6 @@
 """The integer dot products of x86-64, on 256 or 512 bits. Only the first needs VNNI."""
 
-import numpy as np
-
-from deploykit.machines.isa.dots import Dot, ShortDot, Tir, Value
+from deploykit.machines.isa.dots import Dot, EvenColumnsFirst, Tir, Value
 
 
 def _add_byte_pairs(tir: Tir, unsigned: Value, signed: Value) -> Value:
@@ -68,17 +66,10 @@ class PairsDot(Dot):
         return [sums[0] + _add_halfword_pairs(tir, weights, tir.reinterpret(x, "int16"))]
 
 
-class ShortBytesDot(ShortDot):
-    """One multiply and one addition for each step. A step's two even columns come first."""
+class ShortBytesDot(EvenColumnsFirst):
+    """One multiply and one addition for each step."""
 
     unsigned_weights = True
-
-    def order_weights(self, weights: np.ndarray) -> np.ndarray:
-        return super().order_weights(weights[..., [0, 2, 1, 3]])
-
-    def store_activations(self, tir: Tir, levels: Value) -> Value:
-        order = [first + column for first in range(0, 16, 4) for column in (0, 2, 1, 3)]
-        return tir.shuffle([tir.convert(levels, "int8")], order)
 
     def multiply(self, tir: Tir, sums: list[Value], x: Value, weights: Value) -> list[Value]:
         return [sums[0] + _add_byte_pairs(tir, weights, tir.reinterpret(x, "int8"))]
