@@ -68,6 +68,19 @@ def test_a_staged_input_takes_room_for_the_batch_at_hand():
     assert compiled(parse(text, W=normal(1, 12, 8), R=normal(1, 12, 4))).workspace_for([1000, 1]) < 20_000
 
 
+def test_a_narrow_input_is_projected_inside_the_step():
+    def layer(op, gates, inputs, batch, options=""):
+        text = f"""g (float[T, {batch}, {inputs}] x) => (float[] y) {{
+            r = Relu(x)  y = {op}<hidden_size = 19{options}>(r, W, R, B) }}"""
+        count = 2 if "bidirectional" in options else 1
+        rows = (count, gates * 19)
+        return parse(text, W=normal(*rows, inputs), R=normal(*rows, 19) / 5, B=normal(count, 2 * rows[1]))
+
+    models = [layer("LSTM", 4, 1, 1), layer("GRU", 3, 4, 3, ', direction = "bidirectional"')]
+    assert "dense" not in {site.kind for model in models for site in compiled(model).sites}
+    assert_match(models, [[(steps, 1, 1), (steps, 3, 4)] for steps in (1, 50)])
+
+
 def test_a_joined_input_is_hoisted_and_quantized(tmp_path):
     model = next(m for seed in range(20) if "Concat" in str((m := scanned(ProjectedLSTM, seed=seed)).graph.node[-1]))
     (tmp_path / "cell.onnx").write_bytes(model.SerializeToString())

@@ -35,6 +35,7 @@ _TANH = (
     (1.0, 0.133810267, 0.0034955896, 2.06091045e-05, 1.33546889e-08),
     (1.0, 0.467143416, 0.0258769877, 0.000328563707, 7.77657021e-07),
 )
+_TANH_REACH = 10.5
 _QUICK_TANH = ((250257.83, 30836.943, 573.8643, 1.0), (250258.1, 114254.375, 5293.3643, 36.033302))
 _QUICK_REACH = 7.038  # where that fit, with its roundings, gives exactly 1
 _ERF = (
@@ -66,19 +67,17 @@ def _clamp(isa: Isa, x: Value, bottom: float, top: float) -> Value:
     return once(extreme("min", isa, like(x, top), raised, a_is_number=True))
 
 
-def _sigmoidal(fit: Sequence[Sequence[float]], reach: float, isa: Isa, x: Value) -> Value:
-    """An odd rational function. At `reach` it has passed 1, so a saturated gate is exactly 0 or 1."""
-    x = _clamp(isa, x, -reach, reach)
+def _odd_rational(fit: Sequence[Sequence[float]], reach: float, stretch: int, isa: Isa, x: Value) -> Value:
+    """`f(x / stretch) / stretch`, constant past `reach`. A stretch of 2 in the coefficients changes no bit."""
+    x = _clamp(isa, x, -reach * stretch, reach * stretch)
     square = once(x * x)
-    return _clamp(isa, x * _polynomial(square, fit[0]) / _polynomial(square, fit[1]), -1.0, 1.0)
-
-
-def _quick_tanh(stretch: float, isa: Isa, x: Value) -> Value:
-    """`tanh(x / stretch) / stretch`, within 2e-6. A stretch of 2 goes into the coefficients without changing a bit."""
-    x = _clamp(isa, x, -_QUICK_REACH * stretch, _QUICK_REACH * stretch)
-    square = once(x * x)
-    top, bottom = ([c * stretch ** (6 - 2 * power) for power, c in enumerate(part)] for part in _QUICK_TANH)
+    top, bottom = ([c * stretch ** (6 - 2 * power) for power, c in enumerate(part)] for part in fit)
     return x * _polynomial(square, top) / _polynomial(square, [c * stretch**2 for c in bottom])
+
+
+def _sigmoidal(fit: Sequence[Sequence[float]], reach: float, stretch: int, isa: Isa, x: Value) -> Value:
+    """At `reach` the fit has passed 1, so a saturated gate is exactly 0 or 1."""
+    return _clamp(isa, _odd_rational(fit, reach, stretch, isa, x), -1 / stretch, 1 / stretch)
 
 
 def _exp(isa: Isa, x: Value) -> Value:
@@ -166,15 +165,15 @@ PRIMITIVES: dict[str, Callable[..., Value]] = {
     "max": partial(extreme, "max"),
     "exp": _or_libm("exp", _exp),
     "log": _or_libm("log", _log),
-    "tanh": _or_libm("tanh", partial(_sigmoidal, _TANH, 10.5)),
-    "erf": _or_libm("erf", partial(_sigmoidal, _ERF, 4.5)),
-    "gate": lambda isa, x: fma(PRIMITIVES["tanh"](isa, x * 0.5), 0.5, 0.5),
+    "tanh": _or_libm("tanh", partial(_sigmoidal, _TANH, _TANH_REACH, 1)),
+    "erf": _or_libm("erf", partial(_sigmoidal, _ERF, 4.5, 1)),
+    "gate": lambda isa, x: _sigmoidal(_TANH, _TANH_REACH, 2, isa, x) + 0.5,
 }
-# Beside int8 products, gates take as long as a depth of 100. These need half of that, and add no error that shows.
+# Beside int8 products, gates take as long as a depth of 100. These need half of that, and are within 2e-6.
 QUICK_PRIMITIVES: dict[str, Callable[..., Value]] = {
     **PRIMITIVES,
-    "tanh": partial(_quick_tanh, 1),
-    "gate": lambda isa, x: _quick_tanh(2, isa, x) + 0.5,
+    "tanh": partial(_odd_rational, _QUICK_TANH, _QUICK_REACH, 1),
+    "gate": lambda isa, x: _odd_rational(_QUICK_TANH, _QUICK_REACH, 2, isa, x) + 0.5,
 }
 
 

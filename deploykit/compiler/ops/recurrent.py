@@ -21,12 +21,15 @@ from deploykit.compiler.ops.two_step import FEWEST_STEPS, Sweeps, blocks_for
 from deploykit.compiler.recurrence import emit_recurrence, step_by_step
 from deploykit.compiler.walk import Node, operator
 from deploykit.errors import DeploykitError
+from deploykit.formats import Matrix
 from deploykit.symbolic import dims
 from deploykit.symbolic.dims import Dim, high
 
 X, W, R, BIAS, LENGTHS, FIRST_STATES, PEEPHOLES = 0, 1, 2, 3, 4, 5, 7
 ACTIVATIONS = {name.lower(): f for name, f in FUNCTIONS.items()} | {"sigmoid": gate}
 FEWEST_WEIGHTS_SIDE_BY_SIDE = 1 << 12
+# Up to these, projecting an input inside the step is less work than storing the projection and loading it again.
+WIDEST_FUSED_INPUT, MOST_FUSED_WEIGHTS = 4, 1024
 
 
 class RecurrentNode:
@@ -149,6 +152,9 @@ class Direction:
 
     def _projected(self, x: Tensor) -> Tensor:
         """`[batch, gates, units]`, in memory that whole vectors can be read from."""
+        matrix = self.project.matrix
+        if high(x.shape[1]) <= WIDEST_FUSED_INPUT and matrix.positions.size <= MOST_FUSED_WEIGHTS:
+            return _projected_in_place(self.emit.plain(x), matrix, self.units)
         rows = self.project(x)
         stored = isinstance(rows.value, Load) and rows.value.buffer.data is None
         if self.units != self.layer.size and not (stored and self.project.layout.units >= self.units):
@@ -187,6 +193,19 @@ class Direction:
         if y and "h" in new:
             stores.append((y.at([time, row, self.index, unit]), where(valid, new["h"], 0)))
         return stores
+
+
+def _projected_in_place(x: Tensor, matrix: Matrix, units: int) -> Tensor:
+    """As arithmetic that its reader does."""
+    gates, size, depth = matrix.positions.shape
+    by_input = np.moveaxis(matrix.take(matrix.weight.values), 2, 0)
+    terms = Tensor.constant(np.pad([*by_input, matrix.bias], [(0, 0), (0, 0), (0, units - size)]))
+
+    def element(index: Sequence[Dim]) -> Expr:
+        row, *place = index
+        return sum((x.at([row, k]) * terms.at([k, *place]) for k in range(depth)), terms.at([depth, *place]))
+
+    return Tensor.of([x.shape[0], gates, units], element)
 
 
 @operator("RNN", "GRU", "LSTM")
