@@ -119,6 +119,9 @@ class Int4(IntegerFormat):
         first = panel + (block * self.steps + step.first) * (vectors * self.step_bytes)
         loaded = tir.once(self.field(first, "weights", load * vectors + vector))
         nibbles = [loaded & tir.like(loaded, 15), loaded >> tir.like(loaded, 4)]
+        if self.isa.lanes == 1 and self.load_steps * self.step_bytes == 4:  # without vectors, a word at a time
+            word = tir.reinterpret(loaded, "uint32")
+            nibbles = [each & tir.like(word, 0x0F0F0F0F) for each in (word, word >> tir.like(word, 4))]
         own = nibbles[place] if self.load_steps == 2 else tir.joined(nibbles)
         return self.operand(tir.reinterpret(own, "int8"))
 

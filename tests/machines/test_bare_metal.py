@@ -124,3 +124,9 @@ def test_a_sum_of_everything_needs_no_vectors():
     model = parse("g (float[3, 5] x) => (float y) { y = ReduceSum<keepdims = 0>(x) }")
     (got,) = run(artifact(model, "cortex-m4"), [{"x": np.arange(15, dtype=np.float32).reshape(3, 5)}])
     assert got["y"] == 105
+
+
+def test_a_range_of_floats_needs_no_function_of_doubles():
+    model = parse("g (float stop, float step) => (float[N] y) { y = Range(one, stop, step) }", one=np.float32(1))
+    calls = [{"stop": np.float32(stop), "step": np.float32(0.5)} for stop in (2, 2.25, 0.75)]
+    assert [got["y"].tolist() for got in run(artifact(model, "cortex-m4"), calls)] == [[1, 1.5], [1, 1.5, 2], []]

@@ -51,7 +51,8 @@ def steps(node: Node) -> Tensor:
         count = ceil_div(end - first if step > 0 else first - end, abs(step))
     elif is_float(start.dtype):
         span = cast(limit - start, "float64") / cast(delta, "float64")
-        count = node.emit.integer(cast(apply("ceil", span), "int64"))
+        whole = cast(span, "int64")  # a microcontroller's library has no `ceil` for float64
+        count = node.emit.integer(whole + cast(cast(whole, "float64") < span, "int64"))
     else:
         distance, stride = cast(limit, "int64") - cast(start, "int64"), cast(delta, "int64")
         # Division truncates, so a remainder that points the way of the steps is one step more.

@@ -103,9 +103,10 @@ DSP_FPV4 = Isa(
     architecture=CORTEX_M,
     cpu="cortex-m4",
     features=("+dsp", "-fp64"),
-    # Loop strength reduction makes more pointers than there are registers.
-    # Moving few loads at a time lets more of them pair up as LDRD.
-    llvm_options=("-disable-lsr:bool=1", "-arm-prera-ldst-opt-reorder-limit:uint=4"),
+    llvm_options=(
+        "-arm-prera-ldst-opt-reorder-limit:uint=2",  # moving few loads at a time lets more of them pair up as LDRD
+        "-licm-mssa-optimization-cap:uint=0",  # a load that is moved out of its loop only ends on the stack
+    ),
     lanes=1,
     dot=Smlad(sums=5, cycles=4.5),
     wide_dot=WideSmlad(sums=5, cycles=5.5),
@@ -122,6 +123,7 @@ HELIUM = replace(
     cpu="cortex-m55",
     features=("+mve.fp", "-fp64"),
     assembler_features="+v8_1m_main+mve_fp+lob+fp_armv8d16sp",
+    llvm_options=("-disable-lsr:bool=1",),  # loop strength reduction makes more pointers than there are registers
     lanes=4,
     dot=Vmladava(sums=1, cycles=10),
     wide_dot=None,
