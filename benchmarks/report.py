@@ -10,6 +10,7 @@ from statistics import geometric_mean
 
 from benchmarks.compare import Result, Row
 from benchmarks.engines import ENGINES
+from deploykit.accuracy import Accuracy
 from deploykit.units import duration
 
 PRECISIONS = ("int8", "fp32")
@@ -28,11 +29,12 @@ def machine() -> str:
 
 def comparison(rows: list[Row]) -> str:
     """Times and accuracies, then the gains over the fastest peers, then why some peers have no time."""
+    names = [engine.name for engine in ENGINES if any(engine.name in row.results for row in rows)]
     lines = [
-        [row.name, *(_cell(row.results.get(e.name)) for e in ENGINES), *(f"{row.gain(p)[0]:.1f}x" for p in PRECISIONS)]
+        [row.name, *(_cell(row.results.get(name)) for name in names), *(f"{row.gain(p)[0]:.1f}x" for p in PRECISIONS)]
         for row in rows
     ]
-    headings = ["", *(engine.name for engine in ENGINES), *(f"{precision} gain" for precision in PRECISIONS)]
+    headings = ["", *names, *(f"{precision} gain" for precision in PRECISIONS)]
     against = {
         "int8 over the fastest peer": [row.gain("int8")[0] for row in rows],
         "fp32 over the fastest fp32 peer": [row.gain("fp32")[0] for row in rows],
@@ -49,12 +51,13 @@ def _over_onnxruntime(row: Row) -> float:
 
 
 def _cell(result: Result | None) -> str:
-    if result is None:
-        return "cannot run"
-    time, snr, agreement = duration(result.seconds), result.accuracy.snr, result.accuracy.agreement
-    if snr is None:
-        return time if agreement == 1 else f"{time} ({agreement:.1%})"
-    return time if snr >= EXACT_SNR else f"{time} ({snr:.0f} dB)"
+    return "-" if result is None else with_accuracy(duration(result.seconds), result.accuracy)
+
+
+def with_accuracy(figure: str, accuracy: Accuracy) -> str:
+    if accuracy.snr is None:
+        return figure if accuracy.agreement == 1 else f"{figure} ({accuracy.agreement:.1%})"
+    return figure if accuracy.snr >= EXACT_SNR else f"{figure} ({accuracy.snr:.0f} dB)"
 
 
 def _failures(rows: list[Row]) -> str:

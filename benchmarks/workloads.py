@@ -27,20 +27,24 @@ class Workload:
     recipe_path: Path
     folder: Path
 
-    def onnx(self, precision: str = "fp32") -> Path:
-        path = self.folder / f"{precision}.onnx"
+    def onnx(self, precision: str = "fp32", target: str = "host") -> Path:
+        path = self.folder / ("fp32.onnx" if precision == "fp32" else f"int8-{target}.onnx")
         if not path.exists():
             if precision == "fp32":
                 deploykit.export(self.recipe_path, path)
             else:
-                deploykit.quantize(self.onnx(), path, calibration=self.recipe.data.calibration)
+                deploykit.quantize(self.onnx(), path, calibration=self.recipe.data.calibration, target=target)
         return path
 
-    def artifact(self, precision: str, threads: int = 1) -> Path:
-        path = self.folder / "artifacts" / f"{precision}-{threads}"
+    def artifact(self, precision: str, threads: int = 1, target: str = "host") -> Path:
+        path = self.folder / "artifacts" / f"{precision}-{target}-{threads}"
         if not path.exists():
-            deploykit.compile(self.onnx(precision), path, name="model", threads=threads)
+            deploykit.compile(self.onnx(precision, target), path, name="model", target=target, threads=threads)
         return path
+
+    @property
+    def is_layer(self) -> bool:
+        return self.recipe.model.startswith(layer.__file__)
 
     @cached_property
     def recipe(self) -> Recipe:

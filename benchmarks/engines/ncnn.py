@@ -12,7 +12,6 @@ import pnnx
 import torch
 from safetensors.numpy import load_file
 
-from benchmarks import layer
 from benchmarks.engines.pytorch import source_network
 from benchmarks.engines.runner import Runner, carrying_state
 from benchmarks.workloads import Workload
@@ -59,9 +58,14 @@ def _converted(workload: Workload, source: Path, write_source: Callable[[Path], 
 
 
 def own_layer(workload: Workload, precision: str) -> Runner:
-    """A single layer, written in ncnn's format here, since the tool that makes int8 models is not in its wheel."""
-    if not workload.recipe.model.startswith(layer.__file__):
+    if not workload.is_layer:
         raise ValueError("its int8 converter is not in its wheel")
+    shapes = [(-1, x.shape[-1]) for x in workload.examples[0].values()]
+    return _runner(write_layer(workload, precision), shapes, workload)
+
+
+def write_layer(workload: Workload, precision: str) -> Path:
+    """A single layer in ncnn's format, since the tool that makes int8 models is not in its wheel. Gives the stem."""
     (cell, size), inputs = cast(tuple[str, int], workload.recipe.args), workload.examples[0]
     count, rows = len(inputs), len(GATE_ORDERS[cell]) * size
     lines = [f"Input in{i} 0 1 in{i}" for i in range(count)]
@@ -71,7 +75,7 @@ def own_layer(workload: Workload, precision: str) -> Runner:
     Path(f"{stem}.param").write_text("\n".join(["7767517", f"{len(lines)} {2 * count}", *lines, ""]))
     arrays = _layer_arrays(cell, load_file(str(workload.recipe.weights)), precision)
     Path(f"{stem}.bin").write_bytes(b"".join(array.tobytes() for array in arrays))
-    return _runner(stem, [(-1, size)] * count, workload)
+    return stem
 
 
 def _layer_arrays(cell: str, weights: Arrays, precision: str) -> Iterator[np.ndarray | np.generic]:

@@ -10,7 +10,7 @@ from benchmarks.workloads import Workload
 
 def exported_graph(workload: Workload, precision: str) -> Runner:
     """deploykit's export: simplified, with cells fused, and with any decoding loop inside the graph."""
-    session = _session(workload.onnx(), precision, workload.folder / "ort-int8-exported.onnx")
+    session = _session(exported_file(workload, precision))
     outputs = workload.outputs
     return carrying_state(lambda feeds: session.run(outputs, feeds), workload)
 
@@ -20,15 +20,23 @@ def source_graph(workload: Workload, precision: str) -> Runner:
     recipe = workload.recipe
     if not recipe.model.endswith(".onnx") or recipe.decode or recipe.stream or recipe.loop:
         raise ValueError("the source is not one ONNX graph with the same interface")
-    session = _session(Path(recipe.model), precision, workload.folder / "ort-int8-source.onnx")
+    session = _session(_file(Path(recipe.model), precision, workload.folder / "ort-int8-source.onnx"))
     outputs, fixed = workload.outputs, {name: np.array(value) for name, value in recipe.fix.items()}
     return carrying_state(lambda feeds: session.run(outputs, feeds | fixed), workload)
 
 
-def _session(path: Path, precision: str, quantized: Path) -> InferenceSession:
+def exported_file(workload: Workload, precision: str) -> Path:
+    return _file(workload.onnx(), precision, workload.folder / "ort-int8-exported.onnx")
+
+
+def _file(path: Path, precision: str, quantized: Path) -> Path:
     if precision == "int8" and not quantized.exists():
         products, subgraphs = ["LSTM", "MatMul", "Gemm"], {"EnableSubgraph": True}
         quantize_dynamic(path, quantized, products, weight_type=QuantType.QInt8, extra_options=subgraphs)
+    return quantized if precision == "int8" else path
+
+
+def _session(path: Path) -> InferenceSession:
     options = SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 4
-    return InferenceSession(quantized if precision == "int8" else path, options)
+    return InferenceSession(path, options)

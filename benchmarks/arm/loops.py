@@ -1,6 +1,6 @@
 """Estimate, with llvm-mca, how busy the int8 inner loops keep an Arm core. These are estimates: no board runs here.
 
-python -m benchmarks.arm_loops [--mca llvm-mca-19]
+python -m benchmarks.arm.loops [--mca llvm-mca-19]
 """
 
 import argparse
