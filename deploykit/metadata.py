@@ -27,6 +27,8 @@ class Metadata(BaseModel):
     stream: str | None = None
     # The frames of input by which a stream's outputs are late. If its size may be empty, that call is its flush.
     delay: int = 0
+    # The frames of the shortest whole sequence that a streamed model's source takes.
+    least_length: int = 1
     # The frames of input after which a stream has given something from every layer.
     warm_up: int = 0
     # The kind of decoding loop that `export` composed.

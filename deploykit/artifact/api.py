@@ -49,9 +49,7 @@ class Tensor:
 
 
 class Api:
-    def __init__(
-        self, compiled: Compiled, target: Target, name: str, npu: bool, stream: str | None, delay: int
-    ) -> None:
+    def __init__(self, compiled: Compiled, target: Target, name: str, npu: bool, stream: str | None) -> None:
         self.compiled, self.target, self.name, self.npu = compiled, target, name, npu
         self.threaded = compiled.threads > 1
         signature = compiled.signature
@@ -75,7 +73,8 @@ class Api:
             outputs=signature.outputs,
             states=tuple(members),
             stream=stream,
-            delay=delay,
+            delay=signature.delay,
+            least_length=signature.least_length,
             time_axes=time_axes if stream else None,
             token_count=signature.token_count,
             sample_rate=signature.sample_rate,

@@ -40,6 +40,7 @@ class Interface(_Section):
     # The size that a streamed model takes in chunks. If it may be 0, such a call is the flush.
     stream: str | None = None
     delay: int = 0  # the frames of input by which a stream's outputs are late
+    least_length: int = 1  # the frames of input that a whole stream needs for its outputs to mean anything
     # A stream's output -> the axis along which its calls are joined. Of any other output, the last call's counts.
     time_axes: dict[str, int] | None = None
     token_count: str | None = None  # a streamed decoder's output that counts each call's tokens, and so adds up

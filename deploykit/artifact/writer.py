@@ -40,11 +40,10 @@ def write_artifact(
     name: str,
     *,
     stream: str | None = None,
-    delay: int = 0,
     self_test: SelfTest | None = None,
     npu: Offload | None = None,
 ) -> Manifest:
-    api, system = Api(compiled, target, name, npu is not None, stream, delay), target.system
+    api, system = Api(compiled, target, name, npu is not None, stream), target.system
     render = partial(api.render, self_test=self_test, sizes=_example_sizes(api, self_test))
     files: dict[str, Path | str] = {_HEADER: render("header.h")}
     if system.loadable:

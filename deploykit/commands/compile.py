@@ -107,14 +107,12 @@ def compile(
             min_snr = Kept(folder).budget.min_snr
             # The NPU computes in fp16 at best, so it is not held to an fp32 model's bar.
             self_test = choose_self_test(kept, min(min_snr or 0, DEFAULT_SNR) if npu else min_snr)
-            metadata = Metadata.of(graph)
             write = partial(
                 write_artifact,
                 folder,
                 target=chosen,
                 name=name,
-                stream=metadata.stream,
-                delay=metadata.delay,
+                stream=Metadata.of(graph).stream,
                 self_test=self_test,
                 npu=npu,
             )

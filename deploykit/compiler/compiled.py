@@ -73,6 +73,8 @@ class Signature:
     # As `Metadata` has them.
     sample_rate: int | None = None
     token_count: str | None = None
+    delay: int = 0
+    least_length: int = 1
 
 
 @dataclass(frozen=True)

@@ -66,6 +66,8 @@ class Lowering:
             tuple(StateInfo(name, output, self._first(name, states[name])) for name, output in metadata.state.items()),
             metadata.sample_rate,
             metadata.token_count,
+            metadata.delay,
+            metadata.least_length,
         )
         output_dims = [extent for x in outputs.values() for extent in x.shape]
         self.program = Program(

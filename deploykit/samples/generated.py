@@ -27,7 +27,7 @@ def random_samples(
         size: min(1 if is_batch(size) else length, limit or length) for size, (_, limit) in interface.bounds.items()
     }
     if interface.stream:  # its limit is that of one call, and a stream that is too short gives nothing to compare
-        sizes[interface.stream] = length + 4 * Metadata.of(model).warm_up
+        sizes[interface.stream] = length + max(4 * Metadata.of(model).warm_up, interface.least_length)
 
     def sample() -> Arrays:
         calls = (length,) * interface.stacks_calls

@@ -36,6 +36,7 @@ class Interface:
     sample_rate: int | None = None
     # A streamed decoder's output that counts each call's tokens. Its other outputs are [1, tokens].
     token_count: str | None = None
+    least_length: int = 1  # of a whole stream
 
     @classmethod
     def of(cls, model: ir.Model) -> Self:
@@ -44,8 +45,8 @@ class Interface:
         outputs = [_tensor(v) for v in graph.outputs if v.name not in metadata.state.values()]
         sizes = [dim for tensor in inputs for dim in tensor.shape if isinstance(dim, str)]
         bounds = {size: (int(size not in metadata.may_be_empty), metadata.limits.get(size)) for size in sizes}
-        states, stream = tuple(metadata.state), metadata.stream
-        return cls(tuple(inputs), tuple(outputs), states, bounds, stream, metadata.sample_rate, metadata.token_count)
+        stated = metadata.sample_rate, metadata.token_count, metadata.least_length
+        return cls(tuple(inputs), tuple(outputs), tuple(metadata.state), bounds, metadata.stream, *stated)
 
     @classmethod
     def of_compiled(cls, signature: Any, stream: str | None) -> Self:
@@ -56,7 +57,8 @@ class Interface:
         )
         bounds = {size.name: (size.least, size.limit) for size in signature.sizes}
         states = tuple(state.name for state in signature.states)
-        return cls(inputs, outputs, states, bounds, stream, signature.sample_rate, signature.token_count)
+        stated = signature.sample_rate, signature.token_count, signature.least_length
+        return cls(inputs, outputs, states, bounds, stream, *stated)
 
     @property
     def stacks_calls(self) -> bool:
@@ -82,7 +84,9 @@ class Interface:
             )
         if given := [name for name in self.states if name in arrays]:
             raise DeploykitError(f"{given[0]!r} is state, which the model carries from call to call. Leave it out.")
-        self.sizes(arrays := self._with_batch_axes(arrays))
+        sizes = self.sizes(arrays := self._with_batch_axes(arrays))
+        if self.stream and (length := sizes[self.stream]) < self.least_length:
+            raise DeploykitError(f"{self.stream} is {length}, and the model needs {self.least_length} for a result.")
         return {tensor.name: _cast(arrays[tensor.name], tensor) for tensor in self.inputs}
 
     def takes_shapes_of(self, arrays: Arrays) -> bool:

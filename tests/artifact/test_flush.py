@@ -12,11 +12,11 @@ from deploykit import DeploykitError
 from tests.artifact.subjects import assert_close, tool, with_weights
 from tests.artifact.test_c_api import STRICT, run_example
 
-LIMIT, DELAY = 4, 2
+LIMIT, DELAY, LEAST = 4, 2, 2
 GAIN = np.float32([1, 2, 3, 4, 5])
 SOURCE = with_weights(
     """late (float[1, 3, T] x, float[5] gain) => (float[T, 1, 1, 5] y, float[1, 1, 5] mean) {
-        centred = Conv<pads = [2, 2]>(x, K)
+        centred = Conv<pads = [1, 2]>(x, K)
         frames = Transpose<perm = [2, 0, 1]>(centred)
         states = GRU<hidden_size = 5>(frames, W, R)
         y = Mul(states, gain)
@@ -68,15 +68,16 @@ def late(tmp_path_factory):
 def test_the_manifest_states_the_delay_and_how_calls_are_joined(late):
     interface = json.loads((late / "manifest.json").read_text())["interface"]
     assert (interface["stream"], interface["delay"], interface["time_axes"]) == ("T", DELAY, {"y": 0})
+    assert interface["least_length"] == LEAST
     assert interface["sizes"] == [{"name": "T", "least": 0, "limit": LIMIT}]
 
 
 def test_the_flush_gives_what_is_owed_and_starts_a_new_stream(late):
     stream = deploykit.load(late).stream()
-    for length in (5, 1, 3):
+    for length in (5, LEAST, 3):
         feeds = inputs(length)
         calls = [stream.step(feeds | {"x": frame}) for frame in np.split(feeds["x"], length, 2)] + [stream.flush()]
-        assert [len(call["y"]) for call in calls] == [*(t >= DELAY for t in range(length)), min(length, DELAY)]
+        assert [len(call["y"]) for call in calls] == [*(t > DELAY for t in range(length)), min(length - 1, DELAY)]
         assert_close([calls[-1] | {"y": np.concatenate([call["y"] for call in calls])}], [whole(feeds)])
     assert len(stream.flush({"gain": GAIN})["y"]) == 0
 
@@ -87,14 +88,16 @@ def test_an_empty_step_does_not_end_the_stream(late):
 
 
 def test_run_takes_a_whole_sequence_of_any_length(late):
-    samples, model = [inputs(length) for length in (1, LIMIT, 23)], deploykit.load(late)
+    samples, model = [inputs(length) for length in (LEAST, LIMIT, 23)], deploykit.load(late)
     assert_close(map(model.run, samples), map(whole, samples))
+    with pytest.raises(DeploykitError, match=f"T is 1, and must be at least {LEAST}"):
+        model.run(inputs(1))
     with pytest.raises(DeploykitError, match="'x' must have the shape"):
         model.run({"x": np.zeros(3), "gain": GAIN})
 
 
 def test_the_runner_flushes_each_sample(late, tmp_path):
-    samples = [inputs(length) for length in (1, 23, LIMIT)]
+    samples = [inputs(length) for length in (LEAST, 23, LIMIT)]
     files = sorted(deploykit.run(late, samples, tmp_path / "results").output.iterdir())
     assert_close([dict(np.load(file)) for file in files], map(whole, samples))
     assert deploykit.verify(late, samples).passed

@@ -79,6 +79,7 @@ def make_streaming(model: ir.Model, size_name: str, flushes: bool = False) -> No
     metadata = Metadata.of(model)
     metadata.state, metadata.stream, metadata.delay = stream.add_outputs(b), size_name, delay
     metadata.may_be_empty = [*metadata.may_be_empty, size_name] if flushes else metadata.may_be_empty
+    metadata.least_length = least
     metadata.warm_up = max(track.clock.input_for(1) for track in timeline.tracks.values())
     metadata.store(model)
     prune(graph)
