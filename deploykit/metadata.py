@@ -39,6 +39,8 @@ class Metadata(BaseModel):
     data: dict[str, str] = {}
     # The value that holds a dequantized weight -> the precision that its products run in.
     precisions: dict[str, str] = {}
+    # Whether the kernels give up speed for less code, as `quantize --max-size` may decide.
+    compact_code: bool = False
     # The fp32 file that a quantized model came from, relative to the ONNX file, and its SHA-256.
     source: str | None = None
     source_sha256: str | None = None

@@ -141,8 +141,7 @@ class Budget:
                     f"Sample {output.loud_sample} holds nearly all the signal of {name}, so its SNR says little "
                     "about the other samples. Measure again without it."
                 )
-            collapsed = output.agreement is not None and output.agreement < COLLAPSED_AGREEMENT
-            if output.snr is not None and collapsed and not self.labels:
+            if output.snr is not None and _has_collapsed(output) and not self.labels:
                 yield (
                     f"The argmax of {name} agrees with fp32's only {output.agreement:.1%} of the time. "
                     "If these are scores over classes, quantize with --min-agreement."
@@ -159,6 +158,13 @@ class Budget:
         if self.max_drop is not None:
             bars.append(f"a drop in the metric of at most {self.max_drop:g}")
         return " and ".join(bars)
+
+
+def _has_collapsed(output: OutputAccuracy) -> bool:
+    """Among a handful of labels, one or two near ties are no collapse."""
+    if output.agreement is None or output.agreement >= COLLAPSED_AGREEMENT:
+        return False
+    return output.agreement <= RUINED_AGREEMENT or round((1 - output.agreement) * output.labels) > 2
 
 
 def _ruined_samples(output: OutputAccuracy, bar: float) -> list[str]:

@@ -1,7 +1,7 @@
 """Compare a model's results with their reference."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -24,6 +24,21 @@ class Accuracy:
     agreement: float | None  # of the worst integer output or, when there is none, of the worst argmax
     reference_metric: float | None = None
     metric: float | None = None
+
+    def with_agreement_of(self, other: "Accuracy") -> "Accuracy":
+        """Counted over the samples of both."""
+
+        def pooled(a: OutputAccuracy, b: OutputAccuracy) -> OutputAccuracy:
+            labels, agreeing = a.labels + b.labels, sum(round(x.labels * (x.agreement or 0)) for x in (a, b))
+            return replace(a, labels=labels, agreement=agreeing / labels if labels else None)
+
+        outputs = tuple(map(pooled, self.outputs, other.outputs))
+        return replace(self, outputs=outputs, agreement=_worst_agreement(outputs))
+
+
+def _worst_agreement(outputs: Sequence[OutputAccuracy]) -> float | None:
+    labelled = [output for output in outputs if output.snr is None] or outputs
+    return min((output.agreement for output in labelled if output.agreement is not None), default=None)
 
 
 class Baseline:
@@ -86,12 +101,11 @@ class Tally:
 
     def result(self) -> Accuracy:
         outputs = tuple(meter.result() for meter in self._meters.values())
-        labelled = [output for output in outputs if output.snr is None] or outputs
         return Accuracy(
             samples=self._samples,
             outputs=outputs,
             snr=min((output.snr for output in outputs if output.snr is not None), default=None),
-            agreement=min((output.agreement for output in labelled if output.agreement is not None), default=None),
+            agreement=_worst_agreement(outputs),
         )
 
 

@@ -50,6 +50,7 @@ class OutputAccuracy:
     worst_channel: Channel | None = None
     quiet_snr: float | None = None  # dB, of its worst band of quiet passages, against their own variance
     loud_sample: str | None = None  # one that holds nearly all of the signal
+    labels: int = 0  # how many results `agreement` is a share of
 
     @property
     def local_snrs(self) -> tuple[float | None, float | None]:
@@ -107,7 +108,9 @@ class IntegerMeter(_Meter):
     def result(self) -> OutputAccuracy:
         telling = self._worst if self._labels >= FEWEST_SAMPLE_LABELS * self._samples else []
         worst = tuple(SampleAccuracy(sample, None, 1 - wrong) for wrong, sample in telling)
-        return OutputAccuracy(self.name, None, self.largest_error, self._agreement, self._worst_sample, None, worst)
+        return OutputAccuracy(
+            self.name, None, self.largest_error, self._agreement, self._worst_sample, None, worst, labels=self._labels
+        )
 
 
 class FloatMeter(_Meter):
@@ -182,6 +185,7 @@ class FloatMeter(_Meter):
             worst_channel=min(self._worst_channels(), key=lambda channel: channel.snr, default=None),
             quiet_snr=self._quiet_snr(),
             loud_sample=loudest if drowns and self.signal.has_units else None,
+            labels=self._labels,
         )
 
     def _worst_channels(self) -> list[Channel]:

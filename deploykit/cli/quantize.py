@@ -65,7 +65,7 @@ def _for_people(result: "Quantized") -> None:
     if accuracy := result.accuracy:
         figures = [f"SNR {decibels(accuracy.snr)}"] * (accuracy.snr is not None)
         if "agreement" in (result.budget or ""):
-            figures.append(f"agreement {percent(accuracy.agreement)}")
+            figures.append(f"agreement {percent(accuracy.agreement)} (with the fitted samples)")
         if accuracy.metric is not None and accuracy.reference_metric is not None:
             figures.append(f"metric {figure(accuracy.metric)} against {figure(accuracy.reference_metric)} in fp32")
         say(f"On {counted(accuracy.samples, 'sample')} held back from the fit, on this machine: {', '.join(figures)}.")

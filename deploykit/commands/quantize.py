@@ -145,6 +145,8 @@ def _notes(outcome: Outcome, budget: Budget, sequences: bool, target: Target) ->
         )
     elif not in_int8 and outcome.library_bytes is None:
         yield "Nothing was quantized: the model has no constant weight matrix that the int8 kernels take."
+    if Metadata.of(outcome.model).compact_code:
+        yield "To leave more of --max-size for the weights, layers take one frame at a time: less code, but slower."
     if outcome.unreached:
         yield f"No calibration sample ran through {_listed(outcome.unreached)}, so accuracy there is unchecked."
     if outcome.accuracy is None:

@@ -1,6 +1,7 @@
 """The compiler, from top to bottom."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -12,7 +13,7 @@ from deploykit.compiler.compiled import BufferInfo, Compiled, SiteInfo
 from deploykit.compiler.driver import Driver, slot_size
 from deploykit.compiler.ir.expr import Buffer
 from deploykit.compiler.ir.kernel import Nest, Products, Steps
-from deploykit.compiler.ir.program import Call, Parallel, Program, buffers_of, statements
+from deploykit.compiler.ir.program import Call, Parallel, Program, blocks_of, buffers_of, statements
 from deploykit.compiler.kernels.assembly import assemble
 from deploykit.compiler.kernels.functions import build
 from deploykit.compiler.lowering import Lowering, capacity, lower
@@ -21,6 +22,7 @@ from deploykit.compiler.recurrence import fuse_steps
 from deploykit.errors import stage
 from deploykit.files import atomic_file
 from deploykit.machines import Isa, Target
+from deploykit.metadata import Metadata
 from deploykit.passes.streaming import tile_time
 from deploykit.symbolic.dims import Atom, Dim, high, round_up, substitute
 
@@ -40,7 +42,18 @@ def compile_graph(
     with stage("walking the graph"):
         walk = partial(lower, model, target.instructions.lanes, threads)
         lowering = fit_tiles(walk, target.system.workspace_goal, max_memory)
+    if Metadata.of(model).compact_code:
+        _one_row_at_a_time(lowering.program)
     return compile_lowered(lowering, target, name, dump)
+
+
+def _one_row_at_a_time(program: Program) -> None:
+    """Most of a product's code is its register tiles, which it has in several heights."""
+    for block in (program.body, *(inner for each in statements(program.body) for inner in blocks_of(each))):
+        for place, call in enumerate(block):
+            if isinstance(call, Call) and isinstance(call.kernel, Products):
+                phases = tuple(replace(phase, chunk=1) for phase in call.kernel.phases)
+                block[place] = replace(call, kernel=replace(call.kernel, phases=phases))
 
 
 def compile_lowered(lowering: Lowering, target: Target, name: str, dump: Path | None = None) -> Compiled:

@@ -37,7 +37,7 @@ class Verdict:
 class Check:
     """A whole plan, on all the samples in use."""
 
-    accuracy: Accuracy  # of the samples that were held back
+    accuracy: Accuracy  # of the samples that were held back; agreement is counted on all
     noise_share: np.ndarray  # of the worse half of the samples
     failures: list[str]  # in either half
 
@@ -97,9 +97,12 @@ class Judge:
     def check(self, choice: Choice) -> Check:
         verdicts = [half.measure(choice, scores=Scores(self._metric)) for half in self._halves]
         strict = replace(self._budget, max_drop=self._budget.max_drop and self._budget.max_drop / 2)  # its margin
-        failures = [failure for verdict in verdicts for failure in strict.failures(verdict.accuracy)]
+        # In half of the samples, one near tie would fail every plan but the original weights.
+        held_back, fitted = (verdict.accuracy for verdict in verdicts)
+        held_back, fitted = held_back.with_agreement_of(fitted), fitted.with_agreement_of(held_back)
+        failures = strict.failures(held_back) + strict.failures(fitted)
         noise = np.max([verdict.noise for verdict in verdicts], axis=0)
-        return Check(verdicts[0].accuracy, noise / self._allowance, failures)
+        return Check(held_back, noise / self._allowance, failures)
 
     def _tolerated_noise(self) -> np.ndarray:
         """The noise that changes as many results as the budget allows.

@@ -26,6 +26,8 @@ USEFUL_BYTES, USEFUL_SHARE = 32_000, 0.02
 TIME_PER_DECIBEL = 0.01
 # Unless there is a limit on size, bits below these are worth nothing: a model is small enough at a byte a weight.
 ENOUGH_BITS = 8
+# So such a format has to save this share of the whole model's time, in all the weights that it speeds up.
+USEFUL_TIME = 0.05
 # A cleverer rounding has to leave at most this share of a plainer one's noise.
 MEASURABLY_LESS = 0.9
 LEAST_ERROR = 1e-15  # only the original weights have none
@@ -45,9 +47,9 @@ class Options:
         """With `smallest`, every byte counts, and formats are taken however slow they are."""
         self._calibration, self._isa, self._least_bits = calibration, isa, 0 if smallest else ENOUGH_BITS
         self._cycles = {weight: {f: self._time(weight, f) for f in formats_for(weight)} for weight in weights}
-        slow = {} if smallest else self._pointless()
-        self.formats = {weight: self._unbeaten(weight, slow.get(weight, [])) for weight in weights}
         self._total_cycles = sum(min(cycles.values()) for cycles in self._cycles.values()) or 1
+        slow, coarse = ({}, []) if smallest else (self._pointless(), self._needlessly_coarse())
+        self.formats = {weight: self._unbeaten(weight, slow.get(weight, []) + coarse) for weight in weights}
         self._total_bytes = sum(weight.values.size for weight in weights)
         self._best: dict[tuple[Weight, Format], Option | None] = {}
 
@@ -105,6 +107,15 @@ class Options:
                 for weight in weights:
                     pointless.setdefault(weight, []).append(format)
         return pointless
+
+    def _needlessly_coarse(self) -> list[Format]:
+        """The formats of under a byte a weight that hardly speed up the model as a whole."""
+        saved = dict.fromkeys((format for format in FORMATS.values() if format.bits < ENOUGH_BITS), 0.0)
+        for cycles in self._cycles.values():
+            finer = min(time for format, time in cycles.items() if format not in saved)
+            for format in saved.keys() & cycles.keys():
+                saved[format] += max(finer - cycles[format], 0)
+        return [format for format, time in saved.items() if time < USEFUL_TIME * self._total_cycles]
 
     def _unbeaten(self, weight: Weight, pointless: Sequence[Format]) -> list[Format]:
         """Without those that a more accurate format matches in size and nearly in speed."""

@@ -8,7 +8,6 @@ import onnx_ir as ir
 
 from deploykit import progress
 from deploykit.accuracy import Accuracy, Budget
-from deploykit.artifact.temporary import temporary_artifact
 from deploykit.compiler.lowering import lower
 from deploykit.formats import StoredWeight
 from deploykit.formats.base import ROWS_PER_PASS
@@ -18,13 +17,12 @@ from deploykit.quantizer.calibration import Calibration, Split
 from deploykit.quantizer.judge import Judge
 from deploykit.quantizer.options import ENOUGH_BITS, Format, Option, Options, formats_for, typical_error, unmeasured
 from deploykit.quantizer.search import Found, Plan, Search
+from deploykit.quantizer.sizing import library_bytes
 from deploykit.quantizer.trials import Trials
 from deploykit.quantizer.weights import FEWEST_ELEMENTS, Weight, find_weights, with_weights, worth_rounding
 from deploykit.samples import Data, Samples
 
 FEWEST_ELEMENTS_TO_SHRINK = 512  # under a limit on size, smaller matrices are worth rounding too
-# The library's name is in each of its symbols, and `compile` may be given any.
-_LONG_NAME = "a_model_with_a_long_name"
 
 
 @dataclass(frozen=True)
@@ -67,10 +65,10 @@ def quantize_model(model: ir.Model, data: Data, budget: Budget, target: Target, 
     options = Options(trials.weights, Calibration.run(split, trials), target.instructions, most_bytes is not None)
     search = Search(trials, Judge(trials, split, budget, bool(Metadata.of(model).decode)), options)
     if most_bytes is None:
-        found, size = search.fastest_within_budget(), None
+        found, fit = search.fastest_within_budget(), None
     else:
-        found, size = search.most_accurate_within(
-            most_bytes, target.instructions, lambda plan: library_bytes(_stored(model, plan), target)
+        found, fit = search.most_accurate_within(
+            most_bytes, target.instructions, lambda plan, compact: library_bytes(_stored(model, plan, compact), target)
         )
 
     floats = [weight for weight, option in found.plan.items() if option.stored.levels is None]
@@ -78,20 +76,14 @@ def quantize_model(model: ir.Model, data: Data, budget: Budget, target: Target, 
     at_fault = sorted((w for w in floats if w not in not_worth_it), key=search.first_noise_share, reverse=True)
     shares = _error_shares(search, found)
     return Outcome(
-        model=_stored(model, found.plan),
+        model=_stored(model, found.plan, bool(fit and fit.compact_code)),
         layers=tuple(_chosen(w, found.plan.get(w), shares.get(w, 0.0)) for w in trials.all_weights),
         accuracy=found.check.accuracy,
         at_fault=tuple(weight.name for weight in at_fault),
         not_worth_it=tuple(weight.name for weight in not_worth_it),
         unreached=tuple(weight.name for weight in search.unreached),
-        library_bytes=size,
+        library_bytes=fit.bytes if fit else None,
     )
-
-
-def library_bytes(model: ir.Model, target: Target) -> int:
-    """The size of the library's file, code included."""
-    with progress.working("Measuring the library"), temporary_artifact(model, target, _LONG_NAME) as (folder, manifest):
-        return (folder / manifest.library).stat().st_size
 
 
 def _likely_kernels(weight: Weight, target: Target) -> list[str]:
@@ -104,8 +96,10 @@ def _likely_kernels(weight: Weight, target: Target) -> list[str]:
     return [min(formats_for(weight), key=partial(cycles, rows=rows)).trial_kernel for rows in (1, ROWS_PER_PASS)]
 
 
-def _stored(model: ir.Model, plan: Plan) -> ir.Model:
-    return with_weights(model, {weight: option.stored for weight, option in plan.items()})
+def _stored(model: ir.Model, plan: Plan, compact_code: bool = False) -> ir.Model:
+    model = with_weights(model, {weight: option.stored for weight, option in plan.items()})
+    Metadata.of(model).model_copy(update={"compact_code": compact_code}).store(model)
+    return model
 
 
 def _error_shares(search: Search, found: Found) -> dict[Weight, float]:

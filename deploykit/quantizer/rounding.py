@@ -1,6 +1,7 @@
 """Ways to round a weight to a format, from what its matrices were seen to multiply."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from deploykit.quantizer.weights import Weight
 QUIETEST_CHANNEL = 1 / 256
 # The share of each channel's power that is taken to be unpredictable, however many rows were seen.
 LEAST_DAMPING = 0.01
+ONE_SCALE_NOISE = 1.2  # beside that with a scale for each row
 _BLOCK = 64
 
 
@@ -21,7 +23,7 @@ def roundings(
     """Each way that the format and the inputs allow, by name, from the plainest up."""
     if (plain := format.nearest(weight.values, weight.positions)) is None:
         return
-    yield "nearest" if plain.grid else None, plain
+    yield "nearest" if plain.grid else None, plain if weight.matrices else _with_one_scale(weight.values, plain)
     if plain.grid is None or not any(each.peaks.any() for each in inputs):
         return
     has_grams = all(each.gram is not None for each in inputs)
@@ -32,6 +34,20 @@ def roundings(
         yield "equalised", equalised
         if has_grams:
             yield "equalised, compensated", format.from_levels(_gptq_levels(weight, inputs, grid, columns), grid)
+
+
+def _with_one_scale(table: np.ndarray, stored: StoredWeight) -> StoredWeight:
+    """A narrow embedding's scales take a third of its bytes. Where its group scales can stand in for them, they go."""
+    if stored.grid is None or (groups := stored.grid.groups) is None:
+        return stored
+    (rows,) = stored.grid.factors
+    scale = rows.max(keepdims=True)
+    factors = np.ceil(groups.factors * (rows / scale)).clip(1).astype(groups.factors.dtype)
+    grid = replace(stored.grid, factors=(scale,), groups=groups._replace(factors=factors))
+    shared = stored.format.from_levels(np.rint(table / grid.step), grid)
+    power = np.square(table, dtype=np.float64).sum(axis=1, keepdims=True).clip(np.finfo(float).tiny)
+    before, after = ((np.square(each.values - table, dtype=np.float64) / power).sum() for each in (stored, shared))
+    return shared if after <= ONE_SCALE_NOISE * before else stored
 
 
 def _equaliser(weight: Weight, inputs: Sequence[InputStatistics]) -> np.ndarray:

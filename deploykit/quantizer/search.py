@@ -10,7 +10,8 @@ from deploykit import progress
 from deploykit.machines import Isa
 from deploykit.quantizer.judge import Check, Judge
 from deploykit.quantizer.options import MEASURABLY_LESS, Option, Options, unmeasured
-from deploykit.quantizer.plans import Margin, Menu, cheapest, most_accurate, total
+from deploykit.quantizer.plans import Margin, Menu, cheapest
+from deploykit.quantizer.sizing import Fit, most_accurate_fit
 from deploykit.quantizer.survey import survey
 from deploykit.quantizer.trials import Trials
 from deploykit.quantizer.weights import Weight
@@ -29,7 +30,6 @@ SURVEY_TRIALS, REPORT_TRIALS = 48, 16
 MOST_EXAMINED, EXAMINED_SHARE = 3, 0.1
 # How far one run of a whole plan may correct the estimates. One wild result says little about a better plan.
 LEAST_CORRECTION, MOST_CORRECTION = 0.3, 3.0
-MOST_SIZE_TRIALS = 6
 
 
 @dataclass(frozen=True)
@@ -65,26 +65,18 @@ class Search:
             return Found(plan, check)
         return found
 
-    def most_accurate_within(self, most_bytes: int, isa: Isa, size_of: Callable[[Plan], int]) -> tuple[Found, int]:
-        """The plan and its size, which is over the limit if none fits. `size_of` counts the code too."""
+    def most_accurate_within(
+        self, most_bytes: int, isa: Isa, size_of: Callable[[Plan, bool], int]
+    ) -> tuple[Found, Fit]:
+        """`size_of` compiles a plan, with compact code or without."""
         if not self._first:
-            return Found({}, self._check({})), size_of({})
+            return Found({}, self._check({})), Fit((), False, size_of({}, False))
         self._survey(SURVEY_TRIALS)
         self._complete_menus()
         menu = replace(self._menu(), bytes=self._table(lambda weight, option: weight.packed_bytes(option.stored, isa)))
-        sizes: dict[tuple[int, ...], int] = {}
-        room = most_bytes
-        # The code's size depends on the plan, so each plan is compiled, and the next has the room that this leaves.
-        while len(sizes) < MOST_SIZE_TRIALS - 1 and (picks := tuple(most_accurate(menu, room))) not in sizes:
-            sizes[picks] = size_of(self._plan(picks))
-            room = most_bytes - (sizes[picks] - int(total(menu.bytes, np.array(picks, int))))
-        if min(sizes.values()) > most_bytes and (picks := tuple(most_accurate(menu, 0))) not in sizes:
-            sizes[picks] = size_of(self._plan(picks))
-        picks = min(
-            sizes, key=lambda each: (max(sizes[each], most_bytes), total(menu.noise, np.array(each, int)).sum())
-        )
-        plan = self._plan(picks)
-        return Found(plan, self._check(plan)), sizes[picks]
+        fit = most_accurate_fit(menu, most_bytes, lambda picks, compact: size_of(self._plan(picks), compact))
+        plan = self._plan(fit.picks)
+        return Found(plan, self._check(plan)), fit
 
     def noise_share(self, weight: Weight, option: Option) -> np.ndarray:
         """As measured, or else the first option's, in proportion to their local errors."""
