@@ -118,7 +118,7 @@ class Export:
             raise DeploykitError(f"with `loop`, only the loop's own size can be streamed. Set stream = {size!r}.")
         model = looped(step, size, streamed=bool(self.recipe.stream))
         run_passes(model, self._skipped)
-        inputs = tensors(model.graph.inputs, but=self.recipe.state)
+        inputs = tensors(model.graph.inputs, but=Metadata.of(step).state)
         example = {name: array[None].repeat(8, 0) for name, array in self.probes[0].feeds.items()}
         self.probes = Prober(inputs, stepped(step), example, source_limits(self.recipe)).probes([size])
         check_results(model, self.probes)

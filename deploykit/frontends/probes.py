@@ -97,10 +97,10 @@ class Prober:
             f"the source cannot be used: {cause} Check [shape], [limit] and [dtype], or give real inputs as `example`."
         ) from cause
 
-    def at(self, sizes: Sizes) -> Probe:
+    def at(self, sizes: Sizes, *seed: int) -> Probe:
         """With the most searching values that the source takes."""
         for style in Style:
-            random = np.random.default_rng(list(sizes.values()))
+            random = np.random.default_rng([*sizes.values(), *seed])
             feeds = {x.name: made_up(x, sizes, self.example.get(x.name), style, random) for x in self.inputs}
             try:
                 results = self.run(feeds)

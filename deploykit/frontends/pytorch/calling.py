@@ -1,20 +1,23 @@
 """Call a method with flat, named tensors, and flatten what it returns."""
 
+import copy
 import dataclasses
 import inspect
 import re
 import typing
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from operator import attrgetter
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 import torch
 from torch import nn
 
 from deploykit.errors import DeploykitError, suggestion
-from deploykit.frontends.pytorch.loading import Network, explained
+from deploykit.frontends.pytorch.loading import Network
+from deploykit.frontends.pytorch.state import Moment, State
+from deploykit.frontends.pytorch.user_code import explained
 from deploykit.samples import Arrays
 
 Parameter = inspect.Parameter
@@ -46,8 +49,16 @@ def owner(name: str, signature: inspect.Signature) -> str | None:
     return next((stem for stem in stems if stem in signature.parameters), None)
 
 
+@runtime_checkable
+class _TensorLike(Protocol):
+    __torch_function__: Any
+
+
 class Call(nn.Module):
-    """Takes the inputs in the order of `names`, and returns a flat tuple. This is what gets traced."""
+    """Takes the inputs in the order of `names`, and returns a flat tuple. This is what gets captured.
+
+    The states that the module keeps follow the inputs, and their next values follow the results.
+    """
 
     def __init__(self, network: Network, names: Sequence[str], fixed: Mapping[str, Any]) -> None:
         super().__init__()
@@ -58,25 +69,64 @@ class Call(nn.Module):
         self.names = [name for _, name in flattened(list(self.arguments.values()), str)]
         self.result_names: list[str] = []  # those of a dict's keys or a named tuple's fields, once it has run
         self.kept: list[int] | None = None  # which results are outputs, if not all
+        self.state, self.floats = State(Moment(self.model)), torch.float32
 
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        given, states = tensors[: len(self.names)], tensors[len(self.names) :]
+        method, args, kwargs = self._bound(given)
+        # A capture follows both sides of this.
+        if self.state.has_started(states):
+            self.state.put(states)
+            results = self._flat(method(*args, **kwargs)) + self.state.read()
+        else:
+            results = self._flat(method(*args, **kwargs)) + self.state.read()
+        return results
+
+    def run(self, feeds: Arrays) -> list[np.ndarray]:
+        """It leaves the module as it was. A state that `feeds` leaves out has its first value."""
+        try:
+            return self._eagerly(lambda: self(*self.tensors(feeds)))
+        finally:
+            self.state.loaded.restore()
+
+    def run_on(self, feeds: Arrays) -> list[np.ndarray]:
+        """The method alone, from the attributes as they are."""
+        method, args, kwargs = self._bound([self._tensor(feeds[name]) for name in self.names])
+        return self._eagerly(lambda: self._flat(method(*args, **kwargs)))
+
+    def tensors(self, feeds: Arrays) -> tuple[torch.Tensor, ...]:
+        states = [feeds.get(name, first) for name, first in self.state.first_values().items()]
+        return tuple(map(self._tensor, [*(feeds[name] for name in self.names), *states]))
+
+    def torch_dtype(self, name: str) -> torch.dtype:
+        return self.floats if name.startswith("float") else getattr(torch, name)
+
+    def use_float64(self) -> None:
+        self.model = copy.deepcopy(self.model).double()
+        self.state, self.floats = State(Moment(self.model)), torch.float64
+
+    def _tensor(self, array: np.ndarray) -> torch.Tensor:
+        return torch.from_numpy(np.array(array)).to(self.torch_dtype(array.dtype.name))
+
+    def _bound(self, tensors: Sequence[torch.Tensor]) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
         bound = self.signature.bind_partial()
         bound.arguments.update(self.fixed | _filled(self.arguments, dict(zip(self.names, tensors, strict=True))))
         method = self.model if self.method == "forward" else attrgetter(self.method)(self.model)
-        results = list(flattened(method(*bound.args, **bound.kwargs), torch.Tensor))
-        self.result_names[:] = [name for name, _ in results]
-        return tuple(results[index][1] for index in self.kept or range(len(results)))
+        return method, bound.args, bound.kwargs
 
-    def run(self, feeds: Arrays) -> list[np.ndarray]:
+    def _flat(self, returned: Any) -> tuple[Any, ...]:
+        results = list(flattened(returned, (torch.Tensor, np.ndarray, _TensorLike)))
+        self.result_names[:] = [name for name, _ in results]
+        chosen = [results[index][1] for index in self.kept or range(len(results))]
+        return tuple(torch.tensor(x) if isinstance(x, np.ndarray) else x for x in chosen)
+
+    def _eagerly(self, call: Callable[[], Sequence[torch.Tensor]]) -> list[np.ndarray]:
         try:
             with torch.no_grad():
-                results = self(*self.tensors(feeds))
+                results = call()
         except Exception as cause:
             raise RuntimeError(explained(cause)) from cause
         return [np.array((x.float() if x.is_floating_point() else x).detach().numpy()) for x in results]
-
-    def tensors(self, feeds: Arrays) -> tuple[torch.Tensor, ...]:
-        return tuple(torch.from_numpy(np.array(feeds[name])) for name in self.names)
 
 
 def flattened(tree: Any, leaf: Any, name: str = "") -> Iterator[tuple[str, Any]]:

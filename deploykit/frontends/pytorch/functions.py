@@ -28,7 +28,7 @@ def _means(x: Tensor, axis: int, count: int) -> Tensor:
     return (x.transpose(axis, -1) @ (windows / windows.sum(0))).transpose(axis, -1)
 
 
-def _maxima(x: Tensor, axis: int, count: int) -> Tensor:
+def maxima(x: Tensor, axis: int, count: int) -> Tensor:
     if count == 1:
         return x.amax(axis, keepdim=True)
     spread = torch.where(_windows(x.size(axis), count), x.transpose(axis, -1).unsqueeze(-1), -torch.inf)
@@ -41,16 +41,18 @@ def _windows(length: Any, count: int) -> Tensor:
     return ((position + 1) * count > part * length) & (position * count < (part + 1) * length)
 
 
-def _pool(original: Any, reduce: Any, rank: int, input: Tensor, kernel_size: Any, *args: Any, **keys: Any) -> Tensor:
+def pool(original: Any, reduce: Any, rank: int, input: Tensor, kernel_size: Any, *args: Any, **keys: Any) -> Tensor:
     """A window as long as the sequence, as in `max_pool1d(x, x.size(2))`, would keep its traced length."""
     given = list(kernel_size) if isinstance(kernel_size, tuple | list) else [kernel_size]
     windows = given * (rank // len(given))
-    whole = [
-        axis for axis in range(-rank, 0) if isinstance(windows[axis], Tensor) and windows[axis] == input.size(axis)
-    ]
+    whole = [axis for axis in range(-rank, 0) if _varies(windows[axis]) and windows[axis] == input.size(axis)]
     for axis in whole:
         input, windows[axis] = reduce(input, axis, 1), 1
     return input if len(whole) == rank else original(input, windows, *args, **keys)
+
+
+def _varies(size: Any) -> bool:
+    return isinstance(size, Tensor | torch.SymInt)
 
 
 def _unfold(x: Tensor, dimension: int, size: int, step: int) -> Tensor:
@@ -86,7 +88,7 @@ def _layer_norm(
     original: Any, input: Tensor, normalized_shape: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5
 ) -> Tensor:
     """With no weight, the exporter makes one of the traced shape, which `x.shape[1:]` does not keep."""
-    if weight is None and any(isinstance(n, Tensor) for n in normalized_shape):
+    if weight is None and any(map(_varies, normalized_shape)):
         centre = input.mean(list(range(-len(normalized_shape), 0)), keepdim=True)
         normal = _rms_norm(input - centre, normalized_shape, eps=eps)
         return normal if bias is None else normal + bias
@@ -107,13 +109,13 @@ def _bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Any = None) 
 FUNCTIONS: dict[Any, Callable[..., Any]] = {
     functional.adaptive_avg_pool1d: partial(_adaptive_pool, _means, 1),
     functional.adaptive_avg_pool2d: partial(_adaptive_pool, _means, 2),
-    functional.adaptive_max_pool1d: partial(_adaptive_pool, _maxima, 1),
-    functional.adaptive_max_pool2d: partial(_adaptive_pool, _maxima, 2),
+    functional.adaptive_max_pool1d: partial(_adaptive_pool, maxima, 1),
+    functional.adaptive_max_pool2d: partial(_adaptive_pool, maxima, 2),
     functional.adaptive_avg_pool3d: partial(_adaptive_pool, _means, 3),
-    functional.avg_pool1d: partial(_pool, functional.avg_pool1d, _means, 1),
-    functional.avg_pool2d: partial(_pool, functional.avg_pool2d, _means, 2),
-    functional.max_pool1d: partial(_pool, functional.max_pool1d, _maxima, 1),
-    functional.max_pool2d: partial(_pool, functional.max_pool2d, _maxima, 2),
+    functional.avg_pool1d: partial(pool, functional.avg_pool1d, _means, 1),
+    functional.avg_pool2d: partial(pool, functional.avg_pool2d, _means, 2),
+    functional.max_pool1d: partial(pool, functional.max_pool1d, maxima, 1),
+    functional.max_pool2d: partial(pool, functional.max_pool2d, maxima, 2),
     functional.bilinear: _bilinear,
     functional.fold: _fold,
     functional.layer_norm: partial(_layer_norm, functional.layer_norm),

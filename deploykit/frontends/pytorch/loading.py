@@ -3,7 +3,6 @@
 import copy
 import inspect
 import sys
-import traceback
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, redirect_stdout
 from dataclasses import dataclass
@@ -18,9 +17,9 @@ from deploykit.errors import DeploykitError, stage, suggestion
 from deploykit.frontends.pytorch.arguments import called
 from deploykit.frontends.pytorch.checkpoints import QUANTIZED, is_quantized, is_torchscript, load_weights
 from deploykit.frontends.pytorch.importing import imported_file, imported_module
+from deploykit.frontends.pytorch.user_code import explained
+from deploykit.quiet import muted
 from deploykit.recipe import Recipe, names_a_module, split_source
-
-_OURS = (Path(torch.__file__).parent, Path(__file__).parents[2])
 
 
 @dataclass(frozen=True)
@@ -38,6 +37,7 @@ def opened(recipe: Recipe, live: Any = None) -> Iterator[Network]:
         stack.enter_context(redirect_stdout(sys.stderr))  # what the user's code prints is no part of --json
         stack.enter_context(torch.random.fork_rng(devices=[]))
         torch.default_generator.manual_seed(0)
+        stack.callback(torch.set_default_dtype, torch.get_default_dtype())  # the user's file may set it on import
         notes = []
         if live is not None:
             module, method = _borrowed(live, recipe, stack)
@@ -46,7 +46,7 @@ def opened(recipe: Recipe, live: Any = None) -> Iterator[Network]:
             if recipe.weights is None and next(module.parameters(), None) is not None:
                 notes.append("no `weights` were given, so the parameters are as the constructor left them")
         else:
-            module, method = _scripted(path), ".".join(names) or "forward"
+            module, method = _saved(path), ".".join(names) or "forward"
         module = unwrapped(module)
         if is_quantized(module):
             raise DeploykitError(QUANTIZED)
@@ -57,20 +57,8 @@ def opened(recipe: Recipe, live: Any = None) -> Iterator[Network]:
         yield Network(module.eval(), method, notes)
 
 
-def explained(error: BaseException) -> str:
-    """An exception from the user's code, with the last line of theirs that it passed."""
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if is_users(frame.filename)]
-    place = f"{frames[-1].filename}:{frames[-1].lineno}: " if frames else ""
-    lines = str(error).strip().splitlines() or [""]
-    # TorchScript puts its own traceback first.
-    return f"{place}{type(error).__name__}: {lines[-1] if 'TorchScript' in str(error) else lines[0]}"
-
-
-def is_users(file: str) -> bool:
-    return not file.startswith("<frozen") and not any(map(Path(file).is_relative_to, _OURS))
-
-
 def _borrowed(live: Any, recipe: Recipe, stack: ExitStack) -> tuple[nn.Module, str]:
+    live = _program_module(live) if isinstance(live, torch.export.ExportedProgram) else live
     module, method = (live, "forward") if isinstance(live, nn.Module) else (getattr(live, "__self__", None), "")
     if not isinstance(module, nn.Module):
         raise DeploykitError(f"a {type(live).__name__} is no source. Give a path, an nn.Module or a method of one.")
@@ -129,9 +117,12 @@ def _is_factory_method(owner: Any, name: str) -> bool:
     return isinstance(owner, type) and isinstance(member, classmethod | staticmethod)
 
 
-def _scripted(path: Path) -> nn.Module:
+def _saved(path: Path) -> nn.Module:
     if not path.is_file():
         raise DeploykitError(f"{path} does not exist. Paths are relative to the recipe.")
+    if path.suffix.lower() == ".pt2":
+        with stage(f"reading {path}, which torch.export.save should have written"), muted(), path.open("rb") as file:
+            return _program_module(torch.export.load(file))
     if not is_torchscript(path):
         raise DeploykitError(
             f"{path} is no whole TorchScript file, so it needs the code of its model. "
@@ -139,6 +130,13 @@ def _scripted(path: Path) -> nn.Module:
         )
     with stage(f"reading {path}"):
         return torch.jit.load(path, map_location="cpu")
+
+
+def _program_module(program: Any) -> nn.Module:
+    module = program.module()
+    for refusing in ("train", "eval"):  # a program's mode is fixed, and these only say so
+        vars(module).pop(refusing, None)
+    return module
 
 
 def unwrapped(module: nn.Module) -> nn.Module:

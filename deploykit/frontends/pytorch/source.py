@@ -1,21 +1,27 @@
 """A PyTorch method as a source."""
 
+import re
 from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from deploykit.errors import DeploykitError
 from deploykit.frontends.interface import check_names
-from deploykit.frontends.probes import Prober, source_limits
+from deploykit.frontends.probes import CannotRun, Probe, Prober, source_limits
 from deploykit.frontends.pytorch.calling import Call, signature_of
 from deploykit.frontends.pytorch.inputs import described, example_of, with_time_axis
 from deploykit.frontends.pytorch.loading import Network
 from deploykit.frontends.pytorch.outputs import DROPPED, output_names
-from deploykit.frontends.pytorch.tracing import traced
+from deploykit.frontends.pytorch.routes import graph_of, next_name
+from deploykit.frontends.pytorch.state import are_close, find_state
 from deploykit.frontends.source import Source, without
 from deploykit.recipe import Recipe
 from deploykit.samples import Arrays, Tensor
+
+_CALLS = 4  # in a row, to see what the module keeps
 
 
 def pytorch_source(network: Network, recipe: Recipe, live_example: Any = None) -> Source:
@@ -34,7 +40,7 @@ def pytorch_source(network: Network, recipe: Recipe, live_example: Any = None) -
         if all(isinstance(dim, int) for tensor in prober.inputs for dim in tensor.shape):
             notes.append("every size is fixed at the example's. Name those that vary in [shape]")
 
-    first = prober.first()
+    first = _first(call, prober)
     names = output_names(recipe, call.result_names, list(first.results.values()), first.feeds)
     return source_of(call, prober, recipe, names, notes)
 
@@ -49,19 +55,52 @@ def prober_of(call: Call, inputs: Sequence[Tensor], example: Arrays, recipe: Rec
 def source_of(call: Call, prober: Prober, recipe: Recipe, names: list[str], notes: list[str]) -> Source:
     call.kept = [index for index, name in enumerate(names) if name != DROPPED]
     outputs = [names[index] for index in call.kept]
+    probes = prober.probes()
+    if not are_close(list(probes[0].results.values()), call.run(probes[0].feeds)):
+        raise DeploykitError(
+            "it gives other results for the same inputs, so it draws random numbers or keeps a state outside its "
+            "modules. Take the random numbers as an input, or keep the state in an attribute."
+        )
+    _find_state(call, prober, probes, outputs)
+    model = graph_of(call, prober.inputs, outputs, probes)
+    firsts = call.state.first_values()
+    kept = {name: next_name(name) for name in firsts}
+    if kept:
+        recipe = recipe.model_copy(update={"state": recipe.state | kept, "initial": firsts | recipe.initial})
+        notes = [*notes, f"the module keeps a state, which is now the model's: {', '.join(kept)}"]
 
     def run(feeds: Arrays) -> Arrays:
-        return dict(zip(outputs, call.run(feeds), strict=True))
+        return dict(zip([*outputs, *kept.values()], call.run(feeds), strict=True))
 
     def weight(name: str) -> np.ndarray | None:
         return call.model.state_dict().get(name)
 
-    probes = prober.probes()
-    for before, again in zip(probes[0].results.values(), call.run(probes[0].feeds), strict=True):
-        if before.shape != again.shape or not np.allclose(before, again, rtol=1e-4, atol=1e-6, equal_nan=True):
-            raise DeploykitError(
-                "it gives other results when called again, so it keeps a state in an attribute or draws random "
-                "numbers. Take the state as a parameter, return its next value, and pair them in [state]."
-            )
-    model = traced(call, prober.inputs, outputs, probes)
-    return Source(model, recipe, run, prober.example, weight, [*call.names, *call.fixed], notes)
+    return Source(model, recipe, run, prober.example | call.state.examples(), weight, [*call.names, *call.fixed], notes)
+
+
+def _first(call: Call, prober: Prober) -> Probe:
+    """The module has been made float32. If its code names float64 as well, it has to run in that."""
+    try:
+        return prober.first()
+    except CannotRun as refusal:
+        if not re.search("double|float64", str(refusal), re.IGNORECASE):
+            raise
+        with suppress(CannotRun, RuntimeError):
+            call.use_float64()
+            return prober.first()
+        raise
+
+
+def _find_state(call: Call, prober: Prober, probes: list[Probe], outputs: list[str]) -> None:
+    first = probes[0]
+    feeds = [first.feeds, *(prober.at(first.sizes, seed).feeds for seed in range(1, _CALLS))]
+    resized = {
+        next(name for name in first.sizes if probe.sizes[name] != first.sizes[name]): partial(call.run_on, probe.feeds)
+        for probe in probes[:0:-1]
+    }
+    try:
+        find_state(call.state, [partial(call.run_on, each) for each in feeds], resized, [*call.names, *outputs])
+    except RuntimeError as cause:
+        raise DeploykitError(f"it runs once, but not when it is called again: {cause}") from cause
+    finally:
+        call.state.loaded.restore()

@@ -1,7 +1,9 @@
 """ONNX has no complex tensors. While a model is traced, a spectrum is a pair of real ones."""
 
+import operator
 from collections.abc import Callable
-from typing import Any, Self
+from functools import partial, partialmethod
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,63 +12,135 @@ from torch.nn import functional
 
 from deploykit.frontends.pytorch.arithmetic import atan2
 
-_VIEWS = {"contiguous", "flatten", "permute", "reshape", "squeeze", "transpose", "unsqueeze", "view"}
+# What is done to a complex tensor by doing it to both parts.
+_LINEAR = {"__getitem__", "__neg__", "neg", "sum", "mean", "cumsum", "pad", "cat", "stack", "flip", "roll", "clone"}
+_LINEAR |= {"contiguous", "flatten", "permute", "reshape", "squeeze", "transpose", "unsqueeze", "view", "view_as", "t"}
+_LINEAR |= {"expand", "repeat", "movedim", "unflatten", "narrow", "select", "index_select", "detach", "cpu", "copy_"}
+_LINEAR |= {"zeros_like", "empty_like", "new_zeros", "new_empty", "__setitem__", "resolve_conj"}
+_PRODUCTS = {"mul": operator.mul, "matmul": operator.matmul, "mm": operator.matmul, "bmm": operator.matmul}
+_PRODUCTS |= {"mv": operator.matmul, "linear": functional.linear, "outer": torch.outer}
 
 
 class Spectrum:
-    """It does what audio models ask of a complex tensor: views, arithmetic, magnitude, phase and parts."""
+    """It does what audio and state-space models ask of a complex tensor: views, arithmetic, magnitude and phase."""
 
     def __init__(self, real: Tensor, imag: Tensor) -> None:
         self.real, self.imag = real, imag
 
-    def abs(self) -> Tensor:
-        return (self.real * self.real + self.imag * self.imag).sqrt()
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.real.dtype.to_complex()
 
-    __abs__ = abs
-
-    def angle(self) -> Tensor:
-        return atan2(self.imag, self.real)
-
-    def conj(self) -> Self:
-        return type(self)(self.real, -self.imag)
-
-    def add(self, other: Any) -> Self:
-        real, imag = (other.real, other.imag) if isinstance(other, Spectrum | complex) else (other, 0 * other)
-        return type(self)(self.real + real, self.imag + imag)
-
-    def mul(self, other: Any) -> Self:
-        a, b = self.real, self.imag
-        if isinstance(other, Spectrum | complex):
-            return type(self)(a * other.real - b * other.imag, a * other.imag + b * other.real)
-        return type(self)(a * other, b * other)
-
-    __add__ = __radd__ = add
-    __mul__ = __rmul__ = mul
-
-    def view_as_real(self) -> Tensor:
-        return torch.stack([self.real, self.imag], -1)
-
-    def __getitem__(self, index: Any) -> Self:
-        return type(self)(self.real[index], self.imag[index])
-
-    def __truediv__(self, divisor: Any) -> Self:
-        return type(self)(self.real / divisor, self.imag / divisor)
+    @property
+    def T(self) -> Any:
+        return Spectrum(self.real.T, self.imag.T)
 
     def __getattr__(self, name: str) -> Any:
-        if name in ("device", "dim", "ndim", "shape", "size"):
+        if name in ("device", "dim", "ndim", "shape", "size", "numel"):
             return getattr(self.real, name)
-        if name in _VIEWS:
-            return lambda *args, **keys: Spectrum(*(getattr(x, name)(*args, **keys) for x in (self.real, self.imag)))
-        raise AttributeError(f"`{name}` of a complex tensor has no ONNX form. Work on its .real and .imag")
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return partial(self.method, name)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.method("__getitem__", index)
+
+    def method(self, name: str, *args: Any, **kwargs: Any) -> Any:
+        return self.apply(name, (self, *args), kwargs)
 
     @classmethod
     def __torch_function__(cls, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function.__name__ in ("add", "mul") and not isinstance(args[0], cls):
-            args = args[::-1]
-        if not isinstance(args[0], cls):
-            raise TypeError(f"`{function.__name__}` of a complex tensor has no ONNX form. Work on its .real and .imag")
-        member = getattr(args[0], function.__name__)
-        return member(*args[1:], **kwargs or {}) if callable(member) else member
+        return cls.apply(function.__name__.partition(".")[0], args, kwargs or {})
+
+    @staticmethod
+    def apply(name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+        """PyTorch's function of that name. The arguments that are no `Spectrum` may be real, or Python's complex."""
+        if name.strip("_") in _OPERATORS and name.startswith("__"):
+            name = name.strip("_")
+        elif name.startswith("__r") and name[3:-2] in _OPERATORS:
+            name, args = name[3:-2], args[::-1]
+        if name in _LINEAR:
+            return _on_parts(name, args, kwargs)
+        if name in _PRODUCTS:
+            product = _product(_PRODUCTS[name], *args[:2])
+            return product if len(args) < 3 or args[2] is None else product + args[2]
+        if name in _FUNCTIONS:
+            return _FUNCTIONS[name](*args, **kwargs)
+        raise TypeError(f"`{name}` of a complex tensor has no ONNX form. Work on its .real and .imag")
+
+
+_OPERATORS = ("abs", "add", "sub", "mul", "matmul", "truediv", "pow")
+for _name in ("setitem", "neg", *_OPERATORS, *(f"r{name}" for name in _OPERATORS[1:])):
+    setattr(Spectrum, f"__{_name}__", partialmethod(Spectrum.method, f"__{_name}__"))
+
+
+def _parts(x: Any) -> tuple[Any, Any]:
+    if isinstance(x, Spectrum | complex):
+        return x.real, x.imag
+    return x, torch.zeros_like(x) if isinstance(x, Tensor) else 0
+
+
+def _is_complex(x: Any) -> bool:
+    return isinstance(x, Spectrum | complex)
+
+
+def _on_parts(name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+    def part(index: int) -> Any:
+        if name in ("cat", "stack"):
+            return getattr(torch, name)([_parts(x)[index] for x in args[0]], *args[1:], **kwargs)
+        given = [_parts(x)[index] if _is_complex(x) else x for x in args]
+        if name in ("__setitem__", "copy_"):
+            given[-1] = _parts(args[-1])[index]
+        owner = functional if name == "pad" else Tensor if hasattr(Tensor, name) else torch
+        return getattr(owner, name)(*given, **kwargs)
+
+    return Spectrum(part(0), part(1))
+
+
+def _product(times: Callable[[Any, Any], Tensor], x: Any, y: Any) -> Spectrum:
+    if not _is_complex(x):
+        return Spectrum(times(x, y.real), times(x, y.imag))
+    if not _is_complex(y):
+        return Spectrum(times(x.real, y), times(x.imag, y))
+    return Spectrum(times(x.real, y.real) - times(x.imag, y.imag), times(x.real, y.imag) + times(x.imag, y.real))
+
+
+def _sum(plus: Callable[[Any, Any], Tensor], x: Any, y: Any) -> Spectrum:
+    return Spectrum(*torch.broadcast_tensors(*map(plus, _parts(x), _parts(y))))
+
+
+def _quotient(x: Any, y: Any) -> Spectrum:
+    if not _is_complex(y):
+        return Spectrum(x.real / y, x.imag / y)
+    conjugate = y.conjugate() if isinstance(y, complex) else y.conj()
+    return _quotient(_product(operator.mul, x, conjugate), y.real * y.real + y.imag * y.imag)
+
+
+def _einsum(equation: str, *operands: Any) -> Spectrum:
+    operands = tuple(operands[0]) if isinstance(operands[0], list | tuple) else operands
+    if len(operands) != 2:
+        raise TypeError("`einsum` of complex tensors takes two of them. Write it as several")
+    return _product(partial(torch.einsum, equation), *operands)
+
+
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "abs": lambda x: (x.real * x.real + x.imag * x.imag).sqrt(),
+    "add": partial(_sum, operator.add),
+    "angle": lambda x: atan2(x.imag, x.real),
+    "conj": lambda x: Spectrum(x.real, -x.imag),
+    "einsum": _einsum,
+    "exp": lambda x: polar(x.real.exp(), x.imag),
+    "imag": lambda x: x.imag,
+    "is_complex": lambda x: True,
+    "log": lambda x: Spectrum(x.abs().log(), x.angle()),
+    "pow": lambda x, exponent: polar(x.abs() ** exponent, x.angle() * exponent),
+    "real": lambda x: x.real,
+    "rsub": lambda x, y: _sum(operator.sub, y, x),
+    "sub": partial(_sum, operator.sub),
+    "view_as_real": lambda x: torch.stack([x.real, x.imag], -1),
+    **dict.fromkeys(["div", "truediv"], _quotient),
+    **dict.fromkeys(["to", "type", "type_as", "cfloat"], lambda x, *args, **kwargs: Spectrum(*_parts(x))),
+}
 
 
 def polar(abs: Tensor, angle: Tensor) -> Spectrum:
@@ -96,15 +170,20 @@ def istft(
 ) -> Tensor:
     if return_complex:
         raise TypeError("a complex signal has no ONNX form")
-    hop, spare = hop_length or n_fft // 4, n_fft - (win_length or n_fft)
-    window = functional.pad(torch.ones(n_fft - spare) if window is None else window, (spare // 2, spare - spare // 2))
+    hop, window = hop_length or n_fft // 4, centred(window, win_length, n_fft)
     frames = irfft(input.transpose(-1, -2), n_fft, norm="ortho" if normalized else None) * window
     weights = (window * window).expand(frames.size(-2), n_fft)
     signal = overlap_add(frames, hop) / overlap_add(weights, hop).clamp(min=1e-11)
     start = n_fft // 2 if center else 0
     if length is None:
-        length = (frames.size(-2) - 1) * hop + n_fft - 2 * start
+        return signal[..., start : -(start + -n_fft % hop) or None]
     return functional.pad(signal, (0, length))[..., start : start + length]
+
+
+def centred(window: Tensor | None, win_length: int | None, n_fft: int) -> Tensor:
+    """The window, padded to a whole frame."""
+    spare = n_fft - (win_length or n_fft)
+    return functional.pad(torch.ones(n_fft - spare) if window is None else window, (spare // 2, spare - spare // 2))
 
 
 def overlap_add(frames: Tensor, hop: int) -> Tensor:

@@ -38,7 +38,13 @@ def step_source(network: Network, recipe: Recipe, decode: Decode, encoded: Seque
             refusals.append(refusal)
             continue
         if outputs := _output_names(call, first := probes[0], decode):
-            return source_of(call, prober, recipe, outputs, network.notes)
+            source = source_of(call, prober, recipe, outputs, network.notes)
+            if source.recipe.state:
+                raise DeploykitError(
+                    f"the step keeps a state in `{next(iter(source.recipe.state))}`. "
+                    "Take it as a parameter, return its next value, and pair them in [decode]'s `state`."
+                )
+            return source
         shapes = ", ".join(str(list(result.shape)) for result in first.results.values())
         refusals.insert(
             0,

@@ -18,7 +18,10 @@ from deploykit.graph.reference import Reference
 SIZES = [(1, 1), (3, 7), (2, 24)]
 FRAMES = {"x": ["B", "T", 5]}
 WINDOWS = (3, 2), (1, 2), (2, 1), (2, 3)  # size, dilation, padding and stride
-pytestmark = pytest.mark.filterwarnings("ignore:LSTM with projections", "ignore::DeprecationWarning")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:LSTM with projections", "ignore::DeprecationWarning"),
+    pytest.mark.usefixtures("no_fallback"),
+]
 
 
 @pytest.fixture(autouse=True)
@@ -173,6 +176,11 @@ class Idioms(nn.Module):
         )
 
 
+def test_pools_spectra_and_other_idioms(captured):
+    captured(Idioms(), ("B", "T", 5))
+
+
+@pytest.mark.slow
 def test_pools_spectra_and_other_idioms_through_a_real_artifact(export):
     graph = export(net := Idioms(), shape=FRAMES)
     assert_same(graph, net, frames)

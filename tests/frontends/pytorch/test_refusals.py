@@ -1,70 +1,74 @@
-"""Whatever tracing would bake in is refused, with its line."""
+"""What cannot be followed is refused with its line, and each way out works."""
 
 import inspect
+import runpy
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence
 
+from deploykit import DeploykitError
+from deploykit.frontends.pytorch import version
+
 FRAMES = {"x": ["B", "T", 3]}
 
 
-class Baking(nn.Module):
-    """In each method, the line at fault is marked."""
+class Faulty(nn.Module):
+    """In each method, the line at fault is marked. The next method follows the advice."""
 
-    def __init__(self):
-        super().__init__()
-        self.cell, self.gru, self.h = nn.GRUCell(3, 3), nn.GRU(3, 3, batch_first=True), None
+    def returns_early(self, x):
+        for t in range(x.size(1)):
+            if x[0, t, 0] > 0:
+                return x[:, t]  # here
+        return x[:, -1]
 
-    def counts(self, x, h=None):
-        for t in range(x.size(1)):  # here
-            h = self.cell(x[:, t], h)
-        return h
-
-    def iterates(self, x, h=None):
-        for frame in x.transpose(0, 1):  # here
-            h = self.cell(frame, h)
-        return h
-
-    def splits(self, x):
-        return sum(x.split(1, dim=1))  # here
-
-    def measures(self, x):
-        return x + torch.ones(len(x), 1, 1)  # here
-
-    def crops(self, x):
-        if x.shape[1] > 500:  # here
-            x = x[:, :500]
-        return x
-
-    def averages(self, x):
-        return x.sum(1) / int(x.shape[1] + 1)  # here
-
-    def branches(self, x):
-        y = torch.zeros(1)
-        y[0] = self.gru(x)[0].abs().max()
-        return x if y > 1000 else -x  # here
-
-    def decodes(self, x):
-        h = self.gru(x)[1][0]
-        for _ in range(5):
-            h = self.cell(h, h)
-            if h[0].argmax().item() == 7:  # here
+    def breaks(self, x):
+        for t in range(x.size(1)):
+            y = x[:, t]
+            if y[0, 0] > 0:
                 break
-        return h
-
-    def lists(self, x):
-        lengths = (x.abs().sum(-1) >= 0).sum(1).tolist()  # here
-        return self.gru(pack_padded_sequence(x, lengths, batch_first=True))[1]
-
-    def remembers(self, x):
-        y, self.h = self.gru(x, self.h)
         return y
 
+    def leaves_none(self, x):
+        y = x if x.sum() < 1000 else None
+        return y + 1  # here
+
+    def leaves_zeros(self, x):
+        y = x if x.sum() < 1000 else torch.zeros_like(x)
+        return y + 1
+
+    def uses_numpy(self, x):
+        return torch.as_tensor(np.tanh(x.numpy()))  # here
+
+    def uses_torch(self, x):
+        return torch.tanh(x)
+
+    def reads_back(self, x):
+        ys = [x[:, 0]]
+        for t in range(x.size(1)):
+            ys.append(ys[t // 2] + 1)  # here
+        return ys[-1]
+
+    def reads_a_tensor(self, x):
+        ys = x[:, :1]
+        for t in range(x.size(1)):
+            ys = torch.cat([ys, ys[:, t // 2, None] + 1], 1)
+        return ys[:, -1]
+
+    def needs_a_number(self, x):
+        return x * len("*" * x.size(1))  # here
+
     def inverts(self, x):
-        return torch.linalg.eigvalsh(x.transpose(1, 2) @ x)
+        return torch.linalg.eigvalsh(x.transpose(1, 2) @ x)  # here
+
+    def draws(self, x):
+        return x + torch.randn_like(x)
+
+    def crosses(self, x):
+        return torch.max_pool1d_with_indices(x, [2])[1]
 
 
 def place(method):
@@ -73,50 +77,59 @@ def place(method):
 
 
 @pytest.mark.parametrize(
-    ("method", "size"),
-    [("counts", "T"), ("iterates", "T"), ("splits", "T"), ("measures", "B"), ("crops", "T"), ("averages", "T")],
+    ("faulty", "advice", "mended"),
+    [
+        ("returns_early", "Use `break`", "breaks"),
+        ("leaves_none", "zeros in place of None", "leaves_zeros"),
+        ("uses_numpy", "torch's functions", "uses_torch"),
+        ("reads_back", "lengthen it with torch.cat", "reads_a_tensor"),
+    ],
 )
-def test_python_on_a_run_time_size(refusal, method, size):
-    said = refusal(method := getattr(Baking(), method), shape=FRAMES)
-    assert said.count(place(method)) == 1 and f"run-time size {size}" in said and "[state]" in said
+def test_the_line_and_the_way_out(refusal, captured, faulty, advice, mended):
+    said = refusal(method := getattr(Faulty(), faulty), shape=FRAMES)
+    assert said.count(place(method)) == 1 and advice in said and "[decode]" not in said
+    captured(getattr(Faulty(), mended))
 
 
-@pytest.mark.parametrize("method", ["branches", "decodes", "lists"])
-def test_python_on_a_value(refusal, method):
-    said = refusal(method := getattr(Baking(), method), shape=FRAMES)
-    assert place(method) in said and "[decode]" in said
+def test_a_size_that_has_to_be_a_number(refusal, captured):
+    said = refusal(method := Faulty().needs_a_number, shape=FRAMES)
+    assert place(method) in said and "Make T a number in [shape]" in said
+    captured(method, ("B", 5, 3))
 
 
-def test_a_loop_is_refused_from_an_example_alone_and_allowed_at_a_fixed_length(export, refusal):
-    net, x = Baking(), torch.randn(2, 4, 3)
-    assert place(net.counts) in refusal(net.counts, example=x)
-    got = export(net.counts, shape={"x": ["B", 4, 3]}).run({"x": x})["output"]
-    assert torch.allclose(torch.from_numpy(got), net.counts(x), atol=1e-6)
-
-
-def test_a_package_beside_torch_is_watched_too(refusal):
+def test_code_with_no_source_even_in_a_package_beside_torch(refusal):
     file, names = f"{Path(torch.__file__).parent}audio/layers.py", {}
     exec(compile("def forward(self, x): return x if x.sum() > 0 else -x", file, "exec"), names)
-    assert f"{file}:1:" in refusal(type("Net", (nn.Module,), {"forward": names["forward"]})(), shape=FRAMES)
+    said = refusal(type("Net", (nn.Module,), {"forward": names["forward"]})(), shape=FRAMES)
+    assert f"{file}:1:" in said and ".py file" in said
 
 
-def test_a_state_kept_in_an_attribute(refusal):
-    assert "keeps a state in an attribute" in refusal(Baking().remembers, shape={"x": [1, "T", 3]})
+def test_random_numbers(refusal):
+    assert "draws random numbers" in refusal(Faulty().draws, shape=FRAMES)
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_models_that_pytorch_scripted_or_quantized_past_its_exporter(refusal):
-    keys = {"shape": {"input": ["T", 1, 3]}}
-    assert "Export its Python class" in refusal(
-        torch.jit.trace(nn.LSTM(3, 2, proj_size=1), torch.ones(2, 1, 3)), **keys
-    )
-    assert "Bring the float one" in refusal(torch.ao.quantization.quantize_dynamic(nn.Sequential(nn.GRU(3, 2))), **keys)
+def test_a_model_that_pytorch_has_quantized(refusal):
+    quantized = torch.ao.quantization.quantize_dynamic(nn.Sequential(nn.GRU(3, 2)))
+    assert "Bring the float weights" in refusal(quantized, shape={"input": ["T", 1, 3]})
 
 
 def test_an_operator_without_an_onnx_form(refusal, capfd):
-    assert "linalg_eig" in refusal(Baking().inverts, shape=FRAMES)
+    said = refusal(method := Faulty().inverts, shape=FRAMES)
+    assert place(method) in said and "linalg_eig" in said
     assert capfd.readouterr() == ("", "")
     assert nn.GRU(3, 3)(torch.zeros(1, 1, 3))[0].abs().max() < 1  # the layers are PyTorch's own again
+
+
+def test_the_older_tracer_takes_what_the_capture_cannot(export):
+    method, x = Faulty().crosses, torch.randn(2, 3, 6)
+    assert export(method, shape={"x": ["B", 3, 6]}).run({"x": x})["output"].tolist() == method(x).tolist()
+
+
+def test_an_old_pytorch(monkeypatch):
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)("2.3.1"))
+    with pytest.raises(DeploykitError, match=r"needs PyTorch 2\.6 or later, and this is 2\.3\.1"):
+        runpy.run_path(version.__file__)
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,7 @@
 """While a model is traced, each recurrent layer or cell stands in as one private operator, which `layers` writes out.
 
-PyTorch's exporter refuses projections, and gets the length and padding of unpacked sequences wrong. Here a packed
-sequence stays padded: its `data` is [time, batch, features], and its `batch_sizes` holds the rows' lengths. The
-replacements in `functions` are put in place here too.
+PyTorch's exporter refuses projections, and gets the length and padding of unpacked sequences wrong. The
+replacements in `functions` and `packing` are put in place here too.
 """
 
 import sys
@@ -19,9 +18,10 @@ from torch.nn.utils.rnn import PackedSequence
 
 from deploykit.errors import DeploykitError
 from deploykit.frontends.pytorch.functions import FUNCTIONS, TENSOR_MEMBERS
-from deploykit.frontends.pytorch.layers import DOMAIN
+from deploykit.frontends.pytorch.packing import pack, unpack
 from deploykit.passes.opsets import OPSET
 
+DOMAIN = "deploykit"
 _OPERATOR = f"{DOMAIN}::recurrent"
 
 
@@ -29,7 +29,7 @@ _OPERATOR = f"{DOMAIN}::recurrent"
 def standing_in() -> Iterator[list[nn.Module]]:
     """Gives the list of the layers that ran. An operator's attribute `layer` is an index into it."""
     layers: list[nn.Module] = []
-    replacements = {rnn.pack_padded_sequence: _pack, rnn.pad_packed_sequence: _unpack, **FUNCTIONS}
+    replacements = {rnn.pack_padded_sequence: pack, rnn.pad_packed_sequence: unpack, **FUNCTIONS}
     functions = {id(original): replacement for original, replacement in replacements.items()}
     with ExitStack() as patches:
         for kind in (nn.RNN, nn.GRU, nn.LSTM):
@@ -82,28 +82,6 @@ def _each(state: Any, change: Any, axis: int) -> Any:
     if state is None:
         return None
     return change(state, axis) if isinstance(state, Tensor) else tuple(change(x, axis) for x in state)
-
-
-def _pack(input: Tensor, lengths: Any, batch_first: bool = False, enforce_sorted: bool = True) -> PackedSequence:
-    if isinstance(lengths, list | tuple):
-        lengths = torch.stack([n if isinstance(n, Tensor) else torch.tensor(n) for n in lengths])
-    lengths = lengths if isinstance(lengths, Tensor) else torch.tensor(lengths)
-    return PackedSequence(input.transpose(0, 1) if batch_first else input, lengths.long())
-
-
-def _unpack(
-    sequence: PackedSequence, batch_first: bool = False, padding_value: float = 0.0, total_length: Any = None
-) -> tuple[Tensor, Tensor]:
-    data, lengths = sequence.data, sequence.batch_sizes
-    if total_length is None:
-        data = data[: lengths.max()]
-    else:
-        data = data.index_select(0, torch.arange(total_length).clamp(max=data.size(0) - 1))
-    present = torch.arange(data.size(0)).unsqueeze(1) < lengths
-    for _ in range(data.dim() - 2):
-        present = present.unsqueeze(-1)
-    data = data.masked_fill(~present, padding_value)
-    return data.transpose(0, 1) if batch_first else data, lengths
 
 
 def _shapes(steps: Any, batch: Any, sizes: list[int]) -> list[list[Any]]:

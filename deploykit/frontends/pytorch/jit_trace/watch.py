@@ -17,7 +17,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from deploykit.errors import DeploykitError
-from deploykit.frontends.pytorch.loading import is_users
+from deploykit.frontends.pytorch.user_code import is_users
 
 _SIZE_QUERIES = {"size", "shape", "numel", "nelement", "__len__"}
 _TO_PYTHON = {"__bool__", "__int__", "__index__", "__float__", "__array__", "__contains__", "item", "tolist", "numpy"}
@@ -26,32 +26,6 @@ _SPLITS = {"unbind", "split", "chunk", "tensor_split", "split_with_sizes"}
 _EQUALITIES = {"eq", "ne", "__eq__", "__ne__"}
 _DISPATCHERS = ("_tensor.py", "overrides.py", "functional.py")
 VALUES = -1  # among a tensor's origins, which are otherwise the sizes that it was computed from
-
-_STEP_RECIPE = """\
-If it loops over time, move one step into a method, such as `step(self, x, h)` returning `y, hn`, and use:
-    model = "net.py:Net.step"
-    outputs = ["y", "hn"]
-    loop = "T"    # for whole sequences; leave it out for one step a call
-    [shape]
-    x = [1, 40]
-    h = [1, 128]
-    [state]
-    h = "hn"
-Otherwise keep the size a tensor: x.size(0) for len(x), and no int() or `if`. Or make it a number in [shape]."""
-_DECODE_RECIPE = """\
-If it decodes, split it into `encode` and `step(self, token, h)` returning `logits, hn`, and use:
-    model = "net.py:Net.encode"
-    outputs = ["h0"]
-    [decode]
-    step = "net.py:Net.step"
-    token = "token"
-    logits = "logits"
-    start = 1
-    end = 2
-    max_length = 50
-    feed = { h = "h0" }
-    state = { h = "hn" }
-Otherwise keep the value a tensor: torch.where for `if`, no .item() or .tolist(). Or make it a constant in [fix]."""
 
 
 @dataclass(frozen=True)
@@ -118,13 +92,11 @@ class Watch(TorchFunctionMode):
         reading = Reading(frame.f_code.co_filename, frame.f_lineno, origins)
         if VALUES in origins:
             raise DeploykitError(
-                f"{reading} reads a tensor's value in Python, and tracing would keep the example's for ever.\n"
-                + _DECODE_RECIPE
+                f"{reading} reads a tensor's value in Python, and tracing would keep the example's for ever."
             )
         if self._earlier is not None and self._earlier[len(self.readings) :][:1] != [reading]:
             raise DeploykitError(
-                f"{reading} reads the run-time size {self._size} in Python, and tracing would fix it for ever.\n"
-                + _STEP_RECIPE
+                f"{reading} reads the run-time size {self._size} in Python, and tracing would fix it for ever."
             )
         self.readings.append(reading)
 

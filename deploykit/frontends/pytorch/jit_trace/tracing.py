@@ -15,12 +15,12 @@ import torch
 from deploykit.errors import DeploykitError, stage
 from deploykit.frontends.probes import Probe
 from deploykit.frontends.pytorch.calling import Call
-from deploykit.frontends.pytorch.layers import DOMAIN, write_layers
-from deploykit.frontends.pytorch.loading import explained
-from deploykit.frontends.pytorch.trace_patches import standing_in
-from deploykit.frontends.pytorch.watch import Watch
-from deploykit.graph.build import make_names_unique
-from deploykit.graph.edit import prune
+from deploykit.frontends.pytorch.jit_trace.trace_patches import DOMAIN, standing_in
+from deploykit.frontends.pytorch.jit_trace.watch import Watch
+from deploykit.frontends.pytorch.layers import Recurrence, write_recurrence
+from deploykit.frontends.pytorch.user_code import explained
+from deploykit.graph.build import Builder, make_names_unique, replace
+from deploykit.graph.edit import operand, prune, remove
 from deploykit.passes.opsets import OPSET
 from deploykit.passes.standardize import refuse_foreign_operators, standardize
 from deploykit.quiet import muted
@@ -44,7 +44,7 @@ def traced(call: Call, inputs: Sequence[Tensor], outputs: Sequence[str], probes:
         with _watched(call, Watch(), lambda values: _forget_varying_sizes(values, shapes)):
             model = _converted(script if holds_script else call, call.tensors(first.feeds), inputs)
     _name_like_the_source(model.graph, inputs, outputs)
-    write_layers(model, layers, {module: name for name, module in call.model.named_modules()})
+    _write_layers(model, layers, {module: name for name, module in call.model.named_modules()})
     standardize(model)
     prune(model.graph)
     refuse_foreign_operators(model)
@@ -127,6 +127,19 @@ def _converted(module: Any, tensors: tuple[torch.Tensor, ...], inputs: Sequence[
             )
             raise DeploykitError(f"PyTorch says: {said}. {advice}") from cause
     return ir.from_proto(onnx.ModelProto.FromString(file.getvalue()))
+
+
+def _write_layers(model: ir.Model, layers: Sequence[torch.nn.Module], names: dict[torch.nn.Module, str]) -> None:
+    """Replace each stand-in operator."""
+    builder = Builder(model.graph)
+    for node in [node for node in model.graph.all_nodes() if node.domain == DOMAIN]:
+        module, b = layers[node.attributes.get_int("layer", 0)], builder.before(node)
+        b.prefix, kind = f"{names.get(module) or type(module).__name__.lower()}/", Recurrence.of(module)
+        weights = {name: getattr(module, name).detach().numpy() for name in kind.weight_names}
+        x, lengths, h, c = (operand(node, index) for index in range(4))
+        for old, new in zip(node.outputs, write_recurrence(b, kind, weights, x, lengths, [h, c]), strict=False):
+            replace(old, new)
+        remove(node)
 
 
 def _name_like_the_source(graph: ir.Graph, inputs: Sequence[Tensor], outputs: Sequence[str]) -> None:

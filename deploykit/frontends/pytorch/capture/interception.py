@@ -1,0 +1,158 @@
+"""See each call of PyTorch's on its way to torch.export."""
+
+import re
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from deploykit.frontends.pytorch import functions
+from deploykit.frontends.pytorch.capture import recurrent, tensors
+from deploykit.frontends.pytorch.capture.constants import leaves
+from deploykit.frontends.pytorch.capture.library import HIGHER_ORDER
+from deploykit.frontends.pytorch.capture.lost import refuse_lost
+from deploykit.frontends.pytorch.capture.recording import MARK, Recording, refusal
+from deploykit.frontends.pytorch.capture.runs import Run
+from deploykit.frontends.pytorch.spectra import Spectrum
+from deploykit.frontends.pytorch.user_code import is_users
+
+_SIZES = {"shape", "size", "numel", "nelement", "sym_size", "sym_numel"}
+_METADATA = {*_SIZES, "dim", "ndim", "ndimension", "dtype", "device", "layout", "requires_grad", "grad_fn", "__hash__"}
+_READS = {"item", "tolist", "numpy", "__array__", "__bool__", "__int__", "__float__", "__index__", "__format__"}
+_IN_PLACE = re.compile(r"[a-z].*[^_]_|__i(add|sub|mul|truediv|floordiv|mod|pow|and|or|xor)__|__setitem__|data=")
+# These fail rather than give an empty result, so a loop over their frames has at least one trip.
+_NEVER_EMPTY = re.compile("conv|pool|stft|unfold|interpolate")
+_IGNORED = {"requires_grad=", "retain_grad", "register_hook", "_assert", "_assert_scalar", "_assert_tensor_metadata"}
+_IGNORED |= {"_set_grad_enabled"}  # torch.export would move what follows into a graph of its own
+
+
+def name_of(function: Any) -> str:
+    """That of ATen's operator, for a method, a function and the operator alike."""
+    name = getattr(function, "__name__", "").partition(".")[0]
+    if name in ("__get__", "__set__"):
+        return getattr(function.__self__, "__name__", "") + "=" * (name == "__set__")
+    return "im2col" if function is functional.unfold else name
+
+
+def _max_pool1d(*args: Any, return_indices: bool = False, **kwargs: Any) -> Any:
+    """Without its indices, PyTorch fixes the length."""
+
+    def plain(*args: Any, **kwargs: Any) -> Tensor:
+        return functional.max_pool1d_with_indices(*args, **kwargs)[0]
+
+    if return_indices:
+        return NotImplemented
+    return functions.pool(plain, functions.maxima, 1, *args, **kwargs)
+
+
+_STAND_INS: dict[str, Callable[..., Any]] = {
+    **{name_of(function): x for function, x in functions.FUNCTIONS.items()},
+    **{name: functions.TENSOR_MEMBERS[name] for name in ("unfold", "index_add_")},
+    "max_pool1d": _max_pool1d,
+    "requires_grad_": lambda x, *args, **kwargs: x,
+    **dict.fromkeys(_IGNORED, lambda *args, **kwargs: None),
+    **HIGHER_ORDER,
+    **recurrent.FUNCTIONS,
+    **tensors.FUNCTIONS,
+}
+for _name in ("cumsum", "floor_divide", "layer_norm"):  # only the older exporter needs help with these
+    del _STAND_INS[_name]
+
+
+class Interception(TorchFunctionMode):
+    def __init__(self, current: Recording) -> None:
+        super().__init__()
+        self._recording = current
+        self._replacing: list[str] = []  # a stand-in may call the function that it stands in for
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        current, name, kwargs = self._recording, name_of(function), kwargs or {}
+        if function is MARK or function is torch.ops.aten.item:
+            return function(*args, **kwargs)
+        if name in _METADATA or (name.startswith("is_") and name != "is_nonzero"):
+            if name in _SIZES and is_users(sys._getframe(1).f_code.co_filename):
+                current.note_read(args[0])
+            return function(*args, **kwargs)
+        if name in _READS and current.constants.is_known(args[0]):
+            return current.constants.call(function, *args, **kwargs)
+        if name in _READS and name not in _STAND_INS:
+            raise refusal(
+                "hands a tensor's value to code that cannot be followed: numpy, a generator, or code with no source "
+                "file. Write it with torch's functions, in a plain function in a .py file."
+            )
+        refuse_lost((args, kwargs))
+        result = self._replaced(function, name, args, kwargs)
+        if result is NotImplemented:
+            result = self._recorded(function, args, kwargs)
+        if _IN_PLACE.fullmatch(name) or kwargs.get("inplace") or kwargs.get("out") is not None:
+            current.constants.forget(leaves(kwargs["out"] if kwargs.get("out") is not None else (args, kwargs))[0])
+        elif name not in HIGHER_ORDER and "rand" not in name:
+            current.constants.note(function, args, kwargs, result)
+        if _NEVER_EMPTY.search(name):
+            for x in leaves(result):
+                current.sizes.assume(*(current.sizes.dim(size) - 1 for size in x.shape))
+        return result
+
+    def _replaced(self, function: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+        has_spectrum = any(isinstance(x, Spectrum | complex) or _is_complex(x) for x in leaves((args, kwargs)))
+        if (
+            name in _STAND_INS
+            and self._replacing[-1:] != [name]
+            and (not has_spectrum or "fft" in name or name == "istft")
+        ):
+            stand_in = _STAND_INS[name]
+        elif has_spectrum:
+            return self._complex(function, args, kwargs)
+        else:
+            return NotImplemented
+        self._replacing.append("" if name in (*HIGHER_ORDER, "tolist", "tensor") else name)
+        try:
+            with self:
+                return stand_in(*args, **kwargs)
+        finally:
+            self._replacing.pop()
+
+    def _complex(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        def parts(x: Any) -> Any:
+            if not _is_complex(x):
+                return x
+            return Spectrum(*self._recording.constants.call(lambda: (x.real.clone(), x.imag.clone())))
+
+        with self:
+            return Spectrum.apply(name_of(function), _mapped(parts, args), _mapped(parts, kwargs))
+
+    def _recorded(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        current = self._recording
+
+        def traced(x: Any) -> Any:
+            if isinstance(x, Run):
+                x.__torch_function__()
+            current.note_read(x)
+            return current.stand_in(x) if isinstance(x, Tensor) else x
+
+        args, kwargs = _mapped(traced, args), _mapped(traced, kwargs)
+        current.locate()
+        result = function(*args, **kwargs)
+        for x in leaves(result):
+            if isinstance(x, Tensor):
+                current.sizes.declare_new(x.shape)
+        return result
+
+
+def _is_complex(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.is_complex()
+
+
+def _mapped(function: Callable[[Any], Any], tree: Any) -> Any:
+    if isinstance(tree, dict):
+        return {key: _mapped(function, item) for key, item in tree.items()}
+    is_sequence = isinstance(tree, tuple | list) and not isinstance(tree, torch.Size)
+    return (
+        (list if isinstance(tree, list) else tuple)(_mapped(function, x) for x in tree)
+        if is_sequence
+        else function(tree)
+    )

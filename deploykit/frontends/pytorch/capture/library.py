@@ -1,0 +1,94 @@
+"""Stand-ins for the functions that the user's code calls and that no torch function mode sees."""
+
+import copy
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import rnn
+from torch.utils.checkpoint import checkpoint
+
+from deploykit.frontends.pytorch import packing
+from deploykit.frontends.pytorch.capture import numbers, recurrent
+from deploykit.frontends.pytorch.capture.constants import is_traced
+from deploykit.frontends.pytorch.capture.sequences import SEQUENCES
+from deploykit.frontends.pytorch.capture.tensors import TENSOR_TYPES, constructed
+
+_MODES = torch.autocast, torch.cuda.amp.autocast, torch.cpu.amp.autocast, torch.inference_mode
+_PLAIN_TYPES = {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False}
+
+
+def _followed(function: Callable[..., Any]) -> Callable[..., Any]:
+    """One of the functions below, whose own loops and calls are captured as the user's are."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        from deploykit.frontends.pytorch.capture.calls import followed  # which looks functions up here
+
+        return followed(function)(*args, **kwargs)
+
+    return call
+
+
+def _checkpoint(function: Callable[..., Any], *args: Any, use_reentrant: Any = None, **kwargs: Any) -> Any:
+    return function(*args, **kwargs)
+
+
+def _cond(pred: Any, true_fn: Callable[..., Any], false_fn: Callable[..., Any], operands: Any = ()) -> Any:
+    return true_fn(*operands) if pred else false_fn(*operands)
+
+
+def _while_loop(cond_fn: Callable[..., Any], body_fn: Callable[..., Any], carried: Any, others: Any = ()) -> Any:
+    while cond_fn(*carried, *others):
+        carried = tuple(body_fn(*carried, *others))
+    return carried
+
+
+def _scan(combine_fn: Callable[..., Any], init: Any, xs: Any, others: Any = ()) -> Any:
+    """As a program holds it: flat lists, along the first axis."""
+    carried, steps = list(init), []
+    for t in range(len(xs[0])):
+        results = list(combine_fn(*carried, *[x[t] for x in xs], *others))
+        carried = results[: len(init)]
+        steps.append(tuple(results[len(init) :]))
+    return [*carried, *[torch.stack(column) for column in zip(*steps, strict=True)]]
+
+
+def _in_grad_mode(enabled: bool, function: Callable[..., Any], *args: Any) -> Any:
+    return function(*args)
+
+
+def _deepcopy(value: Any, *memo: Any) -> Any:
+    tensors = [x for x in torch.utils._pytree.tree_leaves(value) if isinstance(x, Tensor)]
+    return copy.deepcopy(value, {id(x): x.clone() for x in tensors})
+
+
+HIGHER_ORDER = {
+    "cond": _followed(_cond),
+    "scan": _followed(_scan),
+    "while_loop": _followed(_while_loop),
+    "wrap_with_set_grad_enabled": _followed(_in_grad_mode),
+}
+_LIBRARY: dict[Any, Callable[..., Any]] = {
+    **SEQUENCES,
+    **numbers.FUNCTIONS,
+    **{kind: partial(constructed, dtype) for kind, dtype in TENSOR_TYPES.items()},
+    **{kind.forward: partial(recurrent.layer, kind.forward) for kind in (nn.RNN, nn.GRU, nn.LSTM)},
+    isinstance: lambda value, kinds: isinstance(_PLAIN_TYPES.get(type(value), value), kinds),
+    print: lambda *args, **kwargs: None,
+    copy.deepcopy: _deepcopy,
+    checkpoint: _followed(_checkpoint),
+    nn.Parameter: lambda data, requires_grad=True: data,
+    rnn.pack_padded_sequence: packing.pack,
+    rnn.pad_packed_sequence: recurrent.unpack,
+    torch.autograd.Variable: lambda data, *args, **kwargs: data,
+    torch.cond: HIGHER_ORDER["cond"],
+    torch.while_loop: HIGHER_ORDER["while_loop"],
+    torch.from_numpy: lambda array: array if is_traced(array) else torch.tensor(array),
+    **dict.fromkeys(_MODES, lambda *args, **kwargs: nullcontext()),
+    # Code that asks this would take a path meant for another exporter, and not the one that it is checked against.
+    torch.compiler.is_compiling: lambda: False,
+}
+LIBRARY = {id(function): stand_in for function, stand_in in _LIBRARY.items()}

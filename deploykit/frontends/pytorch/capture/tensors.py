@@ -1,0 +1,206 @@
+"""PyTorch's functions that make, cut, join or read tensors, where it would fix a run-time size or need a value.
+
+Each has the name and the parameters of PyTorch's own. NotImplemented means that the original will do.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from deploykit.frontends.pytorch import spectra
+from deploykit.frontends.pytorch.capture import runs, windows
+from deploykit.frontends.pytorch.capture.constants import leaves
+from deploykit.frontends.pytorch.capture.recording import as_tensor, recording, refusal
+from deploykit.frontends.pytorch.capture.runs import Run, has_run, spread
+from deploykit.frontends.pytorch.capture.sizes import SYMBOLIC
+from deploykit.frontends.pytorch.events import Operator, Window
+from deploykit.symbolic import dims
+
+TENSOR_TYPES = {
+    torch.Tensor: torch.float32,
+    torch.FloatTensor: torch.float32,
+    torch.DoubleTensor: torch.float64,
+    torch.LongTensor: torch.int64,
+    torch.IntTensor: torch.int32,
+    torch.ByteTensor: torch.uint8,
+    torch.BoolTensor: torch.bool,
+}
+
+
+def tensor(data: Any, dtype: Any = None, *args: Any, **kwargs: Any) -> Tensor:
+    if isinstance(data, Tensor):
+        result = data.clone()
+    elif isinstance(data, SYMBOLIC):
+        result = as_tensor(data)
+    elif any(isinstance(item, (Tensor, Run, *SYMBOLIC)) for item in leaves(data)):
+        items = [x if isinstance(x, Run) else x.reshape(()) if isinstance(x, Tensor) else tensor(x) for x in data]
+        result = runs.stacked(items)
+    else:
+        return recording().constants.call(torch.tensor, data, dtype=dtype).clone()
+    return result if dtype is None else result.to(dtype)
+
+
+def constructed(dtype: torch.dtype, *args: Any, **kwargs: Any) -> Tensor:
+    """`torch.FloatTensor(n, m)`, or of data. What PyTorch leaves unset is zero."""
+    if len(args) == 1 and isinstance(args[0], list | tuple | np.ndarray | Tensor) and type(args[0]) is not torch.Size:
+        return tensor(args[0], dtype)
+    return torch.zeros(*args or [0], dtype=dtype)
+
+
+def _as_tensor(data: Any, dtype: Any = None, *args: Any, **kwargs: Any) -> Tensor:
+    return data.to(dtype or data.dtype) if isinstance(data, Tensor) else tensor(data, dtype)
+
+
+def _type(x: Tensor, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
+    by_name = {f"torch.{kind.__name__}": each for kind, each in TENSOR_TYPES.items() if kind is not Tensor}
+    if dtype is None:
+        return next(name for name, each in by_name.items() if each == x.dtype)
+    return x.to((TENSOR_TYPES | by_name).get(dtype, dtype))
+
+
+def _view(x: Tensor, *shape: Any, size: Any = None) -> Any:
+    """A marker's result has other strides than the tensor that it stands for."""
+    return NotImplemented if shape and isinstance(shape[0], torch.dtype) else x.reshape(*shape or [size])
+
+
+def _set_data(x: Tensor, data: Tensor) -> None:
+    if recording().sizes.shape(x) != recording().sizes.shape(data):
+        raise refusal("gives a tensor another shape through `.data`. Assign to the variable itself.")
+    x.copy_(data)
+
+
+def _cat(tensors: Any, dim: int = 0, axis: int | None = None) -> Any:
+    current, dim = recording(), dim if axis is None else axis
+    parts = [runs.concatenated(x, dim) if isinstance(x, Run) else x for x in tensors]
+    present = [x for x in parts if current.sizes.shape(x) != (0,)] or parts  # `torch.tensor([])` goes with any rank
+    result = torch.cat(present, dim)
+    current.concatenations[id(result)] = result, parts, dim % result.dim()
+    return result
+
+
+def _stack(tensors: Any, dim: int = 0, axis: int | None = None) -> Any:
+    return runs.stacked(tensors).movedim(0, dim if axis is None else axis) if has_run(tensors) else NotImplemented
+
+
+def _vstack(tensors: Any) -> Tensor:
+    return torch.stack(tensors) if _first(tensors).dim() == 1 else torch.cat(tensors)
+
+
+def _hstack(tensors: Any) -> Tensor:
+    rank = _first(tensors).dim()
+    return torch.cat(tensors, min(rank - 1, 1)) if rank else torch.stack(tensors)
+
+
+def _first(tensors: Any) -> Tensor:
+    return tensors[0].at(0) if isinstance(tensors[0], Run) else tensors[0]
+
+
+def _unbind(input: Tensor, dim: int = 0) -> tuple[Any, ...]:
+    axis, length = dim % input.dim(), recording().sizes.dim(input.shape[dim])
+    return spread(Run(length, lambda index: windows.view(input, Window(axis, index)), lambda: input.movedim(axis, 0)))
+
+
+def _split(x: Tensor, split_size_or_sections: Any = None, dim: int = 0, split_size: Any = None) -> Any:
+    sizes, given = recording().sizes, split_size if split_size_or_sections is None else split_size_or_sections
+    if not isinstance(given, list | tuple):
+        if isinstance(given, int) and isinstance(x.shape[dim], int) and not runs.is_long(-(-x.shape[dim] // given)):
+            return NotImplemented
+        return spread(runs.blocks(x, sizes.dim(given), dim))
+    if all(isinstance(size, int) for size in (*given, x.shape[dim])):
+        return NotImplemented
+    lengths = list(map(sizes.dim, given))
+    return tuple(windows.view(x, Window(dim % x.dim(), sum(lengths[:n]), size)) for n, size in enumerate(lengths))
+
+
+def _chunk(input: Tensor, chunks: Any, dim: int = 0) -> Any:
+    sizes = recording().sizes
+    total, count = sizes.dim(input.shape[dim]), sizes.dim(chunks)
+    size = 1 if total == count else dims.ceil_div(total, count)
+    if isinstance(count, int) and not isinstance(total, int):  # a short input would give fewer, and none is expected
+        starts = [sizes.number(size * n) for n in range(count + 1)]
+        return tuple(windows.sliced(input, dim, start, end) for start, end in pairwise(starts))
+    return _split(input, sizes.number(size), dim)
+
+
+def _tolist(x: Tensor) -> Any:
+    return list(spread(runs.rows(x, as_numbers=True))) if x.dim() else x.item()
+
+
+def _factory(original: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Any:
+    """A side of a branch that the example does not take may ask for a size that is negative there."""
+    current = recording()
+
+    def clamped(size: Any) -> Any:
+        if isinstance(size, tuple | list):
+            return [clamped(each) for each in size]
+        is_doubtful = isinstance(size, torch.SymInt) and dims.low(current.sizes.dim(size)) < 0
+        return torch.sym_max(size, 0) if is_doubtful else size
+
+    is_in_branch = any(not hasattr(construct, "index") for construct in current.open)
+    return original(*map(clamped, args), **kwargs) if is_in_branch else NotImplemented
+
+
+def _stft(
+    input: Tensor,
+    n_fft: int,
+    hop_length: int | None = None,
+    win_length: int | None = None,
+    window: Tensor | None = None,
+    center: bool = True,
+    pad_mode: str = "reflect",
+    normalized: bool = False,
+    onesided: bool | None = None,
+    return_complex: bool | None = None,
+    align_to_window: bool | None = None,
+) -> Any:
+    signal, hop = input if input.dim() == 2 else input.unsqueeze(0), hop_length or n_fft // 4
+    if center:
+        signal = functional.pad(signal.unsqueeze(1), (n_fft // 2, n_fft // 2), pad_mode).squeeze(1)
+    frames = 1 + (signal.shape[1] - n_fft) // hop
+    shape = signal.shape[0], frames, n_fft if onesided is False else n_fft // 2 + 1, 2
+    operands = [signal.unsqueeze(2), as_tensor(hop), spectra.centred(window, win_length, n_fft), as_tensor(n_fft)]
+    event = Operator("STFT", {"onesided": int(onesided is not False)})
+    parts = recording().mark(event, operands, [(shape, input.dtype)])[0].transpose(1, 2)
+    parts = parts / n_fft**0.5 if normalized else parts
+    parts = parts if input.dim() == 2 else parts.squeeze(0)
+    return spectra.view_as_complex(parts) if return_complex else parts
+
+
+FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "__getitem__": windows.get_item,
+    "__setitem__": windows.set_item,
+    "__iter__": lambda x: iter(_unbind(x)),
+    "as_tensor": _as_tensor,
+    "chunk": _chunk,
+    "contiguous": lambda x, **kwargs: x.clone(),
+    "data": Tensor.detach,
+    "data=": _set_data,
+    "hstack": _hstack,
+    "item": lambda x: recording().item(x),
+    "narrow": windows.narrow,
+    "new": lambda x, *args, **kwargs: constructed(x.dtype, *args),
+    "new_tensor": lambda x, data, dtype=None, **kwargs: tensor(data, dtype or x.dtype),
+    "numpy": lambda x, **kwargs: x,
+    "select": windows.select,
+    "slice": windows.sliced,
+    "stack": _stack,
+    "stft": _stft,
+    "tensor": tensor,
+    "tolist": _tolist,
+    "type": _type,
+    "unbind": _unbind,
+    "view": _view,
+    "view_as": lambda x, other: x.reshape(other.shape),
+    "vstack": _vstack,
+    "equal": lambda x, other: (x == other).all().item(),
+    **dict.fromkeys(["cat", "concat", "concatenate"], _cat),
+    **dict.fromkeys(["split", "split_with_sizes"], _split),
+    **{name: partial(_factory, getattr(torch, name)) for name in ("zeros", "ones", "empty")},
+    **{name: partial(_factory, getattr(Tensor, name)) for name in ("new_zeros", "new_ones", "new_empty")},
+}

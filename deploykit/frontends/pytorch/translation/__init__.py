@@ -1,0 +1,9 @@
+"""Write a captured program as ONNX.
+
+`program` sorts torch.export's flat list of operators into regions. `walk` goes through them and makes writes into
+tensors pure. `rules` has each ATen operator's ONNX form, and `control` builds If, Scan and Loop.
+"""
+
+from deploykit.frontends.pytorch.translation.model import translated
+
+__all__ = ["translated"]

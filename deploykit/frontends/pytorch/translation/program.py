@@ -1,0 +1,213 @@
+"""A captured program as steps in regions, with what is a view of what."""
+
+import itertools
+import operator
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from deploykit.frontends.pytorch.capture.exporting import Capture
+from deploykit.frontends.pytorch.capture.recording import MARK
+from deploykit.frontends.pytorch.events import Bind, Branch, Constant, Loop, Place, Receive, Region, Send, Window
+from deploykit.symbolic.sizes import Shape
+
+
+@dataclass(eq=False)
+class Value:
+    """A tensor of the program. What it holds changes when a step writes to it, or to another view of its root."""
+
+    example: Tensor  # torch.export's, which has no data
+    shape: Shape
+    step: "Step | None" = None
+    base: "Value | None" = None  # what it is a view of. With no step, it is only another name for that
+    is_written: bool = False
+
+    @property
+    def plain(self) -> "Value":
+        return self.base.plain if self.base and not self.step else self
+
+    @property
+    def root(self) -> "Value":
+        return self.base.root if self.base else self
+
+
+@dataclass(eq=False)
+class Step:
+    action: Any  # an ATen operator, or an event
+    arguments: dict[str, Any]
+    place: Place
+    results: list[Value] = field(default_factory=list)
+    target: Value | None = None  # what it writes to
+
+    @property
+    def operands(self) -> list[Value]:
+        return [x.plain for x in tree_leaves(self.arguments) if isinstance(x, Value)]
+
+
+class Program:
+    def __init__(self, capture: Capture) -> None:
+        self.sizes, self.main = capture.recording.sizes, capture.recording.main
+        self.regions: dict[Region, list[Step]] = defaultdict(list)
+        self.sent: dict[Any, Value] = {}  # by handle
+        self.constants: dict[Value, Constant] = {}
+        self._read(capture)
+        self.live = self._needed(capture.outputs)
+
+    def steps_in(self, *regions: Region) -> Iterator[Step]:
+        """Those of their loops and branches too."""
+        for step in (step for region in regions for step in self.regions[region]):
+            yield step
+            yield from self.steps_in(*regions_of(step.action))
+
+    def written_in(self, *regions: Region) -> list[Value]:
+        """The roots that they write to and have not made."""
+        steps = list(self.steps_in(*regions))
+        made = {value for step in steps for value in step.results if value not in self.constants}
+        roots = dict.fromkeys(step.target.root for step in steps if step.target and self.is_live(step))
+        return [root for root in roots if root not in made]
+
+    def is_live(self, step: Step) -> bool:
+        return step in self.live or isinstance(step.action, Branch | Loop)
+
+    def decomposed(self, step: Step) -> tuple[list[Step], list[Value]] | None:
+        """As PyTorch writes an operator with simpler ones: those steps, and the values that hold the results."""
+        values = {id(value.example): value for value in step.operands}
+        args, kwargs = positional(step.action, tree_map_only(Value, lambda x: x.plain.example, step.arguments))
+        function = torch._decomp.decomposition_table.get(step.action, step.action.decompose)
+        with step.results[0].example.fake_mode, torch.inference_mode(), _Calls() as calls:
+            results = function(*args, **kwargs)
+        if results is NotImplemented or any(action is step.action for action, *_ in calls.made):
+            return None
+
+        def held(x: Tensor) -> Value:
+            return values[id(x)]
+
+        steps = []
+        for action, args, kwargs, made in calls.made:
+            given = tree_map_only(Tensor, held, (args, kwargs))
+            steps.append(inner := self._step(action, _named(action, *given), step.place))
+            values.update(zip(map(id, made), self._results(inner, made), strict=True))
+        return steps, [values[id(x)] for x in tree_leaves(results) if isinstance(x, Tensor)]
+
+    def _read(self, capture: Capture) -> None:
+        exported, place = capture.program, Place(self.main, "", "")
+        lifted = exported.graph_signature.inputs_to_lifted_tensor_constants
+        known: dict[Any, Any] = {}
+        for node in exported.graph.nodes:
+            example = node.meta.get("val")
+            args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), lambda x: known.get(x, x.meta.get("val")))
+            made = [x for x in tree_leaves(example) if isinstance(x, Tensor)]
+            if node.target is operator.getitem and node.args[0] in known:
+                known[node] = args[0][args[1]]
+                continue
+            if node.target is MARK and isinstance(event := capture.recording.events[args[0]], Place):
+                place = event
+                continue
+            if node.target is MARK:
+                step = Step(event, {"operands": list(args[1])}, place)
+            elif node.op == "placeholder" and node.name in lifted:
+                step = Step(Constant(exported.constants[lifted[node.name]], "constant"), {}, place)
+            elif made and hasattr(node.target, "_schema"):
+                step = self._step(node.target, _named(node.target, args, kwargs), place)
+            else:  # numbers carry their own formulas
+                continue
+            results = self._results(step, made)
+            known[node] = results[0] if isinstance(example, Tensor) else results
+            self.regions[place.region].append(step)
+            if isinstance(step.action, Send):
+                self.sent[step.action.handle] = step.operands[0]
+            elif isinstance(step.action, Constant):
+                self.constants[results[0]] = step.action
+
+    def _step(self, action: Any, arguments: dict[str, Any], place: Place) -> Step:
+        step = Step(action, arguments, place)
+        written = [x.name for x in action._schema.arguments if x.alias_info and x.alias_info.is_write]
+        if written and isinstance(arguments[written[0]], Value) and torch.Tag.inplace_view not in action.tags:
+            step.target = arguments[written[0]]
+            step.target.root.is_written = True
+        return step
+
+    def _results(self, step: Step, examples: list[Tensor]) -> list[Value]:
+        if step.target:
+            return [step.target]
+        step.results = [Value(example, self.sizes.shape(example), step) for example in examples]
+        for first, result in itertools.product(step.operands[:1], step.results):
+            is_view = result.example.untyped_storage() is first.example.untyped_storage()
+            result.base = first if is_view or isinstance(step.action, Window) else None
+            # Such as `x.float()`. torch.export then names x by this step, even outside the step's region.
+            if is_view and self._layout(result.example) == self._layout(first.example):
+                result.step = None
+        return step.results
+
+    def _layout(self, x: Tensor) -> Any:
+        return x.dtype, *(self.sizes.dim(number) for number in (*x.shape, *x.stride(), x.storage_offset()))
+
+    def _needed(self, outputs: list[Any]) -> set[Any]:
+        """The steps, values and handles that the outputs depend on."""
+        needs: dict[Any, list[Any]] = defaultdict(list)
+        pending = list(outputs)
+        each: Any
+        for step in self.steps_in(self.main):
+            needs[step] += [*step.operands, *(x.root for x in step.operands)]
+            for value in [step.target.root] if step.target else step.results:
+                needs[value].append(step)
+            match step.action:
+                case Send(handle):
+                    needs[handle].append(step)
+                case Receive(handle):
+                    needs[step].append(handle)
+                case Bind():
+                    pending.append(step)
+                case Branch(condition, merged=merged):
+                    pending.append(condition)
+                    for each in merged:
+                        needs[each.result] += [each.then, each.otherwise]
+                case Loop(going=going, carried=carried, collected=collected):
+                    pending += [going.first, going.later] if going else []
+                    for each in [*carried, *collected]:
+                        needs[each.result] += [each.yielded.first, each.yielded.later]
+                    for each in carried:
+                        needs[each.parameter].append(each.result)
+                        needs[each.result].append(each.initial)
+        needed = set()
+        while pending:
+            if (thing := pending.pop()) not in needed:
+                needed.add(thing)
+                pending += needs[thing]
+        return needed
+
+
+def regions_of(action: Any) -> tuple[Region, ...]:
+    if isinstance(action, Branch):
+        return action.then, action.otherwise
+    return (action.before, action.first, action.later) if isinstance(action, Loop) else ()
+
+
+def _named(action: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    parameters = action._schema.arguments
+    given = dict(zip((x.name for x in parameters), args, strict=False)) | dict(kwargs)
+    return {x.name: given.get(x.name, x.default_value) for x in parameters}
+
+
+def positional(action: Any, arguments: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+    parameters = action._schema.arguments
+    keywords = {x.name: arguments[x.name] for x in parameters if x.kwarg_only and arguments[x.name] != x.default_value}
+    return [arguments[x.name] for x in parameters if not x.kwarg_only], keywords
+
+
+class _Calls(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.made: list[tuple[Any, Any, dict[str, Any], list[Tensor]]] = []
+
+    def __torch_dispatch__(self, action: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        results = action(*args, **kwargs or {})
+        if tensors := [x for x in tree_leaves(results) if isinstance(x, Tensor)]:
+            self.made.append((action, args, kwargs or {}, tensors))
+        return results

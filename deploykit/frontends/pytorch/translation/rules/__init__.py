@@ -1,0 +1,24 @@
+"""Each ATen operator's ONNX form. An operator that has none here is decomposed by PyTorch into ones that have.
+
+A rule takes the scope, the operator's first argument, and the others by their names in its schema. Tensors come as
+`Operand`s and run-time integers as `Dim`s; `g.shape` and `g.dtype` are the result's. NotImplemented declines.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from deploykit.frontends.pytorch.translation.rules import elementwise, indexing, networks, reductions, shapes
+
+RULES: dict[str, Callable[..., Any]] = {
+    name: rule
+    for module in (elementwise, indexing, networks, reductions, shapes)
+    for name, rule in module.RULES.items()
+}
+
+
+def rule_name(action: Any) -> str:
+    """An operator that works in place has the rule of the one that does not. An event goes by its class."""
+    if not hasattr(action, "_schema"):
+        return type(action).__name__
+    name = action._schema.name.partition("::")[2]
+    return name.strip("_").removeprefix("i") if name.startswith("__") else name.removesuffix("_")
