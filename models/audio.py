@@ -10,6 +10,7 @@ import wave
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,6 +23,12 @@ CALIBRATION_VOICES = ["en-us+m2", "en-us+f3", "en-gb+m4", "en-gb+f1"]
 EVALUATION_VOICES = ["en-us+m6", "en-gb+f3"]
 
 Voice = list[tuple[int, np.ndarray]]  # one speaker's digits and their sounds
+
+
+class Spoken(NamedTuple):
+    sound: np.ndarray
+    digits: np.ndarray
+    ends: np.ndarray  # of each digit and the pause after it, in samples
 
 
 def read_wav(content: bytes) -> np.ndarray:
@@ -53,15 +60,17 @@ def recorded(data: Path) -> tuple[list[Voice], list[Voice]]:
     return list(training.values()), list(held_out.values())
 
 
-def strings(voices: list[Voice], count: int, seed: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Sounds and their digits: two to five by one speaker, with random pauses, loudness and noise."""
+def strings(voices: list[Voice], count: int, seed: int) -> Iterator[Spoken]:
+    """Two to five digits by one speaker, with random pauses, loudness and noise."""
     random = np.random.default_rng(seed)
     for _ in range(count):
         voice = voices[random.integers(len(voices))]
         said = [voice[i] for i in random.integers(len(voice), size=random.integers(2, 6))]
-        sound = np.concatenate([np.pad(s * random.uniform(0.3, 1), random.integers(6 * HOP, size=2)) for _, s in said])
-        sound = np.pad(sound, (0, -len(sound) % (16 * HOP)))  # few distinct lengths make full batches
-        yield sound + random.normal(0, 10 ** random.uniform(-3, -2), len(sound)), np.array([digit for digit, _ in said])
+        parts = [np.pad(s * random.uniform(0.3, 1), random.integers(6 * HOP, size=2)) for _, s in said]
+        ends = np.cumsum([len(part) for part in parts])
+        sound = np.pad(np.concatenate(parts), (0, -ends[-1] % (16 * HOP)))  # few distinct lengths make full batches
+        sound = sound + random.normal(0, 10 ** random.uniform(-3, -2), len(sound))
+        yield Spoken(sound, np.array([digit for digit, _ in said]), ends)
 
 
 def mel_filters() -> np.ndarray:

@@ -11,7 +11,7 @@ BLANK = 10
 
 
 def strings(voices: list[audio.Voice], count: int, seed: int) -> list[Example]:
-    return [Example({"mels": audio.log_mels(sound)[None]}, said) for sound, said in audio.strings(voices, count, seed)]
+    return [Example({"mels": audio.log_mels(s.sound)[None]}, s.digits) for s in audio.strings(voices, count, seed)]
 
 
 class Digits(Task):
