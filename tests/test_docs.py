@@ -19,6 +19,7 @@ TOOLS = {
     "cmake ": ["cmake", "make", "g++"],
     "aarch64.cmake": ["aarch64-linux-gnu-g++"],
     "pkg-config ": ["pkg-config"],
+    "wasm32": ["node"],
     "cortex-m": ["qemu-system-arm"],
     "toolchain.cmake": ["arm-none-eabi-gcc"],
 }
