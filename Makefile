@@ -1,11 +1,12 @@
 # `make demo` and `make test` set up whatever is missing first.
 PYTHON ?= python3
 BIN := .venv/bin
+KERAS := build/keras-venv
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 QEMU_PACKAGES := qemu-user libc6-arm64-cross libc6-armhf-cross
 PYTEST_OPTIONS ?= -q -n auto --dist loadfile
 
-.PHONY: demo test test-slow lint qemu
+.PHONY: demo test test-slow test-keras lint qemu
 
 demo: .venv/installed qemu
 	$(BIN)/deploykit build models/speaker/deploy.toml --target rk3588 -o build/demo
@@ -16,6 +17,9 @@ test: .venv/installed qemu
 test-slow: .venv/installed qemu
 	$(BIN)/pytest $(PYTEST_OPTIONS) -m slow
 
+test-keras: $(KERAS)/installed
+	$(KERAS)/bin/pytest -q tests/frontends/test_keras_extra.py
+
 lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -25,6 +29,12 @@ lint: .venv/installed
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --requirement requirements-dev.txt
 	$(BIN)/pip install --quiet --no-deps --editable .
+	touch $@
+
+# TensorFlow is large, and chooses its own versions of numpy and protobuf.
+$(KERAS)/installed: pyproject.toml
+	$(PYTHON) -m venv $(KERAS)
+	$(KERAS)/bin/pip install --quiet --no-compile --editable ".[keras]" pytest
 	touch $@
 
 qemu:
