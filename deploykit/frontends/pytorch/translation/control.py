@@ -61,7 +61,8 @@ def loop(walk: "Walk", event: Loop) -> None:
             results[place] = g.reshaped(results[place], (event.count, *_shape(program, event, each.yielded.later)))
     else:
         results = repeat(walk)
-    walk.handles.update(zip((each.result for each in [*carried, *collected]), results, strict=True))
+    handles = [each.result for each in carried] + [each.result for each in collected]
+    walk.handles.update(zip(handles, results, strict=True))
 
 
 def _either(walk: "Walk", condition: ir.Value, sides: Sequence[Side], written: list[Value]) -> list[ir.Value]:
