@@ -9,9 +9,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import soundfile
 
 import deploykit
 from deploykit.machines import find_target
+from models.task import sequence
+from models.transducer.task import Transducer
 from tests.artifact.subjects import expected, launcher, needs, tool
 
 ROOT = Path(__file__).parents[2]
@@ -77,3 +80,13 @@ def test_python_needs_numpy_alone(built, tmp_path):
     for _ in range(3):
         demand.append(forecasts(built, demand)[-1])
     np.testing.assert_allclose(printed, demand[-3:], atol=1e-4)
+
+
+def test_c_prints_spoken_digits_from_a_pipe(built, tmp_path):
+    folder, task = built("transducer"), Transducer()
+    sources = [ROOT / "examples/c/digits.c", f"-I{folder}/include", folder / "lib/libtransducer.a", "-lm"]
+    tool("gcc", "-Wall", "-Werror", *sources, "-o", tmp_path / "digits")
+
+    sound, _ = soundfile.read(task.samples_path("evaluation") / "000.flac", dtype="int16")
+    spoken = sequence(task.predict(task.trained(), {"wave": np.float32(sound[None] / 32768)}))
+    assert list(map(int, tool(tmp_path / "digits", input=sound.tobytes()).split())) == spoken != []

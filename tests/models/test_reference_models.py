@@ -4,6 +4,7 @@ from functools import cache
 
 import numpy as np
 import pytest
+import soundfile
 import torch
 
 import deploykit
@@ -25,9 +26,12 @@ def built(tmp_path_factory):
 
 
 def evaluation_samples(name):
-    files = sorted((ROOT.parent / "calibration" / name / "evaluation").glob("*.npz"))
+    files = sorted(find_task(name)().samples_path("evaluation").iterdir())
     assert len(files) >= 8
-    return [dict(np.load(file)) for file in files[:8]]
+    return [
+        dict(np.load(file)) if file.suffix == ".npz" else {"wave": soundfile.read(file, dtype="float32")[0][None]}
+        for file in files[:8]
+    ]
 
 
 @pytest.mark.parametrize("name", NAMES)
