@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._subclasses import FakeTensor
 from torch.nn.utils import rnn
 from torch.utils.checkpoint import checkpoint
 
@@ -80,6 +81,7 @@ _LIBRARY: dict[Any, Callable[..., Any]] = {
     print: lambda *args, **kwargs: None,
     copy.deepcopy: _deepcopy,
     checkpoint: _followed(_checkpoint),
+    FakeTensor.tolist: Tensor.tolist,  # its own would go through the items one by one
     nn.Parameter: lambda data, requires_grad=True: data,
     rnn.pack_padded_sequence: packing.pack,
     rnn.pad_packed_sequence: recurrent.unpack,

@@ -101,6 +101,8 @@ class Recording:
 
     def mark(self, event: Event, operands: Sequence[Tensor] = (), results: Sequence[Form] = ()) -> list[Tensor]:
         self.locate()
+        for operand in operands:
+            self.note_read(operand)
         operands = [self.stand_in(operand) for operand in operands]
         self.events.append(event)
         sizes = [size for shape, _ in results for size in shape]
