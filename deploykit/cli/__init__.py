@@ -15,7 +15,6 @@ from deploykit import __version__, progress
 from deploykit.cli import printing
 from deploykit.cli.display import terminal_or_pipe
 from deploykit.errors import DeploykitError
-from deploykit.machines import host
 
 COMMANDS = ["build", "export", "quantize", "compile", "run", "verify", "bench", "inspect", "targets", "doctor", "setup"]
 
@@ -25,6 +24,10 @@ def main() -> NoReturn:
         sys.stdout.reconfigure(errors="backslashreplace")  # a name that the locale cannot show is no reason to fail
     if "--debug" in sys.argv:
         faulthandler.enable()
+    if "--help" in sys.argv:  # which should not wait for the imports below
+        sys.exit(invoke(sys.argv[1:]))
+    from deploykit.machines import host
+
     sys.exit(host().supervise(lambda: invoke(sys.argv[1:])))
 
 

@@ -1,5 +1,6 @@
 import os
 import pty
+import re
 import signal
 import subprocess
 import sys
@@ -106,9 +107,8 @@ def test_progress_is_live_on_a_terminal_and_plain_in_a_pipe():
         deploykit.cli.display.SECONDS_BETWEEN_LINES = 0
         for _ in progress.track(range(2), "Sorting [red]"): time.sleep(0.15)
     """
-    assert (
-        subprocess.run(program(body), capture_output=True).stderr == b"Sorting [red]: 1 of 2\nSorting [red]: 2 of 2\n"
-    )
+    piped = subprocess.run(program(body), capture_output=True, text=True).stderr
+    assert re.fullmatch(r"Sorting \[red]: 1 of 2, about \d+ s left\nSorting \[red]: 2 of 2, about 0 s left\n", piped)
     screen, terminal = pty.openpty()
     with subprocess.Popen(program(body), stderr=terminal, env=os.environ | {"TERM": "xterm"}):
         os.close(terminal)

@@ -20,9 +20,11 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
+from deploykit.compiler.distribution import products_in
 from deploykit.compiler.emitter import Emitter, address
 from deploykit.compiler.ir.expr import Const
 from deploykit.compiler.ir.kernel import Loop, TwoStepSweep
+from deploykit.compiler.ir.program import Block
 from deploykit.compiler.ir.tensor import Tensor
 from deploykit.compiler.recurrence import Tile, step_by_step, substituted, with_products
 from deploykit.formats import Layout
@@ -88,5 +90,9 @@ class Sweeps:
             fresh_block=last.block,
             fresh_step=last.step + 1,
         )
-        body = substituted(tile.body, {tile.steps.index: now.step, self.block: now.block})
+        body = Block()
+        for statement in tile.body:
+            # The opening sweep has no frame of its own, so what fetches one for it takes the first.
+            step = now.step if products_in([statement]) else dims.most(now.step, 0)
+            body += substituted([statement], {tile.steps.index: step, self.block: now.block})
         step_by_step(emit, Tile(tile.done, rounds, with_products(body, lambda product: replace(product, sweep=sweep))))
