@@ -78,6 +78,8 @@ class Builder:
     ) -> Any:
         """One value, or a tuple of several. An input or attribute of None is omitted."""
         values = [x if x is None or isinstance(x, ir.Value) else self.constant(x) for x in inputs]
+        while values and values[-1] is None:  # an empty last input crashes some of ONNX Runtime's fusions
+            values.pop()
         name = self.names.fresh(name or self.prefix + op_type)
         results = [ir.Value(name=self.names.fresh(f"{name}:{index}")) for index in range(outputs)]
         given = {key: value for key, value in attributes.items() if value is not None}
