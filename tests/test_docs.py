@@ -25,7 +25,11 @@ TOOLS = {
 }
 
 
-@pytest.mark.parametrize("page", [page for page, script in SCRIPTS.items() if script])
+def quick_or_slow(page):
+    return pytest.param(page, marks=[] if page in ("README.md", "tutorial.md") else pytest.mark.slow)
+
+
+@pytest.mark.parametrize("page", [quick_or_slow(page) for page, script in SCRIPTS.items() if script])
 def test_the_commands_work(page, tmp_path):
     needs(*(program for word, programs in TOOLS.items() if word in SCRIPTS[page] for program in programs))
     for folder in ("models", "calibration", "examples", "targets"):
@@ -43,7 +47,8 @@ def test_the_commands_work(page, tmp_path):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_links_lead_somewhere(page):
-    links = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
+    prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+    links = re.findall(r"\]\((?!https?:)([^)#]+)", prose)
     assert [link for link in links if not (page.parent / link).exists()] == []
 
 
