@@ -1,6 +1,6 @@
 """Score the reference models in PyTorch and as fp32 and int8 artifacts, and print the table of the manual.
 
-Run from the repository's root: python -m models.evaluate [NAME ...]
+Run from the repository's root: python -m models.evaluate [NAME ...] [--share 0.2]
 It exits 1 if an artifact's score is worse than its source's by over 1% and by over one sample.
 """
 
@@ -19,18 +19,19 @@ from models.task import DATA_HELP, NAMES, Task, find_task
 HEADINGS = "Model|Metric|Baseline|PyTorch|fp32|int8|fp32 library|int8 library|Workspace|State"
 
 
-def build(task: Task, folder: Path) -> tuple[Path, Path]:
+def build(task: Task, folder: Path, share: float | None) -> tuple[Path, Path]:
     """The fp32 and the int8 artifact, for this machine."""
-    deploykit.export(task.recipe_path, folder / "fp32.onnx")
-    deploykit.quantize(folder / "fp32.onnx", folder / "int8.onnx")
+    exported = deploykit.export(task.recipe_path, folder / "fp32.onnx").path
+    max_size = int(share * exported.stat().st_size) if share else None
+    deploykit.quantize(exported, folder / "int8.onnx", max_size=max_size)
     for precision in ("fp32", "int8"):
         deploykit.compile(folder / f"{precision}.onnx", folder / precision, name=task.name)
     return folder / "fp32", folder / "int8"
 
 
-def measure(task: Task, folder: Path) -> tuple[list[str], bool]:
+def measure(task: Task, folder: Path, share: float | None) -> tuple[list[str], bool]:
     """A row of the table, and whether each stage kept the score."""
-    split, net, artifacts = task.split(), task.trained(), build(task, folder)
+    split, net, artifacts = task.split(), task.trained(), build(task, folder, share)
     runs = [lambda inputs: task.predict(net, inputs), *(deploykit.load(artifact).run for artifact in artifacts)]
     scores = [task.score([run(example.inputs) for example in split.held_out], split.held_out) for run in runs]
 
@@ -49,6 +50,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("names", nargs="*", default=NAMES)
     parser.add_argument("--data", type=Path, default=Task.data, help=DATA_HELP)
+    parser.add_argument("--share", type=float, help="fit each quantized library into this share of its fp32 ONNX file")
     parser.add_argument("-o", "--output", type=Path, default=Path("build/reference-models"))
     options = parser.parse_args()
     torch.set_num_threads(1)
@@ -56,7 +58,7 @@ def main() -> int:
     headings, missed = HEADINGS.split("|"), []
     print("|", " | ".join(headings), "|\n|" + " --- |" * len(headings))
     for name in options.names:
-        row, kept = measure(find_task(name)(options.data), options.output / name)
+        row, kept = measure(find_task(name)(options.data), options.output / name, options.share)
         print("|", " | ".join(row), "|", flush=True)
         missed += [] if kept else [name]
     if missed:
