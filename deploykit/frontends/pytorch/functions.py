@@ -61,13 +61,23 @@ def _unfold(x: Tensor, dimension: int, size: int, step: int) -> Tensor:
     return x[*[slice(None)] * axis, indices].permute(*range(axis + 1), *range(axis + 2, x.dim() + 1), axis + 1)
 
 
+def _pairs(*sizes: Any) -> list[Any]:
+    return [x if isinstance(x, tuple | list) else (x, x) for x in sizes]
+
+
+def _patches(input: Tensor, kernel_size: Any, dilation: Any = 1, padding: Any = 0, stride: Any = 1) -> Tensor:
+    """PyTorch's own fixes the height and the width."""
+    x = input
+    for taps, gap, pad, hop in zip(*_pairs(kernel_size, dilation, padding, stride), strict=True):
+        x = _unfold(functional.pad(x, (0, 0, pad, pad)), -2, gap * (taps - 1) + 1, hop)[..., ::gap]
+    return x.movedim((-2, -1), (-4, -3)).flatten(-2).flatten(-4, -2)
+
+
 def _fold(
     input: Tensor, output_size: Any, kernel_size: Any, dilation: Any = 1, padding: Any = 0, stride: Any = 1
 ) -> Tensor:
     """An overlap-add along each of the two axes."""
-    pairs = [
-        x if isinstance(x, tuple | list) else (x, x) for x in (output_size, kernel_size, dilation, padding, stride)
-    ]
+    pairs = _pairs(output_size, kernel_size, dilation, padding, stride)
     axes = list(zip(*pairs, strict=True))
     rows, columns = ((n + 2 * pad - gap * (taps - 1) - 1) // hop + 1 for n, taps, gap, pad, hop in axes)
     x = input.reshape(-1, *pairs[1], rows, columns)
@@ -118,6 +128,7 @@ FUNCTIONS: dict[Any, Callable[..., Any]] = {
     functional.max_pool2d: partial(pool, functional.max_pool2d, maxima, 2),
     functional.bilinear: _bilinear,
     functional.fold: _fold,
+    functional.unfold: _patches,
     functional.layer_norm: partial(_layer_norm, functional.layer_norm),
     functional.logsigmoid: lambda input: -functional.softplus(-input),  # the exporter's own reaches -inf early
     functional.rms_norm: _rms_norm,
