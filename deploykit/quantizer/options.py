@@ -18,8 +18,9 @@ from deploykit.quantizer.weights import Weight
 Format: TypeAlias = type[WeightFormat]
 Figure = TypeVar("Figure", float, np.ndarray)
 
-# A format is faster than the original weights if it takes at most this share of their time.
-FASTER = 0.9
+# A format is faster than the original weights if its products take at most this share of their time. Less of a gain
+# is lost in what the estimate leaves out, such as a small cell's gates.
+FASTER = 0.8
 # Where it is not, it has to save this many bytes in all, and this share of the model.
 USEFUL_BYTES, USEFUL_SHARE = 32_000, 0.02
 # Of two formats of one size, the noisier has to save this share of the time for each decibel that it loses.

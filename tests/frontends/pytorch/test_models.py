@@ -176,6 +176,19 @@ class Idioms(nn.Module):
         )
 
 
+class Resampled(nn.Module):
+    def forward(self, x):
+        x, resized = x.transpose(1, 2), nn.functional.interpolate
+        return resized(x, size=50), resized(x, scale_factor=1.05), resized(x, size=3 * x.size(2))
+
+
+def test_nearest_frames_are_pytorch_s_at_every_length(export):
+    model = artifact_of(export(net := Resampled(), shape={"x": [1, "T", 2]}))
+    for length in range(2, 200):
+        x = torch.randn(1, length, 2)
+        np.testing.assert_equal(list(model.run({"x": x.numpy()}).values()), [y.numpy() for y in net(x)])
+
+
 def test_pools_spectra_and_other_idioms(captured):
     captured(Idioms(), ("B", "T", 5))
 

@@ -209,12 +209,15 @@ def _temporaries(function: ast.FunctionDef) -> dict[int, tuple[str, ...]]:
     fresh = {loop: _assigned_first(loop) for loop in loops}
     inside = {loop: {node for part in loop.body for node in ast.walk(part)} for loop in loops}
     reads = _reads(function)
-    found = {}
+    own = {}
     for loop in loops:
         others = [other for other in loops if loop not in inside[other]]
         outlive = {x.id for x in reads if not any(x in inside[other] and x.id in fresh[other] for other in others)}
-        found[loop.lineno] = tuple(sorted(fresh[loop] - outlive))
-    return found
+        own[loop] = fresh[loop] - outlive
+    return {
+        loop.lineno: tuple(sorted(own[loop].union(*(own[inner] for inner in loops if inner in inside[loop]))))
+        for loop in loops
+    }
 
 
 def _assigned_first(loop: ast.For | ast.While) -> set[str]:

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import onnx_ir as ir
 import torch
 
 from deploykit.frontends.pytorch.events import Operator
@@ -13,6 +14,7 @@ from deploykit.frontends.pytorch.layers import Recurrence, write_recurrence
 from deploykit.frontends.pytorch.translation.rules.reductions import reduced
 from deploykit.frontends.pytorch.translation.rules.shapes import swapped
 from deploykit.frontends.pytorch.translation.scope import Operand, Scope, Untranslatable, as_array
+from deploykit.symbolic.sizes import exact_quotient
 
 
 def _weight(g: Scope, x: Operand | None) -> Any:
@@ -147,12 +149,26 @@ def _attention(
     return g.MatMul(g.Where(g.IsNaN(weights), 0.0, weights), value)  # a row that is all masked gives zeros
 
 
-def _upsample(mode: str, g: Scope, x: Operand, output_size: Any, align_corners: bool = False, **keys: Any) -> Any:
-    coordinates = "align_corners" if align_corners else "asymmetric" if mode == "nearest" else "half_pixel"
-    attributes: dict[str, Any] = {"mode": mode, "coordinate_transformation_mode": coordinates, "nearest_mode": "floor"}
-    if output_size is None:
-        return g.Resize(x, None, np.array([1, 1, *keys["scale_factors"]], np.float32), **attributes)
-    return g.Resize(x, None, None, g.sizes(g.shape), **attributes)
+def _linear_upsample(g: Scope, x: Operand, output_size: Any, align_corners: bool, **keys: Any) -> Any:
+    coordinates = "align_corners" if align_corners else "half_pixel"
+    scales = np.array([1, 1, *keys["scale_factors"]], np.float32) if output_size is None else None
+    sizes = None if output_size is None else g.sizes(g.shape)
+    return g.Resize(x, None, scales, sizes, mode="linear", coordinate_transformation_mode=coordinates)
+
+
+def _nearest_upsample(g: Scope, x: Operand, **keys: Any) -> Any:
+    """PyTorch multiplies each position by a float32 step. `Resize` divides, and so picks other frames at some sizes."""
+    factors = [exact_quotient(new, old) for old, new in zip(x.shape, g.shape, strict=True)]
+    if all(isinstance(factor, int) for factor in factors):
+        attributes = {"mode": "nearest", "coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+        return g.Resize(x, None, np.array(factors, np.float32), **attributes)
+    result = x.value
+    for axis, scale in enumerate(keys.get("scale_factors") or [None] * (x.rank - 2), 2):
+        old, new = x.shape[axis], g.shape[axis]
+        step = np.float32(1 / scale) if scale else g.Div(g.cast(old, torch.float32), g.cast(new, torch.float32))
+        positions = g.Mul(g.Cast(g.Range(0, g.size(new), 1), to=ir.DataType.FLOAT), step)
+        result = g.Gather(result, g.Min(g.Cast(positions, to=ir.DataType.INT64), g.size(old - 1)), axis=axis)
+    return result
 
 
 def _recurrence(g: Scope, kind: Recurrence, *operands: Operand, in_loop: bool) -> Sequence[Any]:
@@ -179,8 +195,8 @@ RULES: dict[str, Callable[..., Any]] = {
     **{f"{name}{rank}d": _convolution for name in ("conv", "conv_transpose") for rank in (1, 2, 3)},
     **{f"avg_pool{rank}d": partial(_pool, "AveragePool", rank) for rank in (1, 2, 3)},
     **{f"max_pool{rank}d{end}": partial(_pool, "MaxPool", rank) for rank in (1, 2, 3) for end in ("", "_with_indices")},
-    **{f"upsample_nearest{rank}d": partial(_upsample, "nearest") for rank in (1, 2, 3)},
-    **{f"upsample_{name}": partial(_upsample, "linear") for name in ("linear1d", "bilinear2d", "trilinear3d")},
+    **{f"upsample_nearest{rank}d": _nearest_upsample for rank in (1, 2, 3)},
+    **{f"upsample_{name}": _linear_upsample for name in ("linear1d", "bilinear2d", "trilinear3d")},
     **dict.fromkeys(["batch_norm", "instance_norm"], _batch_norm),
     "einsum": lambda g, equation, tensors, **_: g.Einsum(
         *(_weight(g, x) for x in tensors), equation=equation.replace(" ", "")
