@@ -61,7 +61,7 @@ def _counts(result: "Benchmark", counts: "Counts") -> None:
     say(f"One call executes {counts.instructions:,} on average, and at most {counts.most_instructions:,}.")
     time = f", or {duration(estimate.seconds)} at {estimate.megahertz:g} MHz" if estimate.seconds else ""
     say(f"Estimate: {figure(estimate.cycles)} cycles{time}.")
-    say(f"That assumes {estimate.cycles_per_instruction:g} cycles an instruction, and no wait states.", "dim")
+    say(f"That assumes no wait states, and a CPI of {estimate.cycles_per_instruction:g}.", "dim")
 
 
 def _kernel_counts(counts: "Counts") -> None:

@@ -137,7 +137,9 @@ def _noise_ratios(accuracy: Accuracy) -> list[float]:
 
 
 def _shaken(values: np.ndarray, width: np.ndarray, random: np.random.Generator) -> StoredWeight:
-    return StoredWeight(values + width * (random.random(values.shape, np.float32) - 0.5))
+    """As in rounding, no sign changes: a filter bank that gives a negative energy makes NaN of its logarithm."""
+    shaken = values + width * (random.random(values.shape, np.float32) - 0.5)
+    return StoredWeight(np.where(np.sign(shaken) == np.sign(values), shaken, np.float32(0)))
 
 
 def _events(share: float) -> float:
@@ -156,4 +158,5 @@ def score_error(expected: Sequence[bytes], got: Sequence[bytes]) -> float:
     a, b = (np.frombuffer(b"".join(side), np.float32) for side in zip(*pairs, strict=True))
     finite, counts = np.isfinite(a) & np.isfinite(b), np.array([len(scores) // 4 for scores, _ in pairs])
     errors = np.subtract(a, b, out=np.zeros(len(a)), where=finite)  # a masked score is -inf
+    errors[np.isnan(b) & ~np.isnan(a)] = RUINED
     return min(float(np.median(np.add.reduceat(errors**2, counts.cumsum() - counts) / counts)), RUINED)

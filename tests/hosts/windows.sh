@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # Run deploykit as a Windows program under wine, from `export` to `build`.
+# Other targets are left out: `zig cc` needs file locks that wine 8 lacks.
 # It needs wine, MinGW's gcc, micromamba and the project's .venv. The folder is kept for the next run.
 #
 #   tests/hosts/windows.sh [FOLDER]
@@ -27,4 +28,4 @@ deploykit quantize model.onnx --calibration calibration -o int8.onnx
 deploykit compile int8.onnx -o artifact
 deploykit verify artifact --data evaluation
 deploykit bench artifact --seconds 0.1 --profile
-deploykit build deploy.toml -o built --target host,rk3588 --seconds 0.1
+deploykit build deploy.toml -o built --seconds 0.1

@@ -22,7 +22,8 @@ def quantized(tmp_path_factory):
     def quantize(name):
         folder = tmp_path_factory.mktemp(name)
         deploykit.export(ROOT / name / "deploy.toml", folder / "fp32.onnx")
-        deploykit.quantize(folder / "fp32.onnx", folder / "int8.onnx")
+        layers = deploykit.quantize(folder / "fp32.onnx", folder / "int8.onnx").layers
+        assert any(layer.precision.startswith("int") for layer in layers)
         return folder / "int8.onnx"
 
     return quantize
