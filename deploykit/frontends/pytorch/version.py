@@ -4,7 +4,7 @@ import torch
 
 from deploykit.errors import DeploykitError
 
-OLDEST = "2.6"
+OLDEST = "2.8"
 
 if torch.__version__ < OLDEST:  # it compares as a version, and not as text
     raise DeploykitError(
