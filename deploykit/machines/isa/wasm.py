@@ -37,9 +37,10 @@ def _widen_halves(tir: Tir, halves: Value) -> Value:
 
 
 _FEATURES = ("+simd128", "+nontrapping-fptoint", "+sign-ext", "+bulk-memory")
-_DOT = PairsDot(sums=12, cycles=0.9)
+_DOT = PairsDot(sums=8, cycles=0.9)
 
-# Tiles and costs suit an engine on x86-64, which has half the registers of one on Arm.
+# Tiles and costs suit an engine on x86-64, which has half the registers of one on Arm. No loop is unrolled:
+# V8 does that itself, and moves all of a longer body's loads to its top, from where they spill.
 SIMD128 = Isa(
     name="simd128",
     architecture=WASM32,
@@ -49,9 +50,9 @@ SIMD128 = Isa(
     lanes=4,
     dot=_DOT,
     wide_dot=_DOT,
-    float_sums=12,
+    float_sums=8,
+    sums_in_flight=4,
     tallest_tile=4,
-    unrolled_steps=4,
     fused_multiply_add=False,
     widen_halves=_widen_halves,
     float_cycles=0.9,
