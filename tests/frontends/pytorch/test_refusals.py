@@ -128,7 +128,7 @@ def test_the_older_tracer_takes_what_the_capture_cannot(export):
 
 def test_an_old_pytorch(monkeypatch):
     monkeypatch.setattr(torch, "__version__", type(torch.__version__)("2.3.1"))
-    with pytest.raises(DeploykitError, match=r"needs PyTorch 2\.6 or later, and this is 2\.3\.1"):
+    with pytest.raises(DeploykitError, match=r"needs PyTorch 2\.8 or later, and this is 2\.3\.1"):
         runpy.run_path(version.__file__)
 
 
