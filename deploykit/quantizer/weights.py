@@ -101,7 +101,10 @@ def worth_rounding(weights: list[Weight], fewest_elements: int = FEWEST_ELEMENTS
 
 def with_weights(model: ir.Model, chosen: Mapping[Weight, StoredWeight]) -> ir.Model:
     """A copy. Each weight goes at the top of the main graph, where every branch and loop body can read it."""
+    shapes = [output.shape for output in model.graph.outputs]
     model = within_opsets(model.clone(), max((stored.format.opset for stored in chosen.values()), default=0))
+    for output, shape in zip(model.graph.outputs, shapes, strict=True):
+        output.shape = shape  # a conversion forgets the names of the sizes, which tell a stream's axis of time
     nodes, metadata = {node.name: node for node in model.graph.all_nodes()}, Metadata.of(model)
     builder = Builder(model.graph)
     for weight, stored in chosen.items():

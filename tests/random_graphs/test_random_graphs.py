@@ -17,6 +17,10 @@ def test_random_networks_match_onnx_runtime(isa):
     assert check(range(first, first + count), INSTRUCTION_SETS[isa]) == []
 
 
+def test_a_stream_keeps_its_axis_of_time_through_int4():
+    assert check([323]) == []
+
+
 def test_the_check_passes_a_sound_library_and_reports_one_with_other_weights(monkeypatch):
     assert check([0]) == []
     compiled = running.compiled

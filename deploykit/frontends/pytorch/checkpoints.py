@@ -11,7 +11,7 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from deploykit.errors import DeploykitError
+from deploykit.errors import DeploykitError, stage
 from deploykit.frontends.pytorch.pickles import Pickled, read_pickle
 from deploykit.graph.files import MAX_BYTES
 
@@ -29,10 +29,11 @@ Key = tuple[str, ...]
 
 
 def is_torchscript(path: Path) -> bool:
-    if not zipfile.is_zipfile(path):
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return any(name.endswith("/constants.pkl") for name in archive.namelist())
+    except zipfile.BadZipFile:
         return False
-    with zipfile.ZipFile(path) as archive:
-        return any(name.endswith("/constants.pkl") for name in archive.namelist())
 
 
 def is_quantized(module: nn.Module) -> bool:
@@ -127,16 +128,26 @@ def _children(saved: Any) -> Iterable[tuple[Any, Any]]:
     return [(index, item) for index, item in items if not isinstance(item, int | float | str)]
 
 
+def read_torchscript(path: Path) -> Any:
+    if not hasattr(torch.jit, "load"):
+        raise DeploykitError(
+            f"{path} is a TorchScript file, which PyTorch {torch.__version__} no longer reads. "
+            "Install one that does: pip install torch==2.13.0"
+        )
+    with stage(f"reading {path}"):
+        return torch.jit.load(path, map_location="cpu")
+
+
 def read_saved(path: Path) -> Any:
     if not path.is_file() or path.stat().st_size > MAX_CHECKPOINT_BYTES:
         raise DeploykitError(
             f"{path} must be one file of at most {MAX_CHECKPOINT_BYTES >> 30} GiB. Save a state_dict()."
         )
+    if is_torchscript(path):
+        return read_torchscript(path).state_dict()
     try:
         if path.suffix.lower() == ".safetensors":
             return safetensors.torch.load_file(path)
-        if is_torchscript(path):
-            return torch.jit.load(path, map_location="cpu").state_dict()
         return read_pickle(path)
     except Exception as cause:
         raise DeploykitError(

@@ -15,7 +15,13 @@ from torch import nn
 
 from deploykit.errors import DeploykitError, stage, suggestion
 from deploykit.frontends.pytorch.arguments import called
-from deploykit.frontends.pytorch.checkpoints import QUANTIZED, is_quantized, is_torchscript, load_weights
+from deploykit.frontends.pytorch.checkpoints import (
+    QUANTIZED,
+    is_quantized,
+    is_torchscript,
+    load_weights,
+    read_torchscript,
+)
 from deploykit.frontends.pytorch.importing import imported_file, imported_module
 from deploykit.frontends.pytorch.user_code import explained
 from deploykit.quiet import muted
@@ -128,8 +134,7 @@ def _saved(path: Path) -> nn.Module:
             f"{path} is no whole TorchScript file, so it needs the code of its model. "
             f"Use: deploykit export net.py:Class --weights {path.name}"
         )
-    with stage(f"reading {path}"):
-        return torch.jit.load(path, map_location="cpu")
+    return read_torchscript(path)
 
 
 def _program_module(program: Any) -> nn.Module:

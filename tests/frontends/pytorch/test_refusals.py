@@ -126,6 +126,13 @@ def test_the_older_tracer_takes_what_the_capture_cannot(export):
     assert export(method, shape={"x": ["B", 3, 6]}).run({"x": x})["output"].tolist() == method(x).tolist()
 
 
+def test_a_pytorch_without_torchscript(export, monkeypatch, tmp_path):
+    torch.jit.script(torch.nn.Linear(2, 2)).save(tmp_path / "script.pt")
+    monkeypatch.delattr(torch.jit, "load")
+    with pytest.raises(DeploykitError, match="no longer reads"):
+        export(tmp_path / "script.pt", shape={"input": [1, 2]})
+
+
 def test_an_old_pytorch(monkeypatch):
     monkeypatch.setattr(torch, "__version__", type(torch.__version__)("2.3.1"))
     with pytest.raises(DeploykitError, match=r"needs PyTorch 2\.8 or later, and this is 2\.3\.1"):
