@@ -10,7 +10,7 @@ from pathlib import Path
 
 from onnxruntime.quantization import CalibrationDataReader, quantize_dynamic, quantize_static
 
-import deploykit
+from benchmarks import engines
 from benchmarks.workloads import Workload, recipe_workloads
 from deploykit.accuracy import Comparison
 from deploykit.artifact.manifest import read_manifest
@@ -60,10 +60,8 @@ def cells(workload: Workload, results: Iterable[Arrays], file: Path) -> list[str
 
 
 def ours(workload: Workload) -> list[str]:
-    artifact, interface = workload.artifact("int8"), workload.samples.interface
-    model = deploykit.load(artifact)
-    steps = (model.stream().step if interface.states else model.run for _ in workload.streams)
-    results = (interface.join(map(step, calls)) for step, calls in zip(steps, workload.streams, strict=True))
+    artifact, run, interface = workload.artifact("int8"), engines.artifact(workload, "int8"), workload.samples.interface
+    results = (interface.join(run(calls)) for calls in workload.streams)
     return cells(workload, results, artifact / read_manifest(artifact).library)
 
 

@@ -29,10 +29,11 @@ def artifact(workload: Workload, precision: str, threads: int = 1) -> Runner:
     if not workload.metadata.state:
         return lambda calls: [model.run(feeds) for feeds in calls]
     stream = model.stream()
+    finish = stream.flush if workload.samples.interface.flushes else stream.step
 
     def run(calls: list) -> list:
         stream.reset()
-        return [stream.step(feeds) for feeds in calls]
+        return [*map(stream.step, calls[:-1]), finish(calls[-1])]
 
     return run
 
