@@ -17,8 +17,9 @@ def test_random_networks_match_onnx_runtime(isa):
     assert check(range(first, first + count), INSTRUCTION_SETS[isa]) == []
 
 
-def test_a_stream_keeps_its_axis_of_time_through_int4():
-    assert check([323]) == []
+@pytest.mark.parametrize("seed", [323, 1884], ids=["a stream in int4", "a projection inside the two-step sweep"])
+def test_networks_that_need_rare_paths(seed):
+    assert check([seed]) == []
 
 
 def test_the_check_passes_a_sound_library_and_reports_one_with_other_weights(monkeypatch):

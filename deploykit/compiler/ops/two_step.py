@@ -92,7 +92,9 @@ class Sweeps:
         )
         body = Block()
         for statement in tile.body:
-            # The opening sweep has no frame of its own, so what fetches one for it takes the first.
-            step = now.step if products_in([statement]) else dims.most(now.step, 0)
-            body += substituted([statement], {tile.steps.index: step, self.block: now.block})
-        step_by_step(emit, Tile(tile.done, rounds, with_products(body, lambda product: replace(product, sweep=sweep))))
+            if any(product.layout.unit_blocks > 1 for product in products_in([statement])):
+                placed = substituted([statement], {tile.steps.index: now.step, self.block: now.block})
+                body += with_products(placed, lambda product: replace(product, sweep=sweep))
+            else:  # it fetches or projects the step's frame, and the opening sweep has none of its own
+                body += substituted([statement], {tile.steps.index: dims.most(now.step, 0)})
+        step_by_step(emit, Tile(tile.done, rounds, body))
