@@ -46,7 +46,7 @@ def times(workload: Workload, packages: Path) -> dict[str, float]:
         "packages": f"{packages}/",
         "modules": {f"deploykit {precision}": str(module(workload, precision)) for precision in ("int8", "fp32")},
         "graphs": {"onnxruntime-web int8": str(peer_int8(workload)), "onnxruntime-web fp32": str(workload.onnx())},
-        "calls": [as_json(call) for call in workload.streams[0][:TIMED_CALLS]],
+        "calls": [as_json(call) for call in workload.first_steps[:TIMED_CALLS]],
         "first_state": as_json(workload.first_state),
         "state": workload.metadata.state,
     }

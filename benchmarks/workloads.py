@@ -77,6 +77,11 @@ class Workload:
         """The inputs of each call of each sample."""
         return [list(self.samples.interface.calls(sample.arrays)) for sample in self.samples]
 
+    @property
+    def first_steps(self) -> list[Arrays]:
+        """The first sample's calls, without the flush that ends a stream with a delay."""
+        return self.streams[0][:-1] if self.samples.interface.flushes else self.streams[0]
+
     @cached_property
     def examples(self) -> list[Arrays]:
         """The smallest and the largest call, or one if all are alike. Inputs, state included, in the graph's order."""

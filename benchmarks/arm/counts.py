@@ -47,7 +47,7 @@ class Job(NamedTuple):
 
 def jobs(workload: Workload, core: Core) -> Iterator[Job]:
     """In the order of `ENGINES`. ncnn's converter fails on whole models, so it gets single layers alone."""
-    stream, state = workload.streams[0], workload.metadata.state
+    stream, state = workload.first_steps, workload.metadata.state
     calls = stream[: MOST_CALLS + 1] if len(stream) > 1 else stream * 2
     yield Job("deploykit", (str(workload.artifact("int8", target=core.target)),), calls)
     for precision in ("int8", "fp32"):
