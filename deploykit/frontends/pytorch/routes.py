@@ -1,7 +1,6 @@
-"""From a call to its ONNX graph: by torch.export, or else by the older tracer."""
+"""From a call to its ONNX graph."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 
 import onnx_ir as ir
 
@@ -22,10 +21,7 @@ def next_name(state: str) -> str:
 
 def graph_of(call: Call, inputs: Sequence[Tensor], outputs: Sequence[str], probes: Sequence[Probe]) -> ir.Model:
     """`call.state` ends up with just the states that the graph has."""
-    try:
-        model = _exported(call, inputs, outputs, probes)
-    except DeploykitError as refusal:
-        model = _traced(call, inputs, outputs, probes, refusal)
+    model = _exported(call, inputs, outputs, probes)
     _drop_unread_states(model, call, outputs)
     return model
 
@@ -62,20 +58,6 @@ def _attempt(
         raise DeploykitError(str(refusal)) from refusal
     _check(model, call, outputs, probes)
     return model
-
-
-def _traced(
-    call: Call, inputs: Sequence[Tensor], outputs: Sequence[str], probes: Sequence[Probe], refusal: DeploykitError
-) -> ir.Model:
-    """If this fails too, the first refusal says more."""
-    with suppress(DeploykitError, ImportError, AttributeError):  # a later PyTorch may have dropped the tracer
-        from deploykit.frontends.pytorch.jit_trace.tracing import traced
-
-        try:
-            return traced(call, *_interface(call, inputs, outputs), probes)
-        finally:
-            call.state.loaded.restore()
-    raise refusal
 
 
 def _interface(call: Call, inputs: Sequence[Tensor], outputs: Sequence[str]) -> tuple[list[Tensor], list[str]]:

@@ -7,20 +7,11 @@ from numpy.testing import assert_allclose
 from torch.utils._pytree import tree_leaves
 
 from deploykit.frontends import pytorch
-from deploykit.frontends.pytorch import routes
 from deploykit.recipe import Recipe
 
 
 @pytest.fixture
-def no_fallback(monkeypatch):
-    def refuse(*arguments):
-        raise arguments[-1]
-
-    monkeypatch.setattr(routes, "_traced", refuse)
-
-
-@pytest.fixture
-def captured(no_fallback):
+def captured():
     """Holds the graph that torch.export gives, before any pass, to the method at sizes that `export` does not try."""
 
     def captured(method, shape=("B", "T", 4), sizes=((1, 1), (3, 2), (2, 13))):

@@ -215,7 +215,7 @@ def test_numbers_and_branches(captured, kind, name):
 
 
 @pytest.mark.parametrize(("name", "layer"), [("appended_from_none", "LSTM"), ("backwards", "GRU")])
-def test_a_cell_in_a_loop_is_one_fused_layer_even_at_a_fixed_length(export, no_fallback, name, layer):
+def test_a_cell_in_a_loop_is_one_fused_layer_even_at_a_fixed_length(export, name, layer):
     method, x = getattr(Loops(), name), torch.randn(2, 50, 4)
     graph = export(method, shape={"x": [2, 50, 4]})
     assert graph.operators.count(layer) == 1 and not {"Scan", "Loop"} & set(graph.operators)

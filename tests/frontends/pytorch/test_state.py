@@ -13,7 +13,7 @@ from deploykit.graph.files import load_model
 from deploykit.graph.reference import Reference
 from deploykit.metadata import Metadata
 
-pytestmark = [pytest.mark.usefixtures("no_fallback"), pytest.mark.filterwarnings("ignore::DeprecationWarning")]
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 
 
 class Keeping(nn.Module):
