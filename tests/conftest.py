@@ -1,3 +1,4 @@
+import compileall
 import json
 import os
 
@@ -14,6 +15,8 @@ from tests.missing_tools import pytest_runtest_makereport  # noqa: F401
 def pytest_configure(config):
     """The tests' kernels stay out of the user's cache. zig's cache and Rockchip's toolkit are shared."""
     os.environ[FOLDER_VARIABLE] = str(config.rootpath / ".pytest_cache" / "kernels")
+    # Under PYTHONDONTWRITEBYTECODE, each process that a test starts would compile the package again.
+    compileall.compile_dir(deploykit.__path__[0], quiet=2)
 
 
 @pytest.fixture

@@ -1,12 +1,15 @@
 """This machine: what it has, and which targets' programs it runs as they are."""
 
+import os
 import platform
 from functools import cache
 
-from deploykit.errors import DeploykitError
+from deploykit.errors import DeploykitError, suggestion
 from deploykit.machines.isa import ISAS
 from deploykit.machines.systems import HOSTS, Host
 from deploykit.machines.target import Target
+
+MAX_ISA_VARIABLE = "DEPLOYKIT_MAX_ISA"
 
 
 @cache
@@ -17,11 +20,15 @@ def host() -> Host:
 
 
 def host_isas() -> tuple[str, ...]:
-    """The instruction sets that this machine runs, best first."""
+    """The instruction sets that this machine runs, best first. The environment may leave out the better ones."""
     ported = (port.architecture for port in host().systems[0].ports.values())
     own = [architecture for architecture in ported if architecture.is_called(platform.machine())]
-    flags = host().cpu_flags
-    return tuple(isa.name for isa in ISAS.values() if isa.architecture in own and flags.issuperset(isa.cpu_flags))
+    names = [isa.name for isa in ISAS.values() if isa.architecture in own]
+    if best := os.environ.get(MAX_ISA_VARIABLE, "").strip().lower():
+        if best not in names:
+            raise DeploykitError(f"{MAX_ISA_VARIABLE}: this machine has no isa {best!r}. {suggestion(best, names)}")
+        names = names[names.index(best) :]
+    return tuple(name for name in names if host().cpu_flags.issuperset(ISAS[name].cpu_flags))
 
 
 def native_keys() -> dict[str, str]:

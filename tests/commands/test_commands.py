@@ -102,7 +102,7 @@ def test_verify_finds_the_first_layer_that_differs(plain, project, tmp_path, cli
 
 
 def test_without_its_fp32_file_a_model_compiles_but_does_not_pass_for_verified(built, project, tmp_path, cli):
-    alone = shutil.copy(project / "out/model_int8.onnx", tmp_path)
+    alone = shutil.copy(built.targets[1].quantized.path, tmp_path)
     artifact = deploykit.compile(alone, tmp_path / "artifact").artifact
     assert "no fp32 model to compare with" in cli("verify", artifact, status=2)
     result = deploykit.verify(artifact, project / "evaluation", reference=built.model)

@@ -4,12 +4,22 @@ import numpy as np
 import pytest
 
 from deploykit import DeploykitError
-from deploykit.machines import ISAS, Toolchain, find_target, zig
+from deploykit.machines import ISAS, Toolchain, find_target, host_isas, zig
 from tests.compiler.running import INSTRUCTION_SETS, artifact, compiled, parse, run
 
 
 def test_every_instruction_set_has_a_target_to_test_it_with():
     assert INSTRUCTION_SETS.keys() == ISAS.keys()
+
+
+def test_the_environment_holds_the_host_to_an_instruction_set(monkeypatch):
+    monkeypatch.delenv("DEPLOYKIT_MAX_ISA", raising=False)
+    least = host_isas()[-1]
+    monkeypatch.setenv("DEPLOYKIT_MAX_ISA", least.upper())
+    assert host_isas() == (least,) and find_target("host").isa == least
+    monkeypatch.setenv("DEPLOYKIT_MAX_ISA", "helium")
+    with pytest.raises(DeploykitError, match="DEPLOYKIT_MAX_ISA: this machine has no isa 'helium'"):
+        find_target("host")
 
 
 @pytest.mark.parametrize("target", ["armv7", "android-arm64", "cortex-m4"])
