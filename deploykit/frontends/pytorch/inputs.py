@@ -14,7 +14,8 @@ from torch.nn.utils.rnn import PackedSequence
 from deploykit.errors import DeploykitError
 from deploykit.frontends.interface import check_names
 from deploykit.frontends.probes import CannotRun, Prober
-from deploykit.frontends.pytorch.calling import Call, flattened, owner
+from deploykit.frontends.pytorch.binding import flattened, owner
+from deploykit.frontends.pytorch.calling import Call
 from deploykit.frontends.source import read_example
 from deploykit.recipe import Recipe
 from deploykit.samples import Arrays, Tensor

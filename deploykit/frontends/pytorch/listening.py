@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn.utils.rnn import PackedSequence
 
 from deploykit.errors import DeploykitError
-from deploykit.frontends.pytorch.calling import flattened, signature_of
+from deploykit.frontends.pytorch.binding import flattened, signature_of
 from deploykit.frontends.pytorch.loading import Network, unwrapped
 from deploykit.samples import Arrays
 from deploykit.samples.items import as_array

@@ -11,7 +11,8 @@ import numpy as np
 from deploykit.errors import DeploykitError
 from deploykit.frontends.interface import check_names
 from deploykit.frontends.probes import CannotRun, Probe, Prober, source_limits
-from deploykit.frontends.pytorch.calling import Call, signature_of
+from deploykit.frontends.pytorch.binding import signature_of
+from deploykit.frontends.pytorch.calling import Call
 from deploykit.frontends.pytorch.inputs import described, example_of, with_time_axis
 from deploykit.frontends.pytorch.loading import Network
 from deploykit.frontends.pytorch.outputs import DROPPED, output_names

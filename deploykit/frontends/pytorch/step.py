@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 from deploykit.errors import DeploykitError
 from deploykit.frontends.interface import check_names
 from deploykit.frontends.probes import Probe, observed_shape
-from deploykit.frontends.pytorch.calling import Call, signature_of
+from deploykit.frontends.pytorch.binding import signature_of
+from deploykit.frontends.pytorch.calling import Call
 from deploykit.frontends.pytorch.inputs import described, example_of
 from deploykit.frontends.pytorch.loading import Network
 from deploykit.frontends.pytorch.outputs import DROPPED, by_convention
