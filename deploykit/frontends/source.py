@@ -22,6 +22,10 @@ class Source:
     names: Collection[str]  # the inputs that it had before [fix]
     notes: list[str] = field(default_factory=list)
     quantized: bool = False  # the original rounds its activations, and the export does not
+    # Gives the original as it was loaded, which keeps its own state from call to call. It ends the copy before it,
+    # and so does `run`.
+    streams: Callable[[], Run] | None = None
+    kept: tuple[str, ...] = ()  # the states that the original keeps itself. Made-up values mean nothing there
 
 
 def read_example(recipe: Recipe, inputs: list[str], declared: Sequence[Tensor] = ()) -> Arrays:

@@ -19,6 +19,7 @@ from deploykit.frontends.pytorch.outputs import DROPPED, output_names
 from deploykit.frontends.pytorch.routes import graph_of, next_name
 from deploykit.frontends.pytorch.state import are_close, find_state
 from deploykit.frontends.source import Source, without
+from deploykit.graph.reference import Run
 from deploykit.recipe import Recipe
 from deploykit.samples import Arrays, Tensor
 
@@ -71,12 +72,18 @@ def source_of(call: Call, prober: Prober, recipe: Recipe, names: list[str], note
         notes = [*notes, f"the module keeps a state, which is now the model's: {', '.join(kept)}"]
 
     def run(feeds: Arrays) -> Arrays:
+        call.state.loaded.restore()
         return dict(zip([*outputs, *kept.values()], call.run(feeds), strict=True))
+
+    def streams() -> Run:
+        call.state.loaded.restore()
+        return lambda feeds: dict(zip(outputs, call.run_on(feeds), strict=True))
 
     def weight(name: str) -> np.ndarray | None:
         return call.model.state_dict().get(name)
 
-    return Source(model, recipe, run, prober.example | call.state.examples(), weight, [*call.names, *call.fixed], notes)
+    example, inputs = prober.example | call.state.examples(), [*call.names, *call.fixed]
+    return Source(model, recipe, run, example, weight, inputs, notes, streams=streams, kept=tuple(kept))
 
 
 def _first(call: Call, prober: Prober) -> Probe:
