@@ -14,6 +14,7 @@ from deploykit.graph.shapes import forget_shapes, tensors, with_inferred_shapes
 from deploykit.metadata import Metadata
 from deploykit.passes.baked_lengths import ADVICE, repair_baked_lengths
 from deploykit.passes.dynamic import is_dynamically_quantized
+from deploykit.passes.fixed_lengths import freed_sizes, refuse_fixed_lengths
 from deploykit.passes.foreign import move_squatters
 from deploykit.passes.opsets import within_opsets
 from deploykit.passes.standardize import refuse_foreign_operators, standardize
@@ -33,6 +34,7 @@ def onnx_source(model: ir.Model, recipe: Recipe) -> Source:
     weights = {name: value.const_value.numpy() for name, value in model.graph.initializers.items() if value.const_value}
     recipe = own_part(recipe, names).model_copy(update={"state": Metadata.of(model).state | recipe.state})
     fix_inputs(model, recipe)
+    freed = freed_sizes(model, recipe.shape)
     shape_inputs(model, recipe)
     if recipe.outputs:
         choose_outputs(model, recipe.outputs)
@@ -41,6 +43,7 @@ def onnx_source(model: ir.Model, recipe: Recipe) -> Source:
     # The original keeps an older opset, so that the check covers its upgrade too.
     model = with_inferred_shapes(within_opsets(model, oldest=7))
     notes += repair_baked_lengths(model)
+    refuse_fixed_lengths(model, freed)
     if rounds := is_dynamically_quantized(model):
         notes.append(
             "ONNX Runtime had quantized this file. It is now a float model with the same rounded weights, so its "
