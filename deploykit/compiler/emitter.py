@@ -7,7 +7,7 @@ import numpy as np
 
 from deploykit.compiler.compiled import Fault
 from deploykit.compiler.fusion import Producer
-from deploykit.compiler.ir.expr import MEANINGS, Buffer, Expr, Load, Total, as_dim, margins_of
+from deploykit.compiler.ir.expr import MEANINGS, Buffer, Expr, Load, Lookup, Total, as_dim, margins_of
 from deploykit.compiler.ir.kernel import Kernel, Loop, Nest, Store, Term, neutral
 from deploykit.compiler.ir.program import Assign, Block, Call, Parallel, Repeat, Require
 from deploykit.compiler.ir.tensor import Shape, Tensor, flatten, memory_order
@@ -178,7 +178,9 @@ class Emitter:
         return [self.integer(item) for item in x.items()]
 
     def integer(self, x: Expr) -> Dim:
-        if (known := as_dim(x)) is not None:
+        known = as_dim(x)
+        # Only a kernel can look an index up.
+        if known is not None and not any(isinstance(atom, Lookup) for atom in dims.atoms_of(known)):
             return known
         if x.dtype == "bool" and (margins := margins_of(x)) is not None:
             return product(dims.clamp(margin + 1, 0, 1) for margin in margins)

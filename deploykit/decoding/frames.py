@@ -136,12 +136,20 @@ class Frames:
         row = b.Gather(rows, index, axis=0)
         if self._lengths is None:
             return row
-        outer = self.b
-        lengths = outer.Cast(self._lengths, to=ir.DataType.INT64)
-        if len(shape := dims(self._lengths)) == 2 and shape[1] != 1:  # a mask, laid out as the frames are
-            lengths = outer.ReduceSum(lengths, [min(self._decode.time_axis, 1)])
-        length = b.Gather(outer.Reshape(lengths, [-1, 1]), index, axis=0)
-        return b.Slice(row, [0], b.Max(length, 0), [0])
+        return b.Slice(row, [0], b.Gather(self._checked_lengths(self._lengths, rows), index, axis=0), [0])
+
+    def _checked_lengths(self, given: ir.Value, rows: ir.Value) -> ir.Value:
+        """[batch, 1]. ONNX cannot raise an error, so a length that is no count of frames becomes a bad index."""
+        b, frames = self.b, self.b.Squeeze(size_along(self.b, rows, 1), [0])
+        if len(shape := dims(given)) == 2 and shape[1] != 1:  # a mask, laid out as the frames are
+            ones = b.Cast(b.Cast(given, to=ir.DataType.BOOL), to=ir.DataType.INT64)
+            given = b.ReduceSum(ones, [min(self._decode.time_axis, 1)])
+        lengths = b.Cast(given, to=ir.DataType.INT64)
+        is_count = b.GreaterOrEqual(lengths, 0)
+        if given.dtype and given.dtype.is_floating_point():
+            is_count = b.And(is_count, b.Equal(b.Floor(given), given))
+        counts = b.Range(0, past_end := b.Add(frames, 1), 1)
+        return b.Reshape(b.Gather(counts, b.Where(is_count, lengths, past_end)), [-1, 1])
 
 
 def count_of(b: Builder, rows: ir.Value) -> ir.Value:

@@ -67,6 +67,9 @@ def test_ctc(built, tmp_path):
         scores, samples = np.float32(random.random((batch, frames, 3))), np.int32(random.integers(0, 2 * frames, batch))
         expected = [best_path(row[: count // 2], 2) for row, count in zip(scores, samples, strict=True)]
         assert_decoded(model.run({"scores": scores, "samples": samples}), expected, frames, 2)
+    for length in (-1, 18, -(2**30)):
+        with pytest.raises(deploykit.DeploykitError, match="sequence length is out of range"):
+            model.run({"scores": scores, "samples": np.int32([*samples[:-1], 2 * length])})
 
 
 @pytest.mark.parametrize("top_k", [None, 4])

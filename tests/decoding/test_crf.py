@@ -57,6 +57,9 @@ def test_the_paths_are_pytorch_crfs(layout):
         expected = crf.decode(torch.tensor(scores), mask)
         assert_decoded(model.run({"scores": scores, "samples": lengths}), expected, scores.shape[1], -1)
     assert expected != [row[:n].argmax(1).tolist() for row, n in zip(scores, lengths, strict=True)]
+    for length in (-1, 18):
+        with pytest.raises(DeploykitError, match="out of data bounds"):
+            model.run({"scores": scores, "samples": np.int32([length, *lengths[1:]])})
 
 
 def test_a_score_is_the_tags_marginal_probability():

@@ -24,10 +24,21 @@ def test_ctc_equals_python(layout, blank, lengths):
     keys = {"kind": "ctc", "logits": "logits", "blank": blank, "time_axis": layout.index("T"), "lengths": lengths}
     reference, random = Reference(composed(acoustic(layout), **keys)), np.random.default_rng(0)
     for batch, frames in [(1, 1), (9, 1), (9, 2), (5, 17)]:
-        scores, samples = np.float32(random.random((batch, frames, 3))), np.int32(random.integers(0, 2 * frames, batch))
+        most = frames if lengths == "samples" else 2 * frames
+        scores, samples = np.float32(random.random((batch, frames, 3))), np.int32(random.integers(0, most + 1, batch))
         counts = {None: [frames] * batch, "frames": samples // 2, "samples": samples}[lengths]
         expected = [best_path(row[:count], blank % 3) for row, count in zip(scores, counts, strict=True)]
         assert_decoded(reference.run({"scores": scores, "samples": samples}), expected, frames, blank % 3)
+
+
+@pytest.mark.parametrize("length", [-1, 5, 0.5, np.nan])
+def test_a_length_that_is_no_count_of_frames_is_an_error(length):
+    model = ir.from_onnx_text("""<ir_version: 9, opset_import: ["": 17]>
+        net (float[B, T, 3] scores, float[B] n) => (float[B, T, 3] logits) { logits = Relu(scores) }""")
+    reference, scores = Reference(composed(model, **CTC, lengths="n")), np.eye(3, dtype=np.float32)[[[1, 2, 1, 2]] * 2]
+    assert_decoded(reference.run({"scores": scores, "n": np.float32([4, 0])}), [[1, 2, 1, 2], []], 4, 0)
+    with pytest.raises(DeploykitError, match="out of data bounds"):
+        reference.run({"scores": scores, "n": np.float32([4, length])})
 
 
 def test_logits_without_a_batch_are_one_row():

@@ -135,6 +135,9 @@ def test_a_batch_with_lengths_from_three_files(files, tmp_path):
     assert 3 < len(expected[0]) < 27
     for runner in runners:
         assert_decoded(runner.run({"x": x, "x_lens": lengths}), expected, 30, 0)
+        for length in (-1, 31):
+            with pytest.raises(deploykit.DeploykitError, match="out of"):
+                runner.run({"x": x, "x_lens": np.array([30, 0, 1, length])})
 
 
 def test_an_encoder_with_states_of_its_own(files, tmp_path):
