@@ -82,6 +82,14 @@ def test_the_flush_gives_what_is_owed_and_starts_a_new_stream(late):
     assert len(stream.flush({"gain": GAIN})["y"]) == 0
 
 
+def test_a_summary_is_nan_until_there_is_one(late):
+    stream = deploykit.load(late).stream()
+    assert [np.isnan(stream.step(inputs(1))["mean"]).all() for _ in range(5)] == [True, True, True, False, False]
+    stream.reset()
+    stream.step(inputs(LEAST - 1))
+    assert np.isnan(stream.flush()["mean"]).all()
+
+
 def test_an_empty_step_does_not_end_the_stream(late):
     with pytest.raises(DeploykitError, match=r"at least one frame.*flush\(\)"):
         deploykit.load(late).stream().step(inputs(0))

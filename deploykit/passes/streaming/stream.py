@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import replace as changed
+from functools import reduce
 
 import numpy as np
 import onnx_ir as ir
@@ -74,6 +75,8 @@ def make_streaming(model: ir.Model, size_name: str, flushes: bool = False) -> No
         set_arguments(stream, b.before(node), node, plan)
         rewrite(stream, b.before(node), node, plan)
     for index, whole in enumerate(outputs):
+        if reductions := timeline.reductions.get(whole):
+            _blank_until_ready(b, stream, index, [plans[node].track.clock for node in reductions])
         _return_new_frames(b, stream, index, whole)
 
     metadata = Metadata.of(model)
@@ -108,22 +111,20 @@ def _follow(graph: ir.Graph, timeline: Timeline) -> tuple[Timeline, Plans]:
         if timeline.length in shape:
             timeline.tracks[value] = Track(shape.index(timeline.length))
     plans: Plans = {}
-    # What has no time axis, but depends on some frames -> the nodes that took those frames.
-    summed_by: dict[ir.Value, list[ir.Node]] = {}
     for node in graph:
         if all(timeline.facts[value].data is not None for value in node.outputs):
             continue
         inputs = list(reads(node))
-        summers = list(dict.fromkeys(summer for value in inputs for summer in summed_by.get(value, ())))
+        reductions = list(dict.fromkeys(each for value in inputs for each in timeline.reductions.get(value, ())))
         if any(value in timeline.tracks or timeline.tells_length(value) for value in inputs):
             plans[node] = plan = plan_for(timeline, node)
-            for summer in summers:
-                _check_in_time(summer, plans[summer], node, plan)
+            for reduction in reductions:
+                _check_in_time(reduction, plans[reduction], node, plan)
             if timeline.flushes and not all(same_rate(x.clock.ready, x.clock.length) for x in plan.outputs.values()):
                 raise Obstacle(node, "pads by an amount that grows with the sequence")
             timeline.tracks.update(plan.outputs.items())
-            summers = [node]
-        summed_by |= {value: summers for value in node.outputs if value not in timeline.tracks}
+            reductions = [node]
+        timeline.reductions |= {value: reductions for value in node.outputs if value not in timeline.tracks}
     for value in graph.outputs:
         if (maker := value.producer()) and timeline.tells_length(value):
             raise Obstacle(maker, "returns the sequence's length")
@@ -133,12 +134,12 @@ def _follow(graph: ir.Graph, timeline: Timeline) -> tuple[Timeline, Plans]:
     return timeline, plans
 
 
-def _check_in_time(summer: ir.Node, summed: Plan, reader: ir.Node, plan: Plan) -> None:
+def _check_in_time(reduction: ir.Node, summed: Plan, reader: ir.Node, plan: Plan) -> None:
     """Of all summaries only the first frame is ever final, and only from when it has come."""
     if summed.kind != "first":
-        raise Obstacle(summer, f"looks ahead: it sums up the sequence, and {reader.name!r} gives that to each frame")
+        raise Obstacle(reduction, f"looks ahead: it sums up the sequence, and {reader.name!r} gives that to each frame")
     if plan.track.clock.input_for(1) < summed.track.clock.input_for(1):
-        raise Obstacle(summer, f"takes a first frame that comes later than those of {reader.name!r}")
+        raise Obstacle(reduction, f"takes a first frame that comes later than those of {reader.name!r}")
 
 
 def _delay(graph: ir.Graph, timeline: Timeline, plans: Plans, least: int) -> int:
@@ -151,6 +152,26 @@ def _delay(graph: ir.Graph, timeline: Timeline, plans: Plans, least: int) -> int
         if maker and not same_rate(clock.ready, clock.length):
             raise Obstacle(maker, "has padding that grows with the sequence")
     return max((clock.delay(least) for _, clock in ends), default=0)
+
+
+def _blank_until_ready(b: Builder, stream: Chunker, index: int, clocks: Sequence[Clock]) -> None:
+    """A summary of no frames, or of fewer than the source takes, must not pass for a result."""
+    late = [clock for clock in dict.fromkeys(clocks) if stream.timeline.flushes or not stream.is_steady(clock)]
+    conditions = [b.Greater(stream.made(clock)[1], 0) for clock in late]
+    if stream.least > 1:
+        conditions.append(b.GreaterOrEqual(stream.seen[1], stream.least))
+    if not conditions:
+        return
+    old, is_ready = b.graph.outputs[index], b.Squeeze(reduce(b.And, conditions), [0])
+    dtype = old.dtype or stream.facts.dtype(old)
+    if dtype == ir.DataType.BOOL:
+        new = b.And(is_ready, old)
+    elif dtype.is_floating_point():
+        new = b.Where(is_ready, old, np.array(np.nan, dtype.numpy()))
+    else:  # ONNX Runtime chooses between few types of integer
+        new = b.Cast(b.Where(is_ready, b.Cast(old, to=ir.DataType.INT64), -1), to=dtype)
+    new.name, old.name, new.type, new.shape = old.name, new.name, old.type, old.shape
+    b.graph.outputs[index] = new
 
 
 def _return_new_frames(b: Builder, stream: Chunker, index: int, whole: ir.Value) -> None:

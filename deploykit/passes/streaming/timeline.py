@@ -77,6 +77,8 @@ class Timeline:
         """`length` is the size that is cut into chunks. If the stream `flushes`, it ends with an empty one."""
         self.facts, self.length, self.flushes = facts, length, flushes
         self.tracks: dict[ir.Value | None, Track] = {}
+        # What has no time axis, but depends on some frames -> the nodes that took those frames.
+        self.reductions: dict[ir.Value, list[ir.Node]] = {}
 
     def frames_shape(self, value: ir.Value | None, frames: Dim) -> list[Dim]:
         shape = list(self.facts.shape(value))

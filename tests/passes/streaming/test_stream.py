@@ -54,7 +54,22 @@ def test_each_call_gives_all_that_its_input_so_far_decides():
         counts.append(frames.shape[1])
         if end >= 3:
             assert_close(summaries, eager(network, X[:, :end])[1:])
+        else:
+            assert all(np.isnan(summary).all() for summary in summaries)
     assert counts == [0, 0, 1, 0, 1, 0, 1, 0, 1, 0, 1]
+
+
+def test_labels_and_flags_are_blank_until_a_layer_that_looks_ahead_has_given_a_frame():
+    def forward(layers, x):
+        scores = layers.centred(x.transpose(1, 2)).amax(2)
+        return scores, scores.argmax(1), scores > -100
+
+    network = Network(forward, centred=nn.Conv1d(3, 4, 3, padding=1))
+    first, second, flush = Reference(streamed(network)).run_stream([{"x": x} for x in np.split(X[:, :2], [1, 2], 1)])
+    scores, labels, flags = first.values()
+    assert np.isnan(scores).all() and (labels == -1).all() and not flags.any()
+    assert all((result >= 0).all() for result in list(second.values())[1:])
+    assert_close(flush.values(), eager(network, X[:, :2]))
 
 
 def test_an_input_without_time_sets_the_first_state_and_joins_each_frame():
