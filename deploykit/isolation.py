@@ -5,6 +5,7 @@ so their modules should be quick to import.
 """
 
 import atexit
+import gc
 import itertools
 import os
 import pickle
@@ -12,8 +13,8 @@ import subprocess
 import sys
 import threading
 import weakref
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from queue import SimpleQueue
 from tempfile import TemporaryFile
@@ -24,6 +25,23 @@ R = TypeVar("R")
 
 _START = "import sys; sys.path[:] = sys.argv[1:]; from deploykit.isolation import serve; serve()"
 _IMPORT_PATH = [str(Path(folder).absolute()) for folder in sys.path]  # before a model's own folder is added to it
+
+
+def collect_garbage_rarely() -> None:
+    """For a process of deploykit's own. The libraries' millions of objects make each collection slow."""
+    gc.set_threshold(50_000, 2, 5)
+
+
+@contextmanager
+def without_importing(module: str) -> Iterator[None]:
+    """For a library that imports `module` if it can, for a feature that deploykit does not use."""
+    if hidden := module not in sys.modules:
+        sys.modules[module] = None  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        if hidden:
+            del sys.modules[module]
 
 
 def call(function: Callable[..., R], *arguments: Any) -> R:
@@ -133,6 +151,7 @@ def _call_method(key: int, method: Callable[..., R], arguments: tuple[Any, ...])
 
 
 def serve() -> None:
+    collect_garbage_rarely()
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # what a library prints must not get among the replies
     requests: SimpleQueue[bytes] = SimpleQueue()

@@ -8,6 +8,7 @@ import pytest
 import deploykit
 from deploykit.cli import invoke
 from deploykit.compiler.kernels.cache import FOLDER_VARIABLE
+from deploykit.isolation import collect_garbage_rarely
 from tests import graphs
 from tests.missing_tools import pytest_runtest_makereport  # noqa: F401
 
@@ -17,6 +18,7 @@ def pytest_configure(config):
     os.environ[FOLDER_VARIABLE] = str(config.rootpath / ".pytest_cache" / "kernels")
     # Under PYTHONDONTWRITEBYTECODE, each process that a test starts would compile the package again.
     compileall.compile_dir(deploykit.__path__[0], quiet=2)
+    collect_garbage_rarely()
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """The command line. It parses and prints; `deploykit.commands` does the work."""
 
 import faulthandler
+import os
 import sys
 import traceback
 from collections.abc import Sequence
@@ -15,6 +16,7 @@ from deploykit import __version__, progress
 from deploykit.cli import printing
 from deploykit.cli.display import terminal_or_pipe
 from deploykit.errors import DeploykitError
+from deploykit.isolation import collect_garbage_rarely
 
 COMMANDS = ["build", "export", "quantize", "compile", "run", "verify", "bench", "inspect", "targets", "doctor", "setup"]
 
@@ -26,6 +28,8 @@ def main() -> NoReturn:
         faulthandler.enable()
     if "--help" in sys.argv:  # which should not wait for the imports below
         sys.exit(invoke(sys.argv[1:]))
+    collect_garbage_rarely()
+    os.environ["TVM_DEVICE_BACKEND_AUTOLOAD"] = "0"  # its back ends for GPUs are slow to import
     from deploykit.machines import host
 
     sys.exit(host().supervise(lambda: invoke(sys.argv[1:])))

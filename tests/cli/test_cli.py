@@ -118,3 +118,11 @@ def test_progress_is_live_on_a_terminal_and_plain_in_a_pipe():
                 shown += chunk
     os.close(screen)
     assert b"Sorting [red]" in shown and b"\x1b[?25h" in shown
+
+
+def test_the_compiler_leaves_torch_unloaded_and_usable():
+    script = (
+        "import sys, deploykit.compiler.pipeline; assert 'torch' not in sys.modules; "
+        "import torch; print(int(torch.ones(3).sum()))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "3\n"

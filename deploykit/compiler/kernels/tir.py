@@ -6,12 +6,14 @@ from contextvars import ContextVar
 from functools import cache
 from typing import Any
 
-import tvm
-import tvm_ffi
-from tvm.script.ir_builder import IRBuilder
-from tvm.tirx.script import builder as T
-
+from deploykit.isolation import without_importing
 from deploykit.machines import Target
+
+with without_importing("torch"):  # which takes seconds
+    import tvm
+    import tvm_ffi
+    from tvm.script.ir_builder import IRBuilder
+    from tvm.tirx.script import builder as T
 
 __all__ = ["IRBuilder", "T"]
 Value = Any  # a TIR expression, or a Python number where TVM converts one
