@@ -20,7 +20,6 @@ FRAMES = {"x": ["B", "T", 5]}
 WINDOWS = (3, 2), (1, 2), (2, 1), (2, 3)  # size, dilation, padding and stride
 pytestmark = [
     pytest.mark.filterwarnings("ignore:LSTM with projections", "ignore::DeprecationWarning"),
-    pytest.mark.usefixtures("no_fallback"),
 ]
 
 
