@@ -18,7 +18,7 @@ def by_need_of_state(body: ir.Graph, states: int) -> list[list[ir.Node]]:
     feeding = ancestors(body.outputs[:states], stop=lambda value: value not in stateful)
     groups: list[list[ir.Node]] = [[], [], []]
     for node in body:
-        groups[0 if stateful.isdisjoint(node.outputs) else 1 if node in feeding else 2].append(node)
+        groups[0 if stateful.isdisjoint(reads(node)) else 1 if node in feeding else 2].append(node)
     return groups
 
 
