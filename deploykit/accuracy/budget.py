@@ -2,13 +2,15 @@
 
 import math
 import runpy
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
+
 from deploykit.accuracy.comparison import Accuracy, Comparison, Metric
-from deploykit.accuracy.meters import OutputAccuracy
+from deploykit.accuracy.meters import OutputAccuracy, SampleAccuracy
 from deploykit.errors import DeploykitError, stage
 from deploykit.samples import Interface
 
@@ -16,10 +18,13 @@ DEFAULT_SNR, DEFAULT_AGREEMENT = 25.0, 0.98
 FLOAT_SNR, FLOAT_AGREEMENT = 60.0, 0.995
 # A channel, quiet passages or a sample may fall this far under the SNR, and never need more than the cap.
 LOCAL_ALLOWANCE, LOCAL_CAP = 10.0, 30.0
-# Under these, argmax labels have collapsed, and one sample's integers are ruined.
-COLLAPSED_AGREEMENT, RUINED_AGREEMENT = 0.9, 0.5
-# A budget that is lowered to fit a size lies this far under the measured SNR, and never goes below these.
-LOWERED_MARGIN, LEAST_LOWERED_SNR, LEAST_LOWERED_AGREEMENT = 3.0, 6.0, 0.5
+# Silence stays this much further under a sound's usual level than the error does, and never needs more than the cap.
+SILENCE_DEPTH, SILENCE_CAP = 35.0, 60.0
+# Past this share of clear changes, argmax labels have collapsed. A lower SNR than the default allows as many more.
+COLLAPSED_SHARE, FEWEST_COLLAPSED = 0.1, 3
+# One sample's integers are ruined when over half have changed, and over so many times the share that may.
+RUINED_AGREEMENT, RUINED_RATIO = 0.5, 10
+SUGGESTED_MARGIN = 3.0  # dB that a suggested budget lies under what was measured
 
 
 @dataclass(frozen=True)
@@ -32,7 +37,7 @@ class Budget:
     labels: bool = False
     metric: str | Metric | None = None  # a function, or "file.py:function"
     max_drop: float | None = None
-    lowered: bool = False  # from the default, to what a model that had to fit in a size can keep
+    lowered: bool = False
 
     @classmethod
     def stated(
@@ -58,22 +63,29 @@ class Budget:
         """The budget in `Metadata.quantization`. A model that was never quantized may differ only by rounding."""
         if quantization is None:
             return cls(FLOAT_SNR, FLOAT_AGREEMENT)
-        return cls(**quantization.get("budget", {}))
+        return cls.from_record(quantization.get("budget", {}))
 
-    def lowered_to(self, accuracy: Accuracy) -> Self:
-        """The bars that a model of this accuracy can be held to on other samples, where these are too high."""
-        floats = [output for output in accuracy.outputs if output.snr is not None]
-        local = [snr for output in floats for snr in output.local_snrs if snr is not None]
-        snr = min([accuracy.snr or 0, *(each + LOCAL_ALLOWANCE for each in local)])
-        bars = self
-        if floats and self.min_snr is not None and snr - LOWERED_MARGIN < self.min_snr:
-            bars = replace(bars, min_snr=max(math.floor(snr - LOWERED_MARGIN), LEAST_LOWERED_SNR), lowered=True)
-        if len(floats) < len(accuracy.outputs) and self.min_agreement is not None:
+    @classmethod
+    def from_record(cls, record: dict[str, Any]) -> Self:
+        """The inverse of `record`. Earlier releases lowered the default budget to fit a size. That is undone."""
+        bars = dict(record)
+        return cls() if bars.pop("lowered", False) else cls(**bars)
+
+    def options_kept_by(self, accuracies: Sequence[Accuracy]) -> str | None:
+        """The options for a budget that a model of these accuracies should keep on other samples too, if any."""
+        outputs = [output for accuracy in accuracies for output in accuracy.outputs]
+        min_snr = min_agreement = None
+        if floats := [output for output in outputs if output.snr is not None]:
+            highest = math.floor(min(map(_highest_bar, floats)) - SUGGESTED_MARGIN)
+            min_snr = min(highest, DEFAULT_SNR if self.min_snr is None else self.min_snr)
+        if len(floats) < len(outputs) or self.labels:
             # Twice the share that changed, and what so few samples cannot rule out.
-            changed = 2 * (1 - (accuracy.agreement or 0)) + 3 / accuracy.samples
-            if (agreement := max(math.floor(100 * (1 - changed)) / 100, LEAST_LOWERED_AGREEMENT)) < self.min_agreement:
-                bars = replace(bars, min_agreement=agreement, lowered=True)
-        return bars
+            changed = max(2 * (1 - (each.agreement or 0)) + 3 / each.samples for each in accuracies)
+            min_agreement = min(max(math.floor(100 * (1 - changed)), 0) / 100, self.min_agreement or DEFAULT_AGREEMENT)
+        if (min_snr or 0) < 0 or any(map(self.stated(min_snr, min_agreement).failures, accuracies)):
+            return None
+        bars = {"--min-snr": min_snr, "--min-agreement": min_agreement}
+        return " ".join(f"{option} {bar:g}" for option, bar in bars.items() if bar is not None)
 
     def record(self) -> dict[str, Any]:
         """What belongs under "budget" in `Metadata.quantization`."""
@@ -82,8 +94,19 @@ class Budget:
 
     @property
     def min_local_snr(self) -> float | None:
-        """The bar for each channel, and for quiet passages."""
+        """The bar for each channel, for quiet passages and for each sample."""
         return None if self.min_snr is None else min(self.min_snr - LOCAL_ALLOWANCE, LOCAL_CAP)
+
+    @property
+    def min_silence_snr(self) -> float:
+        return SILENCE_CAP if self.min_snr is None else min(self.min_snr + SILENCE_DEPTH, SILENCE_CAP)
+
+    @property
+    def max_clear_changes(self) -> float:
+        """The share of a float output's argmax labels that may. A stated agreement or metric takes its place."""
+        if self.labels or self.min_snr is None or self.metric is not None:
+            return math.inf
+        return COLLAPSED_SHARE * 10 ** (np.clip(DEFAULT_SNR - self.min_snr, 0, 100) / 20)
 
     def loaded_metric(self) -> Metric | None:
         return _load_metric(self.metric) if isinstance(self.metric, str) else self.metric
@@ -114,6 +137,21 @@ class Budget:
         return missed
 
     def _local_failures(self, output: OutputAccuracy) -> Iterator[str]:
+        if ruined := [f"sample {sample}" for sample in self.ruined_samples(output)]:
+            yield (
+                f"{output.name!r} is ruined in {', '.join(ruined)}: look there for values unlike the calibration "
+                "samples', such as a code for a missing reading"
+            )
+        if self._has_collapsed(output):
+            yield (
+                f"the argmax of {output.name!r} agrees with fp32's only {output.agreement:.1%} of the time (if these "
+                "are no scores over classes, state --min-agreement 0 beside --min-snr)"
+            )
+        if output.silence_snr is not None and output.silence_snr < self.min_silence_snr:
+            yield (
+                f"on silence, {output.name!r} hums {output.silence_snr:.1f} dB under its usual level, "
+                f"where {self.min_silence_snr:g} dB is the least"
+            )
         if (bar := self.min_local_snr) is None:
             return
         if (channel := output.worst_channel) and channel.snr < bar:
@@ -121,29 +159,34 @@ class Budget:
         if output.quiet_snr is not None and output.quiet_snr < bar:
             yield f"quiet passages of {output.name!r} have an SNR of {output.quiet_snr:.1f} dB, under {bar:g} dB"
 
+    def ruined_samples(self, output: OutputAccuracy) -> list[SampleAccuracy]:
+        """Where no bar is stated, those that are as far under the output's own figure, and under the default's bar."""
+        if output.snr is None:
+            allowed = 1 - (self.min_agreement if self.min_agreement is not None else output.agreement or 0)
+            bar = min(RUINED_AGREEMENT, 1 - RUINED_RATIO * allowed)
+            return [sample for sample in output.worst_samples if (sample.agreement or 0) < bar]
+        bar = min(DEFAULT_SNR, output.snr) - LOCAL_ALLOWANCE if self.min_local_snr is None else self.min_local_snr
+        return [sample for sample in output.worst_samples if (sample.snr or 0) < bar]
+
+    def _has_collapsed(self, output: OutputAccuracy) -> bool:
+        """Among few labels, a count is one standard deviation too high by chance."""
+        allowed = self.max_clear_changes * output.labels
+        return output.clear_changes >= FEWEST_COLLAPSED and output.clear_changes > allowed + math.sqrt(allowed)
+
     def warnings(self, accuracy: Accuracy) -> Iterator[str]:
         """What the user should know even if every bar is kept."""
-        if self.lowered:
-            yield (
-                f"To fit in --max-size, the budget was lowered from the default to {self.describe(accuracy)}. "
-                "Check your task's own score, with --metric."
-            )
-        bar = DEFAULT_SNR - LOCAL_ALLOWANCE if self.min_local_snr is None else self.min_local_snr
         for output in accuracy.outputs:
-            name = repr(output.name)
-            if ruined := _ruined_samples(output, bar):
-                yield (
-                    f"{name} is far worse on some samples than on the rest: {', '.join(ruined)}. Look in them for "
-                    "values unlike the calibration samples', such as a code for a missing reading."
-                )
+            name, agreement = repr(output.name), output.agreement
             if output.loud_sample:
                 yield (
                     f"Sample {output.loud_sample} holds nearly all the signal of {name}, so its SNR says little "
                     "about the other samples. Measure again without it."
                 )
-            if output.snr is not None and _has_collapsed(output) and not self.labels:
+            if output.snr is None or agreement is None or self.labels or self._has_collapsed(output):
+                continue
+            if agreement < 1 - COLLAPSED_SHARE and round((1 - agreement) * output.labels) >= FEWEST_COLLAPSED:
                 yield (
-                    f"The argmax of {name} agrees with fp32's only {output.agreement:.1%} of the time. "
+                    f"The argmax of {name} agrees with fp32's only {agreement:.1%} of the time. "
                     "If these are scores over classes, quantize with --min-agreement."
                 )
 
@@ -160,22 +203,14 @@ class Budget:
         return " and ".join(bars)
 
 
-def _has_collapsed(output: OutputAccuracy) -> bool:
-    """Among a handful of labels, one or two near ties are no collapse."""
-    if output.agreement is None or output.agreement >= COLLAPSED_AGREEMENT:
-        return False
-    return output.agreement <= RUINED_AGREEMENT or round((1 - output.agreement) * output.labels) > 2
-
-
-def _ruined_samples(output: OutputAccuracy, bar: float) -> list[str]:
-    """Those under the bar, in an output that is otherwise above it."""
-    ruined = []
-    for sample in output.worst_samples:
-        if sample.snr is not None and sample.snr < bar <= (output.snr or 0):
-            ruined.append(f"sample {sample.name} ({sample.snr:.1f} dB)")
-        elif sample.agreement is not None and sample.agreement < RUINED_AGREEMENT <= (output.agreement or 0):
-            ruined.append(f"sample {sample.name} ({sample.agreement:.0%} agreement)")
-    return ruined
+def _highest_bar(output: OutputAccuracy) -> float:
+    """The highest `min_snr` that a float output keeps."""
+    bars = [output.snr or 0, *(snr + LOCAL_ALLOWANCE for snr in output.local_snrs if snr is not None)]
+    if output.silence_snr is not None and output.silence_snr < SILENCE_CAP:
+        bars.append(output.silence_snr - SILENCE_DEPTH)
+    if output.clear_changes > COLLAPSED_SHARE * output.labels:
+        bars.append(DEFAULT_SNR - 20 * math.log10(output.clear_changes / output.labels / COLLAPSED_SHARE))
+    return min(bars)
 
 
 def _load_metric(source: str) -> Metric:

@@ -30,7 +30,8 @@ class Accuracy:
 
         def pooled(a: OutputAccuracy, b: OutputAccuracy) -> OutputAccuracy:
             labels, agreeing = a.labels + b.labels, sum(round(x.labels * (x.agreement or 0)) for x in (a, b))
-            return replace(a, labels=labels, agreement=agreeing / labels if labels else None)
+            changes = a.clear_changes + b.clear_changes
+            return replace(a, labels=labels, agreement=agreeing / labels if labels else None, clear_changes=changes)
 
         outputs = tuple(map(pooled, self.outputs, other.outputs))
         return replace(self, outputs=outputs, agreement=_worst_agreement(outputs))

@@ -11,7 +11,10 @@ from deploykit.accuracy.signal import QUIET_BANDS, Signal, total_along
 # Figures stay finite, so that they are valid JSON: identical results score this, and broken ones its negative.
 MAX_DECIBELS = 200.0
 WORST_SAMPLES = 5
-FEWEST_SAMPLE_LABELS = 8  # with fewer, one changed label would make a sample look ruined
+FEWEST_SAMPLE_VALUES = 8  # with fewer, one changed label or one unlucky error would make a sample look ruined
+LOUD_SAMPLE = 2  # a sample with more than this many times the output's variance may have as much more error
+# Scores tie within this share of their row's deviation, or of 1 if that is less, and within float32's own error.
+NEAR_TIE, FLOAT_TIE = 0.02, 1e-5
 LEAST_BAND_SHARE = 0.02  # of all passages; a band with fewer is not judged
 # A sample drowns the others when it holds this share of the variance of at least so many.
 DROWNING_SHARE, FEWEST_DROWNED = 0.95, 8
@@ -30,8 +33,12 @@ class Channel:
 @dataclass(frozen=True)
 class SampleAccuracy:
     name: str
-    snr: float | None  # dB: the output's overall signal over this sample's error
+    snr: float | None  # dB: the output's overall signal over this sample's error, with an allowance if it is loud
     agreement: float | None  # of an integer output with many values
+
+    def __str__(self) -> str:
+        figure = f"{self.agreement:.0%} agreement" if self.snr is None else f"{self.snr:.1f} dB"
+        return f"{self.name} ({figure})"
 
 
 @dataclass(frozen=True)
@@ -51,17 +58,23 @@ class OutputAccuracy:
     quiet_snr: float | None = None  # dB, of its worst band of quiet passages, against their own variance
     loud_sample: str | None = None  # one that holds nearly all of the signal
     labels: int = 0  # how many results `agreement` is a share of
+    clear_changes: int = 0  # the argmax labels that changed, other than by a near tie
+    silence_snr: float | None = None  # dB: how far under its usual level a sound stays when the input is silent
 
     @property
-    def local_snrs(self) -> tuple[float | None, float | None]:
-        """Of its worst channel and of its quiet passages."""
-        return self.worst_channel.snr if self.worst_channel else None, self.quiet_snr
+    def local_snrs(self) -> tuple[float | None, ...]:
+        """Of its worst channel, its quiet passages and its worst sample."""
+        return self.worst_channel.snr if self.worst_channel else None, self.quiet_snr, self.worst_snr
 
 
 def decibels(signal: float, noise: float) -> float:
     if noise == 0 or not math.isfinite(noise):
         return MAX_DECIBELS if noise == 0 else -MAX_DECIBELS
     return float(np.clip(10 * (math.log10(signal) - math.log10(noise)), -MAX_DECIBELS, MAX_DECIBELS))
+
+
+def _worst_of(worst: list[tuple[float, str]], badness: float, sample: str) -> list[tuple[float, str]]:
+    return heapq.nlargest(WORST_SAMPLES, [*worst, (badness, sample)], key=lambda pair: pair[0]) if badness else worst
 
 
 class _Meter:
@@ -75,8 +88,7 @@ class _Meter:
         self._agreeing += int(same.sum())
 
     def _rank(self, badness: float, sample: str) -> None:
-        if badness > 0:
-            self._worst = heapq.nlargest(WORST_SAMPLES, [*self._worst, (badness, sample)], key=lambda pair: pair[0])
+        self._worst = _worst_of(self._worst, badness, sample)
 
     @property
     def _agreement(self) -> float | None:
@@ -92,7 +104,8 @@ class IntegerMeter(_Meter):
 
     def __init__(self, name: str, sequences: bool) -> None:
         super().__init__(name)
-        self._sequences, self._samples = sequences, 0
+        self._sequences = sequences
+        self._long_samples: list[tuple[float, str]] = []
 
     def add(self, expected: np.ndarray, got: np.ndarray, sample: str) -> None:
         by_row = self._sequences and expected.ndim > 1
@@ -101,13 +114,13 @@ class IntegerMeter(_Meter):
             self.largest_error = max(self.largest_error, float(np.abs(expected.astype(float) - got).max(initial=0)))
         else:
             same = np.zeros(max(1, math.prod(expected.shape[:-1] if by_row else expected.shape)), bool)
-        self._samples += 1
         self._count_labels(same)
-        self._rank(1 - float(same.mean()) if same.size else 0.0, sample)
+        self._rank(wrong := 1 - float(same.mean()) if same.size else 0.0, sample)
+        if same.size >= FEWEST_SAMPLE_VALUES:
+            self._long_samples = _worst_of(self._long_samples, wrong, sample)
 
     def result(self) -> OutputAccuracy:
-        telling = self._worst if self._labels >= FEWEST_SAMPLE_LABELS * self._samples else []
-        worst = tuple(SampleAccuracy(sample, None, 1 - wrong) for wrong, sample in telling)
+        worst = tuple(SampleAccuracy(sample, None, 1 - wrong) for wrong, sample in self._long_samples)
         return OutputAccuracy(
             self.name, None, self.largest_error, self._agreement, self._worst_sample, None, worst, labels=self._labels
         )
@@ -117,7 +130,7 @@ class FloatMeter(_Meter):
     def __init__(self, name: str, signal: Signal) -> None:
         super().__init__(name)
         self.signal = signal
-        self._samples = self._broken = self._values = self._real_values = 0
+        self._samples = self._broken = self._values = self._real_values = self._clear_changes = 0
         self._noise = self._power = self._got_power = self._product = self._deviations = 0.0
         self._loudest: tuple[float, str | None] = (0.0, None)
         # The squared error and the count of values at each index along an axis.
@@ -137,7 +150,12 @@ class FloatMeter(_Meter):
         axis = self.signal.axes.channels or -1
         if expected.ndim and expected.shape[axis] > 1:
             has_label = expected.max(axis) > expected.min(axis)  # a padded frame has none
-            self._count_labels(np.asarray(expected.argmax(axis) == got.argmax(axis))[has_label])
+            self._count_labels((same := np.asarray(expected.argmax(axis) == got.argmax(axis)))[has_label])
+            changed = has_label & ~same
+            scores, real, chosen = (
+                np.moveaxis(x, axis, -1)[changed] for x in (expected, self.signal.real(expected), got)
+            )
+            self._clear_changes += _clear_changes(scores.astype(np.float64), real, chosen.argmax(-1))
 
     def _add_values(self, expected: np.ndarray, got: np.ndarray, sample: str) -> None:
         signal = self.signal
@@ -157,7 +175,9 @@ class FloatMeter(_Meter):
         self._product += float(np.vdot(a, b))
         self.largest_error = max(self.largest_error, float(np.abs(error).max()))
         self._loudest = max(self._loudest, (deviations, sample), key=lambda pair: pair[0])
-        self._rank(noise / max(count, 1), sample)
+        loudness = max(deviations / max(count, 1) / (LOUD_SAMPLE * signal.variance), 1)
+        by_chance = 1 + 2 / max(count, 1) if count < FEWEST_SAMPLE_VALUES else 1
+        self._rank(noise / max(count, 1) / loudness / by_chance, sample)
         for axis, sums in self._by_channel.items():
             sums += total_along(squares, axis), total_along(real, axis)
         if signal.has_passages:
@@ -186,6 +206,7 @@ class FloatMeter(_Meter):
             quiet_snr=self._quiet_snr(),
             loud_sample=loudest if drowns and self.signal.has_units else None,
             labels=self._labels,
+            clear_changes=self._clear_changes,
         )
 
     def _worst_channels(self) -> list[Channel]:
@@ -202,6 +223,13 @@ class FloatMeter(_Meter):
         return min(
             (decibels(level, noise) for level, noise, count in self._by_band.T[1:] if count >= least), default=None
         )
+
+
+def _clear_changes(scores: np.ndarray, real: np.ndarray, chosen: np.ndarray) -> int:
+    """How many rows of `scores` put the `chosen` label clearly under their best. Saturated units tie, for example."""
+    best, spread = scores.max(axis=1), np.ma.array(np.where(real, scores, 0), mask=~real).std(axis=1).filled(0)
+    tie = NEAR_TIE * np.minimum(spread, 1) + FLOAT_TIE * abs(np.nan_to_num(best))
+    return int((scores[np.arange(len(scores)), chosen] < best - tie).sum())
 
 
 def is_broken(expected: np.ndarray, got: np.ndarray) -> bool:

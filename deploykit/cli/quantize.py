@@ -5,6 +5,7 @@ from typer import Argument, Option
 
 from deploykit.cli import options
 from deploykit.cli.printing import say, show, table, warn
+from deploykit.errors import CheckFailed
 from deploykit.units import counted, decibels, figure, percent, size
 
 if TYPE_CHECKING:
@@ -49,6 +50,8 @@ def quantize(
     show(result, _for_people)
     for note in result.notes:
         warn(note)
+    if result.failures:
+        raise CheckFailed(f"{result.path} fits the size, but is over budget.")
 
 
 def _for_people(result: "Quantized") -> None:

@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -33,6 +33,8 @@ class Quantized:
     notes: tuple[str, ...]
     target: str  # that the precisions were priced for
     library_bytes: int | None  # for that target; measured only with `max_size`
+    failures: tuple[str, ...] = ()  # of the default budget, by the best model that fits in `max_size`
+    would_keep: str | None = None  # then, the options for a budget that it does keep
 
 
 def quantize(
@@ -52,7 +54,8 @@ def quantize(
     The result goes in `output`, or else beside the model as NAME_int8.onnx. `calibration` defaults to the recipe's.
     The default budget is 25 dB on float outputs and 98% agreement on integer ones.
     The result is the fastest on `target` that keeps the budget, and still compiles for any other target.
-    With `max_size`, it is the most accurate one whose library for `target` is no larger.
+    With `max_size`, it is the most accurate one whose library for `target` is no larger. If that one misses the
+    default budget, it is still written: read `failures`.
     """
     budget = Budget.stated(min_snr, min_agreement, metric, max_drop)
     budget.loaded_metric()  # refuses one that does not load
@@ -81,9 +84,14 @@ def quantize(
         raise DeploykitError(f"{needy} needs samples to be measured on. Give them with --calibration.")
     else:
         outcome = quantize_unmeasured(graph)
-    if accuracy := outcome.accuracy:
-        budget = budget.lowered_to(accuracy) if most_bytes and not stated else budget
-        _check_outcome(outcome, budget.failures(accuracy), most_bytes, target)
+    accuracy, halves = outcome.accuracy, [each for each in (outcome.accuracy, outcome.fitted_accuracy) if each]
+    failures = next((tuple(missed) for half in halves if (missed := budget.failures(half))), ())
+    would_keep = budget.options_kept_by(halves) if failures else None
+    _check_size(outcome, most_bytes, target)
+    if failures and not most_bytes:
+        raise CheckFailed(f"no choice of precisions keeps the budget: {failures[0]}. State a looser one.")
+    if failures and stated:
+        raise CheckFailed(_missed_budget(failures, would_keep))
 
     def beside(place: Path) -> str:
         return os.path.relpath(place.resolve(), path.resolve().parent)
@@ -96,6 +104,9 @@ def quantize(
     metadata.store(graph)
     save_model(graph, path)
 
+    notes = list(_notes(outcome, budget, bool(metadata.decode), target))
+    if failures:
+        notes.append(f"`verify` will fail: {_missed_budget(failures, would_keep)}")
     return Quantized(
         path=path,
         source=source,
@@ -104,9 +115,11 @@ def quantize(
         budget=budget.describe(accuracy) if accuracy else None,
         accuracy=accuracy,
         layers=outcome.layers,
-        notes=tuple(_notes(outcome, budget, bool(metadata.decode), target)),
+        notes=tuple(notes),
         target=target.name,
         library_bytes=outcome.library_bytes,
+        failures=failures,
+        would_keep=would_keep,
     )
 
 
@@ -116,18 +129,20 @@ def check_max_size(max_size: str | int | None, target: Target) -> int | None:
     return None if max_size is None else parse_size(max_size, "--max-size")
 
 
-def _check_outcome(outcome: Outcome, failures: list[str], most_bytes: int | None, target: Target) -> None:
+def _check_size(outcome: Outcome, most_bytes: int | None, target: Target) -> None:
     if most_bytes and (least := outcome.library_bytes or 0) > most_bytes:
         raise CheckFailed(
             f"the model does not fit in {size(most_bytes)}: its smallest library for {target.name} takes "
             f"{least:,} bytes, code included. Raise --max-size to that, or train a smaller model."
         )
-    if failures and most_bytes:
-        raise CheckFailed(
-            f"no model of {size(most_bytes)} keeps the budget: {failures[0]}. Raise --max-size, or state a looser one."
-        )
-    if failures:
-        raise CheckFailed(f"no choice of precisions keeps the budget: {failures[0]}. State a looser one.")
+
+
+def _missed_budget(failures: Sequence[str], would_keep: str | None) -> str:
+    way_out = f"if your task can bear it, state the budget that it keeps: {would_keep}"
+    return (
+        f"the best model that fits misses the budget: {failures[0]}. "
+        f"Raise --max-size or, {way_out if would_keep else 'since it keeps no budget at all, train a smaller model'}."
+    )
 
 
 def _notes(outcome: Outcome, budget: Budget, sequences: bool, target: Target) -> Iterator[str]:

@@ -8,13 +8,14 @@ import numpy as np
 from deploykit import progress
 from deploykit.compiler.ir.expr import Buffer
 from deploykit.quantizer.trials import Trials, Usage
-from deploykit.samples import Samples
+from deploykit.samples import Sample, Samples
 
 # Multiply-adds that running a whole plan may take, and one trial of the survey. Samples beyond that go unused.
 # Unlike a limit on time, this gives the same result on every run.
 PLAN_WORK, TRIAL_WORK, WORK_PER_CALL = 5e10, 1e9, 1e6
 FEWEST_USED, MOST_USED = 32, 1024
 FEWEST_SURVEYED, MOST_SURVEYED = 3, 32
+MOST_OUTLIERS, OUTLIER_RATIO = 4, 4
 DEEPEST_GRAM = 4096  # a Gram matrix takes the square of this in memory, and its factor the cube in time
 KEPT_ROWS = 256
 
@@ -57,16 +58,28 @@ class Split:
     surveyed: int  # how many of those held back each trial of the survey runs
 
     @classmethod
-    def of(cls, samples: Samples, trials: Trials) -> Self:
+    def of(cls, samples: Samples, peaks: np.ndarray, trials: Trials) -> Self:
+        """`peaks` has a row of `input_peaks` for each sample."""
         few = samples.spread(FEWEST_SURVEYED)
         usage = trials.watch(few, {})
         products = sum(usage[b].rows * m.positions.size for w in trials.weights for b, m in w.matrices.items())
         calls = sum(samples.interface.sizes(sample.arrays).get("calls", 1) for sample in few)
         work = (products + WORK_PER_CALL * calls) / len(few)
-        used = samples.spread(min(max(int(PLAN_WORK / work), FEWEST_USED), MOST_USED))
-        fitted, held_back = (used.select(range(start, len(used), 2)) for start in (0, 1))
+        count = min(max(int(PLAN_WORK / work), FEWEST_USED), MOST_USED, len(samples))
+        used = [i * len(samples) // count for i in range(count)]
+        fitted, held_back = samples.select(used[::2]), samples.select(used[1::2] + _outliers(peaks, used))
         surveyed = min(max(int(TRIAL_WORK / work), FEWEST_SURVEYED), MOST_SURVEYED)
         return cls(fitted, held_back or fitted, surveyed)
+
+
+def input_peaks(sample: Sample) -> list[float]:
+    return [float(np.abs(x).max(initial=0)) for x in sample.arrays.values() if x.dtype.kind == "f"]
+
+
+def _outliers(peaks: np.ndarray, used: list[int]) -> list[int]:
+    """The unused samples with values far beyond those of the used ones. They are the likeliest to be ruined."""
+    beyond = (peaks / peaks[used].max(axis=0).clip(np.finfo(np.float32).tiny)).max(axis=1, initial=0)
+    return [int(index) for index in np.argsort(-beyond)[:MOST_OUTLIERS] if beyond[index] > OUTLIER_RATIO]
 
 
 @dataclass(frozen=True)

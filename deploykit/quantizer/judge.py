@@ -1,19 +1,19 @@
 """Measure choices of weights against the original, as a noise that adds up over layers whatever the budget is about."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from itertools import cycle
 
 import numpy as np
 
 from deploykit import progress
-from deploykit.accuracy import Accuracy, Baseline, Budget, Scores, Tally
+from deploykit.accuracy import Accuracy, Baseline, Budget, OutputAccuracy, Scores, Silence, Tally
 from deploykit.artifact.loaded import Refused
 from deploykit.formats import StoredWeight, largest_along
 from deploykit.quantizer.calibration import Split
 from deploykit.quantizer.trials import Choice, Result, Trials
-from deploykit.samples import Samples
+from deploykit.samples import Arrays, Sample, Samples
 from deploykit.spool import Spool
 
 RUINED = 1e20  # the noise of a run that broke, and the allowance where there is no bar
@@ -23,14 +23,14 @@ SHAKEN_SHARE = 0.15
 LEAST_SHAKE, MOST_SHAKE = 2**-13, 2.0
 FEWEST_SHAKEN_SAMPLES = 16
 _FIRST_DECISIONS = 16  # of a decoder; further into a long sequence, most runs have parted from fp32's
+_WORST_SAMPLE = 3  # its place in `_noise_parts`
 _LEAST_DISAGREEMENT = 1e-4  # a budget that allows none is held to this by the estimate, and to none by the count
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Measurement:
     accuracy: Accuracy
-    # Error over signal for each float output, its worst channel and its quiet passages. Then the score error.
-    noise: np.ndarray
+    noise: np.ndarray  # `_noise_parts` of each float output, and then the score error
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,7 @@ class Check:
     """A whole plan, on all the samples in use."""
 
     accuracy: Accuracy  # of the samples that were held back; agreement is counted on all
+    fitted_accuracy: Accuracy
     noise_share: np.ndarray  # of the worse half of the samples
     failures: list[str]  # in either half
 
@@ -45,64 +46,94 @@ class Check:
 class _Half:
     """Samples, and what the original weights give for them."""
 
-    def __init__(self, samples: Samples, trials: Trials, sequences: bool) -> None:
+    def __init__(self, samples: Samples, trials: Trials, sequences: bool, with_silence: bool) -> None:
         self._samples, self._trials, self._sequences = samples, trials, sequences
         self._baseline, self._decisions = Baseline(samples.interface), Spool[list[bytes]]()
-        for result in map(trials.runner({}), progress.track(samples, "Running the fp32 model")):
+        self._indices: dict[str, int] = {}
+        run = trials.runner({})
+        for index, sample in enumerate(progress.track(samples, "Running the fp32 model")):
+            result, self._indices[sample.name] = run(sample), index
             self._baseline.append(result.outputs)
             self._decisions.append(result.decisions[: _FIRST_DECISIONS if sequences else None])
+        self._silence = Silence.of(samples, self._baseline, lambda each: run(each).outputs) if with_silence else None
 
-    def measure(self, choice: Choice, count: int | None = None, scores: Scores | None = None) -> Verdict:
-        """On `count` evenly spaced samples, or on all."""
+    def spread(self, count: int) -> list[int]:
         total = len(self._samples)
-        count = min(count or total, total)
-        indices = [i * total // count for i in range(count)]
+        count = min(count, total)
+        return [i * total // count for i in range(count)]
+
+    def named(self, names: Collection[str]) -> list[int]:
+        return [index for name, index in self._indices.items() if name in names]
+
+    def measure(self, choice: Choice, some: Sequence[int] | None = None, scores: Scores | None = None) -> Measurement:
+        """On some of the samples, or on all."""
+        indices = range(len(self._samples)) if some is None else some
         tally, score_errors = Tally(self._baseline.signals, self._sequences), []
         run = self._trials.runner(choice)
         for index in progress.track(indices, "Checking a plan") if scores else indices:
             sample, expected = self._samples[index], self._baseline[index]
-            try:
-                got = run(sample)
-            except Refused:  # rounding took an index that the model computes out of its range
-                got = Result({name: np.zeros(0, x.dtype) for name, x in expected.items()}, [])
+            got = _unless_refused(run, sample, expected)
             tally.add(expected, got.outputs, sample.name)
             score_errors.append(score_error(self._decisions[index], got.decisions))
             if scores:
                 scores.add(expected, got.outputs, sample)
         accuracy = scores.added_to(tally.result()) if scores else tally.result()
-        return Verdict(accuracy, np.array([*_noise_ratios(accuracy), np.median(score_errors)]))
+        if silence := self._silence:
+            pairs = zip(silence.samples, silence.expected, strict=True)
+            accuracy = silence.added_to(accuracy, (_unless_refused(run, *pair).outputs for pair in pairs))
+        parts = [part for output in accuracy.outputs if output.snr is not None for part in _noise_parts(output)]
+        return Measurement(accuracy, np.array([*parts, np.median(score_errors)]))
+
+
+def _unless_refused(run: Callable[[Sample], Result], sample: Sample, expected: Arrays) -> Result:
+    try:
+        return run(sample)
+    except Refused:  # rounding took an index that the model computes out of its range
+        return Result({name: np.zeros(0, x.dtype) for name, x in expected.items()}, [])
 
 
 class Judge:
     def __init__(self, trials: Trials, split: Split, budget: Budget, sequences: bool) -> None:
         self._trials, self._surveyed = trials, split.surveyed
         self._budget, self._metric = budget, budget.loaded_metric()
-        self._halves = [_Half(half, trials, sequences) for half in (split.held_back, split.fitted)]
+        self._halves = [
+            _Half(half, trials, sequences, half is split.held_back) for half in (split.held_back, split.fitted)
+        ]
+        self._ruined: set[str] = set()  # samples that a plan has ruined, which every later estimate includes
         floats = [np.dtype(output.dtype).kind == "f" for output in trials.interface.outputs]
         self.counts_agreement = budget.min_agreement is not None and (budget.labels or not all(floats))
 
         # The noise at which the budget is just spent. A metric sets none: only measuring it tells.
-        local = RUINED if budget.min_local_snr is None else _ratio(budget.min_local_snr)
-        self._allowance = np.array([_ratio(budget.min_snr or 0), local, local] * sum(floats) + [RUINED])
+        allowances = _allowances(budget)
+        self._allowance = np.array(allowances * sum(floats) + [RUINED])
         self.parts = len(self._allowance)
         if self.counts_agreement:
             # Integer outputs come from decisions, and labels from the float outputs.
-            behind = slice(0, -1, 3) if all(floats) else slice(-1, None)
+            behind = slice(0, -1, len(allowances)) if all(floats) else slice(-1, None)
             self._allowance[behind] = np.minimum(self._allowance[behind], self._tolerated_noise()[behind])
 
     def noise_share(self, choice: Choice) -> np.ndarray:
         """Each part of the noise, as a share of what the budget allows. A quick estimate, from a few samples."""
-        return self._halves[0].measure(choice, self._surveyed).noise / self._allowance
+        held_back, fitted = self._halves
+        noise = held_back.measure(
+            choice, sorted({*held_back.spread(self._surveyed), *held_back.named(self._ruined)})
+        ).noise
+        if ruined := fitted.named(self._ruined):
+            worst_sample = slice(_WORST_SAMPLE, -1, len(_allowances(self._budget)))
+            noise[worst_sample] = np.maximum(noise, fitted.measure(choice, ruined).noise)[worst_sample]
+        return noise / self._allowance
 
     def check(self, choice: Choice) -> Check:
-        verdicts = [half.measure(choice, scores=Scores(self._metric)) for half in self._halves]
+        measurements = [half.measure(choice, scores=Scores(self._metric)) for half in self._halves]
         strict = replace(self._budget, max_drop=self._budget.max_drop and self._budget.max_drop / 2)  # its margin
         # In half of the samples, one near tie would fail every plan but the original weights.
-        held_back, fitted = (verdict.accuracy for verdict in verdicts)
+        held_back, fitted = (measured.accuracy for measured in measurements)
         held_back, fitted = held_back.with_agreement_of(fitted), fitted.with_agreement_of(held_back)
         failures = strict.failures(held_back) + strict.failures(fitted)
-        noise = np.max([verdict.noise for verdict in verdicts], axis=0)
-        return Check(held_back, noise / self._allowance, failures)
+        for output in (*held_back.outputs, *fitted.outputs):
+            self._ruined.update(sample.name for sample in strict.ruined_samples(output)[:1])
+        noise = np.max([measured.noise for measured in measurements], axis=0)
+        return Check(held_back, fitted, noise / self._allowance, failures)
 
     def _tolerated_noise(self) -> np.ndarray:
         """The noise that changes as many results as the budget allows.
@@ -117,9 +148,9 @@ class Judge:
         with progress.working("Finding how much error the results tolerate"):
             for half in cycle(self._halves):
                 shaken = {w: self._trials.pack(w, _shaken(w.values, shake * peak, random)) for w, peak in peaks.items()}
-                verdict = half.measure(shaken, max(4 * self._surveyed, FEWEST_SHAKEN_SAMPLES))
-                changed = 1 - (1.0 if verdict.accuracy.agreement is None else verdict.accuracy.agreement)
-                changes, errors = changes + _events(changed), errors + np.sqrt(verdict.noise)
+                measured = half.measure(shaken, half.spread(max(4 * self._surveyed, FEWEST_SHAKEN_SAMPLES)))
+                changed = 1 - (1.0 if measured.accuracy.agreement is None else measured.accuracy.agreement)
+                changes, errors = changes + _events(changed), errors + np.sqrt(measured.noise)
                 shake *= math.sqrt(2) if changes else 2 * math.sqrt(2)
                 if changed >= max(SHAKEN_SHARE, allowed) or shake > MOST_SHAKE:
                     break
@@ -130,10 +161,21 @@ def _ratio(snr: float) -> float:
     return float(10 ** (-np.clip(snr, -150, 150) / 10))
 
 
-def _noise_ratios(accuracy: Accuracy) -> list[float]:
-    floats = [output for output in accuracy.outputs if output.snr is not None]
-    figures = [snr for output in floats for snr in (output.snr, *output.local_snrs)]
-    return [0 if snr is None else 10 ** (-snr / 10) for snr in figures]
+def _noise_parts(output: OutputAccuracy) -> list[float]:
+    """Error over signal: overall, in the worst channel, quiet passages and sample, and on silence. Then the labels'.
+
+    Changed labels grow with the root of the noise. Only those that chance does not explain are counted.
+    """
+    ratios = [0 if snr is None else 10 ** (-snr / 10) for snr in (output.snr, *output.local_snrs, output.silence_snr)]
+    changes = output.clear_changes - math.sqrt(output.clear_changes)
+    return [*ratios, (changes / max(output.labels, 1)) ** 2]
+
+
+def _allowances(budget: Budget) -> list[float]:
+    """For each of `_noise_parts`."""
+    local = RUINED if budget.min_local_snr is None else _ratio(budget.min_local_snr)
+    labels = min(budget.max_clear_changes**2, RUINED)
+    return [_ratio(budget.min_snr or 0), local, local, local, _ratio(budget.min_silence_snr), labels]
 
 
 def _shaken(values: np.ndarray, width: np.ndarray, random: np.random.Generator) -> StoredWeight:

@@ -50,7 +50,7 @@ class Options:
         self._cycles = {weight: {f: self._time(weight, f) for f in formats_for(weight)} for weight in weights}
         self._total_cycles = sum(min(cycles.values()) for cycles in self._cycles.values()) or 1
         slow, coarse = ({}, []) if smallest else (self._pointless(), self._needlessly_coarse())
-        self.formats = {weight: self._unbeaten(weight, slow.get(weight, []) + coarse) for weight in weights}
+        self.formats = {weight: self._pareto_front(weight, slow.get(weight, []) + coarse) for weight in weights}
         self._total_bytes = sum(weight.values.size for weight in weights)
         self._best: dict[tuple[Weight, Format], Option | None] = {}
 
@@ -118,7 +118,7 @@ class Options:
                 saved[format] += max(finer - cycles[format], 0)
         return [format for format, time in saved.items() if time < USEFUL_TIME * self._total_cycles]
 
-    def _unbeaten(self, weight: Weight, pointless: Sequence[Format]) -> list[Format]:
+    def _pareto_front(self, weight: Weight, pointless: Sequence[Format]) -> list[Format]:
         """Without those that a more accurate format matches in size and nearly in speed."""
         cycles = {format: time for format, time in self._cycles[weight].items() if format not in pointless}
 

@@ -13,7 +13,7 @@ from deploykit.formats import StoredWeight
 from deploykit.formats.base import ROWS_PER_PASS
 from deploykit.machines import Target
 from deploykit.metadata import Metadata
-from deploykit.quantizer.calibration import Calibration, Split
+from deploykit.quantizer.calibration import Calibration, Split, input_peaks
 from deploykit.quantizer.judge import Judge
 from deploykit.quantizer.options import ENOUGH_BITS, Format, Option, Options, formats_for, typical_error, unmeasured
 from deploykit.quantizer.search import Found, Plan, Search
@@ -42,6 +42,7 @@ class Outcome:
     model: ir.Model
     layers: tuple[ChosenPrecision, ...]
     accuracy: Accuracy | None = None  # on the samples that were held back
+    fitted_accuracy: Accuracy | None = None  # on the others
     at_fault: tuple[str, ...] = ()  # the layers that the budget kept in float, the noisiest as integers first
     not_worth_it: tuple[str, ...] = ()  # those that integers would make neither faster nor usefully smaller
     unreached: tuple[str, ...] = ()  # those that no sample ran through
@@ -57,11 +58,11 @@ def quantize_unmeasured(model: ir.Model) -> Outcome:
 def quantize_model(model: ir.Model, data: Data, budget: Budget, target: Target, most_bytes: int | None) -> Outcome:
     """The fastest model for `target` that keeps the budget or, given `most_bytes`, the most accurate that fits."""
     samples = Samples(data, model)
-    for _ in progress.track(samples, "Checking the samples"):
-        pass  # reading a sample checks it, and a bad one should end the work before it starts
+    # Reading a sample checks it, and a bad one should end the work before it starts.
+    peaks = np.array([input_peaks(sample) for sample in progress.track(samples, "Checking the samples")])
     trials = Trials(model, FEWEST_ELEMENTS if most_bytes is None else FEWEST_ELEMENTS_TO_SHRINK)
     trials.expect({weight: _likely_kernels(weight, target) for weight in trials.weights})
-    split = Split.of(Samples(samples, trials.interface), trials)
+    split = Split.of(Samples(samples, trials.interface), peaks, trials)
     options = Options(trials.weights, Calibration.run(split, trials), target.instructions, most_bytes is not None)
     search = Search(trials, Judge(trials, split, budget, bool(Metadata.of(model).decode)), options)
     if most_bytes is None:
@@ -79,6 +80,7 @@ def quantize_model(model: ir.Model, data: Data, budget: Budget, target: Target, 
         model=_stored(model, found.plan, bool(fit and fit.compact_code)),
         layers=tuple(_chosen(w, found.plan.get(w), shares.get(w, 0.0)) for w in trials.all_weights),
         accuracy=found.check.accuracy,
+        fitted_accuracy=found.check.fitted_accuracy,
         at_fault=tuple(weight.name for weight in at_fault),
         not_worth_it=tuple(weight.name for weight in not_worth_it),
         unreached=tuple(weight.name for weight in search.unreached),

@@ -130,15 +130,27 @@ def test_silence_and_steady_levels_do_not_count(random):
         assert not judged(x, noisy(x, 0.01, random))[1]
 
 
-def test_ruined_samples_are_named(random):
+def test_ruined_samples_fail_by_name(random):
     x = random.normal(size=(1000, 5, 4))
     scales = np.where(np.isin(np.arange(1000), [7, 500]), 0.5, 0.001)[:, None, None]
-    _, failures, (warning,) = judged(x, noisy(x, scales, random))
-    assert not failures and "sample 7 (" in warning and "sample 500 (" in warning and warning.count(" dB") == 2
+    (failure,) = judged(x, noisy(x, scales, random))[1]
+    assert "sample 7 (" in failure and "sample 500 (" in failure and failure.count(" dB") == 2
 
     labels = random.integers(0, 9, (100, 20))
-    _, failures, (warning,) = judged(labels, labels + (np.arange(100) == 3)[:, None])
-    assert not failures and "sample 3 (0% agreement)" in warning
+    (failure,) = judged(labels, labels + (np.arange(100) == 3)[:, None])[1]
+    assert "sample 3 (0% agreement)" in failure
+
+
+def test_a_sample_is_not_ruined_for_being_loud_or_short(random):
+    gains = np.where(np.arange(400) == 7, 20, 1)[:, None, None]
+    x = random.normal(size=(400, 5, 4))
+    assert not judged(x * gains, noisy(x, 0.03, random) * gains)[1]
+
+    scalars = random.normal(size=(2000, 1))
+    assert not judged(scalars, noisy(scalars, 0.053, random))[1]
+
+    sentences = [random.integers(0, 9, 1 if i == 3 else 20) for i in range(100)]
+    assert not judged(sentences, [tags + (len(tags) == 1) for tags in sentences])[1]
 
 
 def test_a_sample_that_drowns_the_others_is_named(random):
@@ -147,9 +159,15 @@ def test_a_sample_that_drowns_the_others_is_named(random):
 
 
 @pytest.mark.parametrize("shape", [("T", 10), (10, "T")])
-def test_a_collapse_of_the_argmax_is_never_silent(random, shape):
+def test_a_collapse_of_the_argmax_fails(random, shape):
     scores = random.normal(size=(8, 50, 10)) + 100 * random.normal(size=(8, 50, 1))  # a softmax ignores the shared part
     scores = scores if shape[0] == "T" else scores.swapaxes(1, 2)
-    _, failures, (warning,) = judged(scores, noisy(scores, 1, random), shape)
-    assert not failures and warning.startswith("The argmax of 'y' agrees")
-    assert not judged(scores, noisy(scores, 0.01, random), shape)[2]
+    (failure,) = judged(scores, noisy(scores, 1, random), shape)[1]
+    assert failure.startswith("the argmax of 'y' agrees")
+    assert judged(scores, noisy(scores, 0.01, random), shape)[1:] == ([], [])
+
+
+def test_ties_among_saturated_units_are_no_collapse(random):
+    states = np.tanh(3 * random.normal(size=(8, 50, 64)))
+    output, failures, _ = judged(states, noisy(states, 0.003, random))
+    assert output.agreement < 0.5 and not failures
