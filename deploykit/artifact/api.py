@@ -96,7 +96,11 @@ class Api:
         self.workspace_limit = compiled.workspace_limit + self.workspace_extra
         self.workspace_is_unusable = bool(compiled.unlimited) and self.workspace_limit >= LARGEST_STATIC_ARRAY
         self.libraries = ["m", "dl"] if npu else ["m"]
-        self.statuses = [status for status in binding.STATUSES if npu or "NPU" not in status[0]]
+        self.statuses = [
+            (code, text + target.instructions.cpu_check.other_cause if code == "UNSUPPORTED_CPU" else text)
+            for code, text in binding.STATUSES
+            if npu or "NPU" not in code
+        ]
 
     @property
     def parameters(self) -> list[str]:

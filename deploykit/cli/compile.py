@@ -1,7 +1,4 @@
 import shlex
-import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -29,8 +26,7 @@ def compile(
     npu_plain_ops: options.NpuPlainOps = False,
 ) -> None:
     """Compile an ONNX model into a C library for a target."""
-    with _torch_hidden():
-        from deploykit.commands.compile import compile
+    from deploykit.commands.compile import compile
 
     result = compile(
         model,
@@ -48,17 +44,6 @@ def compile(
     if result.threads < threads:
         printing.warn(f"the library uses {units.counted(result.threads, 'thread')}: no layer gains from more.")
     printing.show(result, _for_people)
-
-
-@contextmanager
-def _torch_hidden() -> Iterator[None]:
-    """TVM imports torch wherever it finds it, which takes a third of a small model's time and serves nothing here."""
-    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
-    try:
-        yield
-    finally:
-        if sys.modules["torch"] is None:
-            del sys.modules["torch"]
 
 
 def _for_people(result: "CompiledArtifact") -> None:

@@ -23,7 +23,6 @@ from deploykit.frontends import naming, normalize
 from deploykit.graph.files import load_model
 from deploykit.harness.verify_bundle import Kept, Replayed, keep_reference
 from deploykit.machines import Target, find_target
-from deploykit.machines.toolchain import check_cpu_name
 from deploykit.metadata import Metadata
 from deploykit.npu.pipeline import offload
 from deploykit.recipe.defaults import BUILD, latest_model
@@ -77,7 +76,6 @@ def compile(
     `max_ram` bounds the workspace, the state and the stack together, in bytes or as text such as "32kB".
     """
     chosen = target if isinstance(target, Target) else find_target(target)
-    check_cpu_name(chosen)
     if not 1 <= threads <= MAX_THREADS:
         raise DeploykitError(f"--threads takes 1 to {MAX_THREADS}, not {threads}.")
     ram = ram_limit(max_ram, chosen)

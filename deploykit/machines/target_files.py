@@ -1,5 +1,6 @@
 """Find and read target files: the ones that ship, and the user's own."""
 
+import subprocess
 import tomllib
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ from deploykit.errors import DeploykitError, suggestion
 from deploykit.machines.isa import ISAS
 from deploykit.machines.local import native_keys
 from deploykit.machines.target import Target
+from deploykit.machines.zig import zig_folder
 
 BUILTIN = Path(__file__).parent / "builtin"
 MAX_FILE_BYTES = 1 << 16
@@ -38,12 +40,36 @@ def find_target(name_or_path: str | Path) -> Target:
         # An unknown isa is reported as such, and not as a missing cpu.
         keys.setdefault("cpu", ISAS[isa].cpu if isa in ISAS else "generic")
     try:
-        return Target(name=path.stem, **keys)
+        target = Target(name=path.stem, **keys)
     except ValidationError as cause:
         error = cause.errors()[0]
         if not error["loc"]:
             raise DeploykitError(f"{path}: {error['ctx']['error']}") from cause
         raise DeploykitError(f"{path}: `{error['loc'][0]}`: {error['msg']}. See docs/targets.md.") from cause
+    if path.parent != BUILTIN and target.cpu not in (target.instructions.cpu, "generic"):
+        _check_cpu(target, path)
+    return target
+
+
+def _check_cpu(target: Target, path: Path) -> None:
+    """TVM only logs a name that it does not know, and LLVM ends the process at an instruction that the core lacks."""
+    family = [isa for isa in ISAS.values() if isa.architecture == target.architecture]
+    source = "".join(f"#if {isa.core_condition}\n{isa.name}\n#endif\n" for isa in family)
+    options = [f"--target={target.port.llvm_triple}", f"{target.architecture.cpu_flag}={target.cpu}"]
+    command = [str(zig_folder() / "zig"), "clang", *options, "-E", "-P", "-"]
+    done = subprocess.run(command, input=source, capture_output=True, text=True, errors="replace", check=False)
+    if f"'{target.cpu}'" in done.stderr:
+        raise DeploykitError(
+            f"target {target.name}: LLVM knows no cpu {target.cpu!r} for {target.triple}. "
+            f"Give a name such as {target.instructions.cpu}, or leave `cpu` out."
+        )
+    if target.isa not in (fitting := done.stdout.split()):
+        bases = [name for name in builtin_names() if name != "host" and find_target(name).isa in fitting[:1]]
+        own = f"For that core, take {bases[0]!r} as the `base`" if bases else "No target suits that core"
+        raise DeploykitError(
+            f"{path}: cpu {target.cpu!r} lacks the instructions of isa {target.isa!r}. "
+            f"{own}. For another, correct `cpu` or leave it out."
+        )
 
 
 def _read_keys(path: Path) -> dict[str, Any]:

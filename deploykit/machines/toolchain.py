@@ -1,6 +1,5 @@
 """Compile and link for any target. What differs between systems, the target's system decides."""
 
-import subprocess
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -8,20 +7,9 @@ from pathlib import Path
 
 from deploykit.errors import DeploykitError
 from deploykit.machines.target import Target
-from deploykit.machines.zig import ZigFailed, run_zig, zig_folder
+from deploykit.machines.zig import ZigFailed, run_zig
 
 _C_FLAGS = ("-Os", "-g0", "-fvisibility=hidden", "-ffunction-sections", "-fdata-sections")
-
-
-def check_cpu_name(target: Target) -> None:
-    """Given a name that it does not know, TVM would only log that, and schedule for a generic core."""
-    cpu = f"{target.architecture.cpu_flag}={target.cpu}"
-    command = [str(zig_folder() / "zig"), "clang", f"--target={target.port.llvm_triple}", cpu, "-E", "-"]
-    if f"'{target.cpu}'".encode() in subprocess.run(command, input=b"", capture_output=True, check=False).stderr:
-        raise DeploykitError(
-            f"target {target.name}: LLVM knows no cpu {target.cpu!r} for {target.triple}. "
-            f"Give a name such as {target.instructions.cpu}, or leave `cpu` out."
-        )
 
 
 @dataclass(frozen=True)

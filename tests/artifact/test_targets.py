@@ -83,6 +83,11 @@ def test_another_isa_does_not_inherit_the_bases_core(tmp_path):
         ('base = "aarch64"\nfaster_isas = ["avx2"]', "These may be named, once each: neon-dot"),
         ('isa = "neon"', "`triple`: Field required"),
         ("base = rk3588", "line 1"),
+        ('base = "cortex-m4"\ncpu = "cortex-m0plus"', "lacks the instructions of isa 'dsp-fpv4'. No target suits"),
+        ('base = "cortex-m55"\ncpu = "cortex-m4"', "take 'cortex-m4' as the `base`"),
+        ('base = "cortex-m7"\ncpu = "cortex-a53"', "cpu 'cortex-a53' lacks"),
+        ('base = "armv7"\ncpu = "arm1176jzf-s"', "cpu 'arm1176jzf-s' lacks"),
+        ('base = "rk3588"\ncpu = "cortex-a72"', "take 'aarch64' as the `base`"),
     ],
 )
 def test_a_bad_file_is_named_with_the_cause(tmp_path, text, message):

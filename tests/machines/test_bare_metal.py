@@ -41,6 +41,12 @@ def link(folder, output, *compiler):
     return output
 
 
+def edit(path, pattern, replacement):
+    text, count = re.subn(pattern, replacement, path.read_text())
+    assert count == 1
+    path.write_text(text)
+
+
 def gcc(core, abi="hard"):
     return ["arm-none-eabi-gcc", "-mthumb", f"-mcpu={core}", f"-mfloat-abi={abi}", "-nostartfiles"]
 
@@ -66,7 +72,7 @@ def test_the_example_builds_with_cmake(library, tmp_path):
 
 def test_a_linker_script_moves_the_weights_to_ram(library, tmp_path):
     script = shutil.copytree(library("cortex-m4"), tmp_path / "net") / "example/memory.ld"
-    script.write_text(re.sub(r"/\* To keep the weights in RAM, add here: (.*) \*/", r"\1", script.read_text()))
+    edit(script, r"/\* To keep the weights in RAM, add here: (.*) \*/", r"\1")
     firmware = link(tmp_path / "net", tmp_path / "a.elf", *gcc("cortex-m4"))
     assert re.search(r"^2000\w{4} . net_weights$", tool("arm-none-eabi-nm", firmware), re.MULTILINE)
     assert boot("cortex-m4", firmware)[0] == 0
@@ -87,9 +93,41 @@ def test_the_library_needs_almost_nothing_and_keeps_nothing(library, core):
     archive = library(core) / "lib/libnet.a"
     symbols = [line.split()[-2:] for line in tool("arm-none-eabi-nm", archive).splitlines() if " " in line]
     needed = {name for kind, name in symbols if kind == "U" and not name.startswith("net_")}
-    assert all(re.fullmatch(r"memcpy|memset|__aeabi_(mem|u?l)\w+", name) for name in needed)
+    assert all(re.fullmatch(r"memcpy|memset|__aeabi_u?l\w+", name) for name in needed)
     assert [name for kind, name in symbols if kind in "bBdDC"] == []
     assert ".f64" not in tool("arm-none-eabi-objdump", "-d", archive)
+
+
+def test_gccs_own_helpers_are_enough(tmp_path):
+    needs("arm-none-eabi-gcc", "qemu-system-arm")
+    model = parse("""g (double[N] d, int64[N] n) => (double[N] b, int64[N] c, float[M] p)
+        <int64[2] pads = {300, 300}> {
+        nd = Cast<to=11>(n)  b = Div(d, nd)
+        dn = Cast<to=7>(d)  c = Mod(dn, n)  f = Cast<to=1>(n)  p = Pad(f, pads) }""")
+    folder = artifact(model, "cortex-m4")
+    (tmp_path / "libc.c").write_text("void memcpy(void) {} void memmove(void) {} void memset(void) {}")
+    options = ["-ffreestanding", "-nostdlib", "-Wl,-e,model_run,-u,model_run"]
+    tool(*gcc("cortex-m4"), *options, "libc.c", folder / "lib/libmodel.a", "-lgcc", cwd=tmp_path)
+    (got,) = run(folder, [{"d": np.float64([7.3]), "n": np.int64([4])}])
+    assert (got["b"], got["c"], got["p"][300]) == (7.3 / 4, 3, 4)
+
+
+@pytest.mark.parametrize(("core", "self_test"), [("cortex-m4", True), ("cortex-m4", False), ("cortex-m55", False)])
+def test_an_fpu_that_is_off_is_a_status(library, tmp_path, core, self_test):
+    folder = shutil.copytree(library(core), tmp_path / "net")
+    edit(folder / "example/startup.c", r"CPACR \|= .*", "")
+    if not self_test:
+        edit(folder / "example/main.c", r"(?s)int passed;.*?return 1;", "")
+    status, said = boot(core, link(folder, tmp_path / "a.elf", *gcc(core, "soft")))
+    assert status == 1 and "its FPU is turned off" in said
+
+
+@pytest.mark.parametrize(("built_for", "core"), [("cortex-m7", "cortex-m4"), ("cortex-m55", "cortex-m33")])
+def test_a_lesser_core_is_a_status(library, tmp_path, built_for, core):
+    folder = shutil.copytree(library(built_for), tmp_path / "net")
+    shutil.copy(library(core) / "example/memory.ld", folder / "example")
+    status, said = boot(core, link(folder, tmp_path / "a.elf", *gcc(core)))
+    assert status == 1 and "lacks instructions" in said
 
 
 def test_bench_counts_instructions_and_memory(library, cli):

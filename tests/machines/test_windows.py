@@ -77,6 +77,20 @@ def test_each_kernel_has_unwind_data(tagger_file, tmp_path):
     assert with_frames and all(".seh_endprologue" in kernel for kernel in with_frames)
 
 
+def test_no_unwind_data_is_a_comdat_which_microsofts_linker_would_reject(library):
+    needs("llvm-readobj-19")
+    sections = tool("llvm-readobj-19", "--sections", library / "lib/tagger_static.lib").split("Section {")
+    unwind = [section for section in sections if re.search(r"Name: \.[xp]data", section)]
+    assert unwind and not any("IMAGE_SCN_LNK_COMDAT" in section for section in unwind)
+
+
+def test_the_dll_keeps_the_unwind_data_of_its_c_functions(library):
+    needs("llvm-readobj-19")
+    listed = tool("llvm-readobj-19", "--unwind", "--coff-exports", library / "lib/tagger.dll")
+    step = int(re.search(r"Name: tagger_step\s+RVA: (\w+)", listed)[1], 16)
+    assert step in {int(start, 16) % (1 << 28) for start in re.findall(r"StartAddress: .*\((\w+)\)", listed)}
+
+
 def test_the_dll_exports_the_header_and_imports_only_the_c_runtime(library):
     listed = tool("x86_64-w64-mingw32-objdump", "-p", library / "lib/tagger.dll")
     assert set(re.findall(r"DLL Name: (\S+)", listed)) <= {"ucrtbase.dll"}

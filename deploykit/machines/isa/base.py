@@ -51,6 +51,7 @@ class CpuCheck:
     body: str = "return 1;"
     headers: tuple[str, ...] = ()
     slow: bool = False  # too slow to repeat in each call
+    other_cause: str = ""  # of a failure, for the end of the status's text
 
 
 @dataclass(frozen=True)
@@ -91,6 +92,7 @@ class Isa:
     # zig's names for what kernels use beyond the system's baseline. The assembler refuses anything more.
     assembler_features: str = ""
     cpu_flags: tuple[str, ...] = ()  # what Linux lists for a processor that has it
+    core_condition: str = "1"  # holds in C's preprocessor when it compiles for a core that has it
     cpu_check: CpuCheck = CpuCheck()
     emulated: bool = True  # whether qemu can run it
     peak_loops: PeakLoops | None = None

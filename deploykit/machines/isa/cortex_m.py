@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from deploykit.machines.isa.base import Isa
+from deploykit.machines.isa.base import CpuCheck, Isa
 from deploykit.machines.isa.dots import Dot, Tir, Value
 from deploykit.machines.isa.neon import ARMV7
 
@@ -97,6 +97,18 @@ class Vmladava(Dot):
         return tir.joined(sums)
 
 
+def _fpu_check(has_the_rest: str) -> CpuCheck:
+    """A build for soft floats links without complaint, and leaves the FPU off."""
+    body = f"""
+    const volatile uint32_t *const cpacr = (uint32_t *)0xE000ED88, *const mvfr = (uint32_t *)0xE000EF40;
+    uint32_t control, exception;
+    __asm__ volatile("mrs %0, control\\n\\tmrs %1, ipsr" : "=r"(control), "=r"(exception));
+    if (control & 1 && !exception) return 1; /* an unprivileged thread may not read those registers */
+    return *cpacr >> 20 & 1 && {has_the_rest};"""
+    return CpuCheck(body, other_cause=", or its FPU is turned off")
+
+
+_HAS_FPV4 = "__ARM_ARCH_PROFILE == 'M' && __ARM_FEATURE_DSP && __ARM_FEATURE_FMA"
 # Double precision is an option on each of these cores, so no library counts on it.
 DSP_FPV4 = Isa(
     name="dsp-fpv4",
@@ -107,6 +119,8 @@ DSP_FPV4 = Isa(
         "-arm-prera-ldst-opt-reorder-limit:uint=2",  # moving few loads at a time lets more of them pair up as LDRD
         "-licm-mssa-optimization-cap:uint=0",  # a load that is moved out of its loop only ends on the stack
     ),
+    core_condition=_HAS_FPV4,
+    cpu_check=_fpu_check("mvfr[0] & 0xF0 /* single precision */"),
     lanes=1,
     dot=Smlad(sums=5, cycles=4.5),
     wide_dot=WideSmlad(sums=5, cycles=5.5),
@@ -116,7 +130,14 @@ DSP_FPV4 = Isa(
     unrolled_steps=8,
     float_cycles=4,
 )
-DSP_FPV5 = replace(DSP_FPV4, name="dsp-fpv5", cpu="cortex-m7", assembler_features="+fp_armv8d16sp")
+DSP_FPV5 = replace(
+    DSP_FPV4,
+    name="dsp-fpv5",
+    cpu="cortex-m7",
+    assembler_features="+fp_armv8d16sp",
+    core_condition=f"{_HAS_FPV4} && (__ARM_FPV5__ || __ARM_FEATURE_DIRECTED_ROUNDING)",
+    cpu_check=_fpu_check("mvfr[2] & 0xF0 /* FPv5 */"),
+)
 HELIUM = replace(
     DSP_FPV4,
     name="helium",
@@ -124,6 +145,8 @@ HELIUM = replace(
     features=("+mve.fp", "-fp64"),
     assembler_features="+v8_1m_main+mve_fp+lob+fp_armv8d16sp",
     llvm_options=("-disable-lsr:bool=1",),  # loop strength reduction makes more pointers than there are registers
+    core_condition="__ARM_FEATURE_MVE & 2",
+    cpu_check=_fpu_check("(mvfr[1] >> 8 & 0xF) >= 2 /* Helium with floats */"),
     lanes=4,
     dot=Vmladava(sums=1, cycles=10),
     wide_dot=None,

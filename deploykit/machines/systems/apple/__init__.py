@@ -68,8 +68,8 @@ class Apple(System):
 
     def package(self, toolchain: Toolchain, parts: Parts) -> dict[str, Path | str]:
         name, framework = parts.name, "swift/NAME.xcframework"
-        own = toolchain.compile_all({source: parts.render(source) for source in ("profiled.c", "model.c")})
-        runner: list[str | Path] = [*sorted(parts.runner.glob("*.c")), _FOLDER / "runner.c", *own.values()]
+        model = toolchain.compile("model.c", parts.render("model.c"))
+        runner: list[str | Path] = [*sorted(parts.runner.glob("*.c")), _FOLDER / "runner.c", model]
         variant = f"{self.platform}-arm64"
         files: dict[str, Path | str] = {
             self.static_library: toolchain.archive(f"lib{name}.a", parts.objects),

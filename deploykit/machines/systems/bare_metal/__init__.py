@@ -1,27 +1,29 @@
-"""Cortex-M firmware, with or without an RTOS: a static library, which is verified on one of qemu's boards."""
+"""Firmware, with or without an RTOS: a static library, which is verified on one of qemu's boards.
+
+Each architecture has a package here, with a subclass of `BareMetal` and three files:
+
+    startup.c      from reset to `main`
+    core.h         the trap for semihosting, and the stack pointer
+    counter.c.j2   the runner's count of instructions
+"""
 
 from __future__ import annotations
 
-import json
-import re
 import shutil
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from deploykit.errors import DeploykitError
-from deploykit.machines.isa.cortex_m import CORTEX_M
 from deploykit.machines.systems import libm
-from deploykit.machines.systems.bare_metal.boards import BOARDS, Board
-from deploykit.machines.systems.base import Emulator, Parts, Port, System
+from deploykit.machines.systems.base import Emulator, Parts, System
 from deploykit.machines.systems.elf import Elf
 
 if TYPE_CHECKING:
     from deploykit.machines import Target, Toolchain
 
 _FOLDER = Path(__file__).parent
-_QEMU = "qemu-system-arm"
 _TEXTS = {
     "lib/cmake/NAME/NAMEConfig.cmake": "config.cmake",
     "example/main.c": "example.c",
@@ -29,16 +31,29 @@ _TEXTS = {
     "example/CMakeLists.txt": "CMakeLists.txt",
     "example/toolchain.cmake": "toolchain.cmake",
 }
-_COPIED = ("startup.c", "semihosting.h")
-_HELPERS = re.compile(r"mem(cpy|set)|__aeabi_\w+")
-# No float, enum or wchar_t crosses the API in a way that these ABI variants differ in, so the objects claim to suit
-# all of them: hard float and softfp (28), any wchar_t (18) and any size of enum (26).
-_ANY_ABI = "\t.eabi_attribute\t28, 3\n\t.eabi_attribute\t18, 0\n\t.eabi_attribute\t26, 0\n"
+_MIB = 1 << 20
+
+
+@dataclass(frozen=True)
+class EmulatedBoard:
+    """One of qemu's, which runs an artifact's runner and its example."""
+
+    machine: str  # qemu's options that choose it
+    core: str
+    gcc_options: str
+    boot: int  # where the core starts
+    flash: int  # the board's largest memory stands in for it
+    ram: int
+    counter: int = 0  # a register that counts the board's clock, where the core has none
+    # llvm-mca's figure for all that an int8 LSTM step of 64 units executes, with memory that has no wait states.
+    cycles_per_instruction: float = 1.0
+    flash_bytes: int = 16 * _MIB
+    ram_bytes: int = 4 * _MIB
 
 
 class FirmwareElf(Elf):
     def kernel(self, assembly: str, placeholder: str, symbol: str) -> str:
-        """A program's own libm takes floats in other registers if it was built for softfp."""
+        """A firmware's own libm may take floats in other registers."""
         return libm.redirected(super().kernel(assembly, placeholder, symbol))
 
 
@@ -57,25 +72,10 @@ def _hide_stack_note(path: Path) -> None:
     path.write_bytes(before + b".note.deploykit" + after)
 
 
-def _port(version: str, *isas: str) -> Port:
-    """The C is the same for every core, so zig builds its helpers only once."""
-    llvm_triple = f"thumb{version}-unknown-none-eabihf"
-    return Port(CORTEX_M, llvm_triple, "thumb-freestanding-eabihf", "cortex_m4+vfp4d16sp", "hard", isas)
-
-
-_PORTS = {
-    "thumbv7em-none-eabihf": _port("v7em", "dsp-fpv4", "dsp-fpv5"),
-    "thumbv8m.main-none-eabihf": _port("v8m.main", "dsp-fpv5"),
-    "thumbv8.1m.main-none-eabihf": _port("v8.1m.main", "helium"),
-}
-
-
 class BareMetal(System):
     name = "bare metal"
-    ports = _PORTS
     objects = FirmwareElf()
-    templates = (_FOLDER,)
-    c_flags = (
+    c_flags: Sequence[str] = (
         "-fno-unwind-tables",
         "-fno-stack-protector",
         "-fomit-frame-pointer",
@@ -85,28 +85,32 @@ class BareMetal(System):
     library, runner = "lib/libNAME.a", "bin/NAME-run.elf"
     library_stack = 128
     workspace_goal = 12_000
-    emulators = (("qemu for Cortex-M", "verifying cortex-m targets", "cortex-m4"),)
 
-    def source_ending(self, is_assembly: bool) -> str:
-        return _ANY_ABI if is_assembly else f"__asm__({json.dumps(_ANY_ABI)});\n"
+    boards: Mapping[tuple[str, str], EmulatedBoard]  # by triple and instruction set
+    qemu: str
+    qemu_package: str  # Debian's
+    gcc: str
+    cmake_processor: str
+
+    def __init__(self, architecture_folder: Path) -> None:
+        self._own = architecture_folder
+        self.templates = (architecture_folder, _FOLDER)
 
     def support_sources(self, kernels: str) -> dict[str, str]:
         return libm.sources_for(kernels)
 
-    def provides(self, symbol: str) -> bool:
-        return _HELPERS.fullmatch(symbol) is not None
-
     def package(self, toolchain: Toolchain, parts: Parts) -> dict[str, Path | str]:
-        board = self.board(toolchain.target)
+        board, startup = self.board(toolchain.target), self._own / "startup.c"
         files: dict[str, Path | str] = {path: parts.render(template, board=board) for path, template in _TEXTS.items()}
-        files |= {f"example/{file}": (_FOLDER / file).read_text() for file in _COPIED}
+        for copied in (startup, self._own / "core.h", _FOLDER / "semihosting.h"):
+            files[f"example/{copied.name}"] = copied.read_text(encoding="utf-8")
         (toolchain.folder / "memory.ld").write_text(parts.render("memory.ld", board=board))
-        sources = {file: parts.render(file, board=board) for file in ("self_test.c", "profiled.c", "model.c")}
+        sources = {file: parts.render(file, board=board) for file in ("self_test.c", "model.c")}
         objects = toolchain.compile_all(sources)
-        shared = [_FOLDER / file for file in ("startup.c", "runner.c", "counter.c", "string.c")]
-        runner: list[str | Path] = [*shared, *objects.values(), *parts.objects]
-        options = [f"-I{parts.runner}", f"-I{libm.HEADERS}"]
-        # The self-test is a member of its own, so a firmware that does not call it gets none of its samples.
+        runner: list[str | Path] = [startup, _FOLDER / "runner.c", _FOLDER / "string.c"]
+        runner += [*objects.values(), *parts.objects]
+        options = [f"-I{folder}" for folder in (parts.runner, libm.HEADERS, *self.templates)]
+        # The self-test is a member of its own, so a firmware that does not call it gets none of its data.
         members = [*parts.objects, objects["self_test.c"]]
         for member in members:
             _hide_stack_note(toolchain.folder / member)
@@ -119,22 +123,20 @@ class BareMetal(System):
         options = [*toolchain.baseline(), "-O2", "-g0", "-s", "-fno-unwind-tables", "-Wl,--gc-sections"]
         toolchain.zig("cc", *options, *flags, *inputs, "-o", file)
 
-    def board(self, target: Target) -> Board:
-        return BOARDS[target.triple, target.isa]
+    def board(self, target: Target) -> EmulatedBoard:
+        return self.boards[target.triple, target.isa]
 
     def cycles_per_instruction(self, target: Target) -> float:
         return self.board(target).cycles_per_instruction
 
     def emulator(self, target: Target) -> Emulator:
-        if not shutil.which(_QEMU):
+        if not shutil.which(self.qemu):
             raise DeploykitError(
-                f"running {target.name} code here needs an emulator. Install it: sudo apt-get install {_QEMU}"
+                f"running {target.name} code here needs an emulator. "
+                f"Install it: sudo apt-get install {self.qemu_package}"
             )
         board = self.board(target)
         nothing_attached = [word for part in ("-display", "-serial", "-monitor", "-nic") for word in (part, "none")]
-        # Each instruction takes 2^7 ns of the board's time, which is how counter.c counts them.
-        command = [_QEMU, "-M", board.name, *nothing_attached, "-icount", "shift=7"]
-        return SystemEmulator(f"{_QEMU} as a {board.core}", command)
-
-
-BARE_METAL = BareMetal()
+        # Each instruction takes 2^7 ns of the board's time, which is how counter.c.j2 counts them.
+        command = [self.qemu, *board.machine.split(), *nothing_attached, "-icount", "shift=7"]
+        return SystemEmulator(f"{self.qemu} as a {board.core}", command)

@@ -123,8 +123,7 @@ void dk_record(int index, int64_t elapsed, double multiply_adds, double bytes) {
 
 /* The stack below this function's frame is painted, and what a call overwrites is what it used. */
 __attribute__((noinline)) static void measure_call(const dk_arguments *call, int profiled) {
-    volatile uint32_t *top, *word;
-    __asm__ volatile("mov %0, sp" : "=r"(top));
+    volatile uint32_t *const top = stack_pointer(), *word;
     for (word = stack_top - STACK_WORDS; word < top; word++) *word = PAINT;
     const int64_t start = dk_now();
     const int status = dk_invoke(call, profiled);

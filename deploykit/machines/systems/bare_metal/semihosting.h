@@ -4,14 +4,9 @@
 
 #include <stdint.h>
 
-enum { HOST_OPEN = 1, HOST_PRINT = 4, HOST_WRITE = 5, HOST_READ = 6, HOST_ARGUMENTS = 0x15, HOST_EXIT = 0x20 };
+#include "core.h"
 
-static inline int host_request(int operation, const void *argument) {
-    register int r0 __asm__("r0") = operation;
-    register const void *r1 __asm__("r1") = argument;
-    __asm__ volatile("bkpt 0xab" : "+r"(r0) : "r"(r1) : "memory");
-    return r0;
-}
+enum { HOST_OPEN = 1, HOST_PRINT = 4, HOST_WRITE = 5, HOST_READ = 6, HOST_ARGUMENTS = 0x15, HOST_EXIT = 0x20 };
 
 static inline void host_print(const char *text) { host_request(HOST_PRINT, text); }
 

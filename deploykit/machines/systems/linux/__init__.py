@@ -62,7 +62,7 @@ class Linux(System):
         if parts.threaded:
             files["include/NAME_pool.h"] = header = parts.render("pool.h")
             (toolchain.folder / f"{name}_pool.h").write_text(header, encoding="utf-8")
-        sources = ["profiled.c", "model.c", *(["pool.c"] if parts.threaded else [])]
+        sources = ["model.c", *(["pool.c"] if parts.threaded else [])]
         objects = toolchain.compile_all({source: parts.render(source) for source in sources})
         if parts.threaded:
             files["lib/libNAME_pool.a"] = toolchain.archive(f"lib{name}_pool.a", [objects["pool.c"]])

@@ -44,8 +44,15 @@ class Windows(System):
     ports = {"x86_64-pc-windows": _PORT}  # noqa: RUF012
     objects = Coff()
     templates = ()
-    # Hidden symbols would leave directives in the objects that MSVC's linker does not know.
-    c_flags = ("-fvisibility=default", "-fno-stack-protector", "-fno-addrsig", "-D_UCRT", "-D__USE_MINGW_ANSI_STDIO=0")
+    c_flags = (
+        "-fvisibility=default",  # hidden symbols leave directives in the objects that MSVC's linker does not know
+        "-fno-function-sections",  # with these two, unwind data goes in COMDATs with no symbol, which it rejects
+        "-fno-data-sections",
+        "-fno-stack-protector",
+        "-fno-addrsig",
+        "-D_UCRT",
+        "-D__USE_MINGW_ANSI_STDIO=0",
+    )
     library, runner = "lib/NAME.dll", "bin/NAME-run.exe"
     static_library, import_library = "lib/NAME_static.lib", "lib/NAME.lib"
     loadable = True
@@ -66,8 +73,8 @@ class Windows(System):
         name = parts.name
         declared = set(re.findall(rf"\b{name}_\w+(?=\()", parts.render("header.h")))
         self._link_dll(toolchain, f"{name}.dll", parts.objects, declared)
-        own = toolchain.compile_all({source: parts.render(source) for source in ("profiled.c", "model.c")})
-        runner: list[str | Path] = [*sorted(parts.runner.glob("*.c")), _FOLDER / "runner.c", *own.values()]
+        model = toolchain.compile("model.c", parts.render("model.c"))
+        runner: list[str | Path] = [*sorted(parts.runner.glob("*.c")), _FOLDER / "runner.c", model]
         return {
             self.library: toolchain.folder / f"{name}.dll",
             self.import_library: toolchain.folder / f"{name}.lib",
