@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -13,37 +13,75 @@ from deploykit.errors import DeploykitError
 def atomic_file(path: str | Path, is_ours: Callable[[Path], bool] = Path.is_file) -> Iterator[Path]:
     """Give a temporary path of the same name, which becomes `path` if the block succeeds."""
     final = Path(path).resolve()
-    if final.exists() and not (final.is_file() and is_ours(final)):
-        raise _not_ours(path)
+
+    def check() -> None:
+        if final.exists() and not (final.is_file() and is_ours(final)):
+            raise _not_ours(path)
+
+    check()
     with _scratch_beside(final) as scratch:
         yield (new := scratch / final.name)
         with new.open("rb+") as written:
             os.fsync(written.fileno())
+        check()
         new.replace(final)
 
 
-@contextmanager
-def atomic_folder(path: str | Path, is_ours: Callable[[Path], bool]) -> Iterator[Path]:
+def atomic_folder(path: str | Path, is_ours: Callable[[Path], bool]) -> AbstractContextManager[Path]:
     """Give an empty folder, which becomes `path` if the block succeeds.
 
-    A folder that is already there is replaced only if it is empty or `is_ours` says so.
+    A folder that is already there is replaced only if it is empty or `is_ours` says so, before and after the block.
     """
+
+    def contents(folder: Path) -> list[Path]:
+        if (entries := list(folder.iterdir())) and not is_ours(folder):
+            raise _not_ours(path)
+        return entries
+
+    return _replacing(path, contents)
+
+
+def atomic_files(path: str | Path, is_ours: Callable[[Path], bool]) -> AbstractContextManager[Path]:
+    """Give an empty folder. If the block succeeds, its files replace those in `path` that `is_ours` knows."""
+    return _replacing(path, lambda folder: [entry for entry in folder.iterdir() if is_ours(entry)])
+
+
+@contextmanager
+def _replacing(path: str | Path, ours: Callable[[Path], list[Path]]) -> Iterator[Path]:
+    """Nothing but `ours` is ever moved, so whatever else is in the folder, or arrives at any moment, stays."""
     final = Path(path).resolve()
     if Path.cwd().is_relative_to(final):
         raise DeploykitError(f"{path} is or holds the current folder, and would be replaced. Name a folder inside it.")
-    if final.exists() and not (final.is_dir() and (not any(final.iterdir()) or is_ours(final))):
-        raise _not_ours(path)
+
+    def outdated() -> list[Path]:
+        if final.exists() and not final.is_dir():
+            raise _not_ours(path)
+        return ours(final) if final.exists() else []
+
+    outdated()
     with _scratch_beside(final) as scratch:
         new, old = scratch / "new", scratch / "old"
         new.mkdir()
+        old.mkdir()
         yield new
-        try:
-            if final.exists():
-                final.rename(old)
-            new.rename(final)
-        finally:
-            if old.exists() and not final.exists():
-                old.rename(final)
+        moves = [(entry, old / entry.name) for entry in outdated()]
+        moves += [(entry, final / entry.name) for entry in new.iterdir()] if final.exists() else [(new, final)]
+        _move_all(moves)
+
+
+def _move_all(moves: list[tuple[Path, Path]]) -> None:
+    with ExitStack() as undo:
+        for source, place in moves:
+            if os.path.lexists(place):
+                raise _not_ours(place)
+            undo.callback(_move_back, source, place)
+            source.rename(place)
+        undo.pop_all()
+
+
+def _move_back(source: Path, place: Path) -> None:
+    if not os.path.lexists(source):
+        place.rename(source)
 
 
 def _not_ours(path: str | Path) -> DeploykitError:

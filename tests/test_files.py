@@ -3,7 +3,7 @@ import errno
 import pytest
 
 from deploykit.errors import DeploykitError
-from deploykit.files import atomic_file, atomic_folder
+from deploykit.files import atomic_file, atomic_files, atomic_folder
 
 
 def contents(folder):
@@ -51,3 +51,26 @@ def test_what_is_not_ours_is_kept(tmp_path, monkeypatch):
         with pytest.raises(DeploykitError, match="would be replaced"), output:
             pass
     assert contents(tmp_path) == {"notes": "mine"}
+
+
+def test_what_arrives_during_the_block_is_kept(tmp_path):
+    with pytest.raises(DeploykitError, match="did not make"), atomic_file(tmp_path / "a", lambda file: False) as file:
+        file.write_text("new")
+        (tmp_path / "a").write_text("mine")
+    with (
+        pytest.raises(DeploykitError, match="did not make"),
+        atomic_folder(tmp_path / "out", lambda _: False) as folder,
+    ):
+        (folder / "b").write_text("new")
+        (tmp_path / "out").mkdir()
+        (tmp_path / "out/.b").write_text("mine")
+    assert contents(tmp_path) == {"a": "mine", "out": False, "out/.b": "mine"}
+
+
+def test_a_clash_with_a_users_file_leaves_the_earlier_files(tmp_path):
+    (tmp_path / "ours").write_text("old")
+    (tmp_path / "theirs").write_text("mine")
+    with pytest.raises(DeploykitError, match="theirs"), atomic_files(tmp_path, lambda file: file.name == "ours") as new:
+        for name in ("ours", "more", "theirs"):
+            (new / name).write_text("new")
+    assert contents(tmp_path) == {"ours": "old", "theirs": "mine"}

@@ -26,8 +26,7 @@ from deploykit.harness.layers import LayerAccuracy
 from deploykit.harness.verify_bundle import CAUTIONS, Kept
 from deploykit.machines import Target, find_target
 from deploykit.recipe.defaults import BUILD, EXPORTED, QUANTIZED, RECIPE
-from deploykit.samples import Data, save_data
-from deploykit.samples.layout import holds_only_our_samples
+from deploykit.samples import Data, save_data, saving_samples
 
 SAMPLES = "samples"
 ENOUGH_CALIBRATION = 2048  # twice what the quantizer uses at most
@@ -195,7 +194,7 @@ def _on_disk(data: Data, folder: Path) -> str | Path:
         return data
     rows = getattr(data, "dataset", None) if hasattr(data, "batch_sampler") else data
     every = len(rows) // ENOUGH_CALIBRATION if folder.name == "calibration" and isinstance(rows, Sized) else 1
-    with progress.working(f"Saving the {folder.name} samples"), atomic_folder(folder, holds_only_our_samples) as draft:
+    with progress.working(f"Saving the {folder.name} samples"), saving_samples(folder) as draft:
         save_data(data, draft, max(every, 1))
     return folder
 

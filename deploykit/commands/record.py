@@ -1,4 +1,4 @@
-"""Save the inputs that a model gets from the user's own code, as samples."""
+"""Save the calls that a model gets from the user's own code, and their results, as samples."""
 
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -10,9 +10,8 @@ from typing import Any
 import numpy as np
 
 from deploykit.errors import DeploykitError
-from deploykit.files import atomic_folder
-from deploykit.samples.layout import holds_only_our_samples
-from deploykit.samples.recording import Call, Recording, digests
+from deploykit.samples import saving_samples
+from deploykit.samples.recording import Recording
 
 
 @contextmanager
@@ -24,7 +23,8 @@ def record(model: Any, folder: str | Path = "calibration", *, streams: bool = Tr
     """
     recording = Recording()
     owner, name, listening = _listener(model, recording)
-    with atomic_folder(folder, holds_only_our_samples) as draft:
+    recording.method = name
+    with saving_samples(folder) as draft:
         with _replaced(owner, name, listening):
             yield
         if not recording:
@@ -37,6 +37,7 @@ def record(model: Any, folder: str | Path = "calibration", *, streams: bool = Tr
 
 def _listener(model: Any, recording: Recording) -> tuple[Any, str, Callable[..., Any]]:
     if hasattr(model, "run") and hasattr(model, "get_outputs"):
+        recording.named_results = True
         return model, "run", _session_listener(model, recording)
     if "torch" not in sys.modules:
         raise DeploykitError(f"a {type(model).__name__} cannot be recorded. Give an nn.Module or an InferenceSession.")
@@ -53,7 +54,7 @@ def _session_listener(session: Any, recording: Recording) -> Callable[..., Any]:
         inputs = {name: np.array(x.numpy() if hasattr(x, "numpy") else x) for name, x in input_feed.items()}
         named = zip(output_names or every_output, results, strict=True)
         outputs = {name: x for name, x in named if isinstance(x, np.ndarray) and not x.dtype.hasobject}
-        recording.add(inputs, Call(digests(inputs), digests(outputs)))
+        recording.add(inputs, outputs)
         return results
 
     return listening

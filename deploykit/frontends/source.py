@@ -2,13 +2,15 @@
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
+from functools import reduce
 
 import numpy as np
 import onnx_ir as ir
 
 from deploykit.graph.reference import Run
 from deploykit.recipe import Recipe
-from deploykit.samples import Arrays, Interface, Tensor, find_sources, first_call, with_batch_axis
+from deploykit.samples import Arrays, Interface, Tensor, find_sources, first_calls, with_batch_axis
+from deploykit.samples.arguments import Argument, merged
 from deploykit.samples.layout import Layout
 
 
@@ -30,25 +32,44 @@ class Source:
 
 def read_example(recipe: Recipe, inputs: list[str], declared: Sequence[Tensor] = ()) -> Arrays:
     """One call's real inputs: from `example`, or else from the first calibration sample."""
-    # A model that generates or forecasts is a step, and the samples are those of the loop around it.
-    own_samples = not (recipe.decode and recipe.decode.kind in ("sample", "forecast"))
-    if not (data := recipe.example or (recipe.data.calibration if own_samples else None)):
-        return {}
+    return read_examples(recipe, inputs, declared)[0]
+
+
+def read_examples(recipe: Recipe, inputs: list[str], declared: Sequence[Tensor] = ()) -> list[Arrays]:
+    """The example, cut to one row along each axis that may be its batch."""
+    if not (data := recipe.example or (recipe.data.calibration if _has_own_samples(recipe) else None)):
+        return [{}]
     names = [name for name in inputs if name not in recipe.state and name not in recipe.fix]
     known = {tensor.name: tensor for tensor in declared}
     waves = tuple(known.get(n) or Tensor(n, recipe.dtype.get(n, "float32"), _wave_shape(recipe, n)) for n in names)
     model = Interface(waves, (), tuple(recipe.state), {}, None if recipe.loop else recipe.stream, recipe.sample_rate)
-    arrays = first_call(find_sources(data, names, model)[0], recipe.state)
-    is_stream = bool(recipe.state) and not recipe.state.keys() & arrays.keys() and (recipe.loop or not recipe.stream)
-    return {name: _one_call(array, recipe.shape.get(name), bool(is_stream)) for name, array in arrays.items()}
+    calls = first_calls(source := find_sources(data, names, model)[0], recipe.state)
+    lacks_state = bool(recipe.state) and not recipe.state.keys() & calls[0].keys()
+    is_stream = lacks_state and bool(recipe.loop or not recipe.stream) and not (source.layout and source.layout.stream)
+    return [{name: _one_call(x, recipe.shape.get(name), is_stream) for name, x in call.items()} for call in calls]
+
+
+def _has_own_samples(recipe: Recipe) -> bool:
+    """A model that generates or forecasts is a step, and the samples are those of the loop around it."""
+    return not (recipe.decode and recipe.decode.kind in ("sample", "forecast"))
 
 
 def _one_call(array: np.ndarray, shape: Sequence[int | str] | None, is_stream: bool) -> np.ndarray:
     if shape is None:
         return array[0, ...] if is_stream and array.ndim else array
-    while array.ndim > len(shape) and (is_stream or len(array) == 1):
+    # One more axis is that of the calls, even where only the module knows that it keeps a state.
+    while array.ndim > len(shape) and len(array) and (is_stream or len(array) == 1 or array.ndim == len(shape) + 1):
         array = array[0, ...]
     return with_batch_axis(array, shape)
+
+
+def recorded_arguments(recipe: Recipe, method: str) -> tuple[Argument, ...]:
+    """Those that `record` saw this method get, in all of the recipe's samples."""
+    places = [path for path in (recipe.example, recipe.data.calibration, recipe.data.evaluation) if path]
+    files = [file for path in places for file in (sorted(path.glob("*.npz")) if path.is_dir() else [path])]
+    layouts = filter(None, map(Layout.of_file, files))
+    forms = {layout.arguments: None for layout in layouts if layout.method == method.rpartition(".")[2]}
+    return reduce(merged, forms) if forms else ()
 
 
 def with_recorded_state(recipe: Recipe) -> Recipe:

@@ -1,10 +1,11 @@
 """A model's inputs: read from any form of DATA, checked against the model, or made up."""
 
-from deploykit.samples.batches import first_call
+from deploykit.samples.batch_axis import with_batch_axis
+from deploykit.samples.batches import first_calls
 from deploykit.samples.collection import Sample, Samples
 from deploykit.samples.generated import random_samples
-from deploykit.samples.interface import Arrays, Interface, Tensor, with_batch_axis
-from deploykit.samples.sources import Data, find_sources, first_arrays, save_arrays, save_data
+from deploykit.samples.interface import Arrays, Interface, Tensor
+from deploykit.samples.sources import Data, find_sources, first_arrays, save_arrays, save_data, saving_samples
 
 __all__ = [
     "Arrays",
@@ -15,9 +16,10 @@ __all__ = [
     "Tensor",
     "find_sources",
     "first_arrays",
-    "first_call",
+    "first_calls",
     "random_samples",
     "save_arrays",
     "save_data",
+    "saving_samples",
     "with_batch_axis",
 ]

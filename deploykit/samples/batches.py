@@ -1,6 +1,6 @@
 """Cut the batches and the recorded streams that came from Python into the samples that a model takes."""
 
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator
 from dataclasses import replace
 from functools import lru_cache, partial
 from itertools import product
@@ -9,9 +9,10 @@ from typing import TypeAlias
 import numpy as np
 
 from deploykit.errors import DeploykitError
+from deploykit.samples.batch_axis import Axes, batch_axis, possible_axes, row_of, surplus_axis
 from deploykit.samples.interface import Arrays, Interface
-from deploykit.samples.items import axes_of_length
 from deploykit.samples.layout import Layout
+from deploykit.samples.results import RecordedResults
 from deploykit.samples.sources import Source
 
 # One way to cut a source's arrays: the number of pieces, and a function that gives any of them.
@@ -39,22 +40,36 @@ def unbatched(source: Source, interface: Interface) -> list[Source]:
 
         pieces = list(product(range(rows), range(calls)))
         if len(pieces) == 1:
-            return [Source(source.name, source.place, partial(read, 0, 0))]
+            names = [(source.name, source.place)]
+        else:
+            names = [(f"{source.name}_{index}", f"{source.place}, part {index}") for index in range(len(pieces))]
         return [
-            Source(f"{source.name}_{index}", f"{source.place}, part {index}", partial(read, *piece))
-            for index, piece in enumerate(pieces)
+            Source(*name, partial(read, r, c), recorded=_part(source, interface, r, rows, c if call is _call else None))
+            for name, (r, c) in zip(names, pieces, strict=True)
         ]
     return [replace(source, advice=_advice(layout, interface))]
 
 
-def first_call(source: Source, states: Container[str]) -> Arrays:
-    """With a batch of one, and with zeros for those of `states` that a recording left out."""
+def _part(source: Source, interface: Interface, row: int, rows: int, call: int | None) -> RecordedResults | None:
+    if source.recorded is None or (interface.stacks_calls and not source.recorded.layout.stream):
+        return None  # what state such a call found is not known
+    return replace(source.recorded, row=row, rows=rows, call=call)
+
+
+def first_calls(source: Source, states: Container[str]) -> list[Arrays]:
+    """With a batch of one, and with zeros for those of `states` that a recording left out.
+
+    Where several axes of a recorded call could be its batch, there is one for each choice, the likeliest first.
+    """
     arrays = source.read()
     if (layout := source.layout) is None:
-        return arrays
-    arrays = _row(layout.batch_axes, True, arrays, 0)
+        return [arrays]
+    arrays = _call(arrays, 0) if layout.stream else arrays
     zeros = {name: np.zeros(state.shape, state.dtype) for name, state in layout.state.items() if name in states}
-    return (_call(arrays, 0) if layout.stream else arrays) | zeros
+    if not (layout.recorded and any(layout.batch_axes)):
+        return [row_of(arrays, layout.batch_axes, 0) | zeros]
+    choices = possible_axes([x.shape for x in arrays.values()], layout.batch_axes)
+    return [row_of(arrays, axes, 0) | zeros for axes in choices]
 
 
 def _by_row(arrays: Arrays, layout: Layout, interface: Interface) -> Iterator[Cut]:
@@ -66,37 +81,21 @@ def _by_row(arrays: Arrays, layout: Layout, interface: Interface) -> Iterator[Cu
     lengths = {x.shape[axis] for x, axis in zip(arrays.values(), axes, strict=False) if axis and -axis <= x.ndim}
     if len(lengths) == 1:
         # Without its axis, a row fits wherever the model has its batch.
-        yield from ((min(lengths), partial(_row, axes, keep)) for keep in (False, True)[not from_loader :])
+        if from_loader:
+            yield min(lengths), lambda arrays, index: row_of(arrays, axes, index, keep_axis=False)
+        yield min(lengths), lambda arrays, index: row_of(arrays, axes, index)
     if from_loader:
         yield _WHOLE
 
 
-def _surplus_axes(arrays: Arrays, layout: Layout, interface: Interface) -> tuple[int | None, ...]:
-    """Those on which the model takes a batch of 1 and the arrays hold more."""
-    surplus: dict[str, int] = {}
-    for tensor in interface.inputs:
-        shape = arrays[tensor.name].shape
-        pairs = {-n: pair for n, pair in enumerate(zip(tensor.shape[::-1], shape[::-1], strict=False), 1)}
-        axes = [axis for axis, (wanted, length) in pairs.items() if wanted == 1 < length]
-        # [50, 1, 8] for [1, T, 8] is no batch: its axes are swapped.
-        swapped = any(isinstance(wanted, str) and length == 1 for wanted, length in pairs.values())
-        if axes and (layout.recorded or (axes == [-len(shape)] and not swapped)):
-            surplus[tensor.name] = axes[-1]
-    if not surplus:
+def _surplus_axes(arrays: Arrays, layout: Layout, interface: Interface) -> Axes:
+    """Labels have their batch where the first input has it."""
+    axes = {x.name: surplus_axis(x.shape, arrays[x.name].shape, layout.recorded) for x in interface.inputs}
+    if not (found := [(name, axis) for name, axis in axes.items() if axis]):
         return ()
-    name, axis = next(iter(surplus.items()))
-    labels = axes_of_length(_call(arrays, 0) if layout.stream else arrays, arrays[name].shape[axis])
-    inputs = {tensor.name for tensor in interface.inputs}
-    return tuple(surplus.get(name) if name in inputs else axis for name, axis in zip(arrays, labels, strict=True))
-
-
-def _row(axes: Sequence[int | None], keep_axis: bool, arrays: Arrays, index: int) -> Arrays:
-    cut = {
-        name: np.asarray(x.take([index] if keep_axis else index, axis))
-        for (name, x), axis in zip(arrays.items(), axes, strict=False)
-        if axis and -axis <= x.ndim
-    }
-    return arrays | cut
+    call, (name, axis) = _call(arrays, 0) if layout.stream else arrays, found[0]
+    rows, usual = call[name].shape[axis], axis + call[name].ndim
+    return tuple(axes[name] if name in axes else batch_axis(name, x.shape, rows, usual) for name, x in call.items())
 
 
 def _by_call(arrays: Arrays, layout: Layout, interface: Interface) -> Iterator[Cut]:

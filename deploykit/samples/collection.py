@@ -11,6 +11,7 @@ import onnx_ir as ir
 from deploykit.errors import DeploykitError
 from deploykit.samples.batches import unbatched
 from deploykit.samples.interface import Arrays, Interface
+from deploykit.samples.results import RecordedResults
 from deploykit.samples.sources import Data, Source, find_sources
 
 
@@ -20,6 +21,7 @@ class Sample:
     place: str  # where it came from, for messages
     arrays: Arrays  # the model's inputs
     extras: Arrays  # whatever else it holds, such as labels for a metric
+    recorded: RecordedResults | None = None  # what the user's model gave for it
 
 
 class Samples:
@@ -47,7 +49,8 @@ class Samples:
             arrays = self.interface.checked(found)
         except DeploykitError as error:
             raise DeploykitError(f"{source.place}: {error}{source.advice}") from error
-        return Sample(source.name, source.place, arrays, {k: v for k, v in found.items() if k not in arrays})
+        extras = {name: array for name, array in found.items() if name not in arrays}
+        return Sample(source.name, source.place, arrays, extras, source.recorded)
 
     def select(self, indices: Iterable[int]) -> Self:
         chosen = copy(self)

@@ -1,7 +1,7 @@
 """The form of a model's samples, and how one sample becomes calls."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from deploykit.errors import DeploykitError
 from deploykit.metadata import Metadata
-from deploykit.symbolic.axes import is_batch
+from deploykit.samples.batch_axis import fits, with_batch_axis
 
 Arrays = dict[str, np.ndarray]
 KINDS = {"f": "floats", "i": "integers", "u": "integers", "b": "booleans"}
@@ -101,7 +101,7 @@ class Interface:
         """One call's array lacks the axis of the calls instead. To take it for a stream would leave state untested."""
         return {
             t.name: x
-            if self.stacks_calls and _fits(t.shape, x.shape)
+            if self.stacks_calls and fits(t.shape, x.shape)
             else with_batch_axis(x, ("calls",) * self.stacks_calls + t.shape)
             for t in self.inputs
             for x in [arrays[t.name]]
@@ -112,7 +112,7 @@ class Interface:
         sizes: dict[str, int] = {}
         for tensor in self.inputs:
             wanted, shape = ("calls",) * self.stacks_calls + tensor.shape, arrays[tensor.name].shape
-            if not _fits(wanted, shape):
+            if not fits(wanted, shape):
                 hint = " A sample is a whole stream, with a leading axis for the calls." * self.stacks_calls
                 raise DeploykitError(
                     f"{tensor.name!r} has shape {list(shape)}, but the model takes "
@@ -175,20 +175,6 @@ class Interface:
                 f"the shape of {output.name!r} changes from call to call, so one array cannot hold it."
             )
         return np.stack(parts)
-
-
-def with_batch_axis(array: np.ndarray, wanted: Sequence[int | str]) -> np.ndarray:
-    """With an axis of 1 added, if that is all that it lacks."""
-    axes = [axis for axis, dim in enumerate(wanted) if is_batch(dim)] + [a for a, dim in enumerate(wanted) if dim == 1]
-    varying = [axis for axis, dim in enumerate(wanted) if isinstance(dim, str)]
-    if len(wanted) > 2 and varying == [0] and wanted[0] != "calls":
-        axes.append(0)  # a batch whose name does not say so
-    fitting = (axis for axis in axes if _fits([*wanted[:axis], *wanted[axis + 1 :]], array.shape))
-    return next((np.expand_dims(array, axis) for axis in fitting), array)
-
-
-def _fits(wanted: Sequence[int | str], shape: tuple[int, ...]) -> bool:
-    return len(shape) == len(wanted) and all(w == n for w, n in zip(wanted, shape, strict=True) if type(w) is int)
 
 
 def _tensor(value: ir.Value) -> Tensor:

@@ -1,5 +1,6 @@
 """Samples as Python holds them: arrays, tensors, tuples and dicts, in a list, a Dataset or a DataLoader."""
 
+import math
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import suppress
@@ -8,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from deploykit.errors import DeploykitError
+from deploykit.samples.batch_axis import Axes, batch_axis, grown_axis
 from deploykit.samples.interface import Arrays
 from deploykit.samples.layout import Layout
 
@@ -20,7 +22,7 @@ def items_of(data: Any) -> Iterator[tuple[Any, Layout]]:
     layout = Layout.of()
     if getattr(data, "batch_sampler", None) is not None:
         for index, batch in enumerate(data):
-            layout = layout if index else _loaders_layout(data, arrays_of(batch))
+            layout = layout if index else Layout.of(batch_axes=_loaders_axes(data, arrays_of(batch)))
             yield batch, layout
     elif isinstance(data, Iterable) and not hasattr(data, "ndim"):
         yield from ((item, layout) for item in ([data] if isinstance(data, Mapping) else data))
@@ -32,16 +34,18 @@ def items_of(data: Any) -> Iterator[tuple[Any, Layout]]:
         raise DeploykitError(f"a {type(data).__name__} holds no samples. Give a folder, a list or a DataLoader.")
 
 
-def _loaders_layout(loader: Any, first: Arrays) -> Layout:
-    """A `collate_fn` may put the batch on any axis, as `pad_sequence` does."""
-    shape = next(iter(first.values())).shape
-    rows = min(loader.batch_size or 0, len(loader.dataset) if isinstance(loader.dataset, Sized) else np.inf)
-    return Layout.of(batch_axes=axes_of_length(first, int(rows if rows in shape or not shape else shape[0])))
-
-
-def axes_of_length(arrays: Arrays, length: int) -> tuple[int | None, ...]:
-    """Each array's first such axis, counted from the end."""
-    return tuple(x.shape.index(length) - x.ndim if length in x.shape else None for x in arrays.values())
+def _loaders_axes(loader: Any, first: Arrays) -> Axes:
+    """A `collate_fn` may put the batch on any axis, as `pad_sequence` does. It shows which when given one more row."""
+    with suppress(Exception):  # the dataset has no indices, or its batches have one size
+        index = next(iter(loader.batch_sampler))[0]
+        two, three = (arrays_of(loader.collate_fn([loader.dataset[index] for _ in range(n)])) for n in (2, 3))
+        axes = tuple(grown_axis(two[name].shape, three[name].shape) for name in first)
+        return axes if any(axes) else ()
+    if getattr(loader.collate_fn, "__name__", "") == "default_collate":
+        return tuple(-x.ndim or None for x in first.values())
+    rows = min(loader.batch_size or 0, len(loader.dataset) if isinstance(loader.dataset, Sized) else math.inf)
+    axes = tuple(batch_axis(name, x.shape, int(rows)) for name, x in first.items())
+    return axes if any(axes) else ()
 
 
 def arrays_of(item: Any) -> Arrays:

@@ -1,11 +1,16 @@
 """What is known of a sample that came from Python. In a file, it is the comment of the .npz."""
 
+import re
 import zipfile
 from contextlib import suppress
 from pathlib import Path
 from typing import Literal, Self
 
-from pydantic import BaseModel, NonNegativeInt, ValidationError
+from pydantic import BaseModel, ConfigDict, NonNegativeInt, ValidationError
+
+from deploykit.samples.arguments import Argument
+
+_MOST_BYTES = 0xFFFF  # of a zip file's comment
 
 
 class FedBack(BaseModel):
@@ -18,11 +23,19 @@ class FedBack(BaseModel):
 
 
 class Layout(BaseModel):
+    model_config = ConfigDict(ser_json_inf_nan="constants")
+
     deploykit_sample: Literal[1]  # the version of this form
     recorded: bool = False  # the model itself took these arrays, so their axes are in its order
     stream: bool = False  # each array has one more leading axis, for the calls
     batch_axes: tuple[int | None, ...] = ()  # for each array, counted from the end; empty if nothing is known
     state: dict[str, FedBack] = {}  # these inputs are left out
+    method: str = ""  # that was recorded
+    arguments: tuple[Argument, ...] = ()  # those that it was given, in all of the recording's calls
+    kept_state: bool = False  # the module's attributes changed from call to call
+    has_results: bool = False  # the file holds what the model gave, too
+    named_results: bool = False  # the results have the names of the model's outputs
+    low_precision: bool = False  # they were computed in less than float32
 
     @classmethod
     def of(cls, **known: object) -> Self:
@@ -36,8 +49,16 @@ class Layout(BaseModel):
         return None
 
     def comment(self) -> bytes:
-        return self.model_dump_json().encode()
+        """If the arguments are too many for it, the largest is left out."""
+        text = self.model_dump_json(exclude_defaults=True).encode()
+        if len(text) <= _MOST_BYTES or not self.arguments:
+            return text
+        largest = max(self.arguments, key=lambda argument: len(argument.model_dump_json()))
+        unknown = largest.replaced("refused", "is too large to be recorded")
+        rest = tuple(unknown if argument is largest else argument for argument in self.arguments)
+        return self.model_copy(update={"arguments": rest}).comment()
 
 
-def holds_only_our_samples(folder: Path) -> bool:
-    return all(Layout.of_file(path) for path in folder.iterdir() if not path.name.startswith("."))
+def is_our_sample(path: Path) -> bool:
+    """One that the user has renamed is theirs."""
+    return bool(re.fullmatch(r"\d+\.npz", path.name) and not path.is_symlink() and Layout.of_file(path))

@@ -1,7 +1,7 @@
 """Turn the calls that a model was seen to get into samples: find its state, and where each stream starts."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
 from pathlib import Path
@@ -9,8 +9,11 @@ from threading import Lock
 
 import numpy as np
 
+from deploykit.samples.arguments import Argument, merged
+from deploykit.samples.batch_axis import axes_of_length
 from deploykit.samples.interface import Arrays
 from deploykit.samples.layout import FedBack, Layout
+from deploykit.samples.results import PREFIX
 from deploykit.samples.sources import save_arrays
 from deploykit.spool import Spool
 
@@ -27,16 +30,21 @@ def digests(arrays: Mapping[str, np.ndarray]) -> Digests:
 class Call:
     inputs: Digests
     outputs: Digests
-    # The tensors that the model holds in attributes.
+    # What the model holds in attributes.
     before: Digests = field(default_factory=dict)
     after: Digests = field(default_factory=dict)
 
 
 class Recording:
     def __init__(self) -> None:
+        self.method = ""
+        self.named_results = self.low_precision = False
+        self.repeatable = True  # the same calls would give the same results again
+        self.passed: set[str] = set()  # the parameters that any call gave a value
         self.batch_axes: dict[str, int] = {}  # of the inputs, counted from the end, if the first call showed them
+        self._arguments: tuple[Argument, ...] = ()
         self._calls: list[Call] = []
-        self._inputs: Spool[Arrays] = Spool()
+        self._arrays: Spool[tuple[Arrays, Arrays, Arrays]] = Spool()  # each call's tensors, numbers and results
         self._forms: dict[str, tuple[str, tuple[int, ...]]] = {}  # each input's type and shape, when first given
         self._rows = 1
         self._lock = Lock()
@@ -44,23 +52,56 @@ class Recording:
     def __len__(self) -> int:
         return len(self._calls)
 
-    def add(self, inputs: Arrays, call: Call) -> None:
+    def add(
+        self,
+        given: Arrays,
+        results: Arrays,
+        arguments: Sequence[Argument] = (),
+        attributes: tuple[Digests, Digests] = ({}, {}),
+    ) -> None:
+        """`given` has the numbers among the `arguments` too. `attributes` are those before and after the call."""
+        plain = {part.name for argument in arguments for part in argument.walk() if part.kind != "input"}
+        inputs = {name: x for name, x in given.items() if name not in plain}
         with self._lock:
             if not self._calls:
-                self._rows = next((inputs[name].shape[axis] for name, axis in self.batch_axes.items()), 1)
+                self._rows = next((given[name].shape[axis] for name, axis in self.batch_axes.items()), 1)
+            self._arguments = merged(self._arguments, arguments) if self._calls else tuple(arguments)
             self._forms = {name: (x.dtype.name, x.shape) for name, x in inputs.items()} | self._forms
-            self._inputs.append(inputs)
-            self._calls.append(call)
+            self._arrays.append((inputs, {name: x for name, x in given.items() if name in plain}, results))
+            self._calls.append(Call(digests(inputs), digests(results), *attributes))
 
     def write(self, folder: Path, streams: bool) -> None:
         """Without `streams`, each call is a sample, and its state is among its inputs."""
         state = self._fed_back() if streams else {}
-        kept = {name for call in self._calls for name, _ in call.before.items() ^ call.after.items() if streams}
-        samples = self._stacked(state, sorted(kept)) if state or kept else self._inputs
-        for number, arrays in enumerate(samples):
-            axes = [self.batch_axes.get(name) for name in arrays]
-            layout = Layout.of(recorded=True, stream=bool(state or kept), batch_axes=axes, state=state)
+        kept = sorted({name for call in self._calls for name, _ in call.before.items() ^ call.after.items()})
+        arguments = [argument.with_state(state) for argument in self._arguments if argument.name in self.passed]
+        numbers = {x.name: str(x.value) for argument in arguments for x in argument.walk() if x.kind == "number"}
+        is_stream = streams and bool(state or kept)
+        if is_stream:
+            samples = self._stacked(state, kept, numbers)
+        else:
+            samples = (self._arrays_of(index, numbers) for index in range(len(self)))
+        for number, (inputs, results) in enumerate(samples):
+            results = results if self.repeatable and (is_stream or not kept) else {}
+            layout = Layout.of(
+                recorded=True,
+                stream=is_stream,
+                batch_axes=[self.batch_axes.get(name) for name in inputs],
+                state=state,
+                method=self.method,
+                arguments=arguments,
+                kept_state=bool(kept),
+                has_results=bool(results),
+                named_results=self.named_results,
+                low_precision=self.low_precision,
+            )
+            arrays = inputs | {PREFIX + name: x for name, x in results.items()}
             save_arrays(folder / f"{number:03}.npz", arrays, layout.comment())
+
+    def _arrays_of(self, index: int, numbers: Mapping[str, str]) -> tuple[Arrays, Arrays]:
+        """A call's inputs and results. `numbers` has the dtype of each number that is an input."""
+        inputs, plain, results = self._arrays[index]
+        return inputs | {name: x.astype(numbers[name]) for name, x in plain.items() if name in numbers}, results
 
     def _fed_back(self) -> dict[str, FedBack]:
         """State is an input that only ever holds its first value, or what an earlier call gave."""
@@ -85,12 +126,12 @@ class Recording:
 
     def _for_one_row(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         """A state's batch is most often its last axis but one."""
-        axis = next((axis for axis in reversed(range(len(shape) - 1)) if shape[axis] == self._rows), None)
-        return tuple(1 if each == axis else length for each, length in enumerate(shape))
+        axis = max((axis for axis in axes_of_length(shape, self._rows) if axis < -1), default=None)
+        return tuple(1 if each == axis else length for each, length in enumerate(shape, -len(shape)))
 
-    def _streams(self, state: dict[str, FedBack], kept: list[str]) -> list[list[int]]:
-        """A call goes on with the stream that left the state which it finds. So streams may take turns."""
-        streams: list[list[int]] = []
+    def _streams(self, state: dict[str, FedBack], kept: list[str]) -> list[tuple[tuple[int, ...], list[int]]]:
+        """Each one's first state and calls. A call goes on with the stream that left the state which it finds."""
+        streams: list[tuple[tuple[int, ...], list[int]]] = []
         waiting = defaultdict[tuple[int, ...], list[list[int]]](list)
         for index, call in enumerate(self._calls):
             found = [call.inputs.get(name, ZERO) for name in state] + [call.before.get(name, ZERO) for name in kept]
@@ -98,15 +139,42 @@ class Recording:
             if alike := waiting.get(tuple(found)):
                 stream = alike.pop()
             else:
-                streams.append(stream := [])
+                streams.append((tuple(found), stream := []))
             stream.append(index)
             waiting[tuple(left)].append(stream)
         return streams
 
-    def _stacked(self, state: dict[str, FedBack], kept: list[str]) -> Iterator[Arrays]:
+    def _stacked(
+        self, state: dict[str, FedBack], kept: list[str], numbers: Mapping[str, str]
+    ) -> Iterator[tuple[Arrays, Arrays]]:
         """One array holds only calls of one shape. A stream's last, shorter chunk is not worth a sample of its own."""
-        for stream in self._streams(state, kept):
-            calls = ({name: x for name, x in self._inputs[index].items() if name not in state} for index in stream)
-            runs = [list(run) for _, run in groupby(calls, lambda call: {name: x.shape for name, x in call.items()})]
+        streams, next_states = self._streams(state, kept), {each.output for each in state.values()}
+        reset = _reset_state([start for start, _ in streams])
+        for start, stream in streams:
+            calls = [self._arrays_of(index, numbers) for index in stream]
+            calls = [(_less(inputs, state), _less(results, next_states) or results) for inputs, results in calls]
+            runs = [list(run) for _, run in groupby(calls, lambda call: _shapes(call[0]))]
             for run in runs[:-1] if len(runs) > 1 and len(runs[-1]) == 1 < len(runs[-2]) else runs:
-                yield {name: np.stack([call[name] for call in run]) for name in run[0]}
+                inputs, results = zip(*run, strict=True)
+                # A sample starts from the first state, so it repeats the results only if the calls did too.
+                yield _stack(inputs), _stack(results) if start == reset and run is runs[0] else {}
+
+
+def _reset_state(starts: list[tuple[int, ...]]) -> tuple[int, ...] | None:
+    """Zeros, or else what several streams start from. One alone may have begun before the recording did."""
+    start, count = Counter(starts).most_common(1)[0]
+    return next((each for each in starts if not any(each)), start if count > 1 else None)
+
+
+def _less(arrays: Arrays, names: Container[str]) -> Arrays:
+    return {name: x for name, x in arrays.items() if name not in names}
+
+
+def _shapes(arrays: Arrays) -> dict[str, tuple[int, ...]]:
+    return {name: x.shape for name, x in arrays.items()}
+
+
+def _stack(calls: Sequence[Arrays]) -> Arrays:
+    """Those arrays that every call has in one shape."""
+    steady = [name for name, x in calls[0].items() if all(name in c and c[name].shape == x.shape for c in calls)]
+    return {name: np.stack([call[name] for call in calls]) for name in steady}

@@ -8,6 +8,7 @@ import zipfile
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
@@ -21,10 +22,12 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from deploykit.errors import DeploykitError
+from deploykit.files import atomic_files
 from deploykit.samples import audio, torch_files
 from deploykit.samples.interface import Arrays, Interface
 from deploykit.samples.items import arrays_of, items_of, named, unnamed_arrays
-from deploykit.samples.layout import Layout
+from deploykit.samples.layout import Layout, is_our_sample
+from deploykit.samples.results import PREFIX, RecordedResults
 
 Data = str | Path | Iterable[Any]
 MAX_SAMPLE_BYTES = 2 << 30
@@ -51,6 +54,7 @@ class Source:
     reader: Callable[[], Arrays]
     layout: Layout | None = None  # if it came from Python
     advice: str = ""  # for when it does not fit the model
+    recorded: RecordedResults | None = None
 
     def read(self) -> Arrays:
         try:
@@ -87,11 +91,27 @@ def save_arrays(path: Path, arrays: Arrays, comment: bytes = b"") -> None:
                 np.lib.format.write_array(member, array, allow_pickle=False)
 
 
-def read_npz(path: Path) -> Arrays:
+def saving_samples(folder: str | Path) -> AbstractContextManager[Path]:
+    """Give an empty folder, whose files then take the place of the samples that deploykit wrote to `folder` before."""
+    for path in Path(folder).glob("[!.]*") if Path(folder).is_dir() else ():
+        if _reader(path) and not is_our_sample(path):
+            raise DeploykitError(
+                f"{folder} holds samples that deploykit did not make, such as {path.name}, and the new ones would be "
+                "mixed with them. Choose another folder, or move them."
+            )
+    return atomic_files(folder, is_our_sample)
+
+
+def read_npz(path: Path, results: bool = False) -> Arrays:
+    """A sample's own arrays, or else the `results` that were recorded with it."""
     with zipfile.ZipFile(path) as archive:
-        members = [member for member in archive.infolist() if member.filename.endswith(".npy")]
-        _check_size(sum(member.file_size for member in members))
-        return {m.filename.removesuffix(".npy"): _read_array(archive.open(m), m.file_size) for m in members}
+        members = {m.filename.removesuffix(".npy"): m for m in archive.infolist() if m.filename.endswith(".npy")}
+        if archive.comment:
+            members = {
+                name.removeprefix(PREFIX): m for name, m in members.items() if name.startswith(PREFIX) == results
+            }
+        _check_size(sum(member.file_size for member in members.values()))
+        return {name: _read_array(archive.open(member), member.file_size) for name, member in members.items()}
 
 
 def _on_disk(path: Path, inputs: Sequence[str], model: Interface | None) -> list[Source]:
@@ -124,7 +144,9 @@ def _on_disk(path: Path, inputs: Sequence[str], model: Interface | None) -> list
 def _with_layout(source: Source, path: Path, inputs: Sequence[str]) -> Source:
     if path.suffix != ".npz" or (layout := Layout.of_file(path)) is None:
         return source
-    return replace(source, reader=lambda: named(read_npz(path), inputs), layout=layout)
+    results = replace(source, reader=partial(read_npz, path, results=True))
+    recorded = RecordedResults(results.read, layout) if layout.has_results else None
+    return replace(source, reader=lambda: named(read_npz(path), inputs), layout=layout, recorded=recorded)
 
 
 def _in_torch_file(path: Path, inputs: Sequence[str]) -> list[Source]:

@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import deploykit
 from deploykit import DeploykitError
 from deploykit.samples import Interface, Samples, Tensor
+from deploykit.samples.sources import read_npz
 from tests.compiler.running import parse
 
 
@@ -21,7 +22,7 @@ def in_a_folder(tmp_path, monkeypatch):
 
 
 def saved(tmp_path):
-    return [dict(np.load(file)) for file in sorted(tmp_path.glob("calibration/*"))]
+    return [read_npz(file) for file in sorted(tmp_path.glob("calibration/*"))]
 
 
 def read(shape, states=(), stream=None):

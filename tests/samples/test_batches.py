@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from torch.nn.utils.rnn import pad_sequence
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 from deploykit import DeploykitError
 from deploykit.samples import Interface, Samples, Tensor, save_data
@@ -32,11 +32,22 @@ def time_first(rows):
     return pad_sequence([x for x, _ in rows]), torch.stack([y for _, y in rows])
 
 
+class Rows(IterableDataset):
+    def __iter__(self):
+        return zip(X, Y, strict=True)
+
+
 DATA = {
     "batches": DataLoader(TensorDataset(X, Y), 3),
     "batches of one": DataLoader(TensorDataset(X, Y)),
     "one short batch": DataLoader(TensorDataset(X, Y), 32),
     "time first": DataLoader(TensorDataset(X, Y), 3, collate_fn=time_first),
+    "time first, as long as wide": DataLoader(TensorDataset(X, Y), 5, collate_fn=time_first),
+    "time first, from a sampler": DataLoader(
+        TensorDataset(X, Y), batch_sampler=[[0, 1, 2], [3, 4, 5, 6]], collate_fn=time_first
+    ),
+    "no indices": DataLoader(Rows(), 5),
+    "no indices, time first": DataLoader(Rows(), 2, collate_fn=time_first),
     "dicts with text": DataLoader([{"x": x, "label": y, "file": "a.wav"} for x, y in zip(X, Y, strict=True)], 4),
     "a dict and a label": DataLoader([({"x": x}, int(y)) for x, y in zip(X, Y, strict=True)], 4),
     "no batching": DataLoader(TensorDataset(X, Y), None),
@@ -50,6 +61,11 @@ def test_each_row_is_a_sample_wherever_the_model_has_its_batch(kind, tmp_path):
     for shape in SHAPES:
         assert_rows(read(DATA[kind], shape))
         assert_rows(read(tmp_path, shape))
+
+
+def test_a_batch_axis_that_nothing_shows_is_refused():
+    with pytest.raises(DeploykitError, match=r"\[5, 5, 2\] in a batch of 5.*another batch size"):
+        read(DataLoader(Rows(), 5, collate_fn=time_first), ("T", 1, 2))
 
 
 def test_a_model_with_a_fixed_batch_takes_whole_batches():

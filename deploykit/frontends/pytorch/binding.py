@@ -1,10 +1,9 @@
 """Arrange flat, named tensors as a method's arguments, and flatten what it returns."""
 
-import dataclasses
 import inspect
 import re
 import typing
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from operator import attrgetter
 from typing import Any, Protocol, runtime_checkable
@@ -15,6 +14,7 @@ from torch import nn
 
 from deploykit.errors import DeploykitError, suggestion
 from deploykit.frontends.pytorch.loading import Network
+from deploykit.frontends.pytorch.structures import Slot, flattened, mapped
 
 Parameter = inspect.Parameter
 
@@ -46,16 +46,25 @@ def owner(name: str, signature: inspect.Signature) -> str | None:
 
 
 class Binding:
-    """Where each input goes among a method's arguments. `names` has the inputs in the order of the parameters."""
+    """Where each input goes among a method's arguments. `names` has the inputs in the order of the parameters.
+
+    `fixed` has whole arguments, which may hold a `Slot` for some inputs, and parts of them, such as `batch.mode`.
+    """
 
     def __init__(self, signature: inspect.Signature, names: Sequence[str], fixed: Mapping[str, Any]) -> None:
-        self._signature, self._fixed = signature, dict(fixed)
-        self._arranged = _arranged(signature, names, fixed)
-        self.names = [name for _, name in flattened(list(self._arranged.values()), str)]
+        self._signature, self._arranged = signature, _arranged(signature, names, fixed)
+        self.names = list(dict.fromkeys(slot.name for _, slot in flattened(self._arranged, Slot)))
 
     def arguments(self, tensors: Sequence[torch.Tensor]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        given = dict(zip(self.names, tensors, strict=True))
+
+        def filled(_: str, slot: Slot) -> Any:
+            # The capture follows a number as a tensor. The export check holds that to the number itself.
+            is_number = slot.plain and not torch.compiler.is_exporting()
+            return given[slot.name].tolist() if is_number else given[slot.name]
+
         bound = self._signature.bind_partial()
-        bound.arguments.update(self._fixed | _filled(self._arranged, dict(zip(self.names, tensors, strict=True))))
+        bound.arguments.update(mapped(self._arranged, Slot, filled))
         return bound.args, bound.kwargs
 
 
@@ -69,32 +78,18 @@ def flat_results(returned: Any) -> list[tuple[str, Any]]:
     return list(flattened(returned, (torch.Tensor, np.ndarray, _TensorLike)))
 
 
-def flattened(tree: Any, leaf: Any, name: str = "") -> Iterator[tuple[str, Any]]:
-    """Each leaf in order, with the key or field that it lies under, if any. Whatever is no leaf is left out."""
-    if isinstance(tree, leaf):
-        yield name, tree
-        return
-    if dataclasses.is_dataclass(tree) and not isinstance(tree, Mapping):
-        tree = vars(tree)
-    fields = tree._asdict() if hasattr(tree, "_asdict") else tree
-    if isinstance(fields, Mapping):
-        for key, item in fields.items():
-            yield from flattened(item, leaf, f"{name}.{key}" if name else str(key))
-    elif isinstance(tree, tuple | list):
-        for index, item in enumerate(tree):
-            yield from flattened(item, leaf, name and f"{name}_{index}")
-
-
 def _arranged(signature: inspect.Signature, names: Sequence[str], fixed: Mapping[str, Any]) -> dict[str, Any]:
-    """Parameter -> an input's name, or a tuple or dict of them. Names of no parameter fill a tuple, in order."""
-    parameters = {n: p for n, p in signature.parameters.items() if n not in fixed and p.kind != p.VAR_KEYWORD}
-    arguments: dict[str, Any] = {}
+    """Parameter -> its argument, with a `Slot` for each input. Names of no parameter fill a tuple, in order."""
+    arguments = {name: value for name, value in fixed.items() if name in signature.parameters}
+    placed = {slot.name for _, slot in flattened(arguments, Slot)}
+    leaves = {name: Slot(name) for name in names if name not in placed} | dict(fixed)
+    parameters = {n: p for n, p in signature.parameters.items() if n not in arguments}
     for parameter in parameters:
-        parts = {name.removeprefix(parameter): name for name in names if owner(name, signature) == parameter}
+        parts = {name.removeprefix(parameter): x for name, x in leaves.items() if owner(name, signature) == parameter}
         if parts:
-            arguments[parameter] = _nested({tuple(_steps(suffix)): name for suffix, name in parts.items()})
-    loose = [name for name in names if owner(name, signature) is None]
-    free = [p for p in parameters.values() if p.name not in arguments]
+            arguments[parameter] = _nested({tuple(_steps(suffix)): leaf for suffix, leaf in parts.items()})
+    loose = [name for name in leaves if owner(name, signature) is None]
+    free = [p for p in parameters.values() if p.name not in arguments and p.kind != p.VAR_KEYWORD]
     for p in sorted(free, key=lambda p: (p.default is not p.empty, not _tuple_type(p.annotation))):
         if len(loose) > 1 or (loose and p.kind == p.VAR_POSITIONAL):
             arguments[p.name] = _taken(loose, _tuple_type(p.annotation) or tuple)
@@ -107,18 +102,18 @@ def _arranged(signature: inspect.Signature, names: Sequence[str], fixed: Mapping
         raise DeploykitError(
             f"{loose[0]!r} is no parameter of the method. {suggestion(loose[0], signature.parameters)}"
         )
-    return {name: arguments[name] for name in parameters if name in arguments}
+    return {name: arguments[name] for name in signature.parameters if name in arguments}
 
 
 def _steps(suffix: str) -> list[int | str]:
     return [suffix[1:]] if suffix.startswith(".") else [int(index) for index in suffix.split("_")[1:]]
 
 
-def _nested(names: dict[tuple[Any, ...], str]) -> Any:
-    if () in names:
-        return names[()]
-    heads = sorted({path[0] for path in names}, key=lambda head: (isinstance(head, str), head))
-    items = {head: _nested({path[1:]: name for path, name in names.items() if path[0] == head}) for head in heads}
+def _nested(leaves: dict[tuple[Any, ...], Any]) -> Any:
+    if () in leaves:
+        return leaves[()]
+    heads = sorted({path[0] for path in leaves}, key=lambda head: (isinstance(head, str), head))
+    items = {head: _nested({path[1:]: x for path, x in leaves.items() if path[0] == head}) for head in heads}
     return tuple(items.values()) if isinstance(heads[0], int) else items
 
 
@@ -131,16 +126,10 @@ def _tuple_type(annotation: Any) -> Any:
 def _taken(names: list[str], annotation: Any) -> Any:
     """Take names from the front of the list, nested as the annotation says."""
     if (sequence := _tuple_type(annotation)) is None:
-        return names.pop(0)
+        return Slot(names.pop(0))
     parts = typing.get_args(sequence) or (Any,)
     items: list[Any] = []
     is_fixed = len(parts) > 1 and parts[-1] is not Ellipsis
     while names and not (is_fixed and len(items) == len(parts)):
         items.append(_taken(names, parts[len(items) if is_fixed else 0]))
     return tuple(items)
-
-
-def _filled(tree: Any, tensors: Mapping[str, torch.Tensor]) -> Any:
-    if isinstance(tree, dict):
-        return {key: _filled(item, tensors) for key, item in tree.items()}
-    return tensors[tree] if isinstance(tree, str) else tuple(_filled(item, tensors) for item in tree)

@@ -1,9 +1,12 @@
 """Work out a method's inputs from the recipe and an example."""
 
 import inspect
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Collection, Container, Iterable, Iterator, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import replace
+from itertools import product
+from types import NoneType
 from typing import Any
 
 import numpy as np
@@ -14,32 +17,75 @@ from torch.nn.utils.rnn import PackedSequence
 from deploykit.errors import DeploykitError
 from deploykit.frontends.interface import check_names
 from deploykit.frontends.probes import CannotRun, Prober
-from deploykit.frontends.pytorch.binding import flattened, owner
+from deploykit.frontends.pytorch.binding import owner, signature_of
 from deploykit.frontends.pytorch.calling import Call
-from deploykit.frontends.source import read_example
+from deploykit.frontends.pytorch.listening import batches_seen
+from deploykit.frontends.pytorch.loading import Network
+from deploykit.frontends.pytorch.recorded_arguments import PACKED, refusal, remade
+from deploykit.frontends.pytorch.structures import Slot, flattened, mapped
+from deploykit.frontends.source import read_examples, recorded_arguments
 from deploykit.recipe import Recipe
 from deploykit.samples import Arrays, Tensor
+from deploykit.samples.arguments import Argument
 
 TIME = "T"
+_LONGEST_TUPLE = 8
 _TENSORS = (torch.Tensor, np.ndarray)
 
 
-def example_of(recipe: Recipe, signature: inspect.Signature, live: Any) -> tuple[Arrays, dict[str, Any]]:
-    """The example's inputs, and the arguments that are constants."""
-    check_names("[fix]", recipe.fix, signature.parameters, "parameter")
-    fixed = {name: _constant(value, signature.parameters[name], recipe) for name, value in recipe.fix.items()}
+def examples_of(recipe: Recipe, network: Network, live: Any) -> tuple[list[Arrays], dict[str, Any]]:
+    """The example's inputs, for each axis that may be its batch; and what is known of the arguments, for `Binding`."""
+    signature = signature_of(network)
+    check_names("[fix]", [name for name in recipe.fix if not owner(name, signature)], signature.parameters, "parameter")
+    fixed = {name: _constant(name, signature, recipe) for name in recipe.fix}
+    recorded = [each for each in recorded_arguments(recipe, network.method) if each.name in signature.parameters]
     if live is None:
-        required = [name for name, p in signature.parameters.items() if p.default is p.empty]
-        arrays = read_example(recipe, list(recipe.shape) or required or list(signature.parameters)[:1])
-        # A sample may hold labels too. Its other arrays are inputs only if a parameter is still in need of them.
-        wanted = set(required) - {owner(name, signature) for name in [*arrays, *recipe.shape]} - fixed.keys()
-        loose = bool(wanted) and all(owner(name, signature) for name in recipe.shape)
-        named = {*recipe.shape, *recipe.state, *recipe.dtype}
-        arrays = {name: x for name, x in arrays.items() if loose or name in named or owner(name, signature)}
+        examples, given = _saved_examples(recipe, signature, fixed), {}
     else:
-        arrays, plain = _live_example(live, recipe, signature)
-        fixed = plain | fixed
-    return {name: array for name, array in arrays.items() if name not in fixed}, fixed
+        arrays, given = _live_example(live, recipe, signature, fixed)
+        examples, recorded = [arrays], [each for each in recorded if each.name not in _as_keywords(live, signature)]
+    examples = [{name: x for name, x in arrays.items() if not _lies_in(name, fixed)} for arrays in examples]
+    names = {*recipe.shape, *recipe.state, *examples[0]}
+    for argument in recorded:
+        if argument.name not in fixed and _applies(argument, names, fixed, recipe):
+            given[argument.name] = remade(argument, fixed, type(network.module))
+    return examples, given | fixed
+
+
+def _saved_examples(recipe: Recipe, signature: inspect.Signature, fixed: Container[str]) -> list[Arrays]:
+    required = [name for name, p in signature.parameters.items() if p.default is p.empty]
+    examples = read_examples(recipe, list(recipe.shape) or required or list(signature.parameters)[:1])
+    # A sample may hold labels too. Its other arrays are inputs only if a parameter is still in need of them.
+    served = {owner(name, signature) for name in [*examples[0], *recipe.shape]}
+    wanted = any(name not in served and name not in fixed for name in required)
+    loose = wanted and all(owner(name, signature) for name in recipe.shape)
+    named = {*recipe.shape, *recipe.state, *recipe.dtype}
+    return [{n: x for n, x in each.items() if loose or n in named or owner(n, signature)} for each in examples]
+
+
+def _lies_in(name: str, arguments: Iterable[str]) -> bool:
+    return any(re.fullmatch(rf"{re.escape(argument)}(_\d+)*(\..*)?", name) for argument in arguments)
+
+
+def _applies(argument: Argument, names: set[str], fixed: Collection[str], recipe: Recipe) -> bool:
+    """Whether to pass it as it was recorded. The recipe may have left its tensors out, or have other names for them."""
+    inputs = [name for name in argument.inputs() if not _lies_in(name, fixed)]
+    missing = [name for name in inputs if name not in names]
+    stated = {*recipe.state, *recipe.shape}
+    for part in argument.walk():
+        if part.optional and not any(x in stated or _lies_in(x, fixed) for x in part.inputs()):
+            raise DeploykitError(
+                f"the argument {part.name!r} is None in some recorded calls, and a library's inputs are always there. "
+                "Record only calls that pass it alike. If it is a state, record with streams=True."
+            )
+    if missing and missing == inputs and argument.kind != "number":
+        return False
+    if missing:
+        raise DeploykitError(
+            f"the recorded calls had the input {missing[0]!r}, which the example lacks. "
+            "State it in [shape], or give it one value in [fix]."
+        )
+    return True
 
 
 def described(name: str, recipe: Recipe, example: Arrays) -> Tensor:
@@ -54,6 +100,34 @@ def described(name: str, recipe: Recipe, example: Arrays) -> Tensor:
     return Tensor(
         name, recipe.dtype.get(name, "float32" if array.dtype.kind == "f" else array.dtype.name), tuple(shape)
     )
+
+
+def takes_one_row(call: Call, prober: Prober) -> bool:
+    """Whether it runs, and its first recurrent layer then has a batch of one."""
+    with suppress(CannotRun), batches_seen(call.model) as seen:
+        prober.at({dim: n for x in prober.inputs for dim, n in _sizes_in(x, prober.example).items()})
+        return not seen or seen[0].rows == 1
+    return False
+
+
+def _sizes_in(tensor: Tensor, example: Arrays) -> dict[str, int]:
+    lengths = example[tensor.name].shape if tensor.name in example else [1] * len(tensor.shape)
+    return {dim: length for dim, length in zip(tensor.shape, lengths, strict=True) if isinstance(dim, str)}
+
+
+def padded_tuples(prober: Prober, signature: inspect.Signature, known: Container[str]) -> Iterator[dict[str, None]]:
+    """If the method wants more items of a tuple than are named, as in `x, static = x_in`: ways to add None for them."""
+    names = {tensor.name for tensor in prober.inputs}
+    tuples = {stem for name in names if (stem := owner(name, signature)) and re.fullmatch(rf"{stem}_\d+", name)}
+    if not (tuples := {stem for stem in tuples if stem not in known}):
+        return
+    try:
+        prober.first()
+    except CannotRun as refusal:
+        if re.search("not enough values to unpack|tuple index out of range", str(refusal)):
+            for length, stem in product(range(2, _LONGEST_TUPLE + 1), sorted(tuples)):
+                if nones := dict.fromkeys({f"{stem}_{index}" for index in range(length)} - names):
+                    yield nones
 
 
 def with_time_axis(call: Call, prober: Prober) -> Prober:
@@ -101,29 +175,43 @@ def _candidates(inputs: list[Tensor]) -> Iterator[tuple[list[Tensor], int]]:
             yield alone, size
 
 
-def _constant(value: Any, parameter: inspect.Parameter, recipe: Recipe) -> Any:
+def _constant(name: str, signature: inspect.Signature, recipe: Recipe) -> Any:
     """A [fix] value reaches the method as it is written, unless the method or [dtype] asks for a tensor."""
-    if parameter.name in recipe.dtype:
-        return torch.as_tensor(value, dtype=getattr(torch, recipe.dtype[parameter.name]))
-    return torch.as_tensor(value) if parameter.annotation is torch.Tensor else value
+    value, parameter = recipe.fix[name], signature.parameters.get(name)
+    if name in recipe.dtype:
+        return torch.as_tensor(value, dtype=getattr(torch, recipe.dtype[name]))
+    return torch.as_tensor(value) if parameter and parameter.annotation is torch.Tensor else value
 
 
-def _live_example(example: Any, recipe: Recipe, signature: inspect.Signature) -> tuple[Arrays, dict[str, Any]]:
-    """A tensor, a tuple of the method's arguments, or a dict of them."""
-    if not isinstance(example, Mapping):
-        try:
-            example = signature.bind(*(example if isinstance(example, tuple | list) else [example])).arguments
-        except TypeError as cause:
-            raise DeploykitError(f"the example does not fit {signature}: {cause}.") from cause
-    if any(flattened(dict(example), PackedSequence)):
-        raise DeploykitError("an input is a PackedSequence. Take a padded batch and its lengths, and pack them inside.")
-    tensors = dict(flattened(dict(example), _TENSORS))
+def _as_keywords(example: Any, signature: inspect.Signature) -> Mapping[str, Any]:
+    """A live example is a tensor, a tuple of the method's arguments, or a dict of them."""
+    if isinstance(example, Mapping):
+        return example
+    try:
+        return signature.bind(*(example if isinstance(example, tuple | list) else [example])).arguments
+    except TypeError as cause:
+        raise DeploykitError(f"the example does not fit {signature}: {cause}.") from cause
+
+
+def _live_example(
+    example: Any, recipe: Recipe, signature: inspect.Signature, fixed: Mapping[str, Any]
+) -> tuple[Arrays, dict[str, Any]]:
+    given = dict(_as_keywords(example, signature))
+    for name, _ in flattened(given, PackedSequence):
+        raise refusal(name, PACKED)
+    tensors = dict(flattened(given, _TENSORS))
     # The recipe may have names of its own for the tensors of a tuple.
     own = [name for name in dict.fromkeys([*recipe.shape, *recipe.state]) if not owner(name, signature)]
-    nested = [name for name in tensors if name not in example]
+    nested = [name for name in tensors if name not in given]
     renamed = dict(zip(nested, own, strict=True)) if len(nested) == len(own) else {}
+
+    def placed(name: str, value: Any) -> Any:
+        if name in fixed:
+            return fixed[name]
+        return Slot(renamed.get(name, name)) if name in tensors else value
+
     arrays = {renamed.get(name, name): _array(tensor) for name, tensor in tensors.items()}
-    return arrays, {name: value for name, value in example.items() if not any(flattened(value, _TENSORS))}
+    return arrays, mapped(given, (*_TENSORS, bool, int, float, str, NoneType), placed)
 
 
 def _array(tensor: Any) -> np.ndarray:

@@ -13,7 +13,7 @@ from deploykit.frontends.interface import check_names
 from deploykit.frontends.probes import CannotRun, Probe, Prober, source_limits
 from deploykit.frontends.pytorch.binding import signature_of
 from deploykit.frontends.pytorch.calling import Call
-from deploykit.frontends.pytorch.inputs import described, example_of, with_time_axis
+from deploykit.frontends.pytorch.inputs import described, examples_of, padded_tuples, takes_one_row, with_time_axis
 from deploykit.frontends.pytorch.loading import Network
 from deploykit.frontends.pytorch.outputs import DROPPED, output_names
 from deploykit.frontends.pytorch.routes import graph_of, next_name
@@ -31,11 +31,7 @@ def pytorch_source(network: Network, recipe: Recipe, live_example: Any = None) -
     if decode and decode.parts:
         steps_own = {decode.token, *decode.feed, *decode.state, *recipe.fix} - signature.parameters.keys()
         recipe = without(recipe, steps_own)
-    example, fixed = example_of(recipe, signature, live_example)
-    given = [name for name in dict.fromkeys([*recipe.shape, *example, *recipe.state]) if name not in fixed]
-    call = Call(network, given, fixed)
-    check_names("[dtype]", recipe.dtype, [*call.names, *fixed], "input")
-    prober = prober_of(call, [described(name, recipe, example) for name in call.names], example, recipe)
+    call, prober = _first_that_runs(network, recipe, *examples_of(recipe, network, live_example))
     notes = list(network.notes)
     if not recipe.shape and not recipe.state:
         prober = with_time_axis(call, prober)
@@ -45,6 +41,27 @@ def pytorch_source(network: Network, recipe: Recipe, live_example: Any = None) -
     first = _first(call, prober)
     names = output_names(recipe, call.result_names, list(first.results.values()), first.feeds)
     return source_of(call, prober, recipe, names, notes)
+
+
+def _first_that_runs(
+    network: Network, recipe: Recipe, examples: list[Arrays], fixed: dict[str, Any]
+) -> tuple[Call, Prober]:
+    """The example's batch may be on one of several axes, and a tuple may have more items than the recipe names."""
+    given = [name for name in dict.fromkeys([*recipe.shape, *examples[0], *recipe.state]) if name not in recipe.fix]
+
+    def prepared(example: Arrays, fixed: dict[str, Any]) -> tuple[Call, Prober]:
+        call = Call(network, given, fixed)
+        check_names("[dtype]", recipe.dtype, [*call.names, *fixed], "input")
+        return call, prober_of(call, [described(name, recipe, example) for name in call.names], example, recipe)
+
+    call, prober = prepared(examples[0], fixed)
+    if len(examples) > 1:
+        return next((each for x in examples if takes_one_row(*(each := prepared(x, fixed)))), (call, prober))
+    for nones in padded_tuples(prober, signature_of(network), fixed):
+        with suppress(CannotRun):
+            (padded := prepared(examples[0], fixed | nones))[1].first()
+            return padded
+    return call, prober
 
 
 def prober_of(call: Call, inputs: Sequence[Tensor], example: Arrays, recipe: Recipe) -> Prober:

@@ -5,9 +5,8 @@ from collections.abc import Iterator, Sequence
 from deploykit.errors import DeploykitError
 from deploykit.frontends.interface import check_names
 from deploykit.frontends.probes import Probe, observed_shape
-from deploykit.frontends.pytorch.binding import signature_of
 from deploykit.frontends.pytorch.calling import Call
-from deploykit.frontends.pytorch.inputs import described, example_of
+from deploykit.frontends.pytorch.inputs import described, examples_of
 from deploykit.frontends.pytorch.loading import Network
 from deploykit.frontends.pytorch.outputs import DROPPED, by_convention
 from deploykit.frontends.pytorch.source import prober_of, source_of
@@ -22,7 +21,7 @@ def step_source(network: Network, recipe: Recipe, decode: Decode, encoded: Seque
     """`recipe` is the step's own, and `encoded` holds the encoder's results at several sizes."""
     available = encoded[0].feeds | encoded[0].results
     check_names("[decode] feed", decode.feed.values(), available, "input or output")
-    _, fixed = example_of(recipe, signature_of(network), None)
+    _, fixed = examples_of(recipe, network, None)
     names = list(dict.fromkeys([decode.token, *decode.state, *decode.feed, *recipe.shape]))
     call = Call(network, names, fixed)
     example = {name: available[source] for name, source in decode.feed.items()}

@@ -1,0 +1,154 @@
+"""Write a call's arguments down as data, and make them again. Nothing that a recording names is imported."""
+
+import sys
+from collections import namedtuple
+from collections.abc import Iterator, Mapping
+from enum import Enum
+from itertools import count
+from types import SimpleNamespace
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+from torch.nn.utils.rnn import PackedSequence
+
+from deploykit.errors import DeploykitError
+from deploykit.frontends.pytorch.arguments import Config
+from deploykit.frontends.pytorch.structures import Slot, child_name, children, is_record, with_children
+from deploykit.samples import Arrays
+from deploykit.samples.arguments import Argument, Plain
+from deploykit.samples.items import as_array
+
+PACKED = "is a PackedSequence. Take a padded batch and its lengths, and pack them inside the model"
+_MOST_PARTS = 4096  # of one argument
+
+
+class _TooLarge(Exception):
+    pass
+
+
+def described(name: str, value: Any) -> tuple[Argument, Arrays]:
+    """With a copy of each tensor, and of each number in case it turns out to differ between calls."""
+    arrays: Arrays = {}
+    try:
+        return _described(name, name, value, arrays, count()), arrays
+    except (_TooLarge, RecursionError):
+        return Argument(kind="unknown", name=name, key=name, value="is too large to be recorded"), {}
+
+
+def _described(name: str, key: Plain, value: Any, arrays: Arrays, parts: Iterator[int]) -> Argument:
+    if next(parts) > _MOST_PARTS:
+        raise _TooLarge
+    value = value.item() if isinstance(value, np.generic) else value
+    cls, items = type(value), None
+    known: dict[str, Any] = {"type": "" if cls.__module__ == "builtins" else f"{cls.__module__}:{cls.__qualname__}"}
+    if isinstance(value, torch.Tensor) or (isinstance(value, np.ndarray) and value.dtype.kind in "biufc"):
+        known, arrays[name] = {"kind": "input"}, as_array(value).copy()
+    elif isinstance(value, PackedSequence):
+        known = {"kind": "refused", "value": PACKED}
+    elif isinstance(value, Enum):
+        known |= {"kind": "enum", "value": value.name}
+    elif isinstance(value, Plain):
+        known = {"kind": "constant", "value": value}
+    elif isinstance(value, torch.dtype | torch.device):
+        known |= {"kind": "torch", "value": str(value)}
+    elif (items := children(value)) is not None and all(type(key) in (str, int) for key in items):
+        own = [_described(child_name(name, value, key), key, item, arrays, parts) for key, item in items.items()]
+        known |= {"kind": _container_kind(value), "items": own}
+    else:
+        known = {"kind": "unknown", "value": f"is a {cls.__name__}, which a recording cannot hold"}
+    argument = Argument(name=name, key=key, **known)
+    if argument.number_type():
+        arrays[name] = np.array(value)
+    return argument
+
+
+def _container_kind(value: Any) -> str:
+    if isinstance(value, tuple):
+        return "named_tuple" if hasattr(value, "_fields") else "tuple"
+    return "list" if isinstance(value, list) else "dict" if isinstance(value, Mapping) else "object"
+
+
+def remade(argument: Argument, fixed: Mapping[str, Any], home: type) -> Any:
+    """With a `Slot` for each input. `fixed` overrules the recording, by name. `home` is the model's class."""
+    if argument.name in fixed:
+        return fixed[argument.name]
+    items: dict[Any, Any] = {item.key: remade(item, fixed, home) for item in argument.items}
+    cls: Any = _loaded_class(argument.type, home)
+    # A class that is not loaded is one that the model's code does not know, so anything with its fields serves.
+    match argument.kind:
+        case "constant":
+            return argument.value
+        case "input" | "number":
+            return Slot(argument.name, plain=argument.kind == "number")
+        case "tuple":
+            return torch.Size(items.values()) if cls is torch.Size else tuple(items.values())
+        case "list":
+            return list(items.values())
+        case "dict" if not argument.type:
+            return items
+        case "dict":
+            is_users = cls and issubclass(cls, Mapping) and cls.__module__.split(".")[0] not in sys.stdlib_module_names
+            return with_children(cls() if is_users else Config(items), items)
+        case "named_tuple":
+            is_known = cls and issubclass(cls, tuple) and getattr(cls, "_fields", None) == tuple(items)
+            return (cls if is_known else namedtuple("Recorded", items, rename=True))._make(items.values())  # type: ignore[misc,union-attr]
+        case "object":
+            return with_children(cls.__new__(cls) if cls and is_record(cls) else SimpleNamespace(), items)
+        case "torch":
+            dtype = vars(torch).get(str(argument.value).removeprefix("torch."))
+            return dtype if isinstance(dtype, torch.dtype) else torch.device("cpu")
+        case "enum" if cls and issubclass(cls, Enum) and argument.value in cls.__members__:
+            return cls[argument.value]
+        case "enum":
+            raise refusal(argument.name, f"is a {argument.type}, which the model's code does not load")
+        case "unknown":
+            return Unknown(argument)
+    raise refusal(argument.name, str(argument.value))
+
+
+def refusal(name: str, cause: str) -> DeploykitError:
+    if cause == PACKED:
+        return DeploykitError(f"the input {name!r} {cause}.")
+    return DeploykitError(
+        f"the argument {name!r} {cause}. Give it one value in [fix], or record only calls that pass it alike."
+    )
+
+
+class Unknown:
+    """Stands for a value that the recording lacks, such as each call's file name. Any use of it is a refusal."""
+
+    __slots__ = ("_argument",)
+
+    def __init__(self, argument: Argument) -> None:
+        self._argument = argument
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("_"):  # what libraries ask of any object
+            raise AttributeError(name)
+        self._refuse()
+
+    def _refuse(self, *arguments: Any, **keywords: Any) -> NoReturn:
+        raise refusal(self._argument.name, f"{self._argument.value}, and the model uses it")
+
+    __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = __hash__ = __bool__ = _refuse
+    __len__ = __iter__ = __contains__ = __getitem__ = __call__ = __index__ = __float__ = _refuse
+    __str__ = __format__ = __add__ = __radd__ = __mul__ = __rmul__ = _refuse
+
+
+def _loaded_class(name: str, home: type) -> type | None:
+    """Its module may have another name by now. Of several, the one that the model's own code names is best."""
+    module, _, qualified = name.partition(":")
+    if not qualified:
+        return None
+    found, waiting, seen = [], [object], set()
+    while waiting:
+        if id(cls := waiting.pop()) not in seen:
+            seen.add(id(cls))
+            waiting += type.__subclasses__(cls)
+            found += [cls] * (type.__dict__["__qualname__"].__get__(cls) == qualified)
+    namespaces = [f.__globals__ for base in home.__mro__ for f in vars(base).values() if hasattr(f, "__globals__")]
+    named = [cls for cls in found if any(names.get(qualified) is cls for names in namespaces)]
+    alike = [cls for cls in found if cls.__module__.rpartition(".")[2] == module.rpartition(".")[2]]
+    current = [cls for cls in alike if getattr(sys.modules.get(cls.__module__), qualified, None) is cls]
+    return next(iter(named + current + alike), None)
