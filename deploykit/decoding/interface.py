@@ -6,8 +6,8 @@ import onnx_ir as ir
 
 from deploykit.errors import DeploykitError, suggestion
 from deploykit.graph.build import Builder
-from deploykit.graph.edit import MOVES
 from deploykit.graph.facts import Facts
+from deploykit.graph.operators import MOVES
 from deploykit.graph.shapes import dims
 
 Dim = int | str | None  # a number, a size's name, or unknown

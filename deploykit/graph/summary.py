@@ -1,18 +1,16 @@
 """What there is to say about a graph at a glance: its layers, its cost and its likely states."""
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 from difflib import SequenceMatcher
 
 import onnx_ir as ir
 
 from deploykit.graph.build import constant_of
-from deploykit.graph.edit import RECURRENT, attribute, operand, operands, operator, reads, subgraphs
+from deploykit.graph.edit import ancestors, attribute, operand, operands, operator, reads, subgraphs
+from deploykit.graph.operators import CONVOLUTIONS, MOVES, RECURRENT
 from deploykit.graph.shapes import dims, size_names
 from deploykit.symbolic.axes import is_batch
-
-_VIEWS = {"Cast", "Identity", "Reshape", "Squeeze", "Unsqueeze", "Transpose", "Slice", "Split", "Gather", "Expand"}
 
 
 @dataclass(frozen=True)
@@ -68,7 +66,7 @@ def likely_states(model: ir.Model) -> dict[str, str]:
         if x.dtype is not None and x.dtype.is_floating_point() and len(inputs) > 1
         if x is not inputs[0] or _starts_a_layer(x)
         for y in outputs
-        if x.dtype == y.dtype and _may_have_one_shape(x, y) and x in _ancestors(y)
+        if x.dtype == y.dtype and _may_have_one_shape(x, y) and _depends_on(y, x)
     ]
     states: dict[ir.Value, ir.Value] = {}
     for _, x, y in sorted(pairs, key=lambda pair: -pair[0]):
@@ -81,7 +79,7 @@ def _multiply_adds(node: ir.Node) -> int:
     inputs, kind = operands(node), operator(node).removesuffix("Integer")
     if kind in RECURRENT:
         return _elements(inputs[0], slice(2)) * (_elements(inputs[1]) + _elements(inputs[2]))
-    if kind in ("Conv", "ConvTranspose"):
+    if kind in CONVOLUTIONS:
         positions = node.outputs[0] if kind == "Conv" else inputs[0]
         return _elements(positions, slice(1)) * _elements(positions, slice(2, None)) * _elements(inputs[1])
     if kind == "Gemm":
@@ -104,15 +102,10 @@ def _may_have_one_shape(x: ir.Value, y: ir.Value) -> bool:
 def _starts_a_layer(value: ir.Value) -> bool:
     return any(
         (operator(node) in RECURRENT and value in (operand(node, 5), operand(node, 6)))
-        or (operator(node) in _VIEWS and slot == 0 and any(map(_starts_a_layer, node.outputs)))
+        or (operator(node) in (*MOVES, "Cast") and slot == 0 and any(map(_starts_a_layer, node.outputs)))
         for node, slot in value.uses()
     )
 
 
-def _ancestors(value: ir.Value) -> Iterator[ir.Value]:
-    pending, seen = [value], {value}
-    while pending:
-        yield (value := pending.pop())
-        if node := value.producer():
-            pending += (new := set(reads(node)) - seen)
-            seen |= new
+def _depends_on(y: ir.Value, x: ir.Value) -> bool:
+    return x is y or any(x in reads(node) for node in ancestors([y], stop=lambda value: False))

@@ -8,7 +8,7 @@ from typing import Any
 import onnx_ir as ir
 
 from deploykit.artifact.binding import LEAST_NPU_RUNTIME
-from deploykit.graph.edit import RECURRENT
+from deploykit.graph.operators import RECURRENT
 from deploykit.npu.bridge import digest
 from deploykit.npu.partition import Region
 from deploykit.npu.precision import Choice

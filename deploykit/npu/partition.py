@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from deploykit.graph.build import Builder, constant_of, new_model, replace
-from deploykit.graph.edit import RECURRENT, RESHAPES
+from deploykit.graph.operators import RECURRENT, RESHAPES
 from deploykit.npu import rules
 
 NEWEST_OPSET = 19  # the toolkit's; no operator that a region may hold has changed its meaning since

@@ -11,8 +11,9 @@ import numpy as np
 import onnx_ir as ir
 
 from deploykit.graph.build import Builder, constant_of, replace
-from deploykit.graph.edit import RECURRENT, operand
+from deploykit.graph.edit import operand
 from deploykit.graph.loops import Loop
+from deploykit.graph.operators import DENSE, RECURRENT
 from deploykit.npu import rules
 from deploykit.npu.cells import Cell, States, cells_of
 from deploykit.npu.rules import CHUNK, LEAST_WORK, dims
@@ -62,7 +63,7 @@ def _is_movable_layer(node: ir.Node) -> bool:
 
 
 def _has_run_time_rows(node: ir.Node) -> bool:
-    return node.op_type in rules.DENSE and not rules.obstacle(node) and None in dims(node.inputs[0])
+    return node.op_type in DENSE and not rules.obstacle(node) and None in dims(node.inputs[0])
 
 
 def _is_single_step(node: ir.Node) -> bool:

@@ -8,15 +8,16 @@ import onnx_ir as ir
 
 from deploykit import compiler
 from deploykit.graph.build import all_values, constant_of
-from deploykit.graph.edit import RECURRENT, RESHAPES, is_used, operand
+from deploykit.graph.edit import is_used, operand
+from deploykit.graph.operators import CONVOLUTIONS, DENSE, RECURRENT, RESHAPES, OperatorClass
 
 # Multiply-adds that one call of the NPU must do to earn its hand-over. A judgement: no board was timed.
 LEAST_WORK = 50_000
 # Frames, or rows of a dense layer, that one call takes from a longer or a run-time length.
 CHUNK = 16
 
-DENSE = {"Gemm", "MatMul"}
-PRODUCTS = {*RECURRENT, *DENSE, "Conv", "ConvTranspose"}
+# Einsum is not offered to the toolkit.
+_PRODUCTS = OperatorClass(DENSE, CONVOLUTIONS, RECURRENT)
 _ACTIVATIONS = {"LSTM": ["sigmoid", "tanh", "tanh"], "GRU": ["sigmoid", "tanh"]}
 # Operators that may lie between two products -> how many of their inputs may be computed. Divisions, roots,
 # normalisations and reductions are absent because fp16 lacks the range for them.
@@ -52,7 +53,7 @@ def elements(value: ir.Value | None) -> int:
 
 def products(graph: ir.Graph) -> list[ir.Node]:
     """Those that can run, in subgraphs too. A branch that is never taken has no shapes."""
-    nodes = (node for node in graph.all_nodes() if node.op_type in PRODUCTS and not node.domain)
+    nodes = (node for node in graph.all_nodes() if node.op_type in _PRODUCTS and not node.domain)
     return [node for node in nodes if any(value.meta["tensor"] for value in node.outputs)]
 
 
@@ -144,6 +145,6 @@ _OBSTACLES: dict[str, Callable[[ir.Node], bool]] = {
         lambda node: operand(node, 4) is not None and keeps_cell_state(node)
     ),
     "it is a convolution of a run-time size, or in three dimensions": (
-        lambda node: node.op_type.startswith("Conv") and not is_fixed(node)
+        lambda node: node.op_type in CONVOLUTIONS and not is_fixed(node)
     ),
 }

@@ -10,8 +10,9 @@ import onnx_ir as ir
 
 from deploykit.errors import DeploykitError
 from deploykit.graph.build import Builder, constant_of
-from deploykit.graph.edit import RECURRENT, attribute, find, operand, operator, set_attributes
+from deploykit.graph.edit import attribute, find, operand, operator, set_attributes
 from deploykit.graph.facts import Facts
+from deploykit.graph.operators import RECURRENT
 
 ADVICE = (
     "Export it again with that axis dynamic and `dynamo=False`, give deploykit the PyTorch model itself, "

@@ -12,8 +12,9 @@ import numpy as np
 import onnx_ir as ir
 
 from deploykit.errors import DeploykitError
-from deploykit.graph.edit import RECURRENT, attribute, operand, operands, operator, reads, subgraphs
+from deploykit.graph.edit import attribute, operand, operands, operator, reads, subgraphs
 from deploykit.graph.facts import Facts, Unknown
+from deploykit.graph.operators import POOLS, RECURRENT
 from deploykit.graph.shapes import dims
 from deploykit.symbolic.dims import Dim
 from deploykit.symbolic.sizes import evaluate, symbols
@@ -56,7 +57,7 @@ def _assumed_lengths(node: ir.Node, facts: Facts) -> Iterator[tuple[Dim, float]]
             ends = [stop] if stop > 1 or _readers(node.inputs[0]) == [node] else []
             ends += [start + 1] if start > 1 else []
             yield from ((facts.shape(node.inputs[0])[axis], end) for end in ends)
-    elif kind in ("MaxPool", "AveragePool") and not any(attribute(node, "pads", ())):
+    elif kind in POOLS and not any(attribute(node, "pads", ())):
         spans = zip(facts.shape(node.inputs[0])[2:], attribute(node, "kernel_shape"), strict=False)
         yield from ((size, span) for size, span in spans if span > 1)
     elif kind in RECURRENT:

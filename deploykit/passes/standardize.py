@@ -8,8 +8,9 @@ from onnx_ir.passes import common as passes
 
 from deploykit.errors import DeploykitError, stage
 from deploykit.graph.build import Builder, all_values, make_names_unique, replace
-from deploykit.graph.edit import RECURRENT, operator
+from deploykit.graph.edit import operator
 from deploykit.graph.files import MAX_NODES
+from deploykit.graph.operators import RECURRENT
 from deploykit.passes.foreign import foreign_refusals
 from deploykit.passes.opsets import OPSET
 

@@ -14,7 +14,7 @@ from deploykit.compiler.ops.custom_cells import by_need_of_state, gates_of
 from deploykit.compiler.recurrence import emit_recurrence
 from deploykit.compiler.walk import Node, dtype_name, is_unbounded, operator
 from deploykit.errors import DeploykitError
-from deploykit.graph.facts.windows import KERNELS
+from deploykit.graph.operators import KERNELS
 from deploykit.symbolic import dims
 from deploykit.symbolic.dims import UNBOUNDED, Dim, Symbol, high, low
 

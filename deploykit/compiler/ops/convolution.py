@@ -22,7 +22,6 @@ from deploykit.compiler.ops.product import GroupedProduct, multiply
 from deploykit.compiler.ops.stencil import Stencil
 from deploykit.compiler.ops.windows import WindowAxis, padded, patches, stated_geometry, window_of
 from deploykit.compiler.walk import Node, operator
-from deploykit.symbolic import dims
 from deploykit.symbolic.dims import Dim, ceil_div, high, product
 
 # With fewer channels, rescaling each tap's sums costs more than quantizing each patch.
@@ -137,19 +136,10 @@ class _TransposedAxis(NamedTuple):
 
 
 def _transposed_axes(node: Node, kernel: Sequence[Dim]) -> list[_TransposedAxis]:
-    automatic, rank, axes = node.attribute("auto_pad"), len(kernel), []
-    asked = (node.attribute("output_shape") or [None] * rank)[-rank:]
-    extras = node.attribute("output_padding") or [0] * rank
-    for n, (taps, stride, dilation, before, after), extra, wanted in zip(
-        node[0].shape[2:], stated_geometry(node, kernel), extras, asked, strict=True
-    ):
-        reach = (taps - 1) * dilation
-        full = (n - 1) * stride + reach + 1 + extra
-        start: Dim = before
-        length = full - before - after
-        if wanted or automatic.startswith("SAME"):
-            length = wanted or n * stride
-            start = dims.most(full - length + (automatic != "SAME_UPPER"), 0) // 2
+    axes = []
+    for n, axis in zip(node[0].shape[2:], stated_geometry(node, kernel), strict=True):
+        taps, stride, dilation, reach = axis.taps, axis.stride, axis.dilation, axis.span - 1
+        start, length = axis.transposed(n)
         first, spacing = start // stride, dilation if stride == 1 else 1
         positions = node.extent(ceil_div(start + length, stride) - first)
         window = WindowAxis(reach // stride // spacing + 1, 1, spacing, reach // stride - first, positions)

@@ -2,9 +2,9 @@
 
 import onnx_ir as ir
 
-from deploykit.graph.edit import RESHAPES, ancestors, reads
+from deploykit.graph.edit import ancestors, reads
+from deploykit.graph.operators import MOVES
 
-_MOVES = {*RESHAPES, "Split", "Slice", "Transpose"}
 # In a body with any of these, the relative error of a tiny gate may show.
 _MAGNIFYING = {"Log", "Div", "Reciprocal", "Pow", "ReduceLogSum"}
 
@@ -32,5 +32,6 @@ def gates_of(body: ir.Graph) -> set[ir.Node]:
 def _only_scales(node: ir.Node) -> bool:
     readers = [reader for value in node.outputs for reader in value.consumers()]
     return not any(value.is_graph_output() for value in node.outputs) and all(
-        reader.op_type == "Mul" or (reader.op_type in {*_MOVES, "Sub"} and _only_scales(reader)) for reader in readers
+        reader.op_type == "Mul" or ((reader.op_type in MOVES or reader.op_type == "Sub") and _only_scales(reader))
+        for reader in readers
     )

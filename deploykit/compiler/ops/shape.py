@@ -12,7 +12,8 @@ from deploykit.compiler.ops.elementwise import broadcast_shape
 from deploykit.compiler.walk import Node, constant, dtype_name, is_unbounded, operator
 from deploykit.errors import DeploykitError
 from deploykit.symbolic import dims
-from deploykit.symbolic.dims import Dim, ceil_div, clamp, product
+from deploykit.symbolic.dims import Dim, ceil_div, product
+from deploykit.symbolic.geometry import reshaped, slice_position
 
 _LITERALS = {"value_float": np.float32, "value_floats": np.float32, "value_int": np.int64, "value_ints": np.int64}
 
@@ -78,11 +79,8 @@ def triangle(node: Node) -> Tensor:
 
 @operator("Reshape")
 def reshape(node: Node) -> Tensor:
-    x, asked = node[0], node.emit.integers(node[1])
-    if not node.attribute("allowzero"):
-        asked = [x.shape[axis] if n == 0 and axis < x.rank else n for axis, n in enumerate(asked)]
-    known = [n if n == -1 else node.extent(n) for n in asked]
-    shape = [x.size // -product(known) if n == -1 else n for n in known]
+    x, asked = node[0], [n if n == -1 else node.extent(n) for n in node.emit.integers(node[1])]
+    shape = reshaped(x.shape, asked, node.attribute("allowzero"))
     node.emit.same(x.size, product(shape))
     return x.reshape(shape)
 
@@ -185,7 +183,7 @@ def slice_(node: Node) -> Tensor:
 
 
 def _position(node: Node, given: Dim, extent: Dim, bottom: int, top: Dim) -> Dim:
-    position = clamp(given + extent * clamp(-given, 0, 1), bottom, top)
+    position = slice_position(given, extent, bottom, top)
     if isinstance(given, int) or not is_unbounded(dims.most(given, -given)):
         return position
     return node.emit.define(position, min(bottom, dims.low(top)), top)

@@ -13,8 +13,10 @@ from deploykit.compiler.ir.expr import Expr
 from deploykit.compiler.ir.tensor import Shape, Tensor
 from deploykit.compiler.walk import Node
 from deploykit.errors import DeploykitError
+from deploykit.graph.operators.sliding import kernel_axes
 from deploykit.symbolic import dims
-from deploykit.symbolic.dims import Dim, ceil_div, high
+from deploykit.symbolic.dims import Dim, high
+from deploykit.symbolic.geometry import KernelAxis
 
 
 @dataclass(frozen=True)
@@ -37,34 +39,20 @@ class WindowAxis:
         return dims.most(self.position(outputs - 1, self.taps - 1) + 1, 0)
 
 
-def stated_geometry(node: Node, kernel: Sequence[Dim]) -> list[tuple[int, int, int, int, int]]:
-    """Taps, stride, dilation and the two pads of each axis."""
+def stated_geometry(node: Node, kernel: Sequence[Dim]) -> list[KernelAxis]:
     rank = len(kernel)
     if node[0].rank != rank + 2 or not all(isinstance(taps, int) for taps in kernel):
         raise DeploykitError(f"a fixed window of {rank} axes needs an input of {rank + 2}")
-    strides, dilations = (node.attribute(name) or [1] * rank for name in ("strides", "dilations"))
-    pads = node.attribute("pads") or [0] * 2 * rank
-    return list(zip(map(high, kernel), strides, dilations, pads[:rank], pads[rank:], strict=True))
+    return kernel_axes(node.source, list(map(high, kernel)))
 
 
 def window_of(node: Node, kernel: Sequence[Dim]) -> list[WindowAxis]:
     """Of a convolution or a pool."""
-    axes, automatic = [], node.attribute("auto_pad")
-    for n, (taps, stride, dilation, *pads) in zip(node[0].shape[2:], stated_geometry(node, kernel), strict=True):
-        window = (taps - 1) * dilation + 1
-        before: Dim
-        after: Dim
-        before, after = pads
-        if automatic.startswith("SAME"):
-            total = dims.most((ceil_div(n, stride) - 1) * stride + window - n, 0)
-            before = (total + (automatic == "SAME_LOWER")) // 2
-            after = total - before
-        room = before + n + after - window
-        outputs = room // stride + 1
-        if node.attribute("ceil_mode") and automatic == "NOTSET":  # but no window starts in the padding at the end
-            outputs = dims.least(ceil_div(room, stride) + 1, ceil_div(before + n, stride))
+    axes = []
+    for n, stated in zip(node[0].shape[2:], stated_geometry(node, kernel), strict=True):
+        axis, outputs = stated.padded(n), stated.window(n).length(n)
         node.emit.require(outputs - 1, "its input is shorter than its window")
-        axes.append(WindowAxis(taps, stride, dilation, before, node.extent(outputs), after))
+        axes.append(WindowAxis(axis.taps, axis.stride, axis.dilation, axis.before, node.extent(outputs), axis.after))
     return axes
 
 

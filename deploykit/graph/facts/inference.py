@@ -10,15 +10,13 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from deploykit.graph.build import constant_of
-from deploykit.graph.edit import ELEMENTWISE, MOVES, attribute, operand, operands, operator, scan_parts
-from deploykit.graph.facts.data import DATA
-from deploykit.graph.facts.fact import Fact, Unknown, as_sizes, fixed
-from deploykit.graph.facts.shapes import SHAPES, positive_sizes
+from deploykit.graph.edit import attribute, operand, operands, operator, scan_parts
+from deploykit.graph.known import Fact, Known, Unknown, as_sizes, fixed, known
+from deploykit.graph.operators import ELEMENTWISE, MOVES, record_of
 from deploykit.graph.shapes import dims, size_names
 from deploykit.metadata import Metadata
-from deploykit.symbolic.dims import UNBOUNDED, Dim, Symbol, ceil_div, low, most
-from deploykit.symbolic.sizes import Shape, evaluate, symbols
+from deploykit.symbolic.dims import UNBOUNDED, Dim, Symbol, ceil_div, low
+from deploykit.symbolic.sizes import evaluate, symbols
 
 # Data is worked out when it is no larger than this, or than the operands.
 LARGEST_NEW_DATA = 1 << 16
@@ -28,14 +26,10 @@ LARGEST_ARGUMENT = 64
 LONGEST_FORMULA = 1000
 
 
-class Facts:
-    """The accessors raise `Unknown` for what only a run would tell. A size that is unknown is a symbol of its own."""
-
+class Facts(Known):
     def __init__(self, model: ir.Model, least: Mapping[str, int] | None = None) -> None:
-        """`least` narrows the question to run-time sizes of at least these values."""
-        self.opset = model.opset_imports[""]
-        self._facts: dict[ir.Value | None, Fact] = {}
-        self._nonnegative: set[Dim] = set()
+        """`least` narrows the question to dynamic dimensions of at least these values."""
+        super().__init__(model.opset_imports[""])
         # The sizes that have to be at least 1 for the model to run.
         self.positive: set[Dim] = set()
         # Each run-time size of the model's inputs -> an input and axis that have it.
@@ -50,35 +44,6 @@ class Facts:
                     self.origins.setdefault(size, (value, axis))
         self._walk(model.graph, always_runs=True)
 
-    def __getitem__(self, value: ir.Value | None) -> Fact:
-        if value not in self._facts and value is not None and (data := constant_of(value)) is not None:
-            dtype = ir.DataType.from_numpy(data.dtype)
-            self._facts[value] = Fact(dtype, data.shape, None if dtype == ir.DataType.STRING else data)
-        return self._facts.get(value, Fact())
-
-    def __setitem__(self, value: ir.Value, fact: Fact) -> None:
-        self._facts[value] = fact
-
-    def dtype(self, value: ir.Value | None) -> ir.DataType:
-        return _known(self[value].dtype)
-
-    def shape(self, value: ir.Value | None) -> Shape:
-        return _known(self[value].shape)
-
-    def constant(self, value: ir.Value | None) -> np.ndarray:
-        data = self[value].data
-        return _known(None if data is None or data.dtype == object else data)
-
-    def sizes(self, value: ir.Value | None) -> list[Dim]:
-        return list(as_sizes(_known(self[value].data)).flat)
-
-    def numbers(self, value: ir.Value | None) -> list[Any]:
-        return self.constant(value).ravel().tolist()
-
-    def holds_sizes(self, value: ir.Value | None) -> bool:
-        """Whether the value's data is known in terms of run-time sizes."""
-        return (data := self[value].data) is not None and data.dtype == object
-
     def fill(self, value: ir.Value | None) -> float | None:
         """The one number that the value is filled with, whatever its shape."""
         data, node = self[value].data, value.producer() if value else None
@@ -89,12 +54,6 @@ class Facts:
             return attribute(node, "value").numpy().item() if "value" in node.attributes else 0
         return self.fill(node.inputs[0]) if node and operator(node) in MOVES else None
 
-    def is_nonnegative(self, size: Dim) -> bool:
-        return size in self._nonnegative or low(size) >= 0
-
-    def clamped(self, size: Dim) -> Dim:
-        return size if self.is_nonnegative(size) else most(size, 0)
-
     def runs_at(self, sizes: Mapping[str, int]) -> bool:
         """False if those run-time sizes are known to leave a layer with too few frames."""
         values = {symbol: sizes[name] for name, symbol in self.named.items() if name in sizes}
@@ -102,7 +61,7 @@ class Facts:
 
     def _walk(self, graph: ir.Graph, always_runs: bool = False) -> None:
         # A rule that cannot be applied leaves ONNX's answer. It is the checker that reports a malformed node.
-        unless_unknown = suppress(Unknown, ValueError, IndexError, TypeError)
+        unless_unknown = suppress(Unknown, ValueError, IndexError, TypeError, ZeroDivisionError)
         for node in graph:
             kind = operator(node)
             if not kind or kind == "Constant":
@@ -118,7 +77,7 @@ class Facts:
                 with unless_unknown:
                     self._learn_data(node)
             with unless_unknown:
-                for size in filter(symbols, positive_sizes(node, self)):
+                for size in filter(symbols, record_of(node).positive(node, self)):
                     self._nonnegative |= {size, size - 1}
                     if always_runs:
                         self.positive.add(size)
@@ -152,8 +111,8 @@ class Facts:
 
     def _learn_shape(self, node: ir.Node) -> None:
         first = node.outputs[0]
-        if node.op_type in SHAPES and (self[first].shape is None or symbols(*self.shape(first))):
-            shape = SHAPES[node.op_type](node, self)
+        if self[first].shape is None or symbols(*self.shape(first)):
+            shape = record_of(node).shape(node, self)
             shape = tuple(size if len(str(size)) <= LONGEST_FORMULA else _unknown_size() for size in shape)
             self[first] = replace(self[first], shape=shape)
 
@@ -164,16 +123,16 @@ class Facts:
             self._set_data(first, np.array(shape, object))
         elif (rounded := self._rounded_quotient(node)) is not None:
             self._set_data(first, rounded)
-        elif node.op_type in DATA and self.dtype(first) != ir.DataType.STRING:
+        elif (fold := record_of(node).fold) and self.dtype(first) != ir.DataType.STRING:
             numbers = tuple(map(fixed, self.shape(first)))
-            given = [None if value is None else _known(self[value].data) for value in node.inputs]
+            given = [None if value is None else known(self[value].data) for value in node.inputs]
             if math.prod(numbers) > max(LARGEST_NEW_DATA, sum(data.size for data in given if data is not None)):
                 return
-            if any(map(self.holds_sizes, node.inputs)) and node.op_type in (*ELEMENTWISE, "Concat"):
+            if any(map(self.holds_sizes, node.inputs)) and (node.op_type in ELEMENTWISE or node.op_type == "Concat"):
                 if node.op_type == "Div" and not self.dtype(first).is_integer():
                     return  # sizes stay whole numbers
-                given = [as_sizes(_known(data)) for data in given]
-            results = DATA[node.op_type](node, numbers, *given)
+                given = [as_sizes(known(data)) for data in given]
+            results = fold(node, numbers, *given)
             for value, data in zip(node.outputs, results if node.op_type == "Split" else [results], strict=True):
                 self._set_data(value, np.asarray(data))
 
@@ -230,12 +189,6 @@ class Facts:
             shape = list(step.shape or ())
             shape.insert(scanned.axis % (len(shape) + 1), length)
             self[scanned.sequence] = Fact(step.dtype, None if step.shape is None else tuple(shape))
-
-
-def _known(thing: Any) -> Any:
-    if thing is None:
-        raise Unknown
-    return thing
 
 
 def _unknown_size() -> Symbol:

@@ -8,8 +8,8 @@ import onnx_ir as ir
 
 from deploykit.graph.build import Builder, replace
 from deploykit.graph.edit import operator
-from deploykit.graph.facts.fact import Unknown
 from deploykit.graph.facts.inference import Facts
+from deploykit.graph.known import Unknown
 from deploykit.symbolic.dims import Dim, Least, Quotient, Symbol, low, terms_of
 from deploykit.symbolic.sizes import symbols
 

@@ -12,8 +12,10 @@ import onnx_ir as ir
 
 from deploykit.graph.edit import attribute, operand, operands, operator
 from deploykit.graph.facts import Facts, Unknown, fixed
-from deploykit.graph.facts.windows import Window, slice_windows
+from deploykit.graph.operators import DENSE
+from deploykit.graph.operators.sliding import slice_windows
 from deploykit.passes.cells.views import is_view, rows_source, size_of
+from deploykit.symbolic.geometry import Window
 from deploykit.symbolic.sizes import symbols
 
 ARITHMETIC = ("Add", "Sub", "Mul")
@@ -100,11 +102,11 @@ def affine(value: ir.Value, facts: Facts, columns: np.ndarray, depth: int = DEEP
     if node is None or depth == 0:
         raise Unknown
     kind, inputs = operator(node), operands(node)
-    terms = inputs[2:] if kind in ("MatMul", "Gemm") else inputs
+    terms = inputs[2:] if kind in DENSE else inputs
     varying = [part for part in terms if facts[part].data is None]
     if any(size_of(part, facts) != size_of(value, facts) for part in varying):
         raise Unknown
-    if kind in ("MatMul", "Gemm"):
+    if kind in DENSE:
         added = (affine(part, facts, columns, depth - 1) * attribute(node, "beta", 1.0) for part in terms)
         return sum(added, _projection(node, facts, columns))
     if kind not in (*ARITHMETIC, "Sum"):

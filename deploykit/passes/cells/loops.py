@@ -20,8 +20,8 @@ from deploykit.graph.edit import (
 )
 from deploykit.graph.facts import Facts, Unknown
 from deploykit.graph.facts.rebuild import read_shapes_from_inputs
-from deploykit.graph.facts.windows import ENDLESS
 from deploykit.graph.loops import rebuild_loop
+from deploykit.graph.operators.sliding import ENDLESS
 from deploykit.passes.base import Pass
 from deploykit.passes.cells.views import drop_products_with_ones, views
 from deploykit.symbolic.dims import Dim

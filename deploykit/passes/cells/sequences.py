@@ -9,8 +9,6 @@ import onnx_ir as ir
 
 from deploykit.graph.build import Builder, make_names_unique, replace
 from deploykit.graph.edit import (
-    ELEMENTWISE,
-    RECURRENT,
     Carried,
     attribute,
     find,
@@ -25,6 +23,7 @@ from deploykit.graph.edit import (
 from deploykit.graph.facts import Facts, Unknown
 from deploykit.graph.facts.rebuild import reshape
 from deploykit.graph.loops import time_to
+from deploykit.graph.operators import ELEMENTWISE, RECURRENT
 from deploykit.passes.base import Pass
 from deploykit.passes.cells.masks import Choice, Mask, Packing, choice
 from deploykit.passes.cells.views import size_of, source

@@ -7,9 +7,10 @@ import onnx_ir as ir
 from onnx_ir.passes.common import DeduplicateHashedInitializersPass
 
 from deploykit.graph.build import Builder, make_names_unique, replace
-from deploykit.graph.edit import MOVES, ancestors, operands, operator, prune, scan_parts
+from deploykit.graph.edit import ancestors, operands, operator, prune, scan_parts
 from deploykit.graph.facts import Facts, Unknown
 from deploykit.graph.facts.rebuild import reshape
+from deploykit.graph.operators import DENSE, MOVES
 from deploykit.metadata import Metadata
 from deploykit.passes.base import Pass
 from deploykit.passes.cells.algebra import width
@@ -17,14 +18,11 @@ from deploykit.passes.cells.masks import choice
 from deploykit.passes.cells.patterns import PATTERNS, Cell
 from deploykit.passes.cells.views import rows_source
 
-# How states are unpacked from a model's inputs, and packed into its outputs.
-PACKING = (*MOVES, "Concat", "Cast")
-
 
 @Pass
 def fuse_steps(model: ir.Model) -> None:
     nodes = list(model.graph.all_nodes())
-    if not any(operator(node) in ("MatMul", "Gemm") for node in nodes):
+    if not any(operator(node) in DENSE for node in nodes):
         return
     b, facts, fused, names = Builder(model.graph), Facts(model), False, Metadata.of(model).state
     states = {value for value in model.graph.inputs if value.name in names}
@@ -85,8 +83,13 @@ def _fuse(b: Builder, cell: Cell, facts: Facts, states: set[ir.Value]) -> None:
         replace(result, value)
 
 
+def _packs(node: ir.Node) -> bool:
+    """How states are unpacked from a model's inputs, and packed into its outputs."""
+    return operator(node) in MOVES or operator(node) in ("Concat", "Cast")
+
+
 def _origin(value: ir.Value) -> ir.Value:
-    while (node := value.producer()) is not None and operator(node) in PACKING:
+    while (node := value.producer()) is not None and _packs(node):
         value = operands(node)[0]
     return value
 
@@ -108,7 +111,7 @@ def _passes_on(old: ir.Value, new: ir.Value, facts: Facts) -> bool:
     """Whether one is unpacked from its graph's inputs and the other packed, perhaps masked, into its outputs."""
     returned = list(new.graph.outputs) if new.graph and _origin(old).is_graph_input() else []
     for value in returned:
-        if (node := value.producer()) and operator(node) in PACKING:
+        if (node := value.producer()) and _packs(node):
             returned += operands(node)
         elif facts[value].shape and (chosen := choice(value, facts)):
             returned += filter(None, chosen[1:])

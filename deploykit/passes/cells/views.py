@@ -5,8 +5,9 @@ from collections.abc import Iterator
 import onnx_ir as ir
 
 from deploykit.graph.build import replace
-from deploykit.graph.edit import RESHAPES, attribute, operand, operands, operator
+from deploykit.graph.edit import attribute, operand, operands, operator
 from deploykit.graph.facts import Facts
+from deploykit.graph.operators import RESHAPES
 from deploykit.symbolic.dims import Dim, product
 
 

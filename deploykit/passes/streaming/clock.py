@@ -12,8 +12,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from deploykit.graph.facts.windows import Window
 from deploykit.symbolic.dims import UNBOUNDED, Dim, Least, Quotient, Symbol, atoms_of, most
+from deploykit.symbolic.geometry import Window
 from deploykit.symbolic.sizes import evaluate, symbols
 
 # Formulas are those of a sequence at least this long, which frees them of the clamps that only short ones need.

@@ -4,16 +4,15 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
-from deploykit.graph.edit import operator
-from deploykit.passes.streaming.axes import AXES
+from deploykit.graph.operators import record_of
 from deploykit.passes.streaming.timeline import MIXES, Kind, Obstacle, Plan, Timeline
 from deploykit.symbolic.dims import Dim
 
 
 def framewise(timeline: Timeline, node: ir.Node) -> Plan:
-    if operator(node) not in AXES:
+    if not (axes := record_of(node).axes):
         raise Obstacle(node, "is not known to work one frame at a time")
-    inputs, outputs = AXES[node.op_type](node, timeline.facts)
+    inputs, outputs = axes(node, timeline.facts)
     sources = {index: timeline.tracks[value] for index, value in enumerate(node.inputs) if value in timeline.tracks}
     found = {inputs[i][track.axis] if i < len(inputs) and inputs[i] else None for i, track in sources.items()}
     if len(found) != 1 or None in found:

@@ -6,10 +6,11 @@ import numpy as np
 import onnx_ir as ir
 
 from deploykit.graph.build import Builder, replace
-from deploykit.graph.edit import RECURRENT, attribute, operand, operands, operator, prune, set_operand
+from deploykit.graph.edit import attribute, operand, operands, operator, prune, set_operand
 from deploykit.graph.facts import Facts, Unknown, fixed
 from deploykit.graph.facts.rebuild import build_sizes, can_build, read_shapes_from_inputs
-from deploykit.graph.facts.windows import pad_windows, slice_windows
+from deploykit.graph.operators import RECURRENT
+from deploykit.graph.operators.sliding import pad_windows, slice_windows
 from deploykit.passes.streaming.sliding import END
 from deploykit.symbolic.dims import Symbol, most
 from deploykit.symbolic.sizes import symbols

@@ -9,7 +9,8 @@ from deploykit.graph.build import Builder, replace
 from deploykit.graph.edit import attribute, operand, operands, scan_parts, set_attributes, set_operand
 from deploykit.graph.facts import fixed
 from deploykit.graph.facts.rebuild import build_sizes
-from deploykit.graph.facts.windows import KERNELS, kernel_windows, kernels
+from deploykit.graph.operators import KERNELS
+from deploykit.graph.operators.sliding import kernels
 from deploykit.passes.streaming.chunks import Chunker
 from deploykit.passes.streaming.sliding import END
 from deploykit.passes.streaming.timeline import CHUNK, SUMMARIES, Kind, Plan
@@ -57,12 +58,12 @@ def _window(chunker: Chunker, b: Builder, node: ir.Node, plan: Plan) -> None:
         node.resize_inputs(1)
     if node.op_type not in KERNELS:
         return
-    axis, is_automatic = plan.track.axis, attribute(node, "auto_pad", "NOTSET").startswith("SAME")
-    stated = kernel_windows(node, chunker.facts) if is_automatic else kernels(node, chunker.facts)
+    axis, shape = plan.track.axis, chunker.facts.shape(node.inputs[0])
+    stated = {i: kernel.padded(shape[i]) for i, kernel in kernels(node, chunker.facts).items()}
     pads = [(0, 0) if i == axis else (fixed(each.before), fixed(each.after)) for i, each in stated.items()]
     set_attributes(node, auto_pad="NOTSET", pads=[pair[side] for side in (0, 1) for pair in pads])
     if node.op_type == "AveragePool":
-        counted = plan.reads[0].window[:2] if is_automatic else (stated[axis].before, stated[axis].after)
+        counted = plan.reads[0].window[:2] if stated[axis].is_automatic else (stated[axis].before, stated[axis].after)
         _leave_padding_out(chunker, b, node, plan, counted if attribute(node, "count_include_pad", 0) else (0, 0))
 
 
@@ -84,10 +85,11 @@ def _transposed(chunker: Chunker, b: Builder, node: ir.Node, plan: Plan) -> None
     """Its pads crop. They are set to leave out all the partial sums."""
     facts, axis = chunker.facts, plan.track.axis
     geometry = kernels(node, facts)
-    span, stride, _, _ = geometry[axis]
-    geometry[axis] = geometry[axis]._replace(before=(span - 1) // stride * stride, after=max(span - stride, 0))
-    extra = list(attribute(node, "output_padding", [0] * len(geometry)))
-    extra[axis - 2] = max(stride - span, 0)
+    span, stride = geometry[axis].span, geometry[axis].stride
+    geometry[axis] = geometry[axis]._replace(
+        before=(span - 1) // stride * stride, after=max(span - stride, 0), output_padding=max(stride - span, 0)
+    )
+    extra = [each.output_padding for each in geometry.values()]
     pads = [each.before for each in geometry.values()] + [each.after for each in geometry.values()]
     set_attributes(node, auto_pad="NOTSET", pads=pads, output_padding=extra)
     if crop := plan.crop:

@@ -7,19 +7,21 @@ from itertools import chain
 
 import onnx_ir as ir
 
-from deploykit.graph.edit import RECURRENT, attribute, operand, operator, reads, scan_parts
+from deploykit.graph.edit import attribute, operand, operator, reads, scan_parts
 from deploykit.graph.facts import Unknown, fixed
 from deploykit.graph.facts.rebuild import can_build
-from deploykit.graph.facts.windows import WINDOWS, Window
+from deploykit.graph.operators import RECURRENT, record_of
+from deploykit.graph.operators.reductions import reduced_axes
 from deploykit.passes.streaming import sliding
-from deploykit.passes.streaming.axes import reduced_axes
 from deploykit.passes.streaming.clock import Clock, is_regular
 from deploykit.passes.streaming.framewise import framewise, summary
 from deploykit.passes.streaming.timeline import CHUNK, MIXES, Kind, Obstacle, Plan, Timeline, Track
 from deploykit.symbolic.dims import Dim, product
+from deploykit.symbolic.geometry import Window
 from deploykit.symbolic.sizes import exact_quotient, symbols
 
-REDUCTIONS: dict[str, Kind] = {
+# The reductions that can be kept up from chunk to chunk.
+RUNNING: dict[str, Kind] = {
     "ReduceSum": "Sum",
     "ReduceMean": "Mean",
     "ReduceMax": "Max",
@@ -33,7 +35,7 @@ def plan_for(timeline: Timeline, node: ir.Node) -> Plan:
     """For a node that reads a sequence or its length. The caller adds the outputs' tracks if it takes the plan."""
     is_timed = any(value in timeline.tracks for value in reads(node))
     try:
-        plan = RULES.get(operator(node), framewise)(timeline, node) if is_timed else _from_length(timeline, node)
+        plan = _rule_for(node)(timeline, node) if is_timed else _from_length(timeline, node)
         sizes = [*chain(*_state_shapes(timeline, node, plan)), *chain(*plan.arguments.values())]
         if not can_build(timeline.facts, [*(symbols(*sizes) - {CHUNK})]):
             raise Unknown
@@ -44,6 +46,15 @@ def plan_for(timeline: Timeline, node: ir.Node) -> Plan:
     if timeline.grows(*sizes) or any(map(timeline.tells_length, set(reads(node)) - replaced)):
         raise Obstacle(node, "looks ahead: it depends on the sequence's length")
     return plan
+
+
+def _rule_for(node: ir.Node) -> Callable[[Timeline, ir.Node], Plan]:
+    """Most operators need only their records."""
+    if operator(node) in RULES:
+        return RULES[node.op_type]
+    if operator(node) in RECURRENT:
+        return _recurrent
+    return sliding.window if record_of(node).windows else framewise
 
 
 def _state_shapes(timeline: Timeline, node: ir.Node, plan: Plan) -> list[list[Dim]]:
@@ -110,7 +121,7 @@ def _expand(timeline: Timeline, node: ir.Node) -> Plan:
 def _reduce(timeline: Timeline, node: ir.Node) -> Plan:
     is_float = timeline.facts.dtype(node.inputs[0]).is_floating_point()
     if is_float and timeline.source(node).axis in reduced_axes(node, timeline.facts):
-        return summary(timeline, node, REDUCTIONS[node.op_type])
+        return summary(timeline, node, RUNNING[node.op_type])
     return framewise(timeline, node)
 
 
@@ -162,9 +173,7 @@ def _scan(timeline: Timeline, node: ir.Node) -> Plan:
 
 RULES: dict[str, Callable[[Timeline, ir.Node], Plan]] = {
     **dict.fromkeys(["Reshape", "Flatten"], _reshape),
-    **dict.fromkeys(REDUCTIONS, _reduce),
-    **dict.fromkeys(RECURRENT, _recurrent),
-    **dict.fromkeys(WINDOWS, sliding.window),
+    **dict.fromkeys(RUNNING, _reduce),
     **dict.fromkeys(["DepthToSpace", "SpaceToDepth"], sliding.shuffle),
     "Concat": sliding.concat,
     "ConvTranspose": sliding.transposed,

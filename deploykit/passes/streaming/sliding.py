@@ -5,12 +5,15 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
-from deploykit.graph.edit import RESHAPES, attribute, is_used, operand, operands, operator
+from deploykit.graph.edit import attribute, is_used, operand, operands, operator
 from deploykit.graph.facts import Unknown, fixed
-from deploykit.graph.facts.windows import KERNELS, WINDOWS, Window, kernels
+from deploykit.graph.known import known
+from deploykit.graph.operators import RESHAPES, record_of
+from deploykit.graph.operators.sliding import kernels
 from deploykit.passes.streaming.framewise import framewise, summary
 from deploykit.passes.streaming.timeline import CHUNK, MIXES, PICKS, Obstacle, Plan, Timeline, Track
 from deploykit.symbolic.dims import Dim, ceil_div
+from deploykit.symbolic.geometry import Window
 from deploykit.symbolic.sizes import exact_quotient
 
 END = int(np.iinfo(np.int64).max)
@@ -21,7 +24,7 @@ _EVEN_GRIDS = ("half_pixel", "pytorch_half_pixel", "half_pixel_symmetric", "asym
 
 def window(timeline: Timeline, node: ir.Node) -> Plan:
     """Convolutions, pools, STFTs, pads and slices."""
-    source, windows = timeline.source(node), WINDOWS[node.op_type](node, timeline.facts)
+    source, windows = timeline.source(node), known(record_of(node).windows)(node, timeline.facts)
     if source.axis not in windows:
         return framewise(timeline, node)
     before, after, span, step = windows[source.axis]
@@ -57,7 +60,7 @@ def _padding(timeline: Timeline, node: ir.Node, along: Window) -> tuple[str, flo
 
 def _arguments(timeline: Timeline, node: ir.Node, windows: dict[int, Window]) -> dict[int, list[Dim]]:
     """The inputs that give a Slice or a Pad these windows."""
-    if node.op_type in (*KERNELS, "STFT"):
+    if node.op_type not in ("Slice", "Pad"):
         return {}
     befores, afters, _, steps = zip(*windows.values(), strict=True)
     if node.op_type == "Pad":
@@ -84,10 +87,12 @@ def transposed(timeline: Timeline, node: ir.Node) -> Plan:
     source = timeline.source(node)
     if source.axis < 2:
         return framewise(timeline, node)
-    if attribute(node, "auto_pad", "NOTSET").startswith("SAME") or attribute(node, "output_shape"):
+    kernel = kernels(node, timeline.facts)[source.axis]
+    if kernel.is_automatic:
         raise Obstacle(node, "has `auto_pad` or `output_shape`. State its `pads` instead")
-    span, stride, before, after = kernels(node, timeline.facts)[source.axis]
-    tail = span - stride + attribute(node, "output_padding", [0] * source.axis)[source.axis - 2] - after
+    # What no frames give is what the last frame leaves over.
+    span, stride, (before, length) = kernel.span, kernel.stride, map(fixed, kernel.transposed(0))
+    tail = before + length
     overlap, extra = (span - 1) // stride, fixed(ceil_div(tail, stride))
     read = timeline.read(node, source, Window(overlap - before // stride, extra, overlap + 1))
     blocks = Track(source.axis, read.clock, block=stride)
@@ -178,7 +183,7 @@ def _progression(timeline: Timeline, value: ir.Value) -> tuple[np.ndarray, int]:
     kind, shape = operator(node), [fixed(size) for size in timeline.frames_shape(value, 1)]
     if kind == "Range":
         return facts.constant(node.inputs[0]).reshape(shape), facts.numbers(node.inputs[2])[0]
-    if kind in (*RESHAPES, "Cast"):
+    if kind in RESHAPES or kind == "Cast":
         first, step = _progression(timeline, operands(node)[0])
         if first.size == np.prod(shape):
             return first.reshape(shape), step

@@ -9,10 +9,11 @@ import numpy as np
 import onnx_ir as ir
 
 from deploykit.graph.build import Builder
-from deploykit.graph.edit import MOVES, RECURRENT, attribute, is_used, operands, operator, prune, reads, scan_parts
+from deploykit.graph.edit import attribute, is_used, operands, operator, prune, reads, scan_parts
 from deploykit.graph.facts import Facts, Unknown
 from deploykit.graph.facts.rebuild import build_sizes
-from deploykit.graph.facts.windows import slice_windows
+from deploykit.graph.operators import MOVES, RECURRENT
+from deploykit.graph.operators.sliding import slice_windows
 from deploykit.passes.base import Pass
 from deploykit.passes.streaming.chunks import Chunker
 from deploykit.passes.streaming.clock import Clock

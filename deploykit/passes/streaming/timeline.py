@@ -8,9 +8,9 @@ import numpy as np
 import onnx_ir as ir
 
 from deploykit.graph.facts import Facts, fixed
-from deploykit.graph.facts.windows import Window
 from deploykit.passes.streaming.clock import FRAMES, LONG_RUN, Clock, earliest, is_regular, same_rate
 from deploykit.symbolic.dims import UNBOUNDED, Dim, Symbol, divide, substitute
+from deploykit.symbolic.geometry import Window
 from deploykit.symbolic.sizes import symbols
 
 # In a plan's arguments: the frames that a chunk has on the plan's clock.
