@@ -45,7 +45,7 @@ def write_artifact(
 ) -> Manifest:
     api, system = Api(compiled, target, name, npu is not None, stream), target.system
     render = partial(api.render, self_test=self_test, sizes=_example_sizes(api, self_test))
-    files: dict[str, Path | str] = {_HEADER: render("header.h")}
+    files: dict[str, Path | str] = {_HEADER: render("header.h"), "NOTICES.txt": render("NOTICES.txt")}
     if system.loadable:
         files[_BINDING] = Path(binding.__file__).read_text(encoding="utf-8")
     if self_test and system.runner_is_c:

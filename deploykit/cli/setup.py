@@ -16,9 +16,10 @@ def setup(
 ) -> None:
     """Install Rockchip's NPU toolkit in an environment of its own."""
     from deploykit.commands.setup import setup
-    from deploykit.npu.environment import LICENCE, chosen_python
+    from deploykit.npu.environment import LICENCE, base_python, chosen_python
 
     if tool.lower() == "rknn" and not (accept_licence or python or chosen_python()) and sys.stdin.isatty():
+        base_python()  # if there is none, there is nothing to ask
         question = f"Rockchip's toolkit has a proprietary licence: {LICENCE}\nDo you accept it?"
         accept_licence = typer.confirm(question, err=True)
     printing.show(

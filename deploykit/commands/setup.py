@@ -23,13 +23,14 @@ def setup(tool: str, *, accept_licence: bool = False, python: str | Path | None 
         chosen = environment.interpreter(Path(python))
     elif before:
         return SetUp(before, changed=False)
-    elif accept_licence:
-        with progress.working("Installing Rockchip's toolkit"):
-            chosen = environment.install()
     else:
-        raise DeploykitError(
-            f"Rockchip's toolkit has a proprietary licence: {environment.LICENCE}. "
-            "If you accept it, run `deploykit setup rknn --accept-licence`."
-        )
+        base = environment.base_python()
+        if not accept_licence:
+            raise DeploykitError(
+                f"Rockchip's toolkit has a proprietary licence: {environment.LICENCE}. "
+                "If you accept it, run `deploykit setup rknn --accept-licence`."
+            )
+        with progress.working("Installing Rockchip's toolkit"):
+            chosen = environment.install(base)
     environment.choose(chosen)
     return SetUp(chosen, changed=chosen != before)

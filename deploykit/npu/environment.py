@@ -1,14 +1,19 @@
 """The Python environment of Rockchip's toolkit, whose pins rule out sharing deploykit's own."""
 
+import shutil
 import subprocess
 import sys
+import sysconfig
 from pathlib import Path
 
 from platformdirs import user_data_path
 
 from deploykit.errors import DeploykitError
+from deploykit.machines import host
+from deploykit.machines.systems.linux import LINUX
 
 VERSION = "2.5.0"
+PYTHONS = ("3.12", "3.11")  # it has no wheel for a later one
 LICENCE = "https://github.com/airockchip/rknn-toolkit2/blob/master/LICENSE"
 # The toolkit's own requirements do not resolve to a set that works, so it is installed without them.
 REQUIREMENTS = [
@@ -44,12 +49,28 @@ def toolkit_python() -> Path:
     raise DeploykitError("NPU targets need Rockchip's toolkit, which is not set up. Run `deploykit setup rknn`.")
 
 
-def install() -> Path:
-    """Make the environment, and return its interpreter."""
+def base_python() -> str:
+    """An interpreter that the toolkit can be installed for: this one, or else one on the PATH."""
+    if LINUX not in host().systems:
+        raise DeploykitError("Rockchip's toolkit runs only on Linux. Compile for the NPU there, or under WSL.")
+    if (own := sysconfig.get_python_version()) in PYTHONS:
+        return sys.executable
+    for found in filter(None, (shutil.which(f"python{version}") for version in PYTHONS)):
+        # pyenv puts a stand-in on the PATH even for a version that is not selected.
+        if subprocess.run([found, "-c", ""], capture_output=True, check=False).returncode == 0:
+            return found
+    raise DeploykitError(
+        f"Rockchip's toolkit needs Python {' or '.join(PYTHONS)}, and this is {own}. Put python{PYTHONS[0]} on the "
+        f"PATH, such as with `uv python install {PYTHONS[0]}`, and run this again. deploykit itself can stay on {own}."
+    )
+
+
+def install(base: str) -> Path:
+    """Make the environment from the interpreter `base`, and return its interpreter."""
     folder = home() / VERSION
     python = folder / "bin" / "python"
     pip = [str(python), "-m", "pip", "install", "--quiet"]
-    _run("making the toolkit's environment", sys.executable, "-m", "venv", folder)
+    _run("making the toolkit's environment", base, "-m", "venv", "--clear", folder)
     _run("installing the toolkit's requirements", *pip, *REQUIREMENTS)
     _run("installing the toolkit", *pip, "--no-deps", f"rknn-toolkit2=={VERSION}")
     return python

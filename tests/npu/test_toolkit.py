@@ -1,5 +1,6 @@
 """`setup`, and the ways in which a toolkit fails, with a mock of it in an environment of its own."""
 
+import sys
 import sysconfig
 import venv
 from pathlib import Path
@@ -58,9 +59,21 @@ def test_nothing_is_installed_before_the_licence_is_accepted(capsys):
 def test_a_terminal_is_asked_about_the_licence(answer, status, mock, monkeypatch):
     monkeypatch.setattr("sys.stdin.isatty", lambda: True)
     monkeypatch.setattr("typer.confirm", lambda question, err: environment.LICENCE in question and answer == "y")
-    monkeypatch.setattr(environment, "install", lambda: mock / "bin" / "python")
+    monkeypatch.setattr(environment, "install", lambda base: mock / "bin" / "python")
     assert invoke(["setup", "rknn"]) == status
     assert bool(environment.chosen_python()) == (status == 0)
+
+
+def test_a_python_that_is_too_new_is_refused_at_once_or_another_is_used(mock, tmp_path, monkeypatch):
+    monkeypatch.setattr(sysconfig, "get_python_version", lambda: "3.13")
+    monkeypatch.setenv("PATH", str(tmp_path))
+    (tmp_path / "python3.12").write_text("#!/bin/sh\nexit 127")
+    (tmp_path / "python3.12").chmod(0o755)
+    with pytest.raises(DeploykitError, match=r"this is 3\.13\. Put python3\.12 on the PATH"):
+        deploykit.setup("rknn")
+    (tmp_path / "python3.11").symlink_to(sys.executable)
+    monkeypatch.setattr(environment, "install", {str(tmp_path / "python3.11"): mock / "bin/python"}.get)
+    assert deploykit.setup("rknn", accept_licence=True).changed
 
 
 def test_the_users_environment_is_remembered(mock):

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from deploykit.machines.isa.neon import AARCH64
 from deploykit.machines.systems.base import Port
 from deploykit.machines.systems.linux import Linux
+from deploykit.machines.systems.third_party import COMPILER_RT
 
 if TYPE_CHECKING:
     from deploykit.machines import Toolchain
@@ -24,6 +25,7 @@ class Android(Linux):
     name = "Android"
     ports = {"aarch64-linux-android": _PORT}  # noqa: RUF012
     emulators = ()
+    linked_into_library, linked_into_runner = (), COMPILER_RT
     static_programs = True
 
     def provides(self, symbol: str) -> bool:

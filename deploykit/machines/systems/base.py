@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Protocol
 
 from deploykit.errors import DeploykitError
 from deploykit.machines.isa import Architecture
+from deploykit.machines.systems.third_party import ThirdPartyCode
 
 if TYPE_CHECKING:
     from deploykit.machines.target import Target
@@ -92,6 +93,9 @@ class System(ABC):
     import_library = ""  # what programs link with in its place, if anything
     separate_libraries = False  # whether a program must be linked with -lm and the like
     runner: str  # the program that `run`, `verify` and `bench` start
+    # What the linker may add to `library` and to `runner`.
+    linked_into_library: Sequence[ThirdPartyCode] = ()
+    linked_into_runner: Sequence[ThirdPartyCode] = ()
     marks_programs = False  # whether a file must be marked as one that may be run
     how_to_time = "run `deploykit bench` on such a machine"  # where its code is only emulated here
     runner_is_c = True  # only that one can profile
@@ -101,6 +105,10 @@ class System(ABC):
     workspace_goal: int | None = None  # bytes; tiles shrink towards it, where memory is scarcer than time
     # For `doctor`: each emulator's name, what it is needed for, and a target that it runs.
     emulators: Sequence[tuple[str, str, str]] = ()
+
+    @property
+    def third_party_code(self) -> list[ThirdPartyCode]:
+        return list(dict.fromkeys([*self.linked_into_library, *self.linked_into_runner]))
 
     @abstractmethod
     def package(self, toolchain: Toolchain, parts: Parts) -> Mapping[str, Path | str]:

@@ -17,6 +17,7 @@ from deploykit.machines.systems import libm
 from deploykit.machines.systems.apple.mach_o import MachO, for_macos
 from deploykit.machines.systems.base import Emulator, Parts, Port, System
 from deploykit.machines.systems.linux import LINUX
+from deploykit.machines.systems.third_party import COMPILER_RT
 from deploykit.machines.zig import run_zig
 
 if TYPE_CHECKING:
@@ -54,6 +55,7 @@ class Apple(System):
     templates = (_FOLDER,)
     c_flags: Sequence[str] = ("-fno-stack-protector", "-D_FORTIFY_SOURCE=0")
     library, runner = "lib/libNAME.a", "bin/NAME-run"
+    linked_into_runner = COMPILER_RT
     marks_programs = True
     how_to_time = "run `deploykit bench` on a Mac"
     library_stack = 1024
@@ -76,6 +78,7 @@ class Apple(System):
             self.runner: toolchain.link_program(f"{name}-run", [*runner, *parts.objects], f"-I{parts.runner}"),
             "lib/cmake/NAME/NAMEConfig.cmake": parts.render("config.cmake"),
             "example/main.c": parts.render("example.c"),
+            "swift/NOTICES.txt": parts.render("NOTICES.txt"),
             "swift/Package.swift": parts.render("Package.swift"),
             f"{framework}/Info.plist": parts.render("Info.plist", variant=variant),
             f"{framework}/{variant}/libNAME.a": toolchain.archive("framework.a", parts.objects),
@@ -103,6 +106,7 @@ class MacOs(Apple):
     name, platform, swift_platform = "macOS", "macos", ".macOS(.v11)"
     ports = {"arm64-apple-macos": _MAC}  # noqa: RUF012
     library, soname, loadable = "lib/libNAME.dylib", "@rpath/libNAME.dylib", True
+    linked_into_library = COMPILER_RT
 
 
 class Ios(Apple):

@@ -19,6 +19,7 @@ from deploykit.errors import DeploykitError
 from deploykit.machines.systems import libm
 from deploykit.machines.systems.base import Emulator, Parts, System
 from deploykit.machines.systems.elf import Elf
+from deploykit.machines.systems.third_party import COMPILER_RT
 
 if TYPE_CHECKING:
     from deploykit.machines import Target, Toolchain
@@ -83,6 +84,7 @@ class BareMetal(System):
         f"-I{libm.HEADERS}",
     )
     library, runner = "lib/libNAME.a", "bin/NAME-run.elf"
+    linked_into_runner = COMPILER_RT
     library_stack = 128
     workspace_goal = 12_000
 

@@ -13,6 +13,7 @@ from deploykit.machines.isa.neon import AARCH64, ARMV7
 from deploykit.machines.isa.x86 import X86_64
 from deploykit.machines.systems.base import Emulator, Parts, Port, System
 from deploykit.machines.systems.elf import Elf
+from deploykit.machines.systems.third_party import COMPILER_RT, GLIBC_START_UP, ThirdPartyCode
 
 if TYPE_CHECKING:
     from deploykit.machines import Target, Toolchain
@@ -47,6 +48,8 @@ class Linux(System):
     c_flags = ("-fPIC",)
     library, runner = "lib/libNAME.so", "bin/NAME-run"
     soname = "libNAME.so"
+    linked_into_library: Sequence[ThirdPartyCode] = COMPILER_RT
+    linked_into_runner: Sequence[ThirdPartyCode] = (*COMPILER_RT, GLIBC_START_UP)
     loadable = has_threads = separate_libraries = marks_programs = True
     how_to_time = "add --device ssh://user@board"
     library_stack = 1024

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import shutil
 import zlib
+from base64 import b64encode
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -14,6 +15,7 @@ from deploykit.errors import DeploykitError
 from deploykit.machines.isa.wasm import SIMD128, WASM32
 from deploykit.machines.systems import libm
 from deploykit.machines.systems.base import Emulator, Parts, Port, System
+from deploykit.machines.systems.third_party import COMPILER_RT
 from deploykit.machines.systems.web.objects import WasmObjects
 
 if TYPE_CHECKING:
@@ -27,6 +29,7 @@ _TEXTS = {
     "js/NAME.js": "module.js",
     "js/NAME.d.ts": "module.d.ts",
     "js/package.json": "package.json",
+    "js/NOTICES.txt": "NOTICES.txt",
     "bin/NAME-run.mjs": "runner.mjs",
 }
 
@@ -44,6 +47,7 @@ class Web(System):
     templates = (_FOLDER,)
     c_flags = ("-fno-stack-protector", f"-I{libm.HEADERS}")
     library, runner = "js/NAME.wasm", "bin/NAME-run.mjs"
+    linked_into_library = COMPILER_RT
     runner_is_c = False
     library_stack = 1024
     emulators = (("node", "verifying wasm32", "wasm32"),)
@@ -63,9 +67,11 @@ class Web(System):
         exports = toolchain.compile("exports.c", render("exports.c"))
         archive = toolchain.archive(f"lib{parts.name}.a", parts.objects)
         stack = f"-Wl,-z,stack-size={parts.stack + -parts.stack % 64}"
+        wasm = toolchain.link_program("model.wasm", [exports, archive.name], stack)
         return files | {
             self.static_library: archive,
-            self.library: toolchain.link_program("model.wasm", [exports, archive.name], stack),
+            self.library: wasm,
+            "js/NAME.development.mjs": render("development.mjs", wasm=b64encode(wasm.read_bytes()).decode()),
         }
 
     def link_program(self, toolchain: Toolchain, file: str, inputs: Sequence[str | Path], *flags: str) -> None:
