@@ -79,6 +79,11 @@ class WeightFormat(ABC):
         """Standard nodes whose result is `weight.values`."""
 
     @classmethod
+    def for_products(cls, b: Builder, value: ir.Value, weight: StoredWeight) -> ir.Value:
+        """What `write` gave, as a product should read it, and no embedding. `read` takes either."""
+        return value
+
+    @classmethod
     @abstractmethod
     def read(cls, value: ir.Value, values: np.ndarray) -> StoredWeight | None:
         """The parts of `value`, which works out to `values`. None if it is not in this format."""

@@ -22,7 +22,11 @@ class FloatFormat(WeightFormat):
     ) -> StoredWeight | None:
         with np.errstate(over="ignore"):
             rounded = values.astype(cls.dtype, copy=False).astype(np.float32, copy=False)
-        return None if (np.isinf(rounded) & np.isfinite(values)).any() else StoredWeight(rounded, cls.name)
+        if (np.isinf(rounded) & np.isfinite(values)).any():
+            return None
+        if (vanished := (rounded == 0) & (values != 0)).any():  # an infinite input times 0 would be NaN
+            rounded[vanished] = np.sign(values[vanished]) * np.finfo(cls.dtype).smallest_subnormal
+        return StoredWeight(rounded, cls.name)
 
     def __init__(self, layout: Layout, isa: Isa) -> None:
         super().__init__(layout, isa)

@@ -87,25 +87,29 @@ class Int8Acc16(Int8Weights):
 
     def peak_bits(self, row: Row, block: Value) -> Value:
         """The largest of any activation, any pair's sum, and any weighted norm."""
-        tir, largest, lanes = self.tir, self.tir.T.max, self.isa.lanes
+        tir, largest, lanes = self.tir, self.tir.maximum, self.isa.lanes
         peaks = tir.Variable(self.magnitude_bits(tir.constant(self.least_peak, "float32", lanes)))
+        pairs = tir.Variable(peaks.value)
         # The end is worked out in a short vector, since moving its floats to scalar registers and back is slow.
         short = min(lanes, 4)
         squares = tir.Variable(tir.constant(0, "int32", max(short, 2)))
         for run, count in tir.pieces(self.layout.block_depth, RUN_DEPTH):
             x = self.scaled(row, block, run * RUN_DEPTH, count, RUN_DEPTH)
-            magnitudes = largest(self.magnitude_bits(x), self.magnitude_bits(_plus_next_but_one(tir, x)))
-            peaks.value = largest(peaks.value, tir.fold(largest, magnitudes, lanes))
+            for held, values in ((peaks, x), (pairs, _plus_next_but_one(tir, x))):
+                held.value = largest(held.value, tir.fold(largest, self.magnitude_bits(values), lanes))
             # These floats are added in one order on every instruction set.
             first, second = tir.split(x, RUN_DEPTH // 2)
-            sums = _plus_next_but_one(tir, tir.once(tir.fold(tir.T.Add, tir.fused(first, first, second * second), 4)))
+            sums = _plus_next_but_one(tir, tir.once(tir.fold(tir.add, tir.fused(first, first, second * second), 4)))
             even_and_odd = tir.shuffle([sums], range(max(short, 2)))
             squares.value = largest(squares.value, tir.reinterpret(even_and_odd, "int32"))
+        # Opposite infinities add up to NaN, which only a NaN among the activations should give.
+        infinity = self.magnitude_bits(tir.constant(math.inf, "float32", lanes))
+        peaks.value = largest(peaks.value, tir.minimum(pairs.value, infinity))
         peak, square = (
             tir.once(tir.across_lanes(largest, tir.fold(largest, x.value, short))) for x in (peaks, squares)
         )
         # Four times the peak bounds the norm too, where the squares overflow.
         norms = tir.intrinsic("sqrt", tir.reinterpret(square, "float32")), tir.reinterpret(peak, "float32") * 4.0
-        norm = tir.reinterpret(tir.T.min(*(tir.reinterpret(each, "int32") for each in norms)), "float32")
+        norm = tir.reinterpret(tir.minimum(*(tir.reinterpret(each, "int32") for each in norms)), "float32")
         weighted = norm * tir.splat((self.header + self._bound_offset).read(1, "float32"), short)
         return largest(peak, tir.reinterpret(weighted, "int32"))

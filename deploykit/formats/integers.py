@@ -25,6 +25,13 @@ ROUNDER = 1.5 * 2**23
 _ROUNDER_BITS = int(np.float32(ROUNDER).view(np.int32))
 # Finding a row's peak and dividing by it is a chain of this many cycles, which only other rows can overlap.
 _PEAK_LATENCY = 70
+# A louder row is scaled down to this, which saturates any gate and leaves the sums room to stay finite.
+LOUDEST_PEAK = 2.0**100
+# In a row whose peak is infinite, clearing this bit of the exponent makes infinity 2^127, and this gain makes that a
+# level of 4. No level then passes 8, which every format's sums hold. It takes one instruction where a clamp takes six.
+_LAST_EXPONENT_BIT, _GAIN_OF_INFINITY = 1 << 23, 2.0**-125
+# What an ONNX file has in place of a weight that was rounded to 0, since infinity times 0 is NaN.
+_ALL_BUT_ZERO = np.finfo(np.float32).tiny
 
 
 class IntegerFormat(WeightFormat):
@@ -42,6 +49,10 @@ class IntegerFormat(WeightFormat):
     ) -> StoredWeight | None:
         grid = cls.grid(values, positions, columns) if np.isfinite(values).all() else None
         return cls.from_levels(np.rint(values / grid.step), grid) if grid else None
+
+    @classmethod
+    def for_products(cls, b: Builder, value: ir.Value, weight: StoredWeight) -> ir.Value:
+        return value if weight.values.all() else b.Add(value, b.constant(_ALL_BUT_ZERO, "all_but_zero"))
 
     @classmethod
     def round_activations(cls, rows: np.ndarray) -> np.ndarray:
@@ -113,25 +124,31 @@ class IntegerFormat(WeightFormat):
     def measure(self, row: Row, block: Value) -> None:
         tir = self.tir
         peak = tir.once(tir.shuffle([tir.reinterpret(self.peak_bits(row, block), "float32")], [0]))
-        self._scale(row).write(peak * (1 / self.top_activation))
+        loudest = tir.like(peak, LOUDEST_PEAK)
+        self._scale(row).write(tir.select(peak > loudest, loudest, peak) * (1 / self.top_activation))
         self._first_sum(row, 0).write(float(self.top_activation) / peak)  # the gain waits there for `prepare`
 
     def prepare(self, row: Row, block: Value) -> None:
         tir = self.tir
-        gain = tir.once(tir.splat(self._first_sum(row, 0).read(1, "float32"), CHUNK))
+        gain = tir.once(self._first_sum(row, 0).read(1, "float32"))
+        infinite = tir.equal(tir.reinterpret(gain, "int32"), tir.constant(0, "int32"))
+        kept_bits = tir.select(infinite, tir.constant(~_LAST_EXPONENT_BIT, "int32"), tir.constant(-1, "int32"))
+        gain = tir.select(infinite, tir.like(gain, _GAIN_OF_INFINITY), gain)
+        kept_bits, gain = (tir.once(tir.splat(each, CHUNK)) for each in (kept_bits, gain))
         # A short dot product has one sum for the even columns and one for the odd.
         halves = 2 if isinstance(self.dot, ShortDot) else 1
         for run, run_depth in tir.pieces(self.layout.block_depth, self.run_depth):
             excess = tir.Variable(tir.constant(0, "int32", max(self.isa.lanes, halves)))
             for chunk, count in tir.pieces(run_depth, CHUNK):
                 column = run * self.run_depth + chunk * CHUNK
-                shifted = tir.fused(self.scaled(row, block, column, count, CHUNK), gain, ROUNDER)
+                bits = tir.reinterpret(self.scaled(row, block, column, count, CHUNK), "int32") & kept_bits
+                shifted = tir.fused(tir.reinterpret(bits, "float32"), gain, ROUNDER)
                 levels = tir.once(tir.reinterpret(shifted, "int32") - _ROUNDER_BITS)
                 self.store_levels(row, column, levels)
                 if (more := self.excess(levels)) is not None:
-                    excess.value += tir.fold(tir.T.Add, more, tir.lanes_of(excess.value))
+                    excess.value += tir.fold(tir.add, more, tir.lanes_of(excess.value))
             if more is not None:
-                first = 0 - tir.fold(tir.T.Add, excess.value, halves)
+                first = 0 - tir.fold(tir.add, excess.value, halves)
                 self._first_sum(row, run).write(tir.convert(first, f"int{32 // halves}"))
         self._corrects = more is not None
 
@@ -151,8 +168,8 @@ class IntegerFormat(WeightFormat):
         peaks = tir.Variable(self.magnitude_bits(tir.constant(self.least_peak, "float32", self.isa.lanes)))
         for chunk, count in tir.pieces(self.layout.block_depth, CHUNK):
             magnitudes = self.magnitude_bits(self.scaled(row, block, chunk * CHUNK, count, CHUNK))
-            peaks.value = tir.T.max(peaks.value, tir.fold(tir.T.max, magnitudes, self.isa.lanes))
-        return tir.across_lanes(tir.T.max, peaks.value)
+            peaks.value = tir.maximum(peaks.value, tir.fold(tir.maximum, magnitudes, self.isa.lanes))
+        return tir.across_lanes(tir.maximum, peaks.value)
 
     def store_levels(self, row: Row, column: Value, levels: Value) -> None:
         ordered = self.borrowing.activations(self.tir, levels)
@@ -162,7 +179,7 @@ class IntegerFormat(WeightFormat):
         """What each activation adds to every unit's sum besides its products. The sums start from minus that."""
         parts = [levels * self.weight_offset if self.weight_offset else None, self.dot.excess(self.tir, levels)]
         found = [part for part in parts if part is not None]
-        return reduce(self.tir.T.Add, found) if found else None
+        return reduce(self.tir.add, found) if found else None
 
     def _first_sum(self, row: Row, run: Value) -> Memory:
         return row.slot + (2 * round_up(self.layout.block_depth, CHUNK) + 4 * run)
@@ -215,6 +232,8 @@ def read_factors(value: ir.Value) -> tuple[ir.Node, tuple[np.ndarray, ...]] | No
     """The `DequantizeLinear` behind any number of `Mul`s by positive constants, and those. It has no zero point."""
     factors: tuple[np.ndarray, ...] = ()
     node = value.producer()
+    if node and node.op_type == "Add" and np.array_equal(constant_of(node.inputs[1]), _ALL_BUT_ZERO):  # type: ignore[arg-type]
+        node = node.inputs[0] and node.inputs[0].producer()
     while node and node.op_type == "Mul":
         source, factor = node.inputs[0], constant_of(node.inputs[1])
         if source is None or factor is None or not (factor > 0).all():

@@ -112,10 +112,12 @@ def with_weights(model: ir.Model, chosen: Mapping[Weight, StoredWeight]) -> ir.M
             b = builder.before(model.graph[0])
             b.prefix = f"{weight.name}/"
             value = stored.format.write(b, stored)
-            value.dtype, value.shape = ir.DataType.FLOAT, ir.Shape(weight.values.shape)
-            metadata.precisions[str(value.name)] = stored.precision
+            multiplied = stored.format.for_products(b, value, stored) if weight.matrices else value
             for node, position in weight.uses:
-                nodes[node].replace_input_with(position, value)
+                used = value if nodes[node].op_type == "Gather" else multiplied
+                used.dtype, used.shape = ir.DataType.FLOAT, ir.Shape(weight.values.shape)
+                metadata.precisions[str(used.name)] = stored.precision
+                nodes[node].replace_input_with(position, used)
     prune(model.graph)
     metadata.store(model)
     return model

@@ -57,7 +57,25 @@ def feeds_of(layers):
 
 def check(target, layers):
     folder = artifact(side_by_side([layer.model for layer in layers]), target, precisions=precisions_of(layers))
-    assert_products(run(folder, [feeds_of(layers)])[0], layers)
+    results, saturated = run(folder, [feeds_of(layers), {name: overloaded(x) for name, x in feeds_of(layers).items()}])
+    assert_products(results, layers)
+    for i, layer in enumerate(layers):
+        if layer.weight.grid:
+            assert_saturates(saturated[f"{i}_y"], layer)
+
+
+def overloaded(x):
+    """Four rows: with one infinity, one huge value, opposite infinities, and nothing but infinities."""
+    x = np.ones_like(x)
+    x[0, 1], x[1, -1], x[2, [0, 2]], x[3] = -np.inf, np.finfo(np.float32).max, (np.inf, -np.inf), -np.inf
+    return x
+
+
+def assert_saturates(got, layer):
+    about, levels = f"{layer.weight.precision}, depth {layer.depth}", layer.weight.levels
+    assert np.isfinite(got).all(), about
+    for row, signs in ((0, -np.sign(levels[1])), (1, np.sign(levels[-1]))):
+        assert (got[row] * signs > 1e20)[signs != 0].all(), about
 
 
 def assert_products(results, layers):

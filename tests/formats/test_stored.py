@@ -58,6 +58,10 @@ def test_values_that_a_format_cannot_hold_are_not_rounded():
     assert rounded("fp16", weights() * 1e6) is None and rounded("int8", weights() * np.inf) is None
 
 
+def test_no_half_float_vanishes():
+    assert (np.sign(rounded("fp16", weights() * 1e-9).values) == np.sign(weights())).all()
+
+
 def _blocked_int8():
     text = DENSE.replace("{", "{ w = DequantizeLinear<axis = 0, block_size = 32>(q, s)")
     return parse(text, 21, q=np.int8(weights() * 20), s=abs(weights((3, 24)))), {"w": "int8"}

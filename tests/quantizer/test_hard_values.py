@@ -66,6 +66,20 @@ def test_weights_past_the_range_of_fp16_skip_it(tmp_path):
     assert precisions(quantize(source, calibration=rows(random), min_snr=60)) == {"y": "fp32"}
 
 
+def test_a_recurrence_recovers_from_infinity_in_the_library_and_in_the_file(tmp_path):
+    random = np.random.default_rng(0)
+    text = "g (float[T, 1, 64] x) => (float[T, 1, 1, 64] y) { z = Log(x) y = LSTM<hidden_size = 64>(z, w, r) }"
+    source = write(tmp_path / "m.onnx", text, **{name: random.normal(size=(1, 256, 64)) / 12 for name in "wr"})
+    samples = [floats(np.exp(random.normal(size=(40, 1, 64)))) for _ in range(9)]
+    result, x = quantize(source, calibration=samples[1:]), samples[0]
+    assert precisions(result) == {"y:W": "int8", "y:R": "int8"}
+    x[5, 0, 3], x[8, 0, 60] = 0, np.inf
+    expected = in_onnxruntime(source)({"x": x})["y"]
+    for run in (compiled(result).run, in_onnxruntime(result.path)):
+        got = run({"x": x})["y"]
+        assert snr(expected, got) > 15 and snr(expected[20:], got[20:]) > 30
+
+
 def test_error_does_not_pile_up_over_a_million_steps(tmp_path):
     random, chunk = np.random.default_rng(0), 10_000
     text = """g (float[T, 1, 32] x, float[1, 1, 32] h, float[1, 1, 32] c) => (float[T, 1, 1, 32] y, float[1, 1, 32] hn,

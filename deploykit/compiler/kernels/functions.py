@@ -13,7 +13,7 @@ from deploykit.compiler.kernels.nest import emit_nest
 from deploykit.compiler.kernels.products import emit_products
 from deploykit.compiler.kernels.scope import Scope, stored_as
 from deploykit.compiler.kernels.steps import emit_steps
-from deploykit.compiler.kernels.tir import IRBuilder, PrimFunc, T
+from deploykit.compiler.kernels.tir import PrimFunc
 from deploykit.compiler.kernels.top_k import emit_top_k
 from deploykit.machines import Isa
 from deploykit.symbolic.dims import Dim, high, low
@@ -44,14 +44,10 @@ def index_type(function: Function, isa: Isa) -> str:
 
 
 def build(function: Function, isa: Isa, name: str) -> PrimFunc:
-    with (
-        tir.building(index_type(function, isa), isa.fused_multiply_add),
-        IRBuilder() as builder,
-        T.prim_func(s_tir=True),
-    ):
-        T.func_attr({"global_symbol": name, "tirx.noalias": True})
+    def emit() -> None:
         pointers = {b: tir.pointer_argument(f"p{i}", stored_as(b.dtype)) for i, b in enumerate(function.pointers)}
         scalars = {symbol: tir.scalar_argument(f"n{i}") for i, symbol in enumerate(function.scalars)}
         arrays = {buffer: tir.array_at(pointer, stored_as(buffer.dtype)) for buffer, pointer in pointers.items()}
         emit_kernel(Scope(isa, arrays, scalars), function.kernel)  # type: ignore[arg-type]
-    return builder.get()
+
+    return tir.build_function(name, emit, index_type(function, isa), isa.fused_multiply_add)

@@ -8,7 +8,7 @@ from deploykit.compiler.ir.kernel import Loop, Nest, loads_in, neutral
 from deploykit.compiler.kernels import tir
 from deploykit.compiler.kernels.primitives import PRIMITIVES, across_lanes
 from deploykit.compiler.kernels.scope import Scope, stored_as
-from deploykit.compiler.kernels.tir import Array, T, Value
+from deploykit.compiler.kernels.tir import Array, Value
 from deploykit.symbolic import dims
 
 
@@ -30,7 +30,7 @@ def vectors(scope: Scope, loop: Loop, width: int, may_repeat: bool) -> Iterator[
     if may_repeat and left != 0:
         count = scope.index(dims.ceil_div(loop.extent, width) * dims.least(loop.extent // width, 1))
         with tir.loop(count) as step:
-            yield scope.at(loop.index, tir.once(T.min(tir.index(step * width), tir.index(extent - width))), width)
+            yield scope.at(loop.index, tir.once(tir.minimum(tir.index(step * width), tir.index(extent - width))), width)
         left = loop.extent * dims.clamp(width - loop.extent, 0, 1)
     else:
         with tir.loop(scope.index(loop.extent // width)) as step:

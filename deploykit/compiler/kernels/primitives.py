@@ -9,7 +9,6 @@ from functools import partial, reduce
 
 from deploykit.compiler.kernels import tir
 from deploykit.compiler.kernels.tir import (
-    T,
     Value,
     convert,
     element_of,
@@ -55,11 +54,11 @@ def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
 def extreme(which: str, isa: Isa, a: Value, b: Value, a_is_number: bool = False) -> Value:
     """The "min" or "max" of two values, and NaN if either is."""
     if element_of(a) == "bool":
-        return T.And(a, b) if which == "min" else T.Or(a, b)
+        return tir.logical_and(a, b) if which == "min" else tir.logical_or(a, b)
     if _is_float(a) and isa.nan_minimum:
         return intrinsic(f"{which}imum", a, b)
-    chosen = (T.Min if which == "min" else T.Max)(a, b)  # `b` if they are unordered
-    return T.Select(T.isnan(a), a, chosen) if _is_float(a) and not a_is_number else chosen
+    chosen = (tir.minimum if which == "min" else tir.maximum)(a, b)  # `b` if they are unordered
+    return tir.select(tir.is_nan(a), a, chosen) if _is_float(a) and not a_is_number else chosen
 
 
 def _clamp(isa: Isa, x: Value, bottom: float, top: float) -> Value:
@@ -99,23 +98,27 @@ def _log(isa: Isa, x: Value) -> Value:
     ratio = once((mantissa - 1.0) / (mantissa + 1.0))
     square = once(ratio * ratio)
     result = fma(convert(exponent, "float32"), math.log(2), fma(_polynomial(square, _ATANH_TAIL), square, 2.0) * ratio)
-    special = T.Select(T.EQ(x, like(x, 0.0)), like(x, -math.inf), T.Select(x < 0.0, like(x, math.nan), x))
-    return T.Select(T.And(x > 0.0, x < like(x, math.inf)), result, special)
+    special = tir.select(tir.equal(x, like(x, 0.0)), like(x, -math.inf), tir.select(x < 0.0, like(x, math.nan), x))
+    return tir.select(tir.logical_and(x > 0.0, x < like(x, math.inf)), result, special)
 
 
 def _or_libm(name: str, fast: Callable[[Isa, Value], Value]) -> Callable[[Isa, Value], Value]:
     def compute(isa: Isa, x: Value) -> Value:
         if element_of(x) == "float32":
             return fast(isa, x)
-        return joined([T.call_pure_extern(element_of(x), name, shuffle([x], [lane])) for lane in range(lanes_of(x))])
+        return joined([tir.call_extern(name, shuffle([x], [lane])) for lane in range(lanes_of(x))])
 
     return compute
 
 
 def _divided(op: Callable[[Value, Value], Value], by_minus_one: Callable[[Value], Value], a: Value, b: Value) -> Value:
     """Integer division that never traps: a divisor of 0 counts as 1."""
-    minus_one = T.EQ(b, like(b, -1)) if element_of(b).startswith("int") else T.LT(b, b)
-    return T.Select(minus_one, by_minus_one(a), op(a, T.Select(T.Or(minus_one, T.EQ(b, like(b, 0))), like(b, 1), b)))
+    minus_one = tir.equal(b, like(b, -1)) if element_of(b).startswith("int") else tir.less(b, b)
+    return tir.select(
+        minus_one,
+        by_minus_one(a),
+        op(a, tir.select(tir.logical_or(minus_one, tir.equal(b, like(b, 0))), like(b, 1), b)),
+    )
 
 
 def _negated(x: Value) -> Value:
@@ -125,7 +128,7 @@ def _negated(x: Value) -> Value:
 def _shift(op: Callable[[Value, Value], Value], a: Value, b: Value) -> Value:
     """Past the width, every bit has been shifted out."""
     last = like(b, a.ty.dtype.bits - 1)
-    return T.Select(T.And(b >= like(b, 0), b <= last), op(a, b), op(op(a, last), like(b, 1)))
+    return tir.select(tir.logical_and(b >= like(b, 0), b <= last), op(a, b), op(op(a, last), like(b, 1)))
 
 
 def cast(x: Value, dtype: str) -> Value:
@@ -139,23 +142,23 @@ def _bitwise(logical: Callable[..., Value], bitwise: Callable[..., Value]) -> Ca
 
 
 _PLAIN: dict[str, Callable[..., Value]] = {
-    "add": T.Add,
-    "sub": T.Sub,
-    "mul": T.Mul,
-    "div": lambda a, b: T.Div(a, b) if _is_float(a) else _divided(T.Div, _negated, a, b),
-    "rem": lambda a, b: T.Mod(a, b) if _is_float(a) else _divided(T.Mod, lambda a: like(a, 0), a, b),
+    "add": tir.add,
+    "sub": tir.subtract,
+    "mul": tir.multiply,
+    "div": lambda a, b: tir.divide(a, b) if _is_float(a) else _divided(tir.divide, _negated, a, b),
+    "rem": lambda a, b: tir.remainder(a, b) if _is_float(a) else _divided(tir.remainder, lambda a: like(a, 0), a, b),
     "neg": _negated,
-    "abs": lambda x: intrinsic("fabs", x) if _is_float(x) else T.Select(x < like(x, 0), _negated(x), x),
-    "less": T.LT,
-    "at_most": T.LE,
-    "equal": lambda a, b: T.EQ(*(convert(x, "uint8") if element_of(x) == "bool" else x for x in (a, b))),
-    "where": T.Select,
-    "and": _bitwise(T.And, T.BitwiseAnd),
-    "or": _bitwise(T.Or, T.BitwiseOr),
-    "xor": _bitwise(lambda a, b: T.Select(a, T.Not(b), b), T.BitwiseXor),
-    "not": _bitwise(T.Not, T.BitwiseNot),
-    "shift_left": partial(_shift, T.LShift),
-    "shift_right": partial(_shift, T.RShift),
+    "abs": lambda x: intrinsic("fabs", x) if _is_float(x) else tir.select(x < like(x, 0), _negated(x), x),
+    "less": tir.less,
+    "at_most": tir.at_most,
+    "equal": lambda a, b: tir.equal(*(convert(x, "uint8") if element_of(x) == "bool" else x for x in (a, b))),
+    "where": tir.select,
+    "and": _bitwise(tir.logical_and, tir.bitwise_and),
+    "or": _bitwise(tir.logical_or, tir.bitwise_or),
+    "xor": _bitwise(lambda a, b: tir.select(a, tir.logical_not(b), b), tir.bitwise_xor),
+    "not": _bitwise(tir.logical_not, tir.bitwise_not),
+    "shift_left": partial(_shift, tir.shift_left),
+    "shift_right": partial(_shift, tir.shift_right),
     "round": partial(intrinsic, "rint"),
     **{name: partial(intrinsic, name) for name in "pow floor ceil sqrt sin cos tan asin acos atan sinh cosh".split()},  # noqa: SIM905
 }

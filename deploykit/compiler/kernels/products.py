@@ -11,7 +11,7 @@ from deploykit.compiler.kernels import tir
 from deploykit.compiler.kernels.primitives import PRIMITIVES, QUICK_PRIMITIVES
 from deploykit.compiler.kernels.scope import Scope, store_side_by_side
 from deploykit.compiler.kernels.sums import most_rows, tile_totals
-from deploykit.compiler.kernels.tir import Array, Memory, T, Value, Variable
+from deploykit.compiler.kernels.tir import Array, Memory, Value, Variable
 from deploykit.formats import Row, format_for
 from deploykit.symbolic import dims
 from deploykit.symbolic.dims import Dim, Symbol
@@ -71,7 +71,7 @@ class _Phase:
             return
         with tir.loop(self.scope.index(dims.ceil_div(total, size))) as chunk:
             count = Symbol(1, size)
-            self.scope = self.scope.at(count, tir.once(T.min(self.scope.index(total) - chunk * size, size)))
+            self.scope = self.scope.at(count, tir.once(tir.minimum(self.scope.index(total) - chunk * size, size)))
             yield chunk * size, count
 
     def _at_row(self, number: Value) -> Scope:

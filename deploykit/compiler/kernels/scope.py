@@ -11,7 +11,7 @@ from deploykit.compiler.ir.expr import Apply, Buffer, Const, Expr, Guard, Index,
 from deploykit.compiler.ir.kernel import Store
 from deploykit.compiler.kernels import tir
 from deploykit.compiler.kernels.primitives import PRIMITIVES, cast, extreme
-from deploykit.compiler.kernels.tir import Array, T, Value
+from deploykit.compiler.kernels.tir import Array, Value
 from deploykit.machines import Isa
 from deploykit.symbolic import dims
 from deploykit.symbolic.dims import Atom, Dim, Least, Quotient, Symbol
@@ -53,11 +53,11 @@ class Scope:
             case Lookup():
                 return tir.convert(self.value(dim.value), tir.index_type())
             case Least():
-                return T.min(*(tir.index(self.index(part)) for part in dim.parts))
+                return tir.minimum(*(tir.index(self.index(part)) for part in dim.parts))
             case Quotient():
                 a, b = (tir.once(tir.splat(tir.index(self.index(x)), self.width)) for x in (dim.dividend, dim.divisor))
-                b = b if dims.low(dim.divisor) > 0 else T.max(b, tir.like(b, 1))
-                return T.Div(a if dims.low(dim.dividend) >= 0 else T.Select(a < 0, a - b + 1, a), b)
+                b = b if dims.low(dim.divisor) > 0 else tir.maximum(b, tir.like(b, 1))
+                return tir.divide(a if dims.low(dim.dividend) >= 0 else tir.select(a < 0, a - b + 1, a), b)
         return reduce(
             lambda a, b: a + b,
             (math.prod(map(self.index, atoms), start=tir.index(c)) for atoms, c in dim.terms.items()),
@@ -104,11 +104,11 @@ class Scope:
     def _guarded(self, x: Guard) -> Value:
         tests = [tir.index(self.index(margin)) >= 0 for margin in x.indices]
         if not x.loads() or any(tir.lanes_of(test) > 1 for test in tests):
-            inside = reduce(T.And, (tir.splat(test, self.width) for test in tests))
-            return T.Select(inside, *map(self.value, x.operands))
+            inside = reduce(tir.logical_and, (tir.splat(test, self.width) for test in tests))
+            return tir.select(inside, *map(self.value, x.operands))
         result = tir.registers(1, tir.vector(stored_as(x.dtype), self.width))
-        with T.If(reduce(T.And, tests)):
-            for side, branch in zip(x.operands, (T.Then, T.Else), strict=True):
+        with tir.branches(reduce(tir.logical_and, tests)) as branches:
+            for side, branch in zip(x.operands, branches, strict=True):
                 with branch():
                     value = replace(self, known=dict(self.known)).value(side)
                     tir.store(result, 0, tir.convert(value, stored_as(x.dtype)))

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import reduce
 
 from deploykit.compiler.kernels import tir
-from deploykit.compiler.kernels.tir import T, Value, Variable
+from deploykit.compiler.kernels.tir import Value, Variable
 from deploykit.formats import Row, Step, WeightFormat
 from deploykit.formats.base import Memory
 
@@ -81,7 +81,7 @@ class _Tile:
 
         def merged(pair: tuple[int, int]) -> list[Value]:
             alike = zip(*(chain[pair] for chain in chains), strict=True)
-            return [reduce(T.Add, (each.value for each in accumulators)) for accumulators in alike]
+            return [reduce(tir.add, (each.value for each in accumulators)) for accumulators in alike]
 
         return {pair: merged(pair) for pair in self.pairs}
 

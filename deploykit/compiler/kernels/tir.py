@@ -1,7 +1,7 @@
-"""The few pieces of TVM's builder that the kernels are written in. Its private names appear only here."""
+"""The few pieces of TVM's builder that the kernels are written in. No other file names the builder."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from functools import cache
 from typing import Any
@@ -15,7 +15,6 @@ with without_importing("torch"):  # which takes seconds
     from tvm.script.ir_builder import IRBuilder
     from tvm.tirx.script import builder as T
 
-__all__ = ["IRBuilder", "T"]
 Value = Any  # a TIR expression, or a Python number where TVM converts one
 Array = Any  # a TIR buffer
 PrimFunc = Any
@@ -25,6 +24,14 @@ _LLVM_OPTIONS = ["-vectorize-loops:bool=0", "-unroll-threshold-aggressive:uint=1
 # Like TVM's builder, these belong to the function that is being built.
 _INDEX_TYPE: ContextVar[str] = ContextVar("index_type")
 _FUSES: ContextVar[bool] = ContextVar("fuses")
+
+# Lane by lane.
+add, subtract, multiply, divide, remainder = T.Add, T.Sub, T.Mul, T.Div, T.Mod
+minimum, maximum = T.min, T.max
+less, at_most, equal, is_nan, select = T.LT, T.LE, T.EQ, T.isnan, T.Select
+logical_and, logical_or, logical_not = T.And, T.Or, T.Not
+bitwise_and, bitwise_or, bitwise_xor, bitwise_not = T.BitwiseAnd, T.BitwiseOr, T.BitwiseXor, T.BitwiseNot
+shift_left, shift_right = T.LShift, T.RShift
 
 
 def vector(dtype: str, lanes: int) -> str:
@@ -108,6 +115,16 @@ def intrinsic(name: str, *operands: Value, dtype: str | None = None) -> Value:
     return T.call_llvm_pure_intrin(dtype or type_of(operands[0]), f"llvm.{name}", *operands)
 
 
+def call_extern(name: str, x: Value) -> Value:
+    """A C function of one scalar, whose result has the same type."""
+    return T.call_pure_extern(element_of(x), name, x)
+
+
+def and_then(first: Value, second: Value) -> Value:
+    """`second` is computed only if `first` holds."""
+    return T.if_then_else(first, second, False)
+
+
 def fma(a: Value, b: Value, c: Value) -> Value:
     """Where no instruction does it, `llvm.fma` would be a slow call."""
     return intrinsic("fma" if _FUSES.get() else "fmuladd", a, like(a, b), like(a, c))
@@ -121,11 +138,14 @@ def fused(a: Value, b: Value, c: Value) -> Value:
     return convert(a * b + c, "float32")
 
 
-@contextmanager
-def building(index_type: str, fused_multiply_add: bool) -> Iterator[None]:
+def build_function(name: str, emit: Callable[[], None], index_type: str, fused_multiply_add: bool) -> PrimFunc:
+    """`emit` declares its arguments, and then writes its body."""
     indices, fuses = _INDEX_TYPE.set(index_type), _FUSES.set(fused_multiply_add)
     try:
-        yield
+        with IRBuilder() as builder, T.prim_func(s_tir=True):
+            T.func_attr({"global_symbol": name, "tirx.noalias": True})
+            emit()
+        return builder.get()
     finally:
         _INDEX_TYPE.reset(indices)
         _FUSES.reset(fuses)
@@ -255,6 +275,19 @@ def pieces(total: int, size: int) -> Iterator[tuple[Value, int]]:
 @contextmanager
 def when(condition: Value) -> Iterator[None]:
     with T.If(condition), T.Then():
+        yield
+
+
+@contextmanager
+def branches(condition: Value) -> Iterator[tuple[Callable[[], AbstractContextManager[Any]], ...]]:
+    """Gives what opens the branch for when it holds, and then the other."""
+    with T.If(condition):
+        yield T.Then, T.Else
+
+
+@contextmanager
+def loop_while(condition: Value) -> Iterator[None]:
+    with T.While(condition):
         yield
 
 

@@ -3,7 +3,7 @@
 from deploykit.compiler.ir.kernel import TopK
 from deploykit.compiler.kernels import tir
 from deploykit.compiler.kernels.scope import Scope
-from deploykit.compiler.kernels.tir import T, Value
+from deploykit.compiler.kernels.tir import Value
 
 
 def emit_top_k(scope: Scope, kernel: TopK) -> None:
@@ -21,9 +21,9 @@ def emit_top_k(scope: Scope, kernel: TopK) -> None:
 
         with tir.loop(length) as position:
             value = tir.once(source[first + position])
-            tir.store(slot, 0, T.min(position, k))
+            tir.store(slot, 0, tir.minimum(position, k))
             above = values[best + slot[0] - 1]
-            with T.While(T.if_then_else(slot[0] > 0, value > above if kernel.largest else value < above, False)):
+            with tir.loop_while(tir.and_then(slot[0] > 0, value > above if kernel.largest else value < above)):
                 put(above, positions[where + slot[0] - 1])
                 tir.store(slot, 0, slot[0] - 1)
             put(value, position)

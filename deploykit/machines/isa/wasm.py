@@ -32,7 +32,7 @@ def _widen_halves(tir: Tir, halves: Value) -> Value:
     bits = tir.once(tir.convert(tir.reinterpret(halves, "int16"), "int32") << 13)
     as_normal = tir.once(tir.reinterpret((bits & 0x0FFFE000) + (112 << 23), "float32"))
     # A denormal float16 has no leading 1. For a normal one, the second value is the larger.
-    magnitude = tir.T.min(as_normal, as_normal + as_normal - 2.0**-14)
+    magnitude = tir.minimum(as_normal, as_normal + as_normal - 2.0**-14)
     return tir.reinterpret(tir.reinterpret(magnitude, "int32") | (bits & -(2**31)), "float32")
 
 

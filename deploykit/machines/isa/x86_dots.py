@@ -47,7 +47,7 @@ class BytesDot(Dot):
         return [tir.reinterpret(tir.splat(word, lanes), "int8") for word in tir.split(words, 1)]
 
     def excess(self, tir: Tir, levels: Value) -> Value:
-        return tir.T.min(levels, tir.like(levels, 0))
+        return tir.minimum(levels, tir.like(levels, 0))
 
     def multiply(self, tir: Tir, sums: list[Value], x: Value, weights: Value) -> list[Value]:
         magnitudes, signs = x
