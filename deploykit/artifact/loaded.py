@@ -29,7 +29,7 @@ _FAULTS = {
 }
 
 
-class Refused(DeploykitError):
+class CallRefused(DeploykitError):
     """The model refused a call."""
 
 
@@ -103,7 +103,7 @@ class _Call:
         self._dims = (ctypes.c_int64 * sum(len(tensor.shape) for tensor in signature.outputs))()
         core.capacity(sizes, self._dims)
         if min(self._dims, default=0) < 0:
-            raise Refused(_FAULTS[Fault.SIZE])
+            raise CallRefused(_FAULTS[Fault.SIZE])
         largest = zip(signature.outputs, self._shapes(), strict=True)
         self._outputs = {tensor.name: np.empty(shape, tensor.dtype) for tensor, shape in largest}
         self._varies = any(tensor.varies for tensor in signature.outputs)
@@ -119,7 +119,7 @@ class _Call:
         for name, buffer in self._inputs.items():
             buffer[...] = inputs[name]
         if fault := self._core.run(*self._arguments, host):
-            raise Refused(_FAULTS[fault])
+            raise CallRefused(_FAULTS[fault])
         if not self._varies:
             return {name: buffer.copy() for name, buffer in self._outputs.items()}
         filled = zip(self._outputs.items(), self._shapes(), strict=True)

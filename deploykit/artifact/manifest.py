@@ -47,7 +47,7 @@ class Interface(_Section):
     sample_rate: int | None = None  # in hertz, if the input is a waveform
 
 
-class Memory(_Section):
+class MemoryPlan(_Section):
     """Sizes are in bytes."""
 
     weights: int
@@ -75,7 +75,7 @@ class Manifest(_Section):
     target: Target
     threads: int
     interface: Interface
-    memory: Memory
+    memory: MemoryPlan
     sites: tuple[SiteInfo, ...]
     npu: dict[str, Any] | None = None
     files: dict[str, str]  # path in the folder -> SHA-256, for all that ships

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 from deploykit import __version__
 from deploykit.artifact import binding
 from deploykit.artifact.api import Api
-from deploykit.artifact.manifest import VERIFY_FOLDER, Manifest, Memory, hash_files, write_manifest
+from deploykit.artifact.manifest import VERIFY_FOLDER, Manifest, MemoryPlan, hash_files, write_manifest
 from deploykit.artifact.self_test import SelfTest
 from deploykit.compiler.compiled import Compiled
 from deploykit.machines import Target, Toolchain
@@ -65,7 +65,7 @@ def write_artifact(
         ]
         objects = [*code, toolchain.embed(f"{name}_weights", compiled.weights)]
         toolchain.check_symbols(objects)
-        memory = Memory(
+        memory = MemoryPlan(
             weights=len(compiled.weights),
             code=system.objects.code_bytes([toolchain.folder / made for made in code]),
             state=api.state_bytes,

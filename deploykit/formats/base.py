@@ -39,17 +39,17 @@ ROWS_PER_PASS = 48
 _EXPOSED = 0.25
 
 
-class Memory(Protocol):
+class PointerLike(Protocol):
     """An array, from some offset on."""
 
-    def __add__(self, offset: Value) -> Memory: ...
+    def __add__(self, offset: Value) -> PointerLike: ...
     def read(self, count: int, dtype: str) -> Value: ...
     def write(self, value: Value) -> None: ...
 
 
 class Row(NamedTuple):
-    source: Memory  # its floats
-    slot: Memory  # its `Layout.slot_bytes` of scratch memory
+    source: PointerLike  # its floats
+    slot: PointerLike  # its `Layout.slot_bytes` of scratch memory
 
 
 class Step(NamedTuple):
@@ -190,7 +190,7 @@ class WeightFormat(ABC):
 
     # Arithmetic
 
-    def begin(self, tir: Tir, header: Memory) -> None:
+    def begin(self, tir: Tir, header: PointerLike) -> None:
         """Called once in each kernel, before the rest."""
         self.tir, self.header = tir, header
 
@@ -211,13 +211,15 @@ class WeightFormat(ABC):
     def activations(self, row: Row, step: Step) -> Value: ...
 
     @abstractmethod
-    def weights(self, panel: Memory, block: Value, vector: int, step: Step) -> Value: ...
+    def weights(self, panel: PointerLike, block: Value, vector: int, step: Step) -> Value: ...
 
     @abstractmethod
     def multiply(self, sums: list[Value], x: Value, weights: Value) -> list[Value]: ...
 
     @abstractmethod
-    def close(self, total: Value, sums: list[Value], panel: Memory, block: Value, vector: int, run: Value) -> Value:
+    def close(
+        self, total: Value, sums: list[Value], panel: PointerLike, block: Value, vector: int, run: Value
+    ) -> Value:
         """`total` with one more run's sums."""
 
     @abstractmethod
@@ -225,15 +227,15 @@ class WeightFormat(ABC):
         """One block's total as float32, free of the row's own scale, and on top of the earlier blocks'."""
 
     @abstractmethod
-    def result(self, panel: Memory, vector: int, total: Value) -> Value:
+    def result(self, panel: PointerLike, vector: int, total: Value) -> Value:
         """With the units' own scales and biases."""
 
-    def field(self, panel: Memory, name: str, vector: Value) -> Value:
+    def field(self, panel: PointerLike, name: str, vector: Value) -> Value:
         dtype, offset = self.panel[name], self.panel.fields[name][1]  # type: ignore[index]
         count = dtype.shape[-1]
         return (panel + (offset + vector * (count * dtype.base.itemsize))).read(count, dtype.base.name)
 
-    def words(self, first: Memory, step: Step, stride: int, count: int, dtype: str) -> Value:
+    def words(self, first: PointerLike, step: Step, stride: int, count: int, dtype: str) -> Value:
         """A step's `count` values of 32 bits. Steps lie `stride` apart, and share a load where the machine can."""
         together = max(4 // count, 1) if self.isa.by_lane else 1
         lane = step.offset % together

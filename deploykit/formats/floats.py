@@ -3,7 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
-from deploykit.formats.base import Memory, Row, Step, WeightFormat, weight_format
+from deploykit.formats.base import PointerLike, Row, Step, WeightFormat, weight_format
 from deploykit.formats.matrix import Layout, Matrix
 from deploykit.formats.stored import Positions, StoredWeight
 from deploykit.graph.build import Builder
@@ -56,7 +56,7 @@ class FloatFormat(WeightFormat):
     def activations(self, row: Row, step: Step) -> Value:
         return self.tir.once(self.tir.splat(self.words(row.source, step, 1, 1, "float32"), self.layout.lanes))
 
-    def weights(self, panel: Memory, block: Value, vector: int, step: Step) -> Value:
+    def weights(self, panel: PointerLike, block: Value, vector: int, step: Step) -> Value:
         number = (block * self.steps + step.first + step.offset) * self.layout.vectors + vector
         return self.tir.once(self.widened(self.field(panel, "weights", number)))
 
@@ -66,13 +66,15 @@ class FloatFormat(WeightFormat):
     def multiply(self, sums: list[Value], x: Value, weights: Value) -> list[Value]:
         return [self.tir.fma(weights, x, sums[0])]
 
-    def close(self, total: Value, sums: list[Value], panel: Memory, block: Value, vector: int, run: Value) -> Value:
+    def close(
+        self, total: Value, sums: list[Value], panel: PointerLike, block: Value, vector: int, run: Value
+    ) -> Value:
         return total + sums[0]
 
     def rescale(self, row: Row, total: Value, earlier: Value | None = None) -> Value:
         return total if earlier is None else earlier + total
 
-    def result(self, panel: Memory, vector: int, total: Value) -> Value:
+    def result(self, panel: PointerLike, vector: int, total: Value) -> Value:
         return total + self.field(panel, "bias", vector)
 
 

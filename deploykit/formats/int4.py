@@ -7,7 +7,7 @@ and a weight takes 4.25 bits. In ONNX it is a blocked `DequantizeLinear` by the 
 import numpy as np
 import onnx_ir as ir
 
-from deploykit.formats.base import Memory, Step, weight_format
+from deploykit.formats.base import PointerLike, Step, weight_format
 from deploykit.formats.integers import CHUNK, IntegerFormat, read_factors, write_factors
 from deploykit.formats.matrix import Layout, Matrix
 from deploykit.formats.stored import Grid, GroupScales, Positions, StoredWeight, largest_along
@@ -113,7 +113,7 @@ class Int4(IntegerFormat):
             raise matrix.refusal(f"scales that change within a group of {GROUP} inputs")
         panels["factors"][:, : factors.shape[1] * vectors] = factors.reshape(count, -1, self.layout.lanes)
 
-    def weights(self, panel: Memory, block: Value, vector: int, step: Step) -> Value:
+    def weights(self, panel: PointerLike, block: Value, vector: int, step: Step) -> Value:
         tir, vectors = self.tir, self.layout.vectors
         load, place = divmod(step.offset, self.load_steps)
         first = panel + (block * self.steps + step.first) * (vectors * self.step_bytes)
@@ -125,7 +125,9 @@ class Int4(IntegerFormat):
         own = nibbles[place] if self.load_steps == 2 else tir.joined(nibbles)
         return self.operand(tir.reinterpret(own, "int8"))
 
-    def close(self, total: Value, sums: list[Value], panel: Memory, block: Value, vector: int, run: Value) -> Value:
+    def close(
+        self, total: Value, sums: list[Value], panel: PointerLike, block: Value, vector: int, run: Value
+    ) -> Value:
         factors = self.field(panel, "factors", (block * self.runs + run) * self.layout.vectors + vector)
         return total + self.dot.finish_times(self.tir, sums, self.tir.convert(factors, "int32"))
 

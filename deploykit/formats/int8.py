@@ -3,7 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
-from deploykit.formats.base import Memory, Row, Step, weight_format
+from deploykit.formats.base import PointerLike, Row, Step, weight_format
 from deploykit.formats.integers import CHUNK, IntegerFormat, read_factors, write_factors
 from deploykit.formats.matrix import Layout
 from deploykit.formats.stored import Grid, Positions, StoredWeight, largest_along
@@ -111,6 +111,8 @@ class Int8x15(Int8Weights):
         planes = zip(self._by_plane(sums), x, strict=True)
         return [each for own, plane in planes for each in self.dot.multiply(self.tir, own, plane, weights)]
 
-    def close(self, total: Value, sums: list[Value], panel: Memory, block: Value, vector: int, run: Value) -> Value:
+    def close(
+        self, total: Value, sums: list[Value], panel: PointerLike, block: Value, vector: int, run: Value
+    ) -> Value:
         low, *high = (self.dot.finish(self.tir, own) for own in self._by_plane(sums))
         return total + self.tir.convert(low + (high[0] << 7) if high else low, "float32")

@@ -10,7 +10,7 @@ from typing import ClassVar
 import numpy as np
 import onnx_ir as ir
 
-from deploykit.formats.base import Memory, Row, Step, WeightFormat
+from deploykit.formats.base import PointerLike, Row, Step, WeightFormat
 from deploykit.formats.borrowing import Borrowing
 from deploykit.formats.matrix import Layout, Matrix
 from deploykit.formats.stored import Positions, StoredWeight
@@ -181,10 +181,10 @@ class IntegerFormat(WeightFormat):
         found = [part for part in parts if part is not None]
         return reduce(self.tir.add, found) if found else None
 
-    def _first_sum(self, row: Row, run: Value) -> Memory:
+    def _first_sum(self, row: Row, run: Value) -> PointerLike:
         return row.slot + (2 * round_up(self.layout.block_depth, CHUNK) + 4 * run)
 
-    def _scale(self, row: Row) -> Memory:
+    def _scale(self, row: Row) -> PointerLike:
         return row.slot + (self.layout.slot_bytes - 4)
 
     # Multiplying
@@ -201,7 +201,7 @@ class IntegerFormat(WeightFormat):
         words = self.tir.once(self.words(row.slot, step, size, size // 4, "int32"))
         return self.dot.activations(self.tir, words, self.layout.lanes)
 
-    def weights(self, panel: Memory, block: Value, vector: int, step: Step) -> Value:
+    def weights(self, panel: PointerLike, block: Value, vector: int, step: Step) -> Value:
         number = (block * self.steps + step.first + step.offset) * self.layout.vectors + vector
         return self.operand(self.field(panel, "weights", number))
 
@@ -212,7 +212,9 @@ class IntegerFormat(WeightFormat):
     def multiply(self, sums: list[Value], x: Value, weights: Value) -> list[Value]:
         return self.dot.multiply(self.tir, sums, x, weights)
 
-    def close(self, total: Value, sums: list[Value], panel: Memory, block: Value, vector: int, run: Value) -> Value:
+    def close(
+        self, total: Value, sums: list[Value], panel: PointerLike, block: Value, vector: int, run: Value
+    ) -> Value:
         return total + self.dot.finish(self.tir, sums)
 
     def rescale(self, row: Row, total: Value, earlier: Value | None = None) -> Value:
@@ -220,7 +222,7 @@ class IntegerFormat(WeightFormat):
         total, scale = tir.convert(total, "float32"), tir.splat(self._scale(row).read(1, "float32"), self.layout.lanes)
         return total * scale if earlier is None else tir.fma(total, scale, earlier)
 
-    def result(self, panel: Memory, vector: int, total: Value) -> Value:
+    def result(self, panel: PointerLike, vector: int, total: Value) -> Value:
         return self.tir.fma(total, self.field(panel, "scale", vector), self.field(panel, "bias", vector))
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from deploykit import progress
 from deploykit.accuracy import Accuracy, Baseline, Budget, OutputAccuracy, Scores, Silence, Tally
-from deploykit.artifact.loaded import Refused
+from deploykit.artifact.loaded import CallRefused
 from deploykit.formats import StoredWeight, largest_along
 from deploykit.quantizer.calibration import Split
 from deploykit.quantizer.trials import Choice, Result, Trials
@@ -88,7 +88,7 @@ class _Half:
 def _unless_refused(run: Callable[[Sample], Result], sample: Sample, expected: Arrays) -> Result:
     try:
         return run(sample)
-    except Refused:  # rounding took an index that the model computes out of its range
+    except CallRefused:  # rounding took an index that the model computes out of its range
         return Result({name: np.zeros(0, x.dtype) for name, x in expected.items()}, [])
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from deploykit import progress
-from deploykit.artifact.loaded import LoadedModel, Refused, aligned
+from deploykit.artifact.loaded import CallRefused, LoadedModel, aligned
 from deploykit.compiler.ir.expr import Buffer
 from deploykit.compiler.lowering import lower
 from deploykit.compiler.pipeline import compile_lowered
@@ -136,8 +136,8 @@ def _result_of(model: LoadedModel, sample: Sample) -> Arrays:
     try:
         with stage(f"running {sample.place}"):
             return model.result_of(sample)
-    except Refused as refusal:
-        raise Refused(f"{refusal}. Mend or remove this sample.") from refusal
+    except CallRefused as refusal:
+        raise CallRefused(f"{refusal}. Mend or remove this sample.") from refusal
 
 
 class _Watcher:

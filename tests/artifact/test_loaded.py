@@ -4,7 +4,7 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 
-from deploykit.artifact.loaded import LoadedModel, Refused
+from deploykit.artifact.loaded import CallRefused, LoadedModel
 from deploykit.compiler import compile_graph
 from deploykit.machines import find_target
 from deploykit.metadata import Metadata
@@ -18,5 +18,5 @@ def test_it_carries_state_through_a_sample_and_starts_the_next_afresh():
     tokens = np.array([3, 1, 4, 1, 5]).reshape(-1, 1, 1)
     for _ in range(2):
         np.testing.assert_allclose(loaded.run_sample({"token": tokens})["y"], graphs.step_oracle(tokens), atol=1e-5)
-    with pytest.raises(Refused, match="out of range"):
+    with pytest.raises(CallRefused, match="out of range"):
         loaded.run_sample({"token": tokens + 10})

@@ -11,13 +11,13 @@ from deploykit.compiler.kernels import tir
 from deploykit.compiler.kernels.primitives import PRIMITIVES, QUICK_PRIMITIVES
 from deploykit.compiler.kernels.scope import Scope, store_side_by_side
 from deploykit.compiler.kernels.sums import most_rows, tile_totals
-from deploykit.compiler.kernels.tir import Array, Memory, Value, Variable
+from deploykit.compiler.kernels.tir import Array, Pointer, Value, Variable
 from deploykit.formats import Row, format_for
 from deploykit.symbolic import dims
 from deploykit.symbolic.dims import Dim, Symbol
 
 # Given a panel's number and its memory: for each row, each vector's rescaled total.
-PanelTotals = Callable[[Value, Memory], list[list[Value]]]
+PanelTotals = Callable[[Value, Pointer], list[list[Value]]]
 
 
 def emit_products(scope: Scope, kernel: Products) -> None:
@@ -32,8 +32,8 @@ def emit_products(scope: Scope, kernel: Products) -> None:
                 emitter.emit_rows()
 
 
-def _memory(scope: Scope, place: Load) -> Memory:
-    return Memory(scope.arrays[place.buffer], tir.once(tir.index(scope.index(place.offset))))
+def _memory(scope: Scope, place: Load) -> Pointer:
+    return Pointer(scope.arrays[place.buffer], tir.once(tir.index(scope.index(place.offset))))
 
 
 class _Phase:
@@ -50,7 +50,7 @@ class _Phase:
         self.scratch.assume_words()
         self.format.begin(tir, self.weights)
 
-    def _row(self, source: Memory, slot: Value) -> Row:
+    def _row(self, source: Pointer, slot: Value) -> Row:
         return Row(source, self.scratch + slot * self.layout.slot_bytes)
 
     def _in_order(self, each: Value, count: Value) -> Value:
@@ -96,7 +96,7 @@ class _Phase:
                     results = self._results(panel, height, partial(self._whole_depth, rows))
                     self._store(results, panel, first + slot, height)
 
-    def _whole_depth(self, rows: Sequence[Row], number: Value, panel: Memory) -> list[list[Value]]:
+    def _whole_depth(self, rows: Sequence[Row], number: Value, panel: Pointer) -> list[list[Value]]:
         lines = zip(rows, tile_totals(self.format, panel, rows), strict=True)
         return [[self.format.rescale(row, total) for total in line] for row, line in lines]
 
@@ -114,7 +114,7 @@ class _Phase:
     def _pixel(self, taps: Taps, number: Value) -> Row:
         return self._row(_memory(self.scope.at(taps.pixels.index, number), self.product.source), number)
 
-    def _tap_by_tap(self, taps: Taps, corners: Sequence[Value], number: Value, panel: Memory) -> list[list[Value]]:
+    def _tap_by_tap(self, taps: Taps, corners: Sequence[Value], number: Value, panel: Pointer) -> list[list[Value]]:
         zero = tir.constant(0, "float32", self.layout.lanes)
         totals = [[Variable(zero) for _ in range(self.layout.vectors)] for _ in corners]
         with tir.loop(self.layout.blocks) as tap:
@@ -122,7 +122,7 @@ class _Phase:
             self._add_block(totals, panel, [self._pixel(taps, corner + offset) for corner in corners], tap)
         return [[variable.value for variable in line] for line in totals]
 
-    def _add_block(self, totals: Sequence[list[Variable]], panel: Memory, rows: Sequence[Row], block: Value) -> None:
+    def _add_block(self, totals: Sequence[list[Variable]], panel: Pointer, rows: Sequence[Row], block: Value) -> None:
         """Add one block's products to each row's float totals."""
         for row, held, line in zip(rows, totals, tile_totals(self.format, panel, rows, block), strict=True):
             for variable, total in zip(held, line, strict=True):
@@ -141,7 +141,7 @@ class _Phase:
         slot = self.scope.index(step % 2) * self.layout.blocks + block
         return self._row(_memory(self.scope, state) + block * self.layout.block_depth, slot)
 
-    def _two_steps(self, sweep: TwoStepSweep, number: Value, panel: Memory) -> list[list[Value]]:
+    def _two_steps(self, sweep: TwoStepSweep, number: Value, panel: Pointer) -> list[list[Value]]:
         """This step's totals for one panel. The next step's share of the same weights is left pending."""
         format, layout, index = self.format, self.layout, self.scope.index
         zero = tir.constant(0, "float32", layout.lanes)

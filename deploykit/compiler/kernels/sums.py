@@ -7,7 +7,7 @@ from functools import reduce
 from deploykit.compiler.kernels import tir
 from deploykit.compiler.kernels.tir import Value, Variable
 from deploykit.formats import Row, Step, WeightFormat
-from deploykit.formats.base import Memory
+from deploykit.formats.base import PointerLike
 
 MOST_CHAINS, SHORTEST_CHAIN = 4, 4
 # The accumulators of each row and vector.
@@ -19,7 +19,7 @@ def most_rows(format: WeightFormat) -> int:
     return max(format.most_sums // format.layout.vectors, 1)
 
 
-def tile_totals(format: WeightFormat, panel: Memory, rows: Sequence[Row], block: Value = 0) -> list[list[Value]]:
+def tile_totals(format: WeightFormat, panel: PointerLike, rows: Sequence[Row], block: Value = 0) -> list[list[Value]]:
     """For each row, each vector's total, which has yet to be rescaled."""
     vectors = range(format.layout.vectors)
     if len(rows) > most_rows(format):
@@ -35,7 +35,7 @@ def tile_totals(format: WeightFormat, panel: Memory, rows: Sequence[Row], block:
 
 class _Tile:
     def __init__(
-        self, format: WeightFormat, panel: Memory, rows: Sequence[Row], block: Value, vectors: Sequence[Value]
+        self, format: WeightFormat, panel: PointerLike, rows: Sequence[Row], block: Value, vectors: Sequence[Value]
     ) -> None:
         self.format, self.panel, self.rows, self.block, self.vectors = format, panel, rows, block, vectors
         # Each pair of a row and a vector, in the order in which a step multiplies them. Operands are loaded on first

@@ -218,14 +218,14 @@ def _constant_last(offset: Value) -> Value:
     return index(rest) + known
 
 
-class Memory:
+class Pointer:
     """An array, from some offset on. It is read and written in any type, whatever the array's own."""
 
     def __init__(self, array: Array, start: Value) -> None:
         self.array, self.start, self._dtype = array, start, str(array.dtype)
 
-    def __add__(self, offset: Value) -> "Memory":
-        return Memory(self.array, self.start + offset)
+    def __add__(self, offset: Value) -> "Pointer":
+        return Pointer(self.array, self.start + offset)
 
     def assume_words(self) -> None:
         """Promise that it starts on a multiple of 4 bytes. Some cores load floats and word pairs only from those."""

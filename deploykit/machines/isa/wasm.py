@@ -15,7 +15,7 @@ WASM32 = Architecture(
 )
 
 
-class PairsDot(Dot):
+class WasmPairsDot(Dot):
     """`i32x4.dot_i16x8_s`. The weights are widened as they are loaded, so int16 activations cost nothing more."""
 
     depth, activation_bytes = 2, 2
@@ -37,7 +37,7 @@ def _widen_halves(tir: Tir, halves: Value) -> Value:
 
 
 _FEATURES = ("+simd128", "+nontrapping-fptoint", "+sign-ext", "+bulk-memory")
-_DOT = PairsDot(sums=8, cycles=0.9)
+_DOT = WasmPairsDot(sums=8, cycles=0.9)
 
 # Tiles and costs suit an engine on x86-64, which has half the registers of one on Arm. No loop is unrolled:
 # V8 does that itself, and moves all of a longer body's loads to its top, from where they spill.
