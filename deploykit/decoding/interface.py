@@ -38,13 +38,14 @@ def may_match(one: ir.Value, other: ir.Value) -> bool:
     )
 
 
-def infer_afresh(model: ir.Model) -> None:
+def infer_afresh(model: ir.Model) -> Facts:
     """Replace declared shapes, which real files get wrong, by what follows from the inputs."""
     facts = Facts(model)
     names = {size: dims(value)[axis] for size, (value, axis) in facts.origins.items()}
     for value in (value for node in model.graph for value in node.outputs):
         shape = facts[value].shape
         value.shape = None if shape is None else ir.Shape(n if isinstance(n, int) else names.get(n) for n in shape)
+    return facts
 
 
 def size_along(b: Builder, value: ir.Value, axis: int) -> ir.Value:

@@ -3,12 +3,12 @@
 import numpy as np
 import onnx_ir as ir
 
-from deploykit.decoding.hoisting import split_joint_products, varying_values
 from deploykit.decoding.interface import describe, find, free_axes, infer_afresh, may_match, size_along
-from deploykit.decoding.stacking import Stacker
 from deploykit.errors import DeploykitError
+from deploykit.graph.bodies import Vmap, hoist, split_joined_products
 from deploykit.graph.build import Builder, all_values, new_model
 from deploykit.graph.edit import prune
+from deploykit.graph.facts import Facts
 from deploykit.graph.loops import Loop
 from deploykit.graph.shapes import dims
 
@@ -97,7 +97,7 @@ class Step:
     def place(self, loop: Loop, source: ir.Value) -> dict[ir.Value, ir.Value]:
         """As `run`, for a caller that updates the loop's variables itself. Gives each one's next value."""
         updates = {}
-        nodes = self._hoist(loop.outer)
+        nodes, _ = self._hoist(loop.outer)
         self.source.replace_all_uses_with(source)
         for state, update in self.states.items():
             carried = loop.carry(str(state.name), self.given[state], state.dtype)
@@ -108,27 +108,27 @@ class Step:
 
     def run_beams(self, loop: Loop, source: ir.Value, beams: int) -> tuple[ir.Value, list[tuple[ir.Value, ir.Value]]]:
         """The same with a leading axis of beams. The caller reorders the states: it gets (carried, next) for each."""
-        nodes = self._hoist(loop.outer)
-        stacked = {self.source: source}
+        nodes, facts = self._hoist(loop.outer)
+        batched = {self.source: source}
         for state in self.states:
             first = loop.outer.Expand(self.given[state], [beams] + [1] * len(dims(state)))
-            stacked[state] = loop.carry(str(state.name), first, state.dtype)
-        stacker = Stacker(loop.body, stacked, beams)
+            batched[state] = loop.carry(str(state.name), first, state.dtype)
+        vmap = Vmap(loop.body, facts, batched, beams)
         for node in nodes:
-            stacker.add(node)
-        states = [(stacked[state], stacker.stacked(update)) for state, update in self.states.items()]
-        return stacker.stacked(self.result), states
+            vmap.add(node)
+        states = [(batched[state], vmap.for_all(update)) for state, update in self.states.items()]
+        return vmap.for_all(self.result), states
 
-    def _hoist(self, b: Builder) -> list[ir.Node]:
-        """Move the weights, and all work that is the same on every trip, ahead of the loop. The rest is returned."""
+    def _hoist(self, b: Builder) -> tuple[list[ir.Node], Facts]:
+        """Move the weights, and work that is the same in every iteration, ahead of the loop. The rest is returned."""
         graph, sources = self._model.graph, [self.source, *self.states]
         # The results get nodes of their own, which outlive any rewrite and any replacement of an input.
         self.result, *updates = outputs = list(map(Builder(graph).Identity, (self.result, *self.states.values())))
         self.states = dict(zip(self.states, updates, strict=True))
         graph.outputs[:] = outputs
-        split_joint_products(graph, sources)
+        split_joined_products(Builder(graph), graph, sources, Facts(self._model))
         prune(graph)
-        infer_afresh(self._model)
+        facts = infer_afresh(self._model)
         graph.outputs.clear()
 
         weights = list(graph.initializers.values())
@@ -140,14 +140,10 @@ class Step:
         for weight in weights:
             b.graph.register_initializer(weight)
         for value in self.others:
-            self.given[value].shape = self.given[value].shape or value.shape
+            facts[self.given[value]] = facts[value]
             value.replace_all_uses_with(self.given[value])
         for state in self.states:
             for node, index in tuple(state.uses()):
                 if node.op_type == "Shape":  # a state keeps its first shape
                     node.replace_input_with(index, self.given[state])
-
-        varying, nodes = varying_values(graph, sources), list(graph)
-        graph.remove(nodes)
-        b.graph.extend(node for node in nodes if node.outputs[0] not in varying)
-        return [node for node in nodes if node.outputs[0] in varying]
+        return hoist(graph, sources, b.graph), facts

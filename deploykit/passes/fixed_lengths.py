@@ -8,11 +8,11 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 
-import numpy as np
 import onnx_ir as ir
 
 from deploykit.errors import DeploykitError
-from deploykit.graph.edit import attribute, operand, operands, operator, reads, subgraphs
+from deploykit.graph.bodies import dependents
+from deploykit.graph.edit import attribute, operand, operands, operator, subgraphs
 from deploykit.graph.facts import Facts, Unknown
 from deploykit.graph.operators import POOLS, RECURRENT
 from deploykit.graph.shapes import dims
@@ -117,11 +117,9 @@ def _refuse_unrolled(graph: ir.Graph, sequence: ir.Value, facts: Facts) -> None:
     steps = len(cuts)
     if steps < 2 or cuts != {(min(cuts)[0], step, step + 1) for step in range(steps)}:
         return
-    later, weights = {sequence}, Counter[bytes]()
-    for node in graph:
-        if not later.isdisjoint(reads(node)):
-            later.update(node.outputs)
-            weights.update(facts.constant(x).tobytes() for x in operands(node) if _is_weight(facts[x].data))
+    later = dependents(graph, [sequence])
+    given = [facts[x].data for node in graph if not later.isdisjoint(node.outputs) for x in operands(node)]
+    weights = Counter(data.tobytes() for data in given if data is not None and data.dtype.kind == "f" and data.size > 1)
     if max(weights.values(), default=0) >= steps:
         size = facts.shape(sequence)[min(cuts)[0]]
         raise DeploykitError(
@@ -129,7 +127,3 @@ def _refuse_unrolled(graph: ir.Graph, sequence: ir.Value, facts: Facts) -> None:
             f"frames of {sequence.name!r} and ignores any others, though their number, {size}, is dynamic. "
             f"Put the length that it was exported for in [shape], {_ADVICE}"
         )
-
-
-def _is_weight(data: np.ndarray | None) -> bool:
-    return data is not None and data.dtype.kind == "f" and data.size > 1

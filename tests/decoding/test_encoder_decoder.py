@@ -69,7 +69,7 @@ def test_beam_search_equals_python(kind, batch, beams, penalty):
     assert differs, "the toy must give beam search something to find"
 
 
-@pytest.mark.parametrize(("kind", "one_by_one"), [(Plain, []), (Attentive, []), (Odd, ["CumSum"])])
+@pytest.mark.parametrize(("kind", "one_by_one"), [(Plain, []), (Attentive, []), (Odd, ["Resize"])])
 @pytest.mark.parametrize("batch", [1, "B"])
 def test_beams_run_as_one_batch(kind, batch, one_by_one):
     body = loop_body(decoder(kind, batch, kind="beam")[1])

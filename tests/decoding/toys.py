@@ -146,7 +146,7 @@ class Attentive(nn.Module):
 
 
 class Odd(nn.Module):
-    """A bare cell that ends in a softmax, counts its steps for all rows, and uses operators with no batching rule."""
+    """A bare cell that ends in a softmax, counts its steps for all rows, and uses an operator with no batching rule."""
 
     seed = 8
     feed = {"h": "hn"}  # noqa: RUF012
@@ -162,7 +162,8 @@ class Odd(nn.Module):
 
     def step(self, token, h, count):
         h = self.cell(self.embed(token), h)
-        return self.out(h.cumsum(1) * count.cos()).softmax(-1), h, count + 1
+        same = nn.functional.interpolate(h[:, None], scale_factor=2)[:, 0, ::2]
+        return self.out(same.cumsum(1) * count.cos()).softmax(-1), h, count + 1
 
     def graphs(self, batch):
         step = {"token": (torch.int64, [batch]), "h": (torch.float32, [batch, WIDTH]), "count": (torch.float32, [1])}

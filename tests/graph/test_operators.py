@@ -175,6 +175,15 @@ def test_the_shape_is_known_at_every_length(number):
         assert t.at(t.facts.shape(t.node.outputs[0]), length) == list(t.run(t.feeds(length))[0].shape)
 
 
+@cases_with(lambda name: True)
+def test_the_shape_is_known_at_a_fixed_length(number):
+    t = Trial(*CASES[number])
+    feeds = t.feeds(LENGTHS[0])
+    for value, array in feeds.items():
+        value.shape = ir.Shape(array.shape)
+    assert Facts(t.model).shape(t.node.outputs[0]) == t.run(feeds)[0].shape
+
+
 @cases_with(lambda name: RECORDS[name].axes)
 def test_a_frame_that_moves_or_changes_along_a_labelled_axis_does_just_that_in_the_results(number):
     t = trial(number)

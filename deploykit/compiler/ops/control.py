@@ -10,10 +10,11 @@ from deploykit.compiler.ir.expr import Const, Expr, as_dim, integer, margins_of
 from deploykit.compiler.ir.kernel import Loop
 from deploykit.compiler.ir.program import Assign, Block, Branch, External, Repeat, Require, Statement, statements
 from deploykit.compiler.ir.tensor import Tensor, replaced
-from deploykit.compiler.ops.custom_cells import by_need_of_state, gates_of
+from deploykit.compiler.ops.custom_cells import gates_of
 from deploykit.compiler.recurrence import emit_recurrence
 from deploykit.compiler.walk import Node, dtype_name, is_unbounded, operator
 from deploykit.errors import DeploykitError
+from deploykit.graph.bodies import by_need_of_state
 from deploykit.graph.operators import KERNELS
 from deploykit.symbolic import dims
 from deploykit.symbolic.dims import UNBOUNDED, Dim, Symbol, high, low

@@ -2,24 +2,10 @@
 
 import onnx_ir as ir
 
-from deploykit.graph.edit import ancestors, reads
 from deploykit.graph.operators import MOVES
 
 # In a body with any of these, the relative error of a tiny gate may show.
 _MAGNIFYING = {"Log", "Div", "Reciprocal", "Pow", "ReduceLogSum"}
-
-
-def by_need_of_state(body: ir.Graph, states: int) -> list[list[ir.Node]]:
-    """The nodes that read no state, those that lead from one state to the next, and the others."""
-    stateful = set(body.inputs[:states])
-    for node in body:
-        if not stateful.isdisjoint(reads(node)):
-            stateful.update(node.outputs)
-    feeding = ancestors(body.outputs[:states], stop=lambda value: value not in stateful)
-    groups: list[list[ir.Node]] = [[], [], []]
-    for node in body:
-        groups[0 if stateful.isdisjoint(reads(node)) else 1 if node in feeding else 2].append(node)
-    return groups
 
 
 def gates_of(body: ir.Graph) -> set[ir.Node]:

@@ -110,8 +110,9 @@ class Facts(Known):
             self[value] = Fact(dtype, shape if tensor.HasField("shape") else None)
 
     def _learn_shape(self, node: ir.Node) -> None:
+        """Where all sizes are numbers ONNX is right, but for a window too many in an older opset's `ceil_mode`."""
         first = node.outputs[0]
-        if self[first].shape is None or symbols(*self.shape(first)):
+        if self[first].shape is None or symbols(*self.shape(first)) or attribute(node, "ceil_mode"):
             shape = record_of(node).shape(node, self)
             shape = tuple(size if len(str(size)) <= LONGEST_FORMULA else _unknown_size() for size in shape)
             self[first] = replace(self[first], shape=shape)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx_ir as ir
 
+from deploykit.graph.bodies import Vmap, dependents
 from deploykit.graph.build import Builder, make_names_unique, replace
 from deploykit.graph.edit import (
     Carried,
@@ -17,20 +18,16 @@ from deploykit.graph.edit import (
     operands,
     operator,
     prune,
-    reads,
     scan_parts,
 )
 from deploykit.graph.facts import Facts, Unknown
 from deploykit.graph.facts.rebuild import reshape
 from deploykit.graph.loops import time_to
-from deploykit.graph.operators import ELEMENTWISE, RECURRENT
+from deploykit.graph.operators import RECURRENT
 from deploykit.passes.base import Pass
 from deploykit.passes.cells.masks import Choice, Mask, Packing, choice
 from deploykit.passes.cells.views import size_of, source
 from deploykit.symbolic.sizes import Shape
-
-# These work on the last axes, so that one more in front changes nothing. The value is the default of `axis`.
-ALONG_AN_AXIS = {"Concat": 0, "Softmax": -1, "LogSoftmax": -1, "LayerNormalization": -1}
 
 
 @Pass
@@ -81,10 +78,8 @@ class _Lifter:
     def __init__(self, b: Builder, scan: ir.Node, facts: Facts) -> None:
         self.b, self.facts, self.parts = b, facts, scan_parts(scan)
         self.carried = {each.old: each for each in self.parts.carried}
-        self.varying = set(self.parts.body.inputs)
-        for node in self.parts.body:
-            if not self.varying.isdisjoint(reads(node)):
-                self.varying.update(value for value in node.outputs if facts[value].data is None)
+        body = self.parts.body
+        self.varying = dependents(body, body.inputs, unless=lambda value: facts[value].data is not None)
         self.unshaped: dict[ir.Value, ir.Value] = {}
         self.step_shapes: dict[ir.Value, Shape] = {}
         self.sequence, self.layer, self.packing = cache(self._sequence), cache(self._layer), cache(self._packing)
@@ -162,25 +157,20 @@ class _Lifter:
         return b.Where(started, taken, reshape(b, self.facts, held.first, shape))
 
     def _stepwise(self, node: ir.Node, guard: Mask | None) -> ir.Value:
-        b, kind, inputs = self.b, operator(node), operands(node)
-        rank = len(self.facts.shape(node.outputs[0]))
-        attributes = {name: given.value for name, given in node.attributes.items()}
-        varying = [value in self.varying for value in inputs]
+        b, inputs = self.b, operands(node)
         if len(node.outputs) > 1:
             raise Unknown
-        if kind in ELEMENTWISE or (kind in ALONG_AN_AXIS and (all(varying) or kind != "Concat")):
-            if kind in ALONG_AN_AXIS:
-                attributes["axis"] = attributes.get("axis", ALONG_AN_AXIS[kind]) % rank - rank
-            return b.op(kind, *(value and self._operand(value, rank, guard) for value in node.inputs), **attributes)
-        if kind == "Gather" and varying == [False, True] and attributes.get("axis", 0) == 0:
-            return b.Gather(self._outer(inputs[0]), self.sequence(inputs[1], guard))
-        if kind == "MatMul" and varying == [True, False] and len(self.facts.shape(inputs[1])) == 2:
-            return b.MatMul(self.sequence(inputs[0], guard), self._outer(inputs[1]))
-        if kind == "Gemm" and not attributes.get("transA"):
-            weights = self.facts.constant(inputs[1]) * attributes.get("alpha", 1.0)
-            result = b.MatMul(self.sequence(inputs[0], guard), weights.T if attributes.get("transB") else weights)
-            return b.Add(result, self.facts.constant(inputs[2]) * attributes.get("beta", 1.0)) if inputs[2:] else result
-        raise Unknown
+        if operator(node) == "Gemm" and not attribute(node, "transA"):  # which takes no further axis
+            weights = self.facts.constant(inputs[1]) * attribute(node, "alpha", 1.0)
+            result = b.MatMul(self.sequence(inputs[0], guard), weights.T if attribute(node, "transB") else weights)
+            return (
+                b.Add(result, self.facts.constant(inputs[2]) * attribute(node, "beta", 1.0)) if inputs[2:] else result
+            )
+        for index, value in enumerate(node.inputs):
+            if value not in self.varying:
+                node.replace_input_with(index, self._outer(value))
+        sequences = {value: self.sequence(value, guard) for value in inputs if value in self.varying}
+        return Vmap(b, self.facts, sequences).apply(node)[0]
 
     def _layer(self, node: ir.Node) -> _Fused:
         b, facts = self.b, self.facts

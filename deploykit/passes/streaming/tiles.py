@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from deploykit.graph.bodies import dependents
 from deploykit.graph.build import Builder
 from deploykit.graph.edit import attribute, is_used, operands, operator, prune, reads, scan_parts
 from deploykit.graph.facts import Facts, Unknown
@@ -82,7 +83,7 @@ def _stacks(graph: ir.Graph, facts: Facts, length: Dim) -> list[tuple[Timeline, 
 def _follow(graph: ir.Graph, timeline: Timeline, left_out: set[ir.Node]) -> Stack:
     """Every node that gives a frame for each frame. Any other value of the right length may be a source."""
     plans = {}
-    varying = {*graph.inputs}
+    varying = dependents(graph, graph.inputs)
     sources = list(graph.inputs)
     for node in graph:
         for value in sources:
@@ -91,7 +92,6 @@ def _follow(graph: ir.Graph, timeline: Timeline, left_out: set[ir.Node]) -> Stac
         sources = []
         if varying.isdisjoint(reads(node)):
             continue
-        varying.update(node.outputs)
         if node not in left_out and any(value in timeline.tracks for value in operands(node)):
             try:
                 plan = _next_history(timeline, node) or plan_for(timeline, node)

@@ -4,11 +4,12 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 
-from deploykit.decoding.interface import infer_afresh
-from deploykit.decoding.stacking import Stacker
+from deploykit.graph.bodies import Vmap
 from deploykit.graph.build import Builder, new_model
 from deploykit.graph.edit import prune
+from deploykit.graph.facts import Facts
 from deploykit.graph.reference import Reference
+from tests.graph.test_operators import CASES, LENGTHS, Trial, cases_with
 
 BEAMS = 3
 
@@ -48,6 +49,10 @@ BATCHED = {
     "product with itself": lambda b, x: b.MatMul(cube(b, x), b.Reshape(x, [2, 6])),
     "gemm": lambda b, x: b.Gemm(x, noise(5, 4), noise(5), transB=1, alpha=2.0),
     "conv": lambda b, x: b.Conv(cube(b, x), noise(4, 3, 2), noise(4)),
+    "running sum": lambda b, x: b.CumSum(x, 0),
+    "gather along columns": lambda b, x: b.Gather(noise(2, 3), b.ArgMax(x), axis=1),
+    "transposed gemm": lambda b, x: b.Gemm(x, noise(3, 2), transA=1),
+    "a bias with rows": lambda b, x: b.Gemm(x, noise(4, 2), noise(3, 2)),
     "lstm": lambda b, x: b.Sum(
         *b.LSTM(
             *(cube(b, x), noise(2, 8, 2), noise(2, 8, 2), None, np.int32([2, 1, 2]), noise(2, 3, 2), cube(b, x)),
@@ -58,15 +63,14 @@ BATCHED = {
     ),
 }
 ONE_BY_ONE = {
-    "no rule": lambda b, x: b.CumSum(x, 0),
+    "no record": lambda b, x: b.GatherND(x, [[1], [0]]),
+    "sizes that name the batch": lambda b, x: b.Resize(x, None, None, [3, 8]),
+    "a bias that is broadcast along the rows": lambda b, x: b.Gemm(x, noise(4, 2), noise(1, 2)),
     "all axes": lambda b, x: b.ReduceMax(x),
     "implied axes": lambda b, x: b.Transpose(b.Slice(x, [1], [3])),
     "a bound that varies": lambda b, x: b.Clip(x, b.Gather(b.Gather(x, 0), 0)),
     "gather from and by beams' values": lambda b, x: b.Gather(x, b.ArgMax(x)),
-    "gather along columns": lambda b, x: b.Gather(noise(2, 3), b.ArgMax(x), axis=1),
     "a vector on the right": lambda b, x: b.MatMul(noise(3, 4), b.Gather(x, 0)),
-    "transposed gemm": lambda b, x: b.Gemm(x, noise(3, 2), transA=1),
-    "a bias with rows": lambda b, x: b.Gemm(x, noise(4, 2), noise(3, 2)),
     "weights that vary": lambda b, x: b.RNN(noise(2, 1, 4), b.Unsqueeze(x, [0]), noise(1, 3, 3), hidden_size=3),
     "branches": lambda b, x: b.If(
         b.Less(b.ReduceSum(x), 0.0), then_branch=branch(b, "Sin", x), else_branch=branch(b, "Cos", x)
@@ -74,9 +78,28 @@ ONE_BY_ONE = {
 }
 
 
+def for_all_beams(alone, beams):
+    """The first output, and whether it took a loop. `beams` has the batched inputs' values, and `alone` is used up."""
+    together, facts, y = new_model("together", alone.opset_imports[""]), Facts(alone), alone.graph.outputs[0]
+    nodes, weights = list(alone.graph), list(alone.graph.initializers.values())
+    alone.graph.outputs.clear()
+    alone.graph.initializers.clear()
+    alone.graph.remove(nodes)
+    for weight in weights:
+        together.graph.register_initializer(weight)
+    b = Builder(together.graph, "batched/")
+    vmap = Vmap(b, facts, {x: b.input("x", array.dtype, array.shape) for x, array in beams.items()}, BEAMS)
+    for node in nodes:
+        vmap.add(node)
+    b.finish(vmap.for_all(y)).outputs[0].dtype = y.dtype
+    prune(together.graph)
+    (result,) = Reference(together).run({vmap.batched[x].name: array for x, array in beams.items()}).values()
+    return result, any(node.op_type == "Loop" for node in together.graph)
+
+
 @pytest.mark.parametrize("case", [*BATCHED, *ONE_BY_ONE])
-def test_stacked_equals_each_beam_alone(case):
-    alone, together, beams = new_model("alone"), new_model("together"), noise(BEAMS, 3, 4)
+def test_all_beams_at_once_equal_each_beam_alone(case):
+    alone, beams = new_model("alone"), noise(BEAMS, 3, 4)
     b = Builder(alone.graph)
     x = b.input("x", np.float32, [3, 4])
     (y,) = b.finish((BATCHED | ONE_BY_ONE)[case](b, x)).outputs
@@ -84,20 +107,15 @@ def test_stacked_equals_each_beam_alone(case):
     reference = Reference(alone)
     expected = np.stack([reference.run({"x": beam})[y.name] for beam in beams])
 
-    infer_afresh(alone)
-    nodes, weights = list(alone.graph), list(alone.graph.initializers.values())
-    alone.graph.outputs.clear()
-    alone.graph.initializers.clear()
-    alone.graph.remove(nodes)
-    for weight in weights:
-        together.graph.register_initializer(weight)
-    b = Builder(together.graph, "stacked/")
-    stacker = Stacker(b, {x: b.input("x", np.float32, beams.shape)}, BEAMS)
-    for node in nodes:
-        stacker.add(node)
-    b.finish(stacker.stacked(y)).outputs[0].dtype = ir.DataType.FLOAT
-    prune(together.graph)
-
-    (result,) = Reference(together).run({"stacked/x": beams}).values()
+    result, loops = for_all_beams(alone, {x: beams})
     np.testing.assert_allclose(result, expected, atol=1e-5, strict=True)
-    assert any(node.op_type == "Loop" for node in together.graph) == (case in ONE_BY_ONE)
+    assert loops == (case in ONE_BY_ONE)
+
+
+@cases_with(lambda name: True)
+def test_every_record_batches_its_operator_exactly(number):
+    t = Trial(*CASES[number])
+    beams = [t.feeds(LENGTHS[0], seed) for seed in range(BEAMS)]
+    expected = np.stack([t.run(feeds)[0] for feeds in beams])
+    result, _ = for_all_beams(t.model, {x: np.stack([feeds[x] for feeds in beams]) for x in beams[0]})
+    np.testing.assert_allclose(np.float64(result), np.float64(expected), atol=1e-5, strict=True)
