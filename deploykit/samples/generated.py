@@ -62,7 +62,7 @@ def _uses(value: ir.Value) -> Iterator[tuple[ir.Node, int]]:
     while pending:
         for node, slot in pending.pop().uses():
             yield node, slot
-            if node.op_type == "Concat" or (node.op_type in _PASS_VALUES_ON and slot == 0):
+            if node.op_type in ("Concat", "Where") or (node.op_type in _PASS_VALUES_ON and slot == 0):
                 pending += [output for output in node.outputs if output not in seen]
                 seen.update(node.outputs)
 

@@ -10,14 +10,14 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from deploykit.frontends.pytorch import functions
-from deploykit.frontends.pytorch.capture import recurrent, tensors
+from deploykit.frontends.pytorch.capture import complex_functions, fourier, functions, recurrent, self_updating, tensors
+from deploykit.frontends.pytorch.capture.complex_functions import is_complex
 from deploykit.frontends.pytorch.capture.constants import leaves
 from deploykit.frontends.pytorch.capture.library import HIGHER_ORDER
 from deploykit.frontends.pytorch.capture.lost import refuse_lost
 from deploykit.frontends.pytorch.capture.recording import MARK, Recording, refusal
 from deploykit.frontends.pytorch.capture.runs import Run
-from deploykit.frontends.pytorch.spectra import Spectrum
+from deploykit.frontends.pytorch.devices import for_cpu
 from deploykit.frontends.pytorch.user_code import is_users
 
 _SIZES = {"shape", "size", "numel", "nelement", "sym_size", "sym_numel"}
@@ -38,29 +38,16 @@ def name_of(function: Any) -> str:
     return "im2col" if function is functional.unfold else name
 
 
-def _max_pool1d(*args: Any, return_indices: bool = False, **kwargs: Any) -> Any:
-    """Without its indices, PyTorch fixes the length."""
-
-    def plain(*args: Any, **kwargs: Any) -> Tensor:
-        return functional.max_pool1d_with_indices(*args, **kwargs)[0]
-
-    if return_indices:
-        return NotImplemented
-    return functions.pool(plain, functions.maxima, 1, *args, **kwargs)
-
-
+_OF_ANY_TYPE = {**fourier.FUNCTIONS, **HIGHER_ORDER, **dict.fromkeys(_IGNORED, lambda *args, **kwargs: None)}
 _STAND_INS: dict[str, Callable[..., Any]] = {
-    **{name_of(function): x for function, x in functions.FUNCTIONS.items()},
-    **{name: functions.TENSOR_MEMBERS[name] for name in ("unfold", "index_add_")},
-    "max_pool1d": _max_pool1d,
     "requires_grad_": lambda x, *args, **kwargs: x,
-    **dict.fromkeys(_IGNORED, lambda *args, **kwargs: None),
-    **HIGHER_ORDER,
+    **_OF_ANY_TYPE,
+    **complex_functions.OF_REAL_TENSORS,
+    **functions.FUNCTIONS,
     **recurrent.FUNCTIONS,
+    **self_updating.FUNCTIONS,
     **tensors.FUNCTIONS,
 }
-for _name in ("cumsum", "floor_divide", "layer_norm"):  # only the older exporter needs help with these
-    del _STAND_INS[_name]
 
 
 class Interception(TorchFunctionMode):
@@ -70,7 +57,8 @@ class Interception(TorchFunctionMode):
         self._replacing: list[str] = []  # a stand-in may call the function that it stands in for
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        current, name, kwargs = self._recording, name_of(function), kwargs or {}
+        function, args, kwargs = for_cpu(function, args, kwargs or {})
+        current, name = self._recording, name_of(function)
         if function is MARK or function is torch.ops.aten.item:
             return function(*args, **kwargs)
         if name in _METADATA or (name.startswith("is_") and name != "is_nonzero"):
@@ -98,32 +86,20 @@ class Interception(TorchFunctionMode):
         return result
 
     def _replaced(self, function: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
-        has_spectrum = any(isinstance(x, Spectrum | complex) or _is_complex(x) for x in leaves((args, kwargs)))
-        if (
-            name in _STAND_INS
-            and self._replacing[-1:] != [name]
-            and (not has_spectrum or "fft" in name or name == "istft")
-        ):
-            stand_in = _STAND_INS[name]
-        elif has_spectrum:
-            return self._complex(function, args, kwargs)
+        given = leaves((args, kwargs))
+        # A list of run-time length is joined first, which comes back here with its complex items.
+        if any(map(is_complex, given)) and name not in _OF_ANY_TYPE and not any(isinstance(x, Run) for x in given):
+            stand_in, replacing = lambda *args, **kwargs: complex_functions.applied(name, args, kwargs), ""
+        elif name in _STAND_INS and self._replacing[-1:] != [name]:
+            stand_in, replacing = _STAND_INS[name], "" if name in (*HIGHER_ORDER, "tolist", "tensor") else name
         else:
             return NotImplemented
-        self._replacing.append("" if name in (*HIGHER_ORDER, "tolist", "tensor") else name)
+        self._replacing.append(replacing)
         try:
             with self:
                 return stand_in(*args, **kwargs)
         finally:
             self._replacing.pop()
-
-    def _complex(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        def parts(x: Any) -> Any:
-            if not _is_complex(x):
-                return x
-            return Spectrum(*self._recording.constants.call(lambda: (x.real.clone(), x.imag.clone())))
-
-        with self:
-            return Spectrum.apply(name_of(function), _mapped(parts, args), _mapped(parts, kwargs))
 
     def _recorded(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         current = self._recording
@@ -141,10 +117,6 @@ class Interception(TorchFunctionMode):
             if isinstance(x, Tensor):
                 current.sizes.declare_new(x.shape)
         return result
-
-
-def _is_complex(value: Any) -> bool:
-    return isinstance(value, Tensor) and value.is_complex()
 
 
 def _mapped(function: Callable[[Any], Any], tree: Any) -> Any:

@@ -11,15 +11,13 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-from deploykit.frontends.pytorch import spectra
 from deploykit.frontends.pytorch.capture import runs, windows
 from deploykit.frontends.pytorch.capture.constants import leaves
 from deploykit.frontends.pytorch.capture.recording import as_tensor, recording, refusal
 from deploykit.frontends.pytorch.capture.runs import Run, has_run, spread
 from deploykit.frontends.pytorch.capture.sizes import SYMBOLIC
-from deploykit.frontends.pytorch.events import Operator, Window
+from deploykit.frontends.pytorch.events import Window
 from deploykit.symbolic import dims
 
 TENSOR_TYPES = {
@@ -146,32 +144,6 @@ def _factory(original: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Any:
     return original(*map(clamped, args), **kwargs) if is_in_branch else NotImplemented
 
 
-def _stft(
-    input: Tensor,
-    n_fft: int,
-    hop_length: int | None = None,
-    win_length: int | None = None,
-    window: Tensor | None = None,
-    center: bool = True,
-    pad_mode: str = "reflect",
-    normalized: bool = False,
-    onesided: bool | None = None,
-    return_complex: bool | None = None,
-    align_to_window: bool | None = None,
-) -> Any:
-    signal, hop = input if input.dim() == 2 else input.unsqueeze(0), hop_length or n_fft // 4
-    if center:
-        signal = functional.pad(signal.unsqueeze(1), (n_fft // 2, n_fft // 2), pad_mode).squeeze(1)
-    frames = 1 + (signal.shape[1] - n_fft) // hop
-    shape = signal.shape[0], frames, n_fft if onesided is False else n_fft // 2 + 1, 2
-    operands = [signal.unsqueeze(2), as_tensor(hop), spectra.centred(window, win_length, n_fft), as_tensor(n_fft)]
-    event = Operator("STFT", {"onesided": int(onesided is not False)})
-    parts = recording().mark(event, operands, [(shape, input.dtype)])[0].transpose(1, 2)
-    parts = parts / n_fft**0.5 if normalized else parts
-    parts = parts if input.dim() == 2 else parts.squeeze(0)
-    return spectra.view_as_complex(parts) if return_complex else parts
-
-
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     "__getitem__": windows.get_item,
     "__setitem__": windows.set_item,
@@ -190,7 +162,6 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "select": windows.select,
     "slice": windows.sliced,
     "stack": _stack,
-    "stft": _stft,
     "tensor": tensor,
     "tolist": _tolist,
     "type": _type,

@@ -4,14 +4,22 @@ A rule takes the scope, the operator's first argument, and the others by their n
 `Operand`s and run-time integers as `Dim`s; `g.shape` and `g.dtype` are the result's. NotImplemented declines.
 """
 
-from collections.abc import Callable
 from typing import Any
 
-from deploykit.frontends.pytorch.translation.rules import elementwise, indexing, networks, reductions, shapes
+from deploykit.frontends.pytorch.translation.rules import (
+    elementwise,
+    indexing,
+    logic,
+    networks,
+    reductions,
+    shapes,
+    sorting,
+)
+from deploykit.frontends.pytorch.translation.rules.adapters import Rule, unless_empty
 
-RULES: dict[str, Callable[..., Any]] = {
-    name: rule
-    for module in (elementwise, indexing, networks, reductions, shapes)
+RULES: dict[str, Rule] = networks.EVENTS | {
+    name: unless_empty(rule)
+    for module in (elementwise, indexing, logic, networks, reductions, shapes, sorting)
     for name, rule in module.RULES.items()
 }
 

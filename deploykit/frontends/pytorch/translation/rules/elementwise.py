@@ -1,87 +1,99 @@
-"""Arithmetic, comparisons and activations."""
+"""Arithmetic and activations."""
 
 import math
-from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 
+from deploykit.frontends.pytorch.translation.rules import logic
+from deploykit.frontends.pytorch.translation.rules.adapters import FLOAT, Rule, widened
 from deploykit.frontends.pytorch.translation.scope import Operand, Scope
-
-BOOL, FLOAT, INT = torch.bool, torch.float32, torch.int64
-
-
-def _is_one(x: Any) -> bool:
-    return isinstance(x, int | float) and x == 1
 
 
 def _scaled(g: Scope, x: Any, factor: Any) -> Any:
-    return g.cast(x) if _is_one(factor) else g.Mul(g.cast(x), g.cast(factor))
+    return g.cast(x) if isinstance(factor, int | float) and factor == 1 else g.Mul(g.cast(x), g.cast(factor))
 
 
-def _common_type(*operands: Any) -> torch.dtype:
-    types = {x.dtype for x in operands if isinstance(x, Operand)}
-    if any(isinstance(x, float) for x in operands) or any(dtype.is_floating_point for dtype in types):
-        return FLOAT
-    return torch.int32 if types == {torch.int32} else INT
-
-
-def _unary(op_type: str) -> Callable[..., Any]:
+def _unary(op_type: str) -> Rule:
     return lambda g, x, **_: g.op(op_type, g.cast(x))
 
 
-def _rounding(op_type: str) -> Callable[..., Any]:
+def _rounding(op_type: str) -> Rule:
     def rule(g: Scope, x: Operand, decimals: int = 0, **_: Any) -> Any:
-        if decimals:
-            return g.Div(g.Round(g.Mul(x, 10.0**decimals)), 10.0**decimals)
-        return g.op(op_type, x) if x.dtype.is_floating_point else x
+        if not x.dtype.is_floating_point:
+            return NotImplemented if decimals else x
+        if decimals < 0:
+            return g.Mul(g.Round(g.Div(x, 10.0**-decimals)), 10.0**-decimals)
+        return g.Div(g.Round(g.Mul(x, 10.0**decimals)), 10.0**decimals) if decimals else g.op(op_type, x)
 
     return rule
 
 
-def _binary(op_type: str, of_bools: str = "") -> Callable[..., Any]:
-    def rule(g: Scope, x: Any, other: Any, alpha: Any = 1, **_: Any) -> Any:
-        return g.op(of_bools if g.dtype == BOOL else op_type, g.cast(x), _scaled(g, other, alpha))
-
-    return rule
+def _binary(op_type: str) -> Rule:
+    return lambda g, x, other, alpha=1, **_: g.op(op_type, g.cast(x), _scaled(g, other, alpha))
 
 
-def _comparison(op_type: str) -> Callable[..., Any]:
-    def rule(g: Scope, x: Any, other: Any, **_: Any) -> Any:
-        dtype = _common_type(x, other)
-        return _from_bool(g, g.op(op_type, g.cast(x, dtype), g.cast(other, dtype)))
-
-    return rule
+def _sum_of_bools(g: Scope, x: Any, other: Any, alpha: Any = 1, **_: Any) -> Any:
+    return g.Or(g.cast(x), g.cast(other)) if alpha else g.expanded(x, g.shape)
 
 
-def _logical(op_type: str, is_bitwise: bool) -> Callable[..., Any]:
-    def rule(g: Scope, x: Any, other: Any = None, **_: Any) -> Any:
-        if is_bitwise and g.dtype not in (BOOL, torch.uint8):  # older code keeps its masks in bytes
-            return NotImplemented
-        return _from_bool(g, g.op(op_type, *(g.cast(each, BOOL) for each in (x, other) if each is not None)))
-
-    return rule
-
-
-def _from_bool(g: Scope, value: Any) -> Any:
-    return g.cast(Operand(value, g.shape, BOOL))
+def _skipping_nan(op_type: str, g: Scope, x: Any, other: Any, **_: Any) -> Any:
+    a, b = g.cast(x), g.cast(other)
+    if not g.dtype.is_floating_point:
+        return g.op(op_type, a, b)
+    return g.Where(g.IsNaN(a), b, g.Where(g.IsNaN(b), a, g.op(op_type, a, b)))
 
 
 def _trunc(g: Scope, x: Any) -> Any:
     return g.Mul(g.Sign(x), g.Floor(g.Abs(x)))
 
 
-def _div(g: Scope, x: Any, other: Any, rounding_mode: str | None = None, **_: Any) -> Any:
+def _sign(g: Scope, x: Operand, **_: Any) -> Any:
+    """That of NaN is 0."""
+    return g.Where(g.IsNaN(x), g.cast(0), g.Sign(x)) if x.dtype.is_floating_point else g.Sign(g.cast(x))
+
+
+def _fmod(g: Scope, x: Any, other: Any, **_: Any) -> Any:
     a, b = g.cast(x), g.cast(other)
-    if not g.dtype.is_floating_point:  # ONNX rounds towards zero
-        return g.Div(g.Sub(a, g.Mod(a, b)) if rounding_mode == "floor" else a, b)
-    quotient = g.Div(a, b)
-    return quotient if rounding_mode is None else g.Floor(quotient) if rounding_mode == "floor" else _trunc(g, quotient)
+    # ONNX Runtime would take integers through float64.
+    return g.Mod(a, b, fmod=1) if g.dtype.is_floating_point else g.Sub(a, g.Mul(g.Div(a, b), b))
+
+
+def _has_other_sign(g: Scope, rest: Any, divisor: Any) -> Any:
+    return g.Less(g.Mul(rest, g.Sign(divisor)), g.cast(0))
 
 
 def _remainder(g: Scope, x: Any, other: Any, **_: Any) -> Any:
     a, b = g.cast(x), g.cast(other)
-    return g.Sub(a, g.Mul(g.Floor(g.Div(a, b)), b)) if g.dtype.is_floating_point else g.Mod(a, b)
+    if not g.dtype.is_floating_point:
+        return g.Mod(a, b)
+    rest = g.Mod(a, b, fmod=1)
+    return g.Where(_has_other_sign(g, rest, b), g.Add(rest, b), rest)
+
+
+def _div(g: Scope, x: Any, other: Any, rounding_mode: str | None = None, **_: Any) -> Any:
+    a, b = g.cast(x), g.cast(other)
+    if rounding_mode != "floor":
+        return _trunc(g, g.Div(a, b)) if rounding_mode and g.dtype.is_floating_point else g.Div(a, b)
+    if not g.dtype.is_floating_point:
+        # This form keeps the formula of a size. It can overflow only within the divisor of the lowest int64.
+        return g.Div(g.Sub(a, g.Mod(a, b)), b) if g.dtype == torch.int64 else logic.floor_quotient(g, a, b)
+    # As in Python, 1 // 0.1 is 9, though 1 / 0.1 rounds to 10.
+    rest = g.Mod(a, b, fmod=1)
+    whole = g.Round(g.Div(g.Sub(a, rest), b))
+    whole = g.Where(_has_other_sign(g, rest, b), g.Sub(whole, g.cast(1)), whole)
+    return g.Where(g.Equal(b, g.cast(0)), g.Div(a, b), whole)
+
+
+def _pow(g: Scope, x: Any, exponent: Any, **_: Any) -> Any:
+    if g.dtype.is_floating_point or not isinstance(exponent, int):
+        return g.Pow(g.cast(x), g.cast(exponent))
+    # ONNX Runtime would take integers through float64, which neither wraps around nor holds 64 bits.
+    result = g.cast(x) if exponent else g.filled(g.shape, 1)
+    for bit in f"{exponent:b}"[1:]:
+        result = g.Mul(result, result) if bit == "0" else g.Mul(g.Mul(result, result), g.cast(x))
+    return result
 
 
 def _clamp(g: Scope, x: Operand, min: Any = None, max: Any = None, **_: Any) -> Any:
@@ -91,11 +103,37 @@ def _clamp(g: Scope, x: Operand, min: Any = None, max: Any = None, **_: Any) -> 
     return value if max is None else g.Min(value, g.cast(max))
 
 
-def where(g: Scope, condition: Any, self: Any = None, other: Any = None, **_: Any) -> Any:
-    if self is None:
-        return NotImplemented
-    chosen, a, b = g.cast(condition, BOOL), g.cast(self), g.cast(other)
-    return g.Or(g.And(chosen, a), g.And(g.Not(chosen), b)) if g.dtype == BOOL else g.Where(chosen, a, b)
+def _log1p(g: Scope, x: Any, **_: Any) -> Any:
+    """Dividing by what was really added to 1 undoes its rounding."""
+    x, one = g.cast(x), g.cast(1)
+    added = g.Sub(g.Add(x, one), one)
+    correction = g.Where(g.Equal(added, x), one, g.Div(x, added))
+    return g.Where(g.Equal(added, g.cast(0)), x, g.Mul(g.Log(g.Add(x, one)), correction))
+
+
+def _expm1(g: Scope, x: Any, **_: Any) -> Any:
+    """Near 0, `exp(x) - 1` would lose every digit."""
+    x, one = g.cast(x), g.cast(1)
+    half = g.Tanh(g.Mul(x, g.cast(0.5)))
+    return g.Where(g.Less(g.Abs(x), one), g.Div(g.Add(half, half), g.Sub(one, half)), g.Sub(g.Exp(x), one))
+
+
+def logaddexp(g: Scope, a: Any, b: Any) -> Any:
+    gap = g.Where(g.Equal(a, b), 0.0, g.Abs(g.Sub(a, b)))  # two infinities would give NaN
+    return g.Add(g.Max(a, b), g.Softplus(g.Neg(gap)))
+
+
+def _atan2(g: Scope, x: Any, other: Any, **_: Any) -> Any:
+    """A zero has no sign here: that of a spectrum's depends on how its FFT was computed."""
+    rise, run = g.cast(x), g.cast(other)
+    ratio = g.Where(g.Equal(g.Abs(rise), g.Abs(run)), g.Abs(g.Sign(rise)), g.Div(g.Abs(rise), g.Abs(run)))
+    angle = g.Where(g.Less(run, 0.0), g.Sub(math.pi, g.Atan(ratio)), g.Atan(ratio))
+    return g.Where(g.Less(rise, 0.0), g.Neg(angle), angle)
+
+
+def _copysign(g: Scope, x: Any, other: Any, **_: Any) -> Any:
+    size, signs = g.Abs(g.cast(x)), Operand(g.cast(other), (), g.dtype)
+    return g.Where(logic.has_sign_bit(g, signs), g.Neg(size), size)
 
 
 def _gelu(g: Scope, x: Operand, approximate: str = "none", **_: Any) -> Any:
@@ -116,7 +154,12 @@ def _elu(g: Scope, x: Operand, alpha: float = 1, scale: float = 1, input_scale: 
 
 
 def _prelu(g: Scope, x: Operand, weight: Operand) -> Any:
-    return g.PRelu(x, g.reshaped(weight, [-1, *[1] * (x.rank - 2)]) if x.rank > 2 else weight)
+    slopes = [-1, *[1] * (x.rank - 2)] if x.rank else []
+    return g.PRelu(x, weight if x.rank in (1, 2) else g.reshaped(weight, slopes))
+
+
+def _rrelu(g: Scope, x: Operand, lower: float, upper: float, training: bool, **_: Any) -> Any:
+    return NotImplemented if training else g.LeakyRelu(x, alpha=(lower + upper) / 2)
 
 
 def _glu(g: Scope, x: Operand, dim: int) -> Any:
@@ -125,59 +168,59 @@ def _glu(g: Scope, x: Operand, dim: int) -> Any:
 
 
 def _nan_to_num(g: Scope, x: Operand, nan: Any, posinf: Any, neginf: Any, **_: Any) -> Any:
+    if not x.dtype.is_floating_point:
+        return x
     largest = torch.finfo(FLOAT).max
     value = g.Where(g.IsInf(x, detect_negative=0), g.cast(largest if posinf is None else posinf), x)
     value = g.Where(g.IsInf(x, detect_positive=0), g.cast(-largest if neginf is None else neginf), value)
     return g.Where(g.IsNaN(x), g.cast(nan or 0), value)
 
 
+def _fake_quantize(
+    g: Scope, x: Operand, scale: Any, zero_point: Any, quant_min: int, quant_max: int, axis: int | None = None, **_: Any
+) -> Any:
+    """It stays float arithmetic: deploykit's own quantizer chooses the integers."""
+    shape = [] if axis is None else [-1, *[1] * (x.rank - 1 - axis)]
+    step, zero = (g.Reshape(g.cast(each), g.sizes(shape)) for each in (scale, zero_point))
+    steps = g.Mul(x, g.Reciprocal(step))
+    is_whole = not isinstance(zero_point, Operand) or not zero_point.dtype.is_floating_point
+    levels = g.Add(g.Round(steps), zero) if is_whole else g.Round(g.Add(steps, zero))
+    return g.Mul(g.Sub(g.Clip(levels, float(quant_min), float(quant_max)), zero), step)
+
+
 def _dropout(g: Scope, x: Operand, p: float, train: bool) -> Any:
     return NotImplemented if train and p else x
 
 
-_UNARY = "Abs Acos Acosh Asin Asinh Atan Atanh Cos Cosh Erf Exp Log Neg Reciprocal Relu Selu Sigmoid Sign Sin Sinh"
-_COMPARISONS = {"eq": "Equal", "lt": "Less", "le": "LessOrEqual", "gt": "Greater", "ge": "GreaterOrEqual"}
-RULES: dict[str, Callable[..., Any]] = {
-    **{op_type.lower(): _unary(op_type) for op_type in [*_UNARY.split(), "Sqrt", "Tan", "Tanh", "HardSwish"]},
+_UNARY = "Abs Acos Acosh Asin Asinh Atan Atanh Cos Cosh Erf Exp Log Neg Reciprocal Selu Sigmoid Sin Sinh Sqrt Tan Tanh"
+_ARITHMETIC: dict[str, Rule] = {
+    **{op_type.lower(): _unary(op_type) for op_type in [*_UNARY.split(), "HardSwish"]},
     **{op_type.lower(): _rounding(op_type) for op_type in ("Ceil", "Floor", "Round")},
-    **{name: _comparison(op_type) for name, op_type in _COMPARISONS.items()},
-    **{
-        prefix + op_type.lower(): _logical(op_type, prefix != "logical_")
-        for op_type in ("And", "Or", "Xor", "Not")
-        for prefix in ("", "bitwise_", "logical_")
-    },
-    **dict.fromkeys(["dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout"], _dropout),
     **dict.fromkeys(["clamp", "clip", "clamp_min", "clamp_max"], _clamp),
     **dict.fromkeys(["div", "true_divide", "divide"], _div),
-    **dict.fromkeys(["mul", "multiply"], _binary("Mul", "And")),
-    "add": _binary("Add", "Or"),
-    "sub": _binary("Sub"),
-    "maximum": _binary("Max", "Or"),
-    "minimum": _binary("Min", "And"),
+    **dict.fromkeys(["atan2", "arctan2"], _atan2),
+    **dict.fromkeys(["sign", "sgn"], _sign),
+    **dict.fromkeys(["sub", "subtract"], _binary("Sub")),
     "rsub": lambda g, x, other, alpha=1: g.Sub(g.cast(other), _scaled(g, x, alpha)),
     "floor_divide": lambda g, x, other, **_: _div(g, x, other, "floor"),
     "remainder": _remainder,
-    "fmod": lambda g, x, other, **_: g.Mod(g.cast(x), g.cast(other), fmod=1),
-    "pow": lambda g, x, exponent, **_: g.Pow(g.cast(x), g.cast(exponent)),
-    "ne": lambda g, x, other, **_: _from_bool(
-        g, g.Not(g.Equal(*(g.cast(y, _common_type(x, other)) for y in (x, other))))
-    ),
+    "fmod": _fmod,
+    "fmax": partial(_skipping_nan, "Max"),
+    "fmin": partial(_skipping_nan, "Min"),
+    "pow": _pow,
     "square": lambda g, x, **_: g.Mul(g.cast(x), g.cast(x)),
     "rsqrt": lambda g, x, **_: g.Reciprocal(g.Sqrt(g.cast(x))),
-    "trunc": lambda g, x, **_: _trunc(g, x),
-    "sgn": _unary("Sign"),
-    "log1p": lambda g, x, **_: g.Log(g.Add(g.cast(x), 1.0)),
-    "log2": lambda g, x, **_: g.Div(g.Log(g.cast(x)), math.log(2)),
-    "log10": lambda g, x, **_: g.Div(g.Log(g.cast(x)), math.log(10)),
-    "exp2": lambda g, x, **_: g.Pow(2.0, g.cast(x)),
-    "expm1": lambda g, x, **_: g.Sub(g.Exp(g.cast(x)), 1.0),
+    "hypot": lambda g, x, other, **_: g.Sqrt(g.Add(*(g.Mul(g.cast(y), g.cast(y)) for y in (x, other)))),
+    "trunc": lambda g, x, **_: _trunc(g, x) if x.dtype.is_floating_point else x,
+    "copysign": _copysign,
+    "log1p": _log1p,
+    "log2": lambda g, x, **_: g.Div(g.Log(g.cast(x)), g.cast(math.log(2))),
+    "log10": lambda g, x, **_: g.Div(g.Log(g.cast(x)), g.cast(math.log(10))),
+    "logaddexp": lambda g, x, other, **_: logaddexp(g, g.cast(x), g.cast(other)),
+    "exp2": lambda g, x, **_: g.Pow(g.cast(2), g.cast(x)),
+    "expm1": _expm1,
     "erfc": lambda g, x, **_: g.Sub(1.0, g.Erf(g.cast(x))),
-    "isnan": lambda g, x: g.IsNaN(g.cast(x, FLOAT)),
-    "isinf": lambda g, x: g.IsInf(g.cast(x, FLOAT)),
-    "isfinite": lambda g, x: g.Less(g.Abs(g.cast(x, FLOAT)), math.inf),
     "nan_to_num": _nan_to_num,
-    "where": where,
-    "masked_fill": lambda g, x, mask, value: where(g, mask, value, x),
     "lerp": lambda g, x, end, weight, **_: g.Add(g.cast(x), g.Mul(g.cast(weight), g.Sub(g.cast(end), g.cast(x)))),
     "addcmul": lambda g, x, tensor1, tensor2, value, **_: g.Add(
         g.cast(x), g.Mul(_scaled(g, tensor1, value), g.cast(tensor2))
@@ -185,18 +228,29 @@ RULES: dict[str, Callable[..., Any]] = {
     "addcdiv": lambda g, x, tensor1, tensor2, value, **_: g.Add(
         g.cast(x), g.Div(_scaled(g, tensor1, value), g.cast(tensor2))
     ),
+    "relu": lambda g, x: g.Relu(x) if x.dtype.is_floating_point else _clamp(g, x, 0),
     "hardtanh": lambda g, x, min_val, max_val: _clamp(g, x, min_val, max_val),
     "relu6": lambda g, x: _clamp(g, x, 0, 6),
     "leaky_relu": lambda g, x, negative_slope: g.LeakyRelu(x, alpha=float(negative_slope)),
-    "rrelu": lambda g, x, lower, upper, **_: g.LeakyRelu(x, alpha=(lower + upper) / 2),
-    "threshold": lambda g, x, threshold, value: g.Where(g.Greater(x, g.cast(threshold)), x, g.cast(value)),
+    "threshold": lambda g, x, threshold, value: g.Where(g.LessOrEqual(x, g.cast(threshold)), g.cast(value), x),
     "hardsigmoid": lambda g, x: g.HardSigmoid(x, alpha=1 / 6),
-    "celu": lambda g, x, alpha: g.Celu(x, alpha=float(alpha)),
+    "log_sigmoid": lambda g, x: g.Neg(g.Softplus(g.Neg(x))),
+    "celu": lambda g, x, alpha: g.Celu(x, alpha=float(alpha)) if alpha > 0 else NotImplemented,
     "silu": lambda g, x: g.Mul(x, g.Sigmoid(x)),
     "mish": lambda g, x: g.Mul(x, g.Tanh(g.Softplus(x))),
     "elu": _elu,
     "gelu": _gelu,
     "glu": _glu,
     "prelu": _prelu,
+    "rrelu": _rrelu,
     "softplus": _softplus,
+}
+RULES: dict[str, Rule] = {
+    **{name: widened(rule, promotes=True) for name, rule in _ARITHMETIC.items()},
+    **dict.fromkeys(["dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout"], _dropout),
+    **dict.fromkeys(["mul", "multiply"], widened(_binary("Mul"), _binary("And"))),
+    **dict.fromkeys(["fake_quantize_per_tensor_affine", "fake_quantize_per_channel_affine"], _fake_quantize),
+    "add": widened(_binary("Add"), _sum_of_bools),
+    "maximum": widened(_binary("Max"), _binary("Or"), promotes=True),
+    "minimum": widened(_binary("Min"), _binary("And"), promotes=True),
 }

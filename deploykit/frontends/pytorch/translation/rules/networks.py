@@ -11,7 +11,8 @@ import torch
 
 from deploykit.frontends.pytorch.events import Operator
 from deploykit.frontends.pytorch.layers import Recurrence, write_recurrence
-from deploykit.frontends.pytorch.translation.rules.reductions import reduced
+from deploykit.frontends.pytorch.translation.rules.adapters import Rule, converted, widened
+from deploykit.frontends.pytorch.translation.rules.reductions import reduced, safe_softmax
 from deploykit.frontends.pytorch.translation.rules.shapes import swapped
 from deploykit.frontends.pytorch.translation.scope import Operand, Scope, Untranslatable, as_array
 from deploykit.symbolic.sizes import exact_quotient
@@ -37,6 +38,10 @@ def _add_product(g: Scope, x: Operand, beta: Any, alpha: Any, out: Any = None, *
     product = g.MatMul(*(_weight(g, factor) for factor in factors.values()))
     product = product if alpha == 1 else g.Mul(product, g.cast(alpha))
     return product if beta == 0 else g.Add(product, x if beta == 1 else g.Mul(x, g.cast(beta)))
+
+
+def _einsum(g: Scope, equation: str, tensors: Sequence[Operand], **_: Any) -> Any:
+    return g.Einsum(*(_weight(g, converted(g, x, g.dtype)) for x in tensors), equation=equation.replace(" ", ""))
 
 
 def _each(numbers: Any, rank: int) -> list[int]:
@@ -145,8 +150,7 @@ def _attention(
     if not attn_mask:
         return g.MatMul(g.Softmax(scores, axis=-1), value)
     scores = g.Where(attn_mask, scores, -math.inf) if attn_mask.dtype == torch.bool else g.Add(scores, attn_mask)
-    weights = g.Softmax(scores, axis=-1)
-    return g.MatMul(g.Where(g.IsNaN(weights), 0.0, weights), value)  # a row that is all masked gives zeros
+    return g.MatMul(safe_softmax(g, scores, -1), value)
 
 
 def _linear_upsample(g: Scope, x: Operand, output_size: Any, align_corners: bool, **keys: Any) -> Any:
@@ -188,9 +192,9 @@ def _operator(g: Scope, event: Operator, *operands: Operand, in_loop: bool) -> A
     return g.op(event.op_type, *operands, **event.attributes)
 
 
-RULES: dict[str, Callable[..., Any]] = {
-    **dict.fromkeys(["matmul", "mm", "bmm", "mv", "dot"], _matmul),
-    **dict.fromkeys(["addmm", "addmv", "baddbmm"], _add_product),
+RULES: dict[str, Rule] = {
+    **dict.fromkeys(["matmul", "mm", "bmm", "mv", "dot", "vdot"], widened(_matmul)),
+    **dict.fromkeys(["addmm", "addmv", "baddbmm"], widened(_add_product)),
     **dict.fromkeys(["convolution", "_convolution"], _convolution),
     **{f"{name}{rank}d": _convolution for name in ("conv", "conv_transpose") for rank in (1, 2, 3)},
     **{f"avg_pool{rank}d": partial(_pool, "AveragePool", rank) for rank in (1, 2, 3)},
@@ -198,13 +202,10 @@ RULES: dict[str, Callable[..., Any]] = {
     **{f"upsample_nearest{rank}d": _nearest_upsample for rank in (1, 2, 3)},
     **{f"upsample_{name}": _linear_upsample for name in ("linear1d", "bilinear2d", "trilinear3d")},
     **dict.fromkeys(["batch_norm", "instance_norm"], _batch_norm),
-    "einsum": lambda g, equation, tensors, **_: g.Einsum(
-        *(_weight(g, x) for x in tensors), equation=equation.replace(" ", "")
-    ),
+    "einsum": widened(_einsum),
     "group_norm": _group_norm,
     "layer_norm": _layer_norm,
-    "linear": _linear,
+    "linear": widened(_linear),
     "scaled_dot_product_attention": _attention,
-    "Operator": _operator,
-    "Recurrence": _recurrence,
 }
+EVENTS: dict[str, Rule] = {"Operator": _operator, "Recurrence": _recurrence}

@@ -2,17 +2,25 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
 from deploykit.frontends.pytorch.translation.rules import elementwise
+from deploykit.frontends.pytorch.translation.rules.adapters import (
+    BOOL,
+    INT,
+    Rule,
+    along_axis,
+    comparable,
+    converted,
+    typed,
+    widened,
+)
 from deploykit.frontends.pytorch.translation.scope import Operand, Scope
 from deploykit.symbolic import dims
-
-# exp() of this is lost beside exp(0), and sums of a few such terms stay finite.
-_NEGLIGIBLE = -1e30
 
 
 def axes_of(x: Operand, dim: Any) -> list[int]:
@@ -28,33 +36,40 @@ def reduced(g: Scope, op_type: str, value: Any, axes: list[int], keepdim: bool =
     return g.op(op_type, value, axes=axes, keepdims=int(keepdim))
 
 
-def _reduction(op_type: str) -> Callable[..., Any]:
+def positions_along(g: Scope, x: Operand, axis: int) -> Any:
+    """0, 1, 2 and so on, shaped to broadcast along that axis."""
+    counts, after = g.Range(0, g.size(x.shape[axis]), 1), list(range(1, x.rank - axis % x.rank))
+    return g.Unsqueeze(counts, after) if after else counts
+
+
+def _reduction(op_type: str, of_nothing: float | None = None) -> Rule:
     def rule(g: Scope, x: Operand, dim: Any = None, keepdim: bool = False, dims: Any = None, **_: Any) -> Any:
-        axes = axes_of(x, dim if dims is None else dims)
-        if g.dtype not in (torch.bool, torch.uint8):
-            return reduced(g, op_type, g.cast(x), axes, keepdim)
-        flags = g.cast(Operand(g.cast(x, torch.bool), x.shape, torch.bool), torch.int32)
-        return g.cast(Operand(reduced(g, op_type, flags, axes, keepdim), g.shape, torch.int32))
+        if 0 in x.shape and of_nothing is not None:
+            return g.filled(g.shape, of_nothing)
+        return reduced(g, op_type, g.cast(x), axes_of(x, dim if dims is None else dims), keepdim)
 
     return rule
 
 
-def _position(op_type: str) -> Callable[..., Any]:
-    def rule(g: Scope, x: Operand, dim: int | None = None, keepdim: bool = False, **_: Any) -> Any:
-        value = g.cast(x, torch.int32) if x.dtype == torch.bool else x
-        if dim is None:
-            return g.reshaped(g.op(op_type, g.Reshape(value, [-1])), g.shape)
-        return g.op(op_type, value, axis=dim % x.rank, keepdims=int(keepdim))
-
-    return rule
+def _quantifier(op_type: str, g: Scope, x: Operand, dim: Any = None, keepdim: bool = False, **_: Any) -> Any:
+    flags, axes = comparable(g, converted(g, x, BOOL)), [] if dim == [] else axes_of(x, dim)
+    return typed(g, g.Greater(reduced(g, op_type, flags, axes, keepdim), np.int32(0)), BOOL)
 
 
-def _extreme(kind: str) -> Callable[..., Any]:
-    def rule(g: Scope, x: Operand, other: Any = None, **keys: Any) -> Any:
-        if other is not None:
-            return elementwise.RULES[f"{kind.lower()}imum"](g, x, other)
+def _position(op_type: str, g: Scope, x: Operand, dim: int | None = None, keepdim: bool = False, **_: Any) -> Any:
+    if dim is None:
+        return g.reshaped(g.op(op_type, g.Reshape(comparable(g, x), [-1])), g.shape)
+    return g.op(op_type, comparable(g, x), axis=dim % x.rank, keepdims=int(keepdim))
+
+
+def _extreme(kind: str) -> Rule:
+    def of_one(g: Scope, x: Operand, **keys: Any) -> Any:
         values = _reduction(f"Reduce{kind}")(g, x, **keys)
-        return [values, _position(f"Arg{kind}")(g, x, **keys)] if "dim" in keys else values
+        return [values, _position(f"Arg{kind}", g, x, **keys)] if "dim" in keys else values
+
+    def rule(g: Scope, x: Operand, **keys: Any) -> Any:
+        chosen = elementwise.RULES[f"{kind.lower()}imum"] if "other" in keys else along_axis(widened(of_one))
+        return chosen(g, x, **keys)
 
     return rule
 
@@ -69,12 +84,15 @@ def _moments(
     **_: Any,
 ) -> list[Any]:
     """The variance and the mean."""
+    if 0 in x.shape:
+        return [g.filled(g.shape, math.nan)] * 2
     axes, correction = axes_of(x, dim), int(unbiased) if correction is None else correction
     centred = g.Sub(x, reduced(g, "ReduceMean", x, axes))
     variance = reduced(g, "ReduceMean", g.Mul(centred, centred), axes, keepdim)
     if correction:
         count = g.cast(dims.product(x.shape[axis] for axis in axes))
-        variance = g.Mul(variance, g.Div(count, g.Sub(count, g.cast(correction))))
+        freedom = g.Sub(count, g.cast(correction))
+        variance = g.Mul(variance, g.Div(count, freedom if correction <= 1 else g.Relu(freedom)))
     return [variance, reduced(g, "ReduceMean", x, axes, keepdim)]
 
 
@@ -85,55 +103,75 @@ def _norm(g: Scope, x: Operand, dim: Any = None, keepdim: bool = False, **keys: 
     if math.isinf(order):
         return reduced(g, "ReduceMax" if order > 0 else "ReduceMin", g.Abs(x), axes, keepdim)
     if order == 0:
-        return NotImplemented
+        return reduced(g, "ReduceSum", g.cast(converted(g, x, BOOL)), axes, keepdim)
     return g.Pow(reduced(g, "ReduceSum", g.Pow(g.Abs(x), float(order)), axes, keepdim), 1 / order)
 
 
-def _running(g: Scope, x: Any, dim: int, first: float, step: Callable[[Scope, Any, Any], Any]) -> Any:
-    """A Scan, since ONNX has no such operator."""
+def _running(g: Scope, rows: Any, dim: int, first: Any, step: Callable[[Scope, Any, Any], Any]) -> Any:
+    """A Scan from the constant `first`, since ONNX has no such operator."""
     axis, body = dim % len(g.shape), g.subgraph("running")
-    total, row = (body.input(name, g.cast(0).dtype) for name in ("total", "row"))
+    total, row = (body.input(name, first.dtype) for name in ("total", "row"))
     total = step(body, total, row)
-    start = g.filled((*g.shape[:axis], *g.shape[axis + 1 :]), first)
+    start = g.Expand(first, g.sizes(shape)) if (shape := (*g.shape[:axis], *g.shape[axis + 1 :])) else first
     layout = {"num_scan_inputs": 1, "scan_input_axes": [axis], "scan_output_axes": [axis]}
-    return g.Scan(start, g.cast(x), body=body.finish(total, total), outputs=2, **layout)[1]
+    return g.Scan(start, g.value(rows), body=body.finish(total, total), outputs=2, **layout)[1]
 
 
-def _logaddexp(g: Scope, a: Any, b: Any) -> Any:
-    return g.Add(g.Max(a, b), g.Softplus(g.Neg(g.Abs(g.Sub(a, b)))))
+def _running_extreme(op_type: str, g: Scope, x: Operand, dim: int) -> Any:
+    """With the last position at which each was reached."""
+    is_float = g.dtype.is_floating_point
+    lowest, highest = (-math.inf, math.inf) if is_float else (torch.iinfo(g.dtype).min, torch.iinfo(g.dtype).max)
+    first = g.cast(lowest if op_type == "Max" else highest)
+    values = _running(g, g.cast(x), dim, first, lambda body, a, b: body.op(op_type, a, b))
+    is_reached = g.Or(g.Equal(x, values), g.IsNaN(x)) if is_float else g.Equal(g.cast(x), values)
+    reached = g.Where(is_reached, positions_along(g, x, dim), 0)
+    return [values, _running(g, reached, dim, g.constant(0), lambda body, a, b: body.Max(a, b))]
 
 
-def _running_extreme(op_type: str, first: float) -> Callable[..., Any]:
-    """Without the positions."""
-
-    def rule(g: Scope, x: Operand, dim: int) -> Any:
-        start = first if x.dtype.is_floating_point else int(math.copysign(torch.iinfo(x.dtype).max // 2, first))
-        return _running(g, x, dim, start, lambda body, a, b: body.op(op_type, a, b))
-
-    return rule
+def _count_nonzero(g: Scope, x: Operand, dim: Any = None) -> Any:
+    return reduced(g, "ReduceSum", g.cast(converted(g, x, BOOL), INT), axes_of(x, dim), keepdim=False)
 
 
-RULES: dict[str, Callable[..., Any]] = {
-    **dict.fromkeys(["amax", "any"], _reduction("ReduceMax")),
-    **dict.fromkeys(["amin", "all"], _reduction("ReduceMin")),
+def _softmax(op_type: str) -> Rule:
+    return lambda g, x, dim, **_: g.op(op_type, g.cast(x), axis=dim)
+
+
+def safe_softmax(g: Scope, scores: Any, dim: int, **_: Any) -> Any:
+    """A row that is all masked gives zeros."""
+    is_masked = g.IsInf(g.ReduceMax(scores, axes=[dim]), detect_positive=0)
+    return g.Where(is_masked, 0.0, g.Softmax(scores, axis=dim))
+
+
+_ALONG_AXES: dict[str, Rule] = {
     **dict.fromkeys(["norm", "linalg_vector_norm", "frobenius_norm"], _norm),
-    **dict.fromkeys(["softmax", "_softmax", "_safe_softmax"], lambda g, x, dim, **_: g.Softmax(g.cast(x), axis=dim)),
-    **dict.fromkeys(["log_softmax", "_log_softmax"], lambda g, x, dim, **_: g.LogSoftmax(g.cast(x), axis=dim)),
-    "argmax": _position("ArgMax"),
-    "argmin": _position("ArgMin"),
-    "cummax": _running_extreme("Max", -math.inf),
-    "cummin": _running_extreme("Min", math.inf),
-    "cumprod": lambda g, x, dim, **_: _running(g, x, dim, 1, lambda body, a, b: body.Mul(a, b)),
-    "cumsum": lambda g, x, dim, **_: g.CumSum(g.cast(x), dim),
-    "logcumsumexp": lambda g, x, dim: _running(g, x, dim, _NEGLIGIBLE, _logaddexp),
-    "logsumexp": _reduction("ReduceLogSumExp"),
-    "max": _extreme("Max"),
-    "mean": _reduction("ReduceMean"),
-    "min": _extreme("Min"),
-    "prod": _reduction("ReduceProd"),
+    **dict.fromkeys(["softmax", "_softmax"], _softmax("Softmax")),
+    **dict.fromkeys(["log_softmax", "_log_softmax"], _softmax("LogSoftmax")),
+    "_safe_softmax": lambda g, x, dim, **_: safe_softmax(g, g.cast(x), dim),
+    "all": partial(_quantifier, "ReduceMin"),
+    "amax": widened(_reduction("ReduceMax")),
+    "amin": widened(_reduction("ReduceMin")),
+    "any": partial(_quantifier, "ReduceMax"),
+    "argmax": partial(_position, "ArgMax"),
+    "argmin": partial(_position, "ArgMin"),
+    "count_nonzero": _count_nonzero,
+    "cummax": widened(partial(_running_extreme, "Max")),
+    "cummin": widened(partial(_running_extreme, "Min")),
+    "cumprod": widened(
+        lambda g, x, dim, **_: _running(g, g.cast(x), dim, g.cast(1), lambda body, a, b: body.Mul(a, b)), promotes=True
+    ),
+    "cumsum": widened(lambda g, x, dim, **_: g.CumSum(g.cast(x), dim), promotes=True),
+    "logcumsumexp": lambda g, x, dim: _running(g, x, dim, g.cast(-math.inf), elementwise.logaddexp),
+    "logsumexp": _reduction("ReduceLogSumExp", -math.inf),
+    "mean": _reduction("ReduceMean", math.nan),
+    "prod": widened(_reduction("ReduceProd", 1), promotes=True),
     "std": lambda g, x, **keys: g.Sqrt(_moments(g, x, **keys)[0]),
     "std_mean": lambda g, x, **keys: [g.Sqrt(_moments(g, x, **keys)[0]), _moments(g, x, **keys)[1]],
-    "sum": _reduction("ReduceSum"),
+    "sum": widened(_reduction("ReduceSum", 0), promotes=True),
     "var": lambda g, x, **keys: _moments(g, x, **keys)[0],
     "var_mean": _moments,
+}
+RULES: dict[str, Rule] = {
+    **{name: along_axis(rule) for name, rule in _ALONG_AXES.items()},
+    "max": _extreme("Max"),
+    "min": _extreme("Min"),
 }

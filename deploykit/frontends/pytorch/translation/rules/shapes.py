@@ -1,11 +1,12 @@
 """Operators that make tensors, or move their elements."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
+from deploykit.frontends.pytorch.translation.rules.adapters import Rule, widened
 from deploykit.frontends.pytorch.translation.scope import Operand, Scope
 from deploykit.symbolic.dims import Dim
 
@@ -78,14 +79,6 @@ def _repeat(g: Scope, x: Operand, repeats: Sequence[Dim] = (), dims: Sequence[Di
     return g.Tile(g.reshaped(x, shape), g.sizes(counts))
 
 
-def _repeat_interleave(g: Scope, x: Operand, repeats: Any = None, dim: int | None = None, **_: Any) -> Any:
-    if repeats is None or isinstance(repeats, Operand):
-        return NotImplemented
-    axis = x.rank if dim is None else dim % x.rank + 1
-    spread = g.Expand(g.Unsqueeze(x, [axis]), g.sizes([*[1] * axis, repeats, *[1] * (x.rank - axis)]))
-    return g.reshaped(spread, g.shape)
-
-
 def _cat(g: Scope, tensors: Sequence[Operand], dim: int, **_: Any) -> Any:
     parts = [g.cast(x) for x in tensors if x.rank == len(g.shape) and x.shape[dim] != 0]
     return g.Concat(*parts, axis=dim % len(g.shape)) if parts[1:] else parts[0] if parts else g.filled(g.shape, 0)
@@ -123,6 +116,8 @@ def _pad(g: Scope, x: Operand, pad: Sequence[Dim], mode: str = "constant", value
 
 
 def _flip(g: Scope, x: Operand, dims: Sequence[int]) -> Any:
+    if not x.rank or not dims:
+        return x
     return g.Slice(x, [-1] * len(dims), [-END] * len(dims), list(dims), [-1] * len(dims))
 
 
@@ -139,22 +134,22 @@ def _eye(g: Scope, n: Dim, **_: Any) -> Any:
     return g.cast(Operand(g.Equal(g.Unsqueeze(rows, [1]), columns), g.shape, torch.bool))
 
 
-def _filling(number: Any) -> Callable[..., Any]:
+def _filling(number: Any) -> Rule:
     return lambda g, first, **_: g.filled(g.shape, number)
 
 
-def _triangle(upper: int) -> Callable[..., Any]:
-    return lambda g, x, diagonal, **_: g.Trilu(x, g.size(diagonal), upper=upper)
+def _triangle(upper: int) -> Rule:
+    return widened(lambda g, x, diagonal, **_: g.Trilu(g.cast(x), g.size(diagonal), upper=upper))
 
 
-RULES: dict[str, Callable[..., Any]] = {
+RULES: dict[str, Rule] = {
     **dict.fromkeys(_COPIES.split(), lambda g, x, **_: x),
     **dict.fromkeys(["to", "_to_copy", "type_as", "convert_element_type"], lambda g, x, **_: g.cast(x)),
     **dict.fromkeys(RESHAPES, _reshape),
     **dict.fromkeys(["expand", "expand_as", "broadcast_to"], _expand),
     **dict.fromkeys(["repeat", "tile"], _repeat),
     **dict.fromkeys(["split", "split_with_sizes", "chunk", "unsafe_split", "unsafe_chunk"], _split),
-    **dict.fromkeys(["pad", "constant_pad_nd"], _pad),
+    **dict.fromkeys(["pad", "constant_pad_nd"], widened(_pad, _pad)),
     **dict.fromkeys(["movedim", "moveaxis"], _movedim),
     **dict.fromkeys(
         ["transpose", "swapdims"],
@@ -178,10 +173,10 @@ RULES: dict[str, Callable[..., Any]] = {
     "eye": _eye,
     "fill": lambda g, x, value: g.expanded(value, g.shape),
     "flip": _flip,
+    "iota": lambda g, length, start, step, **_: _arange(g, start, start + length * step, step),
     "mT": lambda g, x: swapped(g, x, -1, -2),
     "narrow": lambda g, x, dim, start, length: _slice(g, x, dim, start, start + length or None, 1),
     "permute": lambda g, x, dims: permuted(g, x, dims),
-    "repeat_interleave": _repeat_interleave,
     "scalar_tensor": lambda g, number, **_: g.cast(number),
     "select": lambda g, x, dim, index: g.Gather(x, g.size(index), axis=dim % x.rank),
     "slice": _slice,

@@ -1,0 +1,48 @@
+"""Layers that write to their own tensors as they run, though their results do not depend on earlier calls."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from deploykit.frontends.pytorch.capture.recording import recording, refusal
+
+
+def _embedding(input: Tensor, weight: Tensor, *_: Any, max_norm: Any = None, norm_type: float = 2, **__: Any) -> Any:
+    """PyTorch scales a row down to `max_norm` when it first looks it up. Here all of them are, beforehand."""
+    if max_norm is None:
+        return NotImplemented
+    norms = torch.linalg.vector_norm(weight, norm_type, dim=1, keepdim=True)
+    return functional.embedding(input, weight * torch.where(norms > max_norm, max_norm / (norms + 1e-7), 1.0))
+
+
+def _observed_fake_quantize(x: Tensor, observes: Tensor, quantizes: Tensor, *rest: Any, **keys: Any) -> Any:
+    """It works out its scale and zero point anew on each call, from the range that its observer has seen."""
+    constants, (*buffers, _, least, most, axis), flags = recording().constants, rest[:8], rest[8:]
+    if not all(map(constants.is_known, (observes, quantizes, *buffers))) or constants.call(bool, observes):
+        raise refusal(
+            "has an observer that moves its range with every call. "
+            "Stop it with `model.apply(torch.ao.quantization.disable_observer)`."
+        )
+    if not constants.call(bool, quantizes):
+        return x.clone()
+    is_per_channel = flags[0] if flags else keys.get("per_row_fake_quant", False)
+
+    def grid(*tensors: Tensor) -> list[Tensor]:
+        copies = [each.clone() for each in tensors]
+        probe = torch.zeros([*[1] * axis, len(copies[2])] if is_per_channel else [1])
+        torch.fused_moving_avg_obs_fake_quant(probe, *copies, *rest[4:], **keys)
+        return copies[-2:]
+
+    scale, zero_point = constants.call(grid, observes, quantizes, *buffers)
+    if is_per_channel:
+        return torch.fake_quantize_per_channel_affine(x, scale, zero_point, axis, least, most)
+    return torch.fake_quantize_per_tensor_affine(x, scale, zero_point, least, most)
+
+
+FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "embedding": _embedding,
+    "fused_moving_avg_obs_fake_quant": _observed_fake_quantize,
+}

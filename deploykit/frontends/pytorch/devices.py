@@ -1,0 +1,48 @@
+"""A model that was written for a GPU runs on the CPU: `.cuda()`, `.to("cuda")` and `device="cuda"` move nothing."""
+
+import re
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+_GPU = re.compile(r"(cuda|mps|xpu)(:\d+)?")
+_TYPES = [f"{name}Tensor" for name in ("Float", "Double", "Half", "Long", "Int", "Short", "Char", "Byte", "Bool")]
+
+
+def for_cpu(function: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any, dict[str, Any]]:
+    """The same call, with the CPU wherever it names another device."""
+    name = getattr(function, "__name__", "")
+    if name in ("cuda", "pin_memory"):
+        return torch.Tensor.cpu, args[:1], {}
+    if name in ("to", "_parse_to", "type"):
+        args = tuple("cpu" if type(x) is int else _on_cpu(x) for x in args)
+    if kwargs.get("device") is not None:
+        kwargs = kwargs | {"device": "cpu" if type(kwargs["device"]) is int else _on_cpu(kwargs["device"])}
+    return function, args, kwargs
+
+
+def _on_cpu(argument: Any) -> Any:
+    if isinstance(argument, str | torch.device) and _GPU.fullmatch(str(argument)):
+        return "cpu"
+    return argument.replace("torch.cuda.", "torch.") if isinstance(argument, str) else argument
+
+
+class _OnCpu(TorchFunctionMode):
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        function, args, kwargs = for_cpu(function, args, kwargs or {})
+        return function(*args, **kwargs)
+
+
+@contextmanager
+def on_cpu() -> Iterator[None]:
+    """For the user's code, while it builds or runs a model."""
+    with ExitStack() as patches, _OnCpu():
+        for name in _TYPES:
+            patches.enter_context(patch.object(torch.cuda, name, getattr(torch, name)))
+        # A transformer would see the mode, and leave the path that it takes in the user's own program.
+        patches.enter_context(patch.object(torch.overrides, "has_torch_function", lambda tensors: False))
+        yield
