@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from deploykit.frontends.pytorch.binding import Binding, flat_results, signature_of
+from deploykit.frontends.pytorch.devices import on_cpu
 from deploykit.frontends.pytorch.loading import Network
 from deploykit.frontends.pytorch.state import Moment, State
 from deploykit.frontends.pytorch.user_code import explained
@@ -81,7 +82,7 @@ class Call(nn.Module):
 
     def _eagerly(self, call: Callable[[], Sequence[torch.Tensor]]) -> list[np.ndarray]:
         try:
-            with torch.no_grad():
+            with torch.no_grad(), on_cpu():
                 results = call()
         except Exception as cause:
             raise RuntimeError(explained(cause)) from cause

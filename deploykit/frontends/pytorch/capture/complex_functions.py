@@ -131,7 +131,7 @@ def _partwise(name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         return _original(name)(*given, **{key: chosen(x, key in values.values()) for key, x in kwargs.items()})
 
     made = _zipped(part(0), part(1))
-    return args[0] if name.endswith("_") else made
+    return args[0] if name in ("copy_", "zero_") else made
 
 
 def _zipped(real: Any, imag: Any) -> Any:
