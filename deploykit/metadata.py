@@ -11,6 +11,21 @@ KEY = "deploykit"
 FORMAT_VERSION = 1
 
 
+class SourceCheck(BaseModel):
+    """How the fp32 graph compared with its source. By default, it gave the same results on made-up inputs."""
+
+    # The real samples on which it gave them too.
+    samples: int = 0
+    # Why it could not be compared.
+    unchecked: str | None = None
+    # The samples that held the results which `record` saw, and how the graph missed those.
+    recorded: int = 0
+    recording_fault: str | None = None
+    # The source's method and its [fix], which tell a recording of this model from one of another.
+    method: str | None = None
+    fixed: dict[str, Any] = {}
+
+
 class Metadata(BaseModel):
     format_version: int = FORMAT_VERSION
     # What the library is called, unless `compile` is told otherwise.
@@ -37,6 +52,7 @@ class Metadata(BaseModel):
     token_count: str | None = None
     # "calibration" or "evaluation" -> a path relative to the ONNX file.
     data: dict[str, str] = {}
+    source_check: SourceCheck = SourceCheck()
     # The value that holds a dequantized weight -> the precision that its products run in.
     precisions: dict[str, str] = {}
     # Whether the kernels give up speed for less code, as `quantize --max-size` may decide.

@@ -37,7 +37,6 @@ class Budget:
     labels: bool = False
     metric: str | Metric | None = None  # a function, or "file.py:function"
     max_drop: float | None = None
-    lowered: bool = False
 
     @classmethod
     def stated(

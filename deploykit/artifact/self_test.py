@@ -1,4 +1,4 @@
-"""The samples and results that travel with an artifact, for `NAME-run --self-test` and `NAME_self_test`."""
+"""The inputs and results that travel with an artifact, for `NAME-run --self-test` and `NAME_self_test`."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -70,9 +70,9 @@ class FirmwareTest(NamedTuple):
 
 
 def choose_self_test(
-    samples: Iterable[tuple[Sequence[Tensors], Sequence[Tensors]]], budget_snr: float | None
+    samples: Iterable[tuple[Sequence[Tensors], Sequence[Tensors]]], budget_snr: float
 ) -> SelfTest | None:
-    """The first of the samples, each given as its calls and the fp32 model's results. A long stream is cut short."""
+    """The first of the samples, each given as its calls and the model's results. A long stream is cut short."""
     kept_calls, kept_results, size = [], [], 0
     for calls, results in islice(samples, MAX_SAMPLES):
         count = 0
@@ -82,6 +82,6 @@ def choose_self_test(
         if count:
             kept_calls.append(calls[:count])
             kept_results.append(results[:count])
-    min_snr = max((budget_snr or 0) - _MARGIN_DB, _LEAST_SNR)
+    min_snr = max(budget_snr - _MARGIN_DB, _LEAST_SNR)
     integer_bars = (0.9, 0) if min_snr > _EXACT_SNR else (0.5, _SEQUENCE_START)
     return SelfTest(kept_calls, kept_results, min_snr, *integer_bars) if kept_calls else None

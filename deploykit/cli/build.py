@@ -34,6 +34,7 @@ def build(
     max_drop: options.MaxDrop = None,
     max_size: options.MaxSize = None,
     seconds: options.Seconds = 1.0,
+    keep_samples: options.KeepSamples = False,
     npu_int16: options.NpuInt16 = False,
     npu_plain_ops: options.NpuPlainOps = False,
 ) -> None:
@@ -57,13 +58,15 @@ def build(
         max_drop=max_drop,
         max_size=max_size,
         seconds=seconds,
+        keep_samples=keep_samples,
         npu_int16=npu_int16,
         npu_plain_ops=npu_plain_ops,
     )
     show(result, _describe)
     if not result.passed:
-        missed = [f"on {each.target}, {failure}" for each in result.targets for failure in each.verification.failures]
-        raise CheckFailed(f"the build is over budget: {'; '.join(missed)}. See {result.report}.")
+        missed = [each.verification for each in result.targets if not each.verification.passed]
+        reasons = (f"the build for {each.target} {verify.reason(each)}" for each in missed)
+        raise CheckFailed(f"{'; '.join(reasons)}. See {result.report}.")
 
 
 def _describe(result: "Build") -> None:
@@ -85,7 +88,7 @@ def _describe(result: "Build") -> None:
 def _rows(built: "TargetBuild") -> Iterator[list[str]]:
     if built.fp32:
         yield [built.target, "fp32", "-", "-", "-", *_costs(built.fp32)]
-    accuracy, verdict = built.verification.accuracy, "PASS" if built.verification.passed else "FAIL"
+    accuracy, verdict = built.verification.accuracy, built.verification.verdict
     figures = decibels(accuracy.snr), percent(accuracy.agreement)
     yield [built.target, built.precision, verdict, *figures, *_costs(built.benchmark)]
 

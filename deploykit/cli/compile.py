@@ -22,6 +22,7 @@ def compile(
     threads: Annotated[int, Option(help="Split large layers over this many cores.")] = 1,
     max_ram: options.MaxRam = None,
     dump: Annotated[Path | None, Option(help="Keep the graph after each phase in this folder.")] = None,
+    keep_samples: options.KeepSamples = False,
     npu_int16: options.NpuInt16 = False,
     npu_plain_ops: options.NpuPlainOps = False,
 ) -> None:
@@ -36,6 +37,7 @@ def compile(
         threads=threads,
         max_ram=max_ram,
         dump=dump,
+        keep_samples=keep_samples,
         npu_int16=npu_int16,
         npu_plain_ops=npu_plain_ops,
     )

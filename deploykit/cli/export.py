@@ -45,7 +45,7 @@ def export(
     example: Annotated[Path | None, _option("FILE", "Real inputs to trace and check with.")] = None,
     decode: Annotated[Pairs, _option("KEY=VALUE", "A key of [decode], such as end=3 or feed.h=hn.")] = None,
     calibration: Annotated[Path | None, _option("DATA", "Samples for `quantize`.")] = None,
-    evaluation: Annotated[Path | None, _option("DATA", "Samples for `verify`.")] = None,
+    evaluation: Annotated[Path | None, _option("DATA", "Samples for the export check and `verify`.")] = None,
     no_simplify: Annotated[bool, typer.Option("--no-simplify", help="Skip onnxsim.")] = False,
     dump: Annotated[Path | None, _option("FOLDER", "Keep the graph after each phase.")] = None,
 ) -> None:
@@ -95,7 +95,8 @@ def _for_people(result: "Exported") -> None:
     table([], rows + [["layer", layer.name, layer.description] for layer in result.layers])
     tried = {size: sorted({sizes[size] for sizes in result.checked_at}) for size in result.checked_at[0]}
     where = "; ".join(f"{size} = {', '.join(map(str, values))}" for size, values in tried.items())
-    say(f"Matches its source{' at ' * bool(where)}{where}.", "green")
+    real = f" So it does on {units.counted(result.checked_samples, 'real sample')}." * bool(result.checked_samples)
+    say(f"Matches its source{' at ' * bool(where)}{where}.{real}", "green")
     say(f"Wrote {result.path} ({units.size(result.bytes)}).")
 
 

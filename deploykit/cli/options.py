@@ -8,7 +8,7 @@ from typer import Argument, Option
 Artifact = Annotated[Path | None, Argument(help="The artifact's folder. Default: the newest in build/.")]
 Data = Annotated[
     Path | None,
-    Option(help="A folder with one .npz per sample, or one file. Default: the samples kept in the artifact."),
+    Option(help="A folder with one .npz per sample, or one file. Default: the recipe's samples."),
 ]
 Device = Annotated[
     str | None,
@@ -26,6 +26,9 @@ MaxDrop = Annotated[float | None, Option(help="How far the metric's mean may fal
 MaxRam = Annotated[
     str | None,
     Option(metavar="SIZE", help="Fit the workspace, state and stack in this size, such as 32kB."),
+]
+KeepSamples = Annotated[
+    bool, Option("--keep-samples", help="Copy some of your samples into the artifact, for verify and the self-test.")
 ]
 Seconds = Annotated[float, Option(help="How long to time each side.")]
 NpuInt16 = Annotated[bool, Option("--npu-int16", help="Also try int16 on the NPU. Rockchip does not list it.")]

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 BARS = "▁▂▃▄▅▆▇█"
 DECIBELS_PER_BAR = 3
+STYLES = {"PASS": "bold green", "UNCHECKED": "bold yellow", "FAIL": "bold red"}
 
 
 def verify(
@@ -27,11 +28,11 @@ def verify(
     metric: options.Metric = None,
     max_drop: options.MaxDrop = None,
     layers: Annotated[bool, typer.Option("--layers", help="Find the first layer that leaves the reference.")] = False,
-    reference: Annotated[Path | None, typer.Option(help="The fp32 ONNX file. Default: the one kept.")] = None,
+    reference: Annotated[Path | None, typer.Option(help="The fp32 ONNX file. Default: the artifact's copy.")] = None,
 ) -> None:
-    """Hold an artifact's results against its fp32 model.
+    """Hold an artifact to its fp32 model, and that to your own.
 
-    The budget is the one that the artifact was built to, unless you state another. Over budget, it exits with 1.
+    The budget is the one that the artifact was built to, unless you state another. It exits with 0 only for PASS.
     """
     from deploykit.commands.verify import verify
 
@@ -50,14 +51,21 @@ def verify(
     for note in result.notes:
         warn(note)
     if not result.passed:
-        raise CheckFailed(f"{result.artifact} is over budget: {'; '.join(result.failures)}.")
+        raise CheckFailed(f"{result.artifact} {reason(result)}.")
+
+
+def reason(result: "Verification") -> str:
+    """Why it is no PASS."""
+    if not result.failures:
+        return f"is unchecked: {'; '.join(result.unchecked)}"
+    return f"{'is over budget' if result.over_budget else 'fails'}: {'; '.join(result.failures)}"
 
 
 def describe(result: "Verification") -> None:
     accuracy = result.accuracy
-    verdict, style = ("PASS", "bold green") if result.passed else ("FAIL", "bold red")
-    say(f"{verdict}  {result.artifact} against its fp32 model; budget: {result.budget}", style)
+    say(f"{result.verdict}  {result.artifact} against its fp32 model; budget: {result.budget}", STYLES[result.verdict])
     say(f"{counted(accuracy.samples, 'sample')} ({result.data}), run on {result.place}", "dim")
+    say(result.source, "dim")
     say()
     rows = [
         [
@@ -99,6 +107,8 @@ def _details(output: "OutputAccuracy") -> Iterator[str]:
         yield f"{100 * output.sentinels:.3g}% of its values are masks or the like and no signal"
     if output.worst_channel:
         yield f"the worst is {output.worst_channel} at {decibels(output.worst_channel.snr)}"
+    if output.silence_snr is not None:
+        yield f"on silence it stays {decibels(output.silence_snr)} under its usual level"
     if output.quiet_snr is not None:
         yield f"quiet passages are at {decibels(output.quiet_snr)}"
 

@@ -13,16 +13,10 @@ from deploykit.artifact.manifest import FILE, Manifest, is_artifact, read_manife
 from deploykit.errors import DeploykitError
 from deploykit.harness.devices import Subprocess, open_device
 from deploykit.harness.program import Program, interface_of
-from deploykit.harness.verify_bundle import Kept
+from deploykit.harness.verify_bundle import VerifyBundle
 from deploykit.machines import Target
 from deploykit.recipe.defaults import BUILD
 from deploykit.samples import Data, Samples
-
-ORIGINS = {
-    "evaluation": "evaluation samples kept in the artifact",
-    "calibration": "calibration samples kept in the artifact",
-    "random": "random samples kept in the artifact",
-}
 
 
 @dataclass(frozen=True)
@@ -41,12 +35,12 @@ class Artifact:
         return cls(Path(folder), read_manifest(Path(folder)))
 
     def samples(self, data: Data | None) -> tuple[Samples, str]:
-        """The samples in `data` or else the kept ones, and what to call them."""
+        """The samples in `data` or else the default ones, and what to call them."""
         interface = interface_of(self.manifest)
         if data is not None:
             return Samples(data, interface), _shortest(data) if isinstance(data, str | Path) else "the given samples"
-        kept = Kept(self.folder)
-        return kept.samples(interface), ORIGINS[str(kept.notes.origin)]
+        default = VerifyBundle(self.folder).default_samples(interface)
+        return default.samples, default.description
 
     @contextmanager
     def program(self, device: str | None) -> Iterator[Program]:

@@ -12,7 +12,7 @@ from deploykit.harness.devices import can_run, is_board, keeps_time
 from deploykit.harness.profile import Profile, profile_of
 from deploykit.harness.provenance import Place
 from deploykit.harness.timing import Timing, Work, onnxruntime_name, time_onnxruntime
-from deploykit.harness.verify_bundle import Kept
+from deploykit.harness.verify_bundle import VerifyBundle
 from deploykit.machines import find_target, host_isas
 from deploykit.samples import Data, Samples
 
@@ -91,14 +91,14 @@ def measure(
         return _count(chosen, device, samples.spread(COUNTED_SAMPLES), called, profile, cycles)
     samples = samples.spread(TIMED_SAMPLES)
     work = Work.of(samples)
-    kept = Kept(chosen.folder) if (chosen.folder / VERIFY_FOLDER).exists() else None
+    bundle = VerifyBundle(chosen.folder) if (chosen.folder / VERIFY_FOLDER).exists() else None
     elsewhere = f"For {target.name}'s speed, {target.system.how_to_time}."
 
     speed, workspace, notes = None, None, []
     if can_run(target, device) and keeps_time(target, device):
         # ONNX Runtime's time on this machine says nothing beside a board's, or beside that of another kind of engine.
         native = target.system.runner_is_c
-        peer = kept if native and not is_board(device) else None
+        peer = bundle if native and not is_board(device) else None
         speed, workspace = _speed(chosen, device, peer, samples, work, seconds, profile and native, host_build=False)
         if profile and not native:
             notes.append(f"There is no profile for {target.name}. Compile for the host to see which layers cost most.")
@@ -113,12 +113,12 @@ def measure(
             notes.append(f"Nothing on this machine runs {target.name} code. {elsewhere}")
         if on_host:
             speed = replace(on_host, host_build=True)
-        elif kept and host_isas():
+        elif bundle and host_isas():
             with (
                 progress.working("Compiling for the host"),
-                chosen.rebuilt(kept.compiled_model(), find_target("host")) as twin,
+                chosen.rebuilt(bundle.compiled_model(), find_target("host")) as twin,
             ):
-                speed, _ = _speed(twin, None, kept, samples, work, seconds, profile, host_build=True)
+                speed, _ = _speed(twin, None, bundle, samples, work, seconds, profile, host_build=True)
     if speed and not speed.onnxruntime and not is_board(device) and target.system.runner_is_c:
         notes.append("The artifact holds no fp32 model, so ONNX Runtime was not timed.")
 
@@ -161,7 +161,7 @@ def _count(
 def _speed(
     timed: Artifact,
     device: str | None,
-    kept: Kept | None,
+    bundle: VerifyBundle | None,
     samples: Samples,
     work: Work,
     seconds: float,
@@ -175,9 +175,9 @@ def _speed(
         place = program.device.place
         kernels = profile_of(program.measure("profile", samples, seconds), timed.manifest.sites) if profile else None
     ours, theirs = Timing.of(figures, work), None
-    if kept and not kept.notes.fp32_missing:
+    if bundle and not bundle.notes.fp32_missing:
         with progress.working("Timing ONNX Runtime"):
-            theirs = time_onnxruntime(kept.fp32_model(), samples, work, seconds, threads)
+            theirs = time_onnxruntime(bundle.fp32_model(), samples, work, seconds, threads)
     peer, speedup = (onnxruntime_name(), theirs.median / ours.median) if theirs else (None, None)
     return Speed(place, host_build, threads, ours, theirs, peer, speedup, kernels), figures["workspace"]
 

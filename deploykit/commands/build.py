@@ -1,30 +1,33 @@
 """Every stage in turn, for one target or several, and a report."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence, Sized
+from collections.abc import Sequence, Sized
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 from deploykit import __version__, progress
 from deploykit.accuracy import Budget, Metric
-from deploykit.artifact.fitting import ram_limit
+from deploykit.artifact.names import check_name
 from deploykit.artifact.replacing import is_replaceable
 from deploykit.commands.artifacts import Artifact
 from deploykit.commands.bench import Benchmark, Speed, check_seconds, measure
-from deploykit.commands.compile import compile
-from deploykit.commands.export import export, recipe_of
+from deploykit.commands.compile import CompileOptions, compile, compile_into
+from deploykit.commands.export import Exported, export, recipe_of
 from deploykit.commands.quantize import Quantized, check_max_size, quantize
 from deploykit.commands.verify import Verification, compare_layers, verify
 from deploykit.errors import DeploykitError
 from deploykit.files import atomic_file, atomic_folder
+from deploykit.graph.files import load_model
 from deploykit.harness import report
 from deploykit.harness.devices import can_run, check_device
 from deploykit.harness.layers import LayerAccuracy
-from deploykit.harness.verify_bundle import CAUTIONS, Kept
+from deploykit.harness.verdicts import Verdict, worst_of
+from deploykit.harness.verify_bundle import CAUTIONS
 from deploykit.machines import Target, find_target
+from deploykit.recipe import Recipe
 from deploykit.recipe.defaults import BUILD, EXPORTED, QUANTIZED, RECIPE
 from deploykit.samples import Data, save_data, saving_samples
 
@@ -55,7 +58,8 @@ class TargetBuild:
 @dataclass(frozen=True)
 class Build:
     deploykit: str  # its version
-    passed: bool
+    verdict: Verdict  # the worst of the targets'
+    passed: bool  # whether that is PASS
     name: str
     source: str
     model: Path
@@ -63,6 +67,7 @@ class Build:
     quantized: Quantized | None  # for the first target
     targets: tuple[TargetBuild, ...]
     layers: tuple[LayerAccuracy, ...]  # of a host build, which is quick to run and has the same integer sums
+    layers_target: str | None  # whose model that was
     report: Path
     notes: tuple[str, ...]
 
@@ -85,107 +90,173 @@ def build(
     max_drop: float | None = None,
     max_size: str | int | None = None,
     seconds: float = 1.0,
+    keep_samples: bool = False,
     npu_int16: bool = False,
     npu_plain_ops: bool = False,
     **keys: Any,
 ) -> Build:
-    """Export, quantize, compile, verify and time a model. A missed budget does not raise: read `passed`.
+    """Export, quantize, compile, verify and time a model. A missed budget does not raise: read `verdict`.
 
     `source` and `keys` are as for `export`: a file or a live module, and the recipe's keys, such as `limit`.
     `calibration` and `data` take the place of the recipe's calibration and evaluation samples. Those that come from
     Python, such as a DataLoader's, are saved under `output`, where later commands find them.
     """
     folder, targets = Path(output or BUILD), _targets(target)
-    budget: dict[str, Any] = {
-        "min_snr": min_snr,
-        "min_agreement": min_agreement,
-        "metric": metric,
-        "max_drop": max_drop,
-    }
-    Budget.stated(**budget).loaded_metric()
-    if fp32 and max_size is not None:
-        raise DeploykitError("--max-size chooses precisions, which --fp32 forbids. Give one of the two.")
-    check_seconds(seconds)
-    for each in targets:
-        ram_limit(max_ram, each)
-        if can_run(each, device):
-            check_device(each, device)
-        check_max_size(max_size, each)
+    budget = {"min_snr": min_snr, "min_agreement": min_agreement, "metric": metric, "max_drop": max_drop}
+    options = CompileOptions(name, threads, max_ram, None, keep_samples, npu_int16, npu_plain_ops)
+    plan = _Plan(folder, targets, options, budget, fp32, max_size, device, seconds)
+    plan.check()
     sets = {"calibration": calibration, "evaluation": data}
     given = {key: _on_disk(each, folder / SAMPLES / key) for key, each in sets.items() if each is not None}
     recipe = recipe_of(source, data=given, **{key: value for key, value in keys.items() if key != "example"})
-    data, name = recipe.data.evaluation or recipe.data.calibration, name or recipe.name or EXPORTED.stem
 
     # The artifacts and their report appear together, at the end.
     with ExitStack() as outputs:
         as_html = outputs.enter_context(atomic_file(folder / report.HTML, report.is_report))
         as_json = outputs.enter_context(atomic_file(folder / report.JSON, report.is_report))
         drafts = {each: outputs.enter_context(atomic_folder(folder / each.name, is_replaceable)) for each in targets}
-
         with progress.working("Exporting"):
             exported = export(source, folder / EXPORTED.name, data=given, **keys)
-        notes, by_target = list(exported.notes), dict[Target, Quantized]()
-        if not fp32:
-            by_target = _quantized(
-                exported.path, targets, calibration=recipe.data.calibration, max_size=max_size, **budget
-            )
-            notes += [note for each in by_target.values() for note in each.notes]
-        if data and not recipe.data.evaluation:
-            notes.append(f"{CAUTIONS['calibration']} Name unseen ones as `evaluation` under [data].")
-
-        built: dict[Target, TargetBuild] = {}
-        # The host goes first: its speed also stands in for any target that cannot be timed here.
-        for each in progress.track(sorted(targets, key=lambda each: each.name != "host"), "Building targets"):
-            quantized = by_target.get(each)
-            model = quantized.path if quantized else exported.path
-            compile(
-                model,
-                drafts[each],
-                target=each,
-                name=name,
-                threads=threads,
-                max_ram=max_ram,
-                npu_int16=npu_int16,
-                npu_plain_ops=npu_plain_ops,
-            )
-            artifact, final = Artifact.at(drafts[each]), folder / each.name
-            if can_run(each, device):
-                verification = replace(verify(artifact.folder, data, device=device, **budget), artifact=final)
-            else:
-                verification = replace(_verify_host_build(model, each, data, budget), artifact=final)
-            benchmark = measure(artifact, data, device, seconds, profile=True, on_host=_on_host(built.values()))
-            benchmark, npu = replace(benchmark, artifact=final), artifact.manifest.npu
-            before = _fp32_benchmark(artifact, data, device, seconds, notes) if quantized and not npu else None
-            built[each] = TargetBuild(
-                each.name, each.description, final, verification, benchmark, npu, quantized, before
-            )
-            notes += verification.notes
-
-        layers: tuple[LayerAccuracy, ...] = ()
-        if not all(each.npu for each in targets):
-            try:
-                samples, _ = artifact.samples(data)
-                layers = compare_layers(
-                    artifact, Kept(artifact.folder).fp32_model(), samples, find_target("host"), None
-                )
-            except DeploykitError as error:  # the verdict does not rest on it
-                notes.append(f"Accuracy by layer was not measured: {error}")
-
-        result = Build(
-            deploykit=__version__,
-            passed=all(each.verification.passed for each in built.values()),
-            name=name,
-            source=str(source or RECIPE) if isinstance(source, str | Path | None) else recipe.model,
-            model=exported.path,
-            model_bytes=exported.path.stat().st_size,
-            quantized=by_target.get(targets[0]),
-            targets=tuple(built[each] for each in targets),
-            layers=layers,
-            report=folder / report.HTML,
-            notes=tuple(dict.fromkeys(notes)),
-        )
+        called = str(source or RECIPE) if isinstance(source, str | Path | None) else recipe.model
+        result = _Stages(plan, recipe, exported, drafts).run(called)
         report.write(result, as_json, as_html)
     return result
+
+
+@dataclass(frozen=True)
+class _Plan:
+    folder: Path
+    targets: list[Target]
+    options: CompileOptions
+    budget: dict[str, Any]  # as `quantize` and `verify` take it
+    fp32: bool
+    max_size: str | int | None
+    device: str | None
+    seconds: float
+
+    def check(self) -> None:
+        """Refuse now what a later stage would."""
+        Budget.stated(**self.budget).loaded_metric()
+        if self.fp32 and self.max_size is not None:
+            raise DeploykitError("--max-size chooses precisions, which --fp32 forbids. Give one of the two.")
+        check_seconds(self.seconds)
+        if self.options.name:
+            check_name(self.options.name)
+        for target in self.targets:
+            self.options.check(target)
+            if can_run(target, self.device):
+                check_device(target, self.device)
+            check_max_size(self.max_size, target)
+
+
+@dataclass
+class _Stages:
+    """All that follows the export."""
+
+    plan: _Plan
+    recipe: Recipe
+    exported: Exported
+    drafts: dict[Target, Path]  # the folders that become the artifacts
+    notes: list[str] = field(default_factory=list)
+    _host_speeds: dict[bytes, Speed] = field(default_factory=dict)  # by the content of the model's file
+
+    @property
+    def _data(self) -> Path | None:
+        return self.recipe.data.evaluation or self.recipe.data.calibration
+
+    @property
+    def _name(self) -> str:
+        return self.plan.options.name or self.recipe.name or EXPORTED.stem
+
+    def run(self, source: str) -> Build:
+        targets = self.plan.targets
+        self.notes += self.exported.notes
+        quantized = {} if self.plan.fp32 else self._quantized()
+        if self._data and not self.recipe.data.evaluation:
+            self.notes.append(f"{CAUTIONS['calibration']} Name unseen ones as `evaluation` under [data].")
+        # The host goes first: its speed stands in for any target that has the same model and cannot be timed here.
+        host_first = progress.track(sorted(targets, key=lambda each: each.name != "host"), "Building targets")
+        built = {each: self._built(each, quantized.get(each)) for each in host_first}
+        on_cpu = next((each for each in targets if not each.npu), None)
+        layers = self._layers(on_cpu) if on_cpu else ()
+        verdict = worst_of(each.verification.verdict for each in built.values())
+        return Build(
+            deploykit=__version__,
+            verdict=verdict,
+            passed=verdict == "PASS",
+            name=self._name,
+            source=source,
+            model=self.exported.path,
+            model_bytes=self.exported.bytes,
+            quantized=quantized.get(targets[0]),
+            targets=tuple(built[each] for each in targets),
+            layers=layers,
+            layers_target=on_cpu.name if on_cpu else None,
+            report=self.plan.folder / report.HTML,
+            notes=tuple(dict.fromkeys(self.notes)),
+        )
+
+    def _quantized(self) -> dict[Target, Quantized]:
+        """The first target's file has the usual name. Those with one instruction set share it, unless size counts."""
+        plan, model, calibration = self.plan, self.exported.path, self.recipe.data.calibration
+        made: dict[str, Quantized] = {}
+        by_target = {}
+        for target in plan.targets:
+            if (key := target.isa if plan.max_size is None else target.name) not in made:
+                path = model.with_name(f"{QUANTIZED.stem}_{target.name}.onnx" if made else QUANTIZED.name)
+                made[key] = quantize(
+                    model, path, calibration=calibration, target=target, max_size=plan.max_size, **plan.budget
+                )
+                self.notes += made[key].notes
+            by_target[target] = made[key]
+        return by_target
+
+    def _built(self, target: Target, quantized: Quantized | None) -> TargetBuild:
+        plan, model = self.plan, quantized.path if quantized else self.exported.path
+        draft, home = self.drafts[target], plan.folder / target.name
+        options = replace(plan.options, name=self._name)
+        self.notes += compile_into(draft, home, load_model(model), model, target, options).notes
+        artifact = Artifact.at(draft)
+        if can_run(target, plan.device):
+            verification = verify(draft, self._data, device=plan.device, **plan.budget)
+        else:
+            verification = _verify_host_build(model, target, self._data, plan.budget)
+        benchmark, npu = self._benchmark(artifact, model), artifact.manifest.npu
+        before = self._fp32_benchmark(artifact) if quantized and not npu else None
+        self.notes += verification.notes
+        verification, benchmark = replace(verification, artifact=home), replace(benchmark, artifact=home)
+        return TargetBuild(target.name, target.description, home, verification, benchmark, npu, quantized, before)
+
+    def _benchmark(self, artifact: Artifact, model: Path) -> Benchmark:
+        plan, content = self.plan, model.read_bytes()
+        on_host = self._host_speeds.get(content)
+        benchmark = measure(artifact, self._data, plan.device, plan.seconds, profile=True, on_host=on_host)
+        speed = benchmark.speed
+        if speed and speed.place.kind == "host" and (speed.host_build or benchmark.target == "host"):
+            self._host_speeds[content] = speed
+        return benchmark
+
+    def _fp32_benchmark(self, artifact: Artifact) -> Benchmark | None:
+        """The verdict does not rest on it, and it may not fit the target."""
+        plan, target, (samples, _) = self.plan, artifact.manifest.target, artifact.samples(self._data)
+        model = load_model(self.exported.path)
+        try:
+            with progress.working("Compiling in fp32"), artifact.rebuilt(model, target) as twin:
+                benchmark = measure(twin, samples, plan.device, plan.seconds, profile=False)
+        except DeploykitError as error:
+            self.notes.append(f"The fp32 model was not measured on {target.name}: {error}")
+            return None
+        return replace(benchmark, artifact=Path(), notes=())
+
+    def _layers(self, target: Target) -> tuple[LayerAccuracy, ...]:
+        """The verdict does not rest on it."""
+        artifact = Artifact.at(self.drafts[target])
+        try:
+            samples, _ = artifact.samples(self._data)
+            return compare_layers(artifact, load_model(self.exported.path), samples, find_target("host"), None)
+        except DeploykitError as error:
+            self.notes.append(f"Accuracy by layer was not measured: {error}")
+            return ()
 
 
 def _on_disk(data: Data, folder: Path) -> str | Path:
@@ -199,18 +270,6 @@ def _on_disk(data: Data, folder: Path) -> str | Path:
     return folder
 
 
-def _quantized(model: Path, targets: Sequence[Target], **options: Any) -> dict[Target, Quantized]:
-    """The first target's file has the usual name. Targets with one instruction set share a file, unless size counts."""
-    made: dict[str, Quantized] = {}
-    by_target = {}
-    for target in targets:
-        if (key := target.isa if options["max_size"] is None else target.name) not in made:
-            name = f"{QUANTIZED.stem}_{target.name}.onnx" if made else QUANTIZED.name
-            made[key] = quantize(model, model.with_name(name), target=target, **options)
-        by_target[target] = made[key]
-    return by_target
-
-
 def _verify_host_build(model: Path, target: Target, data: Data | None, budget: dict[str, Any]) -> Verification:
     with TemporaryDirectory(prefix="deploykit-") as scratch:
         result = verify(compile(model, Path(scratch, "artifact")).artifact, data, **budget)
@@ -222,22 +281,6 @@ def _verify_host_build(model: Path, target: Target, data: Data | None, budget: d
     return replace(result, target=target.name, place=place, notes=(note, *result.notes))
 
 
-def _fp32_benchmark(
-    artifact: Artifact, data: Data | None, device: str | None, seconds: float, notes: list[str]
-) -> Benchmark | None:
-    """The verdict does not rest on it, and it may not fit the target."""
-    target, (samples, _) = artifact.manifest.target, artifact.samples(data)
-    try:
-        with (
-            progress.working("Compiling in fp32"),
-            artifact.rebuilt(Kept(artifact.folder).fp32_model(), target) as twin,
-        ):
-            return replace(measure(twin, samples, device, seconds, profile=False), artifact=Path(), notes=())
-    except DeploykitError as error:
-        notes.append(f"The fp32 model was not measured on {target.name}: {error}")
-        return None
-
-
 def _targets(given: str | Path | Sequence[str | Path]) -> list[Target]:
     words = [given] if isinstance(given, str | Path) else given
     names = [name for word in words for name in ([word] if Path(word).is_file() else str(word).split(","))]
@@ -245,11 +288,3 @@ def _targets(given: str | Path | Sequence[str | Path]) -> list[Target]:
     if len({target.name.lower() for target in targets}) < len(targets):
         raise DeploykitError("two different targets have the same name, and so the same folder. Rename one's file.")
     return targets
-
-
-def _on_host(built: Iterable[TargetBuild]) -> Speed | None:
-    for each in built:
-        speed = each.benchmark.speed
-        if speed and speed.place.kind == "host" and (speed.host_build or each.target == "host"):
-            return speed
-    return None

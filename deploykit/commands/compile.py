@@ -1,10 +1,11 @@
 """Compile an ONNX file into an artifact for one target."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
+
+import onnx_ir as ir
 
 from deploykit import progress
 from deploykit.accuracy.budget import DEFAULT_SNR
@@ -13,7 +14,7 @@ from deploykit.artifact.fitting import ram_limit, write_within
 from deploykit.artifact.manifest import VERIFY_FOLDER, Manifest
 from deploykit.artifact.names import check_name, model_name
 from deploykit.artifact.replacing import is_replaceable
-from deploykit.artifact.self_test import choose_self_test
+from deploykit.artifact.self_test import SelfTest, choose_self_test
 from deploykit.artifact.writer import write_artifact
 from deploykit.compiler import compile_graph
 from deploykit.compiler.compiled import Compiled
@@ -21,18 +22,20 @@ from deploykit.errors import DeploykitError
 from deploykit.files import atomic_folder
 from deploykit.frontends import naming, normalize
 from deploykit.graph.files import load_model
-from deploykit.harness.verify_bundle import Kept, Replayed, keep_reference
+from deploykit.harness.replays import as_quantized
+from deploykit.harness.verify_bundle import WrittenBundle, write_bundle
 from deploykit.machines import Target, find_target
 from deploykit.metadata import Metadata
 from deploykit.npu.pipeline import offload
 from deploykit.recipe.defaults import BUILD, latest_model
+from deploykit.samples import Interface
 
 MAX_THREADS = 64
 
 
 @dataclass(frozen=True)
 class SampleWorkspace:
-    """What the largest kept sample needs, where `workspace_bytes` is for limits that nobody chose."""
+    """What the largest sample needs, where `workspace_bytes` is for limits that nobody chose."""
 
     bytes: int
     sizes: dict[str, int]
@@ -58,6 +61,24 @@ class CompiledArtifact:
     notes: tuple[str, ...]
 
 
+@dataclass(frozen=True)
+class CompileOptions:
+    name: str | None = None
+    threads: int = 1
+    max_ram: str | int | None = None
+    dump: str | Path | None = None
+    keep_samples: bool = False
+    npu_int16: bool = False
+    npu_plain_ops: bool = False
+
+    def check(self, target: Target) -> None:
+        if not 1 <= self.threads <= MAX_THREADS:
+            raise DeploykitError(f"--threads takes 1 to {MAX_THREADS}, not {self.threads}.")
+        ram_limit(self.max_ram, target)
+        if self.threads > 1 and not target.system.has_threads:
+            raise DeploykitError(f"libraries for {target.name} have one thread. Leave --threads out.")
+
+
 def compile(
     model: str | Path | None = None,
     output: str | Path | None = None,
@@ -67,6 +88,7 @@ def compile(
     threads: int = 1,
     max_ram: str | int | None = None,
     dump: str | Path | None = None,
+    keep_samples: bool = False,
     npu_int16: bool = False,
     npu_plain_ops: bool = False,
 ) -> CompiledArtifact:
@@ -74,13 +96,11 @@ def compile(
 
     The artifact goes in `output`, or else in build/NAME for the host and build/NAME-TARGET for any other target.
     `max_ram` bounds the workspace, the state and the stack together, in bytes or as text such as "32kB".
+    The artifact holds none of your samples, unless `keep_samples` asks for some.
     """
     chosen = target if isinstance(target, Target) else find_target(target)
-    if not 1 <= threads <= MAX_THREADS:
-        raise DeploykitError(f"--threads takes 1 to {MAX_THREADS}, not {threads}.")
-    ram = ram_limit(max_ram, chosen)
-    if threads > 1 and not chosen.system.has_threads:
-        raise DeploykitError(f"libraries for {chosen.name} have one thread. Leave --threads out.")
+    options = CompileOptions(name, threads, max_ram, dump, keep_samples, npu_int16, npu_plain_ops)
+    options.check(chosen)
     source = latest_model() if model is None else Path(model)
     with naming(str(source)):
         loaded = load_model(source)
@@ -89,55 +109,69 @@ def compile(
     artifact = Path(output or BUILD / (name if chosen.name == "host" else f"{name}-{chosen.name}"))
     if source.resolve().is_relative_to(artifact.resolve()):
         raise DeploykitError(f"{artifact} is or holds the model, and would be replaced. Choose another output path.")
-
-    notes: list[str] = []
-    with naming(str(source)):
-        graph = normalize(loaded, note=notes.append)
     with atomic_folder(artifact, is_replaceable) as folder:
-        npu = offload(graph, source, chosen, name, int16=npu_int16, plain_ops=npu_plain_ops) if chosen.npu else None
-        with progress.working(f"Compiling for {chosen.name}"):
-            for_cpu = npu.model if npu else graph
-            compile_within = partial(compile_graph, for_cpu, chosen, name, threads, Path(dump) if dump else None)
-            compiled = compile_within(ram)
-        with progress.working("Keeping samples to verify with"):
-            kept = keep_reference(folder / VERIFY_FOLDER, graph, source, compiled.signature)
-        with progress.working("Linking"):
-            min_snr = Kept(folder).budget.min_snr
-            # The NPU computes in fp16 at best, so it is not held to an fp32 model's bar.
-            self_test = choose_self_test(kept, min(min_snr or 0, DEFAULT_SNR) if npu else min_snr)
-            write = partial(
-                write_artifact,
-                folder,
-                target=chosen,
-                name=name,
-                stream=Metadata.of(graph).stream,
-                self_test=self_test,
-                npu=npu,
-            )
-            compiled, manifest = write_within(ram, compiled, compile_within, write)
+        return compile_into(folder, artifact, loaded, source, chosen, replace(options, name=name))
+
+
+def compile_into(
+    folder: Path, home: Path, model: ir.Model, source: Path, target: Target, options: CompileOptions
+) -> CompiledArtifact:
+    """Fill an empty folder that is going to be moved to `home`. `model` was read from `source`."""
+    name, ram, notes = str(options.name), ram_limit(options.max_ram, target), list[str]()
+    with naming(str(source)):
+        graph = normalize(model, note=notes.append)
+    stream, npu = Metadata.of(graph).stream, None
+    if target.npu:
+        npu = offload(graph, source, target, name, int16=options.npu_int16, plain_ops=options.npu_plain_ops)
+    with progress.working(f"Compiling for {target.name}"):
+        for_cpu, dump = npu.model if npu else graph, Path(options.dump) if options.dump else None
+        compile_within = partial(compile_graph, for_cpu, target, name, options.threads, dump)
+        compiled = compile_within(ram)
+    with progress.working("Preparing the self-test"):
+        interface = Interface.of_compiled(compiled.signature, stream)
+        bundle = write_bundle(folder / VERIFY_FOLDER, home, graph, source, interface, options.keep_samples)
+        self_test = _self_test(bundle, graph, interface, bool(npu))
+    if not self_test and bundle.users:
+        notes.append("there is no self-test, as the model takes no made-up input. --keep-samples makes one of yours")
+    with progress.working("Linking"):
+        write = partial(write_artifact, folder, target=target, name=name, stream=stream, self_test=self_test, npu=npu)
+        compiled, manifest = write_within(ram, compiled, compile_within, write)
 
     return CompiledArtifact(
-        artifact=artifact,
+        artifact=home,
         model=source,
         name=name,
-        target=chosen.name,
+        target=target.name,
         threads=manifest.threads,
         weights_bytes=manifest.memory.weights,
         code_bytes=manifest.memory.code,
-        library_bytes=(artifact / manifest.library).stat().st_size,
+        library_bytes=(folder / manifest.library).stat().st_size,
         state_bytes=manifest.memory.state,
         workspace_bytes=manifest.memory.workspace_limit,
         limits={size.name: size.limit for size in manifest.interface.sizes},
-        sample_workspace=_sample_workspace(compiled, manifest, kept) if compiled.unlimited else None,
+        sample_workspace=_sample_workspace(compiled, manifest, bundle) if compiled.unlimited else None,
         stack_bytes=manifest.memory.stack,
         npu=manifest.npu,
         notes=tuple(notes),
     )
 
 
-def _sample_workspace(compiled: Compiled, manifest: Manifest, kept: Sequence[Replayed]) -> SampleWorkspace:
+def _self_test(bundle: WrittenBundle, graph: ir.Model, interface: Interface, npu: bool) -> SelfTest | None:
+    replays, min_snr = bundle.replays, bundle.budget.min_snr or 0
+    if npu:  # it computes in fp16 at best, and rounds the weights in its own way
+        min_snr = min(min_snr, DEFAULT_SNR)
+    elif replays and bundle.made_up and Metadata.of(graph).quantization is not None:
+        replays, snr = as_quantized(replays, graph, interface)
+        min_snr = min(min_snr, snr)
+    return choose_self_test(((replay.calls, replay.results) for replay in replays), min_snr)
+
+
+def _sample_workspace(compiled: Compiled, manifest: Manifest, bundle: WrittenBundle) -> SampleWorkspace:
     sizes, interface = manifest.interface.sizes, manifest.interface.model_dump()
-    met = [check_inputs(interface, calls[0])[1] for calls, _ in kept]
+    calls = [replay.calls[0] for replay in bundle.replays]
+    if bundle.users:
+        calls = [next(bundle.users.interface.calls(sample.arrays)) for sample in bundle.users]
+    met = [check_inputs(interface, call)[1] for call in calls]
     largest = max(met, key=compiled.workspace_for, default=[max(size.least, 1) for size in sizes])
     extra = manifest.memory.workspace_limit - compiled.workspace_limit  # what the C API adds
     by_name = {size.name: value for size, value in zip(sizes, largest, strict=True)}

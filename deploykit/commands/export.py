@@ -35,12 +35,13 @@ class Exported:
     notes: tuple[str, ...]
     stream: str | None = None
     delay: int = 0  # the frames of input by which a stream's outputs are late
+    checked_samples: int = 0  # the real ones on which it gave its source's results
 
 
 def export(
     source: Any = None, output: str | Path | None = None, *, dump: str | Path | None = None, **keys: Any
 ) -> Exported:
-    """Write the ONNX file that the other commands take, once it has given its source's results at several sizes.
+    """Write the ONNX file that the other commands take, once it has given its source's results.
 
     `source` is a recipe, an ONNX file, "net.py:Class", or a live `nn.Module` or method of one. `keys` are the
     recipe's, such as `shape={"x": [1, "T", 40]}`. For PyTorch, `example` may be a tensor, or a tuple or dict of them.
@@ -77,6 +78,7 @@ def export(
         notes=tuple(work.notes),
         stream=metadata.stream,
         delay=metadata.delay,
+        checked_samples=metadata.source_check.samples,
     )
 
 

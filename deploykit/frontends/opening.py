@@ -45,6 +45,11 @@ class Opener(ExitStack):
             self._network = self.enter_context(pytorch.opened(recipe, self._module))
             return pytorch.pytorch_source(self._network, recipe, self._example)
 
+    @property
+    def method(self) -> str | None:
+        """Of a PyTorch model, once it is open."""
+        return self._network and self._network.method.rpartition(".")[2]
+
     def step(self, encoder: Source, encoded: Sequence[Probe]) -> Source:
         decode = self._recipe.decode
         assert decode and decode.step

@@ -12,10 +12,9 @@ from deploykit.decoding import check_can_stream, compose
 from deploykit.decoding.transducer import encoded_frames, prediction_of
 from deploykit.errors import DeploykitError
 from deploykit.files import atomic_file
-from deploykit.frontends.check import check_chunks, check_results, check_valid
+from deploykit.frontends.check import ExportCheck, check_chunks, check_on_samples, check_results, check_valid
 from deploykit.frontends.interface import (
     check_names,
-    check_state,
     declare_limits,
     declare_observed,
     declare_state,
@@ -26,15 +25,13 @@ from deploykit.frontends.opening import Opener, naming
 from deploykit.frontends.probes import CannotRun, Probe, Prober, source_limits
 from deploykit.frontends.source import Source
 from deploykit.frontends.transducer import joiner_source, predictor_source
-from deploykit.graph.facts import Facts
-from deploykit.graph.reference import Reference
+from deploykit.graph.reference import Reference, Run
 from deploykit.graph.shapes import size_names, tensors
-from deploykit.metadata import Metadata, is_exported
+from deploykit.metadata import Metadata, SourceCheck, is_exported
 from deploykit.passes.base import Pass
 from deploykit.passes.looping import looped, stepped
 from deploykit.passes.pipeline import run_passes
 from deploykit.passes.simplify import simplify
-from deploykit.passes.squeezes import keep_varying_axes
 from deploykit.passes.streaming import make_streaming, start_states_afresh
 from deploykit.progress import working
 from deploykit.recipe import Recipe
@@ -63,12 +60,14 @@ class Export:
         with Opener(recipe, module, example) as opener, naming(recipe.model):
             source = opener.model()
             model = self.prepared(source)
-            self.probes = _checked(model, source)
+            check = ExportCheck(model, source, self.notes)
+            self.probes = check.on_made_up_inputs()
             parts = self._parts(opener, source, model)
             if recipe.loop:
                 model = self._dumped("loop", self._looped(model, recipe.loop))
             if recipe.stream and not recipe.loop:
-                model = self._dumped("stream", self._streamed(model, recipe.stream))
+                model = self._dumped("stream", self._streamed(model, recipe.stream, source.run))
+            undecoded = model.clone() if decode else model
             if decode:
 
                 def lookup(key: str) -> np.ndarray:
@@ -79,6 +78,7 @@ class Export:
             self.refuse_unsupported(model)
             check_valid(model)
             Reference(model)  # it must load
+            _store(check_on_samples(check, undecoded, model, recipe, opener.method), model)
         return model
 
     def prepared(self, source: Source, part: str = "") -> ir.Model:
@@ -99,7 +99,7 @@ class Export:
         def part(key: str, open_source: Callable[[], Source]) -> tuple[ir.Model, Arrays]:
             with naming(decode.parts[key]):
                 model = self.prepared(own := open_source(), f"{key}-")
-                return model, _checked(model, own)[0].results
+                return model, ExportCheck(model, own, self.notes).on_made_up_inputs()[0].results
 
         if decode.step:
             return [part("step", lambda: opener.step(source, self.probes))[0]]
@@ -120,23 +120,24 @@ class Export:
         run_passes(model, self._skipped)
         inputs = tensors(model.graph.inputs, but=Metadata.of(step).state)
         example = {name: array[None].repeat(8, 0) for name, array in self.probes[0].feeds.items()}
-        self.probes = Prober(inputs, stepped(step), example, source_limits(self.recipe)).probes([size])
-        check_results(model, self.probes)
+        self.probes = Prober(inputs, by_steps := stepped(step), example, source_limits(self.recipe)).probes([size])
+        check_results(model, self.probes, by_steps)
         declare_observed(model, self.probes)
         return model
 
-    def _streamed(self, model: ir.Model, size: str) -> ir.Model:
+    def _streamed(self, model: ir.Model, size: str, whole: Run) -> ir.Model:
+        """`whole` runs the source."""
         check_names("stream", [size], size_names(model), "run-time size")
         probes = self.probes
         if state := Metadata.of(model).state:
             # The source was checked with states at random, and a stream starts from their first values.
             start_states_afresh(model)
             run_passes(model, self._skipped)
-            whole = Reference(model)
+            whole = Reference(model).run
             feeds = [{name: x for name, x in probe.feeds.items() if name not in state} for probe in probes]
-            probes = [Probe(probe.sizes, x, whole.run(x)) for probe, x in zip(probes, feeds, strict=True)]
+            probes = [Probe(probe.sizes, x, whole(x)) for probe, x in zip(probes, feeds, strict=True)]
         make_streaming(model, size)
-        check_chunks(model, probes)
+        check_chunks(model, probes, whole)
         return model
 
     def _dumped(self, phase: str, model: ir.Model) -> ir.Model:
@@ -156,31 +157,22 @@ def normalize(model: ir.Model, check: bool = True, note: Callable[[str], None] =
     model = Export(recipe).prepared(source)
     for text in source.notes:
         note(text)
-    try:
-        if check and not any(node.op_type.startswith(_RANDOM) for node in model.graph.all_nodes()):
-            _checked(model, source)
-    except CannotRun as refusal:
-        # Some inputs cannot be made up, and nobody is here to ask for an example.
-        note(
-            f"the simplified graph was not checked against the file, which takes no made-up input: {refusal.__cause__} "
-            "To check it, run `deploykit export` with --example first"
-        )
+    if check and (reason := _unchecked(model, source)):
+        note(f"the simplified graph was not checked against the file: {reason}")
+        _store(SourceCheck(unchecked=reason), model)
     return model
 
 
-def _checked(model: ir.Model, source: Source) -> list[Probe]:
-    recipe = source.recipe
+def _unchecked(model: ir.Model, source: Source) -> str | None:
+    """Check the graph, or else say why that cannot be done. Nobody is here to ask for an example."""
+    if any(node.op_type.startswith(_RANDOM) for node in model.graph.all_nodes()):
+        return "it draws random numbers. Take them as an input"
+    try:
+        ExportCheck(model, source, []).on_made_up_inputs()
+    except CannotRun as refusal:
+        return f"it takes no made-up input: {refusal.__cause__} Run `deploykit export` with --example first"
+    return None
 
-    def run(feeds: Arrays) -> Arrays:
-        results = source.run(feeds)
-        check_state(recipe.state, feeds, results)
-        return results
 
-    named = [dim for shape in recipe.shape.values() for dim in shape if isinstance(dim, str)]
-    with working("Checking against the source"):
-        prober = Prober(tensors(model.graph.inputs), run, source.example, source_limits(recipe), Facts(model).runs_at)
-        probes = prober.probes(must_vary=named)
-        keep_varying_axes(model, probes[0].sizes)
-        check_results(model, probes, source.quantized)
-    declare_observed(model, probes)
-    return probes
+def _store(source_check: SourceCheck, model: ir.Model) -> None:
+    Metadata.of(model).model_copy(update={"source_check": source_check}).store(model)

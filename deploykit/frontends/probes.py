@@ -8,10 +8,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from deploykit.errors import DeploykitError
-from deploykit.frontends.made_up import Style, made_up, shape_at
 from deploykit.graph.reference import Run
 from deploykit.recipe import Recipe
 from deploykit.samples import Arrays, Tensor
+from deploykit.samples.generated import Domain, Style, made_up, shape_at
 from deploykit.symbolic.axes import is_batch
 
 Sizes = dict[str, int]
@@ -33,6 +33,7 @@ class Probe:
     sizes: Sizes
     feeds: Arrays
     results: Arrays
+    style: Style = Style.RAGGED  # of the values that the source took
 
     def shape_of(self, name: str) -> tuple[int, ...]:
         return (self.feeds | self.results)[name].shape
@@ -100,16 +101,18 @@ class Prober:
     def at(self, sizes: Sizes, *seed: int) -> Probe:
         """With the most searching values that the source takes."""
         for style in Style:
-            random = np.random.default_rng([*sizes.values(), *seed])
-            feeds = {x.name: made_up(x, sizes, self.example.get(x.name), style, random) for x in self.inputs}
+            feeds = self.feeds(sizes, style, np.random.default_rng([*sizes.values(), *seed]))
             try:
                 results = self.run(feeds)
                 _refuse_nans(results, style)
-                return Probe(sizes, feeds, results)
+                return Probe(sizes, feeds, results, style)
             except Exception as error:  # the source is the user's code
                 cause = error
         given = ", ".join(f"{name} {array.dtype}{list(array.shape)}" for name, array in feeds.items())
         raise CannotRun(f"given {given}, {str(cause).strip().rstrip('.')}.") from cause
+
+    def feeds(self, sizes: Sizes, style: Style, random: np.random.Generator) -> Arrays:
+        return {x.name: made_up(x, sizes, Domain(self.example.get(x.name)), style, random) for x in self.inputs}
 
     def _usual_sizes(self) -> Iterator[Sizes]:
         """The choices for the first probe, best first."""

@@ -27,6 +27,7 @@ class Source:
     # Gives the original as it was loaded, which keeps its own state from call to call. It ends the copy before it,
     # and so does `run`.
     streams: Callable[[], Run] | None = None
+    precise: Callable[[], Run] | None = None  # the same, computing in float64
     kept: tuple[str, ...] = ()  # the states that the original keeps itself. Made-up values mean nothing there
 
 

@@ -1,7 +1,9 @@
 """Find where an artifact leaves its reference, by making each layer's result an output of both graphs."""
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import onnx_ir as ir
 
 from deploykit.graph.build import Builder, constant_of
@@ -38,6 +40,19 @@ def add_probes(reference: ir.Model, compiled: ir.Model) -> dict[str, ir.Node]:
             builder.graph.outputs.append(probe)
         probes[name] = value.producer()
     return {name: node for name, node in probes.items() if node is not None}
+
+
+def pooled(calls: Sequence[dict[str, np.ndarray]], probes: Iterable[str]) -> dict[str, np.ndarray]:
+    """Each probe's values in all of a stream's calls, by channel if it has a fixed number of them.
+
+    Unlike a real output, a layer's result may change any of its sizes from call to call.
+    """
+    found = {}
+    for name in probes:
+        parts = [np.atleast_1d(call[name]) for call in calls if call[name].size] or [np.zeros(1, np.float32)]
+        widths = {part.shape[-1] for part in parts}
+        found[name] = np.concatenate([part.reshape(-1, min(widths) if len(widths) == 1 else 1) for part in parts])
+    return found
 
 
 def layers_of(probes: dict[str, ir.Node], snr: dict[str, float | None]) -> tuple[LayerAccuracy, ...]:

@@ -36,6 +36,11 @@ class Program(Inference):
 
     @contextmanager
     def results(self, samples: Samples, description: str) -> Iterator[Iterable[tuple[Sample, Arrays]]]:
+        with self.results_by_call(samples, description) as results:
+            yield ((sample, self.interface.join(calls)) for sample, calls in results)
+
+    @contextmanager
+    def results_by_call(self, samples: Samples, description: str) -> Iterator[Iterable[tuple[Sample, list[Arrays]]]]:
         with self._launch(self._streams(samples), "run", "-", "-") as output:
             yield progress.track(self._paired(samples, output), description, len(samples))
 
@@ -67,7 +72,7 @@ class Program(Inference):
             with calls.open("rb") as stdin, self.device.launch(arguments, stdin) as output:
                 yield output
 
-    def _paired(self, samples: Samples, output: IO[bytes]) -> Iterator[tuple[Sample, Arrays]]:
+    def _paired(self, samples: Samples, output: IO[bytes]) -> Iterator[tuple[Sample, list[Arrays]]]:
         results = protocol.read_results(output, self._described)
         for sample in samples:
             try:
@@ -77,4 +82,4 @@ class Program(Inference):
                 raise DeploykitError(f"{sample.place}: the artifact refused it{call}: {failure}.") from failure
             if calls is None:
                 raise DeploykitError(f"the artifact's program stopped before {sample.place}.")
-            yield sample, self.interface.join(calls)
+            yield sample, calls

@@ -1,7 +1,12 @@
-"""The artifact's subfolder for verification: its graphs, a few samples, and their fp32 results."""
+"""The artifact's subfolder for verification: its graphs, where the user's samples lie, and some inputs with results.
+
+The inputs are made up, unless the user asks for their own to be kept.
+"""
 
 import hashlib
+import os
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
@@ -10,20 +15,15 @@ from pydantic import BaseModel, ValidationError
 
 from deploykit.accuracy import Budget
 from deploykit.artifact.manifest import VERIFY_FOLDER
-from deploykit.compiler.compiled import Signature
 from deploykit.errors import DeploykitError
 from deploykit.graph.files import load_model
 from deploykit.graph.reference import Reference
+from deploykit.harness.replays import MAX_SAMPLES, Replay, made_up_replays, real_replays
 from deploykit.metadata import Metadata
-from deploykit.samples import Arrays, Interface, Sample, Samples, random_samples, save_arrays
+from deploykit.samples import Arrays, Interface, Sample, Samples, save_arrays
 from deploykit.samples.sources import Source, read_npz
 
 NOTES, FP32_GRAPH, QUANTIZED_GRAPH, SAMPLES, RESULTS = "kept.json", "fp32.onnx", "quantized.onnx", "samples", "results"
-# Every compile pays for these. Small samples are many, so that one changed sequence is not a large share.
-MAX_SAMPLES, ENOUGH_BYTES = 64, 1 << 20
-MAX_CALLS, MAX_FRAMES = 256, 16_384
-# A strided front end takes no short input, and a table of positions no long one.
-RANDOM_LENGTHS = (32, 512, 4096, 8, 1)
 # In a graph from another tool, these turn a difference in the last bit into a whole step.
 ROUNDING = {"QuantizeLinear", "DynamicQuantizeLinear", "DynamicQuantizeLSTM"}
 CAUTIONS = {
@@ -32,32 +32,48 @@ CAUTIONS = {
 }
 
 Origin = Literal["evaluation", "calibration", "random"]
-Replayed = tuple[list[Arrays], list[Arrays]]  # one sample's calls, and their results
+_REAL: tuple[Origin, ...] = ("evaluation", "calibration")  # best first
 
 
 class Notes(BaseModel):
-    origin: Origin | None  # of the samples; None when there are none
-    problems: list[str]  # why better samples were not kept
+    origin: Origin | None  # of the samples in the bundle; None when there are none
+    data: dict[Origin, str] = {}  # the user's samples, by their path from the artifact's folder
+    problems: list[str]  # why better samples cannot be used
     fp32_missing: str | None  # why there is no fp32 graph
     decoder: bool
     budget: dict[str, Any]
 
 
-class Kept:
-    """Reads what `keep_reference` wrote."""
+@dataclass(frozen=True)
+class DefaultSamples:
+    """What a command takes when it is given no data."""
+
+    samples: Samples
+    origin: Origin
+    in_bundle: bool
+    cautions: tuple[str, ...]  # what limits the worth of a figure from them
+
+    @property
+    def description(self) -> str:
+        return f"{self.origin} samples kept in the artifact" if self.in_bundle else f"the {self.origin} samples"
+
+
+class VerifyBundle:
+    """Reads what `write_bundle` wrote."""
 
     def __init__(self, artifact: Path) -> None:
         self.folder = artifact / VERIFY_FOLDER
         if not (self.folder / NOTES).is_file():
             raise DeploykitError(
-                f"{self.folder} is missing, and with it the fp32 model and the kept samples. "
+                f"{self.folder} is missing, and with it the fp32 model and the way to the samples. "
                 "Use the artifact as `compile` wrote it."
             )
         try:
             self.notes = Notes.model_validate_json((self.folder / NOTES).read_bytes())
-            self.budget = Budget(**self.notes.budget)
+            self.budget = Budget.from_record(self.notes.budget)
         except (ValidationError, TypeError) as cause:
             raise DeploykitError(f"{self.folder / NOTES} is damaged. Compile the artifact again.") from cause
+        self._data = {origin: (artifact.resolve() / path).resolve() for origin, path in self.notes.data.items()}
 
     def fp32_model(self) -> ir.Model:
         if self.notes.fp32_missing:
@@ -69,29 +85,48 @@ class Kept:
 
     @property
     def is_quantized(self) -> bool:
+        """By deploykit."""
         return (self.folder / QUANTIZED_GRAPH).exists()
 
     def compiled_model(self) -> ir.Model:
         return load_model(self.folder / (QUANTIZED_GRAPH if self.is_quantized else FP32_GRAPH))
 
-    def samples(self, interface: Interface) -> Samples:
-        if self.notes.origin is None:
-            raise DeploykitError(f"the artifact has no kept samples: {self.notes.problems[-1]} Give some with --data.")
-        return Samples(self.folder / SAMPLES, interface)
+    def default_samples(self, interface: Interface) -> DefaultSamples:
+        """The user's own if the bundle holds them or they still lie where they did, and else the made-up ones."""
+        cautions, origin = [f"When it was compiled, {problem}" for problem in self.notes.problems], self.notes.origin
+        path = self.folder / SAMPLES
+        for real, place in self._data.items() if origin not in _REAL else ():
+            if place.exists():
+                origin, path = real, place
+                break
+            cautions.append(f"The {real} samples are not at {place}. If they or the artifact moved, give --data.")
+        if origin is None:
+            raise DeploykitError(f"there are no samples to use. {' '.join(cautions)} Give some with --data.")
+        cautions += [CAUTIONS[origin]] if origin in CAUTIONS else []
+        return DefaultSamples(Samples(path, interface), origin, path == self.folder / SAMPLES, tuple(cautions))
+
+    def users_samples(self, interface: Interface) -> Iterator[Samples]:
+        """Some of each set that still lies where it did."""
+        yield from _usable(self._data, interface, []).values()
 
     def results(self, sample: Sample) -> Arrays:
+        """The fp32 model's, for a sample in the bundle."""
         path = self.folder / RESULTS / f"{sample.name}.npz"
         return Source(sample.name, str(path), lambda: read_npz(path)).read()
 
-    def cautions(self) -> list[str]:
-        """What limits the worth of a figure from the kept samples."""
-        problems = [f"When it was compiled, {problem}" for problem in self.notes.problems]
-        origin = self.notes.origin
-        return problems + ([CAUTIONS[origin]] if origin in CAUTIONS else [])
+
+@dataclass(frozen=True)
+class WrittenBundle:
+    budget: Budget
+    replays: list[Replay]  # those in the bundle
+    made_up: bool
+    users: Samples | None  # some of the best samples that the user named
 
 
-def keep_reference(folder: Path, model: ir.Model, model_path: Path, signature: Signature) -> list[Replayed]:
-    """Fill `folder`, and return the kept samples. Without its fp32 file, a quantized graph gives their results."""
+def write_bundle(
+    folder: Path, home: Path, model: ir.Model, model_path: Path, interface: Interface, keep_samples: bool
+) -> WrittenBundle:
+    """Fill `folder`, for an artifact at `home`. Without its fp32 file, a quantized graph gives results."""
     metadata = Metadata.of(model)
     for part in (SAMPLES, RESULTS):
         (folder / part).mkdir(parents=True)
@@ -105,34 +140,35 @@ def keep_reference(folder: Path, model: ir.Model, model_path: Path, signature: S
     if not missing:
         ir.save(fp32, folder / FP32_GRAPH)
 
-    interface = Interface.of_compiled(signature, metadata.stream)
-    problems: dict[Origin, str] = {}
-    origin, kept = None, []
-    for source, data in _sources(metadata, model_path):
-        try:
-            samples = (
-                random_samples(fp32, length=data, interface=interface)
-                if isinstance(data, int)
-                else Samples(data, interface)
-            )
-            origin, kept = source, list(_replayed(samples, fp32))
-            break
-        except (DeploykitError, OSError) as error:
-            problems[source] = f"the {source} samples could not be used: {str(error).rstrip('.')}."
-    for sample, (_, results) in kept:
+    paths = {origin: model_path.parent / metadata.data[origin] for origin in _REAL if origin in metadata.data}
+    problems: list[str] = []
+    usable = _usable(paths, interface, problems)
+    origin, users = next(iter(usable.items()), (None, None))
+    replays, reference = [], Reference(fp32)
+    try:
+        if users and keep_samples:
+            replays = real_replays(users, reference)
+        else:
+            origin = "random"
+            replays = made_up_replays(fp32, reference, interface, users)
+    except DeploykitError as error:
+        problems += [] if users and not keep_samples else [_could_not_be_used(str(origin), error)]
+    for sample, _, results in replays:
         save_arrays(folder / SAMPLES / f"{sample.name}.npz", sample.arrays | sample.extras)
         save_arrays(folder / RESULTS / f"{sample.name}.npz", interface.join(results))
 
-    budget = Budget() if metadata.quantization is None and _rounds(model) else Budget.recorded(metadata.quantization)
+    rounds = metadata.quantization is None and (is_quantized_elsewhere(model) or _has_halves(model))
+    budget = Budget() if rounds else Budget.recorded(metadata.quantization)
     notes = Notes(
-        origin=origin,
-        problems=[problem for source, problem in problems.items() if source != origin],
+        origin=origin if replays else None,
+        data={each: Path(os.path.relpath(paths[each].resolve(), home.resolve())).as_posix() for each in usable},
+        problems=problems,
         fp32_missing=missing,
         decoder=bool(metadata.decode),
         budget=budget.record(),
     )
     (folder / NOTES).write_text(notes.model_dump_json(indent=1), encoding="utf-8")
-    return [replayed for _, replayed in kept]
+    return WrittenBundle(budget, replays, origin == "random", users)
 
 
 def fp32_source(metadata: Metadata, model_path: Path) -> ir.Model:
@@ -144,38 +180,27 @@ def fp32_source(metadata: Metadata, model_path: Path) -> ir.Model:
     return load_model(path)
 
 
-def _sources(metadata: Metadata, model_path: Path) -> Iterator[tuple[Origin, Path | int]]:
-    """Best first: a path, or the length of random samples."""
-    origins: tuple[Origin, ...] = ("evaluation", "calibration")
-    yield from ((origin, model_path.parent / metadata.data[origin]) for origin in origins if origin in metadata.data)
-    yield from (("random", length) for length in RANDOM_LENGTHS)
+def is_quantized_elsewhere(model: ir.Model) -> bool:
+    return any(node.op_type in ROUNDING for node in model.graph.all_nodes())
 
 
-def _replayed(samples: Samples, model: ir.Model) -> Iterator[tuple[Sample, Replayed]]:
-    reference, interface, size = Reference(model), samples.interface, 0
-    for whole in samples.spread(MAX_SAMPLES):
-        sample = _shortened(whole, interface)
-        calls = list(interface.calls(sample.arrays))
-        results = reference.run_stream(calls)
-        yield sample, (calls, results)
-        size += sum(array.nbytes for arrays in calls + results for array in arrays.values())
-        if size > ENOUGH_BYTES:
-            break
+def _has_halves(model: ir.Model) -> bool:
+    return any(value.dtype == ir.DataType.FLOAT16 for node in model.graph.all_nodes() for value in node.outputs)
 
 
-def _shortened(sample: Sample, interface: Interface) -> Sample:
-    """The start of a long stream. Its labels would no longer fit it."""
-    if interface.stacks_calls:
-        arrays = {name: array[:MAX_CALLS] for name, array in sample.arrays.items()}
-    else:
-        arrays = interface.frames(sample.arrays, 0, MAX_FRAMES)
-    if all(array.shape == sample.arrays[name].shape for name, array in arrays.items()):
-        return sample
-    return Sample(sample.name, sample.place, {name: array.copy() for name, array in arrays.items()}, {})
+def _usable(paths: dict[Origin, Path], interface: Interface, problems: list[str]) -> dict[Origin, Samples]:
+    """A spread of each set whose samples fit the artifact. Only a set before the first such is a problem."""
+    usable: dict[Origin, Samples] = {}
+    for origin, path in paths.items():
+        try:
+            samples = Samples(path, interface).spread(MAX_SAMPLES)
+            for _ in samples:
+                pass
+            usable[origin] = samples
+        except (DeploykitError, OSError) as error:
+            problems += [] if usable else [_could_not_be_used(origin, error)]
+    return usable
 
 
-def _rounds(model: ir.Model) -> bool:
-    return any(
-        node.op_type in ROUNDING or any(value.dtype == ir.DataType.FLOAT16 for value in node.outputs)
-        for node in model.graph.all_nodes()
-    )
+def _could_not_be_used(origin: str, error: Exception) -> str:
+    return f"the {origin} samples could not be used: {str(error).rstrip('.')}."

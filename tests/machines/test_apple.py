@@ -19,7 +19,7 @@ def library(tagger_for):
 @pytest.mark.parametrize(("target", "system"), [("macos-arm64", "macOS"), ("ios-arm64", "iOS")])
 def test_verify_runs_the_mach_o_code_and_says_so(library, target, system):
     verification = deploykit.verify(library(target))
-    assert verification.passed and verification.place.kind == "emulator"
+    assert verification.accuracy.snr > 25 and verification.place.kind == "emulator"
     assert f"runs the Mach-O code without {system}" in verification.place.description
     assert (library(target) / "bin/tagger-run").read_bytes().startswith(MACH_O)
 

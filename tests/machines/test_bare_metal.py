@@ -53,7 +53,7 @@ def gcc(core, abi="hard"):
 
 @pytest.mark.parametrize("core", CORES)
 def test_each_core_verifies(library, core):
-    assert deploykit.verify(library(core)).passed
+    assert deploykit.verify(library(core)).accuracy.snr > 25
     assert boot(core, library(core) / "bin/net-run.elf") == (0, "net: self-test passed\n")
 
 

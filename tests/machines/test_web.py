@@ -40,7 +40,7 @@ def tagger(tagger_for):
 
 def test_verify_and_bench_work_through_node(tagger_for):
     verification = deploykit.verify(artifact := tagger_for("wasm32", int8=True))
-    assert verification.passed and "under node" in str(verification.place)
+    assert verification.accuracy.snr > 25 and "under node" in str(verification.place)
     result = deploykit.bench(artifact, seconds=0.01, profile=True)
     assert result.speed.deploykit.calls > 0 and result.speed.onnxruntime is None and result.memory.workspace > 0
 

@@ -28,7 +28,7 @@ def wine(program, *arguments):
 
 def test_it_verifies_and_is_timed_under_wine(library):
     verification = deploykit.verify(library)
-    assert verification.passed and "under wine" in str(verification.place)
+    assert verification.accuracy.snr > 25 and "under wine" in str(verification.place)
     speed = deploykit.bench(library, seconds=0.01, profile=True).speed
     assert not speed.host_build and speed.profile.kernels
     assert "passed" in wine(library / "bin/tagger-run.exe", "--self-test")

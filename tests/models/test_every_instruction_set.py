@@ -34,5 +34,5 @@ def test_a_reference_model_verifies(name, isa, quantized, tmp_path):
     target = INSTRUCTION_SETS[isa]
     if runnable(target) != find_target(target):
         pytest.skip(f"this CPU has no {isa}")
-    artifact = deploykit.compile(quantized(name), tmp_path / "artifact", target=target).artifact
+    artifact = deploykit.compile(quantized(name), tmp_path / "artifact", target=target, keep_samples=True).artifact
     assert deploykit.verify(artifact).passed

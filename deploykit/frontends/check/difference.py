@@ -1,0 +1,60 @@
+"""How far one stream's results lie from another's."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from deploykit.samples import Arrays
+
+NEGLIGIBLE = 1e-6
+
+
+class Difference(NamedTuple):
+    excess: float  # as a multiple of what the tolerance allows
+    text: str
+
+
+def differences(
+    expected: Sequence[Arrays], got: Sequence[Arrays], tolerance: float, least_sizes: Mapping[str, float]
+) -> dict[str, list[Difference]]:
+    """For each output, of each call that both have. `tolerance` is a share of the result's size.
+
+    A result that passes through zero is measured by the size that it has in most calls, and by `least_sizes`.
+    """
+    found = {}
+    for name in expected[0] if expected else ():
+        sizes = [size_of(call[name]) for call in expected]
+        least = max(float(np.median(sizes)), least_sizes.get(name, 0))
+        found[name] = [
+            _difference(ours[name], theirs[name], tolerance, max(size, least))
+            for ours, theirs, size in zip(expected, got, sizes, strict=False)
+        ]
+    return found
+
+
+def size_of(array: np.ndarray) -> float:
+    return float(np.abs(array[_is_usual(array)]).max(initial=0)) if array.dtype.kind == "f" else 0
+
+
+def _is_usual(array: np.ndarray) -> np.ndarray:
+    """Masked scores, infinite or nearly so, must match but would drown every other error."""
+    magnitudes = np.abs(array, dtype=np.float64)
+    if (usual := magnitudes < 1e4).all():
+        return usual
+    finite = magnitudes[magnitudes < 1e30]
+    return magnitudes < 1e4 * max(1, np.median(finite) if finite.size else 1)
+
+
+def _difference(expected: np.ndarray, got: np.ndarray, tolerance: float, size: float) -> Difference:
+    if expected.shape != got.shape:
+        return Difference(math.inf, f"has shape {list(got.shape)}, not {list(expected.shape)}")
+    if expected.dtype.kind != "f":
+        wrong = np.count_nonzero(expected != got)  # a near tie may turn an argmax
+        return Difference(wrong / (tolerance * max(got.size, 1)), f"has {wrong} of {got.size} values wrong")
+    usual = _is_usual(expected)
+    error = float(np.abs(expected[usual].astype(np.float64) - got[usual]).max(initial=0))
+    if math.isnan(error) or not (usual.all() or np.allclose(expected[~usual], got[~usual], tolerance, equal_nan=True)):
+        return Difference(math.inf, "has its largest values, infinities or NaNs in other places")
+    return Difference(error / (tolerance * size + NEGLIGIBLE), f"is off by {error:.3g}, in values up to {size:.3g}")

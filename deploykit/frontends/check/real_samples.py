@@ -1,0 +1,71 @@
+"""The part of the export check that reads the recipe's samples, and what `verify` is later told of it."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import onnx_ir as ir
+
+from deploykit.errors import DeploykitError
+from deploykit.frontends.check.recordings import MOST_SAMPLES, compare_with_recordings
+from deploykit.frontends.check.source_check import ExportCheck
+from deploykit.metadata import SourceCheck
+from deploykit.recipe import Recipe
+from deploykit.samples import Samples
+
+# Of the calibration samples, when the verdict rests on evaluation samples.
+_FEW_SAMPLES = 8
+
+
+def check_on_samples(
+    check: ExportCheck, undecoded: ir.Model, model: ir.Model, recipe: Recipe, method: str | None
+) -> SourceCheck:
+    """The samples are those of the whole `model`. Only the graph before its decoding loop has a source."""
+    sets = list(_readable_sets(recipe, model, check.notes))
+    given, taken = sum(map(len, sets)), sum(check.on_samples(undecoded, samples, recipe) for samples in sets)
+    if method is None and recipe.outputs:  # an inner tensor could pass for a module's result, which has no name
+        method = "run"
+    found = SourceCheck(samples=taken, method=method, fixed={name: _plain(x) for name, x in recipe.fix.items()})
+    if taken < given:
+        check.notes.append(f"the source could not be run on {given - taken} of {given} samples that it was given")
+    if given and not taken:
+        found.unchecked = "the source takes none of the recipe's samples. Give samples that it runs on"
+    if not (recipe.decode and recipe.decode.kind in ("sample", "forecast")):
+        recorded = compare_with_recordings(undecoded, found, sets)
+        found.recorded, found.recording_fault = recorded.samples, recorded.fault
+        check.notes += [recorded.fault] if recorded.fault else []
+    return found
+
+
+def _readable_sets(recipe: Recipe, model: ir.Model, notes: list[str]) -> Iterator[Samples]:
+    """A sample that does not fit is an error for the command that needs it, and none for this one."""
+    most = MOST_SAMPLES
+    for path in dict.fromkeys(filter(None, (recipe.data.evaluation, recipe.data.calibration))):
+        try:
+            samples = Samples(path, model).spread(most)
+        except DeploykitError as error:
+            notes.append(_not_checked(error))
+            continue
+        errors = [_error_in(samples, index) for index in range(len(samples))]
+        notes += [_not_checked(error) for error in errors if error][:1]
+        if None in errors:
+            most = _FEW_SAMPLES
+            yield samples.select(index for index, error in enumerate(errors) if not error)
+
+
+def _error_in(samples: Samples, index: int) -> DeploykitError | None:
+    try:
+        samples[index]
+    except DeploykitError as error:
+        return error
+    return None
+
+
+def _not_checked(error: DeploykitError) -> str:
+    return f"the export was not checked on every sample: {str(error).rstrip('.')}"
+
+
+def _plain(value: Any) -> Any:
+    """What JSON cannot hold becomes a value that no recorded argument equals."""
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return value if isinstance(value, bool | int | float | str | None) else {}
