@@ -3,7 +3,16 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PrivateAttr, ValidationError
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PrivateAttr,
+    ValidationError,
+    WrapValidator,
+)
 
 from deploykit.errors import DeploykitError, suggestion
 from deploykit.recipe.decoding import Decode
@@ -38,6 +47,7 @@ def _existing(path: Path) -> Path:
 Shape = list[Annotated[int | str, BeforeValidator(_dimension)]]
 DType = Annotated[Literal["float32", "int64", "int32", "int16", "int8", "uint8", "bool"], BeforeValidator(_dtype)]
 Existing = Annotated[Path, AfterValidator(_existing)]
+Weights = Annotated[Existing | None, WrapValidator(lambda value, as_path: value if value is False else as_path(value))]
 Name = Annotated[str, Field(min_length=1)]
 
 
@@ -53,7 +63,7 @@ class Data(_Table):
 class Recipe(_Table):
     model: Name  # a file, and after a colon the class or method in it
     name: Name | None = None  # of the library
-    weights: Existing | None = None
+    weights: Weights = None  # False exports an untrained class on purpose
     weights_key: str | None = None  # where the weights are, in a checkpoint that holds several sets
     args: dict[str, Any] | list[Any] = {}  # for the constructor
     outputs: list[Name] | None = Field(default=None, min_length=1)

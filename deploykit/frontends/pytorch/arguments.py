@@ -16,13 +16,15 @@ class Config(dict[str, Any]):
         self.__dict__ = self
 
 
-def called(function: Callable[..., Any], args: Mapping[str, Any] | list[Any]) -> Any:
+def called(function: Callable[..., Any], args: Mapping[str, Any] | list[Any], /, **saved: Any) -> Any:
     """A table for a parameter that is annotated with a class, such as a dataclass, becomes one of that class."""
     classes = _parameter_classes(function)
-    if isinstance(args, Mapping):
-        return function(**{name: _converted(value, classes.get(name)) for name, value in args.items()})
     by_position = dict(enumerate(classes.values()))
-    return function(*(_converted(value, by_position.get(index)) for index, value in enumerate(args)))
+    positional, named = ([], {**saved, **args}) if isinstance(args, Mapping) else (args, saved)
+    return function(
+        *(_converted(value, by_position.get(index)) for index, value in enumerate(positional)),
+        **{name: _converted(value, classes.get(name)) for name, value in named.items()},
+    )
 
 
 def _converted(value: Any, wanted: type | None = None) -> Any:

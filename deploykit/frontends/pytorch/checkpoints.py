@@ -1,18 +1,21 @@
 """Load weights as users save them, and run no code from the file."""
 
 import zipfile
-from collections import Counter
+from collections import Counter, OrderedDict
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import safetensors.torch
 import torch
 from torch import nn
 
 from deploykit.errors import DeploykitError, stage
-from deploykit.frontends.pytorch.pickles import Pickled, read_pickle
+from deploykit.frontends.pytorch.pickles import is_module, read_pickle
+from deploykit.frontends.pytorch.reviving import Reviver
+from deploykit.frontends.pytorch.trained_forms import folded, make_room
 from deploykit.graph.files import MAX_BYTES
 
 # A training checkpoint holds an optimizer's moments too.
@@ -21,6 +24,7 @@ MAX_ENTRIES = 1_000_000
 _MAX_NESTING = 32
 _PACKED = {"_packed_params", "_all_weight_values"}  # where PyTorch's quantized layers keep their weights
 _WRAPPERS = {"module", "_orig_mod"}  # what DataParallel and torch.compile add to each name
+_EXTRA_STATE = "_extra_state"  # what `get_extra_state` gave
 QUANTIZED = (
     "PyTorch has quantized this model, as quantize_dynamic does. "
     "Bring the float weights from before that step, and use `deploykit quantize`."
@@ -43,46 +47,82 @@ def is_quantized(module: nn.Module) -> bool:
     )
 
 
-def load_weights(module: nn.Module, path: Path, under: str | None) -> list[str]:
-    """Find the module's weights under whichever prefix the file has them. The result holds notes for the user."""
-    entries = list(islice(_entries(read_saved(path)), MAX_ENTRIES + 1))
-    if len(entries) > MAX_ENTRIES:
-        raise DeploykitError(f"{path} holds over {MAX_ENTRIES:,} values. Save only the model's state_dict().")
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    saved: Any  # as `read_pickle` gives it
+    entries: dict[Key, Any]  # every value in it, under the names that lead there
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        entries = list(islice(_entries(saved := read_saved(path)), MAX_ENTRIES + 1))
+        if len(entries) > MAX_ENTRIES:
+            raise DeploykitError(f"{path} holds over {MAX_ENTRIES:,} values. Save only the model's state_dict().")
+        return cls(path, saved, dict(entries))
+
+
+def load_weights(module: nn.Module, checkpoint: Checkpoint, under: str | None) -> Key:
+    """Find the module's weights under whichever prefix the file has them, which is the result."""
     try:
-        return _load(module, {key: x for key, x in entries if key and isinstance(x, torch.Tensor)}, path, under)
+        return _load(module, checkpoint, under)
     except DeploykitError as misfit:
-        if _has_packed(key for key, _ in entries):
-            raise DeploykitError(f"{path}: {QUANTIZED}") from misfit
+        if _has_packed(checkpoint.entries):
+            raise DeploykitError(f"{checkpoint.path}: {QUANTIZED}") from misfit
         raise
 
 
-def _load(module: nn.Module, saved: dict[Key, torch.Tensor], path: Path, under: str | None) -> list[str]:
-    own = module.state_dict()
-    if not saved:
+def _load(module: nn.Module, checkpoint: Checkpoint, under: str | None) -> Key:
+    path, own = checkpoint.path, module.state_dict(keep_vars=True)
+    saved = {key: x for key, x in checkpoint.entries.items() if key and _is_weight(key, x)}
+    is_whole = any(map(is_module, checkpoint.entries.values()))
+    if not saved and not is_whole:
         raise DeploykitError(f"{path} holds no named tensors. Save the model's state_dict().")
-    names = {_plain(tuple(name.split("."))): name for name in own}
+    names = {plain(tuple(name.split("."))): name for name in own}
     prefix = tuple(under.split(".")) if under else ()
-    scoped = {key: tensor for key, tensor in saved.items() if key[: len(prefix)] == prefix}
-    if not scoped:
-        raise DeploykitError(f"{path} has no {under!r}, only {_listed({key[0] for key in saved})}. Mend `weights_key`.")
+    if prefix and not any(key[: len(prefix)] == prefix for key in checkpoint.entries):
+        tops = {key[0] for key in checkpoint.entries if key}
+        raise DeploykitError(f"{path} has no {under!r}, only {listed(tops)}. Mend `weights_key`.")
+    scoped = folded({key: tensor for key, tensor in saved.items() if key[: len(prefix)] == prefix}, names)
     prefix = _best_prefix(scoped, names, path) or prefix
-    found = {_plain(key[len(prefix) :]): tensor for key, tensor in scoped.items() if key[: len(prefix)] == prefix}
+    found = {plain(key[len(prefix) :]): tensor for key, tensor in scoped.items() if key[: len(prefix)] == prefix}
+    if is_module(checkpoint.entries.get(prefix)):  # it has no extra state apart from its attributes
+        names = {key: name for key, name in names.items() if key[-1] != _EXTRA_STATE}
+    make_room(module, {".".join(key): x for key, x in found.items() if isinstance(x, torch.Tensor)})
+    own = module.state_dict(keep_vars=True)
+    names |= {key: name for name in own if (key := tuple(name.split("."))) in found}
+    _check_fit(module, {key: own[name] for key, name in names.items()}, found, path)
 
+    reviver = Reviver(path, type(module), "Have `get_extra_state` return tensors and plain values.")
+    weights = OrderedDict((name, reviver.value(found[key], name)) for key, name in names.items() if key in found)
+    weights._metadata = getattr(own, "_metadata", None)  # type: ignore[attr-defined]  # or they pass for an old version's
+    module.load_state_dict(weights, strict=False)
+    return prefix
+
+
+def _is_weight(key: Key, value: Any) -> bool:
+    return key[-1] == _EXTRA_STATE or (isinstance(value, torch.Tensor) and _EXTRA_STATE not in key)
+
+
+def _check_fit(module: nn.Module, own: dict[Key, Any], found: dict[Key, Any], path: Path) -> None:
+    tensors = {key: x for key, x in own.items() if key[-1] != _EXTRA_STATE}
     # Tied weights may be saved under one of their names only.
-    loaded = {own[name].data_ptr() for key, name in names.items() if key in found}
-    missing = [name for key, name in names.items() if key not in found and own[name].data_ptr() not in loaded]
-    extra = [".".join(key) for key in found if key not in names]
+    loaded = {x.data_ptr() for key, x in tensors.items() if key in found}
+    tied = {key for key, x in tensors.items() if not nn.parameter.is_lazy(x) and x.data_ptr() in loaded}
+    missing = [".".join(key) for key in own if key not in found and key not in tied]
+    extra = [".".join(key) for key in found if key not in own]
     misshapen = [
-        f"{name} is {list(found[key].shape)}, not {list(own[name].shape)}"
-        for key, name in names.items()
-        if key in found and found[key].shape != own[name].shape
+        f"{'.'.join(key)} is {list(found[key].shape)}, not {list(x.shape)}"
+        for key, x in tensors.items()
+        if key in found and found[key].shape != x.shape
     ]
     faults = {"Missing": missing, "Extra": extra, "Wrong shape": misshapen}
-    if told := " ".join(f"{kind}: {_listed(keys)}." for kind, keys in faults.items() if keys):
-        raise DeploykitError(f"{path} does not fit {type(module).__name__}. {told} Check the class and its `args`.")
-    module.load_state_dict({name: found[key] for key, name in names.items() if key in found}, strict=False)
-    beside = [".".join(key) for key in scoped if key[: len(prefix)] != prefix and key[:1] == prefix[:1]]
-    return [f"{path.name} also holds {_listed(beside)}, which this model does not use"] if beside else []
+    if told := " ".join(f"{kind}: {listed(keys)}." for kind, keys in faults.items() if keys):
+        is_prepared = any("activation_post_process" in name for name in extra)
+        advice = "Name a function that makes the model and calls prepare_qat on it, as training did."
+        raise DeploykitError(
+            f"{path} does not fit {type(module).__name__}. {told} "
+            f"{advice if is_prepared else 'Check the class and its `args`.'}"
+        )
 
 
 def _best_prefix(saved: Collection[Key], names: Collection[Key], path: Path) -> Key:
@@ -95,10 +135,10 @@ def _best_prefix(saved: Collection[Key], names: Collection[Key], path: Path) -> 
 
 
 def _starts_a_name(key: Key, names: Collection[Key]) -> bool:
-    return key[0] not in _WRAPPERS and _plain(key) in names
+    return key[0] not in _WRAPPERS and plain(key) in names
 
 
-def _plain(key: Key) -> Key:
+def plain(key: Key) -> Key:
     return tuple(part for part in key if part not in _WRAPPERS)
 
 
@@ -116,8 +156,8 @@ def _entries(saved: Any, key: Key = (), around: tuple[int, ...] = ()) -> Iterato
 
 
 def _children(saved: Any) -> Iterable[tuple[Any, Any]]:
-    state = saved.state if isinstance(saved, Pickled) else None
-    if isinstance(state, dict) and "_modules" in state:  # a whole module: what its state_dict() would hold
+    if is_module(saved):  # what its state_dict() would hold
+        state = saved.state
         parts = [*_children(state.get("_parameters")), *_children(state.get("_buffers")), *_children(state["_modules"])]
         transient = state.get("_non_persistent_buffers_set")
         return [(name, part) for name, part in parts if not (isinstance(transient, set) and name in transient)]
@@ -148,13 +188,14 @@ def read_saved(path: Path) -> Any:
     try:
         if path.suffix.lower() == ".safetensors":
             return safetensors.torch.load_file(path)
-        return read_pickle(path)
+        with path.open("rb") as file:
+            return read_pickle(file)
     except Exception as cause:
         raise DeploykitError(
             f"{path} is cut short, or torch.save did not write it. Save it again with torch.save."
         ) from cause
 
 
-def _listed(names: Collection[str], most: int = 6) -> str:
+def listed(names: Collection[str], most: int = 6) -> str:
     rest = f" and {len(names) - most} more" if len(names) > most else ""
     return ", ".join(sorted(names)[:most]) + rest

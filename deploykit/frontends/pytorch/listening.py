@@ -16,6 +16,7 @@ from deploykit.errors import DeploykitError
 from deploykit.frontends.pytorch.binding import flat_results, signature_of
 from deploykit.frontends.pytorch.loading import Network, unwrapped
 from deploykit.frontends.pytorch.recorded_arguments import described
+from deploykit.frontends.pytorch.reviving import EVERY_MODULES_OWN
 from deploykit.frontends.pytorch.structures import children, is_record
 from deploykit.samples import Arrays
 from deploykit.samples.arguments import Argument
@@ -23,7 +24,6 @@ from deploykit.samples.batch_axis import likeliest_axis
 from deploykit.samples.items import as_array
 from deploykit.samples.recording import Digests, Recording, digests
 
-_EVERY_MODULES_OWN = set(vars(nn.Module()))
 _MOST_ITEMS = 256  # of a container in an attribute. A longer one, such as a vocabulary, is known by its length
 
 
@@ -106,7 +106,7 @@ def _attributes(module: nn.Module) -> Digests:
             own = vars(part) | part._buffers
         else:
             continue
-        for name in own.keys() - _EVERY_MODULES_OWN - set(part._parameters.keys()):
+        for name in own.keys() - EVERY_MODULES_OWN - set(part._parameters.keys()):
             found |= _digests(own[name], f"{path}.{name}")
     return found
 

@@ -3,12 +3,13 @@
 import copy
 import inspect
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import nn
@@ -17,12 +18,22 @@ from deploykit.errors import DeploykitError, stage, suggestion
 from deploykit.frontends.pytorch.arguments import called
 from deploykit.frontends.pytorch.checkpoints import (
     QUANTIZED,
+    Checkpoint,
     is_quantized,
     is_torchscript,
-    load_weights,
+    listed,
     read_torchscript,
 )
 from deploykit.frontends.pytorch.importing import imported_file, imported_module
+from deploykit.frontends.pytorch.restoring import restore
+from deploykit.frontends.pytorch.reviving import Change
+from deploykit.frontends.pytorch.settings import check_settings, saved_arguments
+from deploykit.frontends.pytorch.untrained import (
+    attributes_reached,
+    random_attributes,
+    random_parameters,
+    unsaved_tensors,
+)
 from deploykit.frontends.pytorch.user_code import explained
 from deploykit.quiet import muted
 from deploykit.recipe import Recipe, names_a_module, split_source
@@ -33,6 +44,7 @@ class Network:
     module: nn.Module
     method: str
     notes: list[str]
+    restored: Sequence[Change] = ()  # the plain attributes that a checkpoint has set
 
 
 @contextmanager
@@ -44,23 +56,68 @@ def opened(recipe: Recipe, live: Any = None) -> Iterator[Network]:
         stack.enter_context(torch.random.fork_rng(devices=[]))
         torch.default_generator.manual_seed(0)
         stack.callback(torch.set_default_dtype, torch.get_default_dtype())  # the user's file may set it on import
-        notes = []
+        checkpoint = Checkpoint.read(recipe.weights) if recipe.weights else None
         if live is not None:
-            module, method = _borrowed(live, recipe, stack)
+            yield _loaded(*_borrowed(live, recipe, stack), recipe, checkpoint)
         elif path.suffix.lower() == ".py" or names_a_module(recipe.model):
-            module, method = _constructed(_imported(recipe, stack), path, names, recipe)
-            if recipe.weights is None and next(module.parameters(), None) is not None:
-                notes.append("no `weights` were given, so the parameters are as the constructor left them")
+            yield _from_code(recipe, checkpoint, stack)
         else:
-            module, method = _saved(path), ".".join(names) or "forward"
-        module = unwrapped(module)
-        if is_quantized(module):
-            raise DeploykitError(QUANTIZED)
-        if not _is_float32_on_cpu(module):
-            module.to("cpu", torch.float32)
-        if recipe.weights:
-            notes += load_weights(module, recipe.weights, recipe.weights_key)
-        yield Network(module.eval(), method, notes)
+            yield _loaded(_saved(path), ".".join(names) or "forward", recipe, checkpoint)
+
+
+def _loaded(
+    module: nn.Module, method: str, recipe: Recipe, checkpoint: Checkpoint | None, taken: Collection[str] = ()
+) -> Network:
+    """`taken` are the arguments that the constructor had from the checkpoint."""
+    module = unwrapped(module)
+    if is_quantized(module):
+        raise DeploykitError(QUANTIZED)
+    if not _is_float32_on_cpu(module):
+        module.to("cpu", torch.float32)
+    if checkpoint is None:
+        return Network(module.eval(), method, [])
+    stated = {*taken, *(recipe.args if isinstance(recipe.args, dict) else ())}
+    restored = restore(module, checkpoint, recipe.weights_key, stated)
+    check_settings(checkpoint, module, stated)
+    notes = [f"{checkpoint.path.name} gave the constructor {listed(taken)}"] if taken else []
+    return Network(module.eval(), method, notes + restored.notes, restored.changes)
+
+
+def _from_code(recipe: Recipe, checkpoint: Checkpoint | None, stack: ExitStack) -> Network:
+    """What differs when the model is made a second time is random, and so not what was trained."""
+
+    def made(code: ModuleType) -> Network:
+        module, method, taken = _constructed(code, recipe, checkpoint)
+        return _loaded(module, method, recipe, checkpoint, taken)
+
+    network = made(code := _imported(recipe, stack))
+    if recipe.weights is False or (checkpoint and not unsaved_tensors(network.module)):
+        return network
+    if (again := made(code)).module is network.module:  # the file makes it as it is imported
+        with patch.dict(sys.modules), ExitStack() as inner:
+            del sys.modules[code.__name__]
+            again = made(_imported(recipe, inner))
+    name = type(network.module).__name__
+    if not checkpoint and (names := random_parameters(network.module, again.module)):
+        raise DeploykitError(
+            f"this {name} is untrained: it has other values for {listed(names, 3)} each time that it is made. "
+            "Give its checkpoint as `weights`. To export it untrained, set `weights = false`."
+        )
+    if names := random_attributes(network.module, again.module, network.method):
+        raise DeploykitError(
+            f"this {name} has other values for {listed(names, 3)} each time that it is made, and a state_dict holds "
+            "only registered layers and buffers. Save the trained model with torch.save(model), and give that as "
+            "`weights`."
+        )
+    return network
+
+
+def drop_leftovers(network: Network) -> list[str]:
+    """Give the constructor's value back to each saved attribute that the method assigns. The result names them."""
+    _, written = attributes_reached(network.module, network.method)
+    for change in (leftovers := [change for change in network.restored if change.attribute in written]):
+        vars(change.module)[change.attribute] = change.before
+    return [change.place for change in leftovers]
 
 
 def _borrowed(live: Any, recipe: Recipe, stack: ExitStack) -> tuple[nn.Module, str]:
@@ -92,8 +149,12 @@ def _imported(recipe: Recipe, stack: ExitStack) -> ModuleType:
         raise DeploykitError(f"{path} failed on import: {explained(cause)}. {advice}") from cause
 
 
-def _constructed(code: ModuleType, path: Path, names: list[str], recipe: Recipe) -> tuple[nn.Module, str]:
-    """The module and its method. The first names lead to a class, a function that makes a module, or a module."""
+def _constructed(code: ModuleType, recipe: Recipe, checkpoint: Checkpoint | None) -> tuple[nn.Module, str, list[str]]:
+    """The module, its method, and the arguments that the checkpoint gave.
+
+    The first names after the file lead to a class, a function that makes a module, or a module.
+    """
+    path, names = split_source(recipe.model)
     if not names or not hasattr(code, names[0]):
         classes = [name for name, x in vars(code).items() if isinstance(x, type) and issubclass(x, nn.Module)]
         cause = f"has no {names[0]!r}" if names else f"needs a class, as in {path.name}:Net"
@@ -102,9 +163,11 @@ def _constructed(code: ModuleType, path: Path, names: list[str], recipe: Recipe)
     maker = getattr(code, names[0])
     count = 2 if names[1:] and _is_factory_method(maker, names[1]) else 1
     name, made = ".".join(names[:count]), getattr(maker, names[1]) if count == 2 else maker
+    saved: dict[str, Any] = {}
     try:
         if not isinstance(made, nn.Module):
-            made = called(made, recipe.args)
+            saved = saved_arguments(checkpoint, made, recipe.args) if checkpoint else {}
+            made = called(made, recipe.args, **saved)
     except Exception as cause:
         raise DeploykitError(
             f"{path}: cannot make a {name}: {explained(cause)}. Give its arguments as `args`, or with --arg."
@@ -115,7 +178,7 @@ def _constructed(code: ModuleType, path: Path, names: list[str], recipe: Recipe)
         raise DeploykitError(
             f"{path}: {name} gives a {type(made).__name__}. Name an nn.Module's class, or a function that returns one."
         )
-    return modules[0], ".".join(names[count:]) or "forward"
+    return modules[0], ".".join(names[count:]) or "forward", list(saved)
 
 
 def _is_factory_method(owner: Any, name: str) -> bool:

@@ -5,9 +5,8 @@ import tarfile
 import warnings
 import zipfile
 from collections import OrderedDict
-from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, Self
+from typing import Any, BinaryIO, Self
 
 import torch
 
@@ -15,8 +14,15 @@ import torch
 class Pickled(dict[Any, Any]):
     """Stands for an object of any class, or for a function's result. It keeps the object's items and attributes."""
 
+    module = name = ""  # of the class or function
+    arguments: tuple[Any, ...] = ()
     state: Any = None
     __hash__ = object.__hash__  # type: ignore[assignment]
+
+    def __new__(cls, *arguments: Any, **keywords: Any) -> Self:
+        made = super().__new__(cls)
+        made.arguments = arguments
+        return made
 
     def __init__(self, *arguments: Any, **keywords: Any) -> None: ...
 
@@ -31,6 +37,23 @@ class Pickled(dict[Any, Any]):
 
     def append(self, item: Any) -> None:
         self.extend([item])
+
+
+def is_reference(saved: Any) -> bool:
+    """To a class or a function itself."""
+    return isinstance(saved, type) and issubclass(saved, Pickled)
+
+
+def attributes_of(saved: Any) -> dict[str, Any]:
+    state = saved.state if isinstance(saved, Pickled) else None
+    parts = state if isinstance(state, tuple) and len(state) == 2 else [state]  # a pair has the slots too
+    return {name: x for part in parts if isinstance(part, dict) for name, x in part.items() if isinstance(name, str)}
+
+
+def is_module(saved: Any) -> bool:
+    return (
+        isinstance(saved, Pickled) and isinstance(saved.state, dict) and isinstance(saved.state.get("_modules"), dict)
+    )
 
 
 class _Unpickler(pickle.Unpickler):
@@ -56,16 +79,19 @@ class _Unpickler(pickle.Unpickler):
             case "torch._tensor", "_rebuild_from_type_v2":
                 return lambda rebuild, subclass, arguments, state: rebuild(*arguments)
             case _:
-                return type("Pickled", (Pickled,), {})
+                return type("Pickled", (Pickled,), {"module": module, "name": name})
 
 
-def read_pickle(path: Path) -> Any:
+def read_pickle(file: BinaryIO) -> Any:
     """Tensors, numbers, text and containers come back as they were, and every other object as a `Pickled`."""
-    if not zipfile.is_zipfile(path) and tarfile.is_tarfile(path):
+    is_zip = zipfile.is_zipfile(file)
+    file.seek(0)
+    if not is_zip and tarfile.is_tarfile(file):
         raise ValueError("a tar archive, which torch.load would unpack")
+    file.seek(0)
     # torch's own `weights_only` reader refuses any class that it does not know, and so every whole module.
     inert = SimpleNamespace(
         __name__="inert", Unpickler=_Unpickler, load=lambda file, **options: _Unpickler(file, **options).load()
     )
-    with warnings.catch_warnings(action="ignore"), path.open("rb") as file:
+    with warnings.catch_warnings(action="ignore"):
         return torch.load(file, map_location="cpu", pickle_module=inert, weights_only=False, encoding="latin1")

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from enum import Enum
 from itertools import count
 from types import SimpleNamespace
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,7 +14,9 @@ from torch.nn.utils.rnn import PackedSequence
 
 from deploykit.errors import DeploykitError
 from deploykit.frontends.pytorch.arguments import Config
+from deploykit.frontends.pytorch.classes import loaded_class
 from deploykit.frontends.pytorch.structures import Slot, child_name, children, is_record, with_children
+from deploykit.frontends.pytorch.unknown import Unknown
 from deploykit.samples import Arrays
 from deploykit.samples.arguments import Argument, Plain
 from deploykit.samples.items import as_array
@@ -74,7 +76,8 @@ def remade(argument: Argument, fixed: Mapping[str, Any], home: type) -> Any:
     if argument.name in fixed:
         return fixed[argument.name]
     items: dict[Any, Any] = {item.key: remade(item, fixed, home) for item in argument.items}
-    cls: Any = _loaded_class(argument.type, home)
+    module, _, name = argument.type.partition(":")
+    cls: Any = loaded_class(module, name, home) if name else None
     # A class that is not loaded is one that the model's code does not know, so anything with its fields serves.
     match argument.kind:
         case "constant":
@@ -103,7 +106,7 @@ def remade(argument: Argument, fixed: Mapping[str, Any], home: type) -> Any:
         case "enum":
             raise refusal(argument.name, f"is a {argument.type}, which the model's code does not load")
         case "unknown":
-            return Unknown(argument)
+            return Unknown(str(refusal(argument.name, f"{argument.value}, and the model uses it")))
     raise refusal(argument.name, str(argument.value))
 
 
@@ -113,42 +116,3 @@ def refusal(name: str, cause: str) -> DeploykitError:
     return DeploykitError(
         f"the argument {name!r} {cause}. Give it one value in [fix], or record only calls that pass it alike."
     )
-
-
-class Unknown:
-    """Stands for a value that the recording lacks, such as each call's file name. Any use of it is a refusal."""
-
-    __slots__ = ("_argument",)
-
-    def __init__(self, argument: Argument) -> None:
-        self._argument = argument
-
-    def __getattr__(self, name: str) -> NoReturn:
-        if name.startswith("_"):  # what libraries ask of any object
-            raise AttributeError(name)
-        self._refuse()
-
-    def _refuse(self, *arguments: Any, **keywords: Any) -> NoReturn:
-        raise refusal(self._argument.name, f"{self._argument.value}, and the model uses it")
-
-    __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = __hash__ = __bool__ = _refuse
-    __len__ = __iter__ = __contains__ = __getitem__ = __call__ = __index__ = __float__ = _refuse
-    __str__ = __format__ = __add__ = __radd__ = __mul__ = __rmul__ = _refuse
-
-
-def _loaded_class(name: str, home: type) -> type | None:
-    """Its module may have another name by now. Of several, the one that the model's own code names is best."""
-    module, _, qualified = name.partition(":")
-    if not qualified:
-        return None
-    found, waiting, seen = [], [object], set()
-    while waiting:
-        if id(cls := waiting.pop()) not in seen:
-            seen.add(id(cls))
-            waiting += type.__subclasses__(cls)
-            found += [cls] * (type.__dict__["__qualname__"].__get__(cls) == qualified)
-    namespaces = [f.__globals__ for base in home.__mro__ for f in vars(base).values() if hasattr(f, "__globals__")]
-    named = [cls for cls in found if any(names.get(qualified) is cls for names in namespaces)]
-    alike = [cls for cls in found if cls.__module__.rpartition(".")[2] == module.rpartition(".")[2]]
-    current = [cls for cls in alike if getattr(sys.modules.get(cls.__module__), qualified, None) is cls]
-    return next(iter(named + current + alike), None)

@@ -14,7 +14,7 @@ from deploykit.frontends.probes import CannotRun, Probe, Prober, source_limits
 from deploykit.frontends.pytorch.binding import signature_of
 from deploykit.frontends.pytorch.calling import Call
 from deploykit.frontends.pytorch.inputs import described, examples_of, padded_tuples, takes_one_row, with_time_axis
-from deploykit.frontends.pytorch.loading import Network
+from deploykit.frontends.pytorch.loading import Network, drop_leftovers
 from deploykit.frontends.pytorch.outputs import DROPPED, output_names
 from deploykit.frontends.pytorch.routes import graph_of, next_name
 from deploykit.frontends.pytorch.state import are_close, find_state
@@ -31,8 +31,12 @@ def pytorch_source(network: Network, recipe: Recipe, live_example: Any = None) -
     if decode and decode.parts:
         steps_own = {decode.token, *decode.feed, *decode.state, *recipe.fix} - signature.parameters.keys()
         recipe = without(recipe, steps_own)
-    call, prober = _first_that_runs(network, recipe, *examples_of(recipe, network, live_example))
-    notes = list(network.notes)
+    examples, fixed = examples_of(recipe, network, live_example)
+    (call, prober), notes = _first_that_runs(network, recipe, examples, fixed), list(network.notes)
+    # A module that was saved whole may hold the state of its last training batch.
+    if network.restored and not _runs(prober) and (stale := drop_leftovers(network)):
+        call, prober = _first_that_runs(network, recipe, examples, fixed)
+        notes.append(f"the saved {', '.join(stale)} did not fit these inputs, and start as the constructor has them")
     if not recipe.shape and not recipe.state:
         prober = with_time_axis(call, prober)
         if all(isinstance(dim, int) for tensor in prober.inputs for dim in tensor.shape):
@@ -58,10 +62,15 @@ def _first_that_runs(
     if len(examples) > 1:
         return next((each for x in examples if takes_one_row(*(each := prepared(x, fixed)))), (call, prober))
     for nones in padded_tuples(prober, signature_of(network), fixed):
-        with suppress(CannotRun):
-            (padded := prepared(examples[0], fixed | nones))[1].first()
+        if _runs((padded := prepared(examples[0], fixed | nones))[1]):
             return padded
     return call, prober
+
+
+def _runs(prober: Prober) -> bool:
+    with suppress(CannotRun):
+        return bool(prober.first())
+    return False
 
 
 def prober_of(call: Call, inputs: Sequence[Tensor], example: Arrays, recipe: Recipe) -> Prober:

@@ -141,10 +141,6 @@ def test_a_dynamically_quantized_checkpoint_is_recognised(refusal, net, tmp_path
         assert "as quantize_dynamic does" in refusal(f"{tmp_path}/net.py:Net", weights=tmp_path / file, **KEYS)
 
 
-def test_no_weights_is_pointed_out(export, net, tmp_path):
-    assert "no `weights` were given" in export(f"{tmp_path}/net.py:Net", **KEYS).result.notes[0]
-
-
 @pytest.mark.parametrize(
     ("source", "keys", "message"),
     [
@@ -161,7 +157,7 @@ def test_no_weights_is_pointed_out(export, net, tmp_path):
 def test_a_source_that_cannot_be_made(refusal, net, tmp_path, source, keys, message):
     (tmp_path / "broken.py").write_text("import torch\nimport an_absent_module\n")
     torch.save(net.state_dict(), tmp_path / "w.pt")
-    assert message in refusal(f"{tmp_path}/{source}", **keys)
+    assert message in refusal(f"{tmp_path}/{source}", weights=False, **keys)
 
 
 def test_each_model_imports_its_own_neighbours(export, tmp_path):
@@ -181,5 +177,5 @@ def test_each_model_imports_its_own_neighbours(export, tmp_path):
 def test_the_first_calibration_sample_is_the_example(export, net, tmp_path):
     (folder := tmp_path / "calibration").mkdir()
     np.savez(folder / "0.npz", tokens=TOKENS.numpy(), label=np.array(1))
-    graph = export(f"{tmp_path}/net.py:Net", args=[4], data={"calibration": folder})
+    graph = export(f"{tmp_path}/net.py:Net", args=[4], weights=False, data={"calibration": folder})
     assert [(x.name, x.dtype, x.shape) for x in graph.result.inputs] == [("tokens", "int64", ("T", 1))]

@@ -40,7 +40,7 @@ def project(folder, files, imports):
 
 
 def made(folder, model, args=CONFIG):
-    (folder / "deploy.toml").write_text(f'model = "{model}"\nargs = {args}')
+    (folder / "deploy.toml").write_text(f'model = "{model}"\nweights = false\nargs = {args}')
     with opened(load_recipe(folder / "deploy.toml")) as network:
         module = network.module
     assert not [name for name in sys.modules if name.startswith(("speech", "_deploykit_net"))]

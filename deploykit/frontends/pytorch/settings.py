@@ -1,0 +1,69 @@
+"""The constructor's arguments that a training checkpoint holds beside its weights."""
+
+import inspect
+import re
+from collections.abc import Callable, Container, Mapping
+from typing import Any
+
+from torch import nn
+
+from deploykit.errors import DeploykitError
+from deploykit.frontends.pytorch.arguments import Config
+from deploykit.frontends.pytorch.checkpoints import Checkpoint
+from deploykit.frontends.pytorch.pickles import is_module
+from deploykit.frontends.pytorch.reviving import Reviver, are_alike
+from deploykit.frontends.pytorch.structures import children
+
+# Where Lightning and people's own training scripts keep them, the most specific last.
+_TABLES = ("args", "opt", "cfg", "config", "hparams", "model_config", "model_args", "model_kwargs", "hyper_parameters")
+_PROGRESS = re.compile(r"(.*_)?(epoch|step|iter(ation)?|loss|optimizer|scheduler|scaler|model|net|state|state_dict)")
+_FOR_TRAINING = re.compile(r"lr.*|.*(_lr|learning_rate|drop|decay|batch|epoch|optim|sched|warmup|loss|seed|device).*")
+
+
+def saved_arguments(checkpoint: Checkpoint, maker: Callable[..., Any], given: Mapping[str, Any] | list) -> dict:
+    """Those that `maker` takes and the recipe's `args` do not give, as in Lightning's `load_from_checkpoint`."""
+    saved, parameters = checkpoint.saved, inspect.signature(maker).parameters
+    if not isinstance(saved, dict) or is_module(saved):
+        return {}
+    reviver, found = _reviver(checkpoint, maker), {}
+    named = {name: p for name, p in parameters.items() if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
+    for name in named.keys() & saved.keys():
+        if not _PROGRESS.fullmatch(name):
+            value = reviver.value(saved[name], name, named[name].default)
+            found[name] = Config(value) if name in _TABLES and type(value) is dict else value
+    takes_any = any(p.kind == p.VAR_KEYWORD for p in parameters.values())
+    for table, settings in _tables(checkpoint, reviver, {name: p.default for name, p in named.items()}).items():
+        if table == "hyper_parameters" and isinstance(whole := saved.get("hparams_name"), str) and whole in named:
+            found[whole] = Config(settings)
+        elif table not in named:
+            is_for_it = takes_any and table == "hyper_parameters"
+            found |= {name: x for name, x in settings.items() if name in named or (is_for_it and name[:1] != "_")}
+    stated = given.keys() if isinstance(given, Mapping) else list(parameters)[: len(given)]
+    return {name: value for name, value in found.items() if name not in stated}
+
+
+def check_settings(checkpoint: Checkpoint, module: nn.Module, settled: Container[str]) -> None:
+    """A setting that the constructor did not take must not be one that the model has another value for."""
+    settings = _tables(checkpoint, _reviver(checkpoint, type(module)), {}).get("hyper_parameters", {})
+    for name, saved in settings.items():
+        if name in settled or _FOR_TRAINING.fullmatch(name) or not isinstance(saved, bool | int | float | str):
+            continue
+        tables = [table for part in module.modules() for table in (vars(part), vars(part).get("_hparams"))]
+        own = [table[name] for table in tables if isinstance(table, Mapping) and name in table]
+        own = [value for value in own if isinstance(value, bool | int | float | str)]
+        if own and not any(are_alike(value, saved) for value in own):
+            raise DeploykitError(
+                f"{checkpoint.path} was trained with {name} = {saved!r}, but this {type(module).__name__} has "
+                f"{own[0]!r}. Name the class that takes `{name}` as `model`, or make the model with that value."
+            )
+
+
+def _tables(checkpoint: Checkpoint, reviver: Reviver, defaults: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    saved = checkpoint.saved if isinstance(checkpoint.saved, dict) else {}
+    tables = {name: children(reviver.value(saved[name], name, defaults)) for name in _TABLES if name in saved}
+    return {name: {k: x for k, x in table.items() if isinstance(k, str)} for name, table in tables.items() if table}
+
+
+def _reviver(checkpoint: Checkpoint, maker: Any) -> Reviver:
+    home = maker if isinstance(maker, type) else type("Home", (), {"maker": maker, "__module__": maker.__module__})
+    return Reviver(checkpoint.path, home, "Give that argument in `args`, or name a function that makes the model.")

@@ -1,0 +1,271 @@
+"""All that a checkpoint holds of a model is used or named, and an untrained model is not exported by mistake."""
+
+import argparse
+import runpy
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+from types import ModuleType
+from unittest.mock import patch
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.nn.utils import prune
+from torch.testing import assert_close
+
+from deploykit import DeploykitError
+from deploykit.frontends.pytorch import opened
+from deploykit.recipe import Recipe
+
+CODE = """\
+import collections, dataclasses, enum
+import numpy as np, torch
+from torch import nn
+
+class Pool(enum.Enum):
+    MEAN, LAST = 1, 2
+
+@dataclasses.dataclass
+class Scaler:
+    shift: object = 0.0
+
+class Net(nn.Module):
+    def __init__(self, hidden=4, nonlinearity="tanh", gain=1.0, lr=0.1):
+        super().__init__()
+        self.rnn, self.out = nn.RNN(2, hidden, nonlinearity=nonlinearity, batch_first=True), nn.Linear(hidden, 2)
+        self.gain, self.example_input_array = gain, torch.randn(1, 3, 2)
+
+    def forward(self, x):
+        return self.out(self.rnn(x)[0]) * self.gain
+
+class Fitted(Net):
+    def __init__(self):
+        super().__init__()
+        self.mean, self.std, self.how, self.pool, self.scaler = torch.zeros(2), None, "plain", Pool.MEAN, Scaler()
+        self.act, self.last, self.device, self.extra = torch.tanh, nn.Identity(), "cpu", []
+        self.cells, self.heads = [nn.GRUCell(2, 2)], {"a": nn.Sequential(nn.Linear(2, 2), nn.Tanh())}
+        self.tied, self.taps = [self.out.bias], collections.deque([0.0], 2)
+        self.register_buffer("offset", torch.zeros(2), persistent=False)
+
+    def forward(self, x):
+        x = (x - self.mean - torch.as_tensor(self.scaler.shift)) / (1 if self.std is None else torch.tensor(self.std))
+        y = super().forward(x.to(self.device)) + self.tied[0] + self.offset + self.taps[-1]
+        for layer in self.extra:
+            y = layer(y)[0]
+        y = self.cells[0](y.mean(1) if self.pool is Pool.MEAN else y[:, -1])
+        return self.last(self.act(self.heads["a"](y))) * (-1 if self.how == "negated" else 1)
+
+class Keeper(Net):
+    hidden = None
+
+    def forward(self, x):
+        y, self.hidden = self.rnn(x, self.hidden)
+        return y * self.gain
+
+class Reservoir(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.mixing, self.out = [np.random.default_rng().normal(size=(2, 2)).astype("f4")], nn.Linear(2, 2)
+
+    def mixed(self, x):
+        return x @ torch.from_numpy(self.mixing[0])
+
+    def forward(self, x):
+        return self.out(self.mixed(x))
+
+class Configured(Net):
+    def __init__(self, hparams):
+        super().__init__(hparams.hidden, hparams.nonlinearity)
+
+class Late(Net):
+    def __init__(self):
+        super().__init__()
+        self.out, self.norm, self.power = nn.LazyLinear(2), nn.LazyBatchNorm1d(), 1
+        self.register_buffer("table", torch.empty(0))
+        self.register_buffer("shift", None)
+
+    def get_extra_state(self):
+        return {"power": self.power}
+
+    def set_extra_state(self, state):
+        self.power = state["power"]
+
+    def forward(self, x):
+        return (self.norm(super().forward(x)) + self.table.sum() + self.shift) ** self.power
+
+def default():
+    return Net()
+
+def prepared():
+    net = Net()
+    net.out.qconfig = torch.ao.quantization.get_default_qat_qconfig("x86")
+    return torch.ao.quantization.prepare_qat(net)
+
+def trained():
+    net = Net()
+    net.load_state_dict(torch.load("w.pt"))
+    return net
+
+instance = Net()
+"""
+X = torch.randn(1, 3, 2, generator=torch.Generator().manual_seed(0))
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+@pytest.fixture
+def code(tmp_path, monkeypatch):
+    """The training script, which is `__main__` to a pickle."""
+    monkeypatch.chdir(tmp_path)
+    Path("net.py").write_text(CODE)
+    torch.manual_seed(1)
+    vars(module := ModuleType("__main__")).update(runpy.run_path("net.py", run_name="__main__"))
+    return module
+
+
+def save(code, saved, **options):
+    with patch.dict(sys.modules, __main__=code):
+        torch.save(saved, "w.pt", **options)
+
+
+@contextmanager
+def loaded(name, weights="w.pt", **keys):
+    with opened(Recipe(model=f"net.py:{name}", weights=weights, **keys)) as network:
+        yield network
+
+
+def result(name, **keys):
+    with loaded(name, **keys) as network:
+        return network.module(X)
+
+
+@pytest.mark.parametrize("options", [{}, {"pickle_protocol": 5}, {"_use_new_zipfile_serialization": False}])
+def test_a_whole_module_has_all_its_attributes_back(code, options):
+    net = code.Fitted()
+    net.mean, net.std, net.how, net.pool = torch.randn(2), np.float32([2, 3]), "negated", code.Pool.LAST
+    net.scaler.shift, net.gain, net.act, net.last = np.float32(0.5), 3.0, nn.functional.softplus, nn.LeakyReLU(0.3)
+    net.rnn.nonlinearity, net.rnn.mode, net.heads["a"][1] = "relu", "RNN_RELU", nn.Sigmoid()
+    net.extra, net.offset = [nn.LSTM(2, 2, batch_first=True)], X[0, 0]
+    net.taps.append(0.25)
+    net.optimizer = torch.optim.Adam(net.parameters())
+    expected, net.device = net.eval()(X), "cuda:0"
+    save(code, {"model": net, "epoch": 3}, **options)
+    assert_close(result("Fitted"), expected)
+
+
+def test_a_whole_module_exports_with_its_fitted_values(code, export):
+    net = code.Fitted()
+    net.mean, net.act, net.log = torch.randn(2), torch.sigmoid, argparse.ArgumentTypeError("unused")
+    save(code, net)
+    graph = export("net.py:Fitted", weights="w.pt", shape={"x": [1, "T", 2]})
+    assert_close(torch.tensor(graph.run({"x": X})["output"]), net(X))
+    assert "mean" in graph.result.notes[0]
+
+
+class Touch:
+    def __reduce__(self):
+        return open, ("touched", "w")
+
+
+@pytest.mark.parametrize("value", [Touch(), torch.save, print])
+def test_what_only_code_could_make_is_refused_where_it_is_used(code, value):
+    net = code.Fitted()
+    net.act = value
+    save(code, net)
+    with pytest.raises(DeploykitError, match=r"as `act`\. The model uses it"):
+        result("Fitted")
+    assert not Path("touched").exists()
+
+
+def doubling(module, arguments, output):
+    return 2 * output
+
+
+def test_a_hook_that_the_class_lacks_is_refused(code):
+    (net := code.Net()).out.register_forward_hook(doubling)
+    save(code, net)
+    with pytest.raises(DeploykitError, match="hook doubling on out"):
+        result("Net")
+
+
+def test_the_state_of_the_last_training_batch_is_dropped(code, export):
+    (net := code.Keeper(gain=2.0))(torch.randn(7, 3, 2))
+    save(code, net)
+    with loaded("Keeper") as network:
+        assert network.module.hidden.shape == (1, 7, 4)
+    graph = export("net.py:Keeper", weights="w.pt", shape={"x": [1, 3, 2]})
+    assert "hidden" in graph.result.state and any("saved hidden did not fit" in note for note in graph.result.notes)
+
+
+SETTINGS = {"hidden": 5, "nonlinearity": "relu", "gain": np.float64(2), "lr": 0.5}
+CHECKPOINTS = {
+    "Lightning": ("Net", {"hyper_parameters": SETTINGS | {"folder": Path("logs")}, "hparams_name": "kwargs"}),
+    "one argument": ("Configured", {"hyper_parameters": SETTINGS | {"gain": 1.0}, "hparams_name": "hparams"}),
+    "a namespace": ("Net", {"args": argparse.Namespace(**SETTINGS, epochs=3)}),
+    "beside the weights": ("Net", SETTINGS),
+}
+
+
+@pytest.mark.parametrize("kind", CHECKPOINTS)
+def test_the_constructor_gets_the_checkpoints_settings(code, kind):
+    name, settings = CHECKPOINTS[kind]
+    net = code.Net(5, "relu", 2 if name == "Net" else 1)
+    save(code, {"state_dict": net.state_dict(), **settings})
+    assert_close(result(name), net(X))
+
+
+def test_args_overrule_the_checkpoint_and_a_setting_that_nothing_takes_is_refused(code):
+    net = code.Net(4, "relu", 3)
+    save(code, {"state_dict": net.state_dict(), "hyper_parameters": {"nonlinearity": "relu", "gain": 2, "lr": 1}})
+    assert_close(result("Net", args={"gain": 3}), net(X))
+    with pytest.raises(DeploykitError, match="trained with nonlinearity = 'relu', but this Net has 'tanh'"):
+        result("default")
+
+
+@pytest.mark.parametrize("whole", [False, True])
+def test_pruned_and_normalised_weights(code, whole):
+    net = code.Net()
+    prune.l1_unstructured(net.rnn, "weight_hh_l0", 0.5)
+    nn.utils.weight_norm(net.out).weight_g.data *= 2
+    expected = net(X)
+    save(code, net if whole else net.state_dict())
+    assert_close(result("Net"), expected)
+
+
+def test_tensors_that_got_their_shapes_from_the_data(code):
+    net = code.Late()
+    net.table, net.shift, net.power = torch.randn(5), torch.randn(2), 2
+    net(torch.randn(4, 3, 2))
+    save(code, net.state_dict())
+    assert_close(result("Late"), net.eval()(X))
+
+
+def test_quantization_aware_training_keeps_its_ranges(code):
+    (net := code.prepared())(torch.randn(9, 3, 2))
+    save(code, net.state_dict())
+    net.apply(torch.ao.quantization.disable_observer)
+    assert_close(result("prepared"), net(X), rtol=0, atol=0)
+    with pytest.raises(DeploykitError, match="calls prepare_qat"):
+        result("Net")
+
+
+@pytest.mark.parametrize("name", ["Net", "default", "instance", "Late"])
+def test_an_untrained_model_is_exported_only_on_purpose(code, name):
+    with pytest.raises(DeploykitError, match=r"is untrained.*`weights = false`"), loaded(name, None):
+        pass
+    with loaded(name, False) as network:
+        assert network.module.rnn.hidden_size == 4
+
+
+def test_a_function_that_loads_its_weights_needs_none(code):
+    save(code, (net := code.Net()).state_dict())
+    assert_close(result("trained", weights=None), net(X))
+
+
+def test_random_values_that_a_state_dict_lacks_are_refused(code):
+    save(code, (net := code.Reservoir()).state_dict())
+    with pytest.raises(DeploykitError, match=r"other values for mixing_0 .* torch\.save\(model\)"):
+        result("Reservoir")
+    save(code, net)
+    assert_close(result("Reservoir"), net(X))
