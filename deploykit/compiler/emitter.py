@@ -146,8 +146,9 @@ class Emitter:
             return x
         if x.is_constant and high(x.size) <= 1 << 24:
             first = neutral(reduction, x.dtype).value
-            folded = MEANINGS[reduction].reduce(x.numpy(), tuple(axes), x.dtype, keepdims=True, initial=first)  # type: ignore[attr-defined]
-            return Tensor.constant(np.asarray(folded))
+            wide = "float64" if reduction == "add" and x.dtype == "float32" else x.dtype
+            folded = MEANINGS[reduction].reduce(x.numpy(), tuple(axes), wide, keepdims=True, initial=first)  # type: ignore[attr-defined]
+            return Tensor.constant(np.asarray(folded, x.dtype))
         kept = [axis for axis in memory_order(x) if axis not in axes]
         result = self.allocate([shape[axis] for axis in kept], x.dtype)
         self.fold(result, reduction, x.transpose([*kept, *axes]))

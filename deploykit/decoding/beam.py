@@ -13,6 +13,7 @@ from deploykit.errors import DeploykitError
 from deploykit.graph.build import Builder
 from deploykit.graph.loops import Loop
 from deploykit.graph.shapes import dims
+from deploykit.graph.sums import compensated_add
 from deploykit.recipe.decoding import Decode
 
 
@@ -29,6 +30,8 @@ def beam_search(encoder: ir.Model, step: ir.Model, decode: Decode) -> ir.Model:
     token = loop.carry("token", filled(decode.start, beams), np.int64)
     # The beams start alike, so only one is alive.
     scores = loop.carry("scores", filled([0.0] + [-np.inf] * (beams - 1), beams), np.float32)
+    # The best score is taken off them all and summed apart, so that long sequences lose no digits.
+    base, residual = (loop.carry(name, filled(0.0, 1), np.float32) for name in ("base", "residual"))
 
     result, states = decoder.run_beams(loop, decoder.token_input(b, b.Transpose(token, perm=[1, 0]), beams), beams)
     logits = decoder.log_odds(b, decoder.logits(b, result, batch, beams))
@@ -40,12 +43,18 @@ def beam_search(encoder: ir.Model, step: ir.Model, decode: Decode) -> ir.Model:
     for state, axis, (carried, update) in zip(decoder.states, axes, states, strict=True):
         loop.update(carried, _reorder(b, update, parents, axis, len(dims(state))))
     ends = b.Or(b.Equal(choice, decode.end), b.Equal(loop.index, decode.max_length - 1))
+    top = b.Gather(kept, [0], axis=1)
+    top = b.Where(b.IsInf(top), 0.0, top)  # a row whose beams have all ended
+    kept = b.Sub(kept, top)
+    new_base, new_residual = compensated_add(b, base, b.Add(top, residual), np.dtype(np.float32))
     alive = b.Where(ends, -np.inf, kept)
+    loop.update(base, new_base)
+    loop.update(residual, new_residual)
     loop.update(token, choice)
     loop.update(scores, alive)
 
     penalties = (np.arange(1.0, decode.max_length + 1) ** decode.length_penalty).astype(np.float32)
-    worth = b.Div(b.Where(ends, kept, -np.inf), b.Gather(outer.constant(penalties), loop.index))
+    worth = b.Div(b.Where(ends, b.Add(kept, new_base), -np.inf), b.Gather(outer.constant(penalties), loop.index))
     best_worth = loop.carry("best_worth", filled(-np.inf, 1), np.float32)
     # The earlier result comes first, and so wins a tie.
     record, winner = b.TopK(b.Concat(best_worth, worth, axis=1), [1], outputs=2)
@@ -69,7 +78,7 @@ def beam_search(encoder: ir.Model, step: ir.Model, decode: Decode) -> ir.Model:
         gain = b.Where(b.Equal(choice, decode.end), 0.0, b.GatherElements(b.Flatten(gains, axis=1), places, axis=1))
         details["scores"] = history("gains", gain, 0.0, np.float32)
     # A sum only falls, so a beam is worth at most its sum over the largest penalty.
-    hopeful = b.Cast(b.Greater(b.Div(alive, penalties[-1]), record), to=ir.DataType.INT64)
+    hopeful = b.Cast(b.Greater(b.Div(b.Add(alive, new_base), penalties[-1]), record), to=ir.DataType.INT64)
     results = loop.close(decode.max_length, b.Greater(b.ReduceMax(hopeful, keepdims=0), 0))
 
     tokens = outer.Squeeze(results[best], [1])

@@ -69,6 +69,7 @@ def _viterbi(outer: Builder, row: ir.Value, chain: Chain) -> ir.Value:
     origins = loop.carry("origins", outer.constant(np.zeros(len(chain.start), np.int64)), np.int64)
     best = loop.carry("best", outer.constant(chain.start), np.float32)
     here = b.Add(arriving, b.Gather(row, loop.index, axis=0))
+    here = b.Sub(here, b.Max(b.ReduceMax(here), FORBIDDEN))  # so that long inputs lose no digits
     onward = b.Add(here, outer.constant(chain.transitions.T, "transitions"))
     sources = b.ArgMax(onward, axis=1, keepdims=0)
     loop.update(arriving, at_tokens(b, onward, sources))

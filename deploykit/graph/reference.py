@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from deploykit.errors import DeploykitError, stage
 from deploykit.graph.session import Session
+from deploykit.graph.sums import with_running_sums_in_float64
 from deploykit.inference import Inference, Stream
 from deploykit.isolation import Isolated
 from deploykit.metadata import Metadata
@@ -30,7 +31,8 @@ class Reference(Inference):
         self._state = Metadata.of(model).state
         first = {str(value.name): first_state(value) for value in model.graph.inputs if value.name in self._state}
         with _stage("loading the model into ONNX Runtime"):
-            self._session = Isolated(Session, ir.to_proto(model).SerializeToString(), self._state, first, threads)
+            serialized = ir.to_proto(with_running_sums_in_float64(model)).SerializeToString()
+            self._session = Isolated(Session, serialized, self._state, first, threads)
 
     def run(self, feeds: Mapping[str, np.ndarray]) -> Arrays:
         """One call, with every output. A state that `feeds` leaves out has its first value."""

@@ -108,3 +108,11 @@ def test_a_library_from_a_module_with_a_mask(tmp_path):
         got = model.run(feeds := {"words": words.numpy(), "mask": mask.numpy()})
         assert_decoded(got, module.crf.decode(module(words, mask), mask), mask.shape[1], -1)
         np.testing.assert_allclose(got["scores"], Reference(ir.load(path)).run(feeds)["scores"], atol=1e-5)
+
+
+def test_scores_that_grow_along_the_frames_change_no_path():
+    """A constant that all tags share stands in for a long input: its sum leaves float32 no digits."""
+    model = reference(weights(tagger().crf))
+    scores = np.float32(np.random.default_rng(0).integers(-64, 64, (1, 4000, 3)) / 32)
+    paths = [model.run({"scores": scores + shared, "samples": np.int32([4000])})["tokens"] for shared in (0, 1024)]
+    assert np.mean(paths[0] == paths[1]) > 0.999

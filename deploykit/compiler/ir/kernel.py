@@ -15,6 +15,8 @@ from deploykit.symbolic import dims
 from deploykit.symbolic.dims import Atom, Dim, Formula, Symbol
 
 Part = TypeVar("Part")
+# No more terms than this are added to one float32 total without compensation. The error grows with their number.
+LONGEST_PLAIN_SUM = 1024
 
 
 @dataclass(frozen=True)

@@ -1,15 +1,18 @@
 """Loop nests: element-wise chains, copies and reductions."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 
-from deploykit.compiler.ir.expr import Apply, Expr
-from deploykit.compiler.ir.kernel import Loop, Nest, loads_in, neutral
+from deploykit.compiler.ir.expr import Apply, Expr, substitute
+from deploykit.compiler.ir.kernel import LONGEST_PLAIN_SUM, Loop, Nest, Term, loads_in, neutral
 from deploykit.compiler.kernels import tir
 from deploykit.compiler.kernels.primitives import PRIMITIVES, across_lanes
 from deploykit.compiler.kernels.scope import Scope, stored_as
-from deploykit.compiler.kernels.tir import Array, Value
+from deploykit.compiler.kernels.tir import Array, Value, Variable
 from deploykit.symbolic import dims
+from deploykit.symbolic.dims import Symbol
 
 
 @contextmanager
@@ -50,13 +53,46 @@ def emit_nest(scope: Scope, nest: Nest) -> None:
     in_place = any(read.buffer in targets for read in loads_in([nest.terms, [store.value for store in nest.stores]]))
     for point in _points(scope, nest.loops, 1 if nest.lanes_reduce else nest.width, may_repeat=not in_place):
         if nest.reduction:
-            point.known.update(_reduce(point, nest, nest.reduction))
+            point.known.update(_reduce(point, nest))
         point.store(nest.stores)
 
 
-def _reduce(scope: Scope, nest: Nest, op: str) -> dict[Expr, Value]:
+def _reduce(scope: Scope, nest: Nest) -> dict[Expr, Value]:
     """The value of each total."""
-    totals = list(dict.fromkeys(term.total for term in nest.terms))
+    lanes = nest.width if nest.lanes_reduce else 1
+    if nest.reduction == "add" and nest.terms[0].total.dtype == "float32":
+        terms = 1  # that one accumulator takes in each iteration of the loop at hand
+        for place, loop in reversed(list(enumerate(nest.reduced))):
+            step = lanes if loop is nest.reduced[-1] else 1
+            count = -(-dims.high(loop.extent) // step)
+            if terms * count > LONGEST_PLAIN_SUM:
+                return _sum_in_blocks(scope, nest, place, LONGEST_PLAIN_SUM // terms * step)
+            terms *= count
+    return _fold(scope, nest)
+
+
+def _sum_in_blocks(scope: Scope, nest: Nest, place: int, size: int) -> dict[Expr, Value]:
+    """Cut one reduced loop into blocks, which are summed as usual. Kahan's summation adds those up without drift."""
+    outer, (long, *inner) = nest.reduced[:place], nest.reduced[place:]
+    first, count = Symbol(0, long.extent - 1), Symbol(1, size)
+    part = Loop.over(count)
+    terms = tuple(Term(term.total, substitute(term.value, {long.index: first + part.index})) for term in nest.terms)
+    zero = tir.constant(0, "float32", scope.width)
+    sums: dict[Expr, tuple[Variable, Variable]] = {term.total: (Variable(zero), Variable(zero)) for term in terms}
+    with _plain(scope, outer) as within, tir.loop(within.index(dims.ceil_div(long.extent, size))) as block:
+        start = tir.once(tir.index(block * size))
+        within = within.at(first, start).at(count, tir.once(tir.minimum(within.index(long.extent) - start, size)))
+        for key, value in _fold(within, replace(nest, reduced=(part, *inner), terms=terms)).items():
+            total, residual = sums[key]
+            old, term = tir.once(total.value), tir.once(value + residual.value)
+            total.value = old + term
+            is_finite = tir.intrinsic("fabs", total.value) < tir.like(zero, math.inf)
+            residual.value = tir.select(is_finite, term - (total.value - old), zero)
+    return {key: total.value for key, (total, _) in sums.items()}
+
+
+def _fold(scope: Scope, nest: Nest) -> dict[Expr, Value]:
+    op, totals = str(nest.reduction), list(dict.fromkeys(term.total for term in nest.terms))
     dtype, width = stored_as(totals[0].dtype), nest.width if nest.lanes_reduce else 1
     # Where the lanes run along a reduced loop, whole vectors and the elements left over have accumulators of their own.
     accumulators: dict[int, Array] = {}

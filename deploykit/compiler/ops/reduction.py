@@ -6,14 +6,15 @@ from dataclasses import dataclass
 import numpy as np
 
 from deploykit.compiler.emitter import Emitter
-from deploykit.compiler.ir.expr import Expr, apply, cast, integer, is_float, require_float
+from deploykit.compiler.ir.expr import Const, Expr, Load, apply, cast, integer, is_float, require_float
+from deploykit.compiler.ir.kernel import LONGEST_PLAIN_SUM, Loop, Nest, Store
 from deploykit.compiler.ir.tensor import Tensor, replaced
 from deploykit.compiler.ops.elementwise import combine
 from deploykit.compiler.ops.functions import absolute, clip, equal, exp, log, sqrt, where
 from deploykit.compiler.ops.integers import integer_mean, integer_norm
 from deploykit.compiler.walk import Node, operator
 from deploykit.errors import DeploykitError
-from deploykit.symbolic.dims import product
+from deploykit.symbolic.dims import high, product
 
 Axes = Sequence[int]
 
@@ -136,8 +137,28 @@ def running_totals(emit: Emitter, op: str, x: Tensor, axis: int) -> Tensor:
     n, corner = x.shape[axis], replaced([0] * x.rank, axis, 1)
     totals = emit.copy(x.pad(corner, replaced(x.shape, axis, n + 1), cast(integer(op == "mul"), x.dtype)))
     before, after = totals.slice(axis, 0, n), totals.slice(axis, 1, n)
-    emit.store(after, after.map(lambda value: apply(op, before.at(after.axes), value)))
+    if op == "add" and x.dtype == "float32" and high(x.size) > 0 and high(n) > LONGEST_PLAIN_SUM:
+        _add_up_compensated(emit, totals, axis)
+    else:
+        emit.store(after, after.map(lambda value: apply(op, before.at(after.axes), value)))
     return totals
+
+
+def _add_up_compensated(emit: Emitter, totals: Tensor, axis: int) -> None:
+    """Kahan's summation, in place: what rounding left out of each total is added to the next term."""
+    rows, columns = product(totals.shape[:axis]), product(totals.shape[axis + 1 :])
+    totals, residuals = (
+        totals.reshape([rows, totals.shape[axis], columns]),
+        emit.copy(Tensor.full([rows, columns], Const(0, "float32"))),
+    )
+    row, step, column = loops = tuple(map(Loop.over, (rows, totals.shape[1] - 1, columns)))
+    old, new = (totals.at([row.position, step.position + each, column.position]) for each in (0, 1))
+    residual = residuals.at([row.position, column.position])
+    assert isinstance(new, Load) and isinstance(residual, Load)
+    term = new + residual
+    total = old + term
+    left_out = where(absolute(total) < np.inf, term - (total - old), 0)
+    emit.call(Nest(loops, (Store(new, total), Store(residual, left_out)), width=min(emit.lanes, high(columns))))
 
 
 def _standardized(emit: Emitter, x: Tensor, axes: Axes, epsilon: float) -> list[Tensor]:

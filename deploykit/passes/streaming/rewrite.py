@@ -11,6 +11,7 @@ from deploykit.graph.facts import fixed
 from deploykit.graph.facts.rebuild import build_sizes
 from deploykit.graph.operators import KERNELS
 from deploykit.graph.operators.sliding import kernels
+from deploykit.graph.sums import compensated_add
 from deploykit.passes.streaming.chunks import Chunker
 from deploykit.passes.streaming.sliding import END
 from deploykit.passes.streaming.timeline import CHUNK, SUMMARIES, Kind, Plan
@@ -149,19 +150,52 @@ def _hand_on_last(chunker: Chunker, b: Builder, plan: Plan, old: ir.Value, last:
 
 
 def _cumulative(chunker: Chunker, b: Builder, node: ir.Node, plan: Plan) -> None:
-    """The total so far goes in front, so the sums are taken in the same order as over the whole sequence."""
-    chunk, axis, clock = node.inputs[0], plan.track.axis, plan.track.clock
-    zero = np.zeros((), chunker.facts.dtype(chunk).numpy())
-    old = chunker.carry(b, "total", chunker.timeline.frames_shape(chunk, 1), zero, clock)
+    """The chunk is summed on its own, and then added to the total so far."""
+    chunk, axis = operands(node)[0], plan.track.axis
+    total = _Total(chunker, b, "total", chunk, plan)
     start, end = (0, -1) if attribute(node, "exclusive", 0) else (1, END)
-    node.replace_input_with(0, b.Concat(old, chunk, axis=axis))
+    node.replace_input_with(0, terms := b.Concat(total.residual, chunk, axis=axis))
+    terms.dtype = chunker.facts.dtype(chunk)
     set_attributes(node, exclusive=0)
 
     def finish(sums: ir.Value) -> ir.Value:
-        chunker.hand_on(old, chunker.unless_empty(b, clock, b.Slice(sums, [-1], [END], [axis]), old))
-        return b.Slice(sums, [start], [end], [axis])
+        total.add(b.Slice(sums, [-1], [END], [axis]))
+        return b.Add(total.old, b.Slice(sums, [start], [end], [axis]))
 
     _follow_with(b, node, finish)
+
+
+class _Total:
+    """A sum over an endless stream. Floats carry what rounding left out, or the total would stop growing."""
+
+    def __init__(self, chunker: Chunker, b: Builder, name: str, chunk: ir.Value, plan: Plan) -> None:
+        self._chunker, self._b, self._clock = chunker, b, plan.track.clock
+        shape, self._zero = chunker.timeline.frames_shape(chunk, 1), np.zeros((), chunker.facts.dtype(chunk).numpy())
+        self.old = chunker.carry(b, name, shape, self._zero, self._clock)
+        self.residual = chunker.carry(b, "residual", shape, self._zero, self._clock)
+
+    def add(self, term: ir.Value) -> ir.Value:
+        """`term` includes the residual. Gives the new total."""
+        b, chunker = self._b, self._chunker
+        pairs = zip(compensated_add(b, self.old, term, self._zero.dtype), (self.old, self.residual), strict=True)
+        total, residual = (chunker.unless_empty(b, self._clock, new, old) for new, old in pairs)
+        chunker.hand_on(self.old, total)
+        chunker.hand_on(self.residual, residual)
+        return total
+
+
+def _sum_or_mean(chunker: Chunker, b: Builder, node: ir.Node, plan: Plan) -> None:
+    """As `_summary`."""
+    chunk, clock = operands(node)[0], plan.track.clock
+    dtype, total = chunker.facts.dtype(chunk), _Total(chunker, b, plan.kind.lower(), chunk, plan)
+    change = b.ReduceSum(chunk, [plan.track.axis])
+    if plan.kind == "Mean":
+        count = b.Cast(b.Mul(chunker.count(clock), plan.track.block), to=dtype)
+        so_far = b.Cast(b.Mul(b.Max(chunker.made(clock)[1], 1), plan.track.block), to=dtype)
+        # An infinite mean stays so. Subtracting it from itself would give NaN.
+        finite = b.Where(b.IsInf(total.old), np.zeros((), dtype.numpy()), total.old)
+        change = b.Div(b.Sub(change, b.Mul(finite, count)), so_far)
+    node.replace_input_with(0, total.add(b.Add(change, total.residual)))
 
 
 def _summary(chunker: Chunker, b: Builder, node: ir.Node, plan: Plan) -> None:
@@ -181,14 +215,6 @@ def _summary(chunker: Chunker, b: Builder, node: ir.Node, plan: Plan) -> None:
             new = b.op(
                 plan.kind, old, reduce(chunk, [axis]) if chunker.facts.opset >= 18 else reduce(chunk, axes=[axis])
             )
-        case "Sum":
-            new = b.Add(old, b.ReduceSum(chunk, [axis]))
-        case "Mean":
-            count = b.Cast(b.Mul(chunker.count(clock), plan.track.block), to=dtype)
-            so_far = b.Cast(b.Mul(b.Max(chunker.made(clock)[1], 1), plan.track.block), to=dtype)
-            # An infinite mean stays so. Subtracting it from itself would give NaN.
-            finite = b.Where(b.IsInf(old), neutral, old)
-            new = b.Add(old, b.Div(b.Sub(b.ReduceSum(chunk, [axis]), b.Mul(finite, count)), so_far))
     new = chunker.unless_empty(b, clock, new, old)
     chunker.hand_on(old, new)
     node.replace_input_with(0, new)
@@ -206,4 +232,6 @@ REWRITES: dict[Kind, Callable[[Chunker, Builder, ir.Node, Plan], None]] = {
     "cumulative": _cumulative,
     "first": _summary,
     **dict.fromkeys(SUMMARIES, _summary),
+    "Sum": _sum_or_mean,
+    "Mean": _sum_or_mean,
 }
