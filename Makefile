@@ -6,7 +6,7 @@ SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 QEMU_PACKAGES := qemu-user libc6-arm64-cross libc6-armhf-cross
 PYTEST_OPTIONS ?= -q -n auto --dist loadfile
 
-.PHONY: demo test test-slow test-keras lint qemu
+.PHONY: demo test test-slow test-avx2 test-keras lint qemu
 
 demo: .venv/installed qemu
 	$(BIN)/deploykit build models/speaker/deploy.toml --target rk3588 -o build/demo
@@ -16,6 +16,10 @@ test: .venv/installed qemu
 
 test-slow: .venv/installed qemu
 	$(BIN)/pytest $(PYTEST_OPTIONS) -m slow
+
+# The quantizer chooses its formats for the host's instruction set, so these tests differ from one machine to the next.
+test-avx2: .venv/installed qemu
+	DEPLOYKIT_MAX_ISA=avx2 $(BIN)/pytest $(PYTEST_OPTIONS) -m "not slow" tests/quantizer tests/commands
 
 test-keras: $(KERAS)/installed
 	$(KERAS)/bin/pytest -q tests/frontends/test_keras_extra.py

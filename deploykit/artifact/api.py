@@ -25,7 +25,7 @@ _C_TYPES = {"float32": "float", "float64": "double", "bool": "uint8_t"}
 
 
 @dataclass(frozen=True)
-class Tensor:
+class CTensor:
     identifier: str
     info: TensorInfo | StateMember
 
@@ -112,7 +112,7 @@ class Api:
         return [identifier for identifier in self.sizes if identifier != self.flushed]
 
     @property
-    def flush_inputs(self) -> list[Tensor]:
+    def flush_inputs(self) -> list[CTensor]:
         return [tensor for tensor in self.inputs if self.interface.stream not in tensor.info.shape]
 
     @property
@@ -123,7 +123,7 @@ class Api:
         """Of a size in a call of the run or step function."""
         return 1 if identifier == self.flushed else self.sizes[identifier].least
 
-    def _parameters(self, sizes: Sequence[str], inputs: Sequence[Tensor]) -> list[str]:
+    def _parameters(self, sizes: Sequence[str], inputs: Sequence[CTensor]) -> list[str]:
         return [
             *([f"{self.name}_state *state"] if self.states else []),
             "void *workspace",
@@ -155,8 +155,8 @@ class Api:
         return _templates(system).get_template(f"{template}.j2").render(shared | more)
 
 
-def _tensors(prefix: str, infos: Sequence[TensorInfo | StateMember]) -> list[Tensor]:
-    return list(map(Tensor, identifiers(prefix, (info.name for info in infos)), infos))
+def _tensors(prefix: str, infos: Sequence[TensorInfo | StateMember]) -> list[CTensor]:
+    return list(map(CTensor, identifiers(prefix, (info.name for info in infos)), infos))
 
 
 @cache

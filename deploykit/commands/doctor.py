@@ -52,7 +52,8 @@ def doctor() -> list[Finding]:
 
 def _version(module: str, requirement: str) -> str:
     """In a process of its own, since a broken native library can crash on import."""
-    command = [sys.executable, "-P", "-c", f"import {module}; print({module}.__version__)"]
+    without_torch = "" if module == "torch" else "import sys; sys.modules['torch'] = None; "  # which is slow to load
+    command = [sys.executable, "-P", "-c", f"{without_torch}import {module}; print({module}.__version__)"]
     done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
     if done.returncode:
         said = done.stderr.strip().splitlines() or [f"exit status {done.returncode}"]

@@ -1,14 +1,12 @@
 """Answer an artifact's NPU calls from Python, through a library that takes the place of librknnrt.so."""
 
-import ctypes
 import hashlib
 import math
 import struct
 import tempfile
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
 from io import BufferedIOBase
 from pathlib import Path
 
@@ -17,24 +15,8 @@ import numpy as np
 from deploykit.errors import DeploykitError
 from deploykit.machines import Target, Toolchain
 from deploykit.machines.systems.linux.channel import serving
+from deploykit.npu.runner import RegionRunner
 from deploykit.npu.sources import render
-from deploykit.npu.toolkit import Call
-
-
-@dataclass(frozen=True)
-class Answerer:
-    input_shapes: Sequence[tuple[int, ...]]
-    output_shapes: Sequence[tuple[int, ...]]
-    run: Callable[[Call], Sequence[np.ndarray]]
-
-    def answer_in_place(self, addresses: Sequence[int]) -> None:
-        """For a driver in this process, given the address of each input and then of each output."""
-        shapes = [*self.input_shapes, *self.output_shapes]
-        pointers = [ctypes.cast(addresses[index], ctypes.POINTER(ctypes.c_float)) for index in range(len(shapes))]
-        tensors = list(map(np.ctypeslib.as_array, pointers, shapes))
-        inputs, outputs = tensors[: len(self.input_shapes)], tensors[len(self.input_shapes) :]
-        for output, result in zip(outputs, self.run([x.copy() for x in inputs]), strict=True):
-            output[...] = result
 
 
 def digest(model: bytes) -> str:
@@ -42,22 +24,22 @@ def digest(model: bytes) -> str:
 
 
 @contextmanager
-def answering(target: Target, answerers: Mapping[str, Answerer]) -> Iterator[dict[str, str]]:
+def bridged(target: Target, runners: Mapping[str, RegionRunner]) -> Iterator[dict[str, str]]:
     """The environment in which a program for this target gets these answers, keyed by each .rknn model's `digest`."""
     one_at_a_time = threading.Lock()
 
     def converse(requests: BufferedIOBase, replies: BufferedIOBase) -> None:
         """One rknn_init and the runs that follow it. bridge.c.j2 describes the exchange."""
-        answerer = answerers.get(digest(_read(requests, *struct.unpack("I", _read(requests, 4)))))
-        if answerer is None:
+        runner = runners.get(digest(_read(requests, *struct.unpack("I", _read(requests, 4)))))
+        if runner is None:
             raise DeploykitError("the artifact holds an NPU model that its manifest does not list. Compile it again.")
-        inputs, outputs = answerer.input_shapes, answerer.output_shapes
+        inputs, outputs = runner.input_shapes, runner.output_shapes
         table = [len(inputs), len(outputs), *map(math.prod, [*inputs, *outputs])]
         replies.write(np.array(table, np.uint32).tobytes())
         while True:
             call = [np.frombuffer(_read(requests, 4 * math.prod(shape)), np.float32).reshape(shape) for shape in inputs]
             with one_at_a_time:
-                results = answerer.run(call)
+                results = runner.run(call)
             replies.write(b"".join(result.tobytes() for result in results))
 
     with tempfile.TemporaryDirectory(prefix="deploykit-npu-") as scratch:

@@ -13,7 +13,7 @@ States = list[ir.Value]  # the hidden state, then an LSTM's cell state, each [ba
 
 
 @dataclass(frozen=True)
-class Cell:
+class CellWeights:
     kind: str
     reverse: bool
     reset_after: bool  # ONNX's linear_before_reset
@@ -72,7 +72,7 @@ class Cell:
         return b.Split(x, [self.units] * gates, axis=1, outputs=gates)
 
 
-def cells_of(node: ir.Node) -> list[Cell]:
+def cells_of(node: ir.Node) -> list[CellWeights]:
     """A cell for each direction."""
     weights, recurrent, biases = (constant_of(operand(node, index)) for index in (1, 2, 3))
     assert weights is not None and recurrent is not None
@@ -81,6 +81,6 @@ def cells_of(node: ir.Node) -> list[Cell]:
     direction = node.attributes.get_string("direction", "forward")
     reset_after = bool(node.attributes.get_int("linear_before_reset", 0))
     return [
-        Cell(node.op_type, direction == "reverse" or index == 1, reset_after, w, r, bias.reshape(2, -1))
+        CellWeights(node.op_type, direction == "reverse" or index == 1, reset_after, w, r, bias.reshape(2, -1))
         for index, (w, r, bias) in enumerate(zip(weights, recurrent, biases, strict=True))
     ]

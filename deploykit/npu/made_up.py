@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from deploykit.graph.reference import Reference
-from deploykit.npu.bridge import RegionRunner
 from deploykit.npu.partition import Region
+from deploykit.npu.runner import RegionRunner
 from deploykit.npu.toolkit import Call, shapes
 
 Range = tuple[float, float]  # an input's least and greatest value

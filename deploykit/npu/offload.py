@@ -11,26 +11,26 @@ from deploykit.artifact.binding import LEAST_NPU_RUNTIME
 from deploykit.graph.operators import RECURRENT
 from deploykit.npu.bridge import digest
 from deploykit.npu.partition import Region
-from deploykit.npu.precision import Choice
-from deploykit.npu.simulator import kept_files
+from deploykit.npu.precision import CompiledRegion
+from deploykit.npu.simulator import simulator_files
 from deploykit.npu.sources import model_file, regions_source
-from deploykit.npu.split import Split
+from deploykit.npu.split import Placement
 from deploykit.npu.toolkit import LoggedLayer
 
 
 @dataclass(frozen=True)
-class Offload:
+class NpuPart:
     model: ir.Model  # for the CPU
     sources: dict[str, str]
     files: dict[str, bytes]
     report: dict[str, Any]
 
 
-def package(split: Split, choices: Sequence[Choice], platform: str, name: str, note: str) -> Offload:
+def package(split: Placement, choices: Sequence[CompiledRegion], platform: str, name: str, note: str) -> NpuPart:
     files, regions = {}, []
     for index, (region, choice) in enumerate(zip(split.regions, choices, strict=True)):
         files[model_file(index)] = choice.built.rknn
-        files |= kept_files(index, region.model, choice.calibration)
+        files |= simulator_files(index, region.model, choice.calibration)
         regions.append(
             {
                 "precision": choice.precision,
@@ -45,7 +45,8 @@ def package(split: Split, choices: Sequence[Choice], platform: str, name: str, n
     left = [asdict(product) for product in split.left]
     report = {"platform": platform, "share": split.share, "regions": regions, "cpu": left, "note": note}
     report["least_runtime"] = LEAST_NPU_RUNTIME
-    return Offload(split.model, {"regions.c": regions_source(name, split.regions)}, files, report)
+    source = regions_source(name, split.regions, [each.known_answer for each in choices], list(map(_way_out, regions)))
+    return NpuPart(split.model, {"regions.c": source}, files, report)
 
 
 def _source_name(layer: LoggedLayer, region: Region) -> str:
@@ -56,12 +57,16 @@ def _source_name(layer: LoggedLayer, region: Region) -> str:
 
 def board_advice(report: dict[str, Any]) -> str | None:
     """What to try when a board's results miss the budget."""
-    layers = [layer for region in report["regions"] for layer in region["layers"]]
-    if any(kind in layer["operator"] for layer in layers for kind in RECURRENT):
-        return (
-            "Users report that the NPU's own LSTM and GRU layers can pass the simulator and fail on a board. "
-            "Compile with --npu-plain-ops, which uses plain operators instead."
-        )
-    if any(region["precision"] == "int16" for region in report["regions"]):
+    return next(filter(None, map(_suspect, report["regions"])), None)
+
+
+def _suspect(region: dict[str, Any]) -> str | None:
+    if any(kind in layer["operator"] for layer in region["layers"] for kind in RECURRENT):
+        return "The NPU's own LSTM and GRU layers are known to fail on some boards. Compile with --npu-plain-ops."
+    if region["precision"] == "int16":
         return "Rockchip does not list int16 for this chip. Compile without --npu-int16."
     return None
+
+
+def _way_out(region: dict[str, Any]) -> str:
+    return _suspect(region) or "Update librknnrt and the NPU's driver, or compile for the target without -npu."

@@ -14,15 +14,15 @@ from deploykit.harness.verify_bundle import fp32_source
 from deploykit.machines import Target, find_target
 from deploykit.machines.systems.linux import LINUX
 from deploykit.metadata import Metadata
-from deploykit.npu.bridge import Answerer
-from deploykit.npu.offload import Offload, package
-from deploykit.npu.precision import Rehearsal, build_region, lower_precisions
-from deploykit.npu.split import Split, split
+from deploykit.npu.offload import NpuPart, package
+from deploykit.npu.precision import HostRun, build_region, lower_precisions
+from deploykit.npu.runner import RegionRunner
+from deploykit.npu.split import Placement, split
 from deploykit.npu.toolkit import start_toolkit
 from deploykit.samples import Arrays, Sample, Samples
 
 
-def offload(model: ir.Model, path: Path, target: Target, name: str, *, int16: bool, plain_ops: bool) -> Offload:
+def offload(model: ir.Model, path: Path, target: Target, name: str, *, int16: bool, plain_ops: bool) -> NpuPart:
     """The toolkit quantizes in its own way, so a quantized model gives only its fp32 source, budget and samples."""
     platform = str(target.npu)
     if target.system is not LINUX:
@@ -41,10 +41,10 @@ def offload(model: ir.Model, path: Path, target: Target, name: str, *, int16: bo
         samples = _calibration(metadata, path, model) if parts.regions else "Nothing in this model suits the NPU."
         if isinstance(samples, str):
             regions = progress.track(parts.regions, "Compiling for the NPU")
-            return package(parts, [build_region(toolkit, r, "fp16", []) for r in regions], platform, name, samples)
-        budget, rehearsal = Budget.recorded(metadata.quantization), _rehearsal(parts)
+            return package(parts, [build_region(toolkit, r) for r in regions], platform, name, samples)
+        budget, run_on_host = Budget.recorded(metadata.quantization), _host_run(parts)
         precisions = ["int8", "int16"] if int16 else ["int8"]
-        choices = lower_precisions(toolkit, parts.regions, precisions, model, samples, budget, rehearsal)
+        choices = lower_precisions(toolkit, parts.regions, precisions, model, samples, budget, run_on_host)
         return package(parts, choices, platform, name, "Precisions were chosen in the simulator, not on a board.")
 
 
@@ -60,15 +60,15 @@ def _calibration(metadata: Metadata, path: Path, model: ir.Model) -> Samples | s
     return samples if len(samples) > 1 else "It runs in fp16, because one calibration sample is too few to judge by."
 
 
-def _rehearsal(parts: Split) -> Rehearsal:
+def _host_run(parts: Placement) -> HostRun:
     """The same driver, built for this machine and called in this process."""
     with progress.working("Compiling for the simulator"):
-        compiled = compile_graph(parts.model, find_target("host"), "rehearsal")
-        model = LoadedModel(compiled, "rehearsal", Metadata.of(parts.model).stream)
+        compiled = compile_graph(parts.model, find_target("host"), "simulated")
+        model = LoadedModel(compiled, "simulated", Metadata.of(parts.model).stream)
 
-    def rehearse(answerers: Sequence[Answerer], samples: Samples) -> Iterator[tuple[Sample, Arrays]]:
-        model.external = lambda region, addresses: answerers[region].answer_in_place(addresses)
+    def run_on_host(runners: Sequence[RegionRunner], samples: Samples) -> Iterator[tuple[Sample, Arrays]]:
+        model.external = lambda region, addresses: runners[region].run_in_place(addresses)
         with model.results(samples, "Simulating") as results:
             yield from results
 
-    return rehearse
+    return run_on_host

@@ -1,6 +1,5 @@
 """Choose each region's precision, by running the whole model with the simulator in the NPU's place."""
 
-import random
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -10,61 +9,74 @@ import onnx_ir as ir
 
 from deploykit import progress
 from deploykit.accuracy import Budget
+from deploykit.artifact.loaded import CallRefused
 from deploykit.errors import DeploykitError
 from deploykit.graph.reference import Reference
 from deploykit.metadata import Metadata
-from deploykit.npu.bridge import Answerer
+from deploykit.npu.made_up import UNIT_RANGE, KnownAnswer, Range, calibration_calls, fp32_runner, known_answer
 from deploykit.npu.partition import Region
-from deploykit.npu.simulator import answerer
-from deploykit.npu.toolkit import Built, Call, Toolkit, shapes, start_toolkit
+from deploykit.npu.runner import RegionRunner
+from deploykit.npu.simulator import simulated_runner
+from deploykit.npu.toolkit import Call, RknnModel, Toolkit, start_toolkit
 from deploykit.samples import Arrays, Sample, Samples
 
-KEPT_CALLS = 64  # of each region, for the toolkit to find its ranges in
-# How much louder than any sample an input may get. int16 has bits to spare for that.
-HEADROOM = {"int8": 1, "int16": 4}
-JUDGED_CALLS = 1000  # about this many simulated calls judge a candidate, on each half of the samples
+# The NPU's integer ranges are fixed, so they must suit inputs that are this many times as loud as any sample.
+HEADROOM = 4
+# And they are this much wider still, for inputs that differ in other ways. int16 has bits to spare for that.
+RANGE_MARGIN = {"int8": 1.25, "int16": 2}
+JUDGED_CALLS = 1000  # about this many simulated calls judge a candidate, on each set of samples
 # Unseen samples must keep the budget too, so these are held to more: in dB, and as a share of the allowed misses.
 SNR_MARGIN, MISSES_ALLOWED = 3.0, 0.25
 
-# Runs the model's driver on samples, with one answerer for each region.
-Rehearsal = Callable[[Sequence[Answerer], Samples], Iterator[tuple[Sample, Arrays]]]
+# Runs the model's driver on samples, with one runner for each region.
+HostRun = Callable[[Sequence[RegionRunner], Samples], Iterator[tuple[Sample, Arrays]]]
 
 
 @dataclass(frozen=True)
-class Choice:
+class CompiledRegion:
     precision: str
-    built: Built
+    built: RknnModel
     calibration: list[Call]
-    answerer: Answerer
+    runner: RegionRunner
+    known_answer: KnownAnswer
 
 
-def build_region(toolkit: Toolkit, region: Region, precision: str, calibration: list[Call]) -> Choice:
+def build_region(
+    toolkit: Toolkit, region: Region, precision: str = "fp16", ranges: Sequence[Range] = ()
+) -> CompiledRegion:
+    """An integer precision needs the `ranges` of the region's inputs."""
+    calibration = calibration_calls(region, ranges) if ranges else []
     built = toolkit.build(region.model, precision, calibration, f"the region of {region.names[0]!r}")
-    return Choice(precision, built, calibration, answerer(toolkit, built))
+    runner = simulated_runner(toolkit, built)
+    answer = known_answer(region, runner, ranges or [UNIT_RANGE] * len(built.input_shapes))
+    return CompiledRegion(precision, built, calibration, runner, answer)
 
 
-class _Recorder:
-    """Answers a region in fp32, and keeps an even sample of its calls and the loudest one for each input."""
+class _RangeObserver:
+    """Runs a region in fp32, and notes the range of each input."""
 
     def __init__(self, region: Region) -> None:
-        graph = region.model.graph
-        self._reference, self._random = Reference(region.model), random.Random(0)
-        self.answerer = Answerer(shapes(graph.inputs), shapes(graph.outputs), self._run)
-        self.count, self._calls, self._loudest = 0, list[Call](), dict[int, tuple[float, Call]]()
+        self._fp32 = fp32_runner(region)
+        self.runner = replace(self._fp32, run=self._run)
+        self.calls, self._ranges = 0, [(0.0, 0.0)] * len(self._fp32.input_shapes)
 
-    def calibration(self, headroom: int) -> list[Call]:
-        return self._calls + [[headroom * x for x in call] for _, call in self._loudest.values()]
+    def ranges(self, margin: float) -> list[Range]:
+        return [(low * margin, high * margin) for low, high in self._ranges]
 
-    def _run(self, call: Call) -> list[np.ndarray]:
-        self.count += 1
-        if len(self._calls) < KEPT_CALLS:
-            self._calls.append(call)
-        elif (place := self._random.randrange(self.count)) < KEPT_CALLS:
-            self._calls[place] = call
-        for index, peak in enumerate(float(np.abs(x).max()) for x in call):
-            if index not in self._loudest or peak > self._loudest[index][0]:
-                self._loudest[index] = peak, call
-        return list(self._reference.run({f"in{index}": x for index, x in enumerate(call)}).values())
+    def _run(self, call: Call) -> Sequence[np.ndarray]:
+        self.calls += 1
+        self._ranges = [
+            (float(x[np.isfinite(x)].min(initial=low)), float(x[np.isfinite(x)].max(initial=high)))
+            for x, (low, high) in zip(call, self._ranges, strict=True)
+        ]
+        return self._fp32.run(call)
+
+
+def _louder(samples: Samples) -> Samples:
+    louder = (
+        {name: x * HEADROOM if x.dtype.kind == "f" else x for name, x in sample.arrays.items()} for sample in samples
+    )
+    return Samples(louder, samples.interface)
 
 
 def lower_precisions(
@@ -74,42 +86,48 @@ def lower_precisions(
     model: ir.Model,
     samples: Samples,
     budget: Budget,
-    rehearse: Rehearsal,
-) -> list[Choice]:
+    run_on_host: HostRun,
+) -> list[CompiledRegion]:
     """Largest region first, try the precisions in order, and keep the first with which the fp32 `model`'s budget holds.
 
-    Ranges come from half of the samples. The budget must hold on the other half, and then on those too.
+    Ranges come from half of the samples, as they are and louder. The budget must hold on the other half, as they are
+    and louder, and then on the first half too.
     """
+    choices = [build_region(toolkit, region) for region in regions]
     fitted, held_back = (samples.select(range(start, len(samples), 2)) for start in (0, 1))
-    recorders = [_Recorder(region) for region in regions]
-    for _ in rehearse([recorder.answerer for recorder in recorders], fitted):
-        pass
-    count = max(2, JUDGED_CALLS * len(fitted) // max(1, sum(recorder.count for recorder in recorders)))
+    observers = [_RangeObserver(region) for region in regions]
+    try:
+        for observed in (fitted, _louder(fitted)):
+            for _ in run_on_host([observer.runner for observer in observers], observed):
+                pass
+    except CallRefused:  # so nothing shows that integers have room for louder inputs
+        return choices
+    count = max(2, JUDGED_CALLS * 2 * len(fitted) // max(1, sum(observer.calls for observer in observers)))
+    judged_sets = [held_back.spread(count), _louder(held_back.spread(count)), fitted.spread(count)]
     reference, strict = Reference(model), _with_margin(budget)
 
-    def holds(choices: list[Choice], judged: Samples) -> bool:
+    def holds(choices: list[CompiledRegion], judged: Samples) -> bool:
         comparison = strict.comparison(bool(Metadata.of(model).decode), judged.interface)
-        for sample, got in rehearse([choice.answerer for choice in choices], judged.spread(count)):
+        for sample, got in run_on_host([choice.runner for choice in choices], judged):
             comparison.add(reference.run_sample(sample.arrays), got, sample)
         return not strict.failures(comparison.result())
 
-    choices = [build_region(toolkit, region, "fp16", []) for region in regions]
-    reached = [index for index, recorder in enumerate(recorders) if recorder.count]
+    reached = [index for index, observer in enumerate(observers) if observer.calls]
     with ExitStack() as kept:
         for index in progress.track(sorted(reached, key=lambda index: -regions[index].work), "Trying precisions"):
             for precision in precisions:
-                calibration = recorders[index].calibration(HEADROOM[precision])
+                ranges = observers[index].ranges(RANGE_MARGIN[precision])
                 # Quantizing can bring the toolkit down, so each candidate gets its own, and that only rules it out.
                 with ExitStack() as process:
                     own = process.enter_context(start_toolkit(toolkit.platform))
                     try:
-                        candidate = build_region(own, regions[index], precision, calibration)
+                        candidate = build_region(own, regions[index], precision, ranges)
                     except DeploykitError:
                         continue
                     # The toolkit leaves a GRU in fp16 without a word, and only adds conversions around it.
                     takes_effect = all(layer.dtype != "FLOAT16" for layer in candidate.built.layers)
                     trial = [*choices[:index], candidate, *choices[index + 1 :]]
-                    if takes_effect and holds(trial, held_back) and holds(trial, fitted):
+                    if takes_effect and all(holds(trial, judged) for judged in judged_sets):
                         choices = trial
                         kept.push(process.pop_all())
                         break

@@ -15,7 +15,7 @@ from deploykit.graph.edit import operand
 from deploykit.graph.loops import Loop
 from deploykit.graph.operators import DENSE, RECURRENT
 from deploykit.npu import rules
-from deploykit.npu.cells import Cell, States, cells_of
+from deploykit.npu.cells import CellWeights, States, cells_of
 from deploykit.npu.rules import CHUNK, LEAST_WORK, dims
 
 # Some work along an axis: (builder, an index or frames, states) -> (its result, the next states).
@@ -71,7 +71,9 @@ def _is_single_step(node: ir.Node) -> bool:
     return frames == 1 and batch is not None and operand(node, 4) is None
 
 
-def _replace_layer(b: Builder, node: ir.Node, run: Callable[[Builder, Cell, States], tuple[ir.Value, States]]) -> None:
+def _replace_layer(
+    b: Builder, node: ir.Node, run: Callable[[Builder, CellWeights, States], tuple[ir.Value, States]]
+) -> None:
     """`run` gives one direction's frames, [time, batch, units], and its last states."""
     directions = []
     for index, cell in enumerate(cells_of(node)):
@@ -84,16 +86,18 @@ def _replace_layer(b: Builder, node: ir.Node, run: Callable[[Builder, Cell, Stat
     b.graph.remove(node, safe=True)
 
 
-def _zeros(b: Builder, node: ir.Node, cell: Cell) -> ir.Value:
+def _zeros(b: Builder, node: ir.Node, cell: CellWeights) -> ir.Value:
     return b.ConstantOfShape(b.Concat(b.Shape(node.inputs[0], start=1, end=2), [cell.units], axis=0))
 
 
-def _single_step(b: Builder, cell: Cell, states: States, *, node: ir.Node) -> tuple[ir.Value, States]:
+def _single_step(b: Builder, cell: CellWeights, states: States, *, node: ir.Node) -> tuple[ir.Value, States]:
     states = cell.step(b, b.Squeeze(node.inputs[0], [0]), states)
     return b.Unsqueeze(states[0], [0]), states
 
 
-def _each_sequence(b: Builder, cell: Cell, first: States, *, node: ir.Node, frames: int) -> tuple[ir.Value, States]:
+def _each_sequence(
+    b: Builder, cell: CellWeights, first: States, *, node: ir.Node, frames: int
+) -> tuple[ir.Value, States]:
     """The NPU takes one sequence at a time, and forwards only."""
     x, lengths = node.inputs[0], operand(node, 4)
     steps, batch = _size(b, x, 0), _size(b, x, 1)
@@ -126,11 +130,11 @@ def _each_sequence(b: Builder, cell: Cell, first: States, *, node: ir.Node, fram
     ]
 
 
-def _padded_chunks(b: Builder, cell: Cell, x: ir.Value, states: States, frames: int) -> tuple[ir.Value, States]:
+def _padded_chunks(b: Builder, cell: CellWeights, x: ir.Value, states: States, frames: int) -> tuple[ir.Value, States]:
     return _padded(b, x, frames, states, cell.units, partial(_advance, cell, frames))
 
 
-def _exact_chunks(b: Builder, cell: Cell, x: ir.Value, states: States, frames: int) -> tuple[ir.Value, States]:
+def _exact_chunks(b: Builder, cell: CellWeights, x: ir.Value, states: States, frames: int) -> tuple[ir.Value, States]:
     """Whole chunks, then single frames, since an LSTM shows its cell state only at the end of a chunk."""
     steps = _size(b, x, 0)
     whole = b.Div(steps, frames)
@@ -140,7 +144,7 @@ def _exact_chunks(b: Builder, cell: Cell, x: ir.Value, states: States, frames: i
     return b.Gather(b.Concat(y, rest, axis=0), b.Range(0, steps, 1)), states
 
 
-def _advance(cell: Cell, frames: int, b: Builder, x: ir.Value, states: States) -> tuple[ir.Value, States]:
+def _advance(cell: CellWeights, frames: int, b: Builder, x: ir.Value, states: States) -> tuple[ir.Value, States]:
     if frames > 1:
         return cell.layer(b, x, states)
     states = cell.step(b, x, states)

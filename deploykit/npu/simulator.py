@@ -20,16 +20,17 @@ from deploykit.errors import stage
 from deploykit.graph.files import load_model
 from deploykit.harness.devices import Subprocess
 from deploykit.harness.provenance import Place
-from deploykit.npu.bridge import Answerer, answering
-from deploykit.npu.toolkit import Built, Call, Toolkit, start_toolkit
+from deploykit.npu.bridge import bridged
+from deploykit.npu.runner import RegionRunner
+from deploykit.npu.toolkit import Call, RknnModel, Toolkit, start_toolkit
 from deploykit.samples.sources import read_npz
 
 
-def answerer(toolkit: Toolkit, built: Built) -> Answerer:
-    return Answerer(built.input_shapes, built.output_shapes, partial(toolkit.simulate, built))
+def simulated_runner(toolkit: Toolkit, built: RknnModel) -> RegionRunner:
+    return RegionRunner(built.input_shapes, built.output_shapes, partial(toolkit.simulate, built))
 
 
-def kept_files(index: int, model: ir.Model, calibration: list[Call]) -> dict[str, bytes]:
+def simulator_files(index: int, model: ir.Model, calibration: list[Call]) -> dict[str, bytes]:
     """What `simulated` needs of a region, by its path in the artifact."""
     np.savez(arrays := BytesIO(), *(np.stack(inputs) for inputs in zip(*calibration, strict=True)))
     graph_file, calibration_file = _paths(index)
@@ -43,7 +44,7 @@ def simulated(artifact: Path, program: Subprocess) -> Iterator[Subprocess]:
     assert manifest.npu is not None
     platform = manifest.npu["platform"]
     with start_toolkit(platform) as shared, ExitStack() as others:
-        answerers = {}
+        runners = {}
         for index, region in enumerate(progress.track(manifest.npu["regions"], "Starting the NPU's simulator")):
             graph_file, calibration_file = (artifact / path for path in _paths(index))
             model = load_model(graph_file)
@@ -52,8 +53,8 @@ def simulated(artifact: Path, program: Subprocess) -> Iterator[Subprocess]:
             # A quantized region gets a process of its own, as when it was chosen.
             toolkit = others.enter_context(start_toolkit(platform)) if calibration else shared
             built = toolkit.build(model, region["precision"], calibration, f"region {index}")
-            answerers[region["sha256"]] = answerer(toolkit, built)
-        with answering(manifest.target, answerers) as environment:
+            runners[region["sha256"]] = simulated_runner(toolkit, built)
+        with bridged(manifest.target, runners) as environment:
             yield replace(
                 program, place=Place("simulator", "Rockchip's simulator, not a board"), environment=environment
             )

@@ -8,6 +8,8 @@ from jinja2 import ChoiceLoader, Environment, FileSystemLoader, PackageLoader, S
 
 from deploykit.artifact.binding import LEAST_NPU_RUNTIME
 from deploykit.machines.systems.linux import LINUX
+from deploykit.npu import made_up
+from deploykit.npu.made_up import KnownAnswer
 from deploykit.npu.partition import Region
 from deploykit.npu.toolkit import shapes
 
@@ -17,6 +19,7 @@ _TEMPLATES = Environment(
     trim_blocks=True,
     keep_trailing_newline=True,
 )
+_TEMPLATES.filters["c_float"] = lambda x: "NAN" if math.isnan(x) else f"{x:.8e}f"
 
 
 def render(file: str, **values: Any) -> str:
@@ -28,15 +31,17 @@ def model_file(index: int) -> str:
     return f"region{index}.rknn"
 
 
-def regions_source(name: str, regions: Sequence[Region]) -> str:
-    """Defines NAME_npu_open, NAME_npu_run and NAME_npu_close."""
+def regions_source(name: str, regions: Sequence[Region], answers: Sequence[KnownAnswer], advice: Sequence[str]) -> str:
+    """Defines NAME_npu_open, NAME_npu_run and NAME_npu_close. `advice` is for a region that gives a wrong answer."""
     table = [
         {
             "file": model_file(index),
             "inputs": len(graph.inputs),
             "outputs": len(graph.outputs),
             "elements": [math.prod(shape) for shape in shapes([*graph.inputs, *graph.outputs])],
+            "answer": answers[index],
+            "advice": advice[index],
         }
         for index, graph in enumerate(region.model.graph for region in regions)
     ]
-    return render("regions.c", name=name, regions=table)
+    return render("regions.c", name=name, regions=table, made_up=made_up)

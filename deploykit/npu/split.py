@@ -18,14 +18,14 @@ class LeftOnCpu:
 
 
 @dataclass(frozen=True)
-class Split:
+class Placement:
     model: ir.Model  # for the CPU, with an External node for each region
     regions: list[Region]
     left: list[LeftOnCpu]  # the largest first
     share: float  # of the multiply-adds, with run-time sizes at 1 and each loop's body counted once
 
 
-def split(source: ir.Model, plain_ops: bool = False) -> Split:
+def split(source: ir.Model, plain_ops: bool = False) -> Placement:
     model = source.clone()
     for rewrite in (detach_addends, open_single_steps):
         rules.learn_shapes(model)
@@ -39,4 +39,4 @@ def split(source: ir.Model, plain_ops: bool = False) -> Split:
     left = [LeftOnCpu(str(node.name), node.op_type, work[node], reasons[node]) for node in work if node.graph]
     left.sort(key=lambda product: -product.multiply_adds)
     total = sum(work.values())
-    return Split(model, regions, left, (total - sum(product.multiply_adds for product in left)) / (total or 1))
+    return Placement(model, regions, left, (total - sum(product.multiply_adds for product in left)) / (total or 1))

@@ -43,7 +43,7 @@ class LoggedLayer:
 
 
 @dataclass(frozen=True)
-class Built:
+class RknnModel:
     """A compiled region, which the toolkit that built it can simulate."""
 
     stem: str
@@ -60,7 +60,7 @@ class Toolkit:
         self.platform, self._folder, self._process, self._connection = platform, folder, process, connection
         self._builds = 0
 
-    def build(self, model: ir.Model, precision: str, calibration: Sequence[Call], label: str) -> Built:
+    def build(self, model: ir.Model, precision: str, calibration: Sequence[Call], label: str) -> RknnModel:
         """`label` names the region in an error."""
         self._builds += 1
         path = self._folder / f"region{self._builds}"
@@ -83,9 +83,9 @@ class Toolkit:
             raise _failure(doing, "it changed the number of inputs or outputs")
         rknn = path.with_suffix(".rknn").read_bytes()
         inputs, outputs = shapes(model.graph.inputs), shapes(model.graph.outputs)
-        return Built(path.name, rknn, inputs, outputs, layers, memory["Weight"], memory["Internal"])
+        return RknnModel(path.name, rknn, inputs, outputs, layers, memory["Weight"], memory["Internal"])
 
-    def simulate(self, built: Built, call: Call) -> list[np.ndarray]:
+    def simulate(self, built: RknnModel, call: Call) -> list[np.ndarray]:
         inputs = [(shape, array.tobytes()) for shape, array in zip(built.input_shapes, call, strict=True)]
         outputs, _ = self._ask("simulating the NPU", "simulate", built.stem, inputs)
         pairs = zip(outputs, built.output_shapes, strict=True)

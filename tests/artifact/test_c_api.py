@@ -11,6 +11,7 @@ import deploykit
 from deploykit.artifact.manifest import read_manifest
 from tests.artifact import subjects
 from tests.artifact.subjects import assert_close, expected, tool
+from tests.compiler.running import SLOW_ANDROID
 
 STRICT = ["-Wall", "-Wextra", "-pedantic", "-Werror"]
 LANGUAGES = {"c99": ["gcc", "-std=c99"], "c++": ["g++", "-std=c++11", "-x", "c++"]}
@@ -79,7 +80,7 @@ def symbols(*arguments):
     return {line[0].split("@")[0]: line[1] for line in lines if len(line) > 1 and not line[0].endswith(":")}
 
 
-@pytest.mark.parametrize("target", ["host", "rk3588", "armv7", "android-arm64"])
+@pytest.mark.parametrize("target", ["host", "rk3588", "armv7", SLOW_ANDROID])
 def test_the_library_is_self_contained(tagger_for, target):
     artifact = tagger_for(target)
     static, shared = artifact / "lib/libtagger.a", artifact / "lib/libtagger.so"

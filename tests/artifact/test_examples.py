@@ -55,7 +55,7 @@ def test_c_hears_a_voice_through_pkg_config(tmp_path):
     assert tool(tmp_path / "listen", input=np.int16(audio).tobytes()) == "0.50 s: voice\n1.25 s: quiet\n"
 
 
-@pytest.mark.parametrize("target", ["host", "rk3588"])
+@pytest.mark.parametrize("target", ["host", pytest.param("rk3588", marks=pytest.mark.slow)])
 def test_cpp_links_two_models_through_cmake(built, tmp_path, target):
     needs("cmake", "make", "g++" if target == "host" else "aarch64-linux-gnu-g++")
     options = [f"-DCMAKE_PREFIX_PATH={built('phonemes', target)};{built('power', target)}"]

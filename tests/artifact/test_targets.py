@@ -9,9 +9,10 @@ from deploykit.artifact.protocol import CallFailed
 from deploykit.cli import invoke
 from deploykit.machines import builtin_names, emulator_command, find_target
 from tests.artifact.subjects import assert_close, expected, run_samples, tagger_inputs
+from tests.compiler.running import SLOW_ANDROID
 
 CPU_TARGETS = [
-    target.name
+    SLOW_ANDROID if "android" in target.triple else target.name
     for target in map(find_target, builtin_names())
     if target.name != "host" and not target.npu and "linux" in target.triple
 ]

@@ -45,6 +45,13 @@ INSTRUCTION_SETS = {
     **{isa: _x86_target(isa) for isa in ("avx512-vnni", "avx-vnni", "avx512")},
     find_target("host").isa: "host",
 }
+# For a test that takes seconds on each. `make test` runs this machine's and one of Arm's.
+SLOW_INSTRUCTION_SETS = [
+    pytest.param(isa, marks=[] if target in ("host", "rk3588") else pytest.mark.slow)
+    for isa, target in INSTRUCTION_SETS.items()
+]
+# Its first link builds musl, which takes over a minute.
+SLOW_ANDROID = pytest.param("android-arm64", marks=pytest.mark.slow)
 
 
 def parse(text, opset=18, **constants):

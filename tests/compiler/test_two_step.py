@@ -8,7 +8,7 @@ from deploykit.compiler.ir.kernel import Product, Products
 from deploykit.compiler.ir.program import Call, statements
 from deploykit.compiler.lowering import lower
 from deploykit.metadata import Metadata
-from tests.compiler.running import INSTRUCTION_SETS, artifact, run, side_by_side
+from tests.compiler.running import INSTRUCTION_SETS, SLOW_INSTRUCTION_SETS, artifact, run, side_by_side
 from tests.compiler.test_recurrent import Layer, check_layers
 from tests.formats.definitions import product, rounded, with_weights
 
@@ -68,7 +68,7 @@ def check_cells(target, shapes, threads=1):
     return results
 
 
-@pytest.mark.parametrize("isa", INSTRUCTION_SETS)
+@pytest.mark.parametrize("isa", SLOW_INSTRUCTION_SETS)
 def test_each_step_follows_its_format(isa):
     """An even number of blocks, and an odd one with padding. One wrong level would be an error of about 1e-3."""
     shapes = [("LSTM", 235, "int8"), ("GRU", 128, "int8x15"), ("GRU", 235, "int8acc16"), ("LSTM", 235, "int4")]

@@ -5,7 +5,7 @@ import pytest
 
 from deploykit import DeploykitError
 from deploykit.machines import ISAS, Toolchain, find_target, host_isas, zig
-from tests.compiler.running import INSTRUCTION_SETS, artifact, compiled, parse, run
+from tests.compiler.running import INSTRUCTION_SETS, SLOW_ANDROID, artifact, compiled, parse, run
 
 
 def test_every_instruction_set_has_a_target_to_test_it_with():
@@ -22,7 +22,7 @@ def test_the_environment_holds_the_host_to_an_instruction_set(monkeypatch):
         find_target("host")
 
 
-@pytest.mark.parametrize("target", ["armv7", "android-arm64", "cortex-m4"])
+@pytest.mark.parametrize("target", ["armv7", SLOW_ANDROID, "cortex-m4"])
 def test_wide_integers_convert_and_divide(target):
     model = parse("""g (int64[5] n, uint64[5] u, float[5] x, double[5] d) => (float[5] a, double[5] b, int64[5] c) {
         nf = Cast<to=1>(n)  uf = Cast<to=1>(u)  a = Add(nf, uf)

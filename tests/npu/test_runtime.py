@@ -2,6 +2,8 @@
 
 import subprocess
 
+import numpy as np
+import onnx_ir as ir
 import pytest
 
 import deploykit
@@ -11,7 +13,8 @@ from deploykit.compiler import compile_graph
 from deploykit.harness.devices import open_device
 from deploykit.harness.program import Program
 from deploykit.machines import Toolchain, find_target
-from deploykit.npu.offload import Offload, board_advice
+from deploykit.npu.made_up import fp32_runner, known_answer
+from deploykit.npu.offload import NpuPart, board_advice
 from deploykit.npu.sources import model_file, regions_source
 from deploykit.npu.split import split
 from tests.npu.graphs import feeds, parse
@@ -35,8 +38,14 @@ int rknn_query(uintptr_t context, int question, uint32_t *answer, uint32_t bytes
     return 0;
 }
 int rknn_run(void) { return puts("W RKNN: another"), fflush(stdout); }
-int rknn_inputs_set(void) { return 0; }
-int rknn_outputs_get(void) { return 0; }
+static float held[256];
+int rknn_inputs_set(uintptr_t context, uint32_t count, float **input) { return !memcpy(held, input[1], sizeof held); }
+int rknn_outputs_get(uintptr_t context, uint32_t count, float **output) {
+    const char *fault = getenv("FAULT");
+    for (int i = 0; i < 256; i++) output[1][i] = 1.01f * held[*fault == 's' && i >= 224 ? 255 - i : i];
+    if (*fault == 'n') output[1][7] = __builtin_nanf("");
+    return 0;
+}
 int rknn_outputs_release(void) { return 0; }
 int rknn_destroy(void) { return 0; }
 """
@@ -46,19 +55,21 @@ int rknn_destroy(void) { return 0; }
 def built(tmp_path_factory):
     folder, host = tmp_path_factory.mktemp("runtime"), find_target("host")
     model = parse("g (float[1, 256] x) => (float[1, 256] y) { y = MatMul(x, D) }", D=(256, 256))
+    model.graph.initializers["D"].const_value = ir.tensor(np.eye(256, dtype=np.float32))
     parts, toolchain = split(model), Toolchain(host, folder)
     toolchain.link_shared("librknnrt.so", [toolchain.compile("runtime.c", RUNTIME)])
     compiled = compile_graph(parts.model, host, "net")
-    npu = Offload(
-        parts.model, {"regions.c": regions_source("net", parts.regions)}, {model_file(0): b"0"}, {"regions": []}
-    )
+    (region,) = parts.regions
+    source = regions_source("net", [region], [known_answer(region, fp32_runner(region), [(-3, 5)])], ["Do this."])
+    npu = NpuPart(parts.model, {"regions.c": source}, {model_file(0): b"0"}, {"regions": []})
     return folder, write_artifact(folder / "net", compiled, host, "net", npu=npu), feeds(model)
 
 
-def run(built, monkeypatch, version):
+def run(built, monkeypatch, version, fault=""):
     folder, manifest, inputs = built
     monkeypatch.setenv("LD_LIBRARY_PATH", str(folder) if version else "")
     monkeypatch.setenv("VERSION", version or "")
+    monkeypatch.setenv("FAULT", fault)
     with open_device(folder / "net", manifest, None) as device:
         return Program(manifest, device).run_sample(inputs)
 
@@ -81,6 +92,12 @@ def test_the_runtime_s_warnings_stay_out_of_the_results_and_its_version_is_repor
 def test_a_failure_keeps_the_runtime_s_and_the_loader_s_words(version, said, built, monkeypatch):
     with pytest.raises(DeploykitError, match=said):
         run(built, monkeypatch, version)
+
+
+@pytest.mark.parametrize("fault", ["some channels are mixed up", "nan in one place"])
+def test_open_fails_with_the_way_out_on_an_npu_that_computes_wrongly(fault, built, monkeypatch):
+    with pytest.raises(DeploykitError, match=r"region 0 failed its known-answer check\. Do this\."):
+        run(built, monkeypatch, "2.3.2", fault)
 
 
 def test_android_with_an_npu_is_refused(project, tmp_path):

@@ -140,25 +140,35 @@ def test_a_model_with_nothing_for_the_npu_needs_no_runtime(tmp_path, capsys):
 
 
 @pytest.mark.parametrize(
-    ("kind", "min_snr", "flags", "dtype"),
+    ("kind", "min_snr", "first_state", "flags", "dtype"),
     [
-        ("LSTM", 15, [], "INT8"),
-        pytest.param("LSTM", 50, ["--npu-int16"], "INT16", marks=pytest.mark.slow),
-        pytest.param("LSTM", 50, [], "FLOAT16", marks=pytest.mark.slow),
-        pytest.param("GRU", 15, [], "FLOAT16", marks=pytest.mark.slow),
+        ("LSTM", 15, 0.2, [], "INT8"),
+        # The NPU clips a first state at 1, which four times these would pass.
+        pytest.param("LSTM", 20, 1, [], "FLOAT16", marks=pytest.mark.slow),
+        pytest.param("LSTM", 50, 0.2, ["--npu-int16"], "INT16", marks=pytest.mark.slow),
+        pytest.param("GRU", 15, 0.2, [], "FLOAT16", marks=pytest.mark.slow),
     ],
 )
-def test_the_budget_chooses_the_precision(kind, min_snr, flags, dtype, tmp_path, capsys):
+def test_the_budget_chooses_a_precision_with_headroom(kind, min_snr, first_state, flags, dtype, tmp_path, capsys):
+    def inputs(lengths, gain=1):
+        return [
+            {name: x * gain * (1 if name == "x" else first_state) for name, x in arrays.items()}
+            for arrays in samples(model, lengths)
+        ]
+
     ir.save(model := layer(kind, outputs="y"), tmp_path / "source.onnx")
     (tmp_path / "data").mkdir()
-    for index, arrays in enumerate(samples(model, [40] * 8)):
+    for index, arrays in enumerate(calibration := inputs([40] * 8)):
         np.savez(tmp_path / f"data/{index}.npz", **arrays)
     deploykit.export(tmp_path / "source.onnx", tmp_path / "net.onnx")
     deploykit.quantize(tmp_path / "net.onnx", tmp_path / "small.onnx", calibration=tmp_path / "data", min_snr=min_snr)
     arguments = [tmp_path / "small.onnx", "--target", "rk3588-npu", "-o", tmp_path / "out", "--json", *flags]
     assert invoke(["compile", *map(str, arguments)]) == 0
     assert placed(json.loads(capsys.readouterr().out)["npu"], kind) == {("NPU", dtype)}
-    assert deploykit.verify(tmp_path / "out", samples(model, [33, 34, 35, 36])).passed
+    result = deploykit.verify(tmp_path / "out", [*inputs([33, 34]), *inputs([35, 36], gain=4)])
+    assert result.passed and result.accuracy.outputs[0].worst_snr > min_snr
+    stored = b"".join(path.read_bytes() for path in (tmp_path / "out/verify/npu").iterdir())
+    assert not any(arrays["x"][0].tobytes() in stored for arrays in calibration)
 
 
 @pytest.mark.parametrize("target", ["rk3576-npu", "rk3568-npu", "rk3566-npu"])
