@@ -170,7 +170,7 @@ class _Stages:
 
     def run(self, source: str) -> Build:
         targets = self.plan.targets
-        self.notes += self.exported.notes
+        self.notes += [f"{note}." for note in self.exported.notes]
         quantized = {} if self.plan.fp32 else self._quantized()
         if self._data and not self.recipe.data.evaluation:
             self.notes.append(f"{CAUTIONS['calibration']} Name unseen ones as `evaluation` under [data].")
@@ -215,7 +215,8 @@ class _Stages:
         plan, model = self.plan, quantized.path if quantized else self.exported.path
         draft, home = self.drafts[target], plan.folder / target.name
         options = replace(plan.options, name=self._name)
-        self.notes += compile_into(draft, home, load_model(model), model, target, options).notes
+        compiled = compile_into(draft, home, load_model(model), model, target, options)
+        self.notes += [f"{note}." for note in compiled.notes]
         artifact = Artifact.at(draft)
         if can_run(target, plan.device):
             verification = verify(draft, self._data, device=plan.device, **plan.budget)

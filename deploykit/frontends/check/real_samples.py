@@ -1,6 +1,7 @@
 """The part of the export check that reads the recipe's samples, and what `verify` is later told of it."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import onnx_ir as ir
@@ -10,7 +11,7 @@ from deploykit.frontends.check.recordings import MOST_SAMPLES, compare_with_reco
 from deploykit.frontends.check.source_check import ExportCheck
 from deploykit.metadata import SourceCheck
 from deploykit.recipe import Recipe
-from deploykit.samples import Samples
+from deploykit.samples import Interface, Samples
 
 # Of the calibration samples, when the verdict rests on evaluation samples.
 _FEW_SAMPLES = 8
@@ -38,10 +39,11 @@ def check_on_samples(
 
 def _readable_sets(recipe: Recipe, model: ir.Model, notes: list[str]) -> Iterator[Samples]:
     """A sample that does not fit is an error for the command that needs it, and none for this one."""
-    most = MOST_SAMPLES
+    most, interface = MOST_SAMPLES, Interface.of(model)
+    interface = replace(interface, sample_rate=recipe.sample_rate or interface.sample_rate)
     for path in dict.fromkeys(filter(None, (recipe.data.evaluation, recipe.data.calibration))):
         try:
-            samples = Samples(path, model).spread(most)
+            samples = Samples(path, interface).spread(most)
         except DeploykitError as error:
             notes.append(_not_checked(error))
             continue
