@@ -6,7 +6,16 @@ from pathlib import Path
 import numpy as np
 import soundfile
 
-from models.task import DATA_HELP, NAMES, Task, find_task
+from models.task import DATA_HELP, NAMES, Task, Tensors, find_task
+
+
+def write(samples: list[Tensors], folder: Path, sample_rate: int | None = None) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    for number, sample in enumerate(samples):
+        if sample_rate:
+            soundfile.write(folder / f"{number:03}.flac", sample["wave"][0], sample_rate)
+        else:
+            np.savez_compressed(folder / f"{number:03}.npz", allow_pickle=False, **sample)
 
 
 def main() -> None:
@@ -17,13 +26,9 @@ def main() -> None:
     for name in options.names:
         task = find_task(name)(options.data)
         for part, samples in zip(("calibration", "evaluation"), task.samples(), strict=True):
-            folder = task.samples_path(part)
-            folder.mkdir(parents=True, exist_ok=True)
-            for number, sample in enumerate(samples):
-                if rate := task.recipe.get("sample_rate"):
-                    soundfile.write(folder / f"{number:03}.flac", sample["wave"][0], rate)
-                else:
-                    np.savez_compressed(folder / f"{number:03}.npz", allow_pickle=False, **sample)
+            write(samples, task.samples_path(part), task.recipe.get("sample_rate"))
+        for folder, samples in task.other_samples().items():
+            write(samples, folder)
 
 
 if __name__ == "__main__":

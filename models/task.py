@@ -59,6 +59,10 @@ class Task(ABC):
         count = 256 if "decode" in self.recipe else 32
         return [e.inputs for e in shuffled(training)[:64]], [e.inputs for e in shuffled(held_out)[:count]]
 
+    def other_samples(self) -> dict[Path, list[Tensors]]:
+        """For its other recipes, by the folder that each set goes in."""
+        return {}
+
     def predict(self, net: torch.nn.Module, inputs: Tensors) -> Tensors:
         """PyTorch's result for one call, in the form that the artifact gives."""
         with torch.inference_mode():

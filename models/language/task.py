@@ -1,11 +1,12 @@
 from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
 import torch
 
 from models.language.net import LanguageNet
 from models.prose import paragraphs
-from models.task import Example, Split, Task, Tensors, targets
+from models.task import ROOT, Example, Split, Task, Tensors, targets
 
 FIRST_CHARACTER = ord(" ")  # tokens are the printable ASCII characters
 
@@ -32,6 +33,17 @@ class Language(Task):
     def split(self) -> Split:
         training, held_out = paragraphs()
         return Split(windows(training, length=64, stride=16), windows(held_out, length=256, stride=256))
+
+    def other_samples(self) -> dict[Path, list[Tensors]]:
+        """generate.toml's prompts are the starts of the texts that deploy.toml scores."""
+        sets = {}
+        for part in ("calibration", "evaluation"):
+            texts = [np.load(file)["token"] for file in sorted(self.samples_path(part).iterdir())]
+            sets[ROOT.parent / "calibration" / "prompts" / part] = [
+                {"prompt": text[:24].T, "temperature": np.array(0.8, np.float32), "seed": np.array(seed, np.int64)}
+                for seed, text in enumerate(texts)
+            ]
+        return sets
 
     def baseline(self, split: Split) -> float:
         logits = np.log1p(np.bincount(targets(split.training), minlength=encode("~")[0] + 1))
