@@ -9,6 +9,7 @@ import deploykit
 from deploykit.cli import invoke
 from deploykit.compiler.kernels.cache import FOLDER_VARIABLE
 from deploykit.isolation import collect_garbage_rarely
+from deploykit.passes.base import Pass
 from tests import graphs
 from tests.missing_tools import pytest_runtest_makereport  # noqa: F401
 
@@ -19,6 +20,7 @@ def pytest_configure(config):
     # Under PYTHONDONTWRITEBYTECODE, each process that a test starts would compile the package again.
     compileall.compile_dir(deploykit.__path__[0], quiet=2)
     collect_garbage_rarely()
+    Pass.checks_invariants = True
 
 
 @pytest.fixture

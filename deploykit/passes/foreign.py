@@ -13,8 +13,10 @@ from deploykit.errors import DeploykitError
 from deploykit.graph.build import Builder, constant_of, replace
 from deploykit.graph.edit import attribute, is_used, operand, remove
 from deploykit.graph.facts import Facts
-from deploykit.passes.base import Pass
+from deploykit.passes.base import graph_pass
 from deploykit.passes.dynamic import is_dynamically_quantized, undo_dynamic_quantization
+from deploykit.passes.invariants import has_only_standard_operators
+from deploykit.passes.opsets import has_usual_opset
 
 RUNTIME = "com.microsoft"
 _MOST_NAMED = 3  # nodes of one kind, in a message
@@ -25,7 +27,7 @@ Expansion = Callable[[Builder, ir.Node, ir.Model], ir.Value | Sequence[ir.Value 
 _EXPANSIONS: dict[tuple[str, str], Expansion] = {}
 
 
-@Pass
+@graph_pass(needs=[has_usual_opset], ensures=[has_only_standard_operators])
 def expand_foreign_operators(model: ir.Model) -> None:
     builder, was_dynamic = Builder(model.graph), is_dynamically_quantized(model)
     for node in [node for node in model.graph.all_nodes() if is_expandable(node)]:

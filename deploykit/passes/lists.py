@@ -29,12 +29,13 @@ from deploykit.graph.edit import (
 )
 from deploykit.graph.facts import Facts
 from deploykit.graph.loops import rebuild_loop, time_to
-from deploykit.passes.base import Pass
+from deploykit.passes.base import graph_pass
+from deploykit.passes.opsets import has_usual_opset
 
 MOST_PIECES = 256  # that a list is spelled out in, so that a long sequence is not unrolled
 
 
-@Pass
+@graph_pass(needs=[has_usual_opset])
 def lists_to_tensors(model: ir.Model) -> None:
     graph, b = model.graph, Builder(model.graph)
     # Each read that is rewritten may tell the shape of what the next list is split from.

@@ -7,13 +7,19 @@ from deploykit.errors import DeploykitError
 from deploykit.graph.build import Builder, make_names_unique, replace
 from deploykit.graph.edit import attribute, operator, remove
 from deploykit.graph.shapes import with_inferred_shapes
-from deploykit.passes.base import Pass
+from deploykit.passes.base import graph_pass
+from deploykit.passes.invariants import is_standardized
 
 OPSET = 17
 NEWEST_OPSET = 27  # for which ONNX Runtime has every usual kernel; onnx's own helpers write a later one
 
 
-@Pass
+def has_usual_opset(model: ir.Model) -> bool:
+    """Passes write operators as these opsets spell them."""
+    return OPSET <= model.opset_imports[""] <= NEWEST_OPSET
+
+
+@graph_pass(needs=[is_standardized], ensures=[has_usual_opset])
 def convert_opset(model: ir.Model) -> ir.Model:
     return within_opsets(model)
 

@@ -1,4 +1,4 @@
-"""The order of the passes. To add one, write a function under `@Pass` in a file of its own, and list it here.
+"""The order of the passes. To add one, write a function under `@graph_pass` in a file of its own, and list it here.
 
 A front end hands over a graph in one dialect (`standardize`). `PASSES` bring it to the exported form, which is then
 checked against its source. What a recipe asks for follows the check: a decoder, `loop` or `stream`. The compiler runs
@@ -36,7 +36,7 @@ PASSES: list[Pass] = [
 def run_passes(
     model: ir.Model, skip: Collection[Pass] = (), after: Callable[[str, ir.Model], object] = lambda name, model: None
 ) -> None:
-    """In place. `after` is shown each pass's name and result."""
+    """In place. `after` is shown the name and the result of each pass that changes the model."""
     for each in PASSES:
-        if each not in skip:
-            after(each.name, each(model).model)
+        if each not in skip and each(model).modified:
+            after(each.name, model)

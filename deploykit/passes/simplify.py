@@ -13,7 +13,8 @@ from deploykit.graph.build import Builder, make_names_unique
 from deploykit.graph.edit import subgraphs
 from deploykit.graph.files import MAX_BYTES
 from deploykit.graph.shapes import forget_shapes, with_inferred_shapes
-from deploykit.passes.base import Pass
+from deploykit.passes.base import graph_pass
+from deploykit.passes.invariants import has_constants_as_initializers, has_only_standard_operators
 
 # A node that makes much out of little, such as a Range or a broadcast, is folded only up to this size.
 MAX_FOLDED_BYTES = 1 << 20
@@ -39,7 +40,7 @@ _SKIPPED_PASSES = [
 ]
 
 
-@Pass
+@graph_pass(needs=[has_only_standard_operators], ensures=[has_constants_as_initializers])
 def simplify(model: ir.Model) -> ir.Model:
     """An `If` whose condition is constant gives way to its branch."""
     firsts = {str(value.name): value.const_value for value in model.graph.inputs if value.const_value is not None}

@@ -5,12 +5,12 @@ import onnx_ir as ir
 from deploykit.graph.build import make_names_unique
 from deploykit.graph.edit import prune
 from deploykit.graph.shapes import with_inferred_shapes
-from deploykit.passes.base import Pass
+from deploykit.passes.base import graph_pass
+from deploykit.passes.invariants import has_nothing_unused, names_only_the_inputs_sizes
 
 
-@Pass
+@graph_pass(ensures=[has_nothing_unused, names_only_the_inputs_sizes])
 def tidy(model: ir.Model) -> ir.Model:
-    """Afterwards nothing is unused, names are unique, and declared shapes follow from the inputs'."""
     prune(model.graph)
     make_names_unique(model.graph)
     return with_inferred_shapes(model)

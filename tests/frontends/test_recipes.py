@@ -14,7 +14,6 @@ from deploykit.cli import invoke
 from deploykit.graph.files import load_model
 from deploykit.metadata import Metadata
 from deploykit.passes import simplify
-from deploykit.passes.pipeline import PASSES
 from deploykit.recipe import load_recipe
 
 STEP = """g (float[T, B, 3] x, float[1, B, 4] h, float gain) => (float[T, 1, B, 2] y, float[1, B, 4] hn)
@@ -73,10 +72,12 @@ def test_flags_override_a_recipe_in_another_folder(capsys, monkeypatch):
     assert (result["inputs"][0]["shape"], result["state"]) == (["N", 2, 3], {"h": "hn"})
 
 
-def test_dump_keeps_each_phase():
+def test_dump_keeps_each_phase_that_changes_the_graph(onnx_file, normal):
+    text = STEP.replace("a = Mul(x, gain)", "same = Identity(x) a = Mul(same, gain)")
+    onnx_file(text, file="model.onnx", w=normal(1, 12, 3), r=normal(1, 12, 4), m=normal(4, 2))
     assert invoke(["export", "--dump", "phases"]) == 0
     files = sorted(Path("phases").iterdir())
-    assert [file.stem.split("-")[-1] for file in files] == ["source", *(each.name for each in PASSES)]
+    assert [file.stem.split("-")[-1] for file in files] == ["source", "simplify"]
     assert all("GRU" in [node.op_type for node in onnx.load(file).graph.node] for file in files)
 
 

@@ -6,10 +6,11 @@ from deploykit.graph.bodies import split_joined_products
 from deploykit.graph.build import Builder
 from deploykit.graph.edit import find, prune, scan_parts
 from deploykit.graph.facts import Facts
-from deploykit.passes.base import Pass
+from deploykit.passes.base import graph_pass
+from deploykit.passes.invariants import carries_only_what_changes
 
 
-@Pass
+@graph_pass(needs=[carries_only_what_changes])
 def split_joined_inputs(model: ir.Model) -> None:
     if scans := find(model.graph, "Scan"):
         b, facts = Builder(model.graph), Facts(model)

@@ -22,12 +22,14 @@ from deploykit.graph.facts import Facts, Unknown
 from deploykit.graph.facts.rebuild import read_shapes_from_inputs
 from deploykit.graph.loops import rebuild_loop
 from deploykit.graph.operators.sliding import ENDLESS
-from deploykit.passes.base import Pass
+from deploykit.passes.base import graph_pass
 from deploykit.passes.cells.views import drop_products_with_ones, views
+from deploykit.passes.invariants import carries_only_what_changes, has_nothing_unused
+from deploykit.passes.opsets import has_usual_opset
 from deploykit.symbolic.dims import Dim
 
 
-@Pass
+@graph_pass(needs=[has_usual_opset], ensures=[carries_only_what_changes, has_nothing_unused])
 def loops_to_scans(model: ir.Model) -> None:
     graph, b = model.graph, Builder(model.graph)
     prune(graph)
@@ -50,9 +52,10 @@ def drop_idle_values(b: Builder, node: ir.Node) -> None:
     idle = [each for each in parts.carried if unwrapped(each.new) is each.old and each.old not in condition]
     for each in idle:
         replace(each.last, each.first)
-    parts = parts._replace(carried=[each for each in parts.carried if each not in idle])
-    parts = _substituted(parts, {each.old: each.first for each in idle})
-    rebuild_loop(b, node, node.op_type, _needed(parts, condition)[0])
+    changing = parts._replace(carried=[each for each in parts.carried if each not in idle])
+    needed, _ = _needed(_substituted(changing, {each.old: each.first for each in idle}), condition)
+    if needed != parts:
+        rebuild_loop(b, node, node.op_type, needed)
 
 
 def _needed(parts: ScanParts, roots: list[ir.Value]) -> tuple[ScanParts, set[ir.Value]]:

@@ -24,13 +24,15 @@ from deploykit.graph.facts import Facts, Unknown
 from deploykit.graph.facts.rebuild import reshape
 from deploykit.graph.loops import time_to
 from deploykit.graph.operators import RECURRENT
-from deploykit.passes.base import Pass
+from deploykit.passes.base import graph_pass
 from deploykit.passes.cells.masks import Choice, Mask, Packing, choice
 from deploykit.passes.cells.views import size_of, source
+from deploykit.passes.invariants import carries_only_what_changes, is_standardized
+from deploykit.passes.opsets import has_usual_opset
 from deploykit.symbolic.sizes import Shape
 
 
-@Pass
+@graph_pass(needs=[is_standardized, has_usual_opset, carries_only_what_changes])
 def fuse_scans(model: ir.Model) -> None:
     if scans := find(model.graph, "Scan"):
         b, facts = Builder(model.graph), Facts(model)

@@ -12,14 +12,15 @@ from deploykit.graph.facts import Facts, Unknown
 from deploykit.graph.facts.rebuild import reshape
 from deploykit.graph.operators import DENSE, MOVES
 from deploykit.metadata import Metadata
-from deploykit.passes.base import Pass
+from deploykit.passes.base import graph_pass
 from deploykit.passes.cells.algebra import width
 from deploykit.passes.cells.masks import choice
 from deploykit.passes.cells.patterns import PATTERNS, Cell
 from deploykit.passes.cells.views import rows_source
+from deploykit.passes.opsets import has_usual_opset
 
 
-@Pass
+@graph_pass(needs=[has_usual_opset])
 def fuse_steps(model: ir.Model) -> None:
     nodes = list(model.graph.all_nodes())
     if not any(operator(node) in DENSE for node in nodes):

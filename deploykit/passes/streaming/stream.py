@@ -15,7 +15,8 @@ from deploykit.graph.facts import Facts, fixed
 from deploykit.graph.reference import first_state
 from deploykit.graph.shapes import size_names
 from deploykit.metadata import Metadata
-from deploykit.passes.base import Pass
+from deploykit.passes.base import graph_pass
+from deploykit.passes.invariants import has_no_state
 from deploykit.passes.streaming.chunks import Chunker
 from deploykit.passes.streaming.clock import LONG_RUN, Clock, same_rate
 from deploykit.passes.streaming.prepare import bound_slice, prepare
@@ -28,7 +29,7 @@ from deploykit.symbolic.sizes import symbols
 Plans = dict[ir.Node, Plan]
 
 
-@Pass
+@graph_pass(ensures=[has_no_state])
 def start_states_afresh(model: ir.Model) -> None:
     """A stream is one whole sequence, so a state that the source has only gives its first value."""
     metadata, graph, b = Metadata.of(model), model.graph, Builder(model.graph)

@@ -15,7 +15,7 @@ from deploykit.graph.facts import Facts, Unknown
 from deploykit.graph.facts.rebuild import build_sizes
 from deploykit.graph.operators import MOVES, RECURRENT
 from deploykit.graph.operators.sliding import slice_windows
-from deploykit.passes.base import Pass
+from deploykit.passes.base import graph_pass
 from deploykit.passes.streaming.chunks import Chunker
 from deploykit.passes.streaming.clock import Clock
 from deploykit.passes.streaming.prepare import prepare
@@ -31,7 +31,7 @@ LONG = 256
 Stack = dict[ir.Node, Plan]
 
 
-@Pass
+@graph_pass()
 def tile_time(model: ir.Model) -> None:
     """Wrap each such stack in a `TimeTiles` node. Whatever cannot be tiled stays as it is."""
     graph = model.graph
