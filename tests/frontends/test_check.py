@@ -114,6 +114,23 @@ def test_a_branch_that_the_graph_lacks_shows_at_another_level(where, wrong):
     is_found(where, text, lambda change, state, x: change(x), np.copy, wrong)
 
 
+def test_the_value_that_the_graph_looks_for_is_tried():
+    text = "(float[T] x) => (float[T] y) { gap = Equal(x, code)  y = Where(gap, fill, x) }"
+    constants = {"code": np.float32(-9999), "fill": np.float32(0)}
+    is_found("-9999", text, lambda fill, state, x: np.where(x == -9999, np.float32(fill), x), 0, 1, **constants)
+
+
+def test_a_flag_is_held_until_a_counter_runs_out():
+    text = """(bool reset, int64 n) => (int64 y, int64 n_next) { more = Add(n, one)  n_next = Where(reset, zero, more)
+        y = Min(n_next, most) }"""
+
+    def step(most, state, reset):
+        state["n"] = 0 if reset else state["n"] + 1
+        return min(state["n"], most)
+
+    is_found("held False", text, step, 90, 91, first={"n": 0}, one=1, zero=0, most=90)
+
+
 def test_integers_are_tried_over_their_whole_range():
     text = "(uint8[T] x) => (float[T] y) { y = Cast<to = 1>(x) }"
     is_found("'x' from", text, lambda kind, state, x: x.astype(kind).astype("f"), np.uint8, np.int8)

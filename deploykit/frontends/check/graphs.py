@@ -35,12 +35,12 @@ def check_chunks(model: ir.Model, probes: Sequence[Probe], made_by: Run) -> None
     hold_to_probes(_judge(model, probes, made_by), probes, _in_chunks)
 
 
-def in_one_call(reference: Reference, calls: Stream) -> list[Arrays]:
+def _in_one_call(reference: Reference, calls: Stream) -> list[Arrays]:
     """With the next value of each state."""
     return [reference.run(calls[0])]
 
 
-def hold_to_probes(judge: Judge, probes: Sequence[Probe], replay: Replay = in_one_call) -> None:
+def hold_to_probes(judge: Judge, probes: Sequence[Probe], replay: Replay = _in_one_call) -> None:
     for probe in probes:
         judge.hold(Trial(at(probe.sizes), [probe.feeds]), [probe.results], replay)
 

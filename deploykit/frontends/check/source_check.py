@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from itertools import islice
+from itertools import chain, islice
 
 import numpy as np
 import onnx_ir as ir
 
 from deploykit import progress
-from deploykit.frontends.check.graphs import hold_to_probes, in_one_call
+from deploykit.errors import DeploykitError
+from deploykit.frontends.check.graphs import hold_to_probes
 from deploykit.frontends.check.judge import Judge, Replay, Trial, tolerance_of
 from deploykit.frontends.check.original import Original
 from deploykit.frontends.check.thresholds import Thresholds
@@ -22,7 +23,7 @@ from deploykit.graph.shapes import tensors
 from deploykit.inference import Stream
 from deploykit.passes.squeezes import keep_varying_axes
 from deploykit.recipe import Recipe
-from deploykit.samples import Arrays, Samples, Tensor
+from deploykit.samples import Arrays, Interface, Samples, Tensor
 
 _MOST_THRESHOLD_PROBES = 16
 
@@ -52,8 +53,8 @@ class ExportCheck:
 
             values = {value.name: value for value in model.graph.inputs}
             trials = Trials(prober, self.probes, thresholds, {tensor: values[tensor.name] for tensor in self._data})
-            for trial in trials.single_calls():
-                self._hold(judge, trial, in_one_call)
+            for trial in chain(self._example(prober, thresholds), trials.single_calls()):
+                self._hold(judge, trial, self._as_stream)
             if recipe.state:
                 states = tensors(model.graph.inputs, but=[tensor.name for tensor in self._data])
                 has_fixed_states = all(isinstance(dim, int) for state in states for dim in state.shape)
@@ -71,6 +72,17 @@ class ExportCheck:
                 if calls := self._calls_of(sample.arrays, recipe):
                     taken += self._hold(judge, Trial(f" on {sample.place}", calls), replay)
         return taken
+
+    def _example(self, prober: Prober, thresholds: Thresholds) -> Iterator[Trial]:
+        """As it was given, if it is one whole call within the limits."""
+        bounds = {size: (1, limit) for size, limit in prober.limits.items()}
+        one_call = Interface(self._data, (), (), bounds, None)
+        with suppress(DeploykitError):
+            call = one_call.checked(
+                {name: x for name, x in prober.example.items() if name not in self._source.recipe.state}
+            )
+            if thresholds.is_affordable(sizes := one_call.sizes(call)) and prober.long_enough(sizes):
+                yield Trial(" on the example", [call])
 
     def _judge(self, model: ir.Model) -> Judge:
         tolerance = tolerance_of(model, self._source.quantized)

@@ -3,7 +3,8 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import cycle, islice
+from functools import cached_property
+from itertools import chain, cycle, islice
 
 import numpy as np
 import onnx_ir as ir
@@ -39,13 +40,13 @@ class Trials:
         if self.thresholds.may_never_end():
             return
         usual, longest = self.probes[0], max(self.probes, key=lambda x: sum(a.size for a in x.feeds.values()))
-        if any(tensor.dtype.startswith("float") for tensor in self.data):
+        if self._signals:
             for name, level in self._levels().items():
                 yield Trial(f" on {name}{at(usual.sizes)}", [self._at_level(usual.feeds, level)], extreme=True)
             where = f" on stretches of silence and overload{at(longest.sizes)}"
             yield Trial(where, [self._in_stretches(longest.feeds)], extreme=True)
         for tensor in self.data:
-            for values in self._integers(tensor, usual):
+            for values in chain(self._integers(tensor, usual), self._marked(tensor, usual)):
                 where = f" with {tensor.name!r} from {values.min()} to {values.max()}{at(usual.sizes)}"
                 yield Trial(where, [usual.feeds | {tensor.name: values}], extreme=True)
 
@@ -63,9 +64,20 @@ class Trials:
             "overload": {"loud input": 2, "positive overload": long, "negative overload": 3, "overload": 3},
         }.items():
             plan = [levels[level] for level, calls in stretches.items() if level in levels for _ in range(calls)]
-            if name in levels:
+            if self._signals and name in levels:
                 calls = [self._at_level(self._call(self.probes[0]), level) for level in [*plan, *[levels["usual"]] * 3]]
                 yield Trial(f" in a stream with a stretch of {name}", calls, extreme=True)
+
+        if flags := [tensor.name for tensor in self.data if tensor.dtype == "bool"]:
+            for held in (False, True):
+                calls = [self._call(self.probes[0]) for _ in range(long + 3)]
+                calls[3:] = [call | {name: np.full_like(call[name], held) for name in flags} for call in calls[3:]]
+                yield Trial(f" in a stream with {flags[0]!r} held {held}", calls, extreme=True)
+
+    @cached_property
+    def _signals(self) -> list[Tensor]:
+        """The inputs that have a level: floats, and integers such as those of sound."""
+        return [x for x, value in self.data.items() if _kind(x) == "f" or (len(x.shape) > 1 and _is_reading(x, value))]
 
     def _call(self, probe: Probe) -> Arrays:
         feeds = self.prober.feeds(probe.sizes, probe.style, self.random)
@@ -84,15 +96,23 @@ class Trials:
         }
 
     def _at_level(self, feeds: Arrays, level: Level) -> Arrays:
-        floats = [tensor for tensor in self.data if tensor.dtype.startswith("float")]
-        with np.errstate(over="ignore"):
-            return feeds | {x.name: np.asarray(level(feeds[x.name]), x.dtype) for x in floats}
+        changed = {}
+        for tensor in self._signals:
+            array = feeds[tensor.name]
+            if _kind(tensor) == "f":
+                with np.errstate(over="ignore"):
+                    changed[tensor.name] = np.asarray(level(array), tensor.dtype)
+            else:
+                info = np.iinfo(tensor.dtype)
+                noise = self.random.normal(0, min(info.max, 1 << 15) / 16, array.shape)
+                changed[tensor.name] = level(noise).clip(info.min, info.max).astype(tensor.dtype)
+        return feeds | changed
 
     def _in_stretches(self, feeds: Arrays) -> Arrays:
         """A burst near the start, and then silence nearly to the end."""
         levels, feeds = self._levels(), dict(feeds)
         loud, silent = self._at_level(feeds, levels.get("loud input", np.copy)), self._at_level(feeds, np.zeros_like)
-        for tensor in (tensor for tensor in self.data if tensor.shape):
+        for tensor in (tensor for tensor in self._signals if tensor.shape):
             array, axis = feeds[tensor.name], _time_axis(tensor, feeds[tensor.name].shape)
             length = array.shape[axis]
             frame = np.arange(length).reshape(-1, *[1] * (array.ndim - 1 - axis))
@@ -101,6 +121,13 @@ class Trials:
             feeds[tensor.name] = np.select(stretches, [array, loud[tensor.name], silent[tensor.name]], array)
         return feeds
 
+    def _marked(self, tensor: Tensor, probe: Probe) -> Iterator[np.ndarray]:
+        """Floats of which some are the very values that the graph looks for, such as a code for a missing reading."""
+        array = probe.feeds[tensor.name]
+        if _kind(tensor) == "f" and (marks := self.thresholds.compared_with(self.data[tensor])):
+            marked = np.resize([*marks, *array.flat[: len(marks) + 1]], array.shape)
+            yield marked.astype(tensor.dtype)
+
     def _integers(self, tensor: Tensor, probe: Probe) -> Iterator[np.ndarray]:
         """Each value at an edge, and then ever wider ranges. The source refuses those that it does not take."""
         dtype, value, shape = np.dtype(tensor.dtype), self.data[tensor], probe.feeds[tensor.name].shape
@@ -108,7 +135,12 @@ class Trials:
         if dtype.kind not in "iu":
             return
         least, most = int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)
-        compared = [math.floor(n) + side for n in self.thresholds.compared_with(value) for side in (0, -1, 1)]
+        compared = [
+            math.floor(n) + side
+            for n in self.thresholds.compared_with(value)
+            if math.isfinite(n)
+            for side in (0, -1, 1)
+        ]
         ranges: list[tuple[int, int]] = []
         if domain.rows:
             least, most = 0, min(most, domain.rows - 1)
@@ -117,7 +149,7 @@ class Trials:
             least, most = 0, min(most, 8)
         elif not longest_length(tensor, probe.sizes, domain):
             if dtype.itemsize > 2:
-                widest = 1 << 24 if _only_becomes_float(value) else _LARGEST_COUNT
+                widest = 1 << 24 if _is_reading(tensor, value) else _LARGEST_COUNT
                 ranges = [(max(least, -widest), widest)]
             ranges = [(0, 7), (0, min(most, _LARGEST_COUNT)), *(ranges or [(least, most)])]
         edges = [n for n in dict.fromkeys([*compared, *(ranges[-1] if ranges else ())]) if least <= n <= most]
@@ -134,7 +166,12 @@ def _time_axis(tensor: Tensor, shape: tuple[int, ...]) -> int:
     return max(varying or before_last or [len(shape) - 1], key=shape.__getitem__)
 
 
-def _only_becomes_float(value: ir.Value) -> bool:
-    """As sound or a sensor's reading does."""
-    casts = [node for node, _ in value.uses() if operator(node) != "Shape"]
-    return all(operator(x) == "Cast" and ir.DataType(x.attributes["to"].value).is_floating_point() for x in casts)
+def _kind(tensor: Tensor) -> str:
+    return np.dtype(tensor.dtype).kind
+
+
+def _is_reading(tensor: Tensor, value: ir.Value) -> bool:
+    """Whether it holds integers that are only ever turned into floats, as those of sound or of a sensor are."""
+    uses = [node for node, _ in value.uses() if operator(node) != "Shape"]
+    to_float = (operator(x) == "Cast" and ir.DataType(x.attributes["to"].value).is_floating_point() for x in uses)
+    return _kind(tensor) in "iu" and all(to_float)
