@@ -2,16 +2,19 @@
 
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import wraps
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from deploykit.errors import DeploykitError
 from deploykit.samples import saving_samples
 from deploykit.samples.recording import Recording
+
+if TYPE_CHECKING:
+    from deploykit.frontends.pytorch.listening import Listener
 
 
 @contextmanager
@@ -21,50 +24,58 @@ def record(model: Any, folder: str | Path = "calibration", *, streams: bool = Tr
     `model` is an `nn.Module`, a method of one, or an ONNX Runtime session. If it has state, whether fed back by the
     caller or kept in attributes, each stream of calls becomes one sample. `streams=False` keeps the calls apart.
     """
-    recording = Recording()
-    owner, name, listening = _listener(model, recording)
-    recording.method = name
+    listener = _listener(model, recording := Recording())
+    recording.method = listener.name
     with saving_samples(folder) as draft:
-        with _replaced(owner, name, listening):
+        with listener.listening(Path(folder)), _replaced(listener.owner, listener.name, listener):
             yield
         if not recording:
+            advice = "Give record the object, or the method of it, that your code calls."
+            if listener.called_instead:
+                advice = f"It called `{listener.called_instead}`. Give that method to both record and build."
             raise DeploykitError(
-                f"nothing was recorded: the block never called this {type(owner).__name__}'s `{name}`. "
-                "Give record the object, or the method of it, that your code calls."
+                f"nothing was recorded: the block never called this {type(listener.owner).__name__}'s "
+                f"`{listener.name}`. {advice}"
             )
         recording.write(draft, streams)
 
 
-def _listener(model: Any, recording: Recording) -> tuple[Any, str, Callable[..., Any]]:
+def _listener(model: Any, recording: Recording) -> "Listener | _SessionListener":
     if hasattr(model, "run") and hasattr(model, "get_outputs"):
-        recording.named_results = True
-        return model, "run", _session_listener(model, recording)
+        return _SessionListener(model, recording)
     if "torch" not in sys.modules:
         raise DeploykitError(f"a {type(model).__name__} cannot be recorded. Give an nn.Module or an InferenceSession.")
-    from deploykit.frontends.pytorch.listening import listener
+    from deploykit.frontends.pytorch.listening import Listener
 
-    return listener(model, recording)
+    return Listener(model, recording)
 
 
-def _session_listener(session: Any, recording: Recording) -> Callable[..., Any]:
-    run, every_output = session.run, [output.name for output in session.get_outputs()]
+class _SessionListener:
+    name, called_instead = "run", ""
 
-    def listening(output_names: Sequence[str] | None, input_feed: Mapping[str, Any], *rest: Any, **more: Any) -> Any:
-        results = run(output_names, input_feed, *rest, **more)
+    def __init__(self, session: Any, recording: Recording) -> None:
+        self.owner, self._run, self._recording = session, session.run, recording
+        recording.named_results = True
+
+    def __call__(
+        self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], *rest: Any, **more: Any
+    ) -> Any:
+        results = self._run(output_names, input_feed, *rest, **more)
         inputs = {name: np.array(x.numpy() if hasattr(x, "numpy") else x) for name, x in input_feed.items()}
-        named = zip(output_names or every_output, results, strict=True)
+        named = zip(output_names or [output.name for output in self.owner.get_outputs()], results, strict=True)
         outputs = {name: x for name, x in named if isinstance(x, np.ndarray) and not x.dtype.hasobject}
-        recording.add(inputs, outputs)
+        self._recording.add(inputs, outputs)
         return results
 
-    return listening
+    def listening(self, folder: Path) -> AbstractContextManager[None]:
+        return nullcontext()
 
 
 @contextmanager
 def _replaced(owner: Any, name: str, function: Callable[..., Any]) -> Iterator[None]:
     """On this object alone. Unlike a forward hook, it sees any method's calls, and those of TorchScript too."""
     method, own = getattr(owner, name), vars(owner).get(name)
-    vars(owner)[name] = wraps(method)(function)
+    vars(owner)[name] = wraps(method)(lambda *arguments, **keywords: function(*arguments, **keywords))
     try:
         yield
     finally:

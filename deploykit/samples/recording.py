@@ -46,6 +46,7 @@ class Recording:
         self._calls: list[Call] = []
         self._arrays: Spool[tuple[Arrays, Arrays, Arrays]] = Spool()  # each call's tensors, numbers and results
         self._forms: dict[str, tuple[str, tuple[int, ...]]] = {}  # each input's type and shape, when first given
+        self._always_given: set[str] = set()
         self._rows = 1
         self._lock = Lock()
 
@@ -66,6 +67,7 @@ class Recording:
             if not self._calls:
                 self._rows = next((given[name].shape[axis] for name, axis in self.batch_axes.items()), 1)
             self._arguments = merged(self._arguments, arguments) if self._calls else tuple(arguments)
+            self._always_given = self._always_given & inputs.keys() if self._calls else set(inputs)
             self._forms = {name: (x.dtype.name, x.shape) for name, x in inputs.items()} | self._forms
             self._arrays.append((inputs, {name: x for name, x in given.items() if name in plain}, results))
             self._calls.append(Call(digests(inputs), digests(results), *attributes))
@@ -73,7 +75,7 @@ class Recording:
     def write(self, folder: Path, streams: bool) -> None:
         """Without `streams`, each call is a sample, and its state is among its inputs."""
         state = self._fed_back() if streams else {}
-        kept = sorted({name for call in self._calls for name, _ in call.before.items() ^ call.after.items()})
+        kept = self._kept()
         arguments = [argument.with_state(state) for argument in self._arguments if argument.name in self.passed]
         numbers = {x.name: str(x.value) for argument in arguments for x in argument.walk() if x.kind == "number"}
         is_stream = streams and bool(state or kept)
@@ -98,6 +100,17 @@ class Recording:
             arrays = inputs | {PREFIX + name: x for name, x in results.items()}
             save_arrays(folder / f"{number:03}.npz", arrays, layout.comment())
 
+    def first_attributes(self) -> Digests | None:
+        """Those that the module had when its streams started, or in every call."""
+        if not (kept := self._kept()):
+            return self._calls[0].before if len({frozenset(call.before.items()) for call in self._calls}) == 1 else None
+        streams = self._streams(self._fed_back(), kept)
+        reset = _reset_state([start for start, _ in streams])
+        return self._calls[next((calls[0] for start, calls in streams if start == reset), 0)].before
+
+    def _kept(self) -> list[str]:
+        return sorted({name for call in self._calls for name, _ in call.before.items() ^ call.after.items()})
+
     def _arrays_of(self, index: int, numbers: Mapping[str, str]) -> tuple[Arrays, Arrays]:
         """A call's inputs and results. `numbers` has the dtype of each number that is an input."""
         inputs, plain, results = self._arrays[index]
@@ -120,8 +133,8 @@ class Recording:
                 output = max(reversed(outputs), key=outputs.__getitem__)  # a cell may give its state as its result too
                 one_row = self._for_one_row(shape)
                 state[name] = FedBack(output=output, dtype=dtype, shape=one_row, starts_at_zero=ZERO in others[name])  # type: ignore[arg-type]
-        if len(state) == len(self._forms):  # it generates from its own results, which are then its data
-            del state[next(iter(state))]
+        if state and state.keys() >= self._always_given:  # it generates from its own results, which are then its data
+            del state[min(state, key=lambda name: state[name].starts_at_zero)]
         return state
 
     def _for_one_row(self, shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -149,11 +162,11 @@ class Recording:
     ) -> Iterator[tuple[Arrays, Arrays]]:
         """One array holds only calls of one shape. A stream's last, shorter chunk is not worth a sample of its own."""
         streams, next_states = self._streams(state, kept), {each.output for each in state.values()}
-        reset = _reset_state([start for start, _ in streams])
+        reset, sometimes_given = _reset_state([start for start, _ in streams]), self._forms.keys() - self._always_given
         for start, stream in streams:
             calls = [self._arrays_of(index, numbers) for index in stream]
             calls = [(_less(inputs, state), _less(results, next_states) or results) for inputs, results in calls]
-            runs = [list(run) for _, run in groupby(calls, lambda call: _shapes(call[0]))]
+            runs = [list(run) for _, run in groupby(calls, lambda call: _shapes(_less(call[0], sometimes_given)))]
             for run in runs[:-1] if len(runs) > 1 and len(runs[-1]) == 1 < len(runs[-2]) else runs:
                 inputs, results = zip(*run, strict=True)
                 # A sample starts from the first state, so it repeats the results only if the calls did too.

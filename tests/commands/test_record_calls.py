@@ -15,7 +15,7 @@ import deploykit
 from deploykit import DeploykitError
 from deploykit.graph.files import load_model
 from deploykit.graph.reference import Reference
-from deploykit.samples import Samples
+from deploykit.samples import Interface, Samples, Tensor
 
 X = torch.randn(6, 1, 5, 2, generator=torch.Generator().manual_seed(0))
 
@@ -196,12 +196,8 @@ def test_other_weights_give_other_results_than_the_recorded():
         expected = net(X[:, 0])
     with torch.no_grad():
         net.out.bias += 1
-    try:
-        pairs = results_and_recorded(net)
-    except DeploykitError as error:
-        assert "recorded" in str(error)
-    else:
-        assert_allclose([recorded["output"][0] for _, recorded in pairs], expected.detach(), atol=1e-6)
+    (sample, *_) = Samples("calibration", Interface((Tensor("x", "float32", (1, "T", 2)),), (), (), {}, None))
+    assert_allclose(sample.recorded.like({"y": net(X[0]).detach().numpy()})["y"], expected[:1].detach())
 
 
 class Step(Net):
@@ -249,6 +245,58 @@ def test_a_counter_makes_the_calls_a_stream():
         for x in X:
             net(x)
     assert [np.load(file)["x"].shape for file in Path("calibration").iterdir()] == [X.shape]
+
+
+class Switched(Net):
+    """As in neuralforecast: `predict` turns the state on for its own calls, which take the last one's result."""
+
+    carries, state = False, None
+
+    def forward(self, batch):
+        y, state = self.gru(batch["y"], self.state if self.carries else None)
+        if self.carries:
+            self.state = state
+        return self.out(y[:, -1:])
+
+    def predict(self, y):
+        self.carries, self.state, results = True, None, []
+        for step in range(3):
+            results.append(y := self({"y": y, "mask": None if step else torch.ones_like(y)}))
+        self.carries = False
+        return torch.stack(results)
+
+
+def test_a_live_module_starts_as_its_recorded_calls_did():
+    with deploykit.record(net := Switched()):
+        expected = [net.predict(x[:, :1]) for x in X]
+    left = net.state
+    assert_gives(expected, net)
+    assert net.state is left and not net.carries
+    assert "not with its present carries, state" in exported(net).notes[0]
+
+
+def test_a_method_that_is_called_in_place_of_forward_is_named():
+    class Policy(Takes):
+        def predict(self, x):
+            x = torch.as_tensor(x)
+            return self.act(x).numpy(force=True)
+
+        def act(self, x):
+            return self.gru(x)[0]
+
+    with pytest.raises(DeploykitError, match="It called `act`"), deploykit.record(net := Policy()):
+        net.predict(X[0].numpy())
+
+
+def test_a_tensor_without_features_is_no_input():
+    class Joins(Net):
+        def forward(self, x):
+            return super().forward(torch.cat([x["categories"].float(), x["reals"]], -1))
+
+    with deploykit.record(net := Joins()):
+        expected = net({"categories": torch.zeros(6, 5, 0, dtype=torch.int64), "reals": X[:, 0]})
+    assert_gives(expected, net)
+    assert [(x.name, x.shape) for x in exported(net).inputs] == [("x.reals", (1, "T", 2))]
 
 
 def test_the_users_files_stay_in_the_folder():

@@ -14,7 +14,7 @@ from torch import nn
 
 from deploykit.errors import DeploykitError, suggestion
 from deploykit.frontends.pytorch.loading import Network
-from deploykit.frontends.pytorch.structures import Slot, flattened, mapped
+from deploykit.frontends.pytorch.structures import Featureless, Slot, flattened, mapped
 
 Parameter = inspect.Parameter
 
@@ -59,6 +59,9 @@ class Binding:
         given = dict(zip(self.names, tensors, strict=True))
 
         def filled(_: str, slot: Slot) -> Any:
+            if isinstance(slot, Featureless):
+                shape = [given[slot.name].shape[axis] if n is None else n for axis, n in enumerate(slot.shape)]
+                return torch.zeros(shape, dtype=getattr(torch, slot.dtype))
             # The capture follows a number as a tensor. The export check holds that to the number itself.
             is_number = slot.plain and not torch.compiler.is_exporting()
             return given[slot.name].tolist() if is_number else given[slot.name]
@@ -81,7 +84,7 @@ def flat_results(returned: Any) -> list[tuple[str, Any]]:
 def _arranged(signature: inspect.Signature, names: Sequence[str], fixed: Mapping[str, Any]) -> dict[str, Any]:
     """Parameter -> its argument, with a `Slot` for each input. Names of no parameter fill a tuple, in order."""
     arguments = {name: value for name, value in fixed.items() if name in signature.parameters}
-    placed = {slot.name for _, slot in flattened(arguments, Slot)}
+    placed = {slot.name for _, slot in flattened(arguments, Slot) if not isinstance(slot, Featureless)}
     leaves = {name: Slot(name) for name in names if name not in placed} | dict(fixed)
     parameters = {n: p for n, p in signature.parameters.items() if n not in arguments}
     for parameter in parameters:

@@ -1,11 +1,12 @@
 """Work out a method's inputs from the recipe and an example."""
 
 import inspect
+import operator
 import re
 from collections.abc import Collection, Container, Iterable, Iterator, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import replace
-from itertools import product
+from itertools import product, takewhile
 from types import NoneType
 from typing import Any
 
@@ -22,7 +23,9 @@ from deploykit.frontends.pytorch.calling import Call
 from deploykit.frontends.pytorch.listening import batches_seen
 from deploykit.frontends.pytorch.loading import Network
 from deploykit.frontends.pytorch.recorded_arguments import PACKED, refusal, remade
-from deploykit.frontends.pytorch.structures import Slot, flattened, mapped
+from deploykit.frontends.pytorch.structures import Featureless, Slot, flattened, mapped
+from deploykit.frontends.pytorch.unknown import Unknown
+from deploykit.frontends.pytorch.untrained import attributes_reached
 from deploykit.frontends.source import read_examples, recorded_arguments
 from deploykit.recipe import Recipe
 from deploykit.samples import Arrays, Tensor
@@ -30,6 +33,7 @@ from deploykit.samples.arguments import Argument
 
 TIME = "T"
 _LONGEST_TUPLE = 8
+_SOMETIMES = "is None in some recorded calls, and a library's inputs are always there"
 _TENSORS = (torch.Tensor, np.ndarray)
 
 
@@ -44,12 +48,30 @@ def examples_of(recipe: Recipe, network: Network, live: Any) -> tuple[list[Array
     else:
         arrays, given = _live_example(live, recipe, signature, fixed)
         examples, recorded = [arrays], [each for each in recorded if each.name not in _as_keywords(live, signature)]
+    fixed = _unread(recorded, network) | fixed
     examples = [{name: x for name, x in arrays.items() if not _lies_in(name, fixed)} for arrays in examples]
     names = {*recipe.shape, *recipe.state, *examples[0]}
     for argument in recorded:
         if argument.name not in fixed and _applies(argument, names, fixed, recipe):
             given[argument.name] = remade(argument, fixed, type(network.module))
-    return examples, given | fixed
+    empty = _featureless(examples[0], {*recipe.shape, *recipe.state})
+    given = mapped(given, Slot, lambda _, slot: empty.get(slot.name, slot))
+    return [{name: x for name, x in each.items() if name not in empty} for each in examples], empty | given | fixed
+
+
+def _featureless(example: Arrays, stated: Container[str]) -> dict[str, Featureless]:
+    """Forecasting libraries pass `[batch, time, 0]` where a model has no features of some kind."""
+    found, others = {}, [name for name, x in example.items() if x.size]
+    for name, x in example.items():
+        if x.shape[-1:] == (0,) and others and name not in stated:
+            axes = {other: _in_common(x.shape, example[other].shape) for other in others}
+            like = max(others, key=lambda other: (axes[other], _in_common(name, other)))
+            found[name] = Featureless(like, shape=(None,) * axes[like] + x.shape[axes[like] :], dtype=x.dtype.name)
+    return found
+
+
+def _in_common(a: Iterable[Any], b: Iterable[Any]) -> int:
+    return sum(takewhile(bool, map(operator.eq, a, b)))
 
 
 def _saved_examples(recipe: Recipe, signature: inspect.Signature, fixed: Container[str]) -> list[Arrays]:
@@ -63,6 +85,14 @@ def _saved_examples(recipe: Recipe, signature: inspect.Signature, fixed: Contain
     return [{n: x for n, x in each.items() if loose or n in named or owner(n, signature)} for each in examples]
 
 
+def _unread(arguments: list[Argument], network: Network) -> dict[str, Unknown]:
+    """Entries that only some calls had, and whose keys the model's code never mentions."""
+    parts = [part for argument in arguments for part in argument.walk() if part is not argument and part.optional]
+    read = attributes_reached(network.module, network.method)[0] if parts else set()
+    unread = [part for part in parts if isinstance(part.key, str) and part.key not in read]
+    return {part.name: Unknown(str(refusal(part.name, _SOMETIMES))) for part in unread}
+
+
 def _lies_in(name: str, arguments: Iterable[str]) -> bool:
     return any(re.fullmatch(rf"{re.escape(argument)}(_\d+)*(\..*)?", name) for argument in arguments)
 
@@ -74,10 +104,7 @@ def _applies(argument: Argument, names: set[str], fixed: Collection[str], recipe
     stated = {*recipe.state, *recipe.shape}
     for part in argument.walk():
         if part.optional and not any(x in stated or _lies_in(x, fixed) for x in part.inputs()):
-            raise DeploykitError(
-                f"the argument {part.name!r} is None in some recorded calls, and a library's inputs are always there. "
-                "Record only calls that pass it alike. If it is a state, record with streams=True."
-            )
+            raise refusal(part.name, _SOMETIMES)
     if missing and missing == inputs and argument.kind != "number":
         return False
     if missing:

@@ -1,10 +1,12 @@
 """See each call of a module as it happens, for `deploykit.record`."""
 
+import dis
 import inspect
-from collections import Counter, deque
+import traceback
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from enum import Enum
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,48 +18,69 @@ from deploykit.errors import DeploykitError
 from deploykit.frontends.pytorch.binding import flat_results, signature_of
 from deploykit.frontends.pytorch.loading import Network, unwrapped
 from deploykit.frontends.pytorch.recorded_arguments import described
-from deploykit.frontends.pytorch.reviving import EVERY_MODULES_OWN
-from deploykit.frontends.pytorch.structures import children, is_record
+from deploykit.frontends.pytorch.recorded_attributes import Attributes
+from deploykit.frontends.pytorch.structures import flattened
 from deploykit.samples import Arrays
 from deploykit.samples.arguments import Argument
 from deploykit.samples.batch_axis import likeliest_axis
 from deploykit.samples.items import as_array
-from deploykit.samples.recording import Digests, Recording, digests
-
-_MOST_ITEMS = 256  # of a container in an attribute. A longer one, such as a vocabulary, is known by its length
+from deploykit.samples.recording import Recording
 
 
-def listener(live: Any, recording: Recording) -> tuple[nn.Module, str, Callable[..., Any]]:
-    """The module, the name of its method, and what to call in that method's place."""
-    module, name = (live, "forward") if isinstance(live, nn.Module) else (getattr(live, "__self__", None), "")
-    if not isinstance(module, nn.Module):
-        raise DeploykitError(
-            f"a {type(live).__name__} cannot be recorded. Give an nn.Module, a method of one, or an InferenceSession."
-        )
-    name = name or live.__name__
-    method, signature = getattr(module, name), signature_of(Network(unwrapped(module), name, []))
-    versions: set[tuple[int, ...]] = set()
+class Listener:
+    """Called in place of `owner`'s method `name`."""
 
-    def listening(*arguments: Any, **keywords: Any) -> Any:
-        passed = signature.bind(*arguments, **keywords).arguments
-        forms, given = _described(signature, passed)
-        before, random_state = _attributes(module), torch.get_rng_state()
+    def __init__(self, live: Any, recording: Recording) -> None:
+        module, name = (live, "forward") if isinstance(live, nn.Module) else (getattr(live, "__self__", None), "")
+        if not isinstance(module, nn.Module):
+            raise DeploykitError(
+                f"a {type(live).__name__} cannot be recorded. Give an nn.Module, a method of one, or an "
+                "InferenceSession."
+            )
+        self.owner, self.name, self._recording = module, name or live.__name__, recording
+        self._method = getattr(module, self.name)
+        self._signature = signature_of(Network(unwrapped(module), self.name, []))
+        self._attributes = Attributes(module, self.name)
+        self._versions: set[tuple[int, ...]] = set()  # of the parameters, which training changes
+        self._hooks = ExitStack()
+        self.called_instead = ""  # another method that took tensors, while nothing was recorded
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        module, recording = self.owner, self._recording
+        self._hooks.close()
+        passed = self._signature.bind(*arguments, **keywords).arguments
+        forms, given = _described(self._signature, passed)
+        before, random_state = self._attributes.before(), torch.get_rng_state()
         with ExitStack() as stack:
             seen = [] if recording else stack.enter_context(batches_seen(module))
-            returned = method(*arguments, **keywords)
+            returned = self._method(*arguments, **keywords)
         if seen:
             recording.batch_axes = _batch_axes(given, seen[0])
-        tensors = [x for x in module.parameters() if not x.is_inference()]
-        versions.add(tuple(x._version for x in tensors))
+        self._versions.add(tuple(x._version for x in module.parameters() if not x.is_inference()))
         is_random = not torch.equal(random_state, torch.get_rng_state())
-        recording.repeatable &= len(versions) == 1 and not is_random and not _is_training(module)
+        recording.repeatable &= len(self._versions) == 1 and not is_random and not _is_training(module)
         recording.low_precision |= torch.is_autocast_enabled("cpu") or not all(map(_is_precise, module.parameters()))
         recording.passed |= passed.keys()
         results = {own or f"output_{n}": as_array(x) for n, (own, x) in enumerate(flat_results(returned))}
-        recording.add(given, results, forms, (before, _attributes(module)))
+        recording.add(given, results, forms, (before, self._attributes.after()))
         return returned
 
-    return module, name, listening
+    @contextmanager
+    def listening(self, folder: Path) -> Iterator[None]:
+        with ExitStack() as self._hooks:
+            self._hooks.enter_context(_before_each_layer(self.owner, self._note_caller))
+            yield
+        self._attributes.remember(folder, self._recording.first_attributes())
+
+    def _note_caller(self, layer: nn.Module, arguments: tuple[Any, ...]) -> None:
+        if self.called_instead:
+            return
+        for frame, _ in traceback.walk_stack(inspect.currentframe()):
+            code, names = frame.f_code, frame.f_locals
+            assigned = {step.argval for step in dis.get_instructions(code) if step.opname == "STORE_FAST"}
+            given = [names.get(name) for name in code.co_varnames[: code.co_argcount] if name not in assigned]
+            if given and given[0] is self.owner and any(flattened(given, torch.Tensor)):
+                self.called_instead = code.co_name  # the outermost is the last
 
 
 def _described(signature: inspect.Signature, passed: dict[str, Any]) -> tuple[list[Argument], Arrays]:
@@ -96,38 +119,6 @@ def _is_precise(tensor: torch.Tensor) -> bool:
     return tensor.is_cpu and tensor.dtype not in (torch.float16, torch.bfloat16)
 
 
-def _attributes(module: nn.Module) -> Digests:
-    """PyTorch's own layers keep no state, though a BatchNorm that is training changes its buffers."""
-    found: Digests = {}
-    for path, part in module.named_modules():
-        if isinstance(part, torch.jit.ScriptModule):
-            own = {name: getattr(part, name) for name in part._concrete_type.get_attributes()}
-        elif not type(part).__module__.startswith("torch."):
-            own = vars(part) | part._buffers
-        else:
-            continue
-        for name in own.keys() - EVERY_MODULES_OWN - set(part._parameters.keys()):
-            found |= _digests(own[name], f"{path}.{name}")
-    return found
-
-
-def _digests(value: Any, name: str, depth: int = 4) -> Digests:
-    if isinstance(value, torch.Tensor):
-        is_weight = (value.requires_grad and value.is_leaf) or nn.parameter.is_lazy(value)
-        return {} if is_weight or value.layout != torch.strided else digests({name: as_array(value)})
-    if isinstance(value, np.ndarray | np.generic):
-        return {} if value.dtype.kind not in "biufc" else digests({name: np.asarray(value)})
-    if isinstance(value, int | float | str | Enum):
-        return {name: hash(repr(value))} if value else {}
-    if isinstance(value, dict | list | tuple | deque) and len(value) > _MOST_ITEMS:
-        last = value[-1] if isinstance(value, list | deque) else None
-        return {name: len(value)} | _digests(last, f"{name}.last", 0)
-    items = dict(enumerate(value)) if isinstance(value, deque) else children(value) if depth else None
-    # An object may be a whole trainer, so only its own attributes count.
-    depth = min(depth - 1, 1) if is_record(type(value)) else depth - 1
-    return {k: x for key, item in (items or {}).items() for k, x in _digests(item, f"{name}.{key}", depth).items()}
-
-
 class Batch(NamedTuple):
     rows: int
     time_first: bool = False
@@ -149,11 +140,17 @@ def batches_seen(module: nn.Module) -> Iterator[list[Batch]]:
         elif isinstance(x, torch.Tensor) and x.ndim > 1 and (calls[layer] > 1 or isinstance(layer, nn.RNNCellBase)):
             seen.append(Batch(len(x)))
 
+    with _before_each_layer(module, look):
+        yield seen
+
+
+@contextmanager
+def _before_each_layer(module: nn.Module, hook: Callable[[nn.Module, tuple[Any, ...]], None]) -> Iterator[None]:
     with ExitStack() as hooks:
         for layer in module.modules():
             if not isinstance(layer, torch.jit.ScriptModule):
-                hooks.enter_context(layer.register_forward_pre_hook(look))
-        yield seen
+                hooks.enter_context(layer.register_forward_pre_hook(hook))
+        yield
 
 
 def _batch_axes(inputs: Arrays, batch: Batch) -> dict[str, int]:

@@ -24,7 +24,9 @@ from deploykit.frontends.pytorch.checkpoints import (
     listed,
     read_torchscript,
 )
+from deploykit.frontends.pytorch.devices import on_cpu
 from deploykit.frontends.pytorch.importing import imported_file, imported_module
+from deploykit.frontends.pytorch.recorded_attributes import as_recorded
 from deploykit.frontends.pytorch.restoring import restore
 from deploykit.frontends.pytorch.reviving import Change
 from deploykit.frontends.pytorch.settings import check_settings, saved_arguments
@@ -58,7 +60,7 @@ def opened(recipe: Recipe, live: Any = None) -> Iterator[Network]:
         stack.callback(torch.set_default_dtype, torch.get_default_dtype())  # the user's file may set it on import
         checkpoint = Checkpoint.read(recipe.weights) if recipe.weights else None
         if live is not None:
-            yield _loaded(*_borrowed(live, recipe, stack), recipe, checkpoint)
+            yield _from_live(live, recipe, checkpoint, stack)
         elif path.suffix.lower() == ".py" or names_a_module(recipe.model):
             yield _from_code(recipe, checkpoint, stack)
         else:
@@ -73,7 +75,7 @@ def _loaded(
     if is_quantized(module):
         raise DeploykitError(QUANTIZED)
     if not _is_float32_on_cpu(module):
-        module.to("cpu", torch.float32)
+        module.cpu().float()
     if checkpoint is None:
         return Network(module.eval(), method, [])
     stated = {*taken, *(recipe.args if isinstance(recipe.args, dict) else ())}
@@ -120,17 +122,22 @@ def drop_leftovers(network: Network) -> list[str]:
     return [change.place for change in leftovers]
 
 
-def _borrowed(live: Any, recipe: Recipe, stack: ExitStack) -> tuple[nn.Module, str]:
+def _from_live(live: Any, recipe: Recipe, checkpoint: Checkpoint | None, stack: ExitStack) -> Network:
     live = _program_module(live) if isinstance(live, torch.export.ExportedProgram) else live
     module, method = (live, "forward") if isinstance(live, nn.Module) else (getattr(live, "__self__", None), "")
     if not isinstance(module, nn.Module):
         raise DeploykitError(f"a {type(live).__name__} is no source. Give a path, an nn.Module or a method of one.")
-    if recipe.weights or not _is_float32_on_cpu(module):
+    own = module
+    if checkpoint or not _is_float32_on_cpu(module):
         with stage("copying the module"):
-            module = copy.deepcopy(module)
-    for part in module.modules():
+            own = copy.deepcopy(module)
+    for part in own.modules():
         stack.callback(setattr, part, "training", part.training)
-    return module, method or live.__name__
+    set_back = stack.enter_context(as_recorded(own, module, [folder for _, folder in recipe.data if folder]))
+    network = _loaded(own, method or live.__name__, recipe, checkpoint)
+    if set_back:
+        network.notes.append(f"it starts as the recorded calls did, and not with its present {listed(set_back)}")
+    return network
 
 
 def _imported(recipe: Recipe, stack: ExitStack) -> ModuleType:
@@ -139,9 +146,10 @@ def _imported(recipe: Recipe, stack: ExitStack) -> ModuleType:
     if not by_name and not path.is_file():
         raise DeploykitError(f"{path} does not exist. Paths are relative to the recipe.")
     try:
-        return stack.enter_context(
-            imported_module(str(path), recipe.folder) if by_name else imported_file(path, recipe.folder)
-        )
+        with on_cpu():
+            return stack.enter_context(
+                imported_module(str(path), recipe.folder) if by_name else imported_file(path, recipe.folder)
+            )
     except (Exception, SystemExit) as cause:
         advice = 'It must run here, with training code under `if __name__ == "__main__":`.'
         if isinstance(cause, ModuleNotFoundError):
@@ -167,7 +175,8 @@ def _constructed(code: ModuleType, recipe: Recipe, checkpoint: Checkpoint | None
     try:
         if not isinstance(made, nn.Module):
             saved = saved_arguments(checkpoint, made, recipe.args) if checkpoint else {}
-            made = called(made, recipe.args, **saved)
+            with on_cpu():
+                made = called(made, recipe.args, **saved)
     except Exception as cause:
         raise DeploykitError(
             f"{path}: cannot make a {name}: {explained(cause)}. Give its arguments as `args`, or with --arg."

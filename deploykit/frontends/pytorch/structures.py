@@ -20,6 +20,14 @@ class Slot:
     plain: bool = False  # the method takes a Python number, or a list of them
 
 
+@dataclasses.dataclass(frozen=True)
+class Featureless(Slot):
+    """A tensor whose last axis is empty. It is no input, but shares its first axes with the input `name`."""
+
+    shape: tuple[int | None, ...] = ()  # None for those axes
+    dtype: str = "float32"
+
+
 def is_record(cls: type) -> bool:
     """Whether an object of this class is no more than its attributes, like a dataclass or a user's own `Batch`."""
     if dataclasses.is_dataclass(cls) or cls in (SimpleNamespace, argparse.Namespace):
