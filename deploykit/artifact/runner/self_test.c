@@ -1,4 +1,4 @@
-/* --self-test: compare with the fp32 model's results, which lie beside bin/, and then time the same calls. */
+/* --self-test: compare with the model's results, which lie beside bin/, and then time the same calls. */
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
