@@ -21,6 +21,7 @@ from deploykit.compiler.memory import ALIGNMENT, Plan, plan_memory
 from deploykit.compiler.recurrence import fuse_steps
 from deploykit.errors import stage
 from deploykit.files import atomic_file
+from deploykit.formats import pack
 from deploykit.machines import Isa, Target
 from deploykit.metadata import Metadata
 from deploykit.passes.streaming import tile_time
@@ -107,7 +108,7 @@ def pack_constants(program: Program, isa: Isa) -> tuple[bytes, dict[Buffer, rang
     places: dict[Buffer, range] = {}
     for buffer in dict.fromkeys(b for statement in statements(program.body) for b in buffers_of(statement)):
         if matrix := program.matrices.get(buffer):
-            piece = matrix.packed(isa)
+            piece = pack(matrix, isa)
         elif buffer.data is not None:
             piece = buffer.data.tobytes()
         else:

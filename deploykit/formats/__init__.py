@@ -1,22 +1,36 @@
 """Weight formats. One class holds each format's ONNX form, rounding, packing, arithmetic and cost."""
 
 from deploykit.formats import floats, int4, int8, int8_acc16  # noqa: F401  (importing a format registers it)
-from deploykit.formats.base import Row, Step, WeightFormat, format_for, read_weight, weight_format
-from deploykit.formats.matrix import Layout, Matrix
-from deploykit.formats.stored import FORMATS, Grid, GroupScales, StoredWeight, largest_along
+from deploykit.formats.base import DepthStep, Row, WeightFormat
+from deploykit.formats.matrix import Matrix, PanelLayout
+from deploykit.formats.registry import (
+    FORMATS,
+    format_for,
+    format_of,
+    layout_of,
+    pack,
+    read_weight,
+    stored_bytes,
+    weight_format,
+)
+from deploykit.formats.stored import Grid, GroupScales, StoredWeight, largest_along
 
 __all__ = [
     "FORMATS",
+    "DepthStep",
     "Grid",
     "GroupScales",
-    "Layout",
     "Matrix",
+    "PanelLayout",
     "Row",
-    "Step",
     "StoredWeight",
     "WeightFormat",
     "format_for",
+    "format_of",
     "largest_along",
+    "layout_of",
+    "pack",
     "read_weight",
+    "stored_bytes",
     "weight_format",
 ]

@@ -19,16 +19,14 @@ for each row and vector:
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from dataclasses import replace
 from functools import cached_property
-from typing import ClassVar, NamedTuple, Protocol, TypeVar
+from typing import ClassVar, NamedTuple, Protocol
 
 import numpy as np
 import onnx_ir as ir
 
-from deploykit.errors import DeploykitError
-from deploykit.formats.matrix import Layout, Matrix
-from deploykit.formats.stored import FORMATS, Grid, Positions, StoredWeight
+from deploykit.formats.matrix import Matrix, PanelLayout
+from deploykit.formats.stored import Grid, Positions, StoredWeight
 from deploykit.graph.build import Builder
 from deploykit.machines import Isa
 from deploykit.machines.isa.dots import Tir, Value
@@ -49,10 +47,10 @@ class PointerLike(Protocol):
 
 class Row(NamedTuple):
     source: PointerLike  # its floats
-    slot: PointerLike  # its `Layout.slot_bytes` of scratch memory
+    slot: PointerLike  # its `PanelLayout.slot_bytes` of scratch memory
 
 
-class Step(NamedTuple):
+class DepthStep(NamedTuple):
     """Step `first + offset` of a block, among `unrolled` steps whose code is unrolled together."""
 
     first: Value
@@ -122,7 +120,7 @@ class WeightFormat(ABC):
     @classmethod
     def cost(cls, matrix: Matrix, isa: Isa, passes: float, rows: float) -> float:
         """An estimate of the cycles that `rows` rows take, when they arrive in `passes` calls of the kernel."""
-        layout = replace(matrix.layout(isa.lanes), precision=cls.name)
+        layout = matrix.layout(cls.name, isa.lanes)
         format = cls(layout, isa)
         size = layout.panels * format.panel.itemsize
         bandwidth = next(speed for capacity, speed in isa.bandwidths if size <= capacity)
@@ -154,7 +152,7 @@ class WeightFormat(ABC):
     most_sums: int  # rows times vectors, that fit in registers
     header_bytes = 0
 
-    def __init__(self, layout: Layout, isa: Isa) -> None:
+    def __init__(self, layout: PanelLayout, isa: Isa) -> None:
         self.layout, self.isa = layout, isa
         self.unrolled_steps = isa.unrolled_steps
 
@@ -208,10 +206,10 @@ class WeightFormat(ABC):
         """The accumulators of one vector of units. Sets of them may be added element by element."""
 
     @abstractmethod
-    def activations(self, row: Row, step: Step) -> Value: ...
+    def activations(self, row: Row, step: DepthStep) -> Value: ...
 
     @abstractmethod
-    def weights(self, panel: PointerLike, block: Value, vector: int, step: Step) -> Value: ...
+    def weights(self, panel: PointerLike, block: Value, vector: int, step: DepthStep) -> Value: ...
 
     @abstractmethod
     def multiply(self, sums: list[Value], x: Value, weights: Value) -> list[Value]: ...
@@ -235,37 +233,10 @@ class WeightFormat(ABC):
         count = dtype.shape[-1]
         return (panel + (offset + vector * (count * dtype.base.itemsize))).read(count, dtype.base.name)
 
-    def words(self, first: PointerLike, step: Step, stride: int, count: int, dtype: str) -> Value:
+    def words(self, first: PointerLike, step: DepthStep, stride: int, count: int, dtype: str) -> Value:
         """A step's `count` values of 32 bits. Steps lie `stride` apart, and share a load where the machine can."""
         together = max(4 // count, 1) if self.isa.by_lane else 1
         lane = step.offset % together
         shared = min(together, step.unrolled - (step.offset - lane))
         loaded = (first + (step.first + (step.offset - lane)) * stride).read(shared * count, dtype)
         return loaded if shared == 1 else self.tir.shuffle([loaded], range(lane * count, (lane + 1) * count))
-
-
-Format = TypeVar("Format", bound=type[WeightFormat])
-
-
-def weight_format(format: Format) -> Format:
-    """Offer a class to the quantizer and the compiler."""
-    if "trial_kernel" not in vars(format):
-        format.trial_kernel = format.name
-    FORMATS[format.name] = format
-    return format
-
-
-def format_for(layout: Layout, isa: Isa) -> WeightFormat:
-    format = FORMATS[layout.precision](layout, isa)
-    return (isa.faster and format.on(isa.faster)) or format
-
-
-def read_weight(value: ir.Value, values: np.ndarray, precision: str) -> StoredWeight:
-    """The parts of `value`, which the metadata lists under `precision` and which works out to `values`."""
-    if precision not in FORMATS:
-        raise DeploykitError(f"the weight {value.name!r} has the unknown precision {precision!r}. Upgrade deploykit")
-    if (weight := FORMATS[precision].read(value, values)) is None:
-        raise DeploykitError(
-            f"the weight {value.name!r} is not stored as {precision} weights are. Quantize the fp32 model again"
-        )
-    return weight

@@ -3,8 +3,9 @@
 import numpy as np
 import onnx_ir as ir
 
-from deploykit.formats.base import PointerLike, Row, Step, WeightFormat, weight_format
-from deploykit.formats.matrix import Layout, Matrix
+from deploykit.formats.base import DepthStep, PointerLike, Row, WeightFormat
+from deploykit.formats.matrix import Matrix, PanelLayout
+from deploykit.formats.registry import weight_format
 from deploykit.formats.stored import Positions, StoredWeight
 from deploykit.graph.build import Builder
 from deploykit.machines import Isa
@@ -28,7 +29,7 @@ class FloatFormat(WeightFormat):
             rounded[vanished] = np.sign(values[vanished]) * np.finfo(cls.dtype).smallest_subnormal
         return StoredWeight(rounded, cls.name)
 
-    def __init__(self, layout: Layout, isa: Isa) -> None:
+    def __init__(self, layout: PanelLayout, isa: Isa) -> None:
         super().__init__(layout, isa)
         self.steps = self.run_steps = layout.block_depth
         self.most_sums = isa.float_sums
@@ -53,10 +54,10 @@ class FloatFormat(WeightFormat):
     def start(self, row: Row, run: Value) -> list[Value]:
         return [self.tir.constant(0, "float32", self.layout.lanes)]
 
-    def activations(self, row: Row, step: Step) -> Value:
+    def activations(self, row: Row, step: DepthStep) -> Value:
         return self.tir.once(self.tir.splat(self.words(row.source, step, 1, 1, "float32"), self.layout.lanes))
 
-    def weights(self, panel: PointerLike, block: Value, vector: int, step: Step) -> Value:
+    def weights(self, panel: PointerLike, block: Value, vector: int, step: DepthStep) -> Value:
         number = (block * self.steps + step.first + step.offset) * self.layout.vectors + vector
         return self.tir.once(self.widened(self.field(panel, "weights", number)))
 

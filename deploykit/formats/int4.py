@@ -7,9 +7,10 @@ and a weight takes 4.25 bits. In ONNX it is a blocked `DequantizeLinear` by the 
 import numpy as np
 import onnx_ir as ir
 
-from deploykit.formats.base import PointerLike, Step, weight_format
+from deploykit.formats.base import DepthStep, PointerLike
 from deploykit.formats.integers import CHUNK, IntegerFormat, read_factors, write_factors
-from deploykit.formats.matrix import Layout, Matrix
+from deploykit.formats.matrix import Matrix, PanelLayout
+from deploykit.formats.registry import weight_format
 from deploykit.formats.stored import Grid, GroupScales, Positions, StoredWeight, largest_along
 from deploykit.graph.build import Builder, constant_of
 from deploykit.machines import Isa
@@ -74,7 +75,7 @@ class Int4(IntegerFormat):
         factors = np.rint(steps.factors / rows).clip(1, LARGEST_FACTOR).astype(np.uint8)
         return Grid(LOWEST, HIGHEST, (rows, *others), steps._replace(factors=factors))
 
-    def __init__(self, layout: Layout, isa: Isa) -> None:
+    def __init__(self, layout: PanelLayout, isa: Isa) -> None:
         # Blocks that begin in the middle of a group take each half of it as a run.
         halved = layout.blocks > 1 and layout.block_depth % GROUP == CHUNK
         super().__init__(layout, isa, isa.short_dot or isa.dot, CHUNK if halved else GROUP)
@@ -113,7 +114,7 @@ class Int4(IntegerFormat):
             raise matrix.refusal(f"scales that change within a group of {GROUP} inputs")
         panels["factors"][:, : factors.shape[1] * vectors] = factors.reshape(count, -1, self.layout.lanes)
 
-    def weights(self, panel: PointerLike, block: Value, vector: int, step: Step) -> Value:
+    def weights(self, panel: PointerLike, block: Value, vector: int, step: DepthStep) -> Value:
         tir, vectors = self.tir, self.layout.vectors
         load, place = divmod(step.offset, self.load_steps)
         first = panel + (block * self.steps + step.first) * (vectors * self.step_bytes)

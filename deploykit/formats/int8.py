@@ -3,9 +3,10 @@
 import numpy as np
 import onnx_ir as ir
 
-from deploykit.formats.base import PointerLike, Row, Step, weight_format
+from deploykit.formats.base import DepthStep, PointerLike, Row
 from deploykit.formats.integers import CHUNK, IntegerFormat, read_factors, write_factors
-from deploykit.formats.matrix import Layout
+from deploykit.formats.matrix import PanelLayout
+from deploykit.formats.registry import weight_format
 from deploykit.formats.stored import Grid, Positions, StoredWeight, largest_along
 from deploykit.graph.build import Builder, constant_of
 from deploykit.machines import Isa
@@ -61,7 +62,7 @@ class Int8Weights(IntegerFormat):
 class Int8(Int8Weights):
     name = "int8"
 
-    def __init__(self, layout: Layout, isa: Isa) -> None:
+    def __init__(self, layout: PanelLayout, isa: Isa) -> None:
         super().__init__(layout, isa, isa.dot)
 
 
@@ -72,7 +73,7 @@ class Int8x15(Int8Weights):
     name, top_activation, for_tables, peak = "int8x15", 127 * 128, False, ("int8", 2)
     RUN_DEPTH = 1024  # 1024 * 127 * top_activation < 2^31
 
-    def __init__(self, layout: Layout, isa: Isa) -> None:
+    def __init__(self, layout: PanelLayout, isa: Isa) -> None:
         super().__init__(layout, isa, isa.wide_dot or isa.dot, self.RUN_DEPTH)
         self.planes = 1 if isa.wide_dot else 2
         assert self.planes * self.dot.activation_bytes == 2, f"{isa.name} needs a wide dot product"
@@ -100,7 +101,7 @@ class Int8x15(Int8Weights):
         low = super().start(row, run)
         return low + [self.tir.like(each, 0) for each in low] * (self.planes - 1)
 
-    def activations(self, row: Row, step: Step) -> Value:
+    def activations(self, row: Row, step: DepthStep) -> Value:
         return [IntegerFormat.activations(self, plane, step) for plane in self._planes(row)]
 
     def _by_plane(self, sums: list[Value]) -> list[list[Value]]:

@@ -15,9 +15,10 @@ import math
 
 import numpy as np
 
-from deploykit.formats.base import Row, weight_format
+from deploykit.formats.base import Row
 from deploykit.formats.int8 import Int8Weights
-from deploykit.formats.matrix import Layout, Matrix
+from deploykit.formats.matrix import Matrix, PanelLayout
+from deploykit.formats.registry import weight_format
 from deploykit.formats.stored import Positions
 from deploykit.machines import Isa
 from deploykit.machines.isa.dots import Tir, Value
@@ -64,7 +65,7 @@ class Int8Acc16(Int8Weights):
         weighted = _norms(rows) * (cls.top_activation / (math.sqrt(LARGEST_SUM) - ROUNDING_NORM))
         return super().row_peaks(np.hstack([rows, pairs, weighted], dtype=np.float32))
 
-    def __init__(self, layout: Layout, isa: Isa) -> None:
+    def __init__(self, layout: PanelLayout, isa: Isa) -> None:
         if isa.short_dot:
             super().__init__(layout, isa, isa.short_dot, RUN_DEPTH)
             self.unrolled_steps = self.run_steps

@@ -10,9 +10,9 @@ from typing import ClassVar
 import numpy as np
 import onnx_ir as ir
 
-from deploykit.formats.base import PointerLike, Row, Step, WeightFormat
+from deploykit.formats.base import DepthStep, PointerLike, Row, WeightFormat
 from deploykit.formats.borrowing import Borrowing
-from deploykit.formats.matrix import Layout, Matrix
+from deploykit.formats.matrix import Matrix, PanelLayout
 from deploykit.formats.stored import Positions, StoredWeight
 from deploykit.graph.build import Builder, constant_of
 from deploykit.machines import Isa
@@ -64,7 +64,7 @@ class IntegerFormat(WeightFormat):
         """What `peak_bits` finds, for `[rows, depth]`."""
         return np.abs(rows).max(axis=1, keepdims=True, initial=cls.least_peak)
 
-    def __init__(self, layout: Layout, isa: Isa, dot: Dot, run_depth: int = 1 << 30) -> None:
+    def __init__(self, layout: PanelLayout, isa: Isa, dot: Dot, run_depth: int = 1 << 30) -> None:
         super().__init__(layout, isa)
         self.dot, self.most_sums = dot, dot.sums
         self.unrolled_steps = dot.unrolled_steps or isa.unrolled_steps
@@ -196,12 +196,12 @@ class IntegerFormat(WeightFormat):
         first = self._first_sum(row, run).read(1, "int32") if self._corrects else self.tir.constant(0, "int32")
         return self.dot.start(self.tir, first, self.layout.lanes)
 
-    def activations(self, row: Row, step: Step) -> Value:
+    def activations(self, row: Row, step: DepthStep) -> Value:
         size = self.dot.depth * self.dot.activation_bytes
         words = self.tir.once(self.words(row.slot, step, size, size // 4, "int32"))
         return self.dot.activations(self.tir, words, self.layout.lanes)
 
-    def weights(self, panel: PointerLike, block: Value, vector: int, step: Step) -> Value:
+    def weights(self, panel: PointerLike, block: Value, vector: int, step: DepthStep) -> Value:
         number = (block * self.steps + step.first + step.offset) * self.layout.vectors + vector
         return self.operand(self.field(panel, "weights", number))
 
@@ -235,7 +235,7 @@ def read_factors(value: ir.Value) -> tuple[ir.Node, tuple[np.ndarray, ...]] | No
     factors: tuple[np.ndarray, ...] = ()
     node = value.producer()
     if node and node.op_type == "Add" and np.array_equal(constant_of(node.inputs[1]), _ALL_BUT_ZERO):  # type: ignore[arg-type]
-        node = node.inputs[0] and node.inputs[0].producer()
+        node = source.producer() if (source := node.inputs[0]) else None
     while node and node.op_type == "Mul":
         source, factor = node.inputs[0], constant_of(node.inputs[1])
         if source is None or factor is None or not (factor > 0).all():

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from deploykit.errors import DeploykitError
-from deploykit.formats.stored import FORMATS, StoredWeight
-from deploykit.machines import Isa
+from deploykit.formats.stored import StoredWeight
 from deploykit.symbolic.dims import round_up
 
 # Narrower matrices run in float whatever they are stored in: preparing integer activations costs more than it saves.
@@ -18,7 +17,7 @@ BLOCK_GRAIN = 16
 
 
 @dataclass(frozen=True)
-class Layout:
+class PanelLayout:
     """How a matrix is cut: into panels of `groups` times `gates` vectors, each for `lanes` units."""
 
     precision: str
@@ -88,24 +87,12 @@ class Matrix:
         by_tap = (columns * held.any((0, 1))).reshape(self.taps, -1)
         return rows[..., 0], np.tile(by_tap.max(0), self.taps)
 
-    def scales_each_tap_alike(self, taps: int) -> bool:
-        """Whether a pixel can be quantized once for all taps. Files of earlier releases may have a scale for each."""
-        if self.weight.grid is None:
-            return True
-        by_tap = self.scales()[1].reshape(taps, -1)
-        return bool(((by_tap == by_tap.max(0)) | (by_tap == 0)).all())
-
     def refusal(self, found: str) -> DeploykitError:
         return DeploykitError(
             f"the {self.weight.precision} weights of node {self.node!r} have {found}. Quantize the fp32 model again."
         )
 
-    @property
-    def precision(self) -> str:
-        """What its products run in."""
-        return self.weight.precision if self.weight.format.accepts(self) else "fp32"
-
-    def layout(self, lanes: int) -> Layout:
+    def layout(self, precision: str, lanes: int) -> PanelLayout:
         """Its geometry is the same in every precision."""
         gates, units, depth = self.positions.shape
         lanes = min(lanes, max(4, 1 << (units - 1).bit_length()))
@@ -113,8 +100,4 @@ class Matrix:
         # Four vectors a panel suit every register file. Three or five do where they need less padding.
         groups = 1 if gates > 1 else vectors if vectors < 3 else min((4, 3, 5), key=lambda n: -vectors % n)
         panels = -(-vectors // groups)
-        return Layout(self.precision, depth, panels, groups, gates, lanes, self.blocks * self.taps, self.blocks)
-
-    def packed(self, isa: Isa) -> bytes:
-        layout = self.layout(isa.lanes)
-        return FORMATS[layout.precision](layout, isa).pack(self)
+        return PanelLayout(precision, depth, panels, groups, gates, lanes, self.blocks * self.taps, self.blocks)

@@ -1,19 +1,12 @@
 """A weight as a model stores it, in the shape of its ONNX value."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-if TYPE_CHECKING:
-    from deploykit.formats.base import WeightFormat
-
-# By the name that `Metadata.precisions` and the reports use. `@weight_format` adds to it.
-FORMATS: dict[str, type[WeightFormat]] = {}
 # For each matrix that is made of a weight: `[rows, columns]` of positions in the flattened weight, or -1 for a zero.
 Positions = Sequence[np.ndarray]
 
@@ -56,14 +49,6 @@ class StoredWeight:
     precision: str = "fp32"
     levels: np.ndarray | None = None  # int8, for a format that has a grid
     grid: Grid | None = None
-
-    @property
-    def format(self) -> type[WeightFormat]:
-        return FORMATS[self.precision]
-
-    @property
-    def bytes(self) -> int:
-        return -(-self.values.size * self.format.bits // 8) + (self.grid.bytes if self.grid else 0)
 
 
 def largest_along(magnitudes: np.ndarray, positions: Positions, direction: int) -> np.ndarray:

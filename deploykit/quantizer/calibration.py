@@ -7,7 +7,7 @@ import numpy as np
 
 from deploykit import progress
 from deploykit.compiler.ir.expr import Buffer
-from deploykit.quantizer.trials import Trials, Usage
+from deploykit.quantizer.trials import TrialModel, Usage
 from deploykit.samples import Sample, Samples
 
 # Multiply-adds that running a whole plan may take, and one trial of the survey. Samples beyond that go unused.
@@ -50,7 +50,7 @@ class RowSample:
 
 
 @dataclass(frozen=True)
-class Split:
+class SampleSplit:
     """Roundings are fitted to every other sample, and judged on the rest."""
 
     fitted: Samples
@@ -58,7 +58,7 @@ class Split:
     surveyed: int  # how many of those held back each trial of the survey runs
 
     @classmethod
-    def of(cls, samples: Samples, peaks: np.ndarray, trials: Trials) -> Self:
+    def of(cls, samples: Samples, peaks: np.ndarray, trials: TrialModel) -> Self:
         """`peaks` has a row of `input_peaks` for each sample."""
         few = samples.spread(FEWEST_SURVEYED)
         usage = trials.watch(few, {})
@@ -89,7 +89,7 @@ class Calibration:
     unseen_rows: dict[Buffer, np.ndarray]  # of those held back
 
     @classmethod
-    def run(cls, split: Split, trials: Trials) -> Self:
+    def run(cls, split: SampleSplit, trials: TrialModel) -> Self:
         depths = {b: matrix.positions.shape[-1] for weight in trials.weights for b, matrix in weight.matrices.items()}
         statistics = {b: InputStatistics(depth) for b, depth in depths.items() if split.held_back is not split.fitted}
         unseen = {buffer: RowSample(depth) for buffer, depth in depths.items()}

@@ -11,8 +11,8 @@ from deploykit import progress
 from deploykit.accuracy import Accuracy, Baseline, Budget, OutputAccuracy, Scores, Silence, Tally
 from deploykit.artifact.loaded import CallRefused
 from deploykit.formats import StoredWeight, largest_along
-from deploykit.quantizer.calibration import Split
-from deploykit.quantizer.trials import Choice, Result, Trials
+from deploykit.quantizer.calibration import SampleSplit
+from deploykit.quantizer.trials import Choice, Result, TrialModel
 from deploykit.samples import Arrays, Sample, Samples
 from deploykit.spool import Spool
 
@@ -46,7 +46,7 @@ class Check:
 class _Half:
     """Samples, and what the original weights give for them."""
 
-    def __init__(self, samples: Samples, trials: Trials, sequences: bool, with_silence: bool) -> None:
+    def __init__(self, samples: Samples, trials: TrialModel, sequences: bool, with_silence: bool) -> None:
         self._samples, self._trials, self._sequences = samples, trials, sequences
         self._baseline, self._decisions = Baseline(samples.interface), Spool[list[bytes]]()
         self._indices: dict[str, int] = {}
@@ -92,8 +92,8 @@ def _unless_refused(run: Callable[[Sample], Result], sample: Sample, expected: A
         return Result({name: np.zeros(0, x.dtype) for name, x in expected.items()}, [])
 
 
-class Judge:
-    def __init__(self, trials: Trials, split: Split, budget: Budget, sequences: bool) -> None:
+class NoiseJudge:
+    def __init__(self, trials: TrialModel, split: SampleSplit, budget: Budget, sequences: bool) -> None:
         self._trials, self._surveyed = trials, split.surveyed
         self._budget, self._metric = budget, budget.loaded_metric()
         self._halves = [

@@ -9,7 +9,7 @@ from typing import TypeAlias, TypeVar
 import numpy as np
 
 from deploykit.compiler.ir.expr import Buffer
-from deploykit.formats import FORMATS, Matrix, StoredWeight, WeightFormat
+from deploykit.formats import FORMATS, Matrix, StoredWeight, WeightFormat, format_of, stored_bytes
 from deploykit.machines import Isa
 from deploykit.quantizer.calibration import KEPT_ROWS, Calibration
 from deploykit.quantizer.rounding import roundings
@@ -83,7 +83,7 @@ class Options:
         for rounding, stored in roundings(weight, format, [statistics[b] for b in weight.matrices if b in statistics]):
             unused = weight.values.size * max(self._least_bits - format.bits, 0) // 8
             error = local_error(weight, stored, self._calibration.unseen_rows)
-            yield Option(stored, rounding, self._cycles[weight][format], stored.bytes + unused, error)
+            yield Option(stored, rounding, self._cycles[weight][format], stored_bytes(stored) + unused, error)
 
     def is_reached(self, weight: Weight) -> bool:
         return not weight.matrices or any(self._calibration.usage[buffer].rows for buffer in weight.matrices)
@@ -144,18 +144,18 @@ def unmeasured(weight: Weight) -> Option:
     formats = [format for format in formats_for(weight) if format.bits >= ENOUGH_BITS]
     formats.sort(key=lambda format: (format.bits, typical_error(format)))
     rounding, stored = next(found for format in formats for found in roundings(weight, format, []))
-    return Option(stored, rounding, 0, stored.bytes, 0)
+    return Option(stored, rounding, 0, stored_bytes(stored), 0)
 
 
 def local_error(weight: Weight, stored: StoredWeight, rows: Mapping[Buffer, np.ndarray]) -> float:
     """It takes one small product, where the error in the model's outputs takes a run of the whole model."""
-    if stored.format.exact:
+    if format_of(stored).exact:
         return 0.0
     errors = []
     for buffer, matrix in weight.matrices.items():
         if len(x := rows[buffer]):
             original, rounded = (matrix.take(w).reshape(-1, x.shape[1]) for w in (weight.values, stored.values))
-            errors.append(_product_error(x, original, rounded, stored.format, _input_scales(matrix, stored)))
+            errors.append(_product_error(x, original, rounded, format_of(stored), _input_scales(matrix, stored)))
     if weight.table or not errors:
         original = weight.values.astype(np.float64)
         errors.append(float(np.square(original - stored.values).sum() / (np.square(original).sum() or 1)))

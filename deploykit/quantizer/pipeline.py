@@ -9,16 +9,16 @@ import onnx_ir as ir
 from deploykit import progress
 from deploykit.accuracy import Accuracy, Budget
 from deploykit.compiler.lowering import lower
-from deploykit.formats import StoredWeight
+from deploykit.formats import StoredWeight, stored_bytes
 from deploykit.formats.base import ROWS_PER_PASS
 from deploykit.machines import Target
 from deploykit.metadata import Metadata
-from deploykit.quantizer.calibration import Calibration, Split, input_peaks
-from deploykit.quantizer.judge import Judge
+from deploykit.quantizer.calibration import Calibration, SampleSplit, input_peaks
+from deploykit.quantizer.judge import NoiseJudge
 from deploykit.quantizer.options import ENOUGH_BITS, Format, Option, Options, formats_for, typical_error, unmeasured
-from deploykit.quantizer.search import Found, Plan, Search
+from deploykit.quantizer.search import CheckedPlan, Plan, Search
 from deploykit.quantizer.sizing import library_bytes
-from deploykit.quantizer.trials import Trials
+from deploykit.quantizer.trials import TrialModel
 from deploykit.quantizer.weights import FEWEST_ELEMENTS, Weight, find_weights, with_weights, worth_rounding
 from deploykit.samples import Data, Samples
 
@@ -60,11 +60,11 @@ def quantize_model(model: ir.Model, data: Data, budget: Budget, target: Target, 
     samples = Samples(data, model)
     # Reading a sample checks it, and a bad one should end the work before it starts.
     peaks = np.array([input_peaks(sample) for sample in progress.track(samples, "Checking the samples")])
-    trials = Trials(model, FEWEST_ELEMENTS if most_bytes is None else FEWEST_ELEMENTS_TO_SHRINK)
+    trials = TrialModel(model, FEWEST_ELEMENTS if most_bytes is None else FEWEST_ELEMENTS_TO_SHRINK)
     trials.expect({weight: _likely_kernels(weight, target) for weight in trials.weights})
-    split = Split.of(Samples(samples, trials.interface), peaks, trials)
+    split = SampleSplit.of(Samples(samples, trials.interface), peaks, trials)
     options = Options(trials.weights, Calibration.run(split, trials), target.instructions, most_bytes is not None)
-    search = Search(trials, Judge(trials, split, budget, bool(Metadata.of(model).decode)), options)
+    search = Search(trials, NoiseJudge(trials, split, budget, bool(Metadata.of(model).decode)), options)
     if most_bytes is None:
         found, fit = search.fastest_within_budget(), None
     else:
@@ -104,7 +104,7 @@ def _stored(model: ir.Model, plan: Plan, compact_code: bool = False) -> ir.Model
     return model
 
 
-def _error_shares(search: Search, found: Found) -> dict[Weight, float]:
+def _error_shares(search: Search, found: CheckedPlan) -> dict[Weight, float]:
     """Each weight's share of the part of the noise that is nearest to its bar."""
     noise = {weight: search.noise_share(weight, option) for weight, option in found.plan.items()}
     together = np.atleast_1d(sum(noise.values()))
@@ -114,4 +114,4 @@ def _error_shares(search: Search, found: Found) -> dict[Weight, float]:
 def _chosen(weight: Weight, option: Option | None, share: float | None) -> ChosenPrecision:
     stored = option.stored if option else StoredWeight(weight.values)
     rounding = option.rounding if option else None
-    return ChosenPrecision(weight.name, stored.precision, rounding, weight.values.size, stored.bytes, share)
+    return ChosenPrecision(weight.name, stored.precision, rounding, weight.values.size, stored_bytes(stored), share)

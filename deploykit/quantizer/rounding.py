@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from deploykit.formats import Grid, StoredWeight, WeightFormat, largest_along
+from deploykit.formats import Grid, StoredWeight, WeightFormat, format_of, largest_along
 from deploykit.quantizer.calibration import InputStatistics
 from deploykit.quantizer.weights import Weight
 
@@ -44,7 +44,7 @@ def _with_one_scale(table: np.ndarray, stored: StoredWeight) -> StoredWeight:
     scale = rows.max(keepdims=True)
     factors = np.ceil(groups.factors * (rows / scale)).clip(1).astype(groups.factors.dtype)
     grid = replace(stored.grid, factors=(scale,), groups=groups._replace(factors=factors))
-    shared = stored.format.from_levels(np.rint(table / grid.step), grid)
+    shared = format_of(stored).from_levels(np.rint(table / grid.step), grid)
     power = np.square(table, dtype=np.float64).sum(axis=1, keepdims=True).clip(np.finfo(float).tiny)
     before, after = ((np.square(each.values - table, dtype=np.float64) / power).sum() for each in (stored, shared))
     return shared if after <= ONE_SCALE_NOISE * before else stored

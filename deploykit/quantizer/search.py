@@ -7,13 +7,14 @@ from typing import TypeAlias
 import numpy as np
 
 from deploykit import progress
+from deploykit.formats import format_of
 from deploykit.machines import Isa
-from deploykit.quantizer.judge import Check, Judge
+from deploykit.quantizer.judge import Check, NoiseJudge
 from deploykit.quantizer.options import MEASURABLY_LESS, Option, Options, unmeasured
 from deploykit.quantizer.plans import Margin, Menu, cheapest
 from deploykit.quantizer.sizing import Fit, most_accurate_fit
 from deploykit.quantizer.survey import survey
-from deploykit.quantizer.trials import Trials
+from deploykit.quantizer.trials import TrialModel
 from deploykit.quantizer.weights import Weight
 
 Plan: TypeAlias = dict[Weight, Option]
@@ -33,13 +34,13 @@ LEAST_CORRECTION, MOST_CORRECTION = 0.3, 3.0
 
 
 @dataclass(frozen=True)
-class Found:
+class CheckedPlan:
     plan: Plan
     check: Check
 
 
 class Search:
-    def __init__(self, trials: Trials, judge: Judge, options: Options) -> None:
+    def __init__(self, trials: TrialModel, judge: NoiseJudge, options: Options) -> None:
         self._trials, self._judge, self._options = trials, judge, options
         self._limit = AGREEMENT_LIMIT if judge.counts_agreement else SNR_LIMIT
         self.unreached = [weight for weight in trials.weights if not options.is_reached(weight)]
@@ -48,8 +49,8 @@ class Search:
         self._surveyed: dict[Weight, np.ndarray] = {}  # the noise share of each weight's first option
         self._measured: dict[Option, np.ndarray] = {}
 
-    def fastest_within_budget(self) -> Found:
-        first = Found(self._first, self._check(self._first))
+    def fastest_within_budget(self) -> CheckedPlan:
+        first = CheckedPlan(self._first, self._check(self._first))
         has_plenty = not first.check.failures and first.check.noise_share.max() <= MARGINS[-1].noise_share
         if has_plenty or not self._first:
             self._survey(REPORT_TRIALS)
@@ -62,21 +63,21 @@ class Search:
         # What was measured last may show that there is margin to take, or that some was paid for in vain.
         plan = self._choose(self._correction(found))
         if plan != found.plan and self._holds(check := self._check(plan)):
-            return Found(plan, check)
+            return CheckedPlan(plan, check)
         return found
 
     def most_accurate_within(
         self, most_bytes: int, isa: Isa, size_of: Callable[[Plan, bool], int]
-    ) -> tuple[Found, Fit]:
+    ) -> tuple[CheckedPlan, Fit]:
         """`size_of` compiles a plan, with compact code or without."""
         if not self._first:
-            return Found({}, self._check({})), Fit((), False, size_of({}, False))
+            return CheckedPlan({}, self._check({})), Fit((), False, size_of({}, False))
         self._survey(SURVEY_TRIALS)
         self._complete_menus()
         menu = replace(self._menu(), bytes=self._table(lambda weight, option: weight.packed_bytes(option.stored, isa)))
         fit = most_accurate_fit(menu, most_bytes, lambda picks, compact: size_of(self._plan(picks), compact))
         plan = self._plan(fit.picks)
-        return Found(plan, self._check(plan)), fit
+        return CheckedPlan(plan, self._check(plan)), fit
 
     def noise_share(self, weight: Weight, option: Option) -> np.ndarray:
         """As measured, or else the first option's, in proportion to their local errors."""
@@ -91,7 +92,7 @@ class Search:
     def _first_option(self, weight: Weight) -> Option:
         return unmeasured(weight) if weight in self.unreached else self._options.cheapest(weight)
 
-    def _first_that_holds(self, failed: Found) -> Found:
+    def _first_that_holds(self, failed: CheckedPlan) -> CheckedPlan:
         """Each failure makes the estimates more pessimistic, and faster so, until the original weights are left."""
         tried, caution = [failed.plan], 1.0
         while (estimate := self._estimate(failed.plan)).any():
@@ -100,7 +101,7 @@ class Search:
                 caution *= 1.5 * self._limit / share
             while (plan := self._choose(caution * correction)) in tried:
                 caution *= 1.5
-            failed = Found(plan, self._check(plan))
+            failed = CheckedPlan(plan, self._check(plan))
             if self._holds(failed.check):
                 break
             caution *= 1.2 ** len(tried)
@@ -127,7 +128,7 @@ class Search:
         for weight in progress.track(self._trials.weights, "Rounding to other precisions"):
             if weight not in self.unreached:
                 self._menus[weight] = self._options.menu(weight)
-        kernels = {w: [option.stored.format.trial_kernel for option in menu] for w, menu in self._menus.items()}
+        kernels = {w: [format_of(option.stored).trial_kernel for option in menu] for w, menu in self._menus.items()}
         self._trials.expect(kernels)
         noise = self._estimate(self._first)
         noisiest = sorted(self._first, key=self.first_noise_share, reverse=True)[:MOST_EXAMINED]
@@ -140,7 +141,7 @@ class Search:
         if favourite.rounding is None:
             return favourite
         self._measured[favourite] = self._measure({weight: favourite})
-        for option in self._options.every_rounding(weight, favourite.stored.format):
+        for option in self._options.every_rounding(weight, format_of(favourite.stored)):
             if option.rounding != favourite.rounding and option.local_error < 4 * favourite.local_error:
                 noise = self._measure({weight: option})
                 if noise.max() < MEASURABLY_LESS**2 * self._measured[favourite].max():
@@ -150,7 +151,7 @@ class Search:
     def _estimate(self, plan: Plan) -> np.ndarray:
         return sum((self.noise_share(*each) for each in plan.items()), np.zeros(self._judge.parts))
 
-    def _correction(self, found: Found) -> np.ndarray:
+    def _correction(self, found: CheckedPlan) -> np.ndarray:
         """Noise adds up only roughly, and the survey ran few samples."""
         estimate = self._estimate(found.plan)
         ratio = np.divide(found.check.noise_share, estimate, out=np.ones_like(estimate), where=estimate > 0)

@@ -14,7 +14,7 @@ from deploykit.compiler.ir.expr import Buffer
 from deploykit.compiler.lowering import lower
 from deploykit.compiler.pipeline import compile_lowered
 from deploykit.errors import stage
-from deploykit.formats import StoredWeight
+from deploykit.formats import StoredWeight, format_of, pack
 from deploykit.machines import find_target
 from deploykit.metadata import Metadata
 from deploykit.quantizer import instrument
@@ -49,7 +49,7 @@ class Usage:
     rows: int = 0
 
 
-class Trials:
+class TrialModel:
     def __init__(self, model: ir.Model, fewest_elements: int) -> None:
         self._host, self._stream, model = find_target("host"), Metadata.of(model).stream, model.clone()
         instrument.report_decisions(model)
@@ -62,10 +62,10 @@ class Trials:
         self._model: LoadedModel | None = None
 
     def pack(self, weight: Weight, stored: StoredWeight) -> Packed:
-        stored = replace(stored, precision=stored.format.trial_kernel)
+        stored = replace(stored, precision=format_of(stored).trial_kernel)
         pieces = {weight.table: stored.values.tobytes()} if weight.table else {}
         for buffer, matrix in weight.matrices.items():
-            pieces[buffer] = replace(matrix, weight=stored).packed(self._host.instructions)
+            pieces[buffer] = pack(replace(matrix, weight=stored), self._host.instructions)
         return Packed(stored.precision, {buffer: aligned(piece) for buffer, piece in pieces.items()})
 
     def expect(self, kernels: Mapping[Weight, Collection[str]]) -> None:

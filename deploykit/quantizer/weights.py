@@ -10,7 +10,7 @@ import onnx_ir as ir
 from deploykit.compiler.ir.expr import Buffer, Load
 from deploykit.compiler.ir.program import buffers_of, statements
 from deploykit.compiler.lowering import Lowering
-from deploykit.formats import Matrix, StoredWeight
+from deploykit.formats import Matrix, StoredWeight, format_of, pack, stored_bytes
 from deploykit.graph.build import Builder
 from deploykit.graph.edit import RECURRENT, prune
 from deploykit.machines import Isa
@@ -47,8 +47,8 @@ class Weight:
 
     def packed_bytes(self, stored: StoredWeight, isa: Isa) -> int:
         """What it takes in a library, with padding, scales and biases. Equal pieces are stored once."""
-        pieces = {replace(matrix, weight=stored).packed(isa) for matrix in self.matrices.values()}
-        return sum(map(len, pieces)) + (stored.bytes if self.table else 0)
+        pieces = {pack(replace(matrix, weight=stored), isa) for matrix in self.matrices.values()}
+        return sum(map(len, pieces)) + (stored_bytes(stored) if self.table else 0)
 
 
 def find_weights(lowering: Lowering) -> list[Weight]:
@@ -102,17 +102,17 @@ def worth_rounding(weights: list[Weight], fewest_elements: int = FEWEST_ELEMENTS
 def with_weights(model: ir.Model, chosen: Mapping[Weight, StoredWeight]) -> ir.Model:
     """A copy. Each weight goes at the top of the main graph, where every branch and loop body can read it."""
     shapes = [output.shape for output in model.graph.outputs]
-    model = within_opsets(model.clone(), max((stored.format.opset for stored in chosen.values()), default=0))
+    model = within_opsets(model.clone(), max((format_of(stored).opset for stored in chosen.values()), default=0))
     for output, shape in zip(model.graph.outputs, shapes, strict=True):
         output.shape = shape  # a conversion forgets the names of the sizes, which tell a stream's axis of time
     nodes, metadata = {node.name: node for node in model.graph.all_nodes()}, Metadata.of(model)
     builder = Builder(model.graph)
     for weight, stored in chosen.items():
-        if not stored.format.exact:
+        if not format_of(stored).exact:
             b = builder.before(model.graph[0])
             b.prefix = f"{weight.name}/"
-            value = stored.format.write(b, stored)
-            multiplied = stored.format.for_products(b, value, stored) if weight.matrices else value
+            value = format_of(stored).write(b, stored)
+            multiplied = format_of(stored).for_products(b, value, stored) if weight.matrices else value
             for node, position in weight.uses:
                 used = value if nodes[node].op_type == "Gather" else multiplied
                 used.dtype, used.shape = ir.DataType.FLOAT, ir.Shape(weight.values.shape)

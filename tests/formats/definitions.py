@@ -3,7 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
-from deploykit.formats import FORMATS
+from deploykit.formats import FORMATS, format_of
 from deploykit.graph.build import Builder
 from tests.compiler.running import parse
 
@@ -24,7 +24,7 @@ def with_weights(text, weights, **constants):
     model = ir.from_proto(parse(text, 21, **{name: w.values for name, w in weights.items()}, **constants))
     for name, weight in weights.items():
         plain = model.graph.initializers.pop(name)
-        value = weight.format.write(Builder(model.graph).before(model.graph[0]), weight)
+        value = format_of(weight).write(Builder(model.graph).before(model.graph[0]), weight)
         plain.replace_all_uses_with(value)
         value.name = name
     return ir.to_proto(model), {name: weight.precision for name, weight in weights.items()}

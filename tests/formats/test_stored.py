@@ -10,7 +10,7 @@ import onnx_ir as ir
 import pytest
 
 from deploykit.errors import DeploykitError
-from deploykit.formats import FORMATS, Grid, GroupScales, Matrix, read_weight
+from deploykit.formats import FORMATS, Grid, GroupScales, Matrix, read_weight, stored_bytes
 from deploykit.graph.reference import Reference
 from deploykit.machines import ISAS
 from tests.compiler.running import artifact, compiled, parse, run
@@ -35,7 +35,11 @@ def test_onnx_runtime_computes_the_stored_values_and_they_are_read_back(precisio
     model = ir.from_proto(proto)
     np.testing.assert_allclose(Reference(model).run({"x": np.eye(70, dtype="f")})["y"], weight.values, rtol=1e-6)
     read = read_weight(model.graph[-1].inputs[1], weight.values, precision)
-    assert read.bytes == weight.bytes == pytest.approx(sum(len(x.raw_data) for x in proto.graph.initializer), abs=4)
+    assert (
+        stored_bytes(read)
+        == stored_bytes(weight)
+        == pytest.approx(sum(len(x.raw_data) for x in proto.graph.initializer), abs=4)
+    )
     if weight.grid:
         np.testing.assert_allclose(read.levels * read.grid.step, weight.values, rtol=1e-6)
 
@@ -51,7 +55,7 @@ def test_a_loud_group_does_not_coarsen_the_rest_of_its_row():
     values[:, :32] *= 8
     weight = rounded("int4", values)
     assert decibels(values[:, 32:], replace(weight, values=weight.values[:, 32:])) > 20
-    assert weight.bytes == 16 * (128 // 2 + 128 // 32 + 4)
+    assert stored_bytes(weight) == 16 * (128 // 2 + 128 // 32 + 4)
 
 
 def test_values_that_a_format_cannot_hold_are_not_rounded():
@@ -97,7 +101,7 @@ def test_a_form_that_its_format_does_not_know_is_refused(make, message):
 def test_an_int4_embedding_stays_packed():
     weight = rounded("int4", weights((301, 45)))
     model, precisions = with_weights("g (int64[T] x) => (float[T, 45] y) { y = Gather(w, x) }", {"w": weight})
-    assert len(compiled(model, precisions=precisions).weights) < weight.bytes + 3 * 64
+    assert len(compiled(model, precisions=precisions).weights) < stored_bytes(weight) + 3 * 64
     (results,) = run(artifact(model, precisions=precisions), [{"x": np.array([0, 300, 7])}])
     np.testing.assert_allclose(results["y"], weight.values[[0, 300, 7]], rtol=1e-6)
 

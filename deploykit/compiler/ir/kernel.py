@@ -10,7 +10,7 @@ from typing import Any, TypeAlias, TypeVar
 import numpy as np
 
 from deploykit.compiler.ir.expr import Buffer, Const, Expr, Load, Lookup, Total
-from deploykit.formats import Layout
+from deploykit.formats import PanelLayout
 from deploykit.symbolic import dims
 from deploykit.symbolic.dims import Atom, Dim, Formula, Symbol
 
@@ -100,7 +100,7 @@ class TwoStepSweep:
 class Product:
     """Multiply each row by a constant matrix, and compute `stores` from the totals while they are in registers."""
 
-    layout: Layout
+    layout: PanelLayout
     weights: Load
     scratch: Load
     rows: Loop

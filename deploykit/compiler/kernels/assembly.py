@@ -12,7 +12,7 @@ from deploykit.compiler.ir.kernel import Function, leaves
 from deploykit.compiler.kernels import tir
 from deploykit.compiler.kernels.cache import cached
 from deploykit.compiler.kernels.functions import build
-from deploykit.formats import Layout, format_for
+from deploykit.formats import PanelLayout, format_for
 from deploykit.machines import Isa, Target
 
 _PLACEHOLDER = "deploykit_kernel"
@@ -30,7 +30,7 @@ def assemble(functions: Mapping[Function, str], target: Target, faster: Isa | No
 
 
 def gains_from(function: Function, isa: Isa, faster: Isa) -> bool:
-    layouts = (leaf for leaf in leaves(function.kernel, (Layout,)) if isinstance(leaf, Layout))
+    layouts = (leaf for leaf in leaves(function.kernel, (PanelLayout,)) if isinstance(leaf, PanelLayout))
     return any(format_for(layout, isa).on(faster) for layout in layouts)
 
 

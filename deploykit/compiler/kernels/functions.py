@@ -11,7 +11,7 @@ from deploykit.compiler.ir.kernel import Function, Kernel, Nest, Products, Steps
 from deploykit.compiler.kernels import tir
 from deploykit.compiler.kernels.nest import emit_nest
 from deploykit.compiler.kernels.products import emit_products
-from deploykit.compiler.kernels.scope import Scope, stored_as
+from deploykit.compiler.kernels.scope import KernelScope, stored_as
 from deploykit.compiler.kernels.steps import emit_steps
 from deploykit.compiler.kernels.tir import PrimFunc
 from deploykit.compiler.kernels.top_k import emit_top_k
@@ -19,11 +19,11 @@ from deploykit.machines import Isa
 from deploykit.symbolic.dims import Dim, high, low
 
 
-def emit_kernel(scope: Scope, kernel: Kernel) -> None:
+def emit_kernel(scope: KernelScope, kernel: Kernel) -> None:
     EMITTERS[type(kernel)](scope, kernel)
 
 
-EMITTERS: dict[type, Callable[[Scope, Any], None]] = {
+EMITTERS: dict[type, Callable[[KernelScope, Any], None]] = {
     Nest: emit_nest,
     Products: emit_products,
     Steps: partial(emit_steps, emit_kernel),
@@ -48,6 +48,6 @@ def build(function: Function, isa: Isa, name: str) -> PrimFunc:
         pointers = {b: tir.pointer_argument(f"p{i}", stored_as(b.dtype)) for i, b in enumerate(function.pointers)}
         scalars = {symbol: tir.scalar_argument(f"n{i}") for i, symbol in enumerate(function.scalars)}
         arrays = {buffer: tir.array_at(pointer, stored_as(buffer.dtype)) for buffer, pointer in pointers.items()}
-        emit_kernel(Scope(isa, arrays, scalars), function.kernel)  # type: ignore[arg-type]
+        emit_kernel(KernelScope(isa, arrays, scalars), function.kernel)  # type: ignore[arg-type]
 
     return tir.build_function(name, emit, index_type(function, isa), isa.fused_multiply_add)

@@ -9,21 +9,21 @@ from deploykit.compiler.ir.expr import Apply, Expr, substitute
 from deploykit.compiler.ir.kernel import LONGEST_PLAIN_SUM, Loop, Nest, Term, loads_in, neutral
 from deploykit.compiler.kernels import tir
 from deploykit.compiler.kernels.primitives import PRIMITIVES, across_lanes
-from deploykit.compiler.kernels.scope import Scope, stored_as
+from deploykit.compiler.kernels.scope import KernelScope, stored_as
 from deploykit.compiler.kernels.tir import Array, Value, Variable
 from deploykit.symbolic import dims
 from deploykit.symbolic.dims import Symbol
 
 
 @contextmanager
-def _plain(scope: Scope, loops: Sequence[Loop]) -> Iterator[Scope]:
+def _plain(scope: KernelScope, loops: Sequence[Loop]) -> Iterator[KernelScope]:
     with ExitStack() as frames:
         for loop in loops:
             scope = scope.at(loop.index, frames.enter_context(tir.loop(scope.index(loop.extent))))
         yield scope
 
 
-def vectors(scope: Scope, loop: Loop, width: int, may_repeat: bool) -> Iterator[Scope]:
+def vectors(scope: KernelScope, loop: Loop, width: int, may_repeat: bool) -> Iterator[KernelScope]:
     """Yields inside each piece of code that together cover `loop`.
 
     Where doing an element twice is harmless, the last vector steps back to end with the data. Otherwise what is left
@@ -43,12 +43,12 @@ def vectors(scope: Scope, loop: Loop, width: int, may_repeat: bool) -> Iterator[
             yield scope.at(loop.index, scope.index(loop.extent - left) + step)
 
 
-def _points(scope: Scope, loops: Sequence[Loop], width: int, may_repeat: bool) -> Iterator[Scope]:
+def _points(scope: KernelScope, loops: Sequence[Loop], width: int, may_repeat: bool) -> Iterator[KernelScope]:
     with _plain(scope, loops[: -1 if width > 1 else None]) as inner:
         yield from vectors(inner, loops[-1], width, may_repeat) if width > 1 else [inner]
 
 
-def emit_nest(scope: Scope, nest: Nest) -> None:
+def emit_nest(scope: KernelScope, nest: Nest) -> None:
     targets = {store.target.buffer for store in nest.stores}
     in_place = any(read.buffer in targets for read in loads_in([nest.terms, [store.value for store in nest.stores]]))
     for point in _points(scope, nest.loops, 1 if nest.lanes_reduce else nest.width, may_repeat=not in_place):
@@ -57,7 +57,7 @@ def emit_nest(scope: Scope, nest: Nest) -> None:
         point.store(nest.stores)
 
 
-def _reduce(scope: Scope, nest: Nest) -> dict[Expr, Value]:
+def _reduce(scope: KernelScope, nest: Nest) -> dict[Expr, Value]:
     """The value of each total."""
     lanes = nest.width if nest.lanes_reduce else 1
     if nest.reduction == "add" and nest.terms[0].total.dtype == "float32":
@@ -71,7 +71,7 @@ def _reduce(scope: Scope, nest: Nest) -> dict[Expr, Value]:
     return _fold(scope, nest)
 
 
-def _sum_in_blocks(scope: Scope, nest: Nest, place: int, size: int) -> dict[Expr, Value]:
+def _sum_in_blocks(scope: KernelScope, nest: Nest, place: int, size: int) -> dict[Expr, Value]:
     """Cut one reduced loop into blocks, which are summed as usual. Kahan's summation adds those up without drift."""
     outer, (long, *inner) = nest.reduced[:place], nest.reduced[place:]
     first, count = Symbol(0, long.extent - 1), Symbol(1, size)
@@ -91,7 +91,7 @@ def _sum_in_blocks(scope: Scope, nest: Nest, place: int, size: int) -> dict[Expr
     return {key: total.value for key, (total, _) in sums.items()}
 
 
-def _fold(scope: Scope, nest: Nest) -> dict[Expr, Value]:
+def _fold(scope: KernelScope, nest: Nest) -> dict[Expr, Value]:
     op, totals = str(nest.reduction), list(dict.fromkeys(term.total for term in nest.terms))
     dtype, width = stored_as(totals[0].dtype), nest.width if nest.lanes_reduce else 1
     # Where the lanes run along a reduced loop, whole vectors and the elements left over have accumulators of their own.
@@ -114,7 +114,7 @@ def _fold(scope: Scope, nest: Nest) -> dict[Expr, Value]:
     return results
 
 
-def _folded(scope: Scope, op: str, earlier: Value, x: Expr) -> Value:
+def _folded(scope: KernelScope, op: str, earlier: Value, x: Expr) -> Value:
     match op, x:
         case "add", Apply(op="mul", operands=(a, b), dtype="float32"):
             return tir.fma(scope.value(a), scope.value(b), earlier)

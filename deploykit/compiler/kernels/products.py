@@ -9,7 +9,7 @@ from deploykit.compiler.ir.expr import Load, Total
 from deploykit.compiler.ir.kernel import Product, Products, Taps, TwoStepSweep
 from deploykit.compiler.kernels import tir
 from deploykit.compiler.kernels.primitives import PRIMITIVES, QUICK_PRIMITIVES
-from deploykit.compiler.kernels.scope import Scope, store_side_by_side
+from deploykit.compiler.kernels.scope import KernelScope, store_side_by_side
 from deploykit.compiler.kernels.sums import most_rows, tile_totals
 from deploykit.compiler.kernels.tir import Array, Pointer, Value, Variable
 from deploykit.formats import Row, format_for
@@ -20,7 +20,7 @@ from deploykit.symbolic.dims import Dim, Symbol
 PanelTotals = Callable[[Value, Pointer], list[list[Value]]]
 
 
-def emit_products(scope: Scope, kernel: Products) -> None:
+def emit_products(scope: KernelScope, kernel: Products) -> None:
     with tir.loop(scope.index(kernel.steps.extent)) as step:
         for phase in kernel.phases:
             emitter = _Phase(scope.at(kernel.steps.index, step), phase)
@@ -32,12 +32,12 @@ def emit_products(scope: Scope, kernel: Products) -> None:
                 emitter.emit_rows()
 
 
-def _memory(scope: Scope, place: Load) -> Pointer:
+def _memory(scope: KernelScope, place: Load) -> Pointer:
     return Pointer(scope.arrays[place.buffer], tir.once(tir.index(scope.index(place.offset))))
 
 
 class _Phase:
-    def __init__(self, scope: Scope, product: Product) -> None:
+    def __init__(self, scope: KernelScope, product: Product) -> None:
         self.product, self.layout = product, product.layout
         self.format = format_for(self.layout, scope.isa)
         self.scope = replace(scope, primitives=QUICK_PRIMITIVES if self.format.quick_gates else PRIMITIVES)
@@ -74,7 +74,7 @@ class _Phase:
             self.scope = self.scope.at(count, tir.once(tir.minimum(self.scope.index(total) - chunk * size, size)))
             yield chunk * size, count
 
-    def _at_row(self, number: Value) -> Scope:
+    def _at_row(self, number: Value) -> KernelScope:
         return self.scope.at(self.product.rows.index, number)
 
     def _prepare(self, count: Dim, row: Callable[[Value], Row], block: Value = 0) -> None:
@@ -191,7 +191,7 @@ class _Phase:
         """The stores are written once, in a loop over the rows, which LLVM unrolls where they are short."""
         product, layout, groups = self.product, self.layout, self.bunch * self.layout.groups
 
-        def at(row: Value) -> Scope:
+        def at(row: Value) -> KernelScope:
             scope = self.scope.at(product.rows.index, first_row + row)
             scope = scope.at(product.unit, first_panel * layout.groups * layout.lanes, groups * layout.lanes)
             for gate in range(layout.gates):

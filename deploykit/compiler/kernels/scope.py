@@ -22,7 +22,7 @@ def stored_as(dtype: str) -> str:
 
 
 @dataclass(frozen=True)
-class Scope:
+class KernelScope:
     """What each symbol stands for at one point of a kernel. `lane` counts up across a vector of `width`."""
 
     isa: Isa
@@ -33,12 +33,12 @@ class Scope:
     width: int = 1
     known: dict[Expr, Value] = field(default_factory=dict)
 
-    def at(self, symbol: Symbol, value: Value, width: int = 1) -> Scope:
+    def at(self, symbol: Symbol, value: Value, width: int = 1) -> KernelScope:
         inner = replace(self, symbols={**self.symbols, symbol: tir.index(value)}, known={})
         return inner if width == 1 else replace(inner, lane=symbol, width=width)
 
     @property
-    def first_lane(self) -> Scope:
+    def first_lane(self) -> KernelScope:
         return self if self.lane is None else replace(self, lane=None, width=1, known={})
 
     def index(self, dim: Dim) -> Value:
@@ -125,7 +125,7 @@ class Scope:
             self.write(target, value)
 
 
-def store_side_by_side(scopes: Sequence[Scope], stores: Sequence[Store]) -> None:
+def store_side_by_side(scopes: Sequence[KernelScope], stores: Sequence[Store]) -> None:
     """Each scope's stores, with their arithmetic done once, on vectors that hold all the scopes' lanes."""
     width = scopes[0].width
     wide = replace(scopes[0], width=width * len(scopes), known={})

@@ -6,7 +6,7 @@ from functools import reduce
 
 from deploykit.compiler.kernels import tir
 from deploykit.compiler.kernels.tir import Value, Variable
-from deploykit.formats import Row, Step, WeightFormat
+from deploykit.formats import DepthStep, Row, WeightFormat
 from deploykit.formats.base import PointerLike
 
 MOST_CHAINS, SHORTEST_CHAIN = 4, 4
@@ -75,9 +75,9 @@ class _Tile:
             with tir.loop(rounds) as number:
                 for place, chain in enumerate(chains):
                     for offset in range(unrolled):
-                        self._step(chain, Step(first + (place * rounds + number) * unrolled, offset, unrolled))
+                        self._step(chain, DepthStep(first + (place * rounds + number) * unrolled, offset, unrolled))
         for offset in range(left):
-            self._step(chains[offset % count], Step(first + (steps - left), offset, left))
+            self._step(chains[offset % count], DepthStep(first + (steps - left), offset, left))
 
         def merged(pair: tuple[int, int]) -> list[Value]:
             alike = zip(*(chain[pair] for chain in chains), strict=True)
@@ -85,7 +85,7 @@ class _Tile:
 
         return {pair: merged(pair) for pair in self.pairs}
 
-    def _step(self, sums: Sums, step: Step) -> None:
+    def _step(self, sums: Sums, step: DepthStep) -> None:
         format = self.format
         activations: dict[int, Value] = {}
         weights: dict[int, Value] = {}

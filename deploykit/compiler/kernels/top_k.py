@@ -2,11 +2,11 @@
 
 from deploykit.compiler.ir.kernel import TopK
 from deploykit.compiler.kernels import tir
-from deploykit.compiler.kernels.scope import Scope
+from deploykit.compiler.kernels.scope import KernelScope
 from deploykit.compiler.kernels.tir import Value
 
 
-def emit_top_k(scope: Scope, kernel: TopK) -> None:
+def emit_top_k(scope: KernelScope, kernel: TopK) -> None:
     places = (kernel.source, kernel.values, kernel.positions)
     source, values, positions = (scope.arrays[place.buffer] for place in places)
     length, k = (tir.index(scope.index(size)) for size in (kernel.length, kernel.k))

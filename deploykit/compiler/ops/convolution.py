@@ -22,6 +22,7 @@ from deploykit.compiler.ops.product import GroupedProduct, multiply
 from deploykit.compiler.ops.stencil import Stencil
 from deploykit.compiler.ops.windows import WindowAxis, padded, patches, stated_geometry, window_of
 from deploykit.compiler.walk import Node, operator
+from deploykit.formats import Matrix
 from deploykit.symbolic.dims import Dim, ceil_div, high, product
 
 # With fewer channels, rescaling each tap's sums costs more than quantizing each patch.
@@ -58,13 +59,21 @@ def _correlate(
         return _plus(emit, _as_reduction(emit, views, arranged).reshape([*places, groups * units]), bias)
     channels = groups * inputs // len(matrices)
     windows_overlap = any(high(axis.span(1)) > axis.stride for axis in window)
-    if windows_overlap and channels >= FEWEST_CHANNELS_PER_TAP and all(m.scales_each_tap_alike(taps) for m in matrices):
+    if windows_overlap and channels >= FEWEST_CHANNELS_PER_TAP and all(_taps_share_scales(m, taps) for m in matrices):
         result = GroupedProduct(emit, [replace(matrix, taps=taps) for matrix in matrices], places).over(image, window)
     else:
         views = patches(emit, image, window).reshape([product(places), taps, len(matrices), channels])
         rows = views.move_axis(2, 1).reshape([product(places), len(matrices), taps * channels])
         result = multiply(emit, matrices, rows).reshape([*places, groups * units])
     return result if bias and bias.is_constant else _plus(emit, result, bias)
+
+
+def _taps_share_scales(matrix: Matrix, taps: int) -> bool:
+    """Whether a pixel can be quantized once for all taps. Otherwise each patch is."""
+    if matrix.weight.grid is None:
+        return True
+    by_tap = matrix.scales()[1].reshape(taps, -1)
+    return bool(((by_tap == by_tap.max(0)) | (by_tap == 0)).all())
 
 
 def _plus(emit: Emitter, x: Tensor, bias: Tensor | None) -> Tensor:

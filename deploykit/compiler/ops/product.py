@@ -12,7 +12,7 @@ from deploykit.compiler.ir.kernel import Loop, Product, Products, Store, Taps
 from deploykit.compiler.ir.tensor import Shape, Tensor, flatten, unflatten
 from deploykit.compiler.ops.fourier_basis import fourier_product
 from deploykit.compiler.ops.windows import WindowAxis, padded, tile_sizes
-from deploykit.formats import Matrix
+from deploykit.formats import Matrix, layout_of
 from deploykit.symbolic.dims import Dim, Symbol, high, product, round_up
 
 # Below this many weights, a hand-over between threads costs more than the work that it shares.
@@ -30,7 +30,7 @@ class Multiplier:
     """One matrix, and the means to call kernels on it."""
 
     def __init__(self, emit: Emitter, matrix: Matrix) -> None:
-        self.emit, self.matrix, self.layout = emit, matrix, matrix.layout(emit.lanes)
+        self.emit, self.matrix, self.layout = emit, matrix, layout_of(matrix, emit.lanes)
         self.weights = Buffer("uint8", 0)
         emit.matrices[self.weights] = matrix
 

@@ -27,7 +27,7 @@ from deploykit.compiler.ir.kernel import Loop, TwoStepSweep
 from deploykit.compiler.ir.program import Block
 from deploykit.compiler.ir.tensor import Tensor
 from deploykit.compiler.recurrence import Tile, step_by_step, substituted, with_products
-from deploykit.formats import Layout
+from deploykit.formats import PanelLayout
 from deploykit.formats.matrix import BLOCK_GRAIN
 from deploykit.symbolic import dims
 from deploykit.symbolic.dims import Dim, Symbol, round_up
@@ -62,7 +62,7 @@ class Sweeps:
     Every tile but the last has an even length, so the sweeps go on from one tile to the next.
     """
 
-    def __init__(self, emit: Emitter, layout: Layout, state: Callable[[Dim], Tensor], scratch: Tensor) -> None:
+    def __init__(self, emit: Emitter, layout: PanelLayout, state: Callable[[Dim], Tensor], scratch: Tensor) -> None:
         """`state` gives the input of a step, counted from the very first."""
         self.blocks, self.state = layout.blocks, state
         self.block = Symbol(0, layout.blocks - 1)  # what the step's product is written for

@@ -1,0 +1,58 @@
+"""The formats by name, and what a weight's or a matrix's precision means for it."""
+
+from typing import TypeVar
+
+import numpy as np
+import onnx_ir as ir
+
+from deploykit.errors import DeploykitError
+from deploykit.formats.base import WeightFormat
+from deploykit.formats.matrix import Matrix, PanelLayout
+from deploykit.formats.stored import StoredWeight
+from deploykit.machines import Isa
+
+# By the name that `Metadata.precisions` and the reports use. `@weight_format` adds to it.
+FORMATS: dict[str, type[WeightFormat]] = {}
+Format = TypeVar("Format", bound=type[WeightFormat])
+
+
+def weight_format(format: Format) -> Format:
+    """Offer a class to the quantizer and the compiler."""
+    if "trial_kernel" not in vars(format):
+        format.trial_kernel = format.name
+    FORMATS[format.name] = format
+    return format
+
+
+def format_of(weight: StoredWeight) -> type[WeightFormat]:
+    return FORMATS[weight.precision]
+
+
+def stored_bytes(weight: StoredWeight) -> int:
+    return -(-weight.values.size * format_of(weight).bits // 8) + (weight.grid.bytes if weight.grid else 0)
+
+
+def layout_of(matrix: Matrix, lanes: int) -> PanelLayout:
+    """A matrix that its format's kernel does not take runs in float."""
+    return matrix.layout(matrix.weight.precision if format_of(matrix.weight).accepts(matrix) else "fp32", lanes)
+
+
+def pack(matrix: Matrix, isa: Isa) -> bytes:
+    layout = layout_of(matrix, isa.lanes)
+    return FORMATS[layout.precision](layout, isa).pack(matrix)
+
+
+def format_for(layout: PanelLayout, isa: Isa) -> WeightFormat:
+    format = FORMATS[layout.precision](layout, isa)
+    return (isa.faster and format.on(isa.faster)) or format
+
+
+def read_weight(value: ir.Value, values: np.ndarray, precision: str) -> StoredWeight:
+    """The parts of `value`, which the metadata lists under `precision` and which works out to `values`."""
+    if precision not in FORMATS:
+        raise DeploykitError(f"the weight {value.name!r} has the unknown precision {precision!r}. Upgrade deploykit")
+    if (weight := FORMATS[precision].read(value, values)) is None:
+        raise DeploykitError(
+            f"the weight {value.name!r} is not stored as {precision} weights are. Quantize the fp32 model again"
+        )
+    return weight
