@@ -7,10 +7,10 @@ import numpy as np
 import onnx_ir as ir
 
 from deploykit.graph.build import Builder, constant_of
+from deploykit.graph.operators import CONTROL, NORMALIZATIONS, PRODUCTS, TRANSFORMS, OperatorClass
 
 # A body runs many times or never, so what is inside one counts as the Loop, Scan or If that holds it.
-LAYERS = {"RNN", "GRU", "LSTM", "MatMul", "Gemm", "Conv", "ConvTranspose", "Loop", "Scan", "If"}
-LAYERS |= {"Softmax", "LogSoftmax", "LayerNormalization", "STFT", "DFT"}
+LAYERS = OperatorClass(PRODUCTS, NORMALIZATIONS, TRANSFORMS, CONTROL)
 MAX_PROBES = 256
 
 

@@ -2,8 +2,6 @@
 
 import math
 import re
-import shutil
-import weakref
 import zipfile
 import zlib
 from collections import Counter
@@ -13,7 +11,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
-from tempfile import mkdtemp
 from tokenize import TokenError
 from typing import IO, Any
 
@@ -28,6 +25,7 @@ from deploykit.samples.interface import Arrays, Interface
 from deploykit.samples.items import arrays_of, items_of, named, unnamed_arrays
 from deploykit.samples.layout import Layout, is_our_sample
 from deploykit.samples.results import PREFIX, RecordedResults
+from deploykit.spool import Spool
 
 Data = str | Path | Iterable[Any]
 MAX_SAMPLE_BYTES = 2 << 30
@@ -218,11 +216,15 @@ def _check_size(count: int) -> None:
 
 
 def _in_memory(data: Iterable[Any], inputs: Sequence[str]) -> list[Source]:
+    sources = _item_sources(data, partial(_converted, inputs=inputs))
+    if isinstance(data, Sequence):
+        return list(sources)
     # An iterator can be read only once, and may be larger than memory.
-    spool = None if isinstance(data, Sequence) else _Spool()
-    return [
-        spool.keep(source) if spool else source for source in _item_sources(data, partial(_converted, inputs=inputs))
-    ]
+    spool, kept = Spool[Arrays](), []
+    for index, source in enumerate(sources):
+        spool.append(source.read())
+        kept.append(replace(source, reader=partial(spool.__getitem__, index)))
+    return kept
 
 
 def _item_sources(data: Iterable[Any], convert: Callable[[Any], Arrays]) -> Iterator[Source]:
@@ -241,21 +243,6 @@ def save_data(data: Iterable[Any], folder: Path, every: int = 1) -> None:
         save_arrays(folder / f"{source.name}.npz", source.read(), source.layout.comment())
     if not any(folder.iterdir()):
         raise DeploykitError(NO_SAMPLES)
-
-
-class _Spool:
-    """A temporary folder that lasts as long as any sample in it."""
-
-    def __init__(self) -> None:
-        self.folder = Path(mkdtemp(prefix="deploykit-"))
-        weakref.finalize(self, shutil.rmtree, self.folder, ignore_errors=True)
-
-    def keep(self, source: Source) -> Source:
-        save_arrays(self.folder / source.name, source.read())
-        return replace(source, reader=partial(self._read, source.name))
-
-    def _read(self, name: str) -> Arrays:
-        return read_npz(self.folder / name)
 
 
 def _converted(item: Any, inputs: Sequence[str]) -> Arrays:
