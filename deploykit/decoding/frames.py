@@ -145,11 +145,11 @@ class Frames:
             ones = b.Cast(b.Cast(given, to=ir.DataType.BOOL), to=ir.DataType.INT64)
             given = b.ReduceSum(ones, [min(self._decode.time_axis, 1)])
         lengths = b.Cast(given, to=ir.DataType.INT64)
-        is_count = b.GreaterOrEqual(lengths, 0)
+        is_wrong = b.Or(b.Less(lengths, 0), b.Greater(lengths, frames))
         if given.dtype and given.dtype.is_floating_point():
-            is_count = b.And(is_count, b.Equal(b.Floor(given), given))
-        counts = b.Range(0, past_end := b.Add(frames, 1), 1)
-        return b.Reshape(b.Gather(counts, b.Where(is_count, lengths, past_end)), [-1, 1])
+            is_wrong = b.Or(is_wrong, b.Not(b.Equal(b.Floor(given), given)))
+        zeros = b.Gather([0], b.Cast(is_wrong, to=ir.DataType.INT64))
+        return b.Reshape(b.Add(lengths, zeros), [-1, 1])
 
 
 def count_of(b: Builder, rows: ir.Value) -> ir.Value:

@@ -123,3 +123,10 @@ def test_joins_at_run_time_positions_stay_few_kernels():
     x, rotate = np.arange(9, dtype=np.float32), deploykit.load(artifact(model))
     for at in (0, 2, 9, -4):
         np.testing.assert_array_equal(rotate.run({"v0": x, "at": np.int64([at])})["v3"], np.roll(x, -3 * at))
+
+
+def test_a_number_that_is_looked_up_in_a_range_can_be_a_size():
+    text = """g (float[T] x, int64[1] at) => (float[] y) {
+        n = Size(x)  all = Range(zero, n, one)  end = Gather(all, at)  y = Slice(x, start, end) }"""
+    model = deploykit.load(artifact(parse(text, start=[0], **NUMBERS)))
+    assert model.run({"x": np.float32([5, 6, 7, 8]), "at": np.array([-2])})["y"].tolist() == [5, 6]
