@@ -38,7 +38,7 @@ def export(
         int | None, _option("HERTZ", "Of a waveform input. Samples may then be WAV or FLAC.")
     ] = None,
     outputs: Annotated[Pairs, _option("y,hn", "Name a PyTorch model's results, or choose ONNX outputs.")] = None,
-    weights: Annotated[Path | None, _option("FILE", "A PyTorch checkpoint or a safetensors file.")] = None,
+    weights: Annotated[str | None, _option("FILE", "A PyTorch checkpoint or a safetensors file, or `false`.")] = None,
     weights_key: Annotated[str | None, _option("KEY", "Which of a checkpoint's sets of weights.")] = None,
     args: Annotated[Pairs, _option("hidden=64", "An argument of the class's constructor.", "--arg", "--args")] = None,
     dtype: Annotated[Pairs, _option("tokens=int64", "The type of a PyTorch input that is not float32.")] = None,
@@ -70,7 +70,7 @@ def export(
         "sample_rate": sample_rate,
         "stream": stream,
         "loop": loop,
-        "weights": weights,
+        "weights": False if weights == "false" else weights,
         "weights_key": weights_key,
         "example": example,
     }

@@ -44,7 +44,7 @@ def examples_of(recipe: Recipe, network: Network, live: Any) -> tuple[list[Array
     fixed = {name: _constant(name, signature, recipe) for name in recipe.fix}
     recorded = [each for each in recorded_arguments(recipe, network.method) if each.name in signature.parameters]
     if live is None:
-        examples, given = _saved_examples(recipe, signature, fixed), {}
+        examples, given = _saved_examples(recipe, signature, fixed), dict[str, Any]()
     else:
         arrays, given = _live_example(live, recipe, signature, fixed)
         examples, recorded = [arrays], [each for each in recorded if each.name not in _as_keywords(live, signature)]

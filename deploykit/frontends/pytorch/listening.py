@@ -26,6 +26,8 @@ from deploykit.samples.batch_axis import likeliest_axis
 from deploykit.samples.items import as_array
 from deploykit.samples.recording import Recording
 
+_NO_MORE: dict[Any, Any] = {inspect.Parameter.VAR_POSITIONAL: (), inspect.Parameter.VAR_KEYWORD: {}}
+
 
 class Listener:
     """Called in place of `owner`'s method `name`."""
@@ -85,9 +87,9 @@ class Listener:
 
 def _described(signature: inspect.Signature, passed: dict[str, Any]) -> tuple[list[Argument], Arrays]:
     """Defaults too, since another call may pass something in their place."""
-    forms, arrays = [], {}
+    forms, arrays = [], Arrays()
     for name, parameter in signature.parameters.items():
-        nothing = {parameter.VAR_POSITIONAL: (), parameter.VAR_KEYWORD: {}}.get(parameter.kind)
+        nothing = _NO_MORE.get(parameter.kind)
         default = nothing if isinstance(parameter.default, torch.Tensor | type) else parameter.default
         form, own = described(name, passed.get(name, default))
         forms.append(form)

@@ -6,7 +6,7 @@ import warnings
 import zipfile
 from collections import OrderedDict
 from types import SimpleNamespace
-from typing import Any, BinaryIO, Self
+from typing import Any, BinaryIO, Self, TypeGuard
 
 import torch
 
@@ -50,7 +50,7 @@ def attributes_of(saved: Any) -> dict[str, Any]:
     return {name: x for part in parts if isinstance(part, dict) for name, x in part.items() if isinstance(name, str)}
 
 
-def is_module(saved: Any) -> bool:
+def is_module(saved: Any) -> TypeGuard[Pickled]:
     return (
         isinstance(saved, Pickled) and isinstance(saved.state, dict) and isinstance(saved.state.get("_modules"), dict)
     )

@@ -95,7 +95,7 @@ def remade(argument: Argument, fixed: Mapping[str, Any], home: type) -> Any:
             return with_children(cls() if is_users else Config(items), items)
         case "named_tuple":
             is_known = cls and issubclass(cls, tuple) and getattr(cls, "_fields", None) == tuple(items)
-            return (cls if is_known else namedtuple("Recorded", items, rename=True))._make(items.values())  # type: ignore[misc,union-attr]
+            return (cls if is_known else namedtuple("Recorded", items, rename=True))._make(items.values())  # type: ignore[union-attr]
         case "object":
             return with_children(cls.__new__(cls) if cls and is_record(cls) else SimpleNamespace(), items)
         case "torch":

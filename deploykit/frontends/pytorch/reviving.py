@@ -143,7 +143,8 @@ class Reviver:
             return None
         if not (cls.__module__.startswith("torch.nn.modules.") or is_the_models(cls, self._home)):
             return None
-        nn.Module.__init__(module := object.__new__(cls))
+        module: nn.Module = object.__new__(cls)
+        nn.Module.__init__(module)
         return module
 
     def _value(self, saved: Any, place: str, current: Any) -> Any:

@@ -82,7 +82,8 @@ def with_children(like: Any, items: dict[Any, Any]) -> Any:
     """No constructor of an object runs, since `__post_init__` has done its work on the values already."""
     if isinstance(like, tuple | list):
         return getattr(type(like), "_make", type(like))(items.values())
-    made = copy.copy(like) if isinstance(like, Mapping) else type(like).__new__(type(like))
+    cls: Any = type(like)
+    made: Any = copy.copy(like) if isinstance(like, Mapping) else cls.__new__(cls)
     for key, item in items.items():
         if isinstance(like, Mapping):
             made[key] = item
