@@ -1,7 +1,7 @@
 """Beam search, with all beams in one batch.
 
-Each trip keeps the best continuations by summed log-probability. One that ends leaves its beam, and is a result, worth
-that sum over `steps ** length_penalty`. The loop stops once no beam can beat the best result.
+Each iteration keeps the best continuations by summed log-probability. One that ends leaves its beam, and is a result,
+worth that sum over `steps ** length_penalty`. The loop stops once no beam can beat the best result.
 """
 
 import numpy as np
@@ -11,7 +11,7 @@ from deploykit.decoding.decoder import Decoder
 from deploykit.decoding.interface import describe, free_axes, output_tokens, size_along
 from deploykit.errors import DeploykitError
 from deploykit.graph.build import Builder
-from deploykit.graph.loops import Loop
+from deploykit.graph.loops import LoopBuilder
 from deploykit.graph.shapes import dims
 from deploykit.graph.sums import compensated_add
 from deploykit.recipe.decoding import Decode
@@ -21,7 +21,7 @@ def beam_search(encoder: ir.Model, step: ir.Model, decode: Decode) -> ir.Model:
     decoder = Decoder(step, decode)
     axes = [_batch_axis(decoder, state) for state in decoder.states]
     outer, batch = decoder.follow(encoder, decode.feed)
-    beams, loop = decode.beams, Loop(outer)
+    beams, loop = decode.beams, LoopBuilder(outer)
     b = loop.body
 
     def filled(value: object, *shape: int) -> ir.Value:

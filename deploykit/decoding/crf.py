@@ -6,11 +6,11 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from deploykit.decoding.frames import NO_TOKEN, Found, Frames, at_tokens, backwards, count_of, trace_back
+from deploykit.decoding.frames import NO_TOKEN, FoundTokens, Frames, at_tokens, backwards, count_of, trace_back
 from deploykit.decoding.interface import describe, find
 from deploykit.errors import DeploykitError
 from deploykit.graph.build import Builder
-from deploykit.graph.loops import Loop
+from deploykit.graph.loops import LoopBuilder
 from deploykit.recipe.decoding import Decode
 
 # Gives the array that a key of the table names.
@@ -29,9 +29,9 @@ def crf(model: ir.Model, decode: Decode, lookup: Lookup) -> ir.Model:
     frames = Frames(model, emissions, decode)
     chain = _chain(decode, lookup, frames.features, emissions)
 
-    def search(b: Builder, row: ir.Value) -> Found:
+    def search(b: Builder, row: ir.Value) -> FoundTokens:
         tags = _viterbi(b, row, chain)
-        return Found(tags, scores=at_tokens(b, _marginals(b, row, chain), tags))
+        return FoundTokens(tags, scores=at_tokens(b, _marginals(b, row, chain), tags))
 
     return frames.decode(search, NO_TOKEN)
 
@@ -62,7 +62,7 @@ def _chain(decode: Decode, lookup: Lookup, classes: object, emissions: ir.Value)
 
 
 def _viterbi(outer: Builder, row: ir.Value, chain: Chain) -> ir.Value:
-    count, loop = count_of(outer, row), Loop(outer)
+    count, loop = count_of(outer, row), LoopBuilder(outer)
     b = loop.body
     # Each tag's best score on arrival at this frame, the tag that it came from, and its score with the emission.
     arriving = loop.carry("arriving", outer.constant(chain.start), np.float32)
@@ -91,7 +91,7 @@ def _marginals(b: Builder, row: ir.Value, chain: Chain) -> ir.Value:
 
 def _arrivals(outer: Builder, row: ir.Value, start: np.ndarray, transitions: np.ndarray) -> ir.Value:
     """The log of the sum over all paths to each tag of each frame, less a constant for each frame."""
-    loop = Loop(outer)
+    loop = LoopBuilder(outer)
     b, arriving = loop.body, loop.carry("arriving", outer.constant(start), np.float32)
     here = b.LogSoftmax(b.Add(arriving, b.Gather(row, loop.index, axis=0)), axis=0)
     onward = b.Add(here, outer.constant(transitions.T, "transitions"))
@@ -100,4 +100,4 @@ def _arrivals(outer: Builder, row: ir.Value, start: np.ndarray, transitions: np.
     loop.update(arriving, at_tokens(b, b.Sub(onward, b.LogSoftmax(onward, axis=1)), likeliest))
     collected = b.Identity(arriving)
     stacked = loop.close(count_of(outer, row), collect=[collected])[collected]
-    return outer.Reshape(stacked, [-1, len(start)])  # ONNX Runtime gives no trips no width
+    return outer.Reshape(stacked, [-1, len(start)])  # ONNX Runtime gives no iterations no width

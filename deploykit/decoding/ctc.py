@@ -3,7 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
-from deploykit.decoding.frames import END, NO_TOKEN, Found, Frames, at_tokens, checked_blank
+from deploykit.decoding.frames import END, NO_TOKEN, FoundTokens, Frames, at_tokens, checked_blank
 from deploykit.decoding.interface import find, is_softmax, size_along
 from deploykit.decoding.prefixes import prefix_beam_search
 from deploykit.graph.build import Builder
@@ -29,7 +29,7 @@ def ctc(model: ir.Model, decode: Decode) -> ir.Model:
         frames.hand_on(previous, b.Slice(chain, [-1], [END]))
         return b.Where(b.Equal(best, b.Slice(chain, [0], [-1])), blank, best)
 
-    def search(b: Builder, row: ir.Value) -> Found:
+    def search(b: Builder, row: ir.Value) -> FoundTokens:
         # Each frame's new token, or the blank.
         if "beams" in decode.model_fields_set:
             path = prefix_beam_search(b, log_probabilities(b, row), blank, decode.beams)
@@ -37,6 +37,6 @@ def ctc(model: ir.Model, decode: Decode) -> ir.Model:
             path = best_path(b, row)
         places = b.Squeeze(b.NonZero(b.Not(b.Equal(path, blank))), [0])
         tokens = b.Gather(path, places)
-        return Found(tokens, places, at_tokens(b, log_probabilities(b, b.Gather(row, places, axis=0)), tokens))
+        return FoundTokens(tokens, places, at_tokens(b, log_probabilities(b, b.Gather(row, places, axis=0)), tokens))
 
     return frames.decode(search, blank)

@@ -5,19 +5,19 @@ import math
 import onnx_ir as ir
 
 from deploykit.decoding.interface import Dim, cast, describe, find, infer_afresh, is_softmax, may_match, size_along
-from deploykit.decoding.step import Step
+from deploykit.decoding.step import StepModel
 from deploykit.errors import DeploykitError
 from deploykit.graph.build import Builder
 from deploykit.graph.shapes import dims
 from deploykit.recipe.decoding import Decode
 
 
-class Decoder(Step):
+class Decoder(StepModel):
     def __init__(self, model: ir.Model, decode: Decode) -> None:
         token = find(model.graph.inputs, decode.token, "token", "input of the step")
         logits = find(model.graph.outputs, decode.logits, "logits", "output of the step")
         super().__init__(model, token, logits, decode.state)
-        # Any other free size is time, and a trip is one step of it.
+        # Any other free size is time, and an iteration is one step of it.
         shape = [dim if isinstance(dim, int) or dim == self.batch_name else 1 for dim in dims(token)]
         token.shape = ir.Shape(shape)
         self._token_shape = [dim if isinstance(dim, int) else -1 for dim in shape]
@@ -110,6 +110,6 @@ def _check_feed(own: ir.Value, value: ir.Value) -> None:
     for wanted, given in zip(dims(own), dims(value), strict=False):
         if isinstance(wanted, int) and isinstance(given, str):
             raise DeploykitError(
-                f"[decode] feed: the encoder's {describe(value)} has the run-time size {given!r} where the step's "
+                f"[decode] feed: the encoder's {describe(value)} has the dynamic dimension {given!r} where the step's "
                 f"{describe(own)} has {wanted}. Make {given!r} {wanted} in [shape], or export the step with it free."
             )

@@ -13,10 +13,10 @@ from deploykit.decoding.interface import (
     free_axes,
     size_along,
 )
-from deploykit.decoding.step import Step
+from deploykit.decoding.step import StepModel
 from deploykit.errors import DeploykitError
 from deploykit.graph.build import Builder
-from deploykit.graph.loops import Loop
+from deploykit.graph.loops import LoopBuilder
 from deploykit.graph.shapes import dims
 from deploykit.recipe.decoding import Decode
 
@@ -30,7 +30,7 @@ def forecast(model: ir.Model, decode: Decode) -> ir.Model:
     shape, time = _history_shape(model, source, decode), decode.time_axis
     if decode.state and len(shape) == len(dims(source)):
         source.shape = ir.Shape(_with(shape, time, 1))
-    step = Step(model, source, prediction, decode.state)
+    step = StepModel(model, source, prediction, decode.state)
     step.infer_shapes()
     whole = _predicts_every_frame(step, shape, time)
 
@@ -38,7 +38,7 @@ def forecast(model: ir.Model, decode: Decode) -> ir.Model:
     assert source.dtype is not None
     history = add_input(b, decode.history, source.dtype, shape)
     frame_shape = b.Shape(b.Slice(history, [0], [1], [time]))
-    loop = Loop(b)
+    loop = LoopBuilder(b)
     body = loop.body
     if decode.state:
         step.start_states(b, _batch(b, step, history, time))
@@ -49,15 +49,15 @@ def forecast(model: ir.Model, decode: Decode) -> ir.Model:
         result = step.run(loop, given if len(shape) == len(dims(source)) else body.Squeeze(given, [time]))
         frame = body.Reshape(result, frame_shape)
         loop.update(carried, frame)
-        trips = b.Add(last, decode.steps)
+        iterations = b.Add(last, decode.steps)
     else:
         window = loop.carry("window", history, source.dtype)
         result = step.run(loop, window)
         frame = body.Reshape(body.Gather(result, [-1], axis=time) if whole else result, frame_shape)
         loop.update(window, body.Slice(body.Concat(window, frame, axis=time), [1], [2**62], [time]))
-        trips = decode.steps
+        iterations = decode.steps
     bare = body.Squeeze(frame, [time])
-    ahead = b.Slice(loop.close(trips, collect=[bare])[bare], [-decode.steps], [2**62], [0])
+    ahead = b.Slice(loop.close(iterations, collect=[bare])[bare], [-decode.steps], [2**62], [0])
     order = [*range(1, time + 1), 0, *range(time + 1, len(shape))]
     add_output(b, "forecast", b.Transpose(ahead, perm=order), source.dtype, _with(shape, time, decode.steps))
     return composed
@@ -82,17 +82,17 @@ def _history_shape(model: ir.Model, source: ir.Value, decode: Decode) -> list[Di
     )
 
 
-def _batch(b: Builder, step: Step, history: ir.Value, time: int) -> ir.Value:
+def _batch(b: Builder, step: StepModel, history: ir.Value, time: int) -> ir.Value:
     axes = [axis for axis in free_axes(history) if axis != time]
     if axes and step.batch_name is None:
         raise DeploykitError(
-            f"[decode] time_axis is {time}, but {describe(step.source)} has a run-time size that is no batch of the "
-            f"states. If that is time, set time_axis = {axes[0]}."
+            f"[decode] time_axis is {time}, but {describe(step.source)} has a dynamic dimension that is no batch of "
+            f"the states. If that is time, set time_axis = {axes[0]}."
         )
     return size_along(b, history, dims(history).index(step.batch_name)) if axes else b.constant([1])
 
 
-def _predicts_every_frame(step: Step, history: list[Dim], time: int) -> bool:
+def _predicts_every_frame(step: StepModel, history: list[Dim], time: int) -> bool:
     """Whether the result has a frame for each of the window's, of which the last is the prediction."""
     given, frame = dims(step.result), _with(history, time, 1)
     whole = not step.states and len(given) == len(history) and given[time] in (history[time], None)

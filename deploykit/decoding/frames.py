@@ -12,7 +12,7 @@ import onnx_ir as ir
 from deploykit.decoding.interface import Dim, cast, describe, find, infer_afresh, output_tokens, size_along
 from deploykit.errors import DeploykitError
 from deploykit.graph.build import Builder
-from deploykit.graph.loops import Loop
+from deploykit.graph.loops import LoopBuilder
 from deploykit.graph.shapes import dims
 from deploykit.metadata import Metadata
 from deploykit.recipe.decoding import Decode
@@ -21,7 +21,7 @@ NO_TOKEN = NO_FRAME = -1
 END = 2**62  # of a slice
 
 
-class Found(NamedTuple):
+class FoundTokens(NamedTuple):
     """Vectors of one length. What the recipe does not ask for may be left out."""
 
     tokens: ir.Value
@@ -29,7 +29,7 @@ class Found(NamedTuple):
     scores: ir.Value | None = None
 
 
-Search = Callable[[Builder, ir.Value], Found]
+Search = Callable[[Builder, ir.Value], FoundTokens]
 
 
 class Frames:
@@ -129,7 +129,7 @@ class Frames:
 
         if self._batch == 1:
             return [outer.Unsqueeze(value, [0]) for value in one_row(outer, 0)]
-        loop = Loop(outer)
+        loop = LoopBuilder(outer)
         return list(loop.close(count_of(outer, rows), collect=one_row(loop.body, loop.index)).values())
 
     def _row(self, b: Builder, rows: ir.Value, index: int | ir.Value) -> ir.Value:
@@ -165,7 +165,7 @@ def trace_back(
     outer: Builder, end: ir.Value, sources: ir.Value, count: ir.Value, labels: ir.Value | None = None
 ) -> ir.Value:
     """Follow `sources` [frames, states] from the last frame's state `end`. Gives each frame's state, or its label."""
-    loop = Loop(outer)
+    loop = LoopBuilder(outer)
     b, state = loop.body, loop.carry("state", end, np.int64)
     frame = b.Sub(outer.Sub(count, 1), loop.index)
     loop.update(state, b.Gather(b.Gather(sources, frame, axis=0), state))

@@ -1,4 +1,4 @@
-"""One token a trip for each row: the likeliest after an encoder, or a sampled one after a prompt."""
+"""One token an iteration for each row: the likeliest after an encoder, or a sampled one after a prompt."""
 
 import numpy as np
 import onnx_ir as ir
@@ -7,7 +7,7 @@ from deploykit.decoding.decoder import Decoder
 from deploykit.decoding.interface import add_input, output_tokens, size_along
 from deploykit.decoding.noise import gumbel, key_of
 from deploykit.graph.build import Builder
-from deploykit.graph.loops import Loop
+from deploykit.graph.loops import LoopBuilder
 from deploykit.recipe.decoding import Decode
 
 PROMPT_LENGTH = "prompt_length"
@@ -17,7 +17,7 @@ _NO_TOKEN = -1
 def greedy(encoder: ir.Model, step: ir.Model, decode: Decode) -> ir.Model:
     decoder = Decoder(step, decode)
     b, batch = decoder.follow(encoder, decode.feed)
-    loop = Loop(b)
+    loop = LoopBuilder(b)
     token = loop.carry("token", b.Expand(decode.start, batch), np.int64)
     logits = decoder.logits(loop.body, decoder.run(loop, decoder.token_input(loop.body, token)), batch)
     choice = loop.body.ArgMax(logits, axis=1, keepdims=0)
@@ -41,7 +41,7 @@ def sample(model: ir.Model, decode: Decode) -> ir.Model:
         prompt = b.Concat(b.Expand(decode.start, b.Concat(batch, [1], axis=0)), prompt, axis=1)
     last = b.Sub(b.Squeeze(size_along(b, prompt, 1), [0]), 1)
 
-    loop = Loop(b)
+    loop = LoopBuilder(b)
     body = loop.body
     previous = loop.carry("token", b.Expand(0, batch), np.int64)
     prompted = body.Gather(prompt, body.Min(loop.index, last), axis=1)
@@ -69,12 +69,12 @@ def _draw(b: Builder, logits: ir.Value, top_k: int | None, temperature: ir.Value
 
 
 def _write(
-    loop: Loop,
+    loop: LoopBuilder,
     decoder: Decoder,
     logits: ir.Value,
     choice: ir.Value,
     position: ir.Value,
-    trips: int | ir.Value,
+    iterations: int | ir.Value,
     batch: ir.Value,
     decode: Decode,
 ) -> None:
@@ -94,6 +94,6 @@ def _write(
         scores = loop.carry("scores", b.Expand(0.0, shape), np.float32)
         every = body.LogSoftmax(decoder.log_odds(body, logits), axis=1)
         loop.update(scores, body.Where(slot, body.GatherElements(every, body.Unsqueeze(choice, [1]), axis=1), scores))
-    results = loop.close(trips, body.Greater(body.ReduceMax(longer, keepdims=0), position))
+    results = loop.close(iterations, body.Greater(body.ReduceMax(longer, keepdims=0), position))
     details = {"scores": results[scores]} if decode.scores else {}
     output_tokens(b, results[tokens], results[length], decoder.batch, decode.max_length, details)

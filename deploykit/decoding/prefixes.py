@@ -10,7 +10,7 @@ import onnx_ir as ir
 from deploykit.decoding.frames import count_of, trace_back
 from deploykit.decoding.interface import size_along
 from deploykit.graph.build import Builder
-from deploykit.graph.loops import Loop
+from deploykit.graph.loops import LoopBuilder
 
 NEVER = -1e30  # finite, since a difference of infinities is NaN
 # Two polynomial hashes, whose products fit int64.
@@ -21,7 +21,7 @@ def prefix_beam_search(outer: Builder, scores: ir.Value, blank: int | ir.Value, 
     """From log-probabilities [frames, classes] to the token that the best text gains at each frame, or the blank."""
     count, classes = count_of(outer, scores), outer.Squeeze(size_along(outer, scores, 1), [0])
     every_class, every_beam = outer.Range(0, classes, 1), np.arange(beams, dtype=np.int64)
-    loop = Loop(outer)
+    loop = LoopBuilder(outer)
     b = loop.body
     # At first only the empty prefix is alive.
     silent = loop.carry("silent", outer.constant([0.0] + [NEVER] * (beams - 1)), np.float32)
@@ -43,9 +43,9 @@ def prefix_beam_search(outer: Builder, scores: ir.Value, blank: int | ir.Value, 
     is_parent = b.Cast(b.And(b.Equal(distance, 0), b.And(b.Unsqueeze(alive, [1]), alive)), to=ir.DataType.INT64)
     parent = b.ReduceSum(b.Mul(is_parent, every_beam), [1], keepdims=0)
     has_parent = b.Greater(b.ReduceSum(is_parent, [1], keepdims=0), 0)
-    twin = b.Where(has_parent, b.Add(b.Mul(parent, classes), last), blank)
-    arriving, staying = b.Gather(longer, twin), b.Add(speaking, b.Gather(frame, last))
-    longer = b.ScatterElements(longer, twin, [NEVER] * beams)
+    same_prefix = b.Where(has_parent, b.Add(b.Mul(parent, classes), last), blank)
+    arriving, staying = b.Gather(longer, same_prefix), b.Add(speaking, b.Gather(frame, last))
+    longer = b.ScatterElements(longer, same_prefix, [NEVER] * beams)
     now_silent, now_speaking = b.Add(total, b.Gather(frame, blank)), _log_add(b, staying, arriving)
 
     kept, choice = b.TopK(b.Concat(_log_add(b, now_silent, now_speaking), longer, axis=0), [beams], outputs=2)

@@ -9,12 +9,12 @@ from deploykit.graph.bodies import Vmap, hoist, split_joined_products
 from deploykit.graph.build import Builder, all_values, new_model
 from deploykit.graph.edit import prune
 from deploykit.graph.facts import Facts
-from deploykit.graph.loops import Loop
+from deploykit.graph.loops import LoopBuilder
 from deploykit.graph.shapes import dims
 
 
-class Step:
-    """Takes `model` apart. Each trip gives it a new `source`, and reads `result` and the next states."""
+class StepModel:
+    """Takes `model` apart. Each iteration gives it a new `source`, and reads `result` and the next states."""
 
     def __init__(self, model: ir.Model, source: ir.Value, result: ir.Value, state: dict[str, str]) -> None:
         self._model, graph = model, model.graph
@@ -41,14 +41,14 @@ class Step:
         return free[0] if free and all(map(free_axes, witnesses)) else None
 
     def batch_axis(self, value: ir.Value) -> int | None:
-        """Where one of the step's inputs holds a batch of run-time size, if that can be told."""
+        """Where one of the step's inputs holds a dynamic batch, if that can be told."""
         if self.batch_name is None:
             return None
         axes = [axis for axis, dim in enumerate(dims(value)) if dim == self.batch_name] or free_axes(value)
         return axes[0] if len(axes) == 1 else None
 
     def infer_shapes(self) -> None:
-        """Call this once the source has the shape that one trip gives it."""
+        """Call this once the source has the shape that one iteration gives it."""
         infer_afresh(self._model)
         for state, update in self.states.items():
             if state.dtype != update.dtype or not may_match(state, update):
@@ -88,13 +88,13 @@ class Step:
             zero = np.zeros((), state.dtype.numpy())
             self.given[state] = b.Expand(zero, b.Concat(*shape, axis=0)) if shape else b.constant(zero)
 
-    def run(self, loop: Loop, source: ir.Value) -> ir.Value:
+    def run(self, loop: LoopBuilder, source: ir.Value) -> ir.Value:
         """Place the step in the loop, carry its states, and give its result."""
         for carried, update in self.place(loop, source).items():
             loop.update(carried, update)
         return self.result
 
-    def place(self, loop: Loop, source: ir.Value) -> dict[ir.Value, ir.Value]:
+    def place(self, loop: LoopBuilder, source: ir.Value) -> dict[ir.Value, ir.Value]:
         """As `run`, for a caller that updates the loop's variables itself. Gives each one's next value."""
         updates = {}
         nodes, _ = self._hoist(loop.outer)
@@ -106,7 +106,9 @@ class Step:
         loop.body.graph.extend(nodes)
         return updates
 
-    def run_beams(self, loop: Loop, source: ir.Value, beams: int) -> tuple[ir.Value, list[tuple[ir.Value, ir.Value]]]:
+    def run_beams(
+        self, loop: LoopBuilder, source: ir.Value, beams: int
+    ) -> tuple[ir.Value, list[tuple[ir.Value, ir.Value]]]:
         """The same with a leading axis of beams. The caller reorders the states: it gets (carried, next) for each."""
         nodes, facts = self._hoist(loop.outer)
         batched = {self.source: source}

@@ -1,7 +1,7 @@
 """Greedy search for a transducer (RNN-T).
 
-An outer loop has a trip for each token, and runs the predictor. An inner loop runs the joiner on frame after frame,
-until it gives something other than the blank. So the predictor, and the part of the joiner that reads only the
+An outer loop has an iteration for each token, and runs the predictor. An inner loop runs the joiner on frame after
+frame, until it gives something other than the blank. So the predictor, and the part of the joiner that reads only the
 prediction, run once a token and once more a call.
 """
 
@@ -12,12 +12,12 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
-from deploykit.decoding.frames import END, Found, Frames, checked_blank, count_of
+from deploykit.decoding.frames import END, FoundTokens, Frames, checked_blank, count_of
 from deploykit.decoding.interface import cast, describe, find, is_softmax
-from deploykit.decoding.step import Step
+from deploykit.decoding.step import StepModel
 from deploykit.errors import DeploykitError
 from deploykit.graph.build import Builder, make_names_unique
-from deploykit.graph.loops import Loop
+from deploykit.graph.loops import LoopBuilder
 from deploykit.graph.reference import first_state
 from deploykit.graph.shapes import dims
 from deploykit.metadata import Metadata
@@ -80,7 +80,7 @@ class _Search:
         inputs = {str(value.name): value for value in predictor.graph.inputs}
         state = Metadata.of(predictor).state
         token = inputs[token_name(inputs.keys() - state.keys(), decode)]
-        self.predictor = Step(predictor, token, prediction_of(predictor, decode), state)
+        self.predictor = StepModel(predictor, token, prediction_of(predictor, decode), state)
         for value in self.predictor.states:
             self.predictor.given[value] = frames.carry(str(value.name), first_state(value))
             predictor.graph.initializers.pop(str(value.name), None)
@@ -88,7 +88,7 @@ class _Search:
 
         inputs = {str(value.name): value for value in joiner.graph.inputs}
         logits = _one_of(_results(joiner), decode.logits, "logits", "output of the joiner")
-        self.joiner = Step(joiner, inputs[joiner_names(inputs, decode)[0]], logits, {})
+        self.joiner = StepModel(joiner, inputs[joiner_names(inputs, decode)[0]], logits, {})
         self.joiner.infer_shapes()
         if sum(dim != 1 for dim in dims(logits)) != 1 or (classes := _size(logits)) is None:
             raise DeploykitError(f"the joiner's {describe(logits)} is not one score for each class. Check its [shape].")
@@ -104,8 +104,8 @@ class _Search:
             raise DeploykitError(f"[decode] context has {decode.context_size} tokens, but {describe(token)} has not.")
         self._context = frames.carry("context", np.array(first, np.int64))
 
-    def __call__(self, outer: Builder, row: ir.Value) -> Found:
-        count, loop, predictor = count_of(outer, row), Loop(outer), self.predictor
+    def __call__(self, outer: Builder, row: ir.Value) -> FoundTokens:
+        count, loop, predictor = count_of(outer, row), LoopBuilder(outer), self.predictor
         b, zero = loop.body, outer.constant(0)
         context = loop.carry("context", self._context, np.int64)
         length = loop.carry("length", zero, np.int64)
@@ -135,11 +135,11 @@ class _Search:
         for first, carried in zip([self._context, *predictor.given.values()], [context, *states], strict=True):
             self._frames.hand_on(first, results[carried])
         end = outer.Unsqueeze(results[length], [0])
-        return Found(**{name: outer.Slice(results[column], [0], end) for name, column in columns.items()})
+        return FoundTokens(**{name: outer.Slice(results[column], [0], end) for name, column in columns.items()})
 
     def _next_token(self, outer: Builder, row: ir.Value, first: ir.Value, count: ir.Value) -> list[ir.Value]:
         """The first token from that frame on, or else the blank; its frame; and its log-probability."""
-        loop, joiner = Loop(outer), self.joiner
+        loop, joiner = LoopBuilder(outer), self.joiner
         b, (prediction,) = loop.body, joiner.others
         joiner.given[prediction] = outer.Reshape(self.predictor.result, dims(prediction))
         frame = b.Add(first, loop.index)

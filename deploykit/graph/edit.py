@@ -118,7 +118,7 @@ def share_equal_weights(model: ir.Model) -> None:
         graph.register_initializer(value)
 
 
-class Carried(NamedTuple):
+class CarriedValue(NamedTuple):
     """A value that passes from step to step. `old` and `new` are the body's input and output."""
 
     first: ir.Value
@@ -138,7 +138,7 @@ class Scanned(NamedTuple):
 
 class ScanParts(NamedTuple):
     body: ir.Graph
-    carried: list[Carried]
+    carried: list[CarriedValue]
     inputs: list[Scanned]
     outputs: list[Scanned]
 
@@ -146,7 +146,7 @@ class ScanParts(NamedTuple):
 def scan_parts(node: ir.Node) -> ScanParts:
     """Match the inputs and outputs of a Scan or a Loop with its body's."""
     body = attribute(node, "body")
-    # A Loop's lists start with its trip count and condition.
+    # A Loop's lists start with its iteration count and condition.
     skipped = 2 if node.op_type == "Loop" else 0
     outer = [value for value in node.inputs[skipped:] if value is not None]
     inner, results = body.inputs[skipped:], body.outputs[skipped // 2 :]
@@ -158,7 +158,7 @@ def scan_parts(node: ir.Node) -> ScanParts:
 
     return ScanParts(
         body,
-        list(map(Carried, outer[:count], inner, results, node.outputs)),
+        list(map(CarriedValue, outer[:count], inner, results, node.outputs)),
         scanned("input", outer[count:], inner[count:]),
         scanned("output", node.outputs[count:], results[count:]),
     )

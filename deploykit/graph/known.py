@@ -61,7 +61,7 @@ class Known:
         return self.constant(value).ravel().tolist()
 
     def holds_sizes(self, value: ir.Value | None) -> bool:
-        """Whether the value's data is known in terms of run-time sizes."""
+        """Whether the value's data is known in terms of dynamic dimensions."""
         return (data := self[value].data) is not None and data.dtype == object
 
     def is_nonnegative(self, size: Dim) -> bool:

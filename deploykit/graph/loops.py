@@ -10,7 +10,7 @@ from deploykit.graph.build import Builder, replace
 from deploykit.graph.edit import ScanParts, remove
 
 
-class Loop:
+class LoopBuilder:
     """A Loop as assignments: `carry` each variable, build `body`, `update` each variable, then `close`."""
 
     def __init__(self, outer: Builder) -> None:
@@ -30,13 +30,13 @@ class Loop:
         self._next[variable] = value
 
     def close(
-        self, trips: int | ir.Value, proceed: ir.Value | None = None, collect: Sequence[ir.Value] = ()
+        self, iterations: int | ir.Value, proceed: ir.Value | None = None, collect: Sequence[ir.Value] = ()
     ) -> dict[ir.Value, ir.Value]:
-        """Each variable's last value, and each collected value stacked over the trips."""
+        """Each variable's last value, and each collected value stacked over the iterations."""
         running = self._running if proceed is None else proceed
         body = self.body.finish(running, *(self._next[variable] for variable in self._first), *collect)
         keys = [*self._first, *collect]
-        results = self.outer.Loop(trips, True, *self._first.values(), body=body, outputs=len(keys))
+        results = self.outer.Loop(iterations, True, *self._first.values(), body=body, outputs=len(keys))
         return dict(zip(keys, results if len(keys) > 1 else [results], strict=True))
 
 

@@ -43,12 +43,12 @@ def parameter_count(model: ir.Model) -> int:
 
 
 def multiply_adds(graph: ir.Graph) -> int:
-    """Of one step: each run-time size counts as 1, each loop runs once, and an `If` takes its dearer branch."""
+    """Of one step: each dynamic dimension counts as 1, each loop runs once, and an `If` takes its dearer branch."""
     return sum(_multiply_adds(node) for node in graph)
 
 
 def batch_sizes(model: ir.Model) -> set[str]:
-    """The run-time sizes that are named like a batch, are a layer's batch, or lead another and are no layer's time."""
+    """Those that are named like a batch, are a layer's batch, or lead another and are no layer's time."""
     layers = [node for node in model.graph.all_nodes() if operator(node) in RECURRENT]
     rows = {dim for node in layers for dim in dims(operands(node)[0])[1:2]}
     steps = {dim for node in layers for dim in dims(operands(node)[0])[:1]}

@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from deploykit.graph.build import Builder, constant_of, replace
 from deploykit.graph.edit import operand
-from deploykit.graph.loops import Loop
+from deploykit.graph.loops import LoopBuilder
 from deploykit.graph.operators import DENSE, RECURRENT
 from deploykit.npu import rules
 from deploykit.npu.cells import CellWeights, States, cells_of
@@ -188,7 +188,7 @@ def _chunks(
 
 
 def _loop(b: Builder, count: ir.Value, states: States, units: int, step: Step) -> tuple[ir.Value, States]:
-    loop = Loop(b)
+    loop = LoopBuilder(b)
     carried = [loop.carry("state", first, np.float32, [1, units]) for first in states]
     result, following = step(loop.body, loop.index, carried)
     for state, value in zip(carried, following, strict=True):

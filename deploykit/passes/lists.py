@@ -177,7 +177,7 @@ def _is_unbind(split: ir.Node) -> bool:
 
 
 def _stack(b: Builder, join: ir.Node, facts: Facts) -> bool:
-    """Make a scan output of a list that starts empty, gains one element a trip, and is read only by `join`."""
+    """Make a scan output of a list that starts empty, gains one element an iteration, and is read only by `join`."""
     items = operands(join)[0]
     loop = items.producer()
     if loop is None or operator(loop) != "Loop" or items.is_graph_output():

@@ -62,7 +62,7 @@ def stepped(step: ir.Model) -> Run:
 
 
 def _first(b: Builder, state: ir.Value, sequences: list[ir.Value]) -> ir.Value:
-    """A run-time size, such as the batch, comes from an input that shares it."""
+    """A dynamic dimension, such as the batch, comes from an input that shares it."""
     shape: list[Any] = []
     for dim in dims(state):
         sharers = [(x, dims(x).index(dim)) for x in sequences if dim in dims(x)]

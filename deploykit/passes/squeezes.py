@@ -1,6 +1,6 @@
 """`squeeze` drops a batch of one along with the axis that was meant, and an artifact's tensors each have one rank.
 
-So an axis that is squeezed only when a run-time size happens to be 1 is kept. The check then shows, at that size,
+So an axis that is squeezed only when a dynamic dimension happens to be 1 is kept. The check then shows, at that size,
 that the values are still the source's.
 """
 
@@ -17,7 +17,7 @@ from deploykit.symbolic.sizes import evaluate, symbols
 
 
 def keep_varying_axes(model: ir.Model, usual: Mapping[str, int]) -> None:
-    """`usual` are run-time sizes at which the source runs."""
+    """`usual` are dynamic dimensions at which the source runs."""
     for node in list(model.graph):
         if squeeze := _squeeze_of(node):
             x, named = operands(squeeze)[0], constant_of(operand(squeeze, 1))

@@ -1,1 +1,1 @@
-"""Run-time sizes: one algebra, for the graph passes and the compiler alike."""
+"""Dynamic dimensions: one algebra, for the graph passes and the compiler alike."""

@@ -1,4 +1,4 @@
-"""What a run-time size's name says about its axis."""
+"""What a dynamic dimension's name says about its axis."""
 
 import re
 

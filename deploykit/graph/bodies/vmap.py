@@ -15,7 +15,7 @@ from deploykit.graph.build import Builder
 from deploykit.graph.edit import attribute, operands, operator, reads, subgraphs
 from deploykit.graph.facts import Facts, Unknown
 from deploykit.graph.known import known
-from deploykit.graph.loops import Loop, time_to
+from deploykit.graph.loops import LoopBuilder, time_to
 from deploykit.graph.operators import ELEMENTWISE, record_of
 
 
@@ -92,7 +92,7 @@ class Vmap:
         return b.Transpose(x, perm=np.argsort(time_to(axis, rank + 1)).tolist()) if axis else x
 
     def _row_by_row(self, node: ir.Node) -> tuple[ir.Value, ...]:
-        loop = Loop(self.b)
+        loop = LoopBuilder(self.b)
         for reader in (node, *(inner for graph in subgraphs(node) for inner in graph.all_nodes())):
             for index, value in enumerate(reader.inputs):
                 if value is not None and value in self.batched:

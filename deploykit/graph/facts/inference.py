@@ -32,7 +32,7 @@ class Facts(Known):
         super().__init__(model.opset_imports[""])
         # The sizes that have to be at least 1 for the model to run.
         self.positive: set[Dim] = set()
-        # Each run-time size of the model's inputs -> an input and axis that have it.
+        # Each dynamic dimension of the model's inputs -> an input and axis that have it.
         self.origins: dict[Dim, tuple[ir.Value, int]] = {}
         least = dict.fromkeys(Metadata.of(model).may_be_empty, 0) | dict(least or {})
         self.named = {name: Symbol(least.get(name, 1), UNBOUNDED, name) for name in size_names(model)}
@@ -55,7 +55,7 @@ class Facts(Known):
         return self.fill(node.inputs[0]) if node and operator(node) in MOVES else None
 
     def runs_at(self, sizes: Mapping[str, int]) -> bool:
-        """False if those run-time sizes are known to leave a layer with too few frames."""
+        """False if those dynamic dimensions are known to leave a layer with too few frames."""
         values = {symbol: sizes[name] for name, symbol in self.named.items() if name in sizes}
         return all(evaluate(size, values) >= 1 for size in self.positive if symbols(size) <= values.keys())
 

@@ -77,7 +77,7 @@ def loop_to_scan(b: Builder, node: ir.Node, facts: Facts) -> bool:
     parts = scan_parts(node)
     counter = _Counter(parts, facts)
     try:
-        elements = counter.elements(counter.trips(node))
+        elements = counter.elements(counter.iterations(node))
     except Unknown:
         return False
     parts, read = _needed(parts._replace(inputs=elements), [])
@@ -138,7 +138,7 @@ class _Counter:
                     found.append(Scanned(sequence, node.outputs[0], axis % len(shape)))
         return found
 
-    def trips(self, loop: ir.Node) -> Dim:
+    def iterations(self, loop: ir.Node) -> Dim:
         later = [bound - self._known_offset(count) + 1 for count, bound in self._tests(self._body.outputs[0])]
         bounds = later + (self._facts.sizes(loop.inputs[0]) if loop.inputs[0] else [])
         # Runtimes disagree on whether a condition that has no first value counts.

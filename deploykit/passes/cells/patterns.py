@@ -27,7 +27,7 @@ SYMMETRIC = ("Sigmoid", "HardSigmoid")
 
 
 @dataclass(frozen=True)
-class Cell:
+class MatchedCell:
     op_type: str
     activations: list[str]
     # In ONNX's order.
@@ -49,7 +49,7 @@ def _factors(value: ir.Value, facts: Facts) -> Iterator[tuple[ir.Value, ...]]:
     return permutations(terms[0])
 
 
-def _first(attempt: Callable[..., Cell], choices: Iterable[tuple[ir.Value, ...]]) -> Cell:
+def _first(attempt: Callable[..., MatchedCell], choices: Iterable[tuple[ir.Value, ...]]) -> MatchedCell:
     for choice in choices:
         with suppress(Unknown):
             return attempt(*choice)
@@ -61,23 +61,23 @@ def _require(holds: bool) -> None:
         raise Unknown
 
 
-def lstm(result: ir.Value, facts: Facts) -> Cell:
+def lstm(result: ir.Value, facts: Facts) -> MatchedCell:
     """result = o * squash(f * memory + i * g)"""
 
-    def with_output(output: ir.Value, squashed: ir.Value) -> Cell:
+    def with_output(output: ir.Value, squashed: ir.Value) -> MatchedCell:
         squash, memory, scale, shift = activation(squashed, facts)
         memory = rows_source(memory, facts)
         terms = polynomial(memory, facts, 2)
         _require((scale, shift) == (1, 0) and [(len(term), n) for term, n in terms.items()] == [(2, 1)] * 2)
         o = gate(output, facts)
 
-        def with_roles(forget: ir.Value, old: ir.Value, write: ir.Value, candidate: ir.Value) -> Cell:
+        def with_roles(forget: ir.Value, old: ir.Value, write: ir.Value, candidate: ir.Value) -> MatchedCell:
             f, i, g = (gate(value, facts) for value in (forget, write, candidate))
             _require(f.activation == i.activation == o.activation)
             # An output gate that reads the new memory could not be computed ahead of it.
             _require(o.argument.matrices.keys() <= {v for other in (f, i, g) for v in other.argument.matrices})
             gates = [each.argument for each in (i, o, f, g)]
-            return Cell("LSTM", [o.activation, g.activation, squash], gates, [result, memory], memory=old)
+            return MatchedCell("LSTM", [o.activation, g.activation, squash], gates, [result, memory], memory=old)
 
         roles = [(*a, *b) for kept, new in permutations(terms) for a in permutations(kept) for b in permutations(new)]
         return _first(with_roles, roles)
@@ -85,13 +85,13 @@ def lstm(result: ir.Value, facts: Facts) -> Cell:
     return _first(with_output, _factors(result, facts))
 
 
-def gru(result: ir.Value, facts: Facts) -> Cell:
+def gru(result: ir.Value, facts: Facts) -> MatchedCell:
     """result = z * hidden + (1 - z) * n, or the same with the weights swapped"""
     terms = polynomial(result, facts, 3)
     factors = dict.fromkeys(factor for term in terms for factor in term)
     _require(len(terms) == len(factors) == 3)
 
-    def with_roles(update: ir.Value, hidden: ir.Value, candidate: ir.Value) -> Cell:
+    def with_roles(update: ir.Value, hidden: ir.Value, candidate: ir.Value) -> MatchedCell:
         def blend(weighted: ir.Value, rest: ir.Value) -> bool:
             return terms == {monomial(update, weighted): 1, (rest,): 1, monomial(update, rest): -1}
 
@@ -101,7 +101,7 @@ def gru(result: ir.Value, facts: Facts) -> Cell:
             _require(z.activation in SYMMETRIC)
             z = Gate(z.activation, z.argument * -1)
 
-        def with_reset(product: ir.Value, reset: ir.Value, other: ir.Value) -> Cell:
+        def with_reset(product: ir.Value, reset: ir.Value, other: ir.Value) -> MatchedCell:
             r, matrices, reset_bias = gate(reset, facts), dict(n.argument.matrices), None
             _require(r.activation == z.activation and hidden not in matrices)
             if list(n.argument.vectors) == [product]:
@@ -112,7 +112,7 @@ def gru(result: ir.Value, facts: Facts) -> Cell:
                 _require(other is hidden and not n.argument.vectors)
                 matrices[hidden] = matrices.pop(product)
             gates = [z.argument, r.argument, Affine(n.argument.bias, matrices)]
-            return Cell("GRU", [z.activation, n.activation], gates, [result], hidden, reset_bias=reset_bias)
+            return MatchedCell("GRU", [z.activation, n.activation], gates, [result], hidden, reset_bias=reset_bias)
 
         choices: list[tuple[ir.Value, ...]] = []
         for product in (*n.argument.vectors, *n.argument.matrices):
@@ -123,9 +123,9 @@ def gru(result: ir.Value, facts: Facts) -> Cell:
     return _first(with_roles, permutations(factors))
 
 
-def rnn(result: ir.Value, facts: Facts) -> Cell:
+def rnn(result: ir.Value, facts: Facts) -> MatchedCell:
     name, argument = gate(result, facts)
-    return Cell("RNN", [name], [argument], [result])
+    return MatchedCell("RNN", [name], [argument], [result])
 
 
 # The operator that makes a new hidden state -> the cell that it may end.

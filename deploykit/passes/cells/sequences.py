@@ -10,7 +10,7 @@ import onnx_ir as ir
 from deploykit.graph.bodies import Vmap, dependents
 from deploykit.graph.build import Builder, make_names_unique, replace
 from deploykit.graph.edit import (
-    Carried,
+    CarriedValue,
     attribute,
     find,
     is_used,
@@ -86,7 +86,7 @@ class _Lifter:
         self.step_shapes: dict[ir.Value, Shape] = {}
         self.sequence, self.layer, self.packing = cache(self._sequence), cache(self._layer), cache(self._packing)
 
-    def last(self, carried: Carried) -> ir.Value:
+    def last(self, carried: CarriedValue) -> ir.Value:
         b, shape = self.b, self.facts.shape(carried.old)
         mask, result = self._update(carried)
         node = result.producer()
@@ -133,7 +133,7 @@ class _Lifter:
         is_whole = chosen and size_of(chosen.taken, self.facts) == size_of(value, self.facts)
         return chosen if chosen and is_whole and chosen.mask.flags in self.varying else None
 
-    def _update(self, carried: Carried) -> tuple[Mask | None, ir.Value]:
+    def _update(self, carried: CarriedValue) -> tuple[Mask | None, ir.Value]:
         """The value that replaces a carried one, and on which steps."""
         chosen = self._choice(carried.new)
         if chosen and chosen.kept and source(chosen.kept, self.facts) is carried.old:

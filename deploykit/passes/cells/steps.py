@@ -15,7 +15,7 @@ from deploykit.metadata import Metadata
 from deploykit.passes.base import graph_pass
 from deploykit.passes.cells.algebra import width
 from deploykit.passes.cells.masks import choice
-from deploykit.passes.cells.patterns import PATTERNS, Cell
+from deploykit.passes.cells.patterns import PATTERNS, MatchedCell
 from deploykit.passes.cells.views import rows_source
 from deploykit.passes.opsets import has_usual_opset
 
@@ -42,7 +42,7 @@ def fuse_steps(model: ir.Model) -> None:
         DeduplicateHashedInitializersPass()(model)
 
 
-def _fuse(b: Builder, cell: Cell, facts: Facts, states: set[ir.Value]) -> None:
+def _fuse(b: Builder, cell: MatchedCell, facts: Facts, states: set[ir.Value]) -> None:
     units = width(cell.results[0], facts)
     inputs = list(dict.fromkeys(value for gate in cell.gates for value in gate.matrices))
     hidden = cell.hidden or _likeliest_state([value for value in inputs if width(value, facts) == units], states)
@@ -119,7 +119,7 @@ def _passes_on(old: ir.Value, new: ir.Value, facts: Facts) -> bool:
     return new in returned
 
 
-def _is_sealed(cell: Cell, leaves: set[ir.Value], facts: Facts) -> bool:
+def _is_sealed(cell: MatchedCell, leaves: set[ir.Value], facts: Facts) -> bool:
     """Whether nothing else reads the cell's gates, which would keep its weights alive beside their copy."""
     inside = ancestors(cell.results, stop=lambda value: value in leaves or facts[value].data is not None)
     for node in inside:

@@ -5,11 +5,11 @@ from dataclasses import replace
 import onnx_ir as ir
 
 from deploykit.graph.operators import record_of
-from deploykit.passes.streaming.timeline import MIXES, Kind, Obstacle, Plan, Timeline
+from deploykit.passes.streaming.timeline import MIXES, ChunkPlan, Kind, Obstacle, Timeline
 from deploykit.symbolic.dims import Dim
 
 
-def framewise(timeline: Timeline, node: ir.Node) -> Plan:
+def framewise(timeline: Timeline, node: ir.Node) -> ChunkPlan:
     if not (axes := record_of(node).axes):
         raise Obstacle(node, "is not known to work one frame at a time")
     inputs, outputs = axes(node, timeline.facts)
@@ -26,11 +26,11 @@ def framewise(timeline: Timeline, node: ir.Node) -> Plan:
         value: replace(track, axis=outputs[min(index, len(outputs) - 1)].index(label))
         for index, value in enumerate(node.outputs)
     }
-    return Plan("framewise", track, tracks, late)
+    return ChunkPlan("framewise", track, tracks, late)
 
 
-def summary(timeline: Timeline, node: ir.Node, kind: Kind, arguments: dict[int, list[Dim]] | None = None) -> Plan:
+def summary(timeline: Timeline, node: ir.Node, kind: Kind, arguments: dict[int, list[Dim]] | None = None) -> ChunkPlan:
     """The node will be given one frame that stands for all so far."""
     timeline.frame_clock(node, source := timeline.source(node))
     track, late = timeline.aligned(node, {0: source}, once=True)
-    return Plan(kind, track, reads=late, arguments=arguments or {})
+    return ChunkPlan(kind, track, reads=late, arguments=arguments or {})

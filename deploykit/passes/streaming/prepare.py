@@ -39,7 +39,7 @@ def _fold_sizes(b: Builder, node: ir.Node, facts: Facts) -> None:
 
 
 def _concat_to_pad(b: Builder, node: ir.Node, facts: Facts) -> None:
-    """`cat([zeros, x, zeros])` along a run-time size is padding, and so is `cat([x[:1], x, x[-1:]])`."""
+    """`cat([zeros, x, zeros])` along a dynamic dimension is padding, and so is `cat([x[:1], x, x[-1:]])`."""
     parts, axis = operands(node), attribute(node, "axis") % len(facts.shape(node.outputs[0]))
     sequences = [part for part in parts if facts.fill(part) is None and symbols(facts.shape(part)[axis])]
     if len(sequences) != 1:

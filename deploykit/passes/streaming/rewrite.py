@@ -14,12 +14,12 @@ from deploykit.graph.operators.sliding import kernels
 from deploykit.graph.sums import compensated_add
 from deploykit.passes.streaming.chunks import Chunker
 from deploykit.passes.streaming.sliding import END
-from deploykit.passes.streaming.timeline import CHUNK, SUMMARIES, Kind, Plan
+from deploykit.passes.streaming.timeline import CHUNK, SUMMARIES, ChunkPlan, Kind
 from deploykit.symbolic.dims import Dim
 from deploykit.symbolic.sizes import symbols
 
 
-def set_arguments(chunker: Chunker, b: Builder, node: ir.Node, plan: Plan) -> None:
+def set_arguments(chunker: Chunker, b: Builder, node: ir.Node, plan: ChunkPlan) -> None:
     facts = chunker.facts
     for index, sizes in plan.arguments.items():
         if facts[operand(node, index)].shape == ():
@@ -29,7 +29,7 @@ def set_arguments(chunker: Chunker, b: Builder, node: ir.Node, plan: Plan) -> No
             set_operand(node, index, build_sizes(b, facts, sizes, given))
 
 
-def rewrite(chunker: Chunker, b: Builder, node: ir.Node, plan: Plan) -> None:
+def rewrite(chunker: Chunker, b: Builder, node: ir.Node, plan: ChunkPlan) -> None:
     """`b` inserts ahead of the node. Its outputs stay the same values."""
     facts, tracks = chunker.facts, chunker.timeline.tracks
     for index, read in plan.reads.items():
@@ -52,7 +52,7 @@ def _follow_with(b: Builder, node: ir.Node, more: Callable[[ir.Value], ir.Value]
     node.replace_input_with(0, more(result))
 
 
-def _window(chunker: Chunker, b: Builder, node: ir.Node, plan: Plan) -> None:
+def _window(chunker: Chunker, b: Builder, node: ir.Node, plan: ChunkPlan) -> None:
     """The frames that were read are padded already."""
     if node.op_type == "Concat":
         node.replace_input_with(0, node.inputs[1])
@@ -68,7 +68,7 @@ def _window(chunker: Chunker, b: Builder, node: ir.Node, plan: Plan) -> None:
         _leave_padding_out(chunker, b, node, plan, counted if attribute(node, "count_include_pad", 0) else (0, 0))
 
 
-def _leave_padding_out(chunker: Chunker, b: Builder, node: ir.Node, plan: Plan, counted: tuple[Dim, ...]) -> None:
+def _leave_padding_out(chunker: Chunker, b: Builder, node: ir.Node, plan: ChunkPlan, counted: tuple[Dim, ...]) -> None:
     """Rescale an average whose window passes the padding that it counts, before and after the sequence."""
     read, whole = plan.reads[0], chunker.facts[node.outputs[0]]
     before, after, span, step = read.window
@@ -82,7 +82,7 @@ def _leave_padding_out(chunker: Chunker, b: Builder, node: ir.Node, plan: Plan, 
     _follow_with(b, node, lambda y: b.Div(y, chunker.along(b, share, plan.track.axis, len(whole.shape or ()))))
 
 
-def _transposed(chunker: Chunker, b: Builder, node: ir.Node, plan: Plan) -> None:
+def _transposed(chunker: Chunker, b: Builder, node: ir.Node, plan: ChunkPlan) -> None:
     """Its pads crop. They are set to leave out all the partial sums."""
     facts, axis = chunker.facts, plan.track.axis
     geometry = kernels(node, facts)
@@ -98,19 +98,19 @@ def _transposed(chunker: Chunker, b: Builder, node: ir.Node, plan: Plan) -> None
         _follow_with(b, node, lambda y: chunker.read(b, y, crop, shape, dtype))
 
 
-def _resize(chunker: Chunker, b: Builder, node: ir.Node, plan: Plan) -> None:
+def _resize(chunker: Chunker, b: Builder, node: ir.Node, plan: ChunkPlan) -> None:
     margin = plan.reads[0].window.before * plan.track.block
     _follow_with(b, node, lambda y: b.Slice(y, [margin], [-margin], [plan.track.axis]))
 
 
-def _unfold(chunker: Chunker, b: Builder, node: ir.Node, plan: Plan) -> None:
+def _unfold(chunker: Chunker, b: Builder, node: ir.Node, plan: ChunkPlan) -> None:
     assert plan.taps is not None
     starts = b.Mul(chunker.range(b, chunker.width(plan.track.clock)), plan.reads[0].window.step)
     starts = chunker.along(b, starts, plan.track.axis, plan.taps.ndim)
     node.replace_input_with(1, b.Add(starts, plan.taps.astype(np.int64)))
 
 
-def _positions(chunker: Chunker, b: Builder, node: ir.Node, plan: Plan) -> None:
+def _positions(chunker: Chunker, b: Builder, node: ir.Node, plan: ChunkPlan) -> None:
     """A placeholder repeats the last position, since the next may be past the end of a table."""
     start, _, delta = operands(node)
     clock, (before, after) = plan.track.clock, chunker.made(plan.track.clock)
@@ -120,7 +120,7 @@ def _positions(chunker: Chunker, b: Builder, node: ir.Node, plan: Plan) -> None:
     node.replace_input_with(1, b.Mul(b.Cast(places, to=chunker.facts.dtype(start)), delta))
 
 
-def _recurrent(chunker: Chunker, b: Builder, node: ir.Node, plan: Plan) -> None:
+def _recurrent(chunker: Chunker, b: Builder, node: ir.Node, plan: ChunkPlan) -> None:
     shape = [*chunker.timeline.frames_shape(node.inputs[0], 1)[:2], attribute(node, "hidden_size")]
     zero = np.zeros((), chunker.facts.dtype(node.inputs[0]).numpy())
     names = ["hidden", "cell"] if node.op_type == "LSTM" else ["hidden"]
@@ -134,14 +134,14 @@ def _recurrent(chunker: Chunker, b: Builder, node: ir.Node, plan: Plan) -> None:
         _hand_on_last(chunker, b, plan, old, last)
 
 
-def _scan(chunker: Chunker, b: Builder, node: ir.Node, plan: Plan) -> None:
+def _scan(chunker: Chunker, b: Builder, node: ir.Node, plan: ChunkPlan) -> None:
     for index, carried in enumerate(scan_parts(node).carried):
         old = chunker.carry(b, "state", chunker.facts.shape(carried.last), carried.first, plan.track.clock)
         node.replace_input_with(index, old)
         _hand_on_last(chunker, b, plan, old, carried.last)
 
 
-def _hand_on_last(chunker: Chunker, b: Builder, plan: Plan, old: ir.Value, last: ir.Value) -> None:
+def _hand_on_last(chunker: Chunker, b: Builder, plan: ChunkPlan, old: ir.Value, last: ir.Value) -> None:
     new = chunker.unless_empty(b, plan.track.clock, last, old)
     if new is not last and (layer := last.producer()) and (choice := new.producer()):
         layer.append(choice)
@@ -149,7 +149,7 @@ def _hand_on_last(chunker: Chunker, b: Builder, plan: Plan, old: ir.Value, last:
     chunker.hand_on(old, new)
 
 
-def _cumulative(chunker: Chunker, b: Builder, node: ir.Node, plan: Plan) -> None:
+def _cumulative(chunker: Chunker, b: Builder, node: ir.Node, plan: ChunkPlan) -> None:
     """The chunk is summed on its own, and then added to the total so far."""
     chunk, axis = operands(node)[0], plan.track.axis
     total = _Total(chunker, b, "total", chunk, plan)
@@ -168,7 +168,7 @@ def _cumulative(chunker: Chunker, b: Builder, node: ir.Node, plan: Plan) -> None
 class _Total:
     """A sum over an endless stream. Floats carry what rounding left out, or the total would stop growing."""
 
-    def __init__(self, chunker: Chunker, b: Builder, name: str, chunk: ir.Value, plan: Plan) -> None:
+    def __init__(self, chunker: Chunker, b: Builder, name: str, chunk: ir.Value, plan: ChunkPlan) -> None:
         self._chunker, self._b, self._clock = chunker, b, plan.track.clock
         shape, self._zero = chunker.timeline.frames_shape(chunk, 1), np.zeros((), chunker.facts.dtype(chunk).numpy())
         self.old = chunker.carry(b, name, shape, self._zero, self._clock)
@@ -184,7 +184,7 @@ class _Total:
         return total
 
 
-def _sum_or_mean(chunker: Chunker, b: Builder, node: ir.Node, plan: Plan) -> None:
+def _sum_or_mean(chunker: Chunker, b: Builder, node: ir.Node, plan: ChunkPlan) -> None:
     """As `_summary`."""
     chunk, clock = operands(node)[0], plan.track.clock
     dtype, total = chunker.facts.dtype(chunk), _Total(chunker, b, plan.kind.lower(), chunk, plan)
@@ -198,7 +198,7 @@ def _sum_or_mean(chunker: Chunker, b: Builder, node: ir.Node, plan: Plan) -> Non
     node.replace_input_with(0, total.add(b.Add(change, total.residual)))
 
 
-def _summary(chunker: Chunker, b: Builder, node: ir.Node, plan: Plan) -> None:
+def _summary(chunker: Chunker, b: Builder, node: ir.Node, plan: ChunkPlan) -> None:
     """Give the node one frame that stands for all so far."""
     chunk, axis, clock = operands(node)[0], plan.track.axis, plan.track.clock
     dtype = chunker.facts.dtype(chunk)
@@ -220,7 +220,7 @@ def _summary(chunker: Chunker, b: Builder, node: ir.Node, plan: Plan) -> None:
     node.replace_input_with(0, new)
 
 
-REWRITES: dict[Kind, Callable[[Chunker, Builder, ir.Node, Plan], None]] = {
+REWRITES: dict[Kind, Callable[[Chunker, Builder, ir.Node, ChunkPlan], None]] = {
     "framewise": lambda chunker, b, node, plan: None,
     "window": _window,
     "transposed": _transposed,

@@ -15,7 +15,7 @@ from deploykit.graph.operators.reductions import reduced_axes
 from deploykit.passes.streaming import sliding
 from deploykit.passes.streaming.clock import Clock, is_regular
 from deploykit.passes.streaming.framewise import framewise, summary
-from deploykit.passes.streaming.timeline import CHUNK, MIXES, Kind, Obstacle, Plan, Timeline, Track
+from deploykit.passes.streaming.timeline import CHUNK, MIXES, ChunkPlan, Kind, Obstacle, Timeline, Track
 from deploykit.symbolic.dims import Dim, product
 from deploykit.symbolic.geometry import Window
 from deploykit.symbolic.sizes import exact_quotient, symbols
@@ -31,7 +31,7 @@ RUNNING: dict[str, Kind] = {
 }
 
 
-def plan_for(timeline: Timeline, node: ir.Node) -> Plan:
+def plan_for(timeline: Timeline, node: ir.Node) -> ChunkPlan:
     """For a node that reads a sequence or its length. The caller adds the outputs' tracks if it takes the plan."""
     is_timed = any(value in timeline.tracks for value in reads(node))
     try:
@@ -48,7 +48,7 @@ def plan_for(timeline: Timeline, node: ir.Node) -> Plan:
     return plan
 
 
-def _rule_for(node: ir.Node) -> Callable[[Timeline, ir.Node], Plan]:
+def _rule_for(node: ir.Node) -> Callable[[Timeline, ir.Node], ChunkPlan]:
     """Most operators need only their records."""
     if operator(node) in RULES:
         return RULES[node.op_type]
@@ -57,7 +57,7 @@ def _rule_for(node: ir.Node) -> Callable[[Timeline, ir.Node], Plan]:
     return sliding.window if record_of(node).windows else framewise
 
 
-def _state_shapes(timeline: Timeline, node: ir.Node, plan: Plan) -> list[list[Dim]]:
+def _state_shapes(timeline: Timeline, node: ir.Node, plan: ChunkPlan) -> list[list[Dim]]:
     shapes = [timeline.frames_shape(node.inputs[index], 1) for index in plan.reads]
     if plan.kind == "scan":
         return shapes + [list(timeline.facts.shape(each.last)) for each in scan_parts(node).carried]
@@ -66,7 +66,7 @@ def _state_shapes(timeline: Timeline, node: ir.Node, plan: Plan) -> list[list[Di
     return [*shapes, timeline.frames_shape(node.inputs[0], 1)]
 
 
-def _from_length(timeline: Timeline, node: ir.Node) -> Plan:
+def _from_length(timeline: Timeline, node: ir.Node) -> ChunkPlan:
     """Positions, or something repeated. Each of its frames is ready as soon as it is sure to exist."""
     kind, shape = operator(node), list(timeline.facts[node.outputs[0]].shape or ())
     slot = 0 if kind == "ConstantOfShape" else 1
@@ -80,12 +80,12 @@ def _from_length(timeline: Timeline, node: ir.Node) -> Plan:
     block = timeline.facts.shape(node.inputs[0])[axis] if kind == "Tile" else 1
     track = Track(axis, Clock(length, length), block=block)
     if kind == "Range":
-        return Plan("positions", track, {node.outputs[0]: track})
+        return ChunkPlan("positions", track, {node.outputs[0]: track})
     sizes[axis] = CHUNK
-    return Plan("framewise", track, {node.outputs[0]: track}, arguments={slot: sizes})
+    return ChunkPlan("framewise", track, {node.outputs[0]: track}, arguments={slot: sizes})
 
 
-def _reshape(timeline: Timeline, node: ir.Node) -> Plan:
+def _reshape(timeline: Timeline, node: ir.Node) -> ChunkPlan:
     source = timeline.source(node)
     old, new = timeline.facts.shape(node.inputs[0]), timeline.facts.shape(node.outputs[0])
     before, after = product([*old[: source.axis], source.rows]), product([*old[source.axis + 1 :], source.block])
@@ -97,7 +97,7 @@ def _reshape(timeline: Timeline, node: ir.Node) -> Plan:
         rows, block = exact_quotient(before, product(new[:axis])), exact_quotient(after, product(new[axis + 1 :]))
         if rows is not None and block is not None:
             track = Track(axis, source.clock, rows, block)
-            return Plan("framewise", track, {node.outputs[0]: track}, arguments=arguments(axis))
+            return ChunkPlan("framewise", track, {node.outputs[0]: track}, arguments=arguments(axis))
 
     # Several frames are stacked into one.
     axes = [axis for axis, size in enumerate(new) if timeline.grows(size)]
@@ -109,32 +109,32 @@ def _reshape(timeline: Timeline, node: ir.Node) -> Plan:
         raise Obstacle(node, "regroups frames, and mixes time with the axes before it")
     read = timeline.read(node, source, Window(span=stacked, step=stacked))
     track = Track(axes[0], read.clock, rows, stacked * old_frame // new_frame)
-    return Plan("framewise", track, {node.outputs[0]: track}, {0: read}, arguments(axes[0]))
+    return ChunkPlan("framewise", track, {node.outputs[0]: track}, {0: read}, arguments(axes[0]))
 
 
-def _expand(timeline: Timeline, node: ir.Node) -> Plan:
+def _expand(timeline: Timeline, node: ir.Node) -> ChunkPlan:
     plan, shape = framewise(timeline, node), list(timeline.facts.shape(node.outputs[0]))
     shape[plan.outputs[node.outputs[0]].axis] = 1
     return replace(plan, arguments={1: shape})
 
 
-def _reduce(timeline: Timeline, node: ir.Node) -> Plan:
+def _reduce(timeline: Timeline, node: ir.Node) -> ChunkPlan:
     is_float = timeline.facts.dtype(node.inputs[0]).is_floating_point()
     if is_float and timeline.source(node).axis in reduced_axes(node, timeline.facts):
         return summary(timeline, node, RUNNING[node.op_type])
     return framewise(timeline, node)
 
 
-def _cumulative(timeline: Timeline, node: ir.Node) -> Plan:
+def _cumulative(timeline: Timeline, node: ir.Node) -> ChunkPlan:
     source, (axis,) = timeline.source(node), timeline.facts.numbers(node.inputs[1])
     if source.axis != axis % len(timeline.facts.shape(node.inputs[0])) or attribute(node, "reverse", 0):
         return framewise(timeline, node)
     timeline.frame_clock(node, source)
     track, late = timeline.aligned(node, {0: source}, once=True)
-    return Plan("cumulative", track, {node.outputs[0]: track}, late)
+    return ChunkPlan("cumulative", track, {node.outputs[0]: track}, late)
 
 
-def _recurrent(timeline: Timeline, node: ir.Node) -> Plan:
+def _recurrent(timeline: Timeline, node: ir.Node) -> ChunkPlan:
     facts, layout = timeline.facts, attribute(node, "layout", 0)
     if node.inputs[0] not in timeline.tracks or timeline.tracks[node.inputs[0]].axis != layout:
         return framewise(timeline, node)
@@ -148,10 +148,10 @@ def _recurrent(timeline: Timeline, node: ir.Node) -> Plan:
         raise Unknown
     timeline.frame_clock(node, source := timeline.source(node))
     track, late = timeline.aligned(node, {0: source}, once=True)
-    return Plan("recurrent", track, {node.outputs[0]: track}, late)
+    return ChunkPlan("recurrent", track, {node.outputs[0]: track}, late)
 
 
-def _scan(timeline: Timeline, node: ir.Node) -> Plan:
+def _scan(timeline: Timeline, node: ir.Node) -> ChunkPlan:
     facts, parts = timeline.facts, scan_parts(node)
     if sum(value in timeline.tracks for value in reads(node)) != len(parts.inputs):
         raise Obstacle(node, MIXES)
@@ -168,10 +168,10 @@ def _scan(timeline: Timeline, node: ir.Node) -> Plan:
     outputs = {
         each.sequence: replace(track, axis=each.axis % len(facts.shape(each.sequence))) for each in parts.outputs
     }
-    return Plan("scan", track, outputs, late)
+    return ChunkPlan("scan", track, outputs, late)
 
 
-RULES: dict[str, Callable[[Timeline, ir.Node], Plan]] = {
+RULES: dict[str, Callable[[Timeline, ir.Node], ChunkPlan]] = {
     **dict.fromkeys(["Reshape", "Flatten"], _reshape),
     **dict.fromkeys(RUNNING, _reduce),
     **dict.fromkeys(["DepthToSpace", "SpaceToDepth"], sliding.shuffle),

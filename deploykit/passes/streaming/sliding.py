@@ -11,7 +11,7 @@ from deploykit.graph.known import known
 from deploykit.graph.operators import RESHAPES, record_of
 from deploykit.graph.operators.sliding import kernels
 from deploykit.passes.streaming.framewise import framewise, summary
-from deploykit.passes.streaming.timeline import CHUNK, MIXES, PICKS, Obstacle, Plan, Timeline, Track
+from deploykit.passes.streaming.timeline import CHUNK, MIXES, PICKS, ChunkPlan, Obstacle, Timeline, Track
 from deploykit.symbolic.dims import Dim, ceil_div
 from deploykit.symbolic.geometry import Window
 from deploykit.symbolic.sizes import exact_quotient
@@ -22,7 +22,7 @@ _REACH = {"nearest": 1, "linear": 1, "cubic": 2}
 _EVEN_GRIDS = ("half_pixel", "pytorch_half_pixel", "half_pixel_symmetric", "asymmetric")
 
 
-def window(timeline: Timeline, node: ir.Node) -> Plan:
+def window(timeline: Timeline, node: ir.Node) -> ChunkPlan:
     """Convolutions, pools, STFTs, pads and slices."""
     source, windows = timeline.source(node), known(record_of(node).windows)(node, timeline.facts)
     if source.axis not in windows:
@@ -31,7 +31,7 @@ def window(timeline: Timeline, node: ir.Node) -> Plan:
     along = Window(timeline.in_frames(before), timeline.in_frames(after), span, step)
     arguments = _arguments(timeline, node, windows | {source.axis: Window(step=step)})
     if along == Window():
-        return Plan("framewise", source, {node.outputs[0]: source}, arguments=arguments)
+        return ChunkPlan("framewise", source, {node.outputs[0]: source}, arguments=arguments)
     if node.op_type == "Slice":
         length = timeline.facts.shape(node.inputs[0])[source.axis]
         if timeline.in_frames(length + before) == 1 and along.after == 0:
@@ -44,7 +44,7 @@ def window(timeline: Timeline, node: ir.Node) -> Plan:
         raise Obstacle(node, "looks ahead: how much it pads in front depends on the sequence's length")
     read = timeline.read(node, source, along, *_padding(timeline, node, along))
     track = Track(source.axis, read.clock)
-    return Plan("window", track, {node.outputs[0]: track}, {0: read}, arguments)
+    return ChunkPlan("window", track, {node.outputs[0]: track}, {0: read}, arguments)
 
 
 def _padding(timeline: Timeline, node: ir.Node, along: Window) -> tuple[str, float]:
@@ -70,7 +70,7 @@ def _arguments(timeline: Timeline, node: ir.Node, windows: dict[int, Window]) ->
     return {1: [-before for before in befores], 2: ends, 3: list(windows), 4: list(steps)}
 
 
-def concat(timeline: Timeline, node: ir.Node) -> Plan:
+def concat(timeline: Timeline, node: ir.Node) -> ChunkPlan:
     """Frames that are put in front, such as a module's first cache. Constant ones have become a Pad by now."""
     sequence, shape = node.inputs[-1], timeline.facts.shape(node.outputs[0])
     source, axis = timeline.tracks.get(sequence), attribute(node, "axis") % len(shape)
@@ -79,10 +79,10 @@ def concat(timeline: Timeline, node: ir.Node) -> Plan:
     front = operands(node)[0]
     read = timeline.read(node, source, Window(before=timeline.facts.shape(front)[axis]), fill=front)
     track = Track(axis, read.clock)
-    return Plan("window", track, {node.outputs[0]: track}, {1: read})
+    return ChunkPlan("window", track, {node.outputs[0]: track}, {1: read})
 
 
-def transposed(timeline: Timeline, node: ir.Node) -> Plan:
+def transposed(timeline: Timeline, node: ir.Node) -> ChunkPlan:
     """Each frame completes `stride` outputs, to which some frames before it have added too: overlap-add."""
     source = timeline.source(node)
     if source.axis < 2:
@@ -96,14 +96,14 @@ def transposed(timeline: Timeline, node: ir.Node) -> Plan:
     overlap, extra = (span - 1) // stride, fixed(ceil_div(tail, stride))
     read = timeline.read(node, source, Window(overlap - before // stride, extra, overlap + 1))
     blocks = Track(source.axis, read.clock, block=stride)
-    plan = Plan("transposed", blocks, {node.outputs[0]: blocks}, {0: read})
+    plan = ChunkPlan("transposed", blocks, {node.outputs[0]: blocks}, {0: read})
     if (rest := Window(-(before % stride), tail - extra * stride)) == Window():
         return plan
     crop = timeline.read(node, blocks, rest)
     return replace(plan, outputs={node.outputs[0]: Track(source.axis, crop.clock)}, crop=crop)
 
 
-def resize(timeline: Timeline, node: ir.Node) -> Plan:
+def resize(timeline: Timeline, node: ir.Node) -> ChunkPlan:
     """Upsampling by a whole factor. At both ends it repeats the outermost frame."""
     source, facts = timeline.source(node), timeline.facts
     old, new = facts.shape(node.inputs[0]), list(facts.shape(node.outputs[0]))
@@ -124,10 +124,10 @@ def resize(timeline: Timeline, node: ir.Node) -> Plan:
         new[source.axis] = (CHUNK + 2 * reach) * factor
     sizes = [new[axis] for axis in attribute(node, "axes", range(len(new)))]
     arguments = {3: sizes} if operand(node, 3) else {}
-    return Plan("resize" if late else "framewise", track, {node.outputs[0]: track}, late, arguments)
+    return ChunkPlan("resize" if late else "framewise", track, {node.outputs[0]: track}, late, arguments)
 
 
-def shuffle(timeline: Timeline, node: ir.Node) -> Plan:
+def shuffle(timeline: Timeline, node: ir.Node) -> ChunkPlan:
     """DepthToSpace makes several frames of each, and SpaceToDepth one of several."""
     source, size = timeline.source(node), attribute(node, "blocksize")
     if source.axis < 2:
@@ -137,10 +137,10 @@ def shuffle(timeline: Timeline, node: ir.Node) -> Plan:
     else:
         late = {0: timeline.read(node, source, Window(span=size, step=size))}
         track = Track(source.axis, late[0].clock)
-    return Plan("framewise", track, {node.outputs[0]: track}, late)
+    return ChunkPlan("framewise", track, {node.outputs[0]: track}, late)
 
 
-def gather(timeline: Timeline, node: ir.Node) -> Plan:
+def gather(timeline: Timeline, node: ir.Node) -> ChunkPlan:
     facts, (sequence, indices) = timeline.facts, operands(node)
     source, shape = timeline.tracks.get(sequence), facts.shape(sequence)
     if source is None or source.axis != attribute(node, "axis", 0) % len(shape):
@@ -157,7 +157,7 @@ def gather(timeline: Timeline, node: ir.Node) -> Plan:
     raise Obstacle(node, PICKS)
 
 
-def _unfold(timeline: Timeline, node: ir.Node, source: Track) -> Plan:
+def _unfold(timeline: Timeline, node: ir.Node, source: Track) -> ChunkPlan:
     """Indices that advance evenly take the same frames of each window, as `unfold` does."""
     indices = timeline.tracks[node.inputs[1]]
     try:
@@ -170,7 +170,7 @@ def _unfold(timeline: Timeline, node: ir.Node, source: Track) -> Plan:
     after = (indices.clock.length - 1) * step + last + 1 - timeline.frame_clock(node, source).length
     read = timeline.read(node, source, Window(-first, after, last - first + 1, step))
     output = Track(source.axis + indices.axis, read.clock)
-    return Plan("unfold", Track(indices.axis, read.clock), {node.outputs[0]: output}, {0: read}, taps=taps - first)
+    return ChunkPlan("unfold", Track(indices.axis, read.clock), {node.outputs[0]: output}, {0: read}, taps=taps - first)
 
 
 def _progression(timeline: Timeline, value: ir.Value) -> tuple[np.ndarray, int]:

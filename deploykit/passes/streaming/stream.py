@@ -22,11 +22,11 @@ from deploykit.passes.streaming.clock import LONG_RUN, Clock, same_rate
 from deploykit.passes.streaming.prepare import bound_slice, prepare
 from deploykit.passes.streaming.rewrite import rewrite, set_arguments
 from deploykit.passes.streaming.rules import plan_for
-from deploykit.passes.streaming.timeline import Obstacle, Plan, Read, Timeline, Track
+from deploykit.passes.streaming.timeline import ChunkPlan, Obstacle, Read, Timeline, Track
 from deploykit.symbolic.dims import Dim
 from deploykit.symbolic.sizes import symbols
 
-Plans = dict[ir.Node, Plan]
+Plans = dict[ir.Node, ChunkPlan]
 
 
 @graph_pass(ensures=[has_no_state])
@@ -135,7 +135,7 @@ def _follow(graph: ir.Graph, timeline: Timeline) -> tuple[Timeline, Plans]:
     return timeline, plans
 
 
-def _check_in_time(reduction: ir.Node, summed: Plan, reader: ir.Node, plan: Plan) -> None:
+def _check_in_time(reduction: ir.Node, summed: ChunkPlan, reader: ir.Node, plan: ChunkPlan) -> None:
     """Of all summaries only the first frame is ever final, and only from when it has come."""
     if summed.kind != "first":
         raise Obstacle(reduction, f"looks ahead: it sums up the sequence, and {reader.name!r} gives that to each frame")

@@ -21,14 +21,14 @@ from deploykit.passes.streaming.clock import Clock
 from deploykit.passes.streaming.prepare import prepare
 from deploykit.passes.streaming.rewrite import rewrite, set_arguments
 from deploykit.passes.streaming.rules import plan_for
-from deploykit.passes.streaming.timeline import SUMMARIES, Obstacle, Plan, Timeline, Track
+from deploykit.passes.streaming.timeline import SUMMARIES, ChunkPlan, Obstacle, Timeline, Track
 from deploykit.symbolic.dims import Dim, low, product
 
 DOMAIN = "deploykit"
 # A fixed length below this costs too little memory to be worth a loop.
 LONG = 256
 
-Stack = dict[ir.Node, Plan]
+Stack = dict[ir.Node, ChunkPlan]
 
 
 @graph_pass()
@@ -105,7 +105,7 @@ def _follow(graph: ir.Graph, timeline: Timeline, left_out: set[ir.Node]) -> Stac
     return plans
 
 
-def _next_history(timeline: Timeline, node: ir.Node) -> Plan | None:
+def _next_history(timeline: Timeline, node: ir.Node) -> ChunkPlan | None:
     """A streamed model puts a history in front of its frames, and returns as many from the end. Tiles carry those."""
     joined, facts = node.inputs[0], timeline.facts
     concat = joined.producer() if operator(node) == "Slice" and joined and joined in timeline.tracks else None
@@ -123,11 +123,11 @@ def _next_history(timeline: Timeline, node: ir.Node) -> Plan | None:
             and facts.shape(node.outputs[0]) == shape
             and timeline.tracks[joined].clock.lead == shape[axis]
         ):
-            return Plan("history", Track(axis))
+            return ChunkPlan("history", Track(axis))
     return None
 
 
-def _is_steady(node: ir.Node, plan: Plan) -> bool:
+def _is_steady(node: ir.Node, plan: ChunkPlan) -> bool:
     """Whether each tile gives its own frames, and the last leaves nothing owed to a summary."""
     sums_up = any(is_used(value) and value not in plan.outputs for value in node.outputs)
     if plan.kind == "first" or (sums_up and plan.track.clock != Clock()):
@@ -241,7 +241,7 @@ def _wrap(b: Builder, timeline: Timeline, stack: Stack) -> None:
 
 
 def _frame_size(timeline: Timeline, value: ir.Value) -> int:
-    """Elements, with each run-time size at its least."""
+    """Elements, with each dynamic dimension at its least."""
     track, shape = timeline.tracks[value], timeline.facts[value].shape or ()
     return max(low(product([*shape[: track.axis], track.rows, track.block, *shape[track.axis + 1 :]])), 1)
 

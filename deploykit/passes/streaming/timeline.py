@@ -56,7 +56,7 @@ class Read:
 
 
 @dataclass(frozen=True)
-class Plan:
+class ChunkPlan:
     """How a node runs in chunks. An output without a track sums up everything so far, as a last state does."""
 
     kind: Kind
