@@ -13,7 +13,7 @@ import numpy as np
 
 from deploykit import __version__, samples
 from deploykit.artifact import binding
-from deploykit.artifact.manifest import Interface, StateMember
+from deploykit.artifact.manifest import ManifestInterface, StateMember
 from deploykit.artifact.names import comment, identifiers
 from deploykit.compiler.compiled import Compiled, SizeInfo, TensorInfo
 from deploykit.machines import Target
@@ -67,7 +67,7 @@ class Api:
         self.state_bytes = end + -end % max((state.first.itemsize for state in signature.states), default=1)
         calls = samples.Interface.of_compiled(signature, stream)
         time_axes = {output.name: axis for output in calls.outputs if (axis := calls.time_axis(output)) is not None}
-        self.interface = Interface(
+        self.interface = ManifestInterface(
             sizes=signature.sizes,
             inputs=signature.inputs,
             outputs=signature.outputs,

@@ -32,7 +32,7 @@ class StateMember(_Section):
     offset: int
 
 
-class Interface(_Section):
+class ManifestInterface(_Section):
     sizes: tuple[SizeInfo, ...]
     inputs: tuple[TensorInfo, ...]
     outputs: tuple[TensorInfo, ...]
@@ -74,7 +74,7 @@ class Manifest(_Section):
     name: str
     target: Target
     threads: int
-    interface: Interface
+    interface: ManifestInterface
     memory: MemoryPlan
     sites: tuple[SiteInfo, ...]
     npu: dict[str, Any] | None = None

@@ -15,7 +15,7 @@ from typing import IO
 import numpy as np
 
 from deploykit.artifact import binding
-from deploykit.artifact.manifest import Interface
+from deploykit.artifact.manifest import ManifestInterface
 from deploykit.errors import DeploykitError
 
 CALLS_MARK, RESULTS_MARK = b"DKCALLS1", b"DKRESLT1"
@@ -30,7 +30,7 @@ class CallFailed(DeploykitError):
         self.status, self.call = status, call
 
 
-def write_calls(file: IO[bytes], interface: Interface, samples: Iterable[Sequence[Tensors]]) -> None:
+def write_calls(file: IO[bytes], interface: ManifestInterface, samples: Iterable[Sequence[Tensors]]) -> None:
     """Write samples, each a sequence of calls' inputs. They are checked and cast as the Python binding does it."""
     described = interface.model_dump()
     file.write(CALLS_MARK)
@@ -44,7 +44,7 @@ def write_calls(file: IO[bytes], interface: Interface, samples: Iterable[Sequenc
             file.writelines([_pack(sizes), *(array.tobytes() for array in arrays.values())])
 
 
-def write_results(file: IO[bytes], interface: Interface, samples: Iterable[Sequence[Tensors]]) -> None:
+def write_results(file: IO[bytes], interface: ManifestInterface, samples: Iterable[Sequence[Tensors]]) -> None:
     """Write results as the runner would, for its self-test to compare with."""
     file.write(RESULTS_MARK)
     for results in samples:
@@ -55,7 +55,7 @@ def write_results(file: IO[bytes], interface: Interface, samples: Iterable[Seque
             file.writelines(array.tobytes() for array in arrays)
 
 
-def read_results(file: IO[bytes], interface: Interface) -> Iterator[list[dict[str, np.ndarray]]]:
+def read_results(file: IO[bytes], interface: ManifestInterface) -> Iterator[list[dict[str, np.ndarray]]]:
     """Each sample's results, one for each of its calls."""
     if _read(file, len(RESULTS_MARK)) != RESULTS_MARK:
         raise DeploykitError("the artifact's program wrote something other than results.")
@@ -64,7 +64,7 @@ def read_results(file: IO[bytes], interface: Interface) -> Iterator[list[dict[st
         yield [_read_result(file, interface, call) for call in range(count)]
 
 
-def _read_result(file: IO[bytes], interface: Interface, call: int) -> dict[str, np.ndarray]:
+def _read_result(file: IO[bytes], interface: ManifestInterface, call: int) -> dict[str, np.ndarray]:
     if status := _unpack(file, 1)[0]:
         raise CallFailed(status, call)
     shapes = [_unpack(file, len(info.shape)) for info in interface.outputs]

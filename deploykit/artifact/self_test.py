@@ -11,7 +11,7 @@ import numpy as np
 
 from deploykit.artifact import binding
 from deploykit.artifact.api import Api
-from deploykit.artifact.manifest import Interface
+from deploykit.artifact.manifest import ManifestInterface
 from deploykit.artifact.protocol import Tensors, write_calls, write_results
 
 MAX_SAMPLES = 8
@@ -32,7 +32,7 @@ class SelfTest:
     min_agreement: float  # the share of an integer output's values that must be equal
     leading_values: int  # how many of them are compared in each call; 0 for all
 
-    def files(self, interface: Interface) -> dict[str, bytes]:
+    def files(self, interface: ManifestInterface) -> dict[str, bytes]:
         calls, results = BytesIO(), BytesIO()
         write_calls(calls, interface, self.calls)
         write_results(results, interface, self.results)

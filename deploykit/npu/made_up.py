@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from deploykit.graph.reference import Reference
-from deploykit.npu.partition import Region
+from deploykit.npu.partition import NpuRegion
 from deploykit.npu.runner import RegionRunner
 from deploykit.npu.toolkit import Call, shapes
 
@@ -34,7 +34,7 @@ class KnownAnswer:
     outputs: Sequence[KnownOutput]
 
 
-def fp32_runner(region: Region) -> RegionRunner:
+def fp32_runner(region: NpuRegion) -> RegionRunner:
     reference, graph = Reference(region.model), region.model.graph
 
     def run(call: Call) -> list[np.ndarray]:
@@ -43,13 +43,13 @@ def fp32_runner(region: Region) -> RegionRunner:
     return RegionRunner(shapes(graph.inputs), shapes(graph.outputs), run)
 
 
-def calibration_calls(region: Region, ranges: Sequence[Range]) -> list[Call]:
+def calibration_calls(region: NpuRegion, ranges: Sequence[Range]) -> list[Call]:
     """Noise over each input's range, from which the toolkit finds the ranges inside the region."""
     random = np.random.default_rng(0)
     return [_call(region, ranges, random.random) for _ in range(CALIBRATION_CALLS)]
 
 
-def known_answer(region: Region, simulator: RegionRunner, ranges: Sequence[Range]) -> KnownAnswer:
+def known_answer(region: NpuRegion, simulator: RegionRunner, ranges: Sequence[Range]) -> KnownAnswer:
     state = 0
 
     def fractions(count: int) -> np.ndarray:
@@ -60,7 +60,7 @@ def known_answer(region: Region, simulator: RegionRunner, ranges: Sequence[Range
     return KnownAnswer(ranges, list(map(_known_output, simulator.run(call), fp32_runner(region).run(call))))
 
 
-def _call(region: Region, ranges: Sequence[Range], fractions: Callable[[int], np.ndarray]) -> Call:
+def _call(region: NpuRegion, ranges: Sequence[Range], fractions: Callable[[int], np.ndarray]) -> Call:
     return [
         (low + (high - low) * fractions(math.prod(shape))).astype(np.float32).reshape(shape)
         for shape, (low, high) in zip(shapes(region.model.graph.inputs), ranges, strict=True)

@@ -10,7 +10,7 @@ import onnx_ir as ir
 from deploykit.artifact.binding import LEAST_NPU_RUNTIME
 from deploykit.graph.operators import RECURRENT
 from deploykit.npu.bridge import digest
-from deploykit.npu.partition import Region
+from deploykit.npu.partition import NpuRegion
 from deploykit.npu.precision import CompiledRegion
 from deploykit.npu.simulator import simulator_files
 from deploykit.npu.sources import model_file, regions_source
@@ -49,7 +49,7 @@ def package(split: Placement, choices: Sequence[CompiledRegion], platform: str, 
     return NpuPart(split.model, {"regions.c": source}, files, report)
 
 
-def _source_name(layer: LoggedLayer, region: Region) -> str:
+def _source_name(layer: LoggedLayer, region: NpuRegion) -> str:
     """The model's own name for the node. A layer that only changes a layout or a type may have none."""
     number = re.search(r"node(\d+)", layer.name)
     return region.names[int(number[1])] if number else ""

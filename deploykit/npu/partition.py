@@ -17,7 +17,7 @@ Outputs = dict[ir.Value, list[ir.Value]]  # each of a region's results, and the 
 
 
 @dataclass(frozen=True)
-class Region:
+class NpuRegion:
     """The model's inputs are in0, in1, … and its outputs out0, out1, …
 
     Its node `nodeN` stands for the one named `names[N]`, so that users' text stays out of the toolkit and its log.
@@ -28,9 +28,9 @@ class Region:
     work: int
 
 
-def cut_regions(model: ir.Model, chunked: Collection[ir.Node]) -> list[Region]:
+def cut_regions(model: ir.Model, chunked: Collection[ir.Node]) -> list[NpuRegion]:
     """Of the recurrent layers it takes only `chunked`, whose form is known to suit the toolkit."""
-    root, regions = Builder(model.graph), list[Region]()
+    root, regions = Builder(model.graph), list[NpuRegion]()
     movable = {
         node
         for node in rules.products(model.graph)
@@ -43,7 +43,7 @@ def cut_regions(model: ir.Model, chunked: Collection[ir.Node]) -> list[Region]:
                 inputs, outputs = _boundary(nodes)
                 region = _region_model(nodes, inputs, list(outputs), min(model.opset_imports[""], NEWEST_OPSET))
                 _call_region(root.before(nodes[0]), len(regions), nodes, inputs, outputs)
-                regions.append(Region(region, [str(node.name) for node in nodes], work))
+                regions.append(NpuRegion(region, [str(node.name) for node in nodes], work))
     model.opset_imports["deploykit"] = 1
     model.graph.sort()
     return regions

@@ -14,7 +14,7 @@ from deploykit.errors import DeploykitError
 from deploykit.graph.reference import Reference
 from deploykit.metadata import Metadata
 from deploykit.npu.made_up import UNIT_RANGE, KnownAnswer, Range, calibration_calls, fp32_runner, known_answer
-from deploykit.npu.partition import Region
+from deploykit.npu.partition import NpuRegion
 from deploykit.npu.runner import RegionRunner
 from deploykit.npu.simulator import simulated_runner
 from deploykit.npu.toolkit import Call, RknnModel, Toolkit, start_toolkit
@@ -42,7 +42,7 @@ class CompiledRegion:
 
 
 def build_region(
-    toolkit: Toolkit, region: Region, precision: str = "fp16", ranges: Sequence[Range] = ()
+    toolkit: Toolkit, region: NpuRegion, precision: str = "fp16", ranges: Sequence[Range] = ()
 ) -> CompiledRegion:
     """An integer precision needs the `ranges` of the region's inputs."""
     calibration = calibration_calls(region, ranges) if ranges else []
@@ -55,7 +55,7 @@ def build_region(
 class _RangeObserver:
     """Runs a region in fp32, and notes the range of each input."""
 
-    def __init__(self, region: Region) -> None:
+    def __init__(self, region: NpuRegion) -> None:
         self._fp32 = fp32_runner(region)
         self.runner = replace(self._fp32, run=self._run)
         self.calls, self._ranges = 0, [(0.0, 0.0)] * len(self._fp32.input_shapes)
@@ -81,7 +81,7 @@ def _louder(samples: Samples) -> Samples:
 
 def lower_precisions(
     toolkit: Toolkit,
-    regions: Sequence[Region],
+    regions: Sequence[NpuRegion],
     precisions: Sequence[str],
     model: ir.Model,
     samples: Samples,

@@ -10,7 +10,7 @@ from deploykit.artifact.binding import LEAST_NPU_RUNTIME
 from deploykit.machines.systems.linux import LINUX
 from deploykit.npu import made_up
 from deploykit.npu.made_up import KnownAnswer
-from deploykit.npu.partition import Region
+from deploykit.npu.partition import NpuRegion
 from deploykit.npu.toolkit import shapes
 
 _TEMPLATES = Environment(
@@ -31,7 +31,9 @@ def model_file(index: int) -> str:
     return f"region{index}.rknn"
 
 
-def regions_source(name: str, regions: Sequence[Region], answers: Sequence[KnownAnswer], advice: Sequence[str]) -> str:
+def regions_source(
+    name: str, regions: Sequence[NpuRegion], answers: Sequence[KnownAnswer], advice: Sequence[str]
+) -> str:
     """Defines NAME_npu_open, NAME_npu_run and NAME_npu_close. `advice` is for a region that gives a wrong answer."""
     table = [
         {

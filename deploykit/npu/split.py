@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from deploykit.npu import rules
-from deploykit.npu.partition import Region, cut_regions
+from deploykit.npu.partition import NpuRegion, cut_regions
 from deploykit.npu.rewrites import chunk_lengths, detach_addends, open_single_steps
 
 
@@ -20,7 +20,7 @@ class LeftOnCpu:
 @dataclass(frozen=True)
 class Placement:
     model: ir.Model  # for the CPU, with an External node for each region
-    regions: list[Region]
+    regions: list[NpuRegion]
     left: list[LeftOnCpu]  # the largest first
     share: float  # of the multiply-adds, with run-time sizes at 1 and each loop's body counted once
 

@@ -3,12 +3,15 @@
 Arrays travel as bytes, because the two sides' versions of numpy cannot read each other's pickles.
 """
 
+import gc
 import sys
 from multiprocessing.connection import Connection
 from typing import Any
 
 import numpy as np
-from rknn.api import RKNN
+
+gc.set_threshold(50_000, 2, 5)  # or collecting garbage takes a third of the toolkit's import
+from rknn.api import RKNN  # noqa: E402
 
 models: dict[str, Any] = {}
 

@@ -62,6 +62,7 @@ def test_plain_operators_take_the_place_of_the_npu_s_own_layer(artifacts, tmp_pa
     assert 45 < deploykit.verify(result.artifact, samples(layer(**FORMS["LSTM"]), [1, 21])).accuracy.snr < 90
 
 
+@pytest.mark.slow
 def test_a_result_that_is_read_in_several_shapes_leaves_the_npu_once(tmp_path):
     model = parse(
         """g (float[1, 1, 128] x, float[1, 1, 128] h0, float[1, 1, 128] c0)
@@ -90,6 +91,7 @@ def test_a_result_that_is_read_in_several_shapes_leaves_the_npu_once(tmp_path):
     assert deploykit.verify(tmp_path / "step", samples(model)).accuracy.snr > 45
 
 
+@pytest.mark.slow
 def test_an_embedding_feeds_a_convolution_of_one_frame(tmp_path):
     """The toolkit never finishes this convolution if it is given the input's own shape."""
     model = parse(
@@ -106,6 +108,7 @@ def test_an_embedding_feeds_a_convolution_of_one_frame(tmp_path):
     assert deploykit.verify(tmp_path / "out", [{"token": np.array([token])} for token in range(5)]).passed
 
 
+@pytest.mark.slow
 def test_a_layer_that_the_toolkit_gives_to_the_cpu_is_shown_there():
     model = parse(
         "g (float[1, 9, 1, 129] x) => (float[1, 16, 1, 125] y) { y = Conv(x, K) }",
@@ -129,6 +132,16 @@ def test_a_runtime_that_sees_other_tensors_is_a_status(artifacts, tmp_path):
     shutil.copy(copy / "verify/npu/region1.onnx", copy / "verify/npu/region0.onnx")
     with pytest.raises(DeploykitError, match="the NPU failed"):
         deploykit.verify(copy)
+
+
+def test_an_npu_whose_lstm_is_wrong_fails_to_open_and_names_plain_operators(artifacts, tmp_path):
+    path = shutil.copytree(artifacts / "LSTM", tmp_path / "copy") / "verify/npu/region0.onnx"
+    region = ir.load(path)
+    (node,) = (node for node in region.graph if node.op_type == "LSTM")
+    node.inputs[2].const_value = ir.tensor(np.roll(node.inputs[2].const_value.numpy(), 128, axis=1))  # by one gate
+    ir.save(region, path)
+    with pytest.raises(DeploykitError, match=r"region 0 failed its known-answer check.*--npu-plain-ops"):
+        deploykit.verify(tmp_path / "copy")
 
 
 def test_a_model_with_nothing_for_the_npu_needs_no_runtime(tmp_path, capsys):
@@ -171,6 +184,7 @@ def test_the_budget_chooses_a_precision_with_headroom(kind, min_snr, first_state
     assert not any(arrays["x"][0].tobytes() in stored for arrays in calibration)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["rk3576-npu", "rk3568-npu", "rk3566-npu"])
 def test_the_other_chips_take_the_same_regions(target):
     regions = [region for form in FORMS.values() for region in split(layer(**form)).regions]
