@@ -102,7 +102,7 @@ class Thresholds:
             return LARGEST_BATCH
         return max(LARGEST_LOOPED_SIZE, 4 * usual[name]) if find(self._model.graph, "Loop", "Scan") else LARGEST_SIZE
 
-    def _compared_sizes(self) -> Iterator[tuple[Any, Any]]:
+    def _compared_sizes(self) -> Iterator[tuple[Dim, ...]]:
         """By an operator, or by a minimum in a shape such as that of `x[:100]`."""
         for node in self._nodes:
             known = [data for value in operands(node) if (data := self.facts[value].data) is not None]
