@@ -1,6 +1,7 @@
 import json
 import os
 import shutil
+import subprocess
 
 import numpy as np
 import onnx_ir as ir
@@ -12,13 +13,17 @@ from deploykit.artifact.self_test import choose_self_test
 from deploykit.artifact.writer import write_artifact
 from deploykit.compiler import compile_graph
 from deploykit.machines import find_target
-from tests.artifact.subjects import HEAD, run_program, run_samples, tagger_inputs
+from tests.artifact.subjects import HEAD, launcher, run_program, run_samples, tagger_inputs
 
 
 @pytest.mark.parametrize(("target", "int8"), [("host", False), ("host", True), ("rk3588", True), ("armv7", False)])
 def test_the_self_test_travels_with_the_folder(tagger_for, tmp_path, target, int8):
-    shipped = shutil.copytree(tagger_for(target, int8), tmp_path / "the copy", ignore=shutil.ignore_patterns("verify"))
-    done = run_program(shipped, "--self-test")
+    artifact, shipped = tagger_for(target, int8), tmp_path / "the copy"
+    shutil.copytree(artifact / "bin", shipped / "bin")
+    command = [*launcher(find_target(target)), shipped / "bin/tagger-run", "--self-test"]
+    assert b"bin and self-test folders together" in subprocess.run(command, capture_output=True).stderr
+    shutil.copytree(artifact / "self-test", shipped / "self-test")
+    done = subprocess.run(command, capture_output=True)
     assert done.returncode == 0
     assert b"a call takes" in done.stdout
     assert done.stdout.endswith(b"tagger: self-test passed\n")

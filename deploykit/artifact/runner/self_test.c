@@ -17,6 +17,9 @@ static const char *stored_file(const char *name) {
     const char *folder = dk_program_folder();
     char *path = dk_allocate(strlen(folder) + 32);
     sprintf(path, "%s/../self-test/%s", folder, name);
+    FILE *file = fopen(path, "rb");
+    if (!file) dk_fail("cannot read %s. Copy the artifact's bin and self-test folders together, side by side", path);
+    fclose(file);
     return path;
 }
 
