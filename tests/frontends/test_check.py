@@ -235,3 +235,19 @@ def test_sound_files_are_among_the_real_samples(onnx_file, tmp_path):
     source = onnx_file("g (float[1, T] x) => (float[1, T] y) { y = Tanh(x) }")
     result = deploykit.export(source, tmp_path / "out.onnx", sample_rate=8000, data={"evaluation": tmp_path / "sounds"})
     assert (result.checked_samples, result.notes) == (1, ())
+
+
+@pytest.mark.parametrize("kind", ["sample", "forecast"])
+def test_a_step_is_checked_on_the_prompts_or_histories_of_its_loop(kind, onnx_file, tmp_path, normal):
+    step = "s = Add(e, h)  hn = Tanh(s)  y = MatMul(hn, w) }"
+    if kind == "sample":
+        text = "g (int64[1] x, float[1, 4] h) => (float[1, 4] y, float[1, 4] hn) { e = Gather(w, x) " + step
+        keys = {"token": "x", "logits": "y", "max_length": 5}
+        np.savez(tmp_path / "real.npz", prompt=[[1, 3, 2]], temperature=1.0, seed=7)
+    else:
+        text = "g (float[1, 4] e, float[1, 4] h) => (float[1, 4] y, float[1, 4] hn) { " + step
+        keys = {"history": "e", "prediction": "y", "steps": 3, "time_axis": 1}
+        np.savez(tmp_path / "real.npz", e=normal(1, 9, 4))
+    decode, data = {"kind": kind, "state": {"h": "hn"}, **keys}, {"evaluation": tmp_path / "real.npz"}
+    result = deploykit.export(onnx_file(text, w=normal(4, 4)), tmp_path / "out.onnx", decode=decode, data=data)
+    assert (result.checked_samples, result.notes) == (1, ())

@@ -1,6 +1,6 @@
 """One graph against its source: at many sizes, on trials that aim at its thresholds, and on the real samples."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from itertools import chain, islice
 
@@ -69,7 +69,7 @@ class ExportCheck:
         replay = _looped if recipe.loop else _streamed if recipe.stream else self._as_stream
         with self._leaving_the_source_as_it_was():
             for sample in progress.track(samples, "Checking on the samples"):
-                if calls := self._calls_of(sample.arrays, recipe):
+                if calls := self._calls_of(sample.arrays, recipe, judge.reference):
                     taken += self._hold(judge, Trial(f" on {sample.place}", calls), replay)
         return taken
 
@@ -110,24 +110,30 @@ class ExportCheck:
     def _as_stream(self, reference: Reference, calls: Stream) -> list[Arrays]:
         return reference.run_stream([self._original.first_state(calls[0]) | calls[0], *calls[1:]])
 
-    def _calls_of(self, arrays: Arrays, recipe: Recipe) -> Stream:
+    def _calls_of(self, arrays: Arrays, recipe: Recipe, reference: Reference) -> Stream:
         """The source's calls for one sample of the whole model."""
         decode = recipe.decode
         if decode and decode.kind == "sample":
-            return self._by_frame(arrays, decode.token, arrays["prompt"], 1)
+            tokens = [decode.start] * (decode.start is not None) + list(arrays["prompt"][0])
+            return self._steps(arrays, decode.token, np.array(tokens), decode.state, reference)
         if decode and decode.kind == "forecast" and decode.state:
-            return self._by_frame(arrays, decode.history, arrays[decode.history], decode.time_axis)
+            frames = np.moveaxis(arrays[decode.history], decode.time_axis, 0)
+            return self._steps(arrays, decode.history, frames, decode.state, reference)
         own = {tensor.name: arrays[tensor.name] for tensor in self._data}
         stacks_calls = recipe.loop or (self._source.recipe.state and not recipe.stream)
         return _unstacked(own) if stacks_calls else [own]
 
-    def _by_frame(self, arrays: Arrays, name: str, sequence: np.ndarray, time_axis: int) -> Stream:
-        """The calls that a decoding loop makes of a prompt or a history, if that has one row."""
-        others = {tensor.name: arrays[tensor.name] for tensor in self._data if tensor.name != name}
-        tensor = next(tensor for tensor in self._data if tensor.name == name)
-        shape = [dim if isinstance(dim, int) else 1 for dim in tensor.shape]
-        frames = np.moveaxis(sequence, time_axis, 0).astype(tensor.dtype)
-        return [others | {name: frame.reshape(shape)} for frame in frames if frame.size == np.prod(shape)]
+    def _steps(
+        self, arrays: Arrays, name: str, frames: np.ndarray, state: Mapping[str, str], reference: Reference
+    ) -> Stream:
+        """The calls that a decoding loop makes of the first row of a prompt or a history, with the graph's states."""
+        zeros = {x.name: np.zeros([dim if isinstance(dim, int) else 1 for dim in x.shape], x.dtype) for x in self._data}
+        call, calls = {own: np.resize(arrays.get(own, blank), blank.shape) for own, blank in zeros.items()}, []
+        for frame in frames:
+            calls.append(call | {name: np.resize(frame, zeros[name].shape).astype(zeros[name].dtype)})
+            results = reference.run(calls[-1])
+            call |= {own: results[output] for own, output in state.items() if own in zeros}
+        return calls
 
     @contextmanager
     def _leaving_the_source_as_it_was(self) -> Iterator[None]:

@@ -74,9 +74,8 @@ class Thresholds:
 
     def compared_with(self, value: ir.Value) -> list[float]:
         """The constants that an input's own elements meet."""
-        nodes = [node for node, _ in uses_of_elements(value)]
-        numbers = {number for node in nodes if operator(node) in _THRESHOLDS for number in _numbers(operands(node))}
-        return sorted(numbers) + [math.nan] * any(operator(node) == "IsNaN" for node in nodes)
+        nodes = [node for node, _ in uses_of_elements(value) if operator(node) in _THRESHOLDS]
+        return sorted({number for node in nodes for number in _numbers(operands(node))})
 
     def largest_level(self) -> float:
         """Of the constants that any float is compared with."""

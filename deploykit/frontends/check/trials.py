@@ -135,12 +135,7 @@ class Trials:
         if dtype.kind not in "iu":
             return
         least, most = int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)
-        compared = [
-            math.floor(n) + side
-            for n in self.thresholds.compared_with(value)
-            if math.isfinite(n)
-            for side in (0, -1, 1)
-        ]
+        compared = [math.floor(n) + side for n in self.thresholds.compared_with(value) for side in (0, -1, 1)]
         ranges: list[tuple[int, int]] = []
         if domain.rows:
             least, most = 0, min(most, domain.rows - 1)
