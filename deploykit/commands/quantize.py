@@ -106,7 +106,7 @@ def quantize(
 
     notes = list(_notes(outcome, budget, bool(metadata.decode), target))
     if failures:
-        notes.append(f"`verify` will fail: {_missed_budget(failures, would_keep)}")
+        notes.append(f"Expect `verify` to fail: {_missed_budget(failures, would_keep)}")
     return Quantized(
         path=path,
         source=source,

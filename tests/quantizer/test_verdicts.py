@@ -87,6 +87,8 @@ def test_sound_stays_quiet_on_silence(tmp_path, random):
     # Snippets this short are not taken for sound.
     careless = quantize(source, calibration=[{"x": each["x"][:200]} for each in samples], target="x86-64-v3")
     assert hum(careless) > 1e-5
+    failures = deploykit.verify(careless.path.with_suffix(""), samples).failures
+    assert any(failure.startswith("on silence, 'y' hums") for failure in failures)
 
 
 @pytest.mark.parametrize("compared", ["next", "state", "frame"])
