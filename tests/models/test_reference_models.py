@@ -1,4 +1,4 @@
-"""Each reference model, from its recipe to an artifact, against its own PyTorch definition."""
+"""What the reference recipes add to their networks, against the same written in Python."""
 
 from functools import cache
 
@@ -34,18 +34,15 @@ def evaluation_samples(name):
     ]
 
 
-@pytest.mark.parametrize("name", NAMES)
-def test_artifact_matches_pytorch(name, built):
+# `build` holds the others to PyTorch itself, in test_builds.py.
+@pytest.mark.parametrize("name", [name for name in NAMES if "decode" in find_task(name)().recipe])
+def test_a_decoder_matches_its_loop_in_python(name, built):
     task = find_task(name)()
     net, model = task.trained(), built(task.recipe_path)
     for inputs in evaluation_samples(name):
         expected, got = task.predict(net, inputs), model.run(inputs)
         assert got.keys() == expected.keys()
-        if "tokens" in expected:
-            assert sequence(got) == sequence(expected) != []
-        else:
-            for output in expected:
-                np.testing.assert_allclose(got[output], expected[output], rtol=1e-4, atol=1e-3, strict=True)
+        assert sequence(got) == sequence(expected) != []
 
 
 def test_power_in_chunks_equals_the_whole_day(built):
