@@ -9,8 +9,12 @@ import pytest
 from deploykit.machines import ISAS
 
 PACKAGE = Path(__file__).parents[1] / "deploykit"
-# A package may import from those of a lower rank. Unlisted modules are the base.
-ORDER = "passes < decoding < frontends compiler < artifact < quantizer < harness < npu < commands < cli < __main__"
+# A package or module may import from those of a lower rank.
+ORDER = """
+    errors < __init__ files metadata progress quiet spool units symbolic machines < isolation samples
+    < inference accuracy < graph < formats recipe < passes < decoding < frontends compiler < artifact < quantizer
+    < harness < npu < commands < cli < __main__
+"""
 RANKS = {package: rank for rank, packages in enumerate(ORDER.split("<"), 1) for package in packages.split()}
 FILES = sorted(PACKAGE.rglob("*.py"))
 
@@ -23,13 +27,17 @@ def imports(path):
             yield from (alias.name.split(".") for alias in node.names)
 
 
+def test_every_package_has_a_rank():
+    assert {path.relative_to(PACKAGE).parts[0].removesuffix(".py") for path in FILES} == RANKS.keys()
+
+
 def test_no_stage_imports_a_later_one():
     backwards = []
     for path in FILES:
         own = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
         for name in imports(path):
             other = name[1] if name[0] == "deploykit" and name[1:] else None
-            if other in RANKS and other != own and RANKS[other] >= RANKS.get(own, 0):
+            if other in RANKS and other != own and RANKS[other] >= RANKS[own]:
                 backwards.append((str(path.relative_to(PACKAGE)), ".".join(name)))
     assert backwards == []
 

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from deploykit.errors import DeploykitError
+from deploykit.graph.made_up import Domain, Style, made_up, shape_at
 from deploykit.graph.reference import Run
 from deploykit.recipe import Recipe
 from deploykit.samples import Arrays, Tensor
-from deploykit.samples.generated import Domain, Style, made_up, shape_at
 from deploykit.symbolic.axes import is_batch
 
 Sizes = dict[str, int]

@@ -7,21 +7,6 @@ from typing import Any, NamedTuple
 import onnx_ir as ir
 from onnx_ir.passes.common import DeduplicateHashedInitializersPass
 
-RECURRENT = ("LSTM", "GRU", "RNN")
-MOVES = (
-    "Identity",
-    "Reshape",
-    "Squeeze",
-    "Unsqueeze",
-    "Flatten",
-    "Transpose",
-    "Slice",
-    "Split",
-    "Gather",
-    "Expand",
-    "Tile",
-)
-
 
 def operator(node: ir.Node | None) -> str:
     """The name of a standard operator, or else ""."""

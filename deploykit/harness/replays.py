@@ -10,9 +10,9 @@ import onnx_ir as ir
 
 from deploykit.accuracy import Comparison
 from deploykit.errors import DeploykitError
+from deploykit.graph.made_up import Style, random_samples
 from deploykit.graph.reference import Reference
-from deploykit.samples import Arrays, Interface, Sample, Samples, random_samples
-from deploykit.samples.generated import Style
+from deploykit.samples import Arrays, Interface, Sample, Samples
 
 # Every compile pays for these. Small samples are many, so that one changed sequence is not a large share.
 MAX_SAMPLES, ENOUGH_BYTES = 64, 1 << 20

@@ -12,12 +12,12 @@ from deploykit.compiler.ir.program import buffers_of, statements
 from deploykit.compiler.lowering import Lowering
 from deploykit.formats import Matrix, StoredWeight, format_of, pack, stored_bytes
 from deploykit.graph.build import Builder
-from deploykit.graph.edit import RECURRENT, prune
+from deploykit.graph.edit import prune
+from deploykit.graph.operators import PRODUCTS, RECURRENT
 from deploykit.machines import Isa
 from deploykit.metadata import Metadata
 from deploykit.passes.opsets import within_opsets
 
-PRODUCTS = {"MatMul", "Gemm", "Einsum", "Conv", "ConvTranspose", *RECURRENT}
 # In a smaller matrix, int8 saves next to no bytes, and preparing the activations costs more time than it saves.
 FEWEST_ELEMENTS = 2048
 NARROWEST_TABLE = 4  # each row's scale takes four bytes

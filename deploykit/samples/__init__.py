@@ -1,9 +1,8 @@
-"""A model's inputs: read from any form of DATA, checked against the model, or made up."""
+"""A model's inputs: read from any form of DATA, and checked against the model."""
 
 from deploykit.samples.batch_axis import with_batch_axis
 from deploykit.samples.batches import first_calls
 from deploykit.samples.collection import Sample, Samples
-from deploykit.samples.generated import random_samples
 from deploykit.samples.interface import Arrays, Interface, Tensor
 from deploykit.samples.sources import Data, find_sources, first_arrays, save_arrays, save_data, saving_samples
 
@@ -17,7 +16,6 @@ __all__ = [
     "find_sources",
     "first_arrays",
     "first_calls",
-    "random_samples",
     "save_arrays",
     "save_data",
     "saving_samples",

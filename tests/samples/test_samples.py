@@ -7,8 +7,9 @@ import onnx
 import pytest
 
 from deploykit.errors import DeploykitError
+from deploykit.graph.made_up import random_samples
 from deploykit.graph.reference import Reference
-from deploykit.samples import Samples, random_samples, save_arrays
+from deploykit.samples import Samples, save_arrays
 from tests.graphs import in_memory
 
 ONE_INPUT = "g (float[T, 3] x) => (float[T, 3] y) { y = Relu(x) }"

@@ -14,8 +14,8 @@ from deploykit.frontends.check.judge import Trial
 from deploykit.frontends.check.thresholds import Thresholds
 from deploykit.frontends.probes import Probe, Prober
 from deploykit.graph.edit import operator
+from deploykit.graph.made_up import Domain, longest_length
 from deploykit.samples import Arrays, Tensor
-from deploykit.samples.generated import Domain, longest_length
 from deploykit.symbolic.axes import is_batch
 
 QUIET, LOUD, OVERLOAD = 0.01, 6, 100  # times the usual level

@@ -9,14 +9,12 @@ from typing import Self
 import numpy as np
 import onnx_ir as ir
 
-from deploykit.graph.edit import MOVES, RECURRENT
+from deploykit.graph.operators import MOVES, RECURRENT
 from deploykit.metadata import Metadata
 from deploykit.samples.collection import Samples
 from deploykit.samples.interface import Arrays, Interface, Tensor
 from deploykit.symbolic.axes import is_batch
 
-# Operators whose result holds values of their first input.
-_PASS_VALUES_ON = {*MOVES, "Cast", "Pad"}
 # Operators whose second input indexes an axis of their first.
 INDEXES = {"Gather", "GatherElements", "GatherND", "ScatterElements", "ScatterND"}
 
@@ -127,7 +125,8 @@ def uses_of_elements(value: ir.Value) -> Iterator[tuple[ir.Node, int]]:
     while pending:
         for node, slot in pending.pop().uses():
             yield node, slot
-            if node.op_type in ("Concat", "Where") or (node.op_type in _PASS_VALUES_ON and slot == 0):
+            passes_first_on = node.op_type in MOVES or node.op_type in ("Cast", "Pad")
+            if node.op_type in ("Concat", "Where") or (passes_first_on and slot == 0):
                 pending += [output for output in node.outputs if output not in seen]
                 seen.update(node.outputs)
 
