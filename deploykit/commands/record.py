@@ -25,7 +25,6 @@ def record(model: Any, folder: str | Path = "calibration", *, streams: bool = Tr
     caller or kept in attributes, each stream of calls becomes one sample. `streams=False` keeps the calls apart.
     """
     listener = _listener(model, recording := Recording())
-    recording.method = listener.name
     with saving_samples(folder) as draft:
         with listener.listening(Path(folder)), _replaced(listener.owner, listener.name, listener):
             yield
@@ -55,7 +54,7 @@ class _SessionListener:
 
     def __init__(self, session: Any, recording: Recording) -> None:
         self.owner, self._run, self._recording = session, session.run, recording
-        recording.named_results = True
+        recording.method, recording.named_results = self.name, True
 
     def __call__(
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], *rest: Any, **more: Any

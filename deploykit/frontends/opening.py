@@ -48,7 +48,7 @@ class Opener(ExitStack):
     @property
     def method(self) -> str | None:
         """Of a PyTorch model, once it is open."""
-        return self._network and self._network.method.rpartition(".")[2]
+        return self._network and self._network.name
 
     def step(self, encoder: Source, encoded: Sequence[Probe]) -> Source:
         decode = self._recipe.decode

@@ -65,11 +65,11 @@ def _one_call(array: np.ndarray, shape: Sequence[int | str] | None, is_stream: b
 
 
 def recorded_arguments(recipe: Recipe, method: str) -> tuple[Argument, ...]:
-    """Those that `record` saw this method get, in all of the recipe's samples."""
+    """Those that `record` saw a method of this name get, in all of the recipe's samples."""
     places = [path for path in (recipe.example, recipe.data.calibration, recipe.data.evaluation) if path]
     files = [file for path in places for file in (sorted(path.glob("*.npz")) if path.is_dir() else [path])]
-    layouts = filter(None, map(Layout.of_file, files))
-    forms = {layout.arguments: None for layout in layouts if layout.method == method.rpartition(".")[2]}
+    layouts, own = filter(None, map(Layout.of_file, files)), method.rpartition(".")[2]
+    forms = {layout.arguments: None for layout in layouts if layout.method.rpartition(".")[2] == own}
     return reduce(merged, forms) if forms else ()
 
 

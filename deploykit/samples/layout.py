@@ -30,7 +30,7 @@ class Layout(BaseModel):
     stream: bool = False  # each array has one more leading axis, for the calls
     batch_axes: tuple[int | None, ...] = ()  # for each array, counted from the end; empty if nothing is known
     state: dict[str, FedBack] = {}  # these inputs are left out
-    method: str = ""  # that was recorded
+    method: str = ""  # that was recorded: `Class.method`, or a session's `run`
     arguments: tuple[Argument, ...] = ()  # those that it was given, in all of the recording's calls
     kept_state: bool = False  # the module's attributes changed from call to call
     has_results: bool = False  # the file holds what the model gave, too

@@ -200,6 +200,20 @@ def test_other_weights_give_other_results_than_the_recorded():
     assert_allclose(sample.recorded.like({"y": net(X[0]).detach().numpy()})["y"], expected[:1].detach())
 
 
+def test_a_wrapper_is_not_held_to_the_results_of_the_model_inside():
+    class Doubled(nn.Module):
+        def __init__(self, net):
+            super().__init__()
+            self.net = net
+
+        def forward(self, x):
+            return 2 * self.net(x)
+
+    with deploykit.record(net := Net()):
+        net(X[:, 0])
+    assert deploykit.build(Doubled(net), calibration="calibration", fp32=True, seconds=0.01).passed
+
+
 class Step(Net):
     def forward(self, x, h=None, gain=1):
         y, h = self.gru(x, h)

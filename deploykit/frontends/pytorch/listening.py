@@ -41,7 +41,8 @@ class Listener:
             )
         self.owner, self.name, self._recording = module, name or live.__name__, recording
         self._method = getattr(module, self.name)
-        self._signature = signature_of(Network(unwrapped(module), self.name, []))
+        network = Network(unwrapped(module), self.name, [])
+        self._signature, recording.method = signature_of(network), network.name
         self._attributes = Attributes(module, self.name)
         self._versions: set[tuple[int, ...]] = set()  # of the parameters, which training changes
         self._hooks = ExitStack()

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stdout
 from dataclasses import dataclass
+from operator import attrgetter
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -47,6 +48,14 @@ class Network:
     method: str
     notes: list[str]
     restored: Sequence[Change] = ()  # the plain attributes that a checkpoint has set
+
+    @property
+    def name(self) -> str:
+        """`Class.method`, which is the same for `Net.encoder` and for that submodule itself."""
+        member = attrgetter(self.method)(self.module)
+        path, _, method = (f"{self.method}.forward" if isinstance(member, nn.Module) else self.method).rpartition(".")
+        owner = attrgetter(path)(self.module) if path else self.module
+        return f"{getattr(owner, 'original_name', type(owner).__name__)}.{method}"  # TorchScript knows it too
 
 
 @contextmanager

@@ -16,8 +16,10 @@ from deploykit.frontends.pytorch.structures import children
 
 # Where Lightning and people's own training scripts keep them, the most specific last.
 _TABLES = ("args", "opt", "cfg", "config", "hparams", "model_config", "model_args", "model_kwargs", "hyper_parameters")
-_PROGRESS = re.compile(r"(.*_)?(epoch|step|iter(ation)?|loss|optimizer|scheduler|scaler|model|net|state|state_dict)")
-_FOR_TRAINING = re.compile(r"lr.*|.*(_lr|learning_rate|drop|decay|batch|epoch|optim|sched|warmup|loss|seed|device).*")
+PROGRESS = re.compile(r"(.*_)?(epoch|step|iter(ation)?|loss|optimizer|scheduler|scaler|model|net|state|state_dict)")
+_FOR_TRAINING = re.compile(
+    r"lr.*|.*(_lr|learning_rate|drop|decay|batch|epoch|optim|sched|warmup|loss|seed|device|cuda|training).*"
+)
 
 
 def saved_arguments(checkpoint: Checkpoint, maker: Callable[..., Any], given: Mapping[str, Any] | list) -> dict:
@@ -28,7 +30,7 @@ def saved_arguments(checkpoint: Checkpoint, maker: Callable[..., Any], given: Ma
     reviver, found = _reviver(checkpoint, maker), {}
     named = {name: p for name, p in parameters.items() if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
     for name in named.keys() & saved.keys():
-        if not _PROGRESS.fullmatch(name):
+        if not PROGRESS.fullmatch(name):
             value = reviver.value(saved[name], name, named[name].default)
             found[name] = Config(value) if name in _TABLES and type(value) is dict else value
     takes_any = any(p.kind == p.VAR_KEYWORD for p in parameters.values())
@@ -44,12 +46,14 @@ def saved_arguments(checkpoint: Checkpoint, maker: Callable[..., Any], given: Ma
 
 def check_settings(checkpoint: Checkpoint, module: nn.Module, settled: Container[str]) -> None:
     """A setting that the constructor did not take must not be one that the model has another value for."""
-    settings = _tables(checkpoint, _reviver(checkpoint, type(module)), {}).get("hyper_parameters", {})
-    for name, saved in settings.items():
+    found = _tables(checkpoint, _reviver(checkpoint, type(module)), {})
+    for table, name, saved in [(table, *item) for table, settings in found.items() for item in settings.items()]:
         if name in settled or _FOR_TRAINING.fullmatch(name) or not isinstance(saved, bool | int | float | str):
             continue
-        tables = [table for part in module.modules() for table in (vars(part), vars(part).get("_hparams"))]
-        own = [table[name] for table in tables if isinstance(table, Mapping) and name in table]
+        # A training script's options are about much more than the model.
+        parts = module.modules() if table == "hyper_parameters" else [module]
+        holders = [holder for part in parts for holder in (vars(part), vars(part).get("_hparams"))]
+        own = [holder[name] for holder in holders if isinstance(holder, Mapping) and name in holder]
         own = [value for value in own if isinstance(value, bool | int | float | str)]
         if own and not any(are_alike(value, saved) for value in own):
             raise DeploykitError(

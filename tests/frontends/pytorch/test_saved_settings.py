@@ -95,6 +95,10 @@ class Late(Net):
     def forward(self, x):
         return (self.norm(super().forward(x)) + self.table.sum() + self.shift) ** self.power
 
+class Hooked(Net):
+    def on_load_checkpoint(self, checkpoint):
+        self.gain = checkpoint["fitted"]["gain"]
+
 def default():
     return Net()
 
@@ -213,6 +217,14 @@ def test_the_constructor_gets_the_checkpoints_settings(code, kind):
     net = code.Net(5, "relu", 2 if name == "Net" else 1)
     save(code, {"state_dict": net.state_dict(), **settings})
     assert_close(result(name), net(X))
+
+
+def test_values_beside_the_weights_reach_their_attributes(code):
+    net = code.Net(gain=torch.tensor([2.0, 3.0]))
+    save(code, {"state_dict": net.state_dict(), "gain": net.gain})
+    assert_close(result("default"), net(X))
+    save(code, {"state_dict": net.state_dict(), "fitted": {"gain": net.gain}})
+    assert_close(result("Hooked"), net(X))
 
 
 def test_args_overrule_the_checkpoint_and_a_setting_that_nothing_takes_is_refused(code):
