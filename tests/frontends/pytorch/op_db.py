@@ -168,8 +168,9 @@ class _Net(torch.nn.Module):
 
 def check(samples, compiled=False):
     """Give each its verdict."""
+    size = _BATCH
     while samples:
-        together = _Together(batch := samples[:_BATCH])
+        together = _Together(batch := samples[:size])
         feeds = {f"tensors.x{n}": x.numpy() for n, x in enumerate(x for each in batch for x in each.inputs)}
         feeds["tensors.spare"] = np.zeros(1, np.float32)
         inputs = [Tensor(name, x.dtype.name, x.shape) for name, x in feeds.items()]
@@ -184,7 +185,7 @@ def check(samples, compiled=False):
             else:
                 batch[done].refuse(refusal)
                 check(batch[:done], compiled)
-            samples = samples[done + 1 :]
+            samples, size = samples[done + 1 :], 1  # the next are likely to be refused too
             continue
         handles = iter(capture.outputs)
         _run(
@@ -194,7 +195,7 @@ def check(samples, compiled=False):
             [(x, list(islice(handles, n))) for x, n in zip(batch, together.counts, strict=False)],
             compiled,
         )
-        samples = samples[_BATCH:]
+        samples, size = samples[size:], min(4 * size, _BATCH)
 
 
 def _run(capture, inputs, feeds, parts, compiled):
@@ -247,6 +248,7 @@ def _in_library(model, feeds):
 
 def verdicts(name, dtypes=DTYPES, most=None, seed=0, compiled=False):
     """An operator's samples, each with its verdict."""
+    torch.fx.config.do_not_emit_stack_traces = True  # they take a quarter of the time
     with warnings.catch_warnings(action="ignore"), torch.no_grad():
         groups = [samples_of(operators()[name], dtype, most, seed) for dtype in dtypes]
         check(samples := [sample for group in groups for sample in group], compiled)
