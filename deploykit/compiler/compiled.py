@@ -55,6 +55,7 @@ class TensorInfo:
     shape: tuple[int | str, ...]
     # Whether only running the model tells this output's shape. `shape` then holds its bounds.
     varies: bool = False
+    takes_nan: bool = False  # whether this input may mark a missing reading with NaN
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
@@ -17,6 +18,7 @@ from deploykit.compiler.ir.tensor import Tensor
 from deploykit.compiler.tiling import DEFAULT_TILING, Tiling
 from deploykit.compiler.walk import OPERATORS, Walk, dtype_name, operator_name
 from deploykit.errors import DeploykitError
+from deploykit.graph.missing import inputs_that_take_nan
 from deploykit.metadata import Metadata
 from deploykit.symbolic import dims
 from deploykit.symbolic.dims import Dim, Symbol
@@ -59,9 +61,10 @@ class Lowering:
         emit.node = "state"
         emit.assign(list(states.values()), nexts)
 
+        with_gaps = inputs_that_take_nan(model.graph)
         signature = Signature(
             self.ranges,
-            tuple(self.describe(name, x) for name, x in inputs.items()),
+            tuple(replace(self.describe(name, x), takes_nan=name in with_gaps) for name, x in inputs.items()),
             tuple(self.describe(name, x) for name, x in outputs.items()),
             tuple(StateInfo(name, output, self._first(name, states[name])) for name, output in metadata.state.items()),
             metadata.sample_rate,

@@ -1,18 +1,21 @@
 """PyTorch's exporter can write the traced length into a Reshape as a number, though the input's length is dynamic.
 
-Such a file fails at any other length, or gives a wrong shape without failing. The Reshape that joins a recurrent
-layer's directions shows the fault and the number for certain, because only one target makes sense there.
+Such a file fails at any other length, or gives a wrong shape without failing. Two Reshapes show the fault and the
+number for certain, because only one target makes sense there: the one that joins a recurrent layer's directions, and
+the one that splits attention's heads.
 """
 
-import math
+from typing import Any
 
 import onnx_ir as ir
 
 from deploykit.errors import DeploykitError
 from deploykit.graph.build import Builder, constant_of
-from deploykit.graph.edit import attribute, find, operand, operator, set_attributes
+from deploykit.graph.edit import attribute, find, operand, operands, operator, set_attributes
 from deploykit.graph.facts import Facts
 from deploykit.graph.operators import RECURRENT
+from deploykit.symbolic.dims import Dim, product
+from deploykit.symbolic.sizes import Shape
 
 ADVICE = (
     "Export it again with that axis dynamic and `dynamo=False`, give deploykit the PyTorch model itself, "
@@ -22,17 +25,19 @@ ADVICE = (
 
 def repair_baked_lengths(model: ir.Model) -> list[str]:
     """In place. The result holds what the user should be told."""
-    reshapes = [node for node in model.graph if operator(node) == "Reshape" and _target(node)]
-    if not (joins := [node for node in reshapes if _joins_directions(node)]):
+    reshapes = [node for node in model.graph if operator(node) == "Reshape"]
+    if not any(_is_after_layer(node) or _is_before_heads(node) for node in reshapes):
         return []
     facts, builder = Facts(model), Builder(model.graph)
-    traced: dict[object, int] = {}  # a dynamic size -> the number that stands for it
+    traced: dict[Dim, int] = {}  # a dynamic size -> the number that stands for it
     repaired = []
     for node in reshapes:
-        shape = facts[node.inputs[0]].shape or ()
-        if node in joins:
-            traced |= {n: was for n, was in zip(shape[:2], _target(node), strict=False) if _is_dynamic(n) and was > 1}
-        if _repair(builder.before(node), node, shape, traced):
+        shape, target = facts[node.inputs[0]].shape or (), _target(node, facts)
+        certain = 2 if _joins_directions(node, target) else 1 if _splits_heads(node, shape, target) else 0
+        for size, was in zip(shape[:certain], target, strict=False):
+            if _is_dynamic(size) and isinstance(was, int) and was > 1:
+                traced[size] = was
+        if _repair(builder.before(node), node, shape, target, traced):
             repaired.append(node)
             facts = Facts(model)
     if not repaired:
@@ -44,8 +49,8 @@ def repair_baked_lengths(model: ir.Model) -> list[str]:
     ]
 
 
-def _target(reshape: ir.Node) -> list[int]:
-    target = constant_of(operand(reshape, 1))
+def _target(reshape: ir.Node, facts: Facts) -> list[Dim]:
+    target = facts[operand(reshape, 1)].data
     return [] if target is None else target.ravel().tolist()
 
 
@@ -53,43 +58,59 @@ def _is_dynamic(size: object) -> bool:
     return not isinstance(size, int)
 
 
-def _joins_directions(reshape: ir.Node) -> bool:
+def _is_transpose(node: ir.Node | None, *orders: list[int]) -> bool:
+    return node is not None and operator(node) == "Transpose" and list(attribute(node, "perm", ())) in orders
+
+
+def _is_after_layer(reshape: ir.Node) -> bool:
+    transpose = operands(reshape)[0].producer()
+    layer = operands(transpose)[0].producer() if transpose and _is_transpose(transpose, [0, 2, 1, 3]) else None
+    return layer is not None and operator(layer) in RECURRENT
+
+
+def _is_before_heads(reshape: ir.Node) -> bool:
+    return any(_is_transpose(node, [1, 0, 2], [1, 2, 0]) for node in reshape.outputs[0].consumers())
+
+
+def _joins_directions(reshape: ir.Node, target: list[Dim]) -> bool:
     """[time, direction, batch, hidden], transposed and reshaped to [time, batch, direction * hidden]."""
-    transpose = reshape.inputs[0].producer() if reshape.inputs[0] else None
-    if (
-        transpose is None
-        or operator(transpose) != "Transpose"
-        or list(attribute(transpose, "perm", ())) != [0, 2, 1, 3]
-    ):
+    if len(target) != 3 or not _is_after_layer(reshape):
         return False
-    layer, target = transpose.inputs[0].producer() if transpose.inputs[0] else None, _target(reshape)
-    if layer is None or operator(layer) not in RECURRENT or len(target) != 3:
-        return False
+    layer = reshape.predecessors()[0].predecessors()[0]
     width = attribute(layer, "hidden_size", 0) * (2 if attribute(layer, "direction") == "bidirectional" else 1)
-    return target[2] in (-1, width) and max(target[:2]) > 1
+    return target[2] in (-1, width)
 
 
-def _repair(b: Builder, reshape: ir.Node, shape: tuple, traced: dict[object, int]) -> bool:
+def _splits_heads(reshape: ir.Node, shape: Shape, target: list[Dim]) -> bool:
+    """Attention's [time, batch, features], reshaped to [time, batch * heads, features / heads] and transposed."""
+    return len(shape) == len(target) == 3 and product(shape[1:]) == product(target[1:]) and _is_before_heads(reshape)
+
+
+def _repair(b: Builder, reshape: ir.Node, shape: Shape, target: list[Dim], traced: dict[Dim, int]) -> bool:
     """A number is a dynamic size if it had that value, and what comes before or after it holds as many elements."""
-    target: list = _target(reshape)
-    then, pieces = [traced.get(size, size) for size in shape], [[size] for size in target]
-    if any(map(_is_dynamic, then)):
-        return False
+    then, written = ([traced.get(size, size) for size in sizes] for sizes in (shape, target))
+    axes: dict[int, int] = {}  # by their slots in the target
     for axis in (axis for axis, size in enumerate(shape) if size in traced):
         for slot in (slot for slot, size in enumerate(target) if size == then[axis]):
-            sides = ((target[:slot], then[:axis]), (target[slot + 1 :], then[axis + 1 :]))
-            if any(math.prod(written) == math.prod(given) for written, given in sides):
-                pieces[slot] = b.Gather(b.Shape(reshape.inputs[0]), [axis])
+            sides = ((written[:slot], then[:axis]), (written[slot + 1 :], then[axis + 1 :]))
+            if any(product(one) == product(other) for one, other in sides):
+                axes[slot] = axis
                 break
-    if all(isinstance(piece, list) for piece in pieces):
+    if not axes:
         return False
-    reshape.replace_input_with(1, b.Concat(*pieces, axis=0))
+
+    def piece(slot: int) -> Any:
+        if slot in axes:
+            return b.Gather(b.Shape(reshape.inputs[0]), [axes[slot]])
+        return b.Gather(reshape.inputs[1], [slot]) if _is_dynamic(target[slot]) else [target[slot]]
+
+    reshape.replace_input_with(1, b.Concat(*map(piece, range(len(target))), axis=0))
     if "allowzero" in reshape.attributes:
         set_attributes(reshape, allowzero=0)
     return True
 
 
-def _refuse_other_uses(model: ir.Model, facts: Facts, traced: dict[object, int]) -> None:
+def _refuse_other_uses(model: ir.Model, facts: Facts, traced: dict[Dim, int]) -> None:
     """The same number as a mean's divisor or as the last step's index would be silently wrong at other lengths."""
     for node in find(model.graph, "Div", "Gather", "Slice"):
         shape = facts[node.inputs[0]].shape or ()

@@ -9,6 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from deploykit.errors import DeploykitError
+from deploykit.graph.missing import inputs_that_take_nan
 from deploykit.metadata import Metadata
 from deploykit.samples.batch_axis import fits, with_batch_axis
 
@@ -21,6 +22,7 @@ class Tensor:
     name: str
     dtype: str
     shape: tuple[int | str, ...]
+    takes_nan: bool = False  # as the mark of a missing reading
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,8 @@ class Interface:
     def of(cls, model: ir.Model) -> Self:
         metadata, graph = Metadata.of(model), model.graph
         inputs = [_tensor(v) for v in graph.inputs if v.name not in metadata.state and v.name not in graph.initializers]
+        with_gaps = inputs_that_take_nan(graph)
+        inputs = [replace(tensor, takes_nan=tensor.name in with_gaps) for tensor in inputs]
         outputs = [_tensor(v) for v in graph.outputs if v.name not in metadata.state.values()]
         sizes = [dim for tensor in inputs for dim in tensor.shape if isinstance(dim, str)]
         bounds = {size: (int(size not in metadata.may_be_empty), metadata.limits.get(size)) for size in sizes}
@@ -52,7 +56,7 @@ class Interface:
     def of_compiled(cls, signature: Any, stream: str | None) -> Self:
         """From the compiler's signature or an artifact's manifest, whose limits and output shapes are exact."""
         inputs, outputs = (
-            tuple(Tensor(tensor.name, tensor.dtype, tuple(tensor.shape)) for tensor in tensors)
+            tuple(Tensor(tensor.name, tensor.dtype, tuple(tensor.shape), tensor.takes_nan) for tensor in tensors)
             for tensors in (signature.inputs, signature.outputs)
         )
         bounds = {size.name: (size.least, size.limit) for size in signature.sizes}
@@ -187,10 +191,11 @@ def _cast(array: np.ndarray, tensor: Tensor) -> np.ndarray:
     dtype = np.dtype(tensor.dtype)
     if KINDS.get(array.dtype.kind) != KINDS.get(dtype.kind):
         raise DeploykitError(f"{tensor.name!r} is {array.dtype}, but the model takes {dtype}. Save it as {dtype}.")
-    if array.dtype.kind == "f" and not np.isfinite(array).all():
-        raise DeploykitError(f"{tensor.name!r} holds NaN or infinity. Mend or remove this sample.")
+    if array.dtype.kind == "f" and (np.isinf(array) if tensor.takes_nan else ~np.isfinite(array)).any():
+        held = "infinity" if tensor.takes_nan else "NaN or infinity"
+        raise DeploykitError(f"{tensor.name!r} holds {held}. Mend or remove this sample.")
     with np.errstate(over="ignore"):
         cast = np.asarray(array, dtype, order="C")
-    if array.dtype != dtype and not (np.isfinite(cast) if dtype.kind == "f" else cast == array).all():
+    if array.dtype != dtype and not (~np.isinf(cast) if dtype.kind == "f" else cast == array).all():
         raise DeploykitError(f"{tensor.name!r} holds values that do not fit the model's {dtype}.")
     return cast

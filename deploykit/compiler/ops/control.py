@@ -6,9 +6,9 @@ import onnx_ir as ir
 
 from deploykit.compiler.compiled import Fault
 from deploykit.compiler.emitter import address
-from deploykit.compiler.ir.expr import Const, Expr, as_dim, integer, margins_of
-from deploykit.compiler.ir.kernel import Loop
-from deploykit.compiler.ir.program import Assign, Block, Branch, External, Repeat, Require, Statement, statements
+from deploykit.compiler.ir.expr import Const, Expr, Load, as_dim, integer, margins_of
+from deploykit.compiler.ir.kernel import Loop, written_by
+from deploykit.compiler.ir.program import Assign, Block, Branch, Call, External, Repeat, Require, Statement, statements
 from deploykit.compiler.ir.tensor import Tensor, replaced
 from deploykit.compiler.ops.custom_cells import gates_of
 from deploykit.compiler.recurrence import emit_recurrence
@@ -86,7 +86,31 @@ class Rounds:
         with self.emit.inside(self.block):
             return self.emit.fitted(x, shape)
 
+    def hoist_sizes(self) -> None:
+        """Read and check before the loop those sizes that the body takes from data outside it."""
+        calls = [s for s in statements(self.block) if isinstance(s, Call | External)]
+        written = {address(x).buffer for x in self.carried}.union(
+            *(written_by(s.kernel) if isinstance(s, Call) else {x.buffer for x in s.outputs} for s in calls)
+        )
+        inner, moved, kept = {self.index, *_defined_in(self.block)}, set[Symbol](), []
+        for statement in self.block:
+            match statement:
+                case Assign(_, Load() as read) if read.buffer not in written:
+                    is_invariant = dims.atoms_of(read.offset).isdisjoint(inner - moved)
+                case Assign(_, value) if not isinstance(value, Load):
+                    is_invariant = dims.atoms_of(value).isdisjoint(inner - moved)
+                case Require(margin):
+                    is_invariant = bool(used := dims.atoms_of(margin) & inner) and used <= moved
+                case _:
+                    is_invariant = False
+            (self.emit.block if is_invariant else kept).append(statement)
+            if is_invariant and isinstance(statement, Assign):
+                moved.add(statement.symbol)
+        self.block[:] = kept
+
     def stack(self, x: Tensor, count: Dim) -> Tensor:
+        if any(dims.atoms_of(n) & _defined_in(self.block) for n in x.shape):
+            self.hoist_sizes()
         x = self.steady(x)
         stacked = self.emit.allocate([count, *x.shape], x.dtype)
         with self.emit.inside(self.block):

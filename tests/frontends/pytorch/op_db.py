@@ -55,7 +55,8 @@ class Sample:
     def __post_init__(self):
         self.leaves, self.structure = tree_flatten(self.arguments, is_leaf=lambda x: isinstance(x, torch.Size))
         tensors = [x for x in self.leaves if isinstance(x, torch.Tensor)]
-        self.inputs = [_real(x).detach().contiguous().clone() for x in tensors]
+        reals = [_real(x).detach().contiguous().clone() for x in tensors]
+        self.inputs = [x.float() if x.is_floating_point() else x for x in reals]
         # With the inputs' own strides, which some samples set on purpose, it would be another program.
         self.expected = [x.numpy() for x in self.results([x.clone() for x in self.inputs])]
 
@@ -114,7 +115,7 @@ def _awkward(op, dtype):
     kind = type(op).__name__
     if dtype.is_floating_point:
         values = [0, 1, -1, 0.1, 0.5, -2.5, 1e-9, 30, torch.inf, -torch.inf, torch.nan]
-    elif dtype not in (torch.bool, torch.complex64):
+    elif dtype not in (torch.bool, torch.complex64) and "pow" not in op.name:  # a power would overflow
         limits = torch.iinfo(dtype)
         values = [1, 2, 7, 64, limits.max // 3, limits.max, *([-2, -7, limits.min // 2] if limits.min else [128])]
     else:
@@ -204,7 +205,6 @@ def _run(capture, inputs, feeds, parts, compiled):
     try:
         names = [f"y{n}" for n in range(len(outputs))]
         model = translated(replace(capture, outputs=outputs), inputs, names)
-        feeds = {name: _as_input(x) for name, x in feeds.items()}
         results = {"ONNX Runtime": _in_onnx_runtime(model, feeds) if names else []}
         results |= {"the library": _in_library(model, feeds)} if compiled and names else {}
     except (Refused, Exception) as failure:
@@ -222,10 +222,6 @@ def _run(capture, inputs, feeds, parts, compiled):
             own = list(islice(rest, len(handles)))
             if sample.verdict != "wrong":
                 sample.judge(own, where)
-
-
-def _as_input(array):
-    return array.astype(np.float32) if array.dtype.kind == "f" else array
 
 
 def _in_onnx_runtime(model, feeds):

@@ -276,6 +276,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     },
     "linear": partial(_layer, functional.linear, 0),
     "einsum": _einsum,
+    "addmm": lambda x, mat1, mat2, beta=1, alpha=1: mat1 @ mat2 * alpha + (x * beta if beta else 0),
     "vdot": lambda x, other: x.conj().dot(other),
     "add": partial(_sum, operator.add),
     "sub": partial(_sum, operator.sub),

@@ -119,10 +119,12 @@ def _istft(
     length: Any = None,
     return_complex: bool = False,
 ) -> Any:
+    if is_complex(window):
+        raise refusal("has a complex window, which has no ONNX form. Use torch.fft.ifft and `fold`.")
     hop, window = hop_length or n_fft // 4, _centred(window, win_length, n_fft)
     kind, norm = "ifft" if return_complex else "irfft", "ortho" if normalized else None
     frames = _transform(kind, input.transpose(-1, -2), n_fft, norm=norm) * window
-    weights = (window.abs().square() if is_complex(window) else window * window).expand(frames.size(-2), n_fft)
+    weights = (window * window).expand(frames.size(-2), n_fft)
     signal = overlap_add(frames, hop) / overlap_add(weights, hop).clamp(min=1e-11)
     start = n_fft // 2 if center else 0
     if length is None:

@@ -190,6 +190,10 @@ def _pad_sequence(sequences: Any, batch_first: bool = False, padding_value: floa
     return torch.stack([padded(x) if sequences[1:] else x for x in sequences], 0 if batch_first else 1)
 
 
+def _cdist(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: Any = None) -> Tensor:
+    return torch.linalg.vector_norm(x1.unsqueeze(-2) - x2.unsqueeze(-3), p, dim=-1)
+
+
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{f"adaptive_avg_pool{rank}d": partial(_adaptive_pool, _means, rank) for rank in (1, 2, 3)},
     **{f"adaptive_max_pool{rank}d": partial(_adaptive_pool, _maxima, rank) for rank in (1, 2, 3)},
@@ -199,6 +203,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "max_pool2d": partial(_pool, functional.max_pool2d, _maxima, 2),
     "as_strided": _as_strided,
     "bilinear": _bilinear,
+    "cdist": _cdist,
     "diff": _diff,
     "fold": _fold,
     "im2col": _patches,

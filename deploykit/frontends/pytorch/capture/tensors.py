@@ -130,6 +130,16 @@ def _tolist(x: Tensor) -> Any:
     return list(spread(runs.rows(x, as_numbers=True))) if x.dim() else x.item()
 
 
+def _equal(input: Tensor, other: Tensor) -> Any:
+    """Tensors of different shapes are unequal, even if they broadcast."""
+    shapes = [recording().sizes.shape(x) for x in (input, other)]
+    if input.dim() != other.dim() or any(isinstance(m - n, int) and m != n for m, n in zip(*shapes, strict=True)):
+        return False
+    if shapes[0] != shapes[1]:
+        raise refusal("compares tensors whose shapes may differ. Compare their sizes first, and then their values.")
+    return (input == other).all().item()
+
+
 def _factory(original: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Any:
     """A side of a branch that the example does not take may ask for a size that is negative there."""
     current = recording()
@@ -169,7 +179,8 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "view": _view,
     "view_as": lambda x, other: x.reshape(other.shape),
     "vstack": _vstack,
-    "equal": lambda x, other: (x == other).all().item(),
+    "allclose": lambda x, *args, **kwargs: torch.isclose(x, *args, **kwargs).all().item(),
+    "equal": _equal,
     **dict.fromkeys(["cat", "concat", "concatenate"], _cat),
     **dict.fromkeys(["split", "split_with_sizes"], _split),
     **{name: partial(_factory, getattr(torch, name)) for name in ("zeros", "ones", "empty")},

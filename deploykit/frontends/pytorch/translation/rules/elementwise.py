@@ -77,8 +77,8 @@ def _div(g: Scope, x: Any, other: Any, rounding_mode: str | None = None, **_: An
     if rounding_mode != "floor":
         return _trunc(g, g.Div(a, b)) if rounding_mode and g.dtype.is_floating_point else g.Div(a, b)
     if not g.dtype.is_floating_point:
-        # This form keeps the formula of a size. It can overflow only within the divisor of the lowest int64.
-        return g.Div(g.Sub(a, g.Mod(a, b)), b) if g.dtype == torch.int64 else logic.floor_quotient(g, a, b)
+        is_like_a_size = g.dtype == torch.int64 and isinstance(other, int) and other > 0  # whose formula this keeps
+        return g.Div(g.Sub(a, g.Mod(a, b)), b) if is_like_a_size else logic.floor_quotient(g, a, b)
     # As in Python, 1 // 0.1 is 9, though 1 / 0.1 rounds to 10.
     rest = g.Mod(a, b, fmod=1)
     whole = g.Round(g.Div(g.Sub(a, rest), b))
@@ -121,6 +121,14 @@ def _expm1(g: Scope, x: Any, **_: Any) -> Any:
 def logaddexp(g: Scope, a: Any, b: Any) -> Any:
     gap = g.Where(g.Equal(a, b), 0.0, g.Abs(g.Sub(a, b)))  # two infinities would give NaN
     return g.Add(g.Max(a, b), g.Softplus(g.Neg(gap)))
+
+
+def _hypot(g: Scope, x: Any, other: Any, **_: Any) -> Any:
+    """The sides' own squares could overflow, or vanish."""
+    a, b, one = g.Abs(g.cast(x)), g.Abs(g.cast(other)), g.cast(1)
+    ratio = g.Where(g.Equal(a, b), one, g.Div(g.Min(a, b), g.Max(a, b)))
+    size = g.Mul(g.Max(a, b), g.Sqrt(g.Add(g.Mul(ratio, ratio), one)))
+    return g.Where(g.Or(g.IsInf(a), g.IsInf(b)), g.cast(math.inf), size)
 
 
 def _atan2(g: Scope, x: Any, other: Any, **_: Any) -> Any:
@@ -210,7 +218,7 @@ _ARITHMETIC: dict[str, Rule] = {
     "pow": _pow,
     "square": lambda g, x, **_: g.Mul(g.cast(x), g.cast(x)),
     "rsqrt": lambda g, x, **_: g.Reciprocal(g.Sqrt(g.cast(x))),
-    "hypot": lambda g, x, other, **_: g.Sqrt(g.Add(*(g.Mul(g.cast(y), g.cast(y)) for y in (x, other)))),
+    "hypot": _hypot,
     "trunc": lambda g, x, **_: _trunc(g, x) if x.dtype.is_floating_point else x,
     "copysign": _copysign,
     "log1p": _log1p,

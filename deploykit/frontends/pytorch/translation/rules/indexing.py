@@ -5,6 +5,7 @@ from functools import reduce
 from typing import Any
 
 import numpy as np
+import onnx_ir as ir
 
 from deploykit.frontends.pytorch.translation.rules.adapters import (
     BOOL,
@@ -19,17 +20,27 @@ from deploykit.frontends.pytorch.translation.rules.logic import where
 from deploykit.frontends.pytorch.translation.rules.reductions import positions_along
 from deploykit.frontends.pytorch.translation.rules.shapes import permuted
 from deploykit.frontends.pytorch.translation.scope import Operand, Scope
+from deploykit.graph.edit import operands
+from deploykit.graph.operators import MOVES
 from deploykit.symbolic import dims
 
 _OUTSIDE = np.iinfo(np.int32).max  # of any axis
+_FINDERS = {("ArgMax", 0), ("ArgMin", 0), ("NonZero", 0), ("TopK", 1)}
 
 
 def from_front(g: Scope, index: Operand) -> Any:
     """ONNX counts a negative index from the end. Where PyTorch rejects one, it must be out of range instead."""
     value = g.cast(index, INT)
-    if index.fold and bool((index.fold() >= 0).all()):
+    if bool((index.fold() >= 0).all()) if index.fold else _is_position(value):
         return value
     return g.Where(g.Less(value, 0), _OUTSIDE, value)
+
+
+def _is_position(index: ir.Value) -> bool:
+    """Whether an operator that finds positions has made it."""
+    while (node := index.producer()) and node.op_type in MOVES and index.index() == 0:
+        index = operands(node)[0]
+    return node is not None and (node.op_type, index.index()) in _FINDERS
 
 
 class _Positions:

@@ -1,6 +1,5 @@
 """Comparisons, choices, and operators on truth values and bits."""
 
-import math
 from functools import partial
 from typing import Any
 
@@ -155,7 +154,7 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(["lshift", "bitwise_left_shift"], widened(partial(_shift, True), promotes=True)),
     **dict.fromkeys(["rshift", "bitwise_right_shift"], widened(partial(_shift, False), promotes=True)),
     **dict.fromkeys(["ne", "not_equal"], lambda g, x, other, **_: typed(g, g.Not(g.Equal(*alike(g, x, other))), BOOL)),
-    "isfinite": lambda g, x: g.Less(g.Abs(g.cast(x, torch.float32)), math.inf),
+    "isfinite": lambda g, x: g.Not(g.Or(_test("IsNaN", g, x), _test("IsInf", g, x))),
     "isinf": partial(_test, "IsInf"),
     "isnan": partial(_test, "IsNaN"),
     "masked_fill": lambda g, x, mask, value: where(g, mask, value, x),

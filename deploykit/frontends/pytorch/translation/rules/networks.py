@@ -15,6 +15,7 @@ from deploykit.frontends.pytorch.translation.rules.adapters import Rule, convert
 from deploykit.frontends.pytorch.translation.rules.reductions import reduced, safe_softmax
 from deploykit.frontends.pytorch.translation.rules.shapes import swapped
 from deploykit.frontends.pytorch.translation.scope import Operand, Scope, Untranslatable, as_array
+from deploykit.symbolic.dims import product
 from deploykit.symbolic.sizes import exact_quotient
 
 
@@ -26,8 +27,8 @@ def _weight(g: Scope, x: Operand | None) -> Any:
 def _linear(g: Scope, x: Operand, weight: Operand, bias: Operand | None) -> Any:
     if x.rank == 2 and weight.rank == 2 and bias:
         return g.Gemm(x, _weight(g, weight), _weight(g, bias), transB=1)
-    product = g.MatMul(x, g.folded(weight, np.transpose) if weight.fold else swapped(g, weight, 0, -1))
-    return g.Add(product, _weight(g, bias)) if bias else product
+    total = g.MatMul(x, g.folded(weight, np.transpose) if weight.fold else swapped(g, weight, 0, -1))
+    return g.Add(total, _weight(g, bias)) if bias else total
 
 
 def _matmul(g: Scope, x: Operand, **others: Any) -> Any:
@@ -35,9 +36,9 @@ def _matmul(g: Scope, x: Operand, **others: Any) -> Any:
 
 
 def _add_product(g: Scope, x: Operand, beta: Any, alpha: Any, out: Any = None, **factors: Operand) -> Any:
-    product = g.MatMul(*(_weight(g, factor) for factor in factors.values()))
-    product = product if alpha == 1 else g.Mul(product, g.cast(alpha))
-    return product if beta == 0 else g.Add(product, x if beta == 1 else g.Mul(x, g.cast(beta)))
+    total = g.MatMul(*(_weight(g, factor) for factor in factors.values()))
+    total = total if alpha == 1 else g.Mul(total, g.cast(alpha))
+    return total if beta == 0 else g.Add(total, x if beta == 1 else g.Mul(x, g.cast(beta)))
 
 
 def _einsum(g: Scope, equation: str, tensors: Sequence[Operand], **_: Any) -> Any:
@@ -53,6 +54,8 @@ def _each(numbers: Any, rank: int) -> list[int]:
 
 def _batched(g: Scope, x: Operand, rank: int, apply: Callable[[Any], Any]) -> Any:
     """PyTorch's layers take one sample without its batch axis too."""
+    if not x.dtype.is_floating_point:
+        raise Untranslatable("a convolution or a pool of integers")
     return apply(x) if x.rank == rank + 2 else g.Squeeze(apply(g.Unsqueeze(x, [0])), [0])
 
 
@@ -72,7 +75,9 @@ def _convolution(
         "dilations": dilations,
     }
     if is_transposed and any(keys["output_padding"]):
-        attributes["output_padding"] = _each(keys["output_padding"], rank)
+        attributes["output_padding"] = extra = _each(keys["output_padding"], rank)
+        if any(n >= step for n, step in zip(extra, attributes["strides"], strict=True)):
+            raise Untranslatable("an `output_padding` as large as the stride")
     op_type, weights = "ConvTranspose" if is_transposed else "Conv", [_weight(g, w) for w in (weight, bias) if w]
     return _batched(g, x, rank, lambda batch: g.op(op_type, batch, *weights, group=groups, **attributes))
 
@@ -89,7 +94,7 @@ def _pool(
     **keys: Any,
 ) -> Any:
     if keys.get("divisor_override"):
-        return NotImplemented
+        raise Untranslatable("a pool with `divisor_override`")
     attributes: dict[str, Any] = {
         "kernel_shape": _each(kernel_size, rank),
         "strides": _each(stride or kernel_size, rank),
@@ -100,7 +105,12 @@ def _pool(
         attributes["dilations"] = _each(keys["dilation"], rank)
     else:
         attributes["count_include_pad"] = int(keys["count_include_pad"])
-    return _batched(g, x, rank, lambda batch: g.op(op_type, batch, **attributes))
+    pooled = _batched(g, x, rank, lambda batch: g.op(op_type, batch, **attributes))
+    if len(g.results) == 1:
+        return pooled
+    # The positions have a node of their own, which is dropped unless they are read. ONNX counts across the channels.
+    places = _batched(g, x, rank, lambda batch: g.op(op_type, batch, outputs=2, **attributes)[1])
+    return [pooled, g.Mod(places, g.size(product(x.shape[-rank:])))]
 
 
 def _or_filled(g: Scope, x: Operand | None, shape: Any, number: float) -> Any:
@@ -154,6 +164,8 @@ def _attention(
 
 
 def _linear_upsample(g: Scope, x: Operand, output_size: Any, align_corners: bool, **keys: Any) -> Any:
+    if not x.dtype.is_floating_point:
+        raise Untranslatable("a linear interpolation of integers")
     coordinates = "align_corners" if align_corners else "half_pixel"
     scales = np.array([1, 1, *keys["scale_factors"]], np.float32) if output_size is None else None
     sizes = None if output_size is None else g.sizes(g.shape)

@@ -8,7 +8,8 @@ import torch
 
 from deploykit.frontends.pytorch.translation.rules.adapters import Rule, widened
 from deploykit.frontends.pytorch.translation.scope import Operand, Scope
-from deploykit.symbolic.dims import Dim
+from deploykit.symbolic.dims import Dim, most
+from deploykit.symbolic.sizes import symbols
 
 END = np.iinfo(np.int64).max
 # These keep the elements in order.
@@ -100,19 +101,34 @@ def _slice(g: Scope, x: Operand, dim: int, start: Any, end: Any, step: Dim) -> A
     return g.Slice(x, *(g.sizes([n]) for n in (start or 0, END if end is None else end, dim, step)))
 
 
+def _padded_by_index(g: Scope, x: Operand, pairs: Sequence[tuple[Dim, Dim]], wraps: bool) -> Any:
+    """What wraps around is what is left once a negative width has cut its part off."""
+    result: Any = x
+    for axis, (before, after) in enumerate(pairs):
+        if (before, after) != (0, 0):
+            first, end = most(-before, 0), x.shape[axis] - most(-after, 0)
+            places = g.Range(g.size(-before), g.size(x.shape[axis] + after), 1)
+            if not wraps:
+                places = g.Min(g.Max(places, 0), g.size(x.shape[axis] - 1))
+            elif first == 0:
+                places = g.Mod(places, g.size(end))
+            else:
+                places = g.Add(g.Mod(g.Sub(places, g.size(first)), g.size(end - first)), g.size(first))
+            result = g.Gather(result, places, axis=axis)
+    return result
+
+
 def _pad(g: Scope, x: Operand, pad: Sequence[Dim], mode: str = "constant", value: Any = None) -> Any:
     pairs = [*zip(pad[::2], pad[1::2], strict=True), *[(0, 0)] * x.rank][: x.rank][::-1]
     if all(pair == (0, 0) for pair in pairs):
         return x
-    if mode == "circular":
-        result: Any = x
-        for axis, (before, after) in enumerate(pairs):
-            if (before, after) != (0, 0):
-                positions = g.Range(g.size(-before), g.size(x.shape[axis] + after), 1)
-                result = g.Gather(result, g.Mod(positions, g.size(x.shape[axis])), axis=axis)
-        return result
+    if mode == "circular" or (mode == "replicate" and any(isinstance(n, int) and n < 0 for n in pad)):
+        return _padded_by_index(g, x, pairs, mode == "circular")
     widths = g.sizes([pair[side] for side in (0, 1) for pair in pairs])
-    return g.Pad(x, widths, g.cast(value) if value else None, mode={"replicate": "edge"}.get(mode, mode))
+    padded = g.Pad(x, widths, g.cast(value) if value else None, mode={"replicate": "edge"}.get(mode, mode))
+    # A row that a loop pads to one length must be seen to have it, whatever its own was.
+    evens_out = g.outer and symbols(*x.shape) - symbols(*g.shape)
+    return g.Reshape(padded, g.sizes(g.shape), allowzero=1) if evens_out else padded
 
 
 def _flip(g: Scope, x: Operand, dims: Sequence[int]) -> Any:
