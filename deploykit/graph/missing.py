@@ -18,7 +18,9 @@ def _tests_for_nan(graph: ir.Graph, unmixed: set[ir.Value]) -> bool:
             continue
         if kind == "IsNaN" or (kind == "Equal" and node.inputs[0] is node.inputs[1]):
             return True
-        if any(_tests_for_nan(body, unmixed | set(body.inputs)) for body in subgraphs(node)):
-            return True
+        for body in subgraphs(node):
+            passed = {inner for inner, outer in zip(body.inputs, node.inputs, strict=False) if outer in unmixed}
+            if _tests_for_nan(body, unmixed | passed):
+                return True
         unmixed.update(node.outputs)
     return False

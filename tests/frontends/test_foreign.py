@@ -114,3 +114,16 @@ def test_inspect_lists_every_blocker(onnx_file, nodes):
     text = f"g (float[T, 2, 2] x, int64 axis) => (float[] a, float[] b, float[] c) {{ {body} }}"
     blockers = deploykit.inspect(onnx_file(text, domains=DOMAINS + ', "com.example": 1')).unsupported
     assert [sum(f"culprit_{name}" in blocker for blocker in blockers) for name in nodes] == [1, 1, 1]
+
+
+def test_a_length_baked_into_attention_is_repaired(export, onnx_file, normal):
+    def attention(length):
+        text = """g (float[T, B, 8] x) => (float[] y) {
+            s = Shape<start = 1, end = 2>(x) rows = Mul(s, two) target = Concat<axis = 0>(length, rows, four)
+            heads = Reshape(x, target) q = Transpose<perm = [1, 0, 2]>(heads) k = Transpose<perm = [1, 2, 0]>(heads)
+            y = MatMul(q, k) }"""
+        return onnx_file(text, file=f"{length}.onnx", length=np.int64([length]), two=np.int64([2]), four=np.int64([4]))
+
+    graph, feeds = export(attention(20)), {"x": normal(7, 3, 8)}
+    assert_allclose(graph.run(feeds)["y"], run(attention(7), feeds)["y"], atol=1e-6, strict=True)
+    assert "into 1 Reshape" in graph.result.notes[0]

@@ -32,7 +32,7 @@ from deploykit.samples import Tensor
 DTYPES = ("float32", "int64", "int32", "int16", "int8", "uint8", "bool", "complex64")
 # Their results are unspecified, or are of types that deploykit does not take.
 UNSPECIFIED = {"empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided", "resize_"}
-UNSPECIFIED |= {"resize_as_", "to_sparse", "chalf"}
+UNSPECIFIED |= {"resize_as_", "to_sparse", "half", "bfloat16", "chalf"}
 ANY_OF_EQUALS = {"topk", "kthvalue"}  # PyTorch does not say which position they give for equal values
 _BATCH, _LARGEST = 24, 20_000  # samples in a capture, and elements in a sample
 
@@ -124,8 +124,13 @@ def _awkward(op, dtype):
     return {"UnaryUfuncInfo": [((x,), {})], "BinaryUfuncInfo": [((x[:, None], x), {})]}.get(kind, [])
 
 
-def samples_of(op, dtype, most, seed=0):
-    """Up to `most` of those that PyTorch itself can run."""
+def samples_of(name, dtypes=DTYPES, most=None, seed=0):
+    """For each type, up to `most` of those that PyTorch itself can run."""
+    with warnings.catch_warnings(action="ignore"), torch.no_grad():
+        return [sample for dtype in dtypes for sample in _samples(operators()[name], dtype, most, seed)]
+
+
+def _samples(op, dtype, most, seed):
     torch.manual_seed(seed)
     kind, chosen = getattr(torch, dtype), []
     if kind not in op.supported_dtypes("cpu"):
@@ -242,15 +247,6 @@ def _in_library(model, feeds):
     return [results[name] for name in names]
 
 
-def verdicts(name, dtypes=DTYPES, most=None, seed=0, compiled=False):
-    """An operator's samples, each with its verdict."""
-    torch.fx.config.do_not_emit_stack_traces = True  # they take a quarter of the time
-    with warnings.catch_warnings(action="ignore"), torch.no_grad():
-        groups = [samples_of(operators()[name], dtype, most, seed) for dtype in dtypes]
-        check(samples := [sample for group in groups for sample in group], compiled)
-    return samples
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("names", nargs="*", help="as op_db has them (default: all)")
@@ -259,9 +255,10 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--compiled", action="store_true")
     parser.add_argument("-v", "--verbose", action="store_true")
+    torch.fx.config.do_not_emit_stack_traces = True  # they take a quarter of the time
     options, total = parser.parse_args(), Counter()
     for name in options.names or operators():
-        samples = verdicts(name, options.dtype or DTYPES, options.most, options.seed, options.compiled)
+        check(samples := samples_of(name, options.dtype or DTYPES, options.most, options.seed), options.compiled)
         total += (counts := Counter(sample.verdict for sample in samples))
         print(name, dict(counts), flush=True)
         shown = {"wrong", "failed", *["refused"] * options.verbose}

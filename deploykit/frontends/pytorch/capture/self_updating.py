@@ -1,4 +1,4 @@
-"""Layers that write to their own tensors as they run, though their results do not depend on earlier calls."""
+"""What training leaves in a model: embeddings whose norms are bounded, and fake quantization."""
 
 from collections.abc import Callable
 from typing import Any
@@ -18,6 +18,22 @@ def _embedding(input: Tensor, weight: Tensor, *_: Any, max_norm: Any = None, nor
     return functional.embedding(input, weight * torch.where(norms > max_norm, max_norm / (norms + 1e-7), 1.0))
 
 
+def _fake_quantize(input: Tensor, scale: Any, zero_point: Any, quant_min: int, quant_max: int) -> Tensor:
+    """It stays float arithmetic: deploykit's own quantizer chooses the integers."""
+    step, zero = (torch.as_tensor(x) for x in (scale, zero_point))
+    step, zero = (x.reshape(()) if x.numel() == 1 else x for x in (step.float(), zero))
+    steps = input * step.reciprocal()
+    levels = (steps + zero).round() if zero.is_floating_point() else steps.round() + zero
+    return (levels.clamp(quant_min, quant_max) - zero) * step
+
+
+def _fake_quantize_channels(
+    input: Tensor, scale: Tensor, zero_point: Tensor, axis: int, *args: Any, **keys: Any
+) -> Any:
+    shape = [-1, *[1] * (input.dim() - 1 - axis)]
+    return _fake_quantize(input, scale.reshape(shape), zero_point.reshape(shape), *args, **keys)
+
+
 def _observed_fake_quantize(x: Tensor, observes: Tensor, quantizes: Tensor, *rest: Any, **keys: Any) -> Any:
     """It works out its scale and zero point anew on each call, from the range that its observer has seen."""
     constants, (*buffers, _, least, most, axis), flags = recording().constants, rest[:8], rest[8:]
@@ -32,7 +48,7 @@ def _observed_fake_quantize(x: Tensor, observes: Tensor, quantizes: Tensor, *res
 
     def grid(*tensors: Tensor) -> list[Tensor]:
         copies = [each.clone() for each in tensors]
-        probe = torch.zeros([*[1] * axis, len(copies[2])] if is_per_channel else [1])
+        probe = torch.zeros([*[1] * axis, len(copies[2]), 1] if is_per_channel else [1])
         torch.fused_moving_avg_obs_fake_quant(probe, *copies, *rest[4:], **keys)
         return copies[-2:]
 
@@ -44,5 +60,7 @@ def _observed_fake_quantize(x: Tensor, observes: Tensor, quantizes: Tensor, *res
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     "embedding": _embedding,
+    "fake_quantize_per_channel_affine": _fake_quantize_channels,
+    "fake_quantize_per_tensor_affine": _fake_quantize,
     "fused_moving_avg_obs_fake_quant": _observed_fake_quantize,
 }

@@ -29,6 +29,9 @@ TENSOR_TYPES = {
     torch.ByteTensor: torch.uint8,
     torch.BoolTensor: torch.bool,
 }
+TENSOR_TYPES |= {
+    getattr(torch.cuda, kind.__name__): dtype for kind, dtype in TENSOR_TYPES.items() if kind is not Tensor
+}
 
 
 def tensor(data: Any, dtype: Any = None, *args: Any, **kwargs: Any) -> Tensor:

@@ -184,18 +184,6 @@ def _nan_to_num(g: Scope, x: Operand, nan: Any, posinf: Any, neginf: Any, **_: A
     return g.Where(g.IsNaN(x), g.cast(nan or 0), value)
 
 
-def _fake_quantize(
-    g: Scope, x: Operand, scale: Any, zero_point: Any, quant_min: int, quant_max: int, axis: int | None = None, **_: Any
-) -> Any:
-    """It stays float arithmetic: deploykit's own quantizer chooses the integers."""
-    shape = [] if axis is None else [-1, *[1] * (x.rank - 1 - axis)]
-    step, zero = (g.Reshape(g.cast(each), g.sizes(shape)) for each in (scale, zero_point))
-    steps = g.Mul(x, g.Reciprocal(step))
-    is_whole = not isinstance(zero_point, Operand) or not zero_point.dtype.is_floating_point
-    levels = g.Add(g.Round(steps), zero) if is_whole else g.Round(g.Add(steps, zero))
-    return g.Mul(g.Sub(g.Clip(levels, float(quant_min), float(quant_max)), zero), step)
-
-
 def _dropout(g: Scope, x: Operand, p: float, train: bool) -> Any:
     return NotImplemented if train and p else x
 
@@ -220,6 +208,7 @@ _ARITHMETIC: dict[str, Rule] = {
     "rsqrt": lambda g, x, **_: g.Reciprocal(g.Sqrt(g.cast(x))),
     "hypot": _hypot,
     "trunc": lambda g, x, **_: _trunc(g, x) if x.dtype.is_floating_point else x,
+    "angle": lambda g, x, **_: _atan2(g, 0.0, x),
     "copysign": _copysign,
     "log1p": _log1p,
     "log2": lambda g, x, **_: g.Div(g.Log(g.cast(x)), g.cast(math.log(2))),
@@ -257,7 +246,6 @@ RULES: dict[str, Rule] = {
     **{name: widened(rule, promotes=True) for name, rule in _ARITHMETIC.items()},
     **dict.fromkeys(["dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout"], _dropout),
     **dict.fromkeys(["mul", "multiply"], widened(_binary("Mul"), _binary("And"))),
-    **dict.fromkeys(["fake_quantize_per_tensor_affine", "fake_quantize_per_channel_affine"], _fake_quantize),
     "add": widened(_binary("Add"), _sum_of_bools),
     "maximum": widened(_binary("Max"), _binary("Or"), promotes=True),
     "minimum": widened(_binary("Min"), _binary("And"), promotes=True),
