@@ -43,7 +43,6 @@ def onnx_source(model: ir.Model, recipe: Recipe) -> Source:
     # The original keeps an older opset, so that the check covers its upgrade too.
     model = with_inferred_shapes(within_opsets(model, oldest=7))
     notes += repair_baked_lengths(model)
-    refuse_fixed_lengths(model, freed)
     if rounds := is_dynamically_quantized(model):
         notes.append(
             "ONNX Runtime had quantized this file. It is now a float model with the same rounded weights, so its "
@@ -52,6 +51,7 @@ def onnx_source(model: ir.Model, recipe: Recipe) -> Source:
     original = model.clone()
     move_squatters(model)
     check_valid(model, raw=True)
+    refuse_fixed_lengths(model, freed)
 
     original.metadata_props.clear()
     forget_shapes(original)

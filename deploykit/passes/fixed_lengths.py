@@ -57,6 +57,9 @@ def _assumed_lengths(node: ir.Node, facts: Facts) -> Iterator[tuple[Dim, float]]
             ends = [stop] if stop > 1 or _readers(node.inputs[0]) == [node] else []
             ends += [start + 1] if start > 1 else []
             yield from ((facts.shape(node.inputs[0])[axis], end) for end in ends)
+    elif kind == "Split":
+        sizes = attribute(node, "split") or facts.numbers(operand(node, 1))
+        yield facts.shape(node.inputs[0])[attribute(node, "axis", 0)], sum(sizes)
     elif kind in POOLS and not any(attribute(node, "pads", ())):
         spans = zip(facts.shape(node.inputs[0])[2:], attribute(node, "kernel_shape"), strict=False)
         yield from ((size, span) for size, span in spans if span > 1)

@@ -20,6 +20,7 @@ CHANNELS_FIRST = "c = Transpose<perm = [1, 2, 0]>(x)"
 # The length that it was exported for, and the graph.
 FIXED = {
     "unrolled": (3, f"{STEPS} y = Identity(h3)"),
+    "unbound": (2, "ones = Concat<axis = 0>(a1, a1) first, second = Split(x, ones) y = Add(first, second)"),
     "one step": (1, "frame = Gather(x, i0) y = MatMul(frame, M)"),
     "the last frame by its index": (5, f"{LAYER} y = Gather(all, i4)"),
     "the last frame by a slice": (5, f"{LAYER} y = Slice(all, a4, end, a0)"),

@@ -22,8 +22,9 @@ from deploykit.graph.edit import (
 )
 from deploykit.graph.facts import Facts, Unknown
 from deploykit.graph.facts.rebuild import reshape
+from deploykit.graph.known import known
 from deploykit.graph.loops import time_to
-from deploykit.graph.operators import RECURRENT
+from deploykit.graph.operators import RECURRENT, record_of
 from deploykit.passes.base import graph_pass
 from deploykit.passes.cells.masks import Choice, Mask, Packing, choice
 from deploykit.passes.cells.views import size_of, source
@@ -160,7 +161,7 @@ class _Lifter:
 
     def _stepwise(self, node: ir.Node, guard: Mask | None) -> ir.Value:
         b, inputs = self.b, operands(node)
-        if len(node.outputs) > 1:
+        if len(node.outputs) > 1 or (guard and not self._keeps_rows(node)):
             raise Unknown
         if operator(node) == "Gemm" and not attribute(node, "transA"):  # which takes no further axis
             weights = self.facts.constant(inputs[1]) * attribute(node, "alpha", 1.0)
@@ -173,6 +174,18 @@ class _Lifter:
                 node.replace_input_with(index, self._outer(value))
         sequences = {value: self.sequence(value, guard) for value in inputs if value in self.varying}
         return Vmap(b, self.facts, sequences).apply(node)[0]
+
+    def _keeps_rows(self, node: ir.Node) -> bool:
+        """Under a mask only some rows are right, so they must stay apart, and stay rows."""
+        inputs, (result, *_) = known(record_of(node).axes)(node, self.facts)
+        rows = [
+            label
+            for value, labels in zip(node.inputs, inputs, strict=False)
+            if value in self.varying
+            for label, size in zip(labels[:-1], self.facts.shape(value), strict=False)
+            if size != 1
+        ]
+        return None not in rows and all(label in result[:-1] for label in rows)
 
     def _layer(self, node: ir.Node) -> _Fused:
         b, facts = self.b, self.facts

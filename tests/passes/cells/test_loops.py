@@ -171,6 +171,16 @@ def test_a_loop_that_is_no_layer_keeps_a_fused_step(name):
     assert found["LSTM"] == found["Scan"] == 1
 
 
+@pytest.mark.parametrize(("axis", "scans"), [(1, 0), (0, 1)])
+def test_a_masked_step_may_mix_its_units_but_not_its_rows(axis, scans):
+    def step(b, x, mask, h):
+        new = rnn(b, x, h)
+        centred = b.Slice(b.Sub(new, b.ReduceMean(new, axes=[axis])), [0], [4], [1], [2])
+        return b.Where(mask, new, h), b.Where(mask, b.Softmax(centred, axis=axis), 0.0)
+
+    assert fused(looped(step, 1))["Scan"] == scans
+
+
 def test_a_loop_that_stops_short_stays():
     assert fused(looped(stack, trips=lambda b, length: b.Sub(length, 1)))["Loop"] == 1
 
