@@ -6,6 +6,7 @@ made up here: from the start, and after sound.
 
 import math
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
@@ -13,6 +14,7 @@ import numpy as np
 
 from deploykit.accuracy.comparison import Accuracy, Baseline
 from deploykit.accuracy.meters import decibels, is_broken
+from deploykit.errors import DeploykitError
 from deploykit.samples import Arrays, Interface, Sample, Samples, Tensor
 
 MOST_AUDIO_CHANNELS, FEWEST_STEPS = 4, 256
@@ -31,6 +33,7 @@ class TimeAxis(NamedTuple):
     axis: int
     stacks_calls: bool
     dynamic: bool
+    channels: int  # without the rows of a dynamic batch
 
     @classmethod
     def of(cls, tensor: Tensor, x: np.ndarray, stacks_calls: bool) -> Self:
@@ -39,7 +42,9 @@ class TimeAxis(NamedTuple):
         declared = dict(enumerate(tensor.shape))
         ranks = [(isinstance(declared.get(axis), str) and extent > 1, extent) for axis, extent in enumerate(shape)]
         dynamic, extent = best = max(ranks, default=(False, 1))
-        return cls(ranks.index(best) if ranks else 0, stacks_calls, dynamic or extent == 1)
+        time = ranks.index(best) if ranks else 0
+        channels = math.prod(size for axis, (varies, size) in enumerate(ranks) if axis != time and not varies)
+        return cls(time, stacks_calls, dynamic or extent == 1, channels)
 
     def waveform(self, x: np.ndarray) -> np.ndarray:
         """`[steps, channels]`."""
@@ -79,7 +84,11 @@ class Silence:
         sources = [samples[index].arrays for index in longest[:FADED_SAMPLES]]
         made = [_silenced(arrays, times, 0), *(_silenced(source, times, 1 / 4) for source in sources)]
         silent = Samples(made, interface)
-        return cls(silent, [reference(sample) for sample in silent], outputs)
+        expected = {}
+        for index, sample in enumerate(silent):
+            with suppress(DeploykitError):  # the model's own check may refuse silence
+                expected[index] = reference(sample)
+        return cls(silent.select(expected), list(expected.values()), outputs) if expected else None
 
     def added_to(self, accuracy: Accuracy, results: Iterable[Arrays]) -> Accuracy:
         """`results` are the model's, for `samples`."""
@@ -97,16 +106,15 @@ def _mono_or_stereo(interface: Interface, baseline: Baseline) -> dict[str, TimeA
     found = {}
     for tensor in interface.outputs:
         if tensor.name in baseline.signals:
-            time = TimeAxis.of(tensor, first := baseline[0][tensor.name], interface.stacks_calls)
-            if time.waveform(first).shape[1] <= MOST_AUDIO_CHANNELS:
+            time = TimeAxis.of(tensor, baseline[0][tensor.name], interface.stacks_calls)
+            if time.channels <= MOST_AUDIO_CHANNELS:
                 found[tensor.name] = time
     return found
 
 
 def _looks_like_sound(waveform: np.ndarray, time: TimeAxis) -> bool:
     """One channel is enough, since the others may be a device's controls."""
-    steps, channels = waveform.shape
-    if steps < FEWEST_STEPS or channels > MOST_AUDIO_CHANNELS:
+    if len(waveform) < FEWEST_STEPS or time.channels > MOST_AUDIO_CHANNELS:
         return False
     x = waveform.astype(np.float64)
     power = np.square(x).mean(axis=0)

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from deploykit.accuracy import Budget, Comparison, Silence
+from deploykit.errors import DeploykitError
 from deploykit.samples import Interface, Samples, Tensor
 
 TONE = np.float32(0.3 * np.sin(np.arange(4096) / 9))
@@ -32,6 +33,7 @@ def humming(level):
         (NOISE[None], (1, "T"), {}),
         (NOISE.reshape(-1, 2), ("T", 2), {}),
         (NOISE.reshape(2, -1), (2, "T"), {}),
+        (NOISE.reshape(8, -1), ("batch", "T"), {}),
         (TONE[None], (1, 4096), {}),
         (NOISE.reshape(-1, 1, 1), (1, 1), {"states": ("h",)}),
         (TONE.reshape(-1, 1, 128), (1, 128), {"states": ("h",)}),
@@ -73,3 +75,12 @@ def test_an_offset_and_the_models_own_hum_do_not_count():
 def test_a_control_keeps_its_value_while_the_sound_stops():
     x, shapes = np.stack([NOISE, np.ones_like(NOISE)], 1), (("T", 2), ("T",))
     assert failures(x, shapes, lambda x: x[:, 0], lambda x: x[:, 0] + 0.01 * x[:, 1] * TONE)
+
+
+def test_a_model_that_refuses_pure_silence_is_still_heard_after_sound():
+    def checked(x):
+        if not x.any():
+            raise DeploykitError("the input is silent")
+        return x
+
+    assert failures(NOISE[None], ((1, "T"), (1, "T")), checked, lambda x: humming(0.01)(checked(x)))
