@@ -63,8 +63,10 @@ class Layers:
     def upsample(self, x):
         mode = "nearest" if self.causal else self.pick("nearest", "linear", "cubic")
         grid = self.pick("half_pixel", "asymmetric")
-        scales = np.float32([1, 1, self.pick(2, 3)])
-        return self.b.Resize(x, None, scales, mode=mode, coordinate_transformation_mode=grid, nearest_mode="floor")
+        scales, b = np.float32([1, 1, 1, self.pick(2, 3)]), self.b
+        options = {"mode": mode, "coordinate_transformation_mode": grid, "nearest_mode": "floor"}
+        # ONNX Runtime's cubic mode takes only images.
+        return b.Squeeze(b.Resize(b.Unsqueeze(x, [2]), None, scales, **options), [2])
 
     def stack(self, x):
         b, count = self.b, self.pick(2, 3)
