@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import product
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ from deploykit.accuracy import Comparison
 from deploykit.errors import DeploykitError
 from deploykit.graph.made_up import Style, random_samples
 from deploykit.graph.reference import Reference
+from deploykit.metadata import Metadata
 from deploykit.samples import Arrays, Interface, Sample, Samples
 
 # Every compile pays for these. Small samples are many, so that one changed sequence is not a large share.
@@ -20,6 +22,8 @@ MAX_CALLS, MAX_FRAMES = 256, 16_384
 # A strided front end takes no short input, and a table of positions no long one.
 RANDOM_LENGTHS = (32, 512, 4096, 8, 1)
 _SAMPLES_FOR_A_LEVEL = 8
+_TUNES, _ENOUGH_TUNES, _NOTES_OF_A_TUNE = 48, 2, 8
+_SHAKE = 0.05  # of each value of a tune: far more than rounding does
 
 
 class Replay(NamedTuple):
@@ -43,16 +47,18 @@ def real_replays(samples: Samples, reference: Reference) -> list[Replay]:
 def made_up_replays(model: ir.Model, reference: Reference, interface: Interface, like: Samples | None) -> list[Replay]:
     """Noise of the first kind for which the model gives numbers, at about the level of `like`."""
     levels = dict(_levels(like)) if like else {}
+    is_decoder = bool(Metadata.of(model).decode)
+    count = 8 if is_decoder else 4  # each gives just one sequence, which rounding may change
     with_nans, errors = list[Replay](), []
     for length, style in product(RANDOM_LENGTHS, (Style.FULL, Style.TAME)):
         try:
-            samples = random_samples(model, length=length, interface=interface, style=style, levels=levels)
+            samples = random_samples(model, count, length, interface=interface, style=style, levels=levels)
             replays = real_replays(samples, reference)
         except DeploykitError as error:
             errors.append(error)
             continue
         if not any(np.isnan(x).any() for replay in replays for call in replay.results for x in call.values()):
-            return replays
+            return [*_with_tokens(replays, reference, interface), *replays] if is_decoder else replays
         with_nans = with_nans or replays
         if style is Style.TAME:
             break
@@ -71,12 +77,54 @@ def as_quantized(replays: list[Replay], model: ir.Model, interface: Interface) -
     own, steady = [], []
     for replay in replays:
         own.append(replay._replace(results=reference.run_stream(replay.calls)))
-        before, after = interface.join(replay.results), interface.join(own[-1].results)
-        comparison.add(before, after)
-        if all(x.dtype.kind == "f" or np.array_equal(x, after[name]) for name, x in before.items()):
+        comparison.add(interface.join(replay.results), interface.join(own[-1].results))
+        if _same_integers(replay.results, own[-1].results):
             steady.append(own[-1])
     snr = comparison.result().snr
     return steady or own, math.inf if snr is None else snr
+
+
+def _with_tokens(noise: list[Replay], reference: Reference, interface: Interface) -> Iterator[Replay]:
+    """A trained recognizer may hear nothing in noise, and so would a broken one. Loud tunes may draw a clear token."""
+
+    def has_tokens(results: list[Arrays]) -> bool:
+        return any(call["length"].any() if "length" in call else True for call in results)
+
+    def replayed(arrays: Arrays) -> Replay:
+        calls = list(interface.calls(arrays))
+        return Replay(Sample(f"{len(noise) + found:03}", "", arrays, {}), calls, reference.run_stream(calls))
+
+    random, found, like = np.random.default_rng(0), 0, noise[0].sample.arrays
+    floats = [name for name, x in like.items() if x.dtype.kind == "f" and x.size > _NOTES_OF_A_TUNE]
+    if not floats or any(has_tokens(replay.results) for replay in noise):
+        return
+    for _ in range(_TUNES):
+        tunes = {name: _tune(like[name], random) for name in floats}
+        with suppress(DeploykitError):
+            replay = replayed(like | tunes)
+            shaken = (replayed(like | {name: _shaken(x, random) for name, x in tunes.items()}) for _ in range(3))
+            if has_tokens(replay.results) and all(_same_integers(replay.results, each.results) for each in shaken):
+                yield replay
+                found += 1
+        if found == _ENOUGH_TUNES:
+            return
+
+
+def _tune(noise: np.ndarray, random: np.random.Generator) -> np.ndarray:
+    def notes(values: np.ndarray) -> np.ndarray:
+        return values[np.arange(noise.size) * _NOTES_OF_A_TUNE // noise.size].reshape(noise.shape)
+
+    pitch, level = notes(random.uniform(0.02, 1, _NOTES_OF_A_TUNE)), notes(random.choice([0, 4, 16], _NOTES_OF_A_TUNE))
+    return (noise + noise.std() * level * np.sin(pitch.cumsum()).reshape(noise.shape)).astype(noise.dtype)
+
+
+def _shaken(x: np.ndarray, random: np.random.Generator) -> np.ndarray:
+    return (x * random.normal(1, _SHAKE, x.shape)).astype(x.dtype)
+
+
+def _same_integers(ours: list[Arrays], theirs: list[Arrays]) -> bool:
+    pairs = zip(ours, theirs, strict=True)
+    return all(x.dtype.kind == "f" or np.array_equal(x, b[name]) for a, b in pairs for name, x in a.items())
 
 
 def _levels(samples: Samples) -> Iterator[tuple[str, tuple[float, float]]]:

@@ -147,3 +147,12 @@ def test_a_target_with_another_model_is_not_given_the_hosts_time(project, tmp_pa
     for each in (host, board):
         in_int8 = any(kernel.precision.startswith("int") for kernel in each.benchmark.speed.profile.kernels)
         assert in_int8 == (each is board)
+
+
+def test_the_self_test_of_a_decoder_that_hears_nothing_in_noise_has_tokens(tmp_path):
+    text = "(float[1, T, 3] x) => (float[1, T, 3] logits) { logits = Add(x, deaf) }"
+    decode = {"kind": "ctc", "logits": "logits", "blank": 0, "time_axis": 1}
+    source = saved(tmp_path / "m.onnx", text, deaf=np.float32([4, 0, 0]))
+    artifact = deploykit.compile(deploykit.export(source, tmp_path / "e.onnx", decode=decode).path, tmp_path / "a")
+    lengths = [np.load(file)["length"].item() for file in (artifact.artifact / "verify/results").iterdir()]
+    assert 0 in lengths and any(lengths) and deploykit.verify(artifact.artifact).passed
