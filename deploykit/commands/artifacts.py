@@ -12,7 +12,7 @@ import onnx_ir as ir
 from deploykit.artifact.manifest import FILE, Manifest, is_artifact, read_manifest
 from deploykit.errors import DeploykitError
 from deploykit.harness.devices import Subprocess, open_device
-from deploykit.harness.program import Program, interface_of
+from deploykit.harness.program import RunnerProgram, interface_of
 from deploykit.harness.verify_bundle import VerifyBundle
 from deploykit.machines import Target
 from deploykit.recipe.defaults import BUILD
@@ -43,14 +43,14 @@ class Artifact:
         return default.samples, default.description
 
     @contextmanager
-    def program(self, device: str | None) -> Iterator[Program]:
+    def program(self, device: str | None) -> Iterator[RunnerProgram]:
         with ExitStack() as stack:
             opened = stack.enter_context(open_device(self.folder, self.manifest, device))
             if self.manifest.target.npu and isinstance(opened, Subprocess):
                 from deploykit.npu.simulator import simulated
 
                 opened = stack.enter_context(simulated(self.folder, opened))
-            yield Program(self.manifest, opened)
+            yield RunnerProgram(self.manifest, opened)
 
     @contextmanager
     def rebuilt(self, model: ir.Model, target: Target) -> Iterator["Artifact"]:

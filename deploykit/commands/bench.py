@@ -10,7 +10,7 @@ from deploykit.errors import DeploykitError
 from deploykit.harness.counts import Counts, estimate_of, kernel_counts
 from deploykit.harness.devices import can_run, is_board, keeps_time
 from deploykit.harness.profile import Profile, profile_of
-from deploykit.harness.provenance import Place
+from deploykit.harness.provenance import Provenance
 from deploykit.harness.timing import Timing, Work, onnxruntime_name, time_onnxruntime
 from deploykit.harness.verify_bundle import VerifyBundle
 from deploykit.machines import find_target, host_isas
@@ -40,7 +40,7 @@ class Memory:
 
 @dataclass(frozen=True)
 class Speed:
-    place: Place
+    place: Provenance
     # The target's code cannot be timed here, so these figures are of the same graph compiled for the host.
     host_build: bool
     threads: int

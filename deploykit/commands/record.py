@@ -11,7 +11,7 @@ import numpy as np
 
 from deploykit.errors import DeploykitError
 from deploykit.samples import saving_samples
-from deploykit.samples.recording import Recording
+from deploykit.samples.recording import SampleRecording
 
 if TYPE_CHECKING:
     from deploykit.frontends.pytorch.listening import Listener
@@ -24,7 +24,7 @@ def record(model: Any, folder: str | Path = "calibration", *, streams: bool = Tr
     `model` is an `nn.Module`, a method of one, or an ONNX Runtime session. If it has state, whether fed back by the
     caller or kept in attributes, each stream of calls becomes one sample. `streams=False` keeps the calls apart.
     """
-    listener = _listener(model, recording := Recording())
+    listener = _listener(model, recording := SampleRecording())
     with saving_samples(folder) as draft:
         with listener.listening(Path(folder)), _replaced(listener.owner, listener.name, listener):
             yield
@@ -39,7 +39,7 @@ def record(model: Any, folder: str | Path = "calibration", *, streams: bool = Tr
         recording.write(draft, streams)
 
 
-def _listener(model: Any, recording: Recording) -> "Listener | _SessionListener":
+def _listener(model: Any, recording: SampleRecording) -> "Listener | _SessionListener":
     if hasattr(model, "run") and hasattr(model, "get_outputs"):
         return _SessionListener(model, recording)
     if "torch" not in sys.modules:
@@ -52,7 +52,7 @@ def _listener(model: Any, recording: Recording) -> "Listener | _SessionListener"
 class _SessionListener:
     name, called_instead = "run", ""
 
-    def __init__(self, session: Any, recording: Recording) -> None:
+    def __init__(self, session: Any, recording: SampleRecording) -> None:
         self.owner, self._run, self._recording = session, session.run, recording
         recording.method, recording.named_results = self.name, True
 

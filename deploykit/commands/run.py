@@ -7,7 +7,7 @@ from pathlib import Path
 from deploykit.commands.artifacts import Artifact
 from deploykit.errors import DeploykitError, suggestion
 from deploykit.files import atomic_folder
-from deploykit.harness.provenance import Place
+from deploykit.harness.provenance import Provenance
 from deploykit.recipe.defaults import BUILD
 from deploykit.samples import Data, Interface, Tensor, save_arrays
 from deploykit.samples.audio import comment_of, write_wav
@@ -22,7 +22,7 @@ class Ran:
     output: Path
     samples: int
     data: str
-    place: Place
+    place: Provenance
 
 
 def run(

@@ -18,8 +18,8 @@ from deploykit.graph.files import load_model
 from deploykit.graph.reference import Reference
 from deploykit.harness.drift import Drift, drift_of
 from deploykit.harness.layers import LayerAccuracy, add_probes, layers_of, pooled
-from deploykit.harness.program import Program, interface_of
-from deploykit.harness.provenance import Place
+from deploykit.harness.program import RunnerProgram, interface_of
+from deploykit.harness.provenance import Provenance
 from deploykit.harness.verdicts import Fidelity, Verdict, verdict_of
 from deploykit.harness.verify_bundle import VerifyBundle, is_quantized_elsewhere
 from deploykit.machines import Target
@@ -46,7 +46,7 @@ class Verification:
     min_agreement: float | None
     artifact: Path
     target: str
-    place: Place
+    place: Provenance
     data: str
     random: bool
     accuracy: Accuracy
@@ -127,7 +127,7 @@ def verify(
 
 
 def _accuracy(
-    program: Program,
+    program: RunnerProgram,
     samples: Samples,
     comparison: Comparison,
     expected: Callable[[Sample], Arrays],

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from deploykit.compiler.compiled import SiteInfo
-from deploykit.harness.provenance import Place
+from deploykit.harness.provenance import Provenance
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Estimate:
 
 @dataclass(frozen=True)
 class Counts:
-    place: Place
+    place: Provenance
     instructions: int  # exact, in the mean call
     most_instructions: int
     estimate: Estimate

@@ -11,7 +11,7 @@ from deploykit.artifact.manifest import Manifest
 from deploykit.errors import DeploykitError, NoEmulator
 from deploykit.harness import ssh
 from deploykit.harness.processes import output_of, pinning
-from deploykit.harness.provenance import Place
+from deploykit.harness.provenance import Provenance
 from deploykit.machines import Target, host, runs_natively
 from deploykit.machines.systems.base import Emulator
 
@@ -20,7 +20,7 @@ LOCAL, QEMU = "local", "qemu"
 
 class Device(Protocol):
     @property
-    def place(self) -> Place: ...
+    def place(self) -> Provenance: ...
 
     def launch(self, arguments: Sequence[str], stdin: IO[bytes]) -> AbstractContextManager[IO[bytes]]:
         """Start the artifact's program, and give its output. Leaving the block raises if the program failed."""
@@ -28,7 +28,7 @@ class Device(Protocol):
 
 @dataclass(frozen=True)
 class Subprocess:
-    place: Place
+    place: Provenance
     command: list[str]
     environment: dict[str, str] = field(default_factory=dict)
     emulator: Emulator | None = None
@@ -56,12 +56,12 @@ def open_device(artifact: Path, manifest: Manifest, device: str | None) -> Itera
     command = [str(program), *pinning(pinned)]
     if emulator and emulator.keeps_time:
         yield Subprocess(
-            Place("host", f"{host().cpu_name()}, under {emulator.description}"), command, emulator=emulator
+            Provenance("host", f"{host().cpu_name()}, under {emulator.description}"), command, emulator=emulator
         )
     elif emulator:
-        yield Subprocess(Place("emulator", emulator.description), command, emulator=emulator)
+        yield Subprocess(Provenance("emulator", emulator.description), command, emulator=emulator)
     else:
-        yield Subprocess(Place("host", host().cpu_name(), pinned), command)
+        yield Subprocess(Provenance("host", host().cpu_name(), pinned), command)
 
 
 def check_device(target: Target, device: str | None) -> None:

@@ -22,7 +22,7 @@ def interface_of(manifest: Manifest) -> Interface:
     return Interface.of_compiled(manifest.interface, manifest.interface.stream)
 
 
-class Program(Inference):
+class RunnerProgram(Inference):
     """Starting a program may take seconds, so `results` sends it all the samples at once."""
 
     def __init__(self, manifest: Manifest, device: Device) -> None:

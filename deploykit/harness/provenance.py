@@ -13,7 +13,7 @@ class Core:
 
 
 @dataclass(frozen=True)
-class Place:
+class Provenance:
     kind: Literal["host", "emulator", "simulator", "board"]
     description: str
     pinned: tuple[int, ...] = ()

@@ -17,7 +17,7 @@ from typing import IO
 from deploykit.artifact.protocol import CALLS_MARK
 from deploykit.errors import DeploykitError
 from deploykit.harness.processes import ProgramFailed, last_lines, output_of, pinning
-from deploykit.harness.provenance import Core, Place
+from deploykit.harness.provenance import Core, Provenance
 from deploykit.machines import Target, builtin_names, find_target, host
 from deploykit.machines.systems.linux import board
 
@@ -52,14 +52,16 @@ class Board:
         self._pinned = tuple(core for core in target.cores if core in self._survey.cores)
 
     @property
-    def place(self) -> Place:
+    def place(self) -> Provenance:
         """The clocks are those of this moment, so ask right after the work."""
         found = re.findall(r"^cpu(\d+) (\d+) (\d+) (\S+)$", self._read(board.READ_CLOCKS), re.MULTILINE)
         cores = [
             Core(int(index), int(now) // 1000, int(most) // 1000, governor) for index, now, most, governor in found
         ]
         used = tuple(core for core in cores if core.index in self._pinned or not self._pinned)
-        return Place("board", ", ".join([self._address, self._survey.cpu, *self._npu_runtime()]), self._pinned, used)
+        return Provenance(
+            "board", ", ".join([self._address, self._survey.cpu, *self._npu_runtime()]), self._pinned, used
+        )
 
     def install(self, program: Path) -> None:
         remote = shlex.quote(self._program)

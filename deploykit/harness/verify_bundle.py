@@ -21,7 +21,7 @@ from deploykit.graph.reference import Reference
 from deploykit.harness.replays import MAX_SAMPLES, Replay, made_up_replays, real_replays
 from deploykit.metadata import Metadata
 from deploykit.samples import Arrays, Interface, Sample, Samples, save_arrays
-from deploykit.samples.sources import Source, read_npz
+from deploykit.samples.sources import SampleSource, read_npz
 
 NOTES, FP32_GRAPH, QUANTIZED_GRAPH, SAMPLES, RESULTS = "kept.json", "fp32.onnx", "quantized.onnx", "samples", "results"
 # In a graph from another tool, these turn a difference in the last bit into a whole step.
@@ -112,7 +112,7 @@ class VerifyBundle:
     def results(self, sample: Sample) -> Arrays:
         """The fp32 model's, for a sample in the bundle."""
         path = self.folder / RESULTS / f"{sample.name}.npz"
-        return Source(sample.name, str(path), lambda: read_npz(path)).read()
+        return SampleSource(sample.name, str(path), lambda: read_npz(path)).read()
 
 
 @dataclass(frozen=True)

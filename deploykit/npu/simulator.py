@@ -19,7 +19,7 @@ from deploykit.artifact.manifest import VERIFY_FOLDER, read_manifest
 from deploykit.errors import stage
 from deploykit.graph.files import load_model
 from deploykit.harness.devices import Subprocess
-from deploykit.harness.provenance import Place
+from deploykit.harness.provenance import Provenance
 from deploykit.npu.bridge import bridged
 from deploykit.npu.runner import RegionRunner
 from deploykit.npu.toolkit import Call, RknnModel, Toolkit, start_toolkit
@@ -56,7 +56,7 @@ def simulated(artifact: Path, program: Subprocess) -> Iterator[Subprocess]:
             runners[region["sha256"]] = simulated_runner(toolkit, built)
         with bridged(manifest.target, runners) as environment:
             yield replace(
-                program, place=Place("simulator", "Rockchip's simulator, not a board"), environment=environment
+                program, place=Provenance("simulator", "Rockchip's simulator, not a board"), environment=environment
             )
 
 

@@ -13,15 +13,15 @@ from deploykit.samples.batch_axis import Axes, batch_axis, possible_axes, row_of
 from deploykit.samples.interface import Arrays, Interface
 from deploykit.samples.layout import Layout
 from deploykit.samples.results import RecordedResults
-from deploykit.samples.sources import Source
+from deploykit.samples.sources import SampleSource
 
 # One way to cut a source's arrays: the number of pieces, and a function that gives any of them.
 Cut: TypeAlias = tuple[int, Callable[[Arrays, int], Arrays]]
 _WHOLE: Cut = 1, lambda arrays, index: arrays
-_read_last = lru_cache(maxsize=1)(Source.read)  # a batch's rows are mostly read one after another
+_read_last = lru_cache(maxsize=1)(SampleSource.read)  # a batch's rows are mostly read one after another
 
 
-def unbatched(source: Source, interface: Interface) -> list[Source]:
+def unbatched(source: SampleSource, interface: Interface) -> list[SampleSource]:
     """By the first cut whose pieces fit. If none does, reading the source tells what is wrong with it."""
     if (layout := source.layout) is None:
         return [source]
@@ -44,19 +44,21 @@ def unbatched(source: Source, interface: Interface) -> list[Source]:
         else:
             names = [(f"{source.name}_{index}", f"{source.place}, part {index}") for index in range(len(pieces))]
         return [
-            Source(*name, partial(read, r, c), recorded=_part(source, interface, r, rows, c if call is _call else None))
+            SampleSource(
+                *name, partial(read, r, c), recorded=_part(source, interface, r, rows, c if call is _call else None)
+            )
             for name, (r, c) in zip(names, pieces, strict=True)
         ]
     return [replace(source, advice=_advice(layout, interface))]
 
 
-def _part(source: Source, interface: Interface, row: int, rows: int, call: int | None) -> RecordedResults | None:
+def _part(source: SampleSource, interface: Interface, row: int, rows: int, call: int | None) -> RecordedResults | None:
     if source.recorded is None or (interface.stacks_calls and not source.recorded.layout.stream):
         return None  # what state such a call found is not known
     return replace(source.recorded, row=row, rows=rows, call=call)
 
 
-def first_calls(source: Source, states: Container[str]) -> list[Arrays]:
+def first_calls(source: SampleSource, states: Container[str]) -> list[Arrays]:
     """With a batch of one, and with zeros for those of `states` that a recording left out.
 
     Where several axes of a recorded call could be its batch, there is one for each choice, the likeliest first.

@@ -12,7 +12,7 @@ from deploykit.errors import DeploykitError
 from deploykit.samples.batches import unbatched
 from deploykit.samples.interface import Arrays, Interface
 from deploykit.samples.results import RecordedResults
-from deploykit.samples.sources import Data, Source, find_sources
+from deploykit.samples.sources import Data, SampleSource, find_sources
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Samples:
             data = [data]  # one array, which is not to be taken for a list of its rows
         names = [tensor.name for tensor in inputs]
         found = data._sources if isinstance(data, Samples) else find_sources(data, names, self.interface)
-        self._sources: list[Source] = [piece for source in found for piece in unbatched(source, self.interface)]
+        self._sources: list[SampleSource] = [piece for source in found for piece in unbatched(source, self.interface)]
 
     def __len__(self) -> int:
         return len(self._sources)

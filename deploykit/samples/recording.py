@@ -27,7 +27,7 @@ def digests(arrays: Mapping[str, np.ndarray]) -> Digests:
 
 
 @dataclass(frozen=True)
-class Call:
+class CallDigests:
     inputs: Digests
     outputs: Digests
     # What the model holds in attributes.
@@ -35,7 +35,7 @@ class Call:
     after: Digests = field(default_factory=dict)
 
 
-class Recording:
+class SampleRecording:
     def __init__(self) -> None:
         self.method = ""
         self.named_results = self.low_precision = False
@@ -43,7 +43,7 @@ class Recording:
         self.passed: set[str] = set()  # the parameters that any call gave a value
         self.batch_axes: dict[str, int] = {}  # of the inputs, counted from the end, if the first call showed them
         self._arguments: tuple[Argument, ...] = ()
-        self._calls: list[Call] = []
+        self._calls: list[CallDigests] = []
         self._arrays: Spool[tuple[Arrays, Arrays, Arrays]] = Spool()  # each call's tensors, numbers and results
         self._forms: dict[str, tuple[str, tuple[int, ...]]] = {}  # each input's type and shape, when first given
         self._always_given: set[str] = set()
@@ -70,7 +70,7 @@ class Recording:
             self._always_given = self._always_given & inputs.keys() if self._calls else set(inputs)
             self._forms = {name: (x.dtype.name, x.shape) for name, x in inputs.items()} | self._forms
             self._arrays.append((inputs, {name: x for name, x in given.items() if name in plain}, results))
-            self._calls.append(Call(digests(inputs), digests(results), *attributes))
+            self._calls.append(CallDigests(digests(inputs), digests(results), *attributes))
 
     def write(self, folder: Path, streams: bool) -> None:
         """Without `streams`, each call is a sample, and its state is among its inputs."""

@@ -46,7 +46,7 @@ DAMAGE = (
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Source:
+class SampleSource:
     name: str
     place: str  # for messages
     reader: Callable[[], Arrays]
@@ -67,7 +67,7 @@ class Source:
             ) from error
 
 
-def find_sources(data: Data, inputs: Sequence[str], model: Interface | None = None) -> list[Source]:
+def find_sources(data: Data, inputs: Sequence[str], model: Interface | None = None) -> list[SampleSource]:
     """Audio files count only for a `model` that has a sample rate."""
     sources = _on_disk(Path(data), inputs, model) if isinstance(data, str | Path) else _in_memory(data, inputs)
     if not sources:
@@ -112,7 +112,7 @@ def read_npz(path: Path, results: bool = False) -> Arrays:
         return {name: _read_array(archive.open(member), member.file_size) for name, member in members.items()}
 
 
-def _on_disk(path: Path, inputs: Sequence[str], model: Interface | None) -> list[Source]:
+def _on_disk(path: Path, inputs: Sequence[str], model: Interface | None) -> list[SampleSource]:
     if not path.exists():
         raise DeploykitError(f"{path} does not exist. Give a folder with one .npz file per sample.")
     paths = [path] if path.is_file() or _reader(path) else [p for p in path.iterdir() if not p.name.startswith(".")]
@@ -135,11 +135,11 @@ def _on_disk(path: Path, inputs: Sequence[str], model: Interface | None) -> list
     name, count = Counter(p.stem for p in readers).most_common(1)[0]
     if count > 1:
         raise DeploykitError(f"{path} holds {count} samples named {name!r}. Rename or remove one.")
-    sources = [Source(p.stem, str(p), partial(reader, p, inputs)) for p, reader in readers.items()]
+    sources = [SampleSource(p.stem, str(p), partial(reader, p, inputs)) for p, reader in readers.items()]
     return [_with_layout(source, p, inputs) for source, p in zip(sources, readers, strict=True)]
 
 
-def _with_layout(source: Source, path: Path, inputs: Sequence[str]) -> Source:
+def _with_layout(source: SampleSource, path: Path, inputs: Sequence[str]) -> SampleSource:
     if path.suffix != ".npz" or (layout := Layout.of_file(path)) is None:
         return source
     results = replace(source, reader=partial(read_npz, path, results=True))
@@ -147,10 +147,10 @@ def _with_layout(source: Source, path: Path, inputs: Sequence[str]) -> Source:
     return replace(source, reader=lambda: named(read_npz(path), inputs), layout=layout, recorded=recorded)
 
 
-def _in_torch_file(path: Path, inputs: Sequence[str]) -> list[Source]:
+def _in_torch_file(path: Path, inputs: Sequence[str]) -> list[SampleSource]:
     """It holds one sample, one batch, or a list of either."""
     read = partial(torch_files.read_tensors, path, MAX_SAMPLE_BYTES)
-    whole = Source(path.stem, str(path), read)
+    whole = SampleSource(path.stem, str(path), read)
     if _is_a_list_of_items(saved := whole.read(), inputs):
         sources = _in_memory(iter(saved), inputs)
         return [replace(each, name=f"{path.stem}_{each.name}", place=f"{path}, {each.place}") for each in sources]
@@ -215,7 +215,7 @@ def _check_size(count: int) -> None:
         raise DeploykitError(f"it holds {count:,} bytes, over the limit of {MAX_SAMPLE_BYTES:,}. Split it.")
 
 
-def _in_memory(data: Iterable[Any], inputs: Sequence[str]) -> list[Source]:
+def _in_memory(data: Iterable[Any], inputs: Sequence[str]) -> list[SampleSource]:
     sources = _item_sources(data, partial(_converted, inputs=inputs))
     if isinstance(data, Sequence):
         return list(sources)
@@ -227,11 +227,11 @@ def _in_memory(data: Iterable[Any], inputs: Sequence[str]) -> list[Source]:
     return kept
 
 
-def _item_sources(data: Iterable[Any], convert: Callable[[Any], Arrays]) -> Iterator[Source]:
+def _item_sources(data: Iterable[Any], convert: Callable[[Any], Arrays]) -> Iterator[SampleSource]:
     for index, (item, layout) in enumerate(items_of(data)):
         if index == MAX_SAMPLES:
             raise DeploykitError(f"the data has over {MAX_SAMPLES:,} samples. Give fewer.")
-        yield Source(
+        yield SampleSource(
             f"{index:03}", f"{'batch' if layout.batch_axes else 'sample'} {index}", partial(convert, item), layout
         )
 

@@ -11,7 +11,7 @@ from deploykit import DeploykitError
 from deploykit.artifact.writer import write_artifact
 from deploykit.compiler import compile_graph
 from deploykit.harness.devices import open_device
-from deploykit.harness.program import Program
+from deploykit.harness.program import RunnerProgram
 from deploykit.machines import Toolchain, find_target
 from deploykit.npu.made_up import fp32_runner, known_answer
 from deploykit.npu.offload import NpuPart, board_advice
@@ -71,7 +71,7 @@ def run(built, monkeypatch, version, fault=""):
     monkeypatch.setenv("VERSION", version or "")
     monkeypatch.setenv("FAULT", fault)
     with open_device(folder / "net", manifest, None) as device:
-        return Program(manifest, device).run_sample(inputs)
+        return RunnerProgram(manifest, device).run_sample(inputs)
 
 
 def test_the_runtime_s_warnings_stay_out_of_the_results_and_its_version_is_reported(built, monkeypatch):

@@ -38,7 +38,7 @@ class Trial:
     extreme: bool = False
 
 
-class Fault(NamedTuple):
+class Mismatch(NamedTuple):
     call: int
     output: str
     text: str
@@ -73,7 +73,7 @@ class Judge:
             where = trial.where + f", in call {fault.call + 1}" * (len(expected) > 1)
             raise CheckFailed(f"the export differs from its source{where}: {fault.output!r} {fault.text}. {ADVICE}")
 
-    def fault(self, trial: Trial, expected: Sequence[Arrays], got: Sequence[Arrays]) -> Fault | None:
+    def fault(self, trial: Trial, expected: Sequence[Arrays], got: Sequence[Arrays]) -> Mismatch | None:
         """The first difference from the original's results that rounding does not explain."""
         least_sizes = {name: size_of(result) for name, result in self.usual.items() if trial.extreme}
         found, moved = differences(expected, got, self.tolerance, least_sizes), dict[str, list[float]]()
@@ -129,9 +129,9 @@ def _widen(moved: dict[str, list[float]], movement: Differences, count: int) -> 
         moved[name] = list(map(max, accumulate(excesses, max), moved.get(name, excesses)))
 
 
-def _first_fault(found: Differences, moved: Mapping[str, list[float]]) -> Fault | None:
+def _first_fault(found: Differences, moved: Mapping[str, list[float]]) -> Mismatch | None:
     faults = [
-        Fault(call, name, difference.text)
+        Mismatch(call, name, difference.text)
         for name, calls in found.items()
         for call, difference in enumerate(calls)
         if difference.excess > 1 + (_ALLOWANCE * moved[name][call] if name in moved else 0)

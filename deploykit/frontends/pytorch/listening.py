@@ -24,7 +24,7 @@ from deploykit.samples import Arrays
 from deploykit.samples.arguments import Argument
 from deploykit.samples.batch_axis import likeliest_axis
 from deploykit.samples.items import as_array
-from deploykit.samples.recording import Recording
+from deploykit.samples.recording import SampleRecording
 
 _NO_MORE: dict[Any, Any] = {inspect.Parameter.VAR_POSITIONAL: (), inspect.Parameter.VAR_KEYWORD: {}}
 
@@ -32,7 +32,7 @@ _NO_MORE: dict[Any, Any] = {inspect.Parameter.VAR_POSITIONAL: (), inspect.Parame
 class Listener:
     """Called in place of `owner`'s method `name`."""
 
-    def __init__(self, live: Any, recording: Recording) -> None:
+    def __init__(self, live: Any, recording: SampleRecording) -> None:
         module, name = (live, "forward") if isinstance(live, nn.Module) else (getattr(live, "__self__", None), "")
         if not isinstance(module, nn.Module):
             raise DeploykitError(
