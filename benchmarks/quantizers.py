@@ -15,6 +15,7 @@ from benchmarks.workloads import Workload, recipe_workloads
 from deploykit.accuracy import Comparison
 from deploykit.artifact.manifest import read_manifest
 from deploykit.graph.files import load_model
+from deploykit.graph.interface import model_interface
 from deploykit.graph.reference import Reference
 from deploykit.samples import Arrays, Samples
 from deploykit.units import decibels, percent, size
@@ -33,7 +34,10 @@ class Calls(CalibrationDataReader):
 
     @staticmethod
     def _each(workload: Workload) -> Iterator[Arrays]:
-        reference, samples = Reference(workload.model), Samples(workload.recipe.data.calibration, workload.model)
+        reference, samples = (
+            Reference(workload.model),
+            Samples(workload.recipe.data.calibration, model_interface(workload.model)),
+        )
         for sample in samples:
             state = workload.first_state
             for call in samples.interface.calls(sample.arrays):

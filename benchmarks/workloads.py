@@ -12,6 +12,7 @@ from safetensors.torch import save_file
 import deploykit
 from benchmarks import layer
 from deploykit.graph.files import load_model
+from deploykit.graph.interface import model_interface
 from deploykit.graph.reference import first_state
 from deploykit.metadata import Metadata
 from deploykit.recipe import Recipe, load_recipe
@@ -70,7 +71,7 @@ class Workload:
     def samples(self) -> Samples:
         if not (data := self.recipe.data.evaluation or self.recipe.data.calibration):
             raise deploykit.DeploykitError(f"{self.recipe_path} names no samples. Add [data] evaluation.")
-        return Samples(data, self.model)
+        return Samples(data, model_interface(self.model))
 
     @cached_property
     def streams(self) -> list[list[Arrays]]:

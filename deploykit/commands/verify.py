@@ -15,6 +15,7 @@ from deploykit.commands.artifacts import Artifact
 from deploykit.errors import DeploykitError
 from deploykit.frontends import normalize
 from deploykit.graph.files import load_model
+from deploykit.graph.interface import model_interface
 from deploykit.graph.reference import Reference
 from deploykit.harness.drift import Drift, drift_of
 from deploykit.harness.layers import LayerAccuracy, add_probes, layers_of, pooled
@@ -190,7 +191,7 @@ def _what_to_try(bundle: VerifyBundle, accuracy: Accuracy, budget: Budget, npu: 
 
 
 def _check_same_interface(model: ir.Model, interface: Interface, source: str | Path) -> None:
-    theirs, ours = (sorted(tensor.name for tensor in i.inputs + i.outputs) for i in (Interface.of(model), interface))
+    theirs, ours = (sorted(tensor.name for tensor in i.inputs + i.outputs) for i in (model_interface(model), interface))
     if theirs != ours:
         raise DeploykitError(
             f"{source} is not this artifact's model: it has the tensors {theirs}, and the artifact {ours}. "

@@ -9,6 +9,7 @@ from typing import Self
 import numpy as np
 import onnx_ir as ir
 
+from deploykit.graph.interface import model_interface
 from deploykit.graph.operators import MOVES, RECURRENT
 from deploykit.metadata import Metadata
 from deploykit.samples.collection import Samples
@@ -99,7 +100,7 @@ def random_samples(
 
     `levels` has the mean and the standard deviation of any of the float inputs.
     """
-    interface, random = interface or Interface.of(model), np.random.default_rng(seed)
+    interface, random = interface or model_interface(model), np.random.default_rng(seed)
     sizes = {
         size: min(1 if is_batch(size) else length, limit or length) for size, (_, limit) in interface.bounds.items()
     }

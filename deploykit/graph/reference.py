@@ -8,12 +8,12 @@ import numpy as np
 import onnx_ir as ir
 
 from deploykit.errors import DeploykitError, stage
+from deploykit.graph.interface import model_interface
 from deploykit.graph.session import Session
 from deploykit.graph.sums import with_running_sums_in_float64
 from deploykit.inference import Inference, Stream
 from deploykit.isolation import Isolated
 from deploykit.metadata import Metadata
-from deploykit.samples import Interface
 
 Arrays = dict[str, np.ndarray]
 Run = Callable[[Arrays], Arrays]
@@ -27,7 +27,7 @@ class Reference(Inference):
     """A snapshot of the model. A streamed one takes a sample in chunks of `chunk` frames, or else in one call."""
 
     def __init__(self, model: ir.Model, threads: int = 1, chunk: int | None = None) -> None:
-        self.interface = Interface.of(model).in_chunks(chunk)
+        self.interface = model_interface(model).in_chunks(chunk)
         self._state = Metadata.of(model).state
         first = {str(value.name): first_state(value) for value in model.graph.inputs if value.name in self._state}
         with _stage("loading the model into ONNX Runtime"):

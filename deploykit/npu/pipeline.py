@@ -10,6 +10,7 @@ from deploykit.accuracy import Budget
 from deploykit.artifact.loaded import LoadedModel
 from deploykit.compiler import compile_graph
 from deploykit.errors import DeploykitError
+from deploykit.graph.interface import model_interface
 from deploykit.harness.verify_bundle import fp32_source
 from deploykit.machines import Target, find_target
 from deploykit.machines.systems.linux import LINUX
@@ -56,7 +57,7 @@ def _calibration(metadata: Metadata, path: Path, model: ir.Model) -> Samples | s
         return "It runs in fp16, because the budget is a metric, and deploykit runs no code that a model names."
     if "calibration" not in metadata.data or not (data := path.parent / metadata.data["calibration"]).exists():
         return "It runs in fp16, because the calibration samples were not found."
-    samples = Samples(data, model)
+    samples = Samples(data, model_interface(model))
     return samples if len(samples) > 1 else "It runs in fp16, because one calibration sample is too few to judge by."
 
 

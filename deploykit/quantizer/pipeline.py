@@ -11,6 +11,7 @@ from deploykit.accuracy import Accuracy, Budget
 from deploykit.compiler.lowering import lower
 from deploykit.formats import StoredWeight, stored_bytes
 from deploykit.formats.base import ROWS_PER_PASS
+from deploykit.graph.interface import model_interface
 from deploykit.machines import Target
 from deploykit.metadata import Metadata
 from deploykit.quantizer.calibration import Calibration, SampleSplit, input_peaks
@@ -57,7 +58,7 @@ def quantize_unmeasured(model: ir.Model) -> Outcome:
 
 def quantize_model(model: ir.Model, data: Data, budget: Budget, target: Target, most_bytes: int | None) -> Outcome:
     """The fastest model for `target` that keeps the budget or, given `most_bytes`, the most accurate that fits."""
-    samples = Samples(data, model)
+    samples = Samples(data, model_interface(model))
     # Reading a sample checks it, and a bad one should end the work before it starts.
     peaks = np.array([input_peaks(sample) for sample in progress.track(samples, "Checking the samples")])
     trials = TrialModel(model, FEWEST_ELEMENTS if most_bytes is None else FEWEST_ELEMENTS_TO_SHRINK)

@@ -6,8 +6,6 @@ from copy import copy
 from dataclasses import dataclass
 from typing import Self
 
-import onnx_ir as ir
-
 from deploykit.errors import DeploykitError
 from deploykit.samples.batches import unbatched
 from deploykit.samples.interface import Arrays, Interface
@@ -27,8 +25,8 @@ class Sample:
 class Samples:
     """Sized, indexed and re-iterable. Each sample is read and checked when it is asked for, and never kept."""
 
-    def __init__(self, data: Data, model: ir.Model | Interface) -> None:
-        self.interface = model if isinstance(model, Interface) else Interface.of(model)
+    def __init__(self, data: Data, interface: Interface) -> None:
+        self.interface = interface
         inputs = self.interface.inputs
         if inputs and getattr(data, "ndim", math.inf) <= len(inputs[0].shape) + self.interface.stacks_calls:
             data = [data]  # one array, which is not to be taken for a list of its rows

@@ -6,11 +6,8 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
-import onnx_ir as ir
 
 from deploykit.errors import DeploykitError
-from deploykit.graph.missing import inputs_that_take_nan
-from deploykit.metadata import Metadata
 from deploykit.samples.batch_axis import fits, with_batch_axis
 
 Arrays = dict[str, np.ndarray]
@@ -39,18 +36,6 @@ class Interface:
     # A streamed decoder's output that counts each call's tokens. Its other outputs are [1, tokens].
     token_count: str | None = None
     least_length: int = 1  # of a whole stream
-
-    @classmethod
-    def of(cls, model: ir.Model) -> Self:
-        metadata, graph = Metadata.of(model), model.graph
-        inputs = [_tensor(v) for v in graph.inputs if v.name not in metadata.state and v.name not in graph.initializers]
-        with_gaps = inputs_that_take_nan(graph)
-        inputs = [replace(tensor, takes_nan=tensor.name in with_gaps) for tensor in inputs]
-        outputs = [_tensor(v) for v in graph.outputs if v.name not in metadata.state.values()]
-        sizes = [dim for tensor in inputs for dim in tensor.shape if isinstance(dim, str)]
-        bounds = {size: (int(size not in metadata.may_be_empty), metadata.limits.get(size)) for size in sizes}
-        stated = metadata.sample_rate, metadata.token_count, metadata.least_length
-        return cls(tuple(inputs), tuple(outputs), tuple(metadata.state), bounds, metadata.stream, *stated)
 
     @classmethod
     def of_compiled(cls, signature: Any, stream: str | None) -> Self:
@@ -179,12 +164,6 @@ class Interface:
                 f"the shape of {output.name!r} changes from call to call, so one array cannot hold it."
             )
         return np.stack(parts)
-
-
-def _tensor(value: ir.Value) -> Tensor:
-    dims = enumerate(value.shape or ())
-    shape = tuple(dim if isinstance(dim, int) else str(dim.value or f"{value.name}_{axis}") for axis, dim in dims)
-    return Tensor(str(value.name), (value.dtype or ir.DataType.FLOAT).numpy().name, shape)
 
 
 def _cast(array: np.ndarray, tensor: Tensor) -> np.ndarray:

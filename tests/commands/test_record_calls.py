@@ -14,6 +14,7 @@ from torch import nn
 import deploykit
 from deploykit import DeploykitError
 from deploykit.graph.files import load_model
+from deploykit.graph.interface import model_interface
 from deploykit.graph.reference import Reference
 from deploykit.samples import Interface, Samples, Tensor
 
@@ -41,9 +42,9 @@ def exported(source, **keys):
 
 def results_and_recorded(source, **keys):
     """For each sample: the exported graph's results, and their counterparts in the recording."""
-    reference = Reference(model := load_model(exported(source, **keys).path))
+    reference = Reference(load_model(exported(source, **keys).path))
     interface, pairs = reference.interface, []
-    for sample in Samples("calibration", model):
+    for sample in Samples("calibration", interface):
         got = interface.join(reference.run_stream(list(interface.calls(sample.arrays))))
         pairs.append((got, sample.recorded and sample.recorded.like(got)))
     return pairs
@@ -138,7 +139,7 @@ def test_a_string_that_differs_is_refused_only_if_the_model_uses_it():
         exported(net.named)
     model = load_model(exported(net.named, fix={"batch.kind": "loud"}).path)
     assert_allclose(Reference(model).run({"batch.x": X[0].numpy()})["output"], expected[1].detach(), atol=1e-5)
-    assert Samples("calibration", model)[0].recorded.contradicts({"batch.kind": "loud"})
+    assert Samples("calibration", model_interface(model))[0].recorded.contradicts({"batch.kind": "loud"})
 
 
 def test_what_no_input_can_hold_is_refused():

@@ -7,8 +7,8 @@ from numpy.testing import assert_allclose
 
 from deploykit import DeploykitError
 from deploykit.graph.files import load_model
+from deploykit.graph.interface import model_interface
 from deploykit.graph.reference import Reference
-from deploykit.samples import Interface
 
 # Layers from x[1, 3, T] to z, with the least T at which z has a frame. ONNX Runtime aborts on a GRU with none.
 FRONTS = {
@@ -41,7 +41,7 @@ def test_the_check_starts_at_the_models_least_length(export, source, normal, nam
     assert min(sizes["T"] for sizes in graph.result.checked_at) == least
     if stream:
         with pytest.raises(DeploykitError, match=f"T is {least - 1}, and the model needs {least}"):
-            Interface.of(load_model(graph.path)).checked({"x": normal(1, 3, least - 1)})
+            model_interface(load_model(graph.path)).checked({"x": normal(1, 3, least - 1)})
     for x in (normal(1, 3, least), normal(1, 3, 40)):
         got = Reference(load_model(graph.path), chunk=3).run_sample({"x": x})
         for result, wanted in zip(got.values(), onnxruntime.InferenceSession(path).run(None, {"x": x}), strict=True):

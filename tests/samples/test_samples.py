@@ -7,6 +7,7 @@ import onnx
 import pytest
 
 from deploykit.errors import DeploykitError
+from deploykit.graph.interface import model_interface
 from deploykit.graph.made_up import random_samples
 from deploykit.graph.reference import Reference
 from deploykit.samples import Samples, save_arrays
@@ -19,7 +20,7 @@ X = np.arange(6, dtype=np.float32).reshape(2, 3)
 
 
 def read(data, text=ONE_INPUT, **metadata):
-    return list(Samples(data, in_memory(text, **metadata)))
+    return list(Samples(data, model_interface(in_memory(text, **metadata))))
 
 
 def onnx_folder(path, name=""):
@@ -55,7 +56,7 @@ FORMS = {
 
 @pytest.mark.parametrize("form", FORMS)
 def test_every_form_gives_the_same_sample_every_time(form, tmp_path):
-    samples = Samples(FORMS[form](tmp_path), in_memory(ONE_INPUT))
+    samples = Samples(FORMS[form](tmp_path), model_interface(in_memory(ONE_INPUT)))
     for _ in range(2):
         (sample,) = samples
         np.testing.assert_array_equal(sample.arrays["x"], X, strict=True)
@@ -109,7 +110,7 @@ def test_a_cut_or_altered_file_is_read_rightly_or_refused(tmp_path):
     for content in [whole[:i] for i in range(len(whole))] + flipped:
         path.write_bytes(content)
         try:
-            np.testing.assert_array_equal(Samples(path, model)[0].arrays["x"], X)
+            np.testing.assert_array_equal(Samples(path, model_interface(model))[0].arrays["x"], X)
         except DeploykitError as error:
             refused += "a.npz" in str(error)
     assert refused > len(whole)
@@ -138,7 +139,7 @@ def test_data_without_usable_samples(tmp_path):
 
 
 def test_a_sample_of_a_model_with_state_is_a_stream():
-    samples = Samples([X], in_memory(WITH_STATE, state={"h": "hn"}))
+    samples = Samples([X], model_interface(in_memory(WITH_STATE, state={"h": "hn"})))
     assert [call["x"].tolist() for call in samples.interface.calls(samples[0].arrays)] == X.tolist()
     with pytest.raises(DeploykitError, match="leading axis for the calls"):
         read([X[0]], WITH_STATE, state={"h": "hn"})
@@ -149,7 +150,10 @@ def test_a_sample_of_a_model_with_state_is_a_stream():
 def test_memory_does_not_grow_with_the_number_of_samples():
     model = in_memory(ONE_INPUT)
     tracemalloc.start()
-    rows = sum(len(s.arrays["x"]) for s in Samples((np.ones((20_000, 3), np.float32) for _ in range(100)), model))
+    rows = sum(
+        len(s.arrays["x"])
+        for s in Samples((np.ones((20_000, 3), np.float32) for _ in range(100)), model_interface(model))
+    )
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert rows == 2_000_000

@@ -9,9 +9,10 @@ import onnx_ir as ir
 from deploykit.errors import DeploykitError
 from deploykit.frontends.check.recordings import MOST_SAMPLES, compare_with_recordings
 from deploykit.frontends.check.source_check import ExportCheck
+from deploykit.graph.interface import model_interface
 from deploykit.metadata import SourceCheck
 from deploykit.recipe import Recipe
-from deploykit.samples import Interface, Samples
+from deploykit.samples import Samples
 
 # Of the calibration samples, when the verdict rests on evaluation samples.
 _FEW_SAMPLES = 8
@@ -39,7 +40,7 @@ def check_on_samples(
 
 def _readable_sets(recipe: Recipe, model: ir.Model, notes: list[str]) -> Iterator[Samples]:
     """A sample that does not fit is an error for the command that needs it, and none for this one."""
-    most, interface = MOST_SAMPLES, Interface.of(model)
+    most, interface = MOST_SAMPLES, model_interface(model)
     interface = replace(interface, sample_rate=recipe.sample_rate or interface.sample_rate)
     for path in dict.fromkeys(filter(None, (recipe.data.evaluation, recipe.data.calibration))):
         try:
