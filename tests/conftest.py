@@ -1,4 +1,5 @@
 import compileall
+import gc
 import json
 import os
 
@@ -21,6 +22,15 @@ def pytest_configure(config):
     compileall.compile_dir(deploykit.__path__[0], quiet=2)
     collect_garbage_rarely()
     Pass.checks_invariants = True
+
+
+@pytest.fixture
+def prompt_garbage_collection():
+    """Python's own pace, for a test of peak memory."""
+    gc.collect()
+    gc.set_threshold(700, 10, 10)
+    yield
+    collect_garbage_rarely()
 
 
 @pytest.fixture

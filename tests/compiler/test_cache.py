@@ -2,11 +2,14 @@ import numpy as np
 import pytest
 
 from deploykit.compiler.kernels import primitives, tir
+from deploykit.compiler.kernels.assembly import generate
 from deploykit.compiler.kernels.cache import FOLDER_VARIABLE
 from tests.compiler.running import compiled, parse
 
 
 def assembly(target="rk3588", factor=1.5):
+    """As a new process would make it."""
+    generate.cache_clear()
     text = "g (float[64] x) => (float[64] y) { s = Mul(x, k)  y = Tanh(s) }"
     return compiled(parse(text, k=np.float32(factor)), target).assembly
 
@@ -17,7 +20,8 @@ def generated(tmp_path, monkeypatch):
     calls, to_assembly = [], tir.to_assembly
     monkeypatch.setenv(FOLDER_VARIABLE, str(tmp_path / "cache"))
     monkeypatch.setattr(tir, "to_assembly", lambda *arguments: calls.append(1) or to_assembly(*arguments))
-    return calls
+    yield calls
+    generate.cache_clear()
 
 
 def test_a_kernel_is_compiled_once(generated):
@@ -29,6 +33,13 @@ def test_whatever_changes_a_kernel_changes_its_key(generated, monkeypatch):
     texts = [assembly(), assembly("rk3568"), assembly("android-arm64"), assembly(factor=1.5 + 2**-23)]
     monkeypatch.setitem(primitives.PRIMITIVES, "tanh", primitives.PRIMITIVES["erf"])
     assert len({*texts, assembly()}) == len(generated) == 5
+
+
+def test_a_process_remembers_a_kernel_for_its_own_target_only():
+    model = parse("g (float[64] x) => (float[64] y) { y = Tanh(x) }")
+    generate.cache_clear()
+    first, other, again = (compiled(model, target).assembly for target in ("rk3588", "rk3568", "rk3588"))
+    assert first == again != other and generate.cache_info().hits == 1
 
 
 @pytest.mark.parametrize(

@@ -106,7 +106,7 @@ def test_refusals(project, capsys, arguments, message):
     assert {path: path.read_bytes() for path in project.glob("*.*")} == before
 
 
-def test_memory_does_not_grow_with_the_samples(project):
+def test_memory_does_not_grow_with_the_samples(project, prompt_garbage_collection):
     def peak(count):
         random = np.random.default_rng(0)
         tracemalloc.start()

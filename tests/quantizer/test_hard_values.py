@@ -56,7 +56,7 @@ def test_zero_and_extreme_scales_give_finite_weights(tmp_path, weight, gain):
     weights = floats(random.normal(size=(64, 64)) * weight)
     result = quantize(dense(tmp_path / "m.onnx", weights), calibration=rows(random, gains=gain))
     stored = in_onnxruntime(result.path)({"x": np.eye(64, dtype=np.float32)})["y"]
-    np.testing.assert_allclose(stored, weights, atol=0.05 * weight + 1e-38)
+    np.testing.assert_allclose(stored, weights, atol=0.05 * weight + np.finfo(np.float32).tiny)
     assert precisions(result) == {"y": "int8"}
 
 

@@ -6,6 +6,7 @@ weak half-float helpers that TVM adds to every module.
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import lru_cache
 
 from deploykit import progress
 from deploykit.compiler.ir.kernel import Function, leaves
@@ -23,10 +24,9 @@ def assemble(functions: Mapping[Function, str], target: Target, faster: Isa | No
 
     With `faster`, they take its dot product, and still read weights that are packed for the target's own.
     """
-    isa = replace(target.instructions, faster=faster)
-    llvm = tir.llvm_target(target.with_isa(faster) if faster else target)
+    isa, tuned = replace(target.instructions, faster=faster), target.with_isa(faster) if faster else target
     named = progress.track(functions.items(), "Generating kernels", len(functions))
-    return [target.system.objects.kernel(_generate(f, isa, llvm), _PLACEHOLDER, symbol) for f, symbol in named]
+    return [target.system.objects.kernel(generate(f, isa, tuned), _PLACEHOLDER, symbol) for f, symbol in named]
 
 
 def gains_from(function: Function, isa: Isa, faster: Isa) -> bool:
@@ -34,7 +34,8 @@ def gains_from(function: Function, isa: Isa, faster: Isa) -> bool:
     return any(format_for(layout, isa).on(faster) for layout in layouts)
 
 
-def _generate(function: Function, isa: Isa, llvm: tir.LlvmTarget) -> str:
-    """The cache's key is all that TVM is given, so it cannot miss a change to the code that builds kernels."""
-    built = build(function, isa, _PLACEHOLDER)
+@lru_cache(maxsize=512)  # the quantizer's trials share most of their kernels
+def generate(function: Function, isa: Isa, target: Target) -> str:
+    """The key on disk is all that TVM is given, so it cannot miss a change to the code that builds kernels."""
+    built, llvm = build(function, isa, _PLACEHOLDER), tir.llvm_target(target)
     return cached(tir.fingerprint(built, llvm), lambda: tir.to_assembly(built, llvm))
