@@ -24,7 +24,7 @@ External: TypeAlias = Callable[[int, Sequence[int]], None]
 _ExternalFunction = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int, ctypes.POINTER(ctypes.c_void_p))
 _FAULTS = {
     Fault.SIZE: "its sizes do not fit the model",
-    Fault.INDEX: "a token, index or length in it is out of range",
+    Fault.INDEX: "a token, index or length in it is out of range, or it fails one of the model's own checks",
     Fault.LIMIT: "it takes a loop or a size past its limit",
 }
 

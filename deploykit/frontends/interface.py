@@ -181,7 +181,10 @@ def _array_for(value: ir.Value, given: Any, key: str) -> np.ndarray:
     try:
         array = np.asarray(given.detach().cpu() if hasattr(given, "detach") else given)
         cast = array.astype(value.dtype.numpy())
-        if array.dtype.kind not in "biuf" or not (np.isfinite(cast) if cast.dtype.kind == "f" else cast == array).all():
+        if (
+            array.dtype.kind not in "biuf"
+            or not (np.isinf(cast) <= np.isinf(array) if cast.dtype.kind == "f" else cast == array).all()
+        ):
             raise ValueError
         if value.shape is None:
             return cast

@@ -11,7 +11,7 @@ from deploykit.frontends.source import Source, own_part, read_example
 from deploykit.graph.edit import prune
 from deploykit.graph.reference import Reference
 from deploykit.graph.shapes import forget_shapes, tensors, with_inferred_shapes
-from deploykit.metadata import Metadata
+from deploykit.metadata import Metadata, is_exported
 from deploykit.passes.baked_lengths import ADVICE, repair_baked_lengths
 from deploykit.passes.dynamic import is_dynamically_quantized
 from deploykit.passes.fixed_lengths import freed_sizes, refuse_fixed_lengths
@@ -29,7 +29,7 @@ def onnx_source(model: ir.Model, recipe: Recipe) -> Source:
             raise DeploykitError(f"`{key}` is for PyTorch sources, and an ONNX file holds its own. Remove it.")
     if Metadata.of(model).quantization is not None:
         raise DeploykitError("deploykit has quantized this file. Compile it, or export its fp32 source.")
-    notes = standardize(model)
+    notes = [] if is_exported(model) else standardize(model)  # whose float64 states are Python's floats
     names = [str(value.name) for value in model.graph.inputs]
     weights = {name: value.const_value.numpy() for name, value in model.graph.initializers.items() if value.const_value}
     recipe = own_part(recipe, names).model_copy(update={"state": Metadata.of(model).state | recipe.state})

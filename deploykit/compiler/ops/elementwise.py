@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import partial, reduce
 
-from deploykit.compiler.emitter import Emitter
+from deploykit.compiler.emitter import Emitter, address
 from deploykit.compiler.ir.expr import Const, Expr, apply, as_dim, cast, integer, is_float
 from deploykit.compiler.ir.tensor import Tensor
 from deploykit.compiler.ops.functions import FUNCTIONS, equal, gate, maximum, minimum, parameters, where
@@ -106,7 +106,11 @@ def bit_shift(node: Node) -> Tensor:
 
 @operator("Clip")
 def clip(node: Node) -> Tensor:
-    x = node[0]
+    x, bounds = node[0], [as_dim(limit.value) for position in (1, 2) if (limit := node.optional(position))]
+    match bounds:
+        case [int(least), int(most)] if (x.dtype, x.shape) == ("int64", ()) and x.reads_data and least <= most:
+            # The driver clamps what it reads, and the bounds then limit every size that is made from it.
+            return Tensor.full([], integer(node.emit.define(address(node.emit.addressable(x)), least, most)))
     for position, bound in ((1, maximum), (2, minimum)):
         if limit := node.optional(position):
             x = combine(node.emit, bound, x, limit)

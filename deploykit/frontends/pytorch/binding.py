@@ -62,9 +62,7 @@ class Binding:
             if isinstance(slot, Featureless):
                 shape = [given[slot.name].shape[axis] if n is None else n for axis, n in enumerate(slot.shape)]
                 return torch.zeros(shape, dtype=getattr(torch, slot.dtype))
-            # The capture follows a number as a tensor. The export check holds that to the number itself.
-            is_number = slot.plain and not torch.compiler.is_exporting()
-            return given[slot.name].tolist() if is_number else given[slot.name]
+            return given[slot.name].tolist() if slot.plain else given[slot.name]
 
         bound = self._signature.bind_partial()
         bound.arguments.update(mapped(self._arranged, Slot, filled))

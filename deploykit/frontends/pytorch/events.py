@@ -15,7 +15,10 @@ from deploykit.symbolic.dims import Dim, Symbol
 
 
 class Region:
-    """A stretch of the program: a branch, or one trip of a loop."""
+    """A stretch of the program: a side of a branch, or one iteration of a loop."""
+
+    # Set if it runs as a part of another, as a side does when the other side only raises an error.
+    inlined_in: "Region | None" = None
 
 
 class Handle:
@@ -45,6 +48,25 @@ class Send:
 @dataclass(frozen=True)
 class Receive:
     handle: Handle
+
+
+@dataclass(frozen=True)
+class Unavailable:
+    """Gives a tensor whose shape is known, and whose values no graph can hold. Reading them is refused."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
+class MayAlias:
+    """In PyTorch, the first operand may share its memory with the others."""
+
+
+@dataclass(frozen=True)
+class Number:
+    """Gives a Python number as a tensor, from PyTorch's formula of it. A float keeps all its 64 bits."""
+
+    formula: Any
 
 
 @dataclass(frozen=True)
@@ -90,7 +112,7 @@ class Branch:
 
 @dataclass(frozen=True)
 class Yielded:
-    """A value at the end of the first trip, and at the end of any later one."""
+    """A value at the end of the first iteration, and at the end of any later one."""
 
     first: Handle
     later: Handle
@@ -98,8 +120,8 @@ class Yielded:
 
 @dataclass(frozen=True)
 class Carried:
-    initial: Handle | None  # none if the first trip starts from something else, such as None
-    parameter: Handle  # what a later trip starts from
+    initial: Handle | None  # none if the first iteration starts from something else, such as None
+    parameter: Handle  # what a later iteration starts from
     yielded: Yielded
     result: Handle
 
@@ -107,23 +129,25 @@ class Carried:
 @dataclass(frozen=True)
 class Collected:
     yielded: Yielded
-    result: Handle  # every trip's value, stacked
+    result: Handle  # every iteration's value, stacked
 
 
 @dataclass
 class Loop:
-    """`later` serves for the first trip too, unless `first_differs` or it reads a parameter with no initial value."""
+    """`later` runs the first time too, unless `first_differs` or it reads a parameter with no initial value."""
 
     index: Symbol
-    count: Dim  # the most trips, if `going` may end it sooner
+    count: Dim  # the most iterations, if `going` may end it sooner
     first: Region
     later: Region
     first_differs: bool
-    before: Region = field(default_factory=Region)
+    before: Region
     may_be_empty: bool = False
     going: Yielded | None = None
     carried: list[Carried] = field(default_factory=list)
     collected: list[Collected] = field(default_factory=list)
 
 
-Event = Place | Constant | Send | Receive | Bind | Window | Operator | Recurrence | Branch | Loop
+Event = (
+    Place | Constant | Send | Receive | Unavailable | MayAlias | Number | Bind | Window | Operator | Recurrence
+) | (Branch | Loop)

@@ -173,7 +173,7 @@ def with_time_axis(call: Call, prober: Prober) -> Prober:
         return prober.run(feeds)
 
     with ExitStack() as hooks:
-        for module in call.modules():
+        for module in call.model.modules():
             if not isinstance(module, torch.jit.ScriptModule):
                 hooks.enter_context(module.register_forward_pre_hook(count))
         for inputs, size in _candidates(list(prober.inputs)):

@@ -3,27 +3,26 @@
 import re
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from deploykit.errors import DeploykitError
-from deploykit.frontends.interface import check_names
+from deploykit.frontends.interface import check_names, named_array
 from deploykit.frontends.probes import CannotRun, Probe, Prober, source_limits
 from deploykit.frontends.pytorch.binding import signature_of
 from deploykit.frontends.pytorch.calling import Call
+from deploykit.frontends.pytorch.capture.exporting import Request
+from deploykit.frontends.pytorch.graphs import graph_of, next_name
 from deploykit.frontends.pytorch.inputs import described, examples_of, padded_tuples, takes_one_row, with_time_axis
 from deploykit.frontends.pytorch.loading import Network, drop_leftovers
 from deploykit.frontends.pytorch.outputs import DROPPED, output_names
-from deploykit.frontends.pytorch.routes import graph_of, next_name
-from deploykit.frontends.pytorch.state import are_close, find_state
 from deploykit.frontends.source import Source, without
 from deploykit.graph.reference import Run
 from deploykit.recipe import Recipe
 from deploykit.samples import Arrays, Tensor
-
-_CALLS = 4  # in a row, to see what the module keeps
 
 
 def pytorch_source(network: Network, recipe: Recipe, live_example: Any = None) -> Source:
@@ -42,7 +41,7 @@ def pytorch_source(network: Network, recipe: Recipe, live_example: Any = None) -
         if all(isinstance(dim, int) for tensor in prober.inputs for dim in tensor.shape):
             notes.append("every size is fixed at the example's. Name those that vary in [shape]")
 
-    first = _first(call, prober)
+    call, prober, first = _first(call, prober, recipe)
     names = output_names(recipe, call.result_names, list(first.results.values()), first.feeds)
     return source_of(call, prober, recipe, names, notes)
 
@@ -84,57 +83,60 @@ def source_of(call: Call, prober: Prober, recipe: Recipe, names: list[str], note
     call.kept = [index for index, name in enumerate(names) if name != DROPPED]
     outputs = [names[index] for index in call.kept]
     probes = prober.probes()
-    if not are_close(list(probes[0].results.values()), call.run(probes[0].feeds)):
+    if not all(map(_are_close, probes[0].results.values(), call.run(probes[0].feeds))):
         raise DeploykitError(
-            "it gives other results for the same inputs, so it draws random numbers or keeps a state outside its "
-            "modules. Take the random numbers as an input, or keep the state in an attribute."
+            "it gives other results for the same inputs, so it draws random numbers or keeps a state where it cannot "
+            "be followed. Take the random numbers as an input, or keep the state in an attribute."
         )
-    _find_state(call, prober, probes, outputs)
-    model = graph_of(call, prober.inputs, outputs, probes)
-    firsts = call.state.first_values()
-    kept = {name: next_name(name) for name in firsts}
+    feeds = [probes[0].feeds, {name: x / 2 if x.dtype.kind == "f" else x for name, x in probes[0].feeds.items()}]
+    try:
+        call.loaded.settle_weights([partial(call.run_on, each) for each in feeds])
+    except RuntimeError as cause:
+        call.loaded.restore()
+        raise DeploykitError(f"it runs once, but not when it is called again: {cause}") from cause
+    # At the largest sizes, no length inside the model is 0 or 1, which PyTorch would take for granted.
+    sizes = {name: max(probe.sizes[name] for probe in probes) for name in probes[0].sizes}
+    graph = graph_of(Request(call, prober.inputs, outputs, sizes, source_limits(recipe), recipe.stream))
+    kept, given = {state.name: next_name(state.name) for state in graph.states}, recipe.initial
+    notes = [*notes, *graph.notes]
     if kept:
-        recipe = recipe.model_copy(update={"state": recipe.state | kept, "initial": firsts | recipe.initial})
-        notes = [*notes, f"the module keeps a state, which is now the model's: {', '.join(kept)}"]
-
-    def run(feeds: Arrays) -> Arrays:
-        call.state.loaded.restore()
-        return dict(zip([*outputs, *kept.values()], call.run(feeds), strict=True))
-
-    def streams() -> Run:
-        call.state.loaded.restore()
-        return lambda feeds: dict(zip(outputs, call.run_on(feeds), strict=True))
+        firsts = {state.name: state.first for state in graph.states}
+        recipe = recipe.model_copy(update={"state": recipe.state | kept, "initial": firsts | given})
+        notes.append(f"the module keeps a state, which is now the model's: {', '.join(kept)}")
 
     def weight(name: str) -> np.ndarray | None:
         return call.model.state_dict().get(name)
 
-    example, inputs = prober.example | call.state.examples(), [*call.names, *call.fixed]
-    return Source(model, recipe, run, example, weight, inputs, notes, streams=streams, kept=tuple(kept))
+    def streams(of: Call = call) -> Run:
+        call.loaded.restore()
+        for state in (state for state in graph.states if state.name in given):
+            value = given[state.name]
+            state.start(named_array(value, weight, f"[initial] {state.name}") if isinstance(value, str) else value)
+        return lambda feeds: dict(zip(outputs, of.run_on(feeds), strict=True))
+
+    def run(feeds: Arrays) -> Arrays:
+        try:
+            return streams()(feeds)
+        finally:
+            call.loaded.restore()
+
+    names = [*call.names, *call.fixed]
+    source = Source(graph.model, recipe, run, prober.example, weight, names, notes, streams=streams, kept=tuple(kept))
+    return replace(source, precise=lambda: streams(call.in_float64()))
 
 
-def _first(call: Call, prober: Prober) -> Probe:
+def _are_close(a: np.ndarray, b: np.ndarray) -> bool:
+    return a.shape == b.shape and np.allclose(a, b, rtol=1e-5, atol=1e-7, equal_nan=True)
+
+
+def _first(call: Call, prober: Prober, recipe: Recipe) -> tuple[Call, Prober, Probe]:
     """The module has been made float32. If its code names float64 as well, it has to run in that."""
     try:
-        return prober.first()
+        return call, prober, prober.first()
     except CannotRun as refusal:
         if not re.search("double|float64", str(refusal), re.IGNORECASE):
             raise
         with suppress(CannotRun, RuntimeError):
-            call.use_float64()
-            return prober.first()
+            precise = prober_of(call := call.in_float64(), prober.inputs, prober.example, recipe)
+            return call, precise, precise.first()
         raise
-
-
-def _find_state(call: Call, prober: Prober, probes: list[Probe], outputs: list[str]) -> None:
-    first = probes[0]
-    feeds = [first.feeds, *(prober.at(first.sizes, seed).feeds for seed in range(1, _CALLS))]
-    resized = {
-        next(name for name in first.sizes if probe.sizes[name] != first.sizes[name]): partial(call.run_on, probe.feeds)
-        for probe in probes[:0:-1]
-    }
-    try:
-        find_state(call.state, [partial(call.run_on, each) for each in feeds], resized, [*call.names, *outputs])
-    except RuntimeError as cause:
-        raise DeploykitError(f"it runs once, but not when it is called again: {cause}") from cause
-    finally:
-        call.state.loaded.restore()

@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import register_pytree_node
+
+from deploykit.frontends.pytorch.internals import register_pytree_node
 
 _OF_EITHER_PART = {"device", "dim", "ndim", "ndimension", "shape", "size", "numel", "nelement", "layout"}
 _OF_EITHER_PART |= {"is_cpu", "is_cuda", "is_contiguous", "requires_grad"}

@@ -1,15 +1,19 @@
 """Tell the user's code from PyTorch's and ours, so that a message names their line."""
 
 import linecache
+import sys
 import sysconfig
 import traceback
 from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
 
-import numpy as np
-import torch
-
-_LIBRARIES = (Path(torch.__file__).parent, Path(np.__file__).parent, Path(__file__).parents[2])
+# PyTorch does its algebra of sizes with the last three.
+_PACKAGES = ("deploykit", "torch", "numpy", "sympy", "mpmath", "typing_extensions")
+_LIBRARIES = [
+    Path(file).parent if file.endswith("__init__.py") else Path(file)
+    for file in (str(spec.origin) for spec in map(find_spec, _PACKAGES) if spec)
+]
 _STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib"))
 
 
@@ -22,9 +26,20 @@ def is_users(file: str) -> bool:
     return not (is_standard or is_generated or any(map(path.is_relative_to, _LIBRARIES)))
 
 
+def is_library(module: str) -> bool:
+    """By a module's name, for code that has no file."""
+    top = module.partition(".")[0]
+    return top in _PACKAGES or top.startswith("namedtuple_") or (top in sys.stdlib_module_names and top != "__main__")
+
+
+def users_frames(error: BaseException) -> list[traceback.FrameSummary]:
+    """Those that an exception passed, without the code that Python writes for a dataclass or a named tuple."""
+    return [x for x in traceback.extract_tb(error.__traceback__) if is_users(x.filename) and x.filename != "<string>"]
+
+
 def explained(error: BaseException) -> str:
     """An exception from the user's code, with the last line of theirs that it passed."""
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if is_users(frame.filename)]
+    frames = users_frames(error)
     place = f"{frames[-1].filename}:{frames[-1].lineno}: " if frames else ""
     lines = str(error).strip().splitlines() or [""]
     # TorchScript puts its own traceback first.

@@ -1,240 +1,309 @@
-"""Everything that a piece of Python can change: local variables, modules' attributes, and the containers in them."""
+"""Everything that a piece of Python can change, at one moment: all that can be reached from its variables."""
 
-from collections import deque
-from collections.abc import Collection, Iterator, Mapping, MutableMapping
-from contextlib import AbstractContextManager, contextmanager, suppress
-from dataclasses import dataclass, field, is_dataclass
-from types import CellType, FunctionType, SimpleNamespace
+import array
+import io
+import random
+import zlib
+from collections import defaultdict, deque
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import suppress
+from enum import Enum
+from fractions import Fraction
+from functools import partial
+from types import BuiltinMethodType, FunctionType, GeneratorType, MethodType, NoneType
 from typing import Any
 
+import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from deploykit.frontends.pytorch.spectra import Spectrum
-from deploykit.frontends.pytorch.user_code import is_users
+from deploykit.frontends.pytorch.tables import SEQUENCES, contents_of, fill, is_record_class, is_users_class, table_of
 
-Path = tuple[Any, ...]  # a holder's label, a variable's name, and then keys and indices
-# Past these, a container is a vocabulary or a trainer, and is taken to stay as it is.
-MOST_ITEMS, MOST_DEPTH = 4096, 8
-_EVERY_MODULES_OWN = {*vars(nn.Module()), "forward", "_flat_weights", "_flat_weights_names", "_flat_weight_refs"}
-
-
-class Cells(MutableMapping[str, Any]):
-    """The variables that a function closes over."""
-
-    def __init__(self, function: Any, but: tuple[str, ...] = ()) -> None:
-        cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
-        self._cells: dict[str, CellType] = {name: cell for name, cell in cells if name not in but}
-
-    def __getitem__(self, name: str) -> Any:
-        try:
-            return self._cells[name].cell_contents
-        except ValueError:
-            raise KeyError(name) from None
-
-    def __setitem__(self, name: str, value: Any) -> None:
-        self._cells[name].cell_contents = value
-
-    def __delitem__(self, name: str) -> None:
-        del self._cells[name].cell_contents
-
-    def __iter__(self) -> Iterator[str]:
-        return (name for name in self._cells if name in self)
-
-    def __len__(self) -> int:
-        return sum(1 for _ in self)
+# The id of a mutable object, then one of its keys, and then keys into what that slot holds. With no key, a whole list.
+Path = tuple[Any, ...]
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+CONSTANTS = (NoneType, bool, int, float, complex, str, bytes, Enum, Fraction, range, slice, frozenset, np.generic)
+CONSTANTS += (torch.dtype, torch.device)  # type: ignore[assignment]
+_LEAVES = {NoneType, bool, int, float, str, Tensor, nn.Parameter}  # most values, told by one look-up
+_LARGEST_COPIED = 1 << 22  # bytes of a numpy array. A change to a larger one is seen, but cannot be undone
 
 
-class Attributes(MutableMapping[str, Any]):
-    """A module's attributes, buffers and parameters, past the checks of its `__setattr__`."""
-
-    def __init__(self, module: nn.Module) -> None:
-        self._tables: tuple[dict[str, Any], ...] = vars(module), module._buffers, module._parameters
-
-    def _table(self, name: str) -> dict[str, Any]:
-        return next((table for table in self._tables if name in table), self._tables[0])
-
-    def __getitem__(self, name: str) -> Any:
-        return self._table(name)[name]
-
-    def __setitem__(self, name: str, value: Any) -> None:
-        self._table(name)[name] = value
-
-    def __delitem__(self, name: str) -> None:
-        del self._table(name)[name]
-
-    def __iter__(self) -> Iterator[str]:
-        return (name for table in self._tables for name in table if name not in _EVERY_MODULES_OWN)
-
-    def __len__(self) -> int:
-        return sum(1 for _ in self)
-
-    @contextmanager
-    def overlaid(self, **values: Any) -> Iterator[None]:
-        table = self._tables[0]
-        hidden = {name: table[name] for name in values if name in table}
-        table.update(values)
-        try:
-            yield
-        finally:
-            for name in values:
-                del table[name]
-            table.update(hidden)
+class _Missing:
+    def __repr__(self) -> str:
+        return "undefined"
 
 
-class ScriptAttributes(Attributes):
-    """Those of a TorchScript module. While it is captured, Python attributes of the same names stand in for them."""
-
-    def __init__(self, module: Any) -> None:
-        self._module, self._tables = module, (vars(module),)
-        self._names = [name for name in module._concrete_type.get_attributes() if name not in _EVERY_MODULES_OWN]
-
-    def __getitem__(self, name: str) -> Any:
-        return getattr(self._module, name)
-
-    def __setitem__(self, name: str, value: Any) -> None:
-        if name in vars(self._module):
-            vars(self._module)[name] = value
-        else:
-            setattr(self._module, name, value)
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._names)
-
-    def overlaid(self, **values: Any) -> AbstractContextManager[None]:  # type: ignore[override]
-        return super().overlaid(**{**self, **values})
+MISSING: Any = _Missing()  # what a slot holds when it is unset
 
 
-def attributes_of(module: nn.Module) -> Attributes:
-    if isinstance(module, torch.jit.ScriptModule):
-        return ScriptAttributes(getattr(module, "_actual_script_module", module))
-    return Attributes(module)
+class StandIn:
+    """What the capture puts in place of a Python value that is only known at run time.
+
+    Its own members are private, since the public ones are those of the value.
+    """
+
+    def _cases(self) -> list[tuple[Any, Any]]:
+        """Each value that it may have, after the condition under which it has that."""
+        raise NotImplementedError
+
+    def _parts(self) -> Iterable[Any]:
+        """The Python objects that it may turn out to be."""
+        return ()
 
 
-@dataclass
 class Snapshot:
-    """The variables at one moment. It does not see what is written into a tensor."""
+    """It does not see what is written into a tensor."""
 
-    leaves: dict[Path, Any] = field(default_factory=dict)
-    containers: dict[Path, tuple[Any, dict[Any, Any]]] = field(default_factory=dict)  # each with its contents
+    def __init__(self, roots: Iterable[tuple[str, Any]] = (), ignored: Collection[int] = ()) -> None:
+        """Each root is a mutable object, with the name of its variable. The objects `ignored` are left out."""
+        self.objects: dict[int, Any] = {}
+        self.contents: dict[int, dict[Any, Any]] = {}
+        self.fingerprints: dict[int, Any] = {}  # of the mutable objects that have no slots, such as numpy arrays
+        self.holders: dict[int, list[Path | None]] = defaultdict(list)  # the slots that refer to each. None is no slot
+        self._places: dict[int, str | Path] = {}
+        self._ignored = ignored
+        self.include(roots)
 
-    def __contains__(self, path: Path) -> bool:
-        return path in self.leaves or path in self.containers
+    def include(self, roots: Iterable[tuple[str, Any]]) -> None:
+        """Add what it does not hold yet, as that is now."""
+        for name, root in roots:
+            pending: deque[tuple[Any, str | Path, Path | None]] = deque([(root, name, None)])
+            while pending:
+                pending += self._visit(*pending.popleft())
+
+    def _visit(self, value: Any, place: str | Path, slot: Path | None) -> list[tuple[Any, str | Path, Path | None]]:
+        """`slot` is where another value could be put in its stead."""
+        key = id(value)
+        if isinstance(value, tuple):
+            steps = [(item, (*place, n) if isinstance(place, tuple) else place, n) for n, item in enumerate(value)]
+            return [(item, inner, slot and (*slot, n)) for item, inner, n in steps if type(item) not in _LEAVES]
+        if isinstance(value, StandIn):
+            return [(part, place, slot) for part in value._parts()]
+        if key in self.objects:
+            self.holders[key].append(slot)
+            return []
+        if key in self._ignored or isinstance(value, (Tensor, *CONSTANTS, *SYMBOLIC)):
+            return []
+        found: list[tuple[Any, str | Path, Path | None]] = [(x, name or place, None) for name, x in _hidden_in(value)]
+        if (contents := contents_of(value)) is not None:
+            self.contents[key] = contents
+            found[:0] = [(x, (key, name), (key, name)) for name, x in contents.items() if type(x) not in _LEAVES]
+        elif (fingerprint := _fingerprint(value)) is not None:
+            self.fingerprints[key] = fingerprint
+        else:
+            return found
+        self.objects[key], self._places[key] = value, place
+        self.holders[key].append(slot)
+        return found
 
     def __getitem__(self, path: Path) -> Any:
-        return self.leaves[path] if path in self.leaves else self.containers[path][0]
+        """An attribute that an object lacks is its class's."""
+        value = self.objects.get(path[0], MISSING)
+        for key in path[1:]:
+            owner, value = value, (self.contents_of(value) or {}).get(key, MISSING)
+            if value is MISSING and (isinstance(owner, nn.Module) or is_record_class(type(owner))):
+                inherited = [self.contents.get(id(base), {}) for base in type(owner).__mro__]
+                value = next((table[key] for table in inherited if key in table), MISSING)
+        return value
+
+    def contents_of(self, value: Any) -> dict[Any, Any] | None:
+        return dict(enumerate(value)) if isinstance(value, tuple) else self.contents.get(id(value))
 
     def items(self, path: Path) -> list[Any] | None:
         """The contents of a list, or None if that is not what the path leads to."""
-        container, contents = self.containers.get(path, (None, {}))
-        return list(contents.values()) if isinstance(container, list) else None
+        return list(self.contents[id(self[path])].values()) if isinstance(self[path], list) else None
 
-    def restore(self) -> None:
-        for container, contents in self.containers.values():
-            if isinstance(container, list | deque):
-                container.clear()
-                container.extend(contents.values())
-            elif not isinstance(container, tuple):
-                table = _table(container)
-                for key in [key for key in table if key not in contents]:
-                    del table[key]
-                table.update({key: x for key, x in contents.items() if key not in table or table[key] is not x})
+    def tensors(self) -> Iterator[tuple[Path, Tensor]]:
+        """Each with its slot, in which it may lie inside tuples."""
 
+        def inside(value: Any) -> list[Tensor]:
+            if isinstance(value, tuple):
+                return [tensor for item in value for tensor in inside(item)]
+            return [value] if isinstance(value, Tensor) else []
 
-class Variables:
-    def __init__(self, modules: Mapping[nn.Module, str], scope: Any = None, but: tuple[str, ...] = ()) -> None:
-        """`scope` is a function that closes over the local variables."""
-        self._holders: dict[Any, MutableMapping[str, Any]] = {module: attributes_of(module) for module in modules}
-        self._names = modules
-        if scope is not None:
-            self._holders[scope] = cells = Cells(scope, but)
-            # A step that is passed to a loop may assign to its own outer variables.
-            steps = [x for x in cells.values() if isinstance(x, FunctionType) and is_users(x.__code__.co_filename)]
-            self._holders |= {step: Cells(step, (*but, *scope.__code__.co_freevars)) for step in steps}
+        for key, contents in self.contents.items():
+            yield from (((key, name), tensor) for name, value in contents.items() for tensor in inside(value))
 
-    def snapshot(self) -> Snapshot:
-        snapshot = Snapshot()
-        for label, holder in self._holders.items():
-            _walk(holder, (label,), snapshot, ())
-        return snapshot
+    def is_container(self, value: Any) -> bool:
+        return id(value) in self.contents and (isinstance(value, (dict, *SEQUENCES)) or is_record_class(type(value)))
 
-    def restore(self, snapshot: Snapshot, attributes: Collection[Path] | None = None) -> None:
-        """All variables, or only those."""
-        if attributes is None:
-            return snapshot.restore()
-        for label, name in attributes:
-            if (label, name) in snapshot:
-                self._holders[label][name] = snapshot[label, name]
+    def is_owned(self, value: Any) -> bool:
+        """Whether it is a container that only one slot refers to, so that a copy could take its place."""
+        return self.is_container(value) and len(self.holders[id(value)]) == 1
+
+    def differences(self, other: "Snapshot") -> Iterator[Path]:
+        """Among the objects that both hold: each slot that differs, and each list whose length may differ."""
+        for key, ours in list(self.contents.items()):
+            theirs = other.contents.get(key)
+            if theirs is None or _are_identical(ours, theirs):
+                continue
+            if isinstance(self.objects[key], SEQUENCES) and not are_aligned(ours.values(), theirs.values()):
+                yield (key,)
             else:
-                self._holders[label].pop(name, None)
-        return Snapshot({}, {x: each for x, each in snapshot.containers.items() if x[:2] in attributes}).restore()
+                slots = [(key, name) for name in ours | theirs]
+                yield from (slot for slot in slots if not is_same(self[slot], other[slot]))
 
-    @property
-    def root(self) -> nn.Module:
-        return next(iter(self._names))
+    def altered(self, other: "Snapshot") -> list[Any]:
+        """The objects without slots that have changed."""
+        theirs = other.fingerprints
+        return [self.objects[key] for key, ours in self.fingerprints.items() if theirs.get(key, ours) != ours]
+
+    def restore(self, objects: Iterable[int] | None = None) -> None:
+        """All objects, or those with these ids."""
+        for key in self.objects if objects is None else objects:
+            value = self.objects[key]
+            if key in self.fingerprints:
+                _undo(value, self.fingerprints[key])
+            elif not _are_identical(self.contents[key], contents_of(value) or {}):
+                fill(value, self.contents[key])
+
+    def can_restore(self, value: Any) -> bool:
+        return isinstance(self.fingerprints[id(value)], bytes | frozenset)
 
     def put(self, path: Path, value: Any) -> None:
-        _with(self._holders[path[0]], path[1:], value)
+        """Into the objects themselves. A whole list is given as another."""
+        owner = self.objects[path[0]]
+        if path[1:]:
+            _with(owner, path[1:], value)
+        else:
+            fill(owner, dict(enumerate(value)))
 
     def name(self, path: Path) -> str:
         """As inputs are named: `rnn.hidden_0`."""
-        keys = "".join(f"_{key}" if isinstance(key, int) else f".{key}" for key in path[1:])
-        return (self._names.get(path[0], "") + keys).lstrip(".")
+        place = self._places[path[0]]
+        stem = place if isinstance(place, str) else self.name(place)
+        return (stem + "".join(key_name(key) for key in path[1:])).lstrip(".")
+
+
+def key_name(key: Any) -> str:
+    return f"_{key}" if isinstance(key, int) else f".{getattr(key, 'name', key)}".rstrip(".")
+
+
+def variables_of(scope: Any) -> list[tuple[str, Any]]:
+    """The cells that a function closes over, as roots."""
+    return list(zip(scope.__code__.co_freevars, scope.__closure__ or (), strict=True))
 
 
 def is_same(a: Any, b: Any) -> bool:
-    """Whether a variable has kept its value. A function that is defined anew counts as the same."""
-    if isinstance(a, bool | int | float | str | torch.dtype | torch.device | slice | range):
-        return type(a) is type(b) and (a is b or repr(a) == repr(b))
-    return a is b or (isinstance(a, FunctionType) and a.__code__ is getattr(b, "__code__", None))
-
-
-def is_under(path: Path, parents: Any) -> bool:
-    return any(path[:length] in parents for length in range(2, len(path)))
-
-
-def _walk(value: Any, path: Path, snapshot: Snapshot, outer: tuple[int, ...]) -> None:
-    contents = _contents(value) if id(value) not in outer and len(path) <= MOST_DEPTH else None
-    if contents is None:
-        snapshot.leaves[path] = value
-        return
-    snapshot.containers[path] = value, contents
-    for key, item in contents.items():
-        _walk(item, (*path, key), snapshot, (*outer, id(value)))
-
-
-def _contents(value: Any) -> dict[Any, Any] | None:
-    if isinstance(value, list | tuple | deque):
-        return dict(enumerate(value)) if len(value) <= MOST_ITEMS else None
-    if isinstance(value, dict | Cells | Attributes) or _is_record(value):
-        return dict(_table(value)) if len(_table(value)) <= MOST_ITEMS else None
-    return None
-
-
-def _is_record(value: Any) -> bool:
-    """An object of the user's own, or one that PyTorch hands them, whose attributes may hold tensors."""
-    if isinstance(value, torch.Tensor | nn.Module | type) or not isinstance(getattr(value, "__dict__", None), dict):
-        return False
-    if isinstance(value, SimpleNamespace | Spectrum | torch.distributions.Distribution):
+    """Whether either can stand for the other. A function that is defined anew over the same values can."""
+    if a is b:
         return True
-    with suppress(AttributeError):
-        file = type(value).__init__.__code__.co_filename
-        return not type(value).__module__.startswith("deploykit.") and (is_dataclass(value) or is_users(file))
+    if type(a) is not type(b):
+        return False
+    if isinstance(a, CONSTANTS):
+        return a == b if isinstance(a, Enum | frozenset) else repr(a) == repr(b)
+    if isinstance(a, SYMBOLIC):
+        return bool(a.node.expr == b.node.expr)
+    if isinstance(a, tuple):
+        return len(a) == len(b) and all(map(is_same, a, b))
+    if isinstance(a, np.ndarray):
+        return a.dtype == b.dtype and a.shape == b.shape and a.tobytes() == b.tobytes()
+    if isinstance(a, MethodType | BuiltinMethodType):
+        return bool(a == b)
+    if isinstance(a, FunctionType):
+        return a.__code__ is b.__code__ and is_same(*(tuple(x for _, x in _hidden_in(f)) for f in (a, b)))
     return False
 
 
-def _table(container: Any) -> Any:
-    return container if isinstance(container, list | deque | dict | Cells | Attributes) else vars(container)
+def is_under(path: Path, parents: Collection[Path]) -> bool:
+    return any(path[:length] in parents for length in range(1, len(path)))
+
+
+def are_aligned(one: Collection[Any], other: Collection[Any]) -> bool:
+    """Whether two lists surely have one length, with items that can be compared in pairs."""
+    pairs = zip(one, other, strict=False)
+    return len(one) == len(other) and not any(a is not b and (is_stretch(a) or is_stretch(b)) for a, b in pairs)
+
+
+def is_stretch(item: Any) -> bool:
+    """Whether it stands for any number of a list's items."""
+    return isinstance(item, StandIn) and "length" in vars(item)
+
+
+def _are_identical(one: Mapping[Any, Any], other: Mapping[Any, Any]) -> bool:
+    return len(one) == len(other) and all(other.get(key, MISSING) is value for key, value in one.items())
+
+
+def _hidden_in(value: Any) -> list[tuple[str, Any]]:
+    """What can be reached from it other than through its slots, with a name if that has one of its own."""
+    if isinstance(value, FunctionType):
+        cells = [(name, cell) for name, cell in variables_of(value) if name != "__class__"]
+        defaults = [*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()]
+        is_followed = table_of(value) is not None
+        return [*cells, *(("", x) for x in defaults)] if is_followed else [("", vars(value).get("__wrapped__"))]
+    if isinstance(value, type):
+        methods = [x for name, x in vars(value).items() if name.startswith("__") and isinstance(x, FunctionType)]
+        return [*_classes(value.__bases__), *(("", x) for x in methods)] if is_users_class(value) else []
+    if isinstance(value, partial):
+        return [("", x) for x in (value.func, *value.args, *value.keywords.values())]
+    if isinstance(value, property):
+        return [("", value.fget), ("", value.fset)]
+    if isinstance(value, MethodType | BuiltinMethodType | staticmethod | classmethod):
+        return [("", getattr(value, name, None)) for name in ("__self__", "__func__")]
+    if isinstance(value, nn.Module) and not isinstance(value, torch.jit.ScriptModule):
+        own = vars(value)
+        hooks = [hook for name in ("_forward_hooks", "_forward_pre_hooks") for hook in own.get(name, {}).values()]
+        return [*_classes([type(value)]), *(("", x) for x in (own.get("forward"), *hooks))]
+    return _classes([type(value)])
+
+
+def _classes(kinds: Iterable[type]) -> list[tuple[str, Any]]:
+    return [(kind.__name__, kind) for kind in kinds if is_users_class(kind)]
+
+
+def _fingerprint(value: Any) -> Any:
+    """Something that changes whenever the object does, or None if it is not known to change."""
+    if isinstance(value, np.ndarray):
+        return value.tobytes() if value.nbytes <= _LARGEST_COPIED else zlib.crc32(value.tobytes())
+    if isinstance(value, bytearray | array.array):
+        return bytes(value)
+    if isinstance(value, set):
+        return frozenset(value)
+    if isinstance(value, GeneratorType):
+        frame = value.gi_frame
+        return [frame.f_lasti, *map(id, frame.f_locals.values())] if frame else []
+    if isinstance(value, random.Random):
+        return value.getstate()
+    if isinstance(value, np.random.Generator | np.random.RandomState):
+        return repr(value.bit_generator.state if isinstance(value, np.random.Generator) else value.get_state())
+    if isinstance(value, Iterator) and not isinstance(value, io.IOBase):
+        with suppress(TypeError, NotImplementedError):  # it cannot be pickled
+            return _shallow(value.__reduce__())
+    return None
+
+
+def _shallow(state: Any) -> Any:
+    if isinstance(state, tuple | list):
+        return [_shallow(part) for part in state]
+    return state if isinstance(state, int | float | str) else _fingerprint(state) if isinstance(state, Iterator) else 0
+
+
+def _undo(value: Any, fingerprint: Any) -> None:
+    if not isinstance(fingerprint, bytes | frozenset) or _fingerprint(value) == fingerprint:
+        return
+    if isinstance(value, np.ndarray):
+        value[...] = np.frombuffer(fingerprint, value.dtype).reshape(value.shape)  # type: ignore[arg-type]
+    elif isinstance(value, set):
+        value.clear()
+        value.update(fingerprint)
+    else:
+        value[:] = array.array(value.typecode, fingerprint) if isinstance(value, array.array) else fingerprint
 
 
 def _with(container: Any, keys: Path, value: Any) -> Any:
     """The container with the value put in: itself, unless it is a tuple."""
-    if not keys:
-        return value
     key, rest = keys[0], keys[1:]
+    table = container if isinstance(container, (tuple, *SEQUENCES)) else table_of(container)
+    assert table is not None
+    value = _with(table[key], rest, value) if rest else value
     if isinstance(container, tuple):
-        items = [*container[:key], _with(container[key], rest, value), *container[key + 1 :]]
-        return container._make(items) if hasattr(container, "_make") else type(container)(items)
-    table = _table(container)
-    table[key] = _with(table[key], rest, value) if rest else value
+        return like_tuple(container, [*container[:key], value, *container[key + 1 :]])
+    if value is not MISSING:
+        table[key] = value  # type: ignore[index]
+    elif key in table:
+        del table[key]  # type: ignore[union-attr]
     return container
+
+
+def like_tuple(like: tuple[Any, ...], items: Iterable[Any]) -> tuple[Any, ...]:
+    return like._make(items) if hasattr(like, "_make") else type(like)(list(items))

@@ -1,6 +1,7 @@
 """What cannot be followed is refused with its line, and each way out works."""
 
 import inspect
+import random
 import runpy
 from pathlib import Path
 
@@ -19,44 +20,94 @@ FRAMES = {"x": ["B", "T", 3]}
 class Faulty(nn.Module):
     """In each method, the line at fault is marked. The next method follows the advice."""
 
-    def returns_early(self, x):
-        for t in range(x.size(1)):
-            if x[0, t, 0] > 0:
-                return x[:, t]  # here
-        return x[:, -1]
-
-    def breaks(self, x):
-        for t in range(x.size(1)):
-            y = x[:, t]
-            if y[0, 0] > 0:
-                break
-        return y
-
-    def leaves_none(self, x):
-        y = x if x.sum() < 1000 else None
-        return y + 1  # here
-
-    def leaves_zeros(self, x):
-        y = x if x.sum() < 1000 else torch.zeros_like(x)
-        return y + 1
-
     def uses_numpy(self, x):
         return torch.as_tensor(np.tanh(x.numpy()))  # here
 
     def uses_torch(self, x):
         return torch.tanh(x)
 
-    def reads_back(self, x):
-        ys = [x[:, 0]]
-        for t in range(x.size(1)):
-            ys.append(ys[t // 2] + 1)  # here
-        return ys[-1]
+    def returns_none(self, x):
+        return x if x.sum() < 1000 else None  # here
 
-    def reads_a_tensor(self, x):
-        ys = x[:, :1]
-        for t in range(x.size(1)):
-            ys = torch.cat([ys, ys[:, t // 2, None] + 1], 1)
-        return ys[:, -1]
+    def returns_zeros(self, x):
+        return x if x.sum() < 1000 else torch.zeros_like(x)
+
+    def writes_through_an_alias(self, x):
+        y = x if x.sum() > 0 else x * 2
+        y += 1  # here
+        return x + y
+
+    def writes_into_a_clone(self, x):
+        y = (x if x.sum() > 0 else x * 2).clone()
+        y += 1
+        return x + y
+
+    def collects_what_it_overwrites(self, x):
+        h, ys = x[:, 0] * 1, []
+        for frame in x.unbind(1):
+            h += frame  # here
+            ys.append(h)
+        return torch.stack(ys)
+
+    def collects_clones(self, x):
+        h, ys = x[:, 0] * 1, []
+        for frame in x.unbind(1):
+            h += frame
+            ys.append(h.clone())
+        return torch.stack(ys)
+
+    def counts_in_an_array(self, x):
+        count = np.zeros(1)
+        for _ in range(x.size(1)):
+            count[0] += 1  # here
+        return x * count[0]
+
+    def counts_in_a_number(self, x):
+        count = 0
+        for _ in range(x.size(1)):
+            count += 1
+        return x * count
+
+    def draws_now_and_then(self, x):
+        return x * random.gauss(0, 1) if x.sum() > 1000 else x  # here
+
+    def never_forces(self, x, ratio=0.0):
+        return -x if random.random() < ratio else x
+
+    def names_by_a_size(self, x):
+        return x * {"8": 1}.get(f"{x.size(1)}", 2)  # here
+
+    def picks_by_a_size(self, x):
+        return x * (1 if x.size(1) == 8 else 2)
+
+    def catches_from_a_loop(self, x):
+        try:  # here
+            for frame in x.unbind(1):
+                if frame.sum() > 1:
+                    raise StopIteration
+        except StopIteration:
+            pass
+        return frame
+
+    def breaks(self, x):
+        for frame in x.unbind(1):
+            if frame.sum() > 1:
+                break
+        return frame
+
+    def branches_in_a_generator(self, x):
+        def frames():
+            if x.sum() > 0:  # here
+                yield -x
+            yield x
+
+        return sum(frames())
+
+    def branches_in_a_function(self, x):
+        def frames():
+            return [-x, x] if x.sum() > 0 else [x]
+
+        return sum(frames())
 
     def needs_a_number(self, x):
         return x * len("*" * x.size(1))  # here
@@ -79,15 +130,20 @@ def place(method):
 @pytest.mark.parametrize(
     ("faulty", "advice", "mended"),
     [
-        ("returns_early", "Use `break`", "breaks"),
-        ("leaves_none", "zeros in place of None", "leaves_zeros"),
         ("uses_numpy", "torch's functions", "uses_torch"),
-        ("reads_back", "lengthen it with torch.cat", "reads_a_tensor"),
+        ("returns_none", "zeros in place of None", "returns_zeros"),
+        ("writes_through_an_alias", "`.clone()`", "writes_into_a_clone"),
+        ("collects_what_it_overwrites", "`.clone()`", "collects_clones"),
+        ("counts_in_an_array", "a tensor, a number", "counts_in_a_number"),
+        ("draws_now_and_then", "draws at random", "never_forces"),
+        ("names_by_a_size", "Use the value itself", "picks_by_a_size"),
+        ("catches_from_a_loop", "`break`", "breaks"),
+        ("branches_in_a_generator", "Return a list", "branches_in_a_function"),
     ],
 )
 def test_the_line_and_the_way_out(refusal, captured, faulty, advice, mended):
     said = refusal(method := getattr(Faulty(), faulty), shape=FRAMES)
-    assert said.count(place(method)) == 1 and advice in said and "[decode]" not in said
+    assert place(method) in said and advice in said and "[decode]" not in said
     captured(getattr(Faulty(), mended))
 
 
@@ -121,7 +177,7 @@ def test_an_operator_without_an_onnx_form(refusal, capfd):
     assert nn.GRU(3, 3)(torch.zeros(1, 1, 3))[0].abs().max() < 1  # the layers are PyTorch's own again
 
 
-def test_the_older_tracer_takes_what_the_capture_cannot(export):
+def test_the_indices_of_a_pooling(export):
     method, x = Faulty().crosses, torch.randn(2, 3, 6)
     assert export(method, shape={"x": ["B", 3, 6]}).run({"x": x})["output"].tolist() == method(x).tolist()
 

@@ -74,8 +74,8 @@ def assert_streams_alike(path, method):
     [
         ("forward", ["level"]),
         ("from_none", ["hidden_0", "hidden_1"]),
-        ("from_empty", ["context"]),
-        ("first_call_apart", ["calls", "previous", "started"]),
+        ("from_empty", ["context", "context.case", "rate"]),
+        ("first_call_apart", ["calls", "previous", "previous.case"]),
         ("only_for_show", []),
     ],
 )
@@ -124,6 +124,6 @@ def test_with_a_stream(export, name, axis):
 
 
 def test_a_state_of_no_fixed_size_is_refused_and_the_way_out_works(export, refusal):
-    assert "`hidden` has the run-time size B. Make B a number" in refusal(Keeping().from_none, shape={"x": ["B", 2, 3]})
-    assert "`context` changes its size" in refusal(Keeping().growing, shape={"x": [1, 2, 3]})
+    assert "has the dynamic dimension B. Make B a number" in refusal(Keeping().from_none, shape={"x": ["B", 2, 3]})
+    assert "`context`, which changes its size" in refusal(Keeping().growing, shape={"x": [1, 2, 3]})
     assert_streams_alike(export(method := Keeping().full_from_the_start, shape={"x": [1, "T", 3]}).path, method)

@@ -1,40 +1,24 @@
-"""An `if` on a run-time size or a tensor's value. Both sides run, and what they leave different is merged."""
+"""An `if` on a run-time size or a tensor's value. Both sides run, and what they leave different is merged.
 
+A side that raises an error becomes a check, which gives the call an error status. If a `try` of the model's catches the
+error, it is kept in a variable of that `try`, and all that is left of its body runs under one more branch.
+"""
+
+import dis
 from collections.abc import Callable
-from contextlib import suppress
-from typing import Any
+from pathlib import Path
+from typing import Any, Literal, Self
 
 import torch
-from torch import Tensor
-from torch.utils._pytree import tree_map
 
-from deploykit.frontends.pytorch.capture.lost import Lost
-from deploykit.frontends.pytorch.capture.recording import NUMBERS, as_tensor, form, recording, users_line
-from deploykit.frontends.pytorch.capture.runs import Run, has_run, length_of, stacked
-from deploykit.frontends.pytorch.capture.sizes import SYMBOLIC, both, either, is_whole
-from deploykit.frontends.pytorch.capture.windows import view
-from deploykit.frontends.pytorch.events import Branch, Handle, Merged, Region, Window
-from deploykit.frontends.pytorch.variables import Path, Snapshot, Variables, is_same, is_under
-from deploykit.symbolic import dims
+from deploykit.frontends.pytorch.capture.conditions import require_that, truth
+from deploykit.frontends.pytorch.capture.merging import Merge, Side
+from deploykit.frontends.pytorch.capture.recording import Construct, recording, refusal
+from deploykit.frontends.pytorch.capture.values import cases_of, give_up_altered, narrowed
+from deploykit.frontends.pytorch.events import Branch, Region
+from deploykit.frontends.pytorch.user_code import is_users
 
-UNUSED = object()  # TorchScript's value for a variable that this side leaves unread
-
-
-def truth(value: Any) -> Any:
-    """A bool if it is known now, or else a SymBool."""
-    sizes = recording().sizes
-    if isinstance(value, Tensor):
-        value = (value if value.dtype == torch.bool else value != 0).item()
-    elif has_run(value):
-        value = sizes.number(length_of(value)) > 0
-    if isinstance(value, torch.SymInt | torch.SymFloat):
-        value = value != 0
-    if not isinstance(value, torch.SymBool):
-        return bool(value)
-    condition = sizes.dim(value)
-    for construct in recording().open:
-        condition = construct.narrowed(condition)
-    return bool(condition) if isinstance(condition, int) else value
+_TORCH = Path(torch.__file__).parent
 
 
 class Decided:
@@ -50,175 +34,240 @@ class Decided:
     def merge(self) -> None:
         pass
 
+    def __enter__(self) -> None:
+        pass
 
-class Traced:
-    """Call `then`, `otherwise` and `merge` in turn, and run a side after each of the first two."""
+    def __exit__(self, *_: Any) -> Literal[False]:
+        return False
 
-    def __init__(self, condition: torch.SymBool, scope: Any) -> None:
-        self.scope, self.line, self._condition = scope, users_line(), condition
-        self._recording, self._variables = recording(), Variables(recording().modules, scope)
-        self._event = Branch(self._recording.send(condition))
-        self._outer, self._assumed = self._recording.region, self._recording.sizes.assumed
-        self._outer_symbols = self._recording.sizes.free
-        self._before = self._then = self._variables.snapshot()
 
-    def narrowed(self, condition: dims.Dim) -> dims.Dim:
-        return condition
+class _Pending(Exception):
+    """Leaves code that cannot run, since an error is surely on its way to a `try`."""
+
+
+class Traced(Construct):
+    """Call `then` and `otherwise`, each inside a `with` of this that also runs the side. Then call `merge`."""
+
+    def __init__(self, condition: torch.SymBool, forced: bool = False) -> None:
+        super().__init__()
+        self.is_remainder = False  # of a `try`, so that it ends when the construct around it does
+        self._condition, self._forced = condition, forced
+        self._event = Branch(self.recording.send(condition))
+        self._outer, self._assumed = self.recording.region, self.recording.sizes.assumed
+        self._ends: list[Side | BaseException] = []
 
     def then(self) -> bool:
-        self._recording.open.append(self)
+        self._before = self.recording.snapshot(self.scopes)
         self._enter(self._event.then, self._condition.node.expr)
         return True
 
     def otherwise(self) -> bool:
-        self._then = self._variables.snapshot()
+        if not self._ends:  # Python allows only so many nested blocks, so the innermost sides have no `with`
+            self.__exit__(None, None, None)
         self._before.restore()
         self._enter(self._event.otherwise, ~self._condition.node.expr)
         return True
 
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> bool:
+        return self.end_side(end_remainders(error))
+
+    def end_side(self, error: BaseException | None) -> bool:
+        """False for an error that is not the model's."""
+        current = self.recording
+        if error is not None and not (is_models_own(error) and current.open[-1] is self):
+            return False
+        if error is not None and not isinstance(error, _Pending) and not _hand_to_a_try(error):
+            self._ends.append(error)
+        else:
+            variables = current.snapshot(self.scopes)
+            if give_up_altered(self._before, variables, self.line):
+                variables = current.snapshot(self.scopes)
+            self._ends.append(Side(current.region, current.sizes.assumed, variables))
+        current.open.remove(self)
+        current.region, current.sizes.assumed = self._outer, self._assumed
+        return True
+
     def merge(self) -> None:
-        then, otherwise = self._then, self._variables.snapshot()
-        self._recording.region, self._recording.sizes.assumed = self._outer, self._assumed
-        self._recording.open.remove(self)
-        self._recording.mark(self._event)
-        settled: set[Path] = set()
-        for path in [*then.containers, *then.leaves, *otherwise.containers, *otherwise.leaves]:
-            if path in settled or is_under(path, settled) or _are_alike(path, then, otherwise):
-                continue
-            settled.add(path)
-            self._variables.put(path, self._merged_at(path, then, otherwise))
+        if not self._ends[1:]:
+            self.__exit__(None, None, None)
+        then, otherwise = self._ends
+        if isinstance(then, Side) and isinstance(otherwise, Side):
+            self.recording.mark(self._event)
+            Merge(self, self._event, self._condition, (then, otherwise), self._forced).apply(self._before)
+        elif isinstance(then, Side):
+            self._survive(then, self._condition.node.expr)
+        elif isinstance(otherwise, Side):
+            self._survive(otherwise, ~self._condition.node.expr)
+        else:
+            raise otherwise
+        if not self.is_remainder:
+            _guard_remainder()
 
     def _enter(self, region: Region, condition: Any) -> None:
-        sizes = self._recording.sizes
-        sizes.assumed = self._assumed
-        self._recording.region, sizes.assumed = region, self._assumed + (sizes.margins(condition) or [])
+        self.recording.open.append(self)
+        self.recording.region = region
+        self.recording.sizes.assume_that(condition)
 
-    def _merged_at(self, path: Path, then: Snapshot, otherwise: Snapshot) -> Any:
-        name = self._variables.name(path).replace("_result_", "the result")
-        a, b = then.items(path), otherwise.items(path)
-        if a is not None and b is not None and all(map(is_same, a, b)):
-            # In place, since the caller may hold the list.
-            otherwise[path][:] = self._lengthened(a, b)
-            return otherwise[path]
-        if path in then and path in otherwise and (merged := self._merged(then[path], otherwise[path])) is not None:
-            return merged
-        sides = " and ".join(_described(side, path) for side in (then, otherwise))
-        return Lost(
-            f"`{name}`, which the two sides of {self.line} leave as {sides}. "
-            "Give it a tensor of one rank and type on both sides, such as zeros in place of None."
-        )
-
-    def _merged(self, a: Any, b: Any) -> Any:
-        if a is UNUSED or b is UNUSED:
-            return self._with_unused(a, b)
-        if all(isinstance(x, bool | torch.SymBool) and self._is_outer(x) for x in (a, b)):
-            return either(both(self._condition, a), both(torch.sym_not(self._condition), b))
-        if all(is_whole(x) and self._is_outer(x) for x in (a, b)):
-            return self._size(a, b)
-        if not isinstance(a, (Tensor, *NUMBERS)) or not isinstance(b, (Tensor, *NUMBERS)):
-            return None
-        (one, a_type), (other, b_type) = form(a), form(b)
-        if len(one) != len(other):
-            return None
-        sizes, dtype = self._recording.sizes, torch.promote_types(a_type, b_type)
-        shape = [m if sizes.dim(m) == sizes.dim(n) else self._size(m, n) for m, n in zip(one, other, strict=True)]
-        handle = self._either(lambda: as_tensor(a).to(dtype), lambda: as_tensor(b).to(dtype))
-        result = self._recording.receive(handle, (shape, dtype))
-        return result if isinstance(a, Tensor) or isinstance(b, Tensor) else result.item()
-
-    def _with_unused(self, a: Any, b: Any) -> Any:
-        def merged(value: Any) -> Any:
-            if not isinstance(value, Tensor):
-                return value
-
-            def zeros() -> Tensor:
-                return value.new_zeros(value.shape)
-
-            sides = (zeros, lambda: value) if a is UNUSED else (lambda: value, zeros)
-            return self._recording.receive(self._either(*sides), form(value))
-
-        return tree_map(merged, b if a is UNUSED else a)
-
-    def _size(self, m: Any, n: Any) -> Any:
-        sizes = self._recording.sizes
-        a, b = sizes.dim(m), sizes.dim(n)
-        if self._is_outer(m) and self._is_outer(n):
-            with suppress(KeyError):  # a comparison of floats is no integer of PyTorch's
-                return sizes.number(sizes.either(self._condition, a, b))
-        if min(dims.low(a), dims.low(b)) <= -dims.UNBOUNDED:
-            return self._recording.receive(self._either(lambda: m, lambda: n), ((), torch.int64)).item()
-        return self._recording.receive_size(
-            self._either(lambda: m, lambda: n), max(min(dims.low(a), dims.low(b)), 0), dims.most(a, b)
-        )
-
-    def _is_outer(self, number: Any) -> bool:
-        """Whether it is known outside the branch."""
-        return not isinstance(number, SYMBOLIC) or number.node.expr.free_symbols <= self._outer_symbols
-
-    def _lengthened(self, a: list[Any], b: list[Any]) -> list[Any]:
-        """One side has appended to a list. Those items are a run, which is empty if the other side was taken."""
-        common = min(len(a), len(b))
-        extra, region = (a[common:], self._event.then) if len(a) > common else (b[common:], self._event.otherwise)
-        with self._recording.inside(region):
-            stack = stacked(extra)
-        stack = self._with_unused(stack, UNUSED) if len(a) > common else self._with_unused(UNUSED, stack)
-        sizes = self._recording.sizes
-        length = sizes.dim(self._size(*(sizes.number(length_of(side[common:])) for side in (a, b))))
-        as_numbers = isinstance(extra[0], NUMBERS)
-
-        def at(index: dims.Dim) -> Any:
-            row = tree_map(lambda x: view(x, Window(0, index)), stack)
-            return row.item() if as_numbers else row
-
-        return [*a[:common], Run(length_of(extra), at, lambda: stack).part(Window(0, 0, length))]
-
-    def _either(self, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Handle:
-        handles = []
-        for region, make in ((self._event.then, then), (self._event.otherwise, otherwise)):
-            with self._recording.inside(region):
-                handles.append(self._recording.send(make()))
-        self._event.merged.append(Merged(handles[0], handles[1], result := Handle()))
-        return result
+    def _survive(self, side: Side, condition: Any) -> None:
+        side.variables.restore()
+        require_that(condition, self.line)
+        side.region.inlined_in, self.recording.sizes.assumed = self._outer, side.assumed
 
 
-def branch(test: Any, scope: Any, then_raises: bool = False, otherwise_raises: bool = False) -> Decided | Traced:
-    """A side that only raises an error is a check of the inputs, and is left out of the model."""
+class Attempt(Construct):
+    """The body of a `try`. Afterwards `caught` says whether each of its handlers is to run."""
+
+    def __init__(self, *handlers: Callable[[], Any]) -> None:
+        self._handlers = handlers
+        error: Any = None
+
+        def assign(value: Any) -> None:
+            nonlocal error
+            error = value
+
+        self.assign, self._read = assign, lambda: error
+        self._scope = recording().scope(self._read)
+
+    @property
+    def error(self) -> Any:
+        return narrowed(self._read())
+
+    def __enter__(self) -> Self:
+        self._scope.__enter__()
+        super().__init__()
+        self.recording.open.append(self)
+        return self
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> bool:
+        error = end_remainders(error)
+        self._scope.__exit__(None, None, None)
+        if error is not None and not isinstance(error, Exception):
+            return False
+        is_caught = error is not None and self.handler_of(error) is not None
+        if is_caught and (self.recording.open[-1] is not self or not _is_genuine(error)):
+            raise refusal("catches an error that the capture may have caused. Test with `if`.", self.line) from error
+        self.recording.open.remove(self)
+        if is_caught:
+            self.assign(error)
+        elif error is not None and not (isinstance(error, _Pending) and self.is_running() is not True):
+            return False
+        _guard_remainder()
+        return True
+
+    def handler_of(self, error: Any) -> int | None:
+        is_real = isinstance(error, Exception) and not isinstance(error, _Pending)
+        return next((n for n, kinds in enumerate(self._handlers) if is_real and isinstance(error, kinds())), None)
+
+    def caught(self, handler: int) -> Any:
+        return self._holds(lambda error: self.handler_of(error) == handler)
+
+    def is_running(self) -> Any:
+        return self._holds(lambda error: error is None)
+
+    def _holds(self, test: Callable[[Any], bool]) -> Any:
+        holds: Any = False
+        for condition, error in cases_of(self._read()):
+            holds = (condition if holds is False else holds | condition) if test(error) else holds
+        return truth(holds)
+
+
+def branch(test: Any, forced: bool = False) -> Decided | Traced:
     condition = truth(test)
-    if isinstance(condition, bool):
-        return Decided(condition)
-    return Decided(otherwise_raises) if then_raises or otherwise_raises else Traced(condition, scope)
+    return Decided(condition) if isinstance(condition, bool) else Traced(condition, forced)
 
 
-def choose(test: Any, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
+def choose(test: Any, then: Callable[[], Any], otherwise: Callable[[], Any], forced: bool = False) -> Any:
     """`then() if test else otherwise()`"""
+    if isinstance(condition := truth(test), bool):
+        return then() if condition else otherwise()
     value = None
-    sides = branch(test, lambda: value)
-    if sides.then():
-        value = then()
-    if sides.otherwise():
-        value = otherwise()
-    sides.merge()
+    with recording().scope(lambda: value):
+        sides = Traced(condition, forced)
+        with sides:
+            sides.then()
+            value = then()
+        with sides:
+            sides.otherwise()
+            value = otherwise()
+        sides.merge()
     return value
 
 
-def _are_alike(path: Path, then: Snapshot, otherwise: Snapshot) -> bool:
-    """A leaf that is the same, or containers that can be merged item by item."""
-    if path in then.leaves and path in otherwise.leaves:
-        return is_same(then[path], otherwise[path])
-    if path not in then.containers or path not in otherwise.containers:
-        return False
-    (a, one), (b, other) = then.containers[path], otherwise.containers[path]
-    return one.keys() == other.keys() or (a is b and not isinstance(a, list))
+def models_own(error: Exception) -> Exception:
+    """Mark an error as one that the model would raise in PyTorch too."""
+    error.is_models_own = True  # type: ignore[attr-defined]
+    return error
 
 
-def _described(side: Snapshot, path: Path) -> str:
-    if path not in side:
-        return "undefined"
-    value = side[path]
-    return (
-        f"a tensor of rank {value.dim()}"
-        if isinstance(value, Tensor)
-        else "None"
-        if value is None
-        else f"a {type(value).__name__}"
-    )
+def raise_unless(condition: Any, error: Exception) -> None:
+    """An error of Python's own, such as that of an index past a list's end."""
+
+    def fail() -> None:
+        raise models_own(error)
+
+    choose(condition, lambda: None, fail)
+
+
+def is_models_own(error: BaseException) -> bool:
+    """Whether a `raise` or an `assert` in the user's code made it."""
+    if isinstance(error, _Pending) or hasattr(error, "is_models_own"):
+        return True
+    last = _last_frame(error)
+    code = last.tb_frame.f_code
+    return is_users(code.co_filename) and code.co_code[last.tb_lasti] == dis.opmap["RAISE_VARARGS"]
+
+
+def end_remainders(error: BaseException | None) -> BaseException | None:
+    """Close the branches that guard what was left of the innermost construct. Gives the error if that still stands."""
+    current = recording()
+    while current.open and isinstance(top := current.open[-1], Traced) and top.is_remainder:
+        if not top.end_side(error):
+            break
+        error = None
+        top.otherwise()
+        top.end_side(None)
+        top.merge()
+    return error
+
+
+def _hand_to_a_try(error: BaseException) -> bool:
+    crosses_a_loop = False
+    for construct in reversed(recording().open):
+        if isinstance(construct, Attempt) and construct.handler_of(error) is not None:
+            if crosses_a_loop:
+                raise refusal("catches an error from inside a run-time loop. Leave it with `break`.", construct.line)
+            construct.assign(error)
+            return True
+        crosses_a_loop |= hasattr(construct, "index")
+    return False
+
+
+def _guard_remainder() -> None:
+    """What follows runs only if no error is on its way to a `try`."""
+    current = recording()
+    for attempt in [construct for construct in current.open if isinstance(construct, Attempt)]:
+        if (is_running := attempt.is_running()) is False:
+            raise _Pending
+        if is_running is not True:
+            scopes, remainder = current.open[-1].scopes, Traced(is_running)
+            remainder.scopes, remainder.is_remainder = scopes, True
+            remainder.then()
+
+
+def _is_genuine(error: Any) -> bool:
+    """Whether PyTorch would raise it with real tensors too."""
+    if is_models_own(error) or isinstance(
+        error, LookupError | AttributeError | NameError | ImportError | StopIteration
+    ):
+        return True
+    return not Path(_last_frame(error).tb_frame.f_code.co_filename).is_relative_to(_TORCH)
+
+
+def _last_frame(error: BaseException) -> Any:
+    last: Any = error.__traceback__
+    while last.tb_next:
+        last = last.tb_next
+    return last

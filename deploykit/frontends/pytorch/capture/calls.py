@@ -1,51 +1,137 @@
 """What runs when the user's code calls something."""
 
-import sys
+from collections import deque
 from collections.abc import Callable
 from functools import partial
 from types import BuiltinMethodType, FunctionType, MethodType
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from deploykit.frontends.pytorch.capture import lists
+from deploykit.frontends.pytorch.capture.following import followed
 from deploykit.frontends.pytorch.capture.library import LIBRARY
-from deploykit.frontends.pytorch.capture.recording import recording
-from deploykit.frontends.pytorch.capture.rewriting import rewritten
-from deploykit.frontends.pytorch.capture.sequences import LIST_METHODS
+from deploykit.frontends.pytorch.capture.lifting import (
+    defined,
+    for_each_case,
+    has_unsure_keys,
+    lifted,
+    lifted_through_lists,
+    with_keys,
+    with_zeros_for_none,
+)
+from deploykit.frontends.pytorch.capture.objects import formatted, is_for_people, stand_in_if_impure
+from deploykit.frontends.pytorch.capture.recording import recording, refusal
+from deploykit.frontends.pytorch.capture.runs import has_run
+from deploykit.frontends.pytorch.capture.sequences import listed
+from deploykit.frontends.pytorch.capture.values import Choice, Undefined
+from deploykit.frontends.pytorch.tables import SEQUENCES, is_record_class
 from deploykit.frontends.pytorch.user_code import is_users
+from deploykit.frontends.pytorch.variables import SYMBOLIC
+
+_IN_THE_CALLERS_FRAME = (super, locals, globals, vars, eval, exec)
+_ONLY_STORE = (setattr, dict, partial, slice)
+_RECURRENT = (nn.RNN, nn.GRU, nn.LSTM, nn.RNNCell, nn.GRUCell, nn.LSTMCell)
+_BY_KEY = ("get", "pop", "setdefault")
 
 
 def callee(function: Any) -> Any:
+    if isinstance(function, Choice):
+        return lambda *args, **kwargs: for_each_case(function, lambda case: callee(defined(case))(*args, **kwargs))
     if isinstance(function, nn.Module):
         adopt(function)
         return function
     if isinstance(function, torch.jit.ScriptFunction | torch.ScriptMethod):
         from deploykit.frontends.pytorch.capture.script import interpreted  # which calls this in its turn
 
-        return interpreted(function)
+        return partial(lifted_through_lists, interpreted(function))
     if isinstance(function, partial):
         return partial(callee(function.func), *function.args, **function.keywords)
-    owner = getattr(function, "__self__", None) if isinstance(function, MethodType | BuiltinMethodType) else None
-    if isinstance(owner, type) and issubclass(owner, torch.autograd.Function) and function.__name__ == "apply":
-        return partial(_applied, owner)
-    if isinstance(function, MethodType):
-        return MethodType(callee(function.__func__), owner)
-    if isinstance(owner, list) and function.__name__ in LIST_METHODS:
-        return partial(LIST_METHODS[function.__name__], owner)
+    if is_for_people(function):
+        return lambda *args, **kwargs: None
+    if impure := stand_in_if_impure(function):
+        return impure
     if id(function) in LIBRARY:
-        return LIBRARY[id(function)]
+        return partial(_native, function, LIBRARY[id(function)])
+    if isinstance(function, MethodType | BuiltinMethodType) and (method := _method(function)) is not None:
+        return method
     if isinstance(function, FunctionType):
         if function.__code__.co_name in ("decorate_context", "decorate_autocast"):  # torch.no_grad() and its like
             return callee(function.__wrapped__)  # type: ignore[attr-defined]
-        return followed(function) if is_users(function.__code__.co_filename) else function
-    is_object = isinstance(call := vars(type(function)).get("__call__"), FunctionType)
-    return MethodType(callee(call), function) if is_object else function
+        if is_users(function.__code__.co_filename):
+            return followed(function)
+    elif isinstance(call := vars(type(function)).get("__call__"), FunctionType):
+        return MethodType(callee(call), function)
+    return function if _takes_anything(function) else partial(_native, function, function)
 
 
-def followed(function: Any) -> Callable[..., Any]:
-    """The function, with its loops, branches and calls in the hands of the capture."""
-    return rewritten(function, sys.modules[f"{__package__}.runtime"])
+def _method(function: Any) -> Any:
+    owner, name = function.__self__, function.__name__
+    if isinstance(owner, type) and issubclass(owner, torch.autograd.Function) and name == "apply":
+        return partial(_applied, owner)
+    if isinstance(function, MethodType):
+        return MethodType(callee(function.__func__), owner)
+    if isinstance(owner, Tensor):
+        return function
+    if isinstance(owner, (tuple, *SEQUENCES)):
+        return partial(_of_sequence, function)
+    if isinstance(owner, dict):
+        return partial(_of_dict, function)
+    return partial(formatted, function) if isinstance(owner, str) else None
+
+
+def _takes_anything(function: Any) -> bool:
+    """Whether it only stores its arguments, or hands them to code that is followed."""
+    if isinstance(function, type) and (is_record_class(function) or issubclass(function, BaseException)):
+        return True
+    is_torchs = isinstance(function, BuiltinMethodType) and str(function.__module__).startswith("torch")
+    is_named_tuple = isinstance(function, type) and hasattr(function, "_fields")
+    return is_torchs or is_named_tuple or any(function is each for each in (*_IN_THE_CALLERS_FRAME, *_ONLY_STORE))
+
+
+def _native(function: Any, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Code that is not followed would take a stand-in for the thing itself, so it never sees one."""
+    if any(function is kind.forward for kind in _RECURRENT):
+        args = (*args[:2], *map(with_zeros_for_none, args[2:]))
+        kwargs = {name: with_zeros_for_none(x) if name == "hx" else x for name, x in kwargs.items()}
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        for argument in (*args, *kwargs.values()):
+            if isinstance(argument, Undefined):
+                return argument._passed_on() if function in (float, int, round, abs, max, min) else argument._refuse()
+            if run is function and has_run(argument):
+                name = getattr(function, "__name__", "a function")
+                raise refusal(f"gives `{name}` a list whose length is only known at run time. Use torch.stack on it.")
+        tables = [argument for argument in args if isinstance(argument, dict)] if function is not isinstance else []
+        return with_keys(tables[0], None, lambda: run(*args, **kwargs)) if tables else run(*args, **kwargs)
+
+    is_numeric = str(getattr(function, "__module__", "")).startswith(("torch", "numpy"))
+    return (lifted_through_lists if is_numeric else lifted)(call, *args, **kwargs)
+
+
+def _of_sequence(method: Any, /, *args: Any, **kwargs: Any) -> Any:
+    sequence, name = method.__self__, method.__name__
+    if name in ("extend", "extendleft"):
+        if isinstance(args[0], Choice):
+            return lifted(_of_sequence, method, *args)
+        args = (listed(args[0]),)
+    takes_index = name in ("insert", "pop", "rotate") and args and isinstance(args[0], (Tensor, *SYMBOLIC))
+    if not (has_run(sequence) or takes_index or (isinstance(sequence, deque) and args and has_run(args[0]))):
+        return method(*args, **kwargs)
+    if name not in lists.METHODS:
+        raise refusal(f"calls `{name}` on a list whose length is only known at run time. Use torch.stack on it.")
+    return lists.METHODS[name](sequence, *args, **kwargs)
+
+
+def _of_dict(method: Any, /, *args: Any, **kwargs: Any) -> Any:
+    table, name = method.__self__, method.__name__
+    if name in _BY_KEY:
+        return lifted(lambda key: with_keys(table, [key], lambda: method(key, *args[1:], **kwargs)), args[0])
+    if name in ("update", "clear"):
+        return method(*args, **kwargs)
+    is_view = name in ("keys", "values", "items") and has_unsure_keys(table)
+    return with_keys(table, None, lambda: list(method()) if is_view else method(*args, **kwargs))
 
 
 def adopt(root: nn.Module) -> None:
@@ -68,9 +154,10 @@ def _own_forward(module: nn.Module) -> Any:
 def _forward(module: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
     current = recording()
     outer, current.module = current.module, current.modules[module] or current.module
-    result = callee(forward)(*args, **kwargs)
-    current.module = outer
-    return result
+    try:
+        return callee(forward)(*args, **kwargs)
+    finally:
+        current.module = outer
 
 
 class _Context:

@@ -1,24 +1,64 @@
 """Tell a finished loop what it carries and collects, and receive its results.
 
-Each value is given twice: as the first trip left it, and as a later trip did.
+Each value is given twice: as the first iteration left it, and as a later one did.
 """
 
 from collections.abc import Callable
+from types import CellType
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-from deploykit.frontends.pytorch.capture.recording import NUMBERS, Form, as_tensor, form, refusal
+from deploykit.frontends.pytorch.capture.capacity import Transition
+from deploykit.frontends.pytorch.capture.items import Column
+from deploykit.frontends.pytorch.capture.recording import boxed, form, refusal
 from deploykit.frontends.pytorch.capture.runs import merged
-from deploykit.frontends.pytorch.capture.windows import view
+from deploykit.frontends.pytorch.capture.sizes import ceiling
+from deploykit.frontends.pytorch.capture.variants import Leaf
+from deploykit.frontends.pytorch.capture.windows import padded, view
 from deploykit.frontends.pytorch.events import Carried, Collected, Handle, Loop, Window, Yielded
+from deploykit.frontends.pytorch.variables import MISSING, Path
 from deploykit.symbolic import dims
 from deploykit.symbolic.dims import Dim
 
 if TYPE_CHECKING:
     from deploykit.frontends.pytorch.capture.loops import Rolled
+
+
+class Carry:
+    """How a loop changes the variable at a path."""
+
+    def __init__(self, loop: "Rolled", path: Path) -> None:
+        self.loop, self.path, self.recording, self.sizes = loop, path, loop.recording, loop.recording.sizes
+        self.name = loop.first.end.name(path)
+        self.initial, self.first = loop.first.start[path], loop.first.end[path]
+        self.keeps_initial = False  # whether a later iteration could start from the variable's value before the loop
+
+    def entered(self) -> Any:
+        raise NotImplementedError
+
+    def revised(self) -> "Carry":
+        """Itself if the guess held."""
+        return self
+
+    def transitions(self) -> list[Transition]:
+        """Once every guess has held."""
+        return []
+
+    def left(self, closing: "Closing") -> Any:
+        raise NotImplementedError
+
+    def may_guess(self, kind: type) -> bool:
+        return (self.loop.line, self.name, kind) not in self.recording.findings.wrong_guesses
+
+    def rule_out(self) -> None:
+        self.recording.findings.wrong_guesses.add((self.loop.line, self.name, type(self)))
+
+    def mind_first(self, closing: "Closing") -> None:
+        """The first iteration may take another path, unless it cannot read the variable at all."""
+        is_unset = self.initial is MISSING and isinstance(self.loop.first.end.objects[self.path[0]], CellType)
+        closing.event.first_differs |= not self.keeps_initial and not is_unset
 
 
 class Closing:
@@ -28,61 +68,52 @@ class Closing:
         self.recording.mark(event)
 
     def end_when_not(self, first: Any, later: Any) -> None:
-        """The number of trips is then known only afterwards."""
+        """The number of iterations is then known only afterwards."""
         self.event.going = self._yielded(first, later)
-        with self.recording.inside(self.event.later):
-            done = as_tensor(self.sizes.number(self.loop.index + 1))
-        count = self.carry(0, Handle(), 1, done)
-        least = 0 if self.event.may_be_empty else 1
-        self.count = self.sizes.dim(self.recording.receive_size(self.recording.send(count), least, self.count))
+        least, done = 0 if self.event.may_be_empty else 1, self.sizes.number(self.loop.index + 1)
+        count = self.carry(Leaf("", (), torch.int64, True, least, self.count), Handle(), 0, 1, done)
+        self.sizes.data -= count.node.expr.free_symbols
+        self.count = self.sizes.dim(count)
 
-    def in_trips(self, make: Callable[[Any], Any], first: Any, later: Any) -> tuple[Any, Any]:
-        """Apply a function at the end of each kind of trip."""
-        with self.recording.inside(self.event.first):
+    def in_iterations(self, make: Callable[[Any], Any], first: Any, later: Any) -> tuple[Any, Any]:
+        """Apply a function at the end of each kind of iteration."""
+        with self.loop.inside(self.loop.first):
             first = make(first)
-        with self.recording.inside(self.event.later):
+        with self.loop.inside(self.loop.later):
             return first, make(later)
 
-    def carry(self, initial: Any, parameter: Handle, first: Any, later: Any) -> Tensor:
-        """`initial` counts only if it has the form of the others. `first` may be None, for zeros."""
-        wanted = form(later)
+    def carry(self, leaf: Leaf, parameter: Handle, initial: Any, first: Any, later: Any) -> Any:
+        """`initial` is None where the first iteration starts from something else."""
         with self.recording.inside(self.event.before):
-            handle = self.recording.send(initial) if self.has_form(initial, wanted) else None
-        with self.recording.inside(self.event.first):
-            first = torch.zeros(wanted[0], dtype=wanted[1]) if first is None else as_tensor(first).to(wanted[1])
-        self.event.carried.append(Carried(handle, parameter, self._yielded(first, later), result := Handle()))
-        return self.recording.receive(result, wanted)
-
-    def last(self, first: Any, later: Any) -> Any:
-        """A condition as the last trip left it."""
-        return True if first is True and later is True else self.carry(True, Handle(), first, later).item()
-
-    def has_form(self, value: Any, wanted: Form) -> bool:
-        if not isinstance(value, (Tensor, *NUMBERS)):
-            return False
-        (shape, dtype), dim = form(value), self.sizes.dim
-        at_first = [dims.substitute(dim(size), {self.loop.index: 0}) for size in shape]
-        return dtype == wanted[1] and at_first == list(map(dim, wanted[0]))
+            handle = None if initial is None else self.recording.send(boxed(initial, leaf.dtype))
+        ends = self.in_iterations(lambda x: boxed(x, leaf.dtype), first, later)
+        self.event.carried.append(Carried(handle, parameter, self._yielded(*ends), result := Handle()))
+        return leaf.received(result)
 
     def varying_axes(self, first: Tensor, later: Tensor) -> list[int]:
         if first.dim() != later.dim():
-            raise refusal("collects tensors of different ranks. Give each trip's the same rank.", self.loop.line)
+            raise refusal("collects tensors of different ranks. Give them all one rank.", self.loop.line)
         shapes = enumerate(zip(self.sizes.shape(first), self.sizes.shape(later), strict=True))
         return [axis for axis, (m, n) in shapes if m != n or self.loop.inner_symbols(n)]
 
     def stack(self, first: Any, later: Any) -> Tensor:
         """Of values that have one shape."""
-        shape, dtype = form(later)
-        self.event.collected.append(Collected(self._yielded(first, later), result := Handle()))
+        shape, dtype = form(later)[0], (Column.of(first).joined(Column.of(later)) or Column.of(later)).dtype
+        if len(form(first)[0]) != len(shape) or (isinstance(first, Tensor) and first.dtype != dtype):
+            raise refusal(
+                "collects items of different ranks or types. Give the first that of the others.", self.loop.line
+            )
+        ends = self.in_iterations(lambda x: boxed(x, dtype), first, later)
+        self.event.collected.append(Collected(self._yielded(*ends), result := Handle()))
         return self.recording.receive(result, ([self.sizes.number(self.count), *shape], dtype))
 
     def padded_stack(self, first: Tensor, later: Tensor, axis: int) -> Tensor:
         """Of tensors whose length along an axis varies."""
         lengths = [self.sizes.dim(x.shape[axis]) for x in (first, later)]
-        longest = dims.most(*(dims.ceiling(n, self.loop.inner_symbols(n)) for n in lengths))
+        longest = dims.most(*(ceiling(n, self.loop.inner_symbols) for n in lengths))
         if self._only_last_is_short(*lengths):
             longest = dims.substitute(lengths[1], {self.loop.index: 0})
-        return self.stack(*self.in_trips(lambda x: padded(x, axis, self.sizes.number(longest)), first, later))
+        return self.stack(*self.in_iterations(lambda x: padded(x, axis, self.sizes.number(longest)), first, later))
 
     def concatenate(self, first: Tensor, later: Tensor, axis: int, backwards: bool = False) -> Tensor:
         axis %= later.dim()
@@ -126,8 +157,8 @@ class Closing:
             assert isinstance(count, int) and isinstance(whole, int)
             if count != dims.ceil_div(whole, size):
                 return False
-            for trip in {0, max(count - 2, 0), count - 1} if count else ():
-                if dims.substitute(length, values | {self.loop.index: trip}) != min(size, whole - size * trip):
+            for step in {0, max(count - 2, 0), count - 1} if count else ():
+                if dims.substitute(length, values | {self.loop.index: step}) != min(size, whole - size * step):
                     return False
         return True
 
@@ -137,9 +168,4 @@ class Closing:
         return blocks[1]
 
     def _yielded(self, first: Any, later: Any) -> Yielded:
-        return Yielded(*self.in_trips(self.recording.send, first, later))
-
-
-def padded(x: Tensor, axis: int, length: Any) -> Tensor:
-    """With zeros at the end."""
-    return functional.pad(x, [0, 0] * (x.dim() - 1 - axis) + [0, length - x.shape[axis]])
+        return Yielded(*self.in_iterations(self.recording.send, first, later))

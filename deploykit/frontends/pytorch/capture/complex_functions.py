@@ -11,10 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch.utils._pytree import tree_map
 
 from deploykit.frontends.pytorch.capture.recording import recording, refusal
 from deploykit.frontends.pytorch.capture.runs import Run
+from deploykit.frontends.pytorch.internals import tree_map
 from deploykit.frontends.pytorch.spectra import Spectrum
 
 # What is done to a complex tensor by doing it to both parts.

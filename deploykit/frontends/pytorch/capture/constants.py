@@ -1,18 +1,19 @@
-"""The values of tensors that depend on no input, for Python code that reads them: `if self.flag`, `range(self.steps)`.
+"""The tensors that depend on no input's values: constants, and what is made from sizes alone.
 
-torch.export's tensors have no values. So each call on such tensors is noted, and made again for real when it is asked.
+torch.export's tensors have no values. So each call on such tensors is noted. It is made again for real when Python
+reads the result, as in `if self.flag` or `range(self.steps)`, and again in the program when a branch's result is needed
+outside.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._subclasses import FakeTensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
-from deploykit.frontends.pytorch.capture.sizes import SYMBOLIC
+from deploykit.frontends.pytorch.internals import is_traced, storage_of, tree_leaves
+from deploykit.frontends.pytorch.variables import SYMBOLIC, StandIn, is_same
 
 
 class _Call(NamedTuple):
@@ -24,59 +25,131 @@ class _Call(NamedTuple):
 
 class Constants:
     def __init__(self) -> None:
-        self._calls: dict[int, _Call] = {}
-        self.written: dict[int, Tensor] = {}
+        self.noted: dict[int, _Call] = {}
+        self._bases: dict[int, tuple[Tensor, Tensor]] = {}  # by storage: a marker's result, and what it is a view of
+        self.written: dict[int, Tensor] = {}  # by id for the model's own tensors, and by storage for the others
+        self.relied_on: set[int] = set()  # the same keys, of those whose values the capture has taken for granted
 
     def note(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any], results: Any) -> None:
         operands = leaves((args, kwargs))
-        if all(not is_traced(x) or id(x) in self._calls for x in operands if isinstance(x, Tensor)) and all(
-            not isinstance(x, SYMBOLIC) and (isinstance(x, Tensor) or not hasattr(x, "__torch_function__"))
-            for x in operands
+        if all(not is_traced(x) or id(x) in self.noted for x in operands if isinstance(x, Tensor)) and all(
+            isinstance(x, Tensor) or not hasattr(x, "__torch_function__") for x in operands
         ):
+            arguments = mapped(lambda x: x, (args, kwargs))  # the caller may change its lists
             for place, result in enumerate(tree_leaves(results)):
                 if is_traced(result) and not any(result is x for x in operands):
-                    self._calls.setdefault(id(result), _Call(result, function, (args, kwargs), place))
+                    self.noted.setdefault(id(result), _Call(result, function, arguments, place))
+
+    def note_view(self, view: Tensor, base: Tensor) -> None:
+        self._bases[storage_of(view)] = view, base
 
     def forget(self, tensor: Tensor) -> None:
-        """It has been written to, and so has whatever it may be a view of."""
-        if id(tensor) not in self.written:
-            self.written[id(tensor)] = tensor
-            for source in self._sources(tensor)[:1]:
-                self.forget(source)
+        """It has been written to, and so has whatever it is a view of."""
+        root = self._root(tensor)
+        self.written[self.key(root)] = root
+
+    def key(self, tensor: Tensor) -> int:
+        """The same for all views of one tensor."""
+        root = self._root(tensor)
+        return storage_of(root) if is_traced(root) else id(root)
+
+    def is_models(self, tensor: Tensor) -> bool:
+        """Whether it is one of the model's own tensors, or a view of one."""
+        return not is_traced(self._root(tensor))
+
+    def symbols(self, tensor: Tensor) -> set[Any] | None:
+        """PyTorch's symbols that it is made from, or None if it depends on more."""
+        found: set[Any] = set()
+        for each in self.sources(tensor):
+            if isinstance(each, SYMBOLIC):
+                found |= each.node.expr.free_symbols
+            elif self.key(each) in self.written or (is_traced(each) and id(each) not in self.noted):
+                return None
+        return found
 
     def is_known(self, tensor: Tensor) -> bool:
-        pending, seen = [tensor], set[int]()
-        for each in pending:
-            if id(each) in self.written or (is_traced(each) and id(each) not in self._calls):
-                return False
-            pending += [source for source in self._sources(each) if id(source) not in seen]
-            seen.update(map(id, self._sources(each)))
-        return True
+        return self.symbols(tensor) == set()
 
     def call(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """With the real value of each tensor, all of which are known."""
-        values: dict[int, Tensor] = {}
+        tensors = [x for x in leaves((args, kwargs)) if isinstance(x, Tensor)]
+        self.relied_on |= {self.key(x) for tensor in tensors for x in self.sources(tensor) if isinstance(x, Tensor)}
 
-        def made(function: Callable[..., Any], arguments: Any) -> Any:
-            args, kwargs = tree_map_only(FakeTensor, value, arguments)
-            return function(*args, **kwargs)
-
-        def value(tensor: Tensor) -> Tensor:
-            if id(tensor) not in values:
-                noted = self._calls[id(tensor)]
-                values[id(tensor)] = tree_leaves(made(noted.function, noted.arguments))[noted.place]
-            return values[id(tensor)]
+        def real() -> Any:
+            made: dict[int, Tensor] = {}
+            given = mapped(lambda x: self.repeated(x, _plain, made), (args, kwargs))
+            return function(*given[0], **given[1])
 
         with ThreadPoolExecutor(1) as thread:  # torch.export's modes are those of this thread alone
-            return thread.submit(torch.no_grad()(made), function, (args, kwargs)).result()
+            return thread.submit(torch.no_grad()(real)).result()
 
-    def _sources(self, tensor: Tensor) -> list[Tensor]:
-        noted = self._calls.get(id(tensor))
-        return [x for x in leaves(noted.arguments) if isinstance(x, Tensor)] if noted else []
+    def repeated(self, value: Any, number: Callable[[Any], Any], made: dict[int, Tensor]) -> Any:
+        """A tensor from its noted calls, made anew. `number` gives what to use for each run-time number."""
+        if not is_traced(value):
+            return number(value) if isinstance(value, SYMBOLIC) else value
+        if id(value) not in made:
+            noted = self.noted[id(value)]
+            args, kwargs = mapped(lambda x: self.repeated(x, number, made), noted.arguments)
+            made[id(value)] = tree_leaves(noted.function(*args, **kwargs))[noted.place]
+        return made[id(value)]
+
+    def are_equal(self, a: Any, b: Any, are_equal_numbers: Callable[[Any, Any], bool]) -> bool:
+        """Whether two tensors are sure to have the same values."""
+        if self.symbols(a) is None or self.symbols(b) is None or (a.dtype, a.dim()) != (b.dtype, b.dim()):
+            return False
+        if self.is_known(a) and self.is_known(b):
+            return tuple(a.shape) == tuple(b.shape) and bool(self.call(torch.equal, a, b))
+        return self._are_made_alike(a, b, are_equal_numbers)
+
+    def leaves_a_weight_as_it_is(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> bool:
+        """Whether a call that writes into a parameter changes nothing, as when each call clamps it to its range."""
+        operands = leaves((args, kwargs))
+        if not args or not isinstance(args[0], Tensor) or not isinstance(self._root(args[0]), torch.nn.Parameter):
+            return False
+        if any(
+            isinstance(x, (StandIn, *SYMBOLIC)) or (isinstance(x, Tensor) and not self.is_known(x)) for x in operands
+        ):
+            return False
+
+        def is_idle(target: Tensor, *rest: Any, **keys: Any) -> bool:
+            function(copy := target.detach().clone(), *rest, **keys)
+            return copy.shape == target.shape and torch.equal(copy, target)
+
+        return bool(self.call(is_idle, *args, **kwargs))
+
+    def is_zeros(self, tensor: Tensor) -> bool:
+        return self.is_known(tensor) and not self.call(lambda x: bool(x.any()), tensor)
+
+    def _are_made_alike(self, a: Any, b: Any, are_equal_numbers: Callable[[Any, Any], bool]) -> bool:
+        if isinstance(a, SYMBOLIC) or isinstance(b, SYMBOLIC):
+            return are_equal_numbers(a, b)
+        if not is_traced(a) or not is_traced(b):
+            return is_same(a, b)
+        one, other = self.noted[id(a)], self.noted[id(b)]
+        outlines = [(x.function, x.place, mapped(lambda _: None, x.arguments)) for x in (one, other)]
+        pairs = zip(leaves(one.arguments), leaves(other.arguments), strict=False)
+        return outlines[0] == outlines[1] and all(self._are_made_alike(*pair, are_equal_numbers) for pair in pairs)
+
+    def _root(self, tensor: Tensor) -> Tensor:
+        while is_traced(tensor) and storage_of(tensor) in self._bases:
+            tensor = self._bases[storage_of(tensor)][1]
+        return tensor
+
+    def sources(self, tensor: Tensor) -> Iterator[Any]:
+        """Itself, and each tensor and run-time number that it is known to be made from."""
+        pending, seen = [tensor], {id(tensor)}
+        for each in pending:
+            yield each
+            noted = self.noted.get(id(each))
+            for source in leaves(noted.arguments) if noted else ():
+                if isinstance(source, (Tensor, *SYMBOLIC)) and id(source) not in seen:
+                    seen.add(id(source))
+                    pending.append(source)
 
 
-def is_traced(value: Any) -> bool:
-    return isinstance(value, FakeTensor)
+def _plain(number: Any) -> Any:
+    """Of one whose formula has come down to a constant."""
+    return {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}[type(number)](number.node.expr)
 
 
 def leaves(tree: Any) -> list[Any]:
@@ -86,3 +159,14 @@ def leaves(tree: Any) -> list[Any]:
     if isinstance(tree, tuple | list | dict):
         return [leaf for item in (tree.values() if isinstance(tree, dict) else tree) for leaf in leaves(item)]
     return [tree]
+
+
+def mapped(function: Callable[[Any], Any], tree: Any) -> Any:
+    """A call's arguments, with the function applied to each leaf."""
+    if isinstance(tree, slice):
+        return slice(*mapped(function, (tree.start, tree.stop, tree.step)))
+    if isinstance(tree, dict):
+        return {key: mapped(function, item) for key, item in tree.items()}
+    if isinstance(tree, tuple | list):
+        return (list if isinstance(tree, list) else tuple)(mapped(function, item) for item in tree)
+    return function(tree)

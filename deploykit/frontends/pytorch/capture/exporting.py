@@ -1,13 +1,14 @@
 """The one call of torch.export, and the attempts that it may take."""
 
-import linecache
+import dis
+import gc
 import math
-import sys
-import traceback
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
+from types import CodeType, FrameType, FunctionType
 from typing import Any
 from unittest.mock import patch
 
@@ -16,22 +17,41 @@ from torch import nn
 
 from deploykit.frontends.pytorch.calling import Call
 from deploykit.frontends.pytorch.capture import runtime, script
-from deploykit.frontends.pytorch.capture.branches import truth
-from deploykit.frontends.pytorch.capture.calls import adopt, followed
+from deploykit.frontends.pytorch.capture.calls import adopt, callee
+from deploykit.frontends.pytorch.capture.conditions import require
+from deploykit.frontends.pytorch.capture.following import is_rewritten, rewritten_code
+from deploykit.frontends.pytorch.capture.guards import Guards
 from deploykit.frontends.pytorch.capture.interception import Interception
-from deploykit.frontends.pytorch.capture.lost import refuse_lost
-from deploykit.frontends.pytorch.capture.recording import Again, Choices, Recording, Refused, refusal
-from deploykit.frontends.pytorch.capture.runs import Run
+from deploykit.frontends.pytorch.capture.numbers import python_arithmetic
+from deploykit.frontends.pytorch.capture.recording import Findings, Recording, Refused, RestartCapture, refusal
+from deploykit.frontends.pytorch.capture.results import output, settled
+from deploykit.frontends.pytorch.capture.state import KeptState, StateTensor
 from deploykit.frontends.pytorch.events import Handle
-from deploykit.frontends.pytorch.user_code import is_users, quoted_line
-from deploykit.frontends.pytorch.variables import Path, Snapshot, Variables, is_same
+from deploykit.frontends.pytorch.internals import without_stack_traces
+from deploykit.frontends.pytorch.tables import attributes_of
+from deploykit.frontends.pytorch.user_code import quoted_line, users_frames
+from deploykit.frontends.pytorch.variables import StandIn
+from deploykit.frontends.pytorch.watching import watching
 from deploykit.quiet import muted
 from deploykit.samples import Tensor
-from deploykit.symbolic.dims import Dim
+from deploykit.symbolic.dims import UNBOUNDED, Dim
 
 _ = runtime, script  # they must be loaded before torch.export starts
 # It replaces these with its own, which the capture's tables do not know.
 _BUILTINS = {"builtins.max": max, "builtins.min": min, "math.pow": math.pow}
+_MOST_ATTEMPTS = 200
+
+
+@dataclass(frozen=True)
+class Request:
+    """What is to be captured."""
+
+    call: Call
+    inputs: Sequence[Tensor]
+    outputs: Sequence[str]
+    example: Mapping[str, int]  # of each dynamic dimension
+    limits: Mapping[str, int] = field(default_factory=dict)  # those that the graph may rely on, and then checks
+    stream: str | None = None
 
 
 @dataclass
@@ -39,125 +59,141 @@ class Capture:
     recording: Recording
     inputs: list[Handle] = field(default_factory=list)
     outputs: list[Handle] = field(default_factory=list)
+    states: list[StateTensor] = field(default_factory=list)
+    failed: Handle | None = None  # whether a check has failed
     sizes: dict[str, Dim] = field(default_factory=dict)  # by their names in [shape]
-    changed: list[Path] = field(default_factory=list)  # the attributes that it assigned or wrote to
+    unseen: set[CodeType] = field(default_factory=set)  # the user's code that ran as it was written
     program: Any = None
 
 
-def captured(call: Call, inputs: Sequence[Tensor], sizes: Mapping[str, int], choices: Choices) -> Capture:
-    """`sizes` are an example of the run-time sizes. A loop of fixed length that cannot stay a loop is unrolled."""
-    while True:
-        capture = Capture(Recording(choices))
+def captured(request: Request, findings: Findings) -> Capture:
+    """A loop of fixed length that cannot stay a loop is unrolled."""
+    state = KeptState()
+    for _ in range(_MOST_ATTEMPTS):
+        capture = Capture(Recording(findings))
         try:
-            _export(capture, call, inputs, sizes)
+            _export(capture, request, state)
             return capture
-        except Again:
+        except RestartCapture:
             continue
         except (Exception, Refused) as failure:
-            current = capture.recording
-            fixed = [x for x in current.open if getattr(x, "fixed_length", None) and x.line not in choices.unrolled]
+            loops: list[Any] = capture.recording.open
+            fixed = [x for x in loops if getattr(x, "fixed_length", None) and x.line not in findings.unrolled]
+            if _follow_unseen(capture):
+                continue
             if fixed:  # the shortest is the likeliest to count layers
-                choices.unrolled.add(min(fixed, key=lambda loop: loop.fixed_length).line)
+                findings.unrolled.add(min(fixed, key=lambda loop: loop.fixed_length).line)
                 continue
             if isinstance(failure, Refused):
                 raise
-            raise Refused(_explained(failure, current)) from failure
+            raise Refused(_explained(failure, capture.recording)) from failure
+    raise Refused("it changes what it keeps in ever new ways. Give each attribute its final shape in the constructor.")
 
 
-def _export(capture: Capture, call: Call, inputs: Sequence[Tensor], sizes: Mapping[str, int]) -> None:
-    """The program's own inputs only carry the run-time sizes. The model's inputs and outputs pass through markers."""
-    current = capture.recording
+def _export(capture: Capture, request: Request, state: KeptState) -> None:
+    """The program's own inputs only carry the dynamic dimensions.
+
+    The model's inputs and outputs pass through markers.
+    """
+    current, call = capture.recording, request.call
 
     def _captured_forward(*carriers: torch.Tensor) -> tuple[()]:
-        numbers = {name: x.shape[0] for name, x in zip(sizes, carriers, strict=True)}
+        numbers = {name: x.shape[0] for name, x in zip(request.example, carriers, strict=True)}
         capture.sizes = {name: current.sizes.declare(number, 1) for name, number in numbers.items()}
-        with current.active(), _no_guesses(numbers):
+        current.streamed = {number.node.expr for name, number in numbers.items() if name == request.stream}
+        current.dimensions = {number.node.expr: name for name, number in numbers.items()}
+        guards = Guards(current)
+        with current.active(), _patched(), guards.active(), python_arithmetic():
             adopt(call.model)
-            before = (call.state.running or call.state.loaded).snapshot
-            with Interception(current):
-                capture.inputs = [Handle() for _ in inputs]
+            _rewrite_in_place(current)
+            current.add_roots([("", call.model), *((x.name, x) for x in call.loaded.globals.known.values())])
+            current.undoing.callback((loaded := current.snapshot([])).restore)
+            with Interception(current, guards), watching(partial(_notice, capture, call)):
+                capture.inputs = [Handle() for _ in request.inputs]
                 tensors = [
                     current.receive(handle, ([numbers.get(str(n), n) for n in x.shape], call.torch_dtype(x.dtype)))
-                    for handle, x in zip(capture.inputs, inputs, strict=True)
+                    for handle, x in zip(capture.inputs, request.inputs, strict=True)
                 ]
-                capture.outputs = [current.send(_output(x)) for x in followed(type(call).forward)(call, *tensors)]
-            capture.changed = _changed(before, Variables(current.modules).snapshot(), current)
-            if pinned := [name for name, number in numbers.items() if not number.node.expr.free_symbols]:
-                raise refusal(_pinning(pinned[0]), current.line_that_pinned or current.last_line)
+                for name, number in numbers.items():
+                    require(name not in request.limits or number <= request.limits.get(name, UNBOUNDED))
+                state.enter(loaded)
+                method, args, kwargs = call.bound(tensors)
+                results = call.flat(settled(callee(method)(*args, **kwargs)))
+                if current.has_stand_ins and _follow_unseen(capture):
+                    raise RestartCapture
+                capture.states = state.leave([*call.names, *request.outputs])
+                capture.outputs = [current.send(output(x)) for x in results]
+                capture.failed = None if current.failed is None else current.send(current.failed)
+                _refuse_blind_code(capture)
+                current.locate()
         return ()
 
     class Root(nn.Module):
         def forward(self, *carriers: torch.Tensor) -> tuple[()]:
             return _captured_forward(*carriers)
 
-    carriers = tuple(torch.empty(max(size, 2), 0) for size in sizes.values())
-    free = tuple({0: torch.export.Dim.AUTO} for _ in sizes)
-    with warnings.catch_warnings(action="ignore"), muted(), torch.no_grad():
+    carriers = tuple(torch.empty(max(size, 2), 0) for size in request.example.values())
+    free = tuple({0: torch.export.Dim.AUTO} for _ in carriers)
+    with warnings.catch_warnings(action="ignore"), muted(), torch.no_grad(), without_stack_traces():
         capture.program = torch.export.export(Root(), carriers, dynamic_shapes=(free,) if free else None, strict=False)
 
 
-def _output(result: Any) -> torch.Tensor:
-    refuse_lost(result)
-    if isinstance(result, Run):
-        raise refusal("returns a list whose length is only known at run time. Return torch.stack of it.")
-    if not isinstance(result, torch.Tensor):
-        raise refusal("returns a complex tensor, which ONNX does not have. Return torch.view_as_real of it.")
-    return result
+def _notice(capture: Capture, call: Call, frame: FrameType) -> None:
+    capture.recording.add_roots(call.loaded.globals.new_in(frame))
+    if not is_rewritten(frame.f_code):
+        capture.unseen.add(frame.f_code)
 
 
-def _changed(before: Snapshot, after: Snapshot, current: Recording) -> list[Path]:
-    return [
-        path
-        for path, value in before.leaves.items()
-        if id(value) in current.constants.written
-        or not (path in after and (is_same(value, after[path]) or current.is_stand_in(after[path], value)))
-    ]
+def _follow_unseen(capture: Capture) -> bool:
+    """Whether more code is to be followed next time: properties, constructors, hooks and whatever else Python calls."""
+    known = capture.recording.findings.called_unseen
+    new = {code for code in capture.unseen - known if rewritten_code(code) is not None}
+    known |= new
+    return bool(new)
+
+
+def _rewrite_in_place(current: Recording) -> None:
+    codes = current.findings.called_unseen
+    for function in gc.get_referrers(*codes) if codes else ():
+        if isinstance(function, FunctionType) and function.__code__ in codes:
+            code = rewritten_code(function.__code__)
+            if code is not None and code.co_freevars == function.__code__.co_freevars:
+                current.undoing.callback(setattr, function, "__code__", function.__code__)
+                function.__code__ = code
+
+
+def _refuse_blind_code(capture: Capture) -> None:
+    """Python lets no stand-in answer `is`."""
+    for code in capture.unseen if capture.recording.has_choices else ():
+        is_generated = code.co_filename == "<string>" and code.co_name.startswith("__")  # such as a dataclass's
+        if not is_generated and any(x.opname == "IS_OP" or "_NONE" in x.opname for x in dis.get_instructions(code)):
+            line = quoted_line(code.co_filename, code.co_firstlineno)
+            raise refusal("has no source file, so its branches cannot be followed. Put it in a .py file.", line)
 
 
 @contextmanager
-def _no_guesses(numbers: Mapping[str, Any]) -> Iterator[None]:
-    """Where Python needs a plain value, PyTorch would give the example's. In the user's code that is refused."""
+def _patched() -> Iterator[None]:
+    own_setattr = nn.Module.__setattr__
 
-    def checked(original: Callable[[Any], Any]) -> Callable[[Any], Any]:
-        def convert(number: Any) -> Any:
-            if not is_users(sys._getframe(1).f_code.co_filename) or not number.node.expr.free_symbols:
-                return original(number)
-            if isinstance(number, torch.SymBool) and isinstance(holds := truth(number), bool):
-                return holds
-            if not linecache.getline(sys._getframe(1).f_code.co_filename, 1):
-                raise refusal("has no source file, so its loops and branches cannot be followed. Put it in a .py file.")
-            free = number.node.expr.free_symbols
-            names = [name for name, size in numbers.items() if size.node.expr in free]
-            raise refusal(_pinning(names[0] if names and len(names) == len(free) else ""))
-
-        return convert
+    def assign(module: nn.Module, name: str, value: Any) -> None:
+        if isinstance(value, StandIn):  # which is no tensor, and may still go in a buffer
+            attributes_of(module)[name] = value
+        else:
+            own_setattr(module, name, value)
 
     with ExitStack() as patches:
-        conversions = {
-            torch.SymBool: ["__bool__"],
-            torch.SymInt: ["__index__", "__int__"],
-            torch.SymFloat: ["__float__"],
-        }
-        for kind, names in conversions.items():
-            for name in names:
-                patches.enter_context(patch.object(kind, name, checked(getattr(kind, name))))
         for name, builtin in _BUILTINS.items():
             patches.enter_context(patch(name, builtin))
+        patches.enter_context(patch.object(nn.Module, "__setattr__", assign))
         # A distribution's checks read its parameters' values, and change no result.
         patches.enter_context(patch.object(torch.distributions.Distribution, "_validate_args", False))
         yield
 
 
-def _pinning(size: str) -> str:
-    if size:
-        return f"needs a plain number, where it has the run-time size {size}. Make {size} a number in [shape]."
-    return "needs a plain number, where it has one that is only known at run time. Write it with tensors, or with `if`."
-
-
 def _explained(failure: BaseException, current: Recording) -> str:
-    frames = [frame for frame in traceback.extract_tb(failure.__traceback__) if is_users(frame.filename)]
+    frames = users_frames(failure)
     line = quoted_line(frames[-1].filename, frames[-1].lineno or 0) if frames else current.script_line or "it"
     if "DataDependent" in type(failure).__name__:
-        return f"{line} {_pinning('')}"
+        return f"{line} needs a plain number, where it has one that is only known at run time. Write it with tensors."
     said = (str(failure).strip().splitlines() or [""])[0].rstrip(".")
     return f"{line} runs, but cannot be exported: {type(failure).__name__}: {said}. Write it with torch's functions."

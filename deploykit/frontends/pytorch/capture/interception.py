@@ -12,21 +12,29 @@ from torch.overrides import TorchFunctionMode
 
 from deploykit.frontends.pytorch.capture import complex_functions, fourier, functions, recurrent, self_updating, tensors
 from deploykit.frontends.pytorch.capture.complex_functions import is_complex
+from deploykit.frontends.pytorch.capture.conditions import require
 from deploykit.frontends.pytorch.capture.constants import leaves
+from deploykit.frontends.pytorch.capture.guards import Guards
 from deploykit.frontends.pytorch.capture.library import HIGHER_ORDER
-from deploykit.frontends.pytorch.capture.lost import refuse_lost
+from deploykit.frontends.pytorch.capture.lifting import lifted_through_lists
 from deploykit.frontends.pytorch.capture.recording import MARK, Recording, refusal
 from deploykit.frontends.pytorch.capture.runs import Run
+from deploykit.frontends.pytorch.capture.values import Choice, refuse_undefined
+from deploykit.frontends.pytorch.capture.windows import view
 from deploykit.frontends.pytorch.devices import for_cpu
+from deploykit.frontends.pytorch.events import Window
+from deploykit.frontends.pytorch.internals import tree_leaves
 from deploykit.frontends.pytorch.user_code import is_users
+from deploykit.frontends.pytorch.watching import watching
 
 _SIZES = {"shape", "size", "numel", "nelement", "sym_size", "sym_numel"}
 _METADATA = {*_SIZES, "dim", "ndim", "ndimension", "dtype", "device", "layout", "requires_grad", "grad_fn", "__hash__"}
+_METADATA |= {"promote_types", "can_cast"}
 _READS = {"item", "tolist", "numpy", "__array__", "__bool__", "__int__", "__float__", "__index__", "__format__"}
 _IN_PLACE = re.compile(r"[a-z].*[^_]_|__i(add|sub|mul|truediv|floordiv|mod|pow|and|or|xor)__|__setitem__|data=")
 # These fail rather than give an empty result, so a loop over their frames has at least one trip.
 _NEVER_EMPTY = re.compile("conv|pool|stft|unfold|interpolate")
-_IGNORED = {"requires_grad=", "retain_grad", "register_hook", "_assert", "_assert_scalar", "_assert_tensor_metadata"}
+_IGNORED = {"requires_grad=", "retain_grad", "register_hook", "_assert_tensor_metadata"}
 _IGNORED |= {"_set_grad_enabled"}  # torch.export would move what follows into a graph of its own
 
 
@@ -41,6 +49,7 @@ def name_of(function: Any) -> str:
 _OF_ANY_TYPE = {**fourier.FUNCTIONS, **HIGHER_ORDER, **dict.fromkeys(_IGNORED, lambda *args, **kwargs: None)}
 _STAND_INS: dict[str, Callable[..., Any]] = {
     "requires_grad_": lambda x, *args, **kwargs: x,
+    **dict.fromkeys(["_assert", "_assert_async", "_assert_scalar"], lambda holds, *message: require(holds)),
     **_OF_ANY_TYPE,
     **complex_functions.OF_REAL_TENSORS,
     **functions.FUNCTIONS,
@@ -51,16 +60,20 @@ _STAND_INS: dict[str, Callable[..., Any]] = {
 
 
 class Interception(TorchFunctionMode):
-    def __init__(self, current: Recording) -> None:
+    def __init__(self, current: Recording, guards: Guards) -> None:
         super().__init__()
-        self._recording = current
+        self._recording, self._guards = current, guards
         self._replacing: list[str] = []  # a stand-in may call the function that it stands in for
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         function, args, kwargs = for_cpu(function, args, kwargs or {})
         current, name = self._recording, name_of(function)
         if function is MARK or function is torch.ops.aten.item:
-            return function(*args, **kwargs)
+            with watching(None):
+                return function(*args, **kwargs)
+        if current.has_choices and any(isinstance(x, Choice) for x in leaves((args, kwargs))):
+            with self:
+                return lifted_through_lists(function, *args, **kwargs)
         if name in _METADATA or (name.startswith("is_") and name != "is_nonzero"):
             if name in _SIZES and is_users(sys._getframe(1).f_code.co_filename):
                 current.note_read(args[0])
@@ -72,12 +85,20 @@ class Interception(TorchFunctionMode):
                 "hands a tensor's value to code that cannot be followed: numpy, a generator, or code with no source "
                 "file. Write it with torch's functions, in a plain function in a .py file."
             )
-        refuse_lost((args, kwargs))
+        refuse_undefined((args, kwargs))
+        if _IN_PLACE.fullmatch(name) and current.constants.leaves_a_weight_as_it_is(function, args, kwargs):
+            return args[0]
         result = self._replaced(function, name, args, kwargs)
         if result is NotImplemented:
             result = self._recorded(function, args, kwargs)
+            with self:
+                self._guards.check()
         if _IN_PLACE.fullmatch(name) or kwargs.get("inplace") or kwargs.get("out") is not None:
-            current.constants.forget(leaves(kwargs["out"] if kwargs.get("out") is not None else (args, kwargs))[0])
+            for target in tree_leaves(
+                leaves(kwargs["out"]) if kwargs.get("out") is not None else leaves((args, kwargs))[0]
+            ):
+                if not is_complex(target):  # whose parts are written one by one
+                    current.constants.forget(target)
         elif name not in HIGHER_ORDER and "rand" not in name:
             current.constants.note(function, args, kwargs, result)
         if _NEVER_EMPTY.search(name):
@@ -108,15 +129,25 @@ class Interception(TorchFunctionMode):
             if isinstance(x, Run):
                 x.__torch_function__()
             current.note_read(x)
-            return current.stand_in(x) if isinstance(x, Tensor) else x
+            return self._with_known_sizes(current.stand_in(x)) if isinstance(x, Tensor) else x
 
         args, kwargs = _mapped(traced, args), _mapped(traced, kwargs)
         current.locate()
-        result = function(*args, **kwargs)
+        self._guards.pending.clear()
+        with current.operator(), watching(None):
+            result = function(*args, **kwargs)
         for x in leaves(result):
             if isinstance(x, Tensor):
                 current.sizes.declare_new(x.shape)
         return result
+
+    def _with_known_sizes(self, x: Tensor) -> Tensor:
+        """Such as that of a window, under `if len(window) == n`."""
+        sizes = self._recording.sizes
+        for axis, size in enumerate(x.shape if sizes.assumed.margins else ()):
+            if not isinstance(size, int) and isinstance(length := sizes.pinned(sizes.dim(size)), int):
+                x = view(x, Window(axis, 0, length))
+        return x
 
 
 def _mapped(function: Callable[[Any], Any], tree: Any) -> Any:

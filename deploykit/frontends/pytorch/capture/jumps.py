@@ -1,4 +1,4 @@
-"""Turn `return`, `break` and `continue` into assignments, so that each branch of an `if` runs to its end.
+"""Turn `return`, `break` and `continue` into assignments, so that each side of an `if` runs to its end.
 
     if a:                 if a:
         return x              _result = x
@@ -6,73 +6,79 @@
     return y                  y = f(x)
                               _result = y
 
-A jump out of a `try`, and a `return` out of a loop, stay as they are.
+A jump out of a `with`, a `try` or a loop also sets a flag, which guards the statements after that.
 """
 
 import ast
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
-SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
-LOOPS = (ast.For, ast.While)
-Block = list[ast.stmt]
+from deploykit.frontends.pytorch.capture.syntax import LOOPS, SCOPES, Block, assignment, blocks_of, parsed, within
+
+Lower = Callable[[ast.stmt], Block]
 
 
-def without_returns(body: Block, result: str) -> Block:
-    def lower(jump: ast.stmt) -> ast.stmt:
+def without_returns(body: Block, result: str, fresh: Callable[[str], str]) -> Block:
+    def lower(jump: ast.stmt) -> Block:
         assert isinstance(jump, ast.Return)
-        return assignment(result, jump.value or ast.Constant(None), jump)
+        return [assignment(result, jump.value or ast.Constant(None), jump)]
 
-    return _lowered(body, (ast.Return,), lower)
+    return _lowered([*body, parsed("return", body[-1])], (ast.Return,), lower, fresh)
 
 
-def without_breaks(body: Block, going: str) -> Block:
+def without_breaks(body: Block, going: str, fresh: Callable[[str], str]) -> Block:
     """A `break` sets the variable `going` to False."""
 
-    def lower(jump: ast.stmt) -> ast.stmt:
-        is_break = isinstance(jump, ast.Break)
-        return assignment(going, ast.Constant(False), jump) if is_break else ast.copy_location(ast.Pass(), jump)
+    def lower(jump: ast.stmt) -> Block:
+        return [parsed(f"{going} = False" if isinstance(jump, ast.Break) else "pass", jump)]
 
-    return _lowered(body, (ast.Break, ast.Continue), lower)
-
-
-def assignment(name: str, value: ast.expr, at: ast.AST) -> ast.stmt:
-    return ast.copy_location(ast.Assign([ast.Name(name, ast.Store())], value), at)
+    return _lowered(body, (ast.Break, ast.Continue), lower, fresh)
 
 
-def within(node: ast.AST, stop: tuple[type, ...] = SCOPES) -> Iterator[ast.AST]:
-    """Its descendants, but not those inside a node of the kinds `stop`."""
-    for child in ast.iter_child_nodes(node):
-        yield child
-        if not isinstance(child, stop):
-            yield from within(child, stop)
-
-
-def always_ends_in(block: Block, kinds: tuple[type, ...]) -> bool:
-    last = block[-1] if block else None
-    if isinstance(last, ast.If):
-        return always_ends_in(last.body, kinds) and always_ends_in(last.orelse, kinds)
-    return always_ends_in(last.body, kinds) if isinstance(last, ast.With) else isinstance(last, kinds)
-
-
-def _lowered(block: Block, kinds: tuple[type, ...], lower: Callable[[ast.stmt], ast.stmt]) -> Block:
+def _lowered(block: Block, kinds: tuple[type, ...], lower: Lower, fresh: Callable[[str], str]) -> Block:
+    stops = SCOPES if ast.Return in kinds else (*SCOPES, *LOOPS)
     for index, statement in enumerate(block):
-        rest = block[index + 1 :]
+        done, rest = block[:index], block[index + 1 :]
         if isinstance(statement, kinds):
-            return [*block[:index], lower(statement)]
-        if not isinstance(statement, ast.If | ast.With):
-            continue
-        if not any(isinstance(node, kinds) for node in within(statement, (*SCOPES, *LOOPS, ast.Try))):
+            return [*done, *lower(statement)]
+        if isinstance(statement, stops) or not any(isinstance(node, kinds) for node in within(statement, stops)):
             continue
         if isinstance(statement, ast.If):
-            statement.body, statement.orelse = (
-                _lowered(
-                    side if always_ends_in(side, (*kinds, ast.Raise)) else side + copy.deepcopy(rest), kinds, lower
+            for side in (statement.body, statement.orelse):
+                side[:] = _lowered(
+                    side if _always_ends(side, kinds) else side + copy.deepcopy(rest), kinds, lower, fresh
                 )
-                for side in (statement.body, statement.orelse)
-            )
-            return block[: index + 1]
-        if not rest or always_ends_in(statement.body, kinds):
-            statement.body = _lowered(statement.body, kinds, lower)
-            return block[: index + 1]
+            return [*done, statement]
+        flag = fresh("jumped")
+
+        def flagged(jump: ast.stmt, flag: str = flag) -> Block:
+            return [*lower(jump), parsed(f"{flag} = True", jump)]
+
+        for inner in blocks_of(statement):
+            is_loop = isinstance(statement, LOOPS)
+            inner[:] = _breaking(inner, flagged, flag) if is_loop else _lowered(inner, kinds, flagged, fresh)
+        after = parsed(f"if not {flag}: pass", statement)
+        after.body = _lowered(rest, kinds, lower, fresh) or after.body
+        return [*done, parsed(f"{flag} = False", statement), statement, *[after] * bool(rest)]
     return block
+
+
+def _breaking(body: Block, lower: Lower, flag: str) -> Block:
+    """A loop's body, in which each `return` leaves this loop and those inside it."""
+    result: Block = []
+    for statement in body:
+        if isinstance(statement, ast.Return):
+            return [*result, *lower(statement), parsed("break", statement)]
+        result.append(statement)
+        if not isinstance(statement, SCOPES) and any(isinstance(node, ast.Return) for node in within(statement)):
+            for inner in blocks_of(statement):
+                inner[:] = _breaking(inner, lower, flag)
+            result += [parsed(f"if {flag}: break", statement)] if isinstance(statement, LOOPS) else []
+    return result
+
+
+def _always_ends(block: Block, kinds: tuple[type, ...]) -> bool:
+    last = block[-1] if block else None
+    if isinstance(last, ast.If):
+        return _always_ends(last.body, kinds) and _always_ends(last.orelse, kinds)
+    return isinstance(last, (*kinds, ast.Raise))

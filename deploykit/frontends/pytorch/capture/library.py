@@ -1,6 +1,7 @@
 """Stand-ins for the functions that the user's code calls and that no torch function mode sees."""
 
 import copy
+from collections import deque
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
@@ -8,29 +9,24 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._subclasses import FakeTensor
 from torch.nn.utils import rnn
 from torch.utils.checkpoint import checkpoint
 
 from deploykit.frontends.pytorch import packing
-from deploykit.frontends.pytorch.capture import numbers, recurrent
-from deploykit.frontends.pytorch.capture.constants import is_traced
-from deploykit.frontends.pytorch.capture.sequences import SEQUENCES
+from deploykit.frontends.pytorch.capture import lists, numbers, objects, recurrent
+from deploykit.frontends.pytorch.capture.conditions import require
+from deploykit.frontends.pytorch.capture.following import followed
+from deploykit.frontends.pytorch.capture.sequences import SEQUENCES, listed
 from deploykit.frontends.pytorch.capture.tensors import TENSOR_TYPES, constructed
+from deploykit.frontends.pytorch.internals import FakeTensor, is_traced, tree_leaves
 
 _MODES = torch.autocast, torch.cuda.amp.autocast, torch.cpu.amp.autocast, torch.inference_mode
-_PLAIN_TYPES = {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False}
 
 
 def _followed(function: Callable[..., Any]) -> Callable[..., Any]:
     """One of the functions below, whose own loops and calls are captured as the user's are."""
 
-    def call(*args: Any, **kwargs: Any) -> Any:
-        from deploykit.frontends.pytorch.capture.calls import followed  # which looks functions up here
-
-        return followed(function)(*args, **kwargs)
-
-    return call
+    return lambda *args, **kwargs: followed(function)(*args, **kwargs)
 
 
 def _checkpoint(function: Callable[..., Any], *args: Any, use_reentrant: Any = None, **kwargs: Any) -> Any:
@@ -62,7 +58,7 @@ def _in_grad_mode(enabled: bool, function: Callable[..., Any], *args: Any) -> An
 
 
 def _deepcopy(value: Any, *memo: Any) -> Any:
-    tensors = [x for x in torch.utils._pytree.tree_leaves(value) if isinstance(x, Tensor)]
+    tensors = [x for x in tree_leaves(value) if isinstance(x, Tensor)]
     return copy.deepcopy(value, {id(x): x.clone() for x in tensors})
 
 
@@ -77,8 +73,10 @@ _LIBRARY: dict[Any, Callable[..., Any]] = {
     **numbers.FUNCTIONS,
     **{kind: partial(constructed, dtype) for kind, dtype in TENSOR_TYPES.items()},
     **{kind.forward: partial(recurrent.layer, kind.forward) for kind in (nn.RNN, nn.GRU, nn.LSTM)},
-    isinstance: lambda value, kinds: isinstance(_PLAIN_TYPES.get(type(value), value), kinds),
-    print: lambda *args, **kwargs: None,
+    **objects.FUNCTIONS,
+    **dict.fromkeys([torch._check, torch._assert], lambda holds, *message: require(holds)),
+    deque: lambda iterable=(), maxlen=None: lists.made_deque(listed(iterable), maxlen),
+    copy.copy: copy.copy,
     copy.deepcopy: _deepcopy,
     checkpoint: _followed(_checkpoint),
     FakeTensor.tolist: Tensor.tolist,  # its own would go through the items one by one

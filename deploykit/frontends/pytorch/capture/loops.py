@@ -1,182 +1,276 @@
 """A Python loop that stays a loop.
 
-Its body runs once as the first trip, from the variables as they are. That shows which of them change. It then runs as
-any later trip, with a parameter in place of each of those. If that changes something else, or changes it in another
-way, the guess is widened and the later trip runs again. `carries` has the ways in which a variable can change.
+Its body runs once as the first iteration, from the variables as they are. That shows which of them change. It then runs
+as any later iteration, with a parameter in place of each of those. If that changes something else, or changes it in
+another way, the guess is widened and the later iteration runs again. `carries` has the ways in which a variable can
+change.
 """
 
+import itertools
 from collections.abc import Callable, Generator, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import reduce
 from typing import Any
 
 import torch
 
-from deploykit.frontends.pytorch.capture import carries
-from deploykit.frontends.pytorch.capture.branches import truth
+from deploykit.frontends.pytorch.capture.branches import branch
+from deploykit.frontends.pytorch.capture.carries import Plan
 from deploykit.frontends.pytorch.capture.closing import Closing
-from deploykit.frontends.pytorch.capture.recording import Again, recording, refusal, users_line
-from deploykit.frontends.pytorch.capture.runs import LONGEST_UNROLLED, Run, as_run, has_run, is_long, items
-from deploykit.frontends.pytorch.capture.sizes import both
+from deploykit.frontends.pytorch.capture.conditions import require_that, truth
+from deploykit.frontends.pytorch.capture.lifting import for_each_case, has_unsure_keys, with_keys
+from deploykit.frontends.pytorch.capture.lists import as_run
+from deploykit.frontends.pytorch.capture.recording import Construct, RestartCapture, recording, refusal, users_line
+from deploykit.frontends.pytorch.capture.runs import LONGEST_UNROLLED, Run, has_run, is_long
+from deploykit.frontends.pytorch.capture.sizes import Assumptions, both
+from deploykit.frontends.pytorch.capture.values import MOST_CASES, UNUSED, Choice, give_up_altered, narrowed
 from deploykit.frontends.pytorch.events import Handle, Loop, Region
+from deploykit.frontends.pytorch.internals import is_traced
 from deploykit.frontends.pytorch.spectra import Spectrum
-from deploykit.frontends.pytorch.variables import Cells, Snapshot, Variables
+from deploykit.frontends.pytorch.variables import Snapshot, variables_of
 from deploykit.symbolic import dims
 from deploykit.symbolic.dims import UNBOUNDED, Dim, Symbol
 
-MOST_GUESSES = 6
+MOST_GUESSES = MOST_CASES + 8
+_FEW = 3  # iterations of a `while` loop that are unrolled though its test is only known at run time
+MOST_GUARDED = 256  # iterations that are unrolled after a `break` that may have been taken
 
 
-def trips(sequence: Any, scope: Any, going: str = "", temporaries: tuple[str, ...] = ()) -> Iterator[Any]:
+def iterations(sequence: Any, going: str = "", temporaries: tuple[str, ...] = ()) -> Iterator[Any]:
     """The items for a `for` loop. The variable `going` turns False at a `break`."""
-    line, choices = users_line(), recording().choices
+    line, sequence = users_line(), _iterable(sequence)
+    if isinstance(sequence, Choice):
+        return _of_each_case(sequence, going, temporaries)
     is_indexed = isinstance(sequence, torch.Tensor | Spectrum | range) or has_run(sequence)
-    if (run := as_run(sequence) if is_indexed or line in choices.rolled else None) is not None:
-        is_fixed = isinstance(run.length, int)
-        if not is_fixed or (line not in choices.unrolled and (line in choices.rolled or is_long(run.length))):
-            return Rolled(run, None, scope, going, temporaries).trips()
-        sequence = items(run)
-    return _unrolled(sequence, scope, going, line)
+    if (run := as_run(sequence) if is_indexed else None) is not None:
+        if not isinstance(run.length, int) or (line not in recording().findings.unrolled and is_long(run.length)):
+            return Rolled(run, None, going, temporaries).iterations()
+        sequence = (run.at(index) for index in range(run.length))
+    return _unrolled(sequence, _cells().get(going))
 
 
-def repeats(test: Callable[[], Any], scope: Any, going: str, temporaries: tuple[str, ...] = ()) -> Iterator[None]:
-    """The trips of a `while` loop."""
-    line, choices = users_line(), recording().choices
+def repeats(test: Callable[[], Any], going: str, temporaries: tuple[str, ...] = ()) -> Iterator[None]:
+    """The iterations of a `while` loop."""
+    line, findings, cell = users_line(), recording().findings, _cells().get(going)
 
-    def passing() -> Iterator[None]:
-        done = 0
-        while (holds := truth(test())) is not False:
-            if holds is not True or (line not in choices.unrolled and done >= LONGEST_UNROLLED and is_long(done + 1)):
-                _roll(line)
-            done += 1
-            yield
+    def unrolled() -> Iterator[None]:
+        for done in itertools.count():
+            holds = True if cell is None else truth(cell.cell_contents)
+            if holds is False or (holds is True and (holds := truth(test())) is False):
+                return
+            is_many = line not in findings.unrolled and done >= LONGEST_UNROLLED and is_long(done + 1)
+            if is_many or (holds is not True and (done >= _FEW or not _is_nearly_over(holds))):
+                if line in findings.rolled | findings.unrolled:
+                    raise refusal("is a `while` loop whose body cannot stay a loop. Use `for`, with `break`.", line)
+                findings.rolled.add(line)
+                raise RestartCapture
+            yield from guarded(holds)
 
-    if line in choices.rolled - choices.unrolled or not isinstance(truth(test()), bool):
-        return Rolled(None, test, scope, going, temporaries).trips()
-    return _unrolled(passing(), scope, going, line)
+    holds = truth(test())
+    if line in findings.rolled - findings.unrolled or not (isinstance(holds, bool) or _is_nearly_over(holds)):
+        return Rolled(None, test, going, temporaries).iterations()
+    return unrolled()
+
+
+def _is_nearly_over(holds: Any) -> bool:
+    """Such as `while len(window) > n`, where the window is at most an item or two too long."""
+    sizes = recording().sizes
+    return any(sizes.has_data(x) and sizes.bounds(x)[1] < _FEW for x in sizes.margins(holds.node.expr) or ())
 
 
 def mapped(run: Run, function: Callable[[Any], Any]) -> list[Any]:
     results: list[Any] = []
-    for item in Rolled(run, None, lambda: results, "", ()).trips():
-        results.append(function(item))
+    with recording().scope(lambda: results):
+        for item in Rolled(run, None, "", ()).iterations():
+            results.append(function(item))
     return results
 
 
-def _unrolled(sequence: Any, scope: Any, going: str, line: str) -> Iterator[Any]:
+def guarded(test: Any) -> Iterator[None]:
+    """An `if`, in the form of a loop."""
+    sides = branch(test)
+    if sides.then():
+        yield
+    sides.otherwise()
+    sides.merge()
+
+
+def _iterable(sequence: Any) -> Any:
+    if isinstance(sequence, Choice):
+        for_each_case(sequence, lambda case: iter(case) and None)  # None fails the call
+    sequence = narrowed(sequence)
+    is_unsure = isinstance(sequence, dict) and has_unsure_keys(sequence)
+    return with_keys(sequence, None, lambda: list(sequence)) if is_unsure else sequence
+
+
+def _of_each_case(choice: Choice, going: str, temporaries: tuple[str, ...]) -> Iterator[Any]:
+    (holds, sequence), *rest = choice._cases()
+    sides = branch(holds)
+    if sides.then():
+        yield from iterations(sequence, going, temporaries)
+    if sides.otherwise():
+        yield from iterations(Choice(rest), going, temporaries)
+    sides.merge()
+
+
+def _unrolled(sequence: Any, going: Any) -> Iterator[Any]:
+    doubtful = 0
     for item in sequence:
-        yield item
-        goes_on = truth(Cells(scope)[going]) if going else True
-        if goes_on is False:
+        for _ in guarded(going is None or going.cell_contents):
+            yield item
+        if (goes_on := going is None or truth(going.cell_contents)) is False:
             return
-        if goes_on is not True:
-            _roll(line)
+        if (doubtful := doubtful + (goes_on is not True)) > MOST_GUARDED:
+            raise refusal("is a long loop over Python objects that a run-time value ends. Loop over a `range`.")
 
 
-def _roll(line: str) -> None:
-    choices = recording().choices
-    if line in choices.rolled | choices.unrolled:
-        raise refusal(
-            "is a loop over Python objects that a run-time value ends. Run every trip, and skip with `if`.",
-            line,
-        )
-    choices.rolled.add(line)
-    raise Again
+def _cells() -> dict[str, Any]:
+    """The variables of the function that is running."""
+    return dict(variables_of(recording().scopes[-1]))
 
 
 @dataclass
-class Trip:
+class Iteration:
     region: Region
     start: Snapshot
     end: Snapshot
+    assumed: Assumptions  # at its end
     goes_on: Any  # a bool or a SymBool
+    checks: list[Any]  # the conditions that it needs, and that no iteration changes
 
 
-class Rolled:
-    def __init__(
-        self, run: Run | None, test: Callable[[], Any] | None, scope: Any, going: str, temporaries: tuple[str, ...]
-    ) -> None:
-        self.scope, self.line, self.recording = scope, users_line(), recording()
-        self.variables = Variables(self.recording.modules, scope, (*temporaries, going))
-        self.first_differs = False
-        # How many trips it would have if it were unrolled, or None if it cannot be.
+class Rolled(Construct):
+    first: Iteration
+    later: Iteration
+    before: Region  # in which the values that it starts from are prepared
+
+    def __init__(self, run: Run | None, test: Callable[[], Any] | None, going: str, temporaries: tuple[str, ...]):
+        self._starts = truth(test()) if test else True
+        super().__init__()
+        self.first_differs, self.is_later, self._is_closed = False, False, False
+        # How many iterations it would have if it were unrolled, or None if it cannot be.
         self.fixed_length = run.length if run and isinstance(run.length, int) else None
-        if test and isinstance(truth(test()), bool):
+        if test and isinstance(self._starts, bool):
             self.fixed_length = LONGEST_UNROLLED
-        self._run, self._test, self._going = run, test, going
-        self._is_first, self._is_closed = True, False
-        self._unbroken: list[Any] = []  # whether the first trip, and a later one, ended without a `break`
-        self._outer_symbols = self.recording.sizes.free
+        self._run, self._test, cells = run, test, _cells()
+        self._going, self._temporaries = cells.get(going), [cells[name] for name in temporaries if name in cells]
+        self._checks: list[Any] = []
+        self._may_break = False
         self._most = run.length if run else UNBOUNDED
         index: Any = self.recording.sizes.dim(self.recording.receive_size(Handle(), 0, self._most - 1))
         self.index: Symbol = index
 
-    def trips(self) -> Iterator[Any]:
-        starts = truth(self._test()) if self._test else True
-        if starts is False:
+    def iterations(self) -> Iterator[Any]:
+        if self._starts is False:
             return
         self.recording.open.append(self)
-        first = yield from self._trip(lambda: None)
-        self._is_first = False
-        plan = carries.guessed(self, first.start, first.end)
+        self.first = yield from self._iteration(lambda: None)
+        self.is_later, plan = True, Plan(self)
         for _ in range(MOST_GUESSES):
-            first.end.restore()
-            later = yield from self._trip(lambda: carries.enter(plan))
-            if not carries.widen(plan, self, first, later):
+            self.first.end.restore()
+            is_stale = self._watch_constants()
+            self.later = yield from self._iteration(plan.enter)
+            if not plan.widen() and not is_stale():
                 break
         else:
-            raise refusal(
-                "changes its variables in another way on each trip. Give them their shapes before it.", self.line
-            )
-        closing = self._close(starts, first, later)
-        carries.leave(plan, closing, first, later)
-        if self._going:
-            Cells(self.scope)[self._going] = closing.last(*self._unbroken)
+            raise refusal("changes its variables in ever new ways. Give them their shapes before it.", self.line)
+        closing = self._close()
+        plan.leave(closing)
+        for cell in self._temporaries:
+            cell.cell_contents = UNUSED
         self.recording.open.remove(self)
+        self._check(closing)
+        plan.undo_if_empty(closing)
+        if self._test and not self._may_break and isinstance(holds := self._test(), torch.SymBool):
+            self.recording.sizes.assume_that(~holds.node.expr)
+
+    @contextmanager
+    def inside(self, iteration: Iteration) -> Iterator[None]:
+        """To add to its end."""
+        with self.recording.inside(iteration.region), self.recording.sizes.assuming(iteration.assumed):
+            yield
 
     def narrowed(self, condition: Dim) -> Dim:
-        """A condition such as `t == 0` is decided on either kind of trip."""
+        """A condition such as `t == 0` is decided in either kind of iteration."""
         if self.index not in dims.atoms_of(condition) or self._is_closed:
             return condition
-        if self._is_first:
+        if not self.is_later:
             return dims.substitute(condition, {self.index: 0})
         later = dims.substitute(condition, {self.index: Symbol(0, self._most - 2) + 1})
-        self.first_differs |= isinstance(later, int)
+        self.first_differs |= isinstance(later, int) and later != dims.substitute(condition, {self.index: 0})
         return later if isinstance(later, int) else condition
 
-    def inner_symbols(self, *sizes: Dim) -> set[Any]:
-        """Those that may change from trip to trip."""
-        return self.recording.sizes.newer(self._outer_symbols, *sizes)
+    def defers(self, condition: Any) -> bool:
+        """Whether it takes over a check."""
+        if is_steady := not self._is_closed and condition.free_symbols <= self.outer_symbols:
+            self._checks.append(condition)
+        return is_steady
 
-    def _trip(self, enter: Callable[[], None]) -> Generator[Any, None, Trip]:
-        sizes, cells = self.recording.sizes, Cells(self.scope)
-        assumed = sizes.assumed
+    def _check(self, closing: Closing) -> None:
+        for done, iteration in enumerate([self.first, self.later]):
+            for condition in iteration.checks:
+                if closing.event.going:
+                    with self.inside(iteration), self.recording.sizes.assuming(self.recording.sizes.assumed):
+                        self.recording.open.append(self)
+                        require_that(condition, self.line)
+                        self.recording.open.remove(self)
+                elif (is_skipped := truth(self.recording.sizes.number(closing.count) <= done)) is not True:
+                    require_that(condition if is_skipped is False else condition | is_skipped.node.expr, self.line)
+
+    def _watch_constants(self) -> Callable[[], bool]:
+        """Gives a test of whether an older tensor has since been taken for a constant, and been written to as well."""
+        constants = self.recording.constants
+        written, older = set(constants.written), {*constants.noted, *self.recording.received}
+
+        def is_stale() -> bool:
+            roots = [constants.written[key] for key in constants.written.keys() - written if key in constants.relied_on]
+            return any(id(root) in older or not is_traced(root) for root in roots)
+
+        return is_stale
+
+    def _snapshot(self) -> Snapshot:
+        return self.recording.snapshot(self.scopes, [id(cell) for cell in (*self._temporaries, self._going)])
+
+    def _iteration(self, enter: Callable[[], None]) -> Generator[Any, None, Iteration]:
+        sizes, self._checks = self.recording.sizes, []
         with self.recording.inside(region := Region()):
-            sizes.assumed = [*assumed, self._most - 1, self._most - 1 - self.index]
-            enter()
-            start = self.variables.snapshot()
-            if self._test and isinstance(holds := self._test(), torch.SymBool):
-                sizes.assumed += sizes.margins(holds.node.expr) or []
-            if self._going:
-                cells[self._going] = True
-            yield self._run.at(self.index) if self._run else None
-            unbroken = cells[self._going] if self._going else True
-            self._unbroken = [unbroken] if self._is_first else [self._unbroken[0], unbroken]
-            sizes.assumed = assumed
-            goes_on = both(unbroken, _condition(self._test())) if self._test else unbroken
-        return Trip(region, start, self.variables.snapshot(), goes_on)
+            with sizes.assuming(sizes.assumed):
+                sizes.assume(self._most - 1, self._most - 1 - self.index)
+                enter()
+                start = self._snapshot()
+                if self._test and isinstance(holds := self._test(), torch.SymBool):
+                    sizes.assume_that(holds.node.expr)
+                if self._going:
+                    self._going.cell_contents = True
+                yield self._run.at(self.index) if self._run else None
+                if give_up_altered(start, end := self._snapshot(), self.line):
+                    end = self._snapshot()
+                assumed, goes_on = sizes.assumed, self._going.cell_contents if self._going else True
+            self._may_break |= goes_on is not True
+            if self._test and goes_on is not False:
+                goes_on = both(goes_on, _condition(self._test())) if goes_on is True else self._test_if(goes_on)
+        return Iteration(region, start, end, assumed, goes_on, self._checks)
 
-    def _close(self, starts: Any, first: Trip, later: Trip) -> Closing:
-        sizes, self._is_closed = self.recording.sizes, True
-        allowed = None if self.first_differs and self._ends_otherwise(first, later) else self._allowed(later.goes_on)
+    def _test_if(self, unbroken: Any) -> Any:
+        """After a `break`, the test may fail."""
+        holds: Any = False
+        with self.recording.scope(lambda: holds):
+            for _ in guarded(unbroken):
+                holds = _condition(self._test and self._test())
+        return holds
+
+    def _close(self) -> Closing:
+        sizes, starts, first, later, self._is_closed = self.recording.sizes, self._starts, self.first, self.later, True
+        allowed = None if self._ends_otherwise() else self._allowed(later.goes_on)
         count = self._most if allowed is None else allowed if self._run is None else sizes.least(self._most, allowed)
         if starts is not True and not (allowed is not None and self._starts_alike(starts, later.goes_on)):
-            count = count * sizes.dim(starts)
+            count = (count if allowed is None else sizes.most(count, 1)) * sizes.dim(starts)
         elif starts is True and self._run is None:
             count = sizes.most(count, 1)
         elif self._run and allowed is not None:
             count = sizes.least(self._most, sizes.most(allowed, 1))
-        event = Loop(self.index, sizes.most(count, 0), first.region, later.region, self.first_differs)
+        event = Loop(self.index, sizes.most(count, 0), first.region, later.region, self.first_differs, self.before)
         event.may_be_empty = not sizes.is_nonnegative(count - 1)
         closing = Closing(self, event)
         if allowed is None:
@@ -189,12 +283,14 @@ class Rolled:
         expression = condition.node.expr
         if type(expression).__name__ == "Unequality" and all(part.is_integer for part in expression.args):
             gap = self.recording.sizes.of_expression(expression.lhs - expression.rhs)
-            pace = dims.stride(gap, self.index)
-            return [-pace * gap - 1] if pace in (1, -1) and pace is not None else None
+            pace, first = dims.stride(gap, self.index), dims.substitute(gap, {self.index: 0})
+            # It may start past the value that would end it.
+            is_reached = pace in (1, -1) and pace is not None and self.recording.sizes.is_nonnegative(-pace * first)
+            return [-pace * gap - 1] if is_reached and pace is not None else None
         return self.recording.sizes.margins(expression)
 
     def _allowed(self, goes_on: Any) -> Dim | None:
-        """The trips that run until a condition on the index fails, or None if it is on something else too."""
+        """The iterations that run until a condition on the index fails, or None if it is on something else too."""
         margins = self._margins(goes_on)
         if margins is None or self.inner_symbols(*margins) - {self.index} or not (margins or self._run):
             return None
@@ -210,17 +306,17 @@ class Rolled:
         margins = self._margins(condition)
         return None if margins is None else {dims.substitute(margin, {self.index: index}) for margin in margins}
 
-    def _ends_otherwise(self, first: Trip, later: Trip) -> bool:
-        at_first = self._at(later.goes_on, 0)
-        is_true = first.goes_on is True and at_first is not None and all(dims.low(margin) >= 0 for margin in at_first)
-        return not is_true and self._at(first.goes_on, 0) != at_first
+    def _ends_otherwise(self) -> bool:
+        at_first, goes_on = self._at(self.later.goes_on, 0), self.first.goes_on
+        is_true = goes_on is True and at_first is not None and all(dims.low(margin) >= 0 for margin in at_first)
+        return not is_true and self._at(goes_on, 0) != at_first
 
     def _starts_alike(self, starts: Any, goes_on: Any) -> bool:
-        """Whether the test before the first trip is the one after each trip, as if there had been one before."""
+        """Whether the test before the first iteration is the one after each, as if there had been one before."""
         before = self._at(goes_on, -1)
         return before is not None and (self._at(starts, 0) or set()) == before
 
 
 def _condition(value: Any) -> Any:
-    """As `truth`, but what holds on this kind of trip alone is not used."""
+    """As `truth`, but what holds in this kind of iteration alone is not used."""
     return value if isinstance(value, torch.SymBool) else truth(value)

@@ -5,17 +5,34 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from types import CodeType
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
 
-from deploykit.frontends.pytorch.capture.constants import Constants, is_traced
-from deploykit.frontends.pytorch.capture.sizes import SYMBOLIC, Sizes
-from deploykit.frontends.pytorch.events import Bind, Constant, Event, Handle, Place, Receive, Region, Send
+from deploykit.frontends.pytorch.capture.constants import Constants
+from deploykit.frontends.pytorch.capture.sizes import Sizes
+from deploykit.frontends.pytorch.events import (
+    Bind,
+    Constant,
+    Event,
+    Handle,
+    MayAlias,
+    Number,
+    Place,
+    Receive,
+    Region,
+    Send,
+    Unavailable,
+    Window,
+)
+from deploykit.frontends.pytorch.internals import declare_nonnegative, is_traced, new_symbol
+from deploykit.frontends.pytorch.tables import attributes_of, contents_of
 from deploykit.frontends.pytorch.user_code import is_users, quoted_line
-from deploykit.frontends.pytorch.variables import Variables, attributes_of
-from deploykit.symbolic.dims import UNBOUNDED, Dim
+from deploykit.frontends.pytorch.variables import SYMBOLIC, Snapshot, variables_of
+from deploykit.symbolic.dims import UNBOUNDED, Dim, minima_in
 
 Form = tuple[Sequence[Any], torch.dtype]  # a tensor's shape and type
 NUMBERS = (bool, int, float, *SYMBOLIC)
@@ -27,87 +44,164 @@ class Refused(BaseException):
     """Python that has no form in a graph. The message starts with its line. No `except Exception` may stop this."""
 
 
-class Again(BaseException):
-    """The capture must start over, with what it has added to its `Choices`."""
+class RestartCapture(BaseException):
+    """The capture must start over, with what it has learned."""
 
 
 @dataclass
-class Choices:
-    """What earlier attempts at a capture have learned about its loops, which go by their lines."""
+class Findings:
+    """What earlier attempts at a capture have learned. Loops and lists go by their lines."""
 
-    rolled: set[str] = field(default_factory=set)  # they start on plain values, but must be rolled
+    rolled: set[str] = field(default_factory=set)  # loops that start on plain values, but must be rolled
     unrolled: set[str] = field(default_factory=set)
-    filled_once: set[str] = field(default_factory=set)  # a list that their first trip fills may not go on growing
+    wrong_guesses: set[tuple[str, str, type]] = field(default_factory=set)  # a loop, a variable, and a `Carry`
+    plain_lists: set[str] = field(default_factory=set)  # `[None] * n`, whose items no one tensor can hold
+    called_unseen: set[CodeType] = field(default_factory=set)  # the user's code that runs with no call in sight
     rolls_fixed_lengths: bool = True
     has_rolled_fixed_length: bool = False
 
 
+class Construct:
+    """A rolled loop, a traced branch or a `try`, while the code is inside it."""
+
+    def __init__(self) -> None:
+        self.recording, self.line = recording(), users_line()
+        self.scopes = list(self.recording.scopes)
+        self.outer_symbols = self.recording.sizes.free
+
+    def narrowed(self, condition: Dim) -> Dim:
+        """With what is known of it in here."""
+        return condition
+
+    def is_outer(self, number: Any) -> bool:
+        """Whether it is known outside."""
+        return not isinstance(number, SYMBOLIC) or number.node.expr.free_symbols <= self.outer_symbols
+
+    def inner_symbols(self, *sizes: Dim) -> set[Any]:
+        return self.recording.sizes.newer(self.outer_symbols, *sizes)
+
+
 class Recording:
-    def __init__(self, choices: Choices) -> None:
-        self.choices = choices
+    def __init__(self, findings: Findings) -> None:
+        self.findings = findings
         self.sizes = Sizes()
-        self.events: list[Event] = []
+        self.events: list[list[tuple[Event, int]]] = []  # those of each marker, with how many operands each has
         self.main = self.region = Region()
         self.modules: dict[nn.Module, str] = {}  # with their names
         self.module = ""  # the one that is running
-        self.line_that_pinned = ""  # the first at which PyTorch took a run-time size for the example's
+        self.last_line = ""  # of the user's code, at which an operator was recorded
         self.script_line = ""  # where TorchScript is, while it runs
+        self.in_operator = False  # whether PyTorch is working out an operator's result, so that no marker can be left
         self.names: dict[int, str] = {}  # of the model's tensors, by id
-        self.open: list[Any] = []  # the rolled loops and traced branches that the code is inside
-        # Each concatenation's parts and axis, and how often each tensor has been read, by id.
+        self.open: list[Construct] = []
+        self.roots: list[tuple[str, Any]] = []  # from which all that outlives a call can be reached
+        self.scopes: list[Any] = []  # for each function that is running, one that closes over its variables
+        self.has_stand_ins = self.has_choices = False
+        self.failed: Tensor | None = None  # whether a check has failed, once there is one
+        self.dimensions: dict[Any, str] = {}  # the name of each dynamic dimension, by PyTorch's symbol
+        self.streamed: set[Any] = set()  # the symbol of the length that a stream never sees whole
+        self.unchecked: list[str] = []  # the lines of the checks that a stream cannot make
+        # By a tensor's id: each concatenation's parts and axis, how often it has been read, and when it is not zeros.
         self.concatenations: dict[int, tuple[Tensor, list[Tensor], int]] = {}
         self.reads: dict[int, int] = {}
+        self.zeros_unless: dict[int, tuple[Tensor, Any]] = {}
+        self.received: dict[int, Tensor] = {}  # each stands for whichever tensor a branch, a loop or a call left
+        self.promoted: dict[int, Any] = {}  # each stands for values of several Python types
+        self.copies: list[tuple[Any, Any, str]] = []  # of shared containers, with the contents that they must keep
         self.constants = Constants()
         self.gathering: list[list[Any]] = []  # the results so far of each comprehension that is running
+        self.undoing = ExitStack()
+        self._snapshots = WeakSet[Snapshot]()
         self._stand_ins: dict[int, tuple[Tensor, Tensor]] = {}
         self._place: Place | None = None
-        self._undoing = ExitStack()
+        self._waiting: list[tuple[Event, list[Tensor]]] = []
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        with self._undoing:
-            self._undoing.callback(_current.reset, _current.set(self))
+        with self.undoing:
+            self.undoing.callback(_current.reset, _current.set(self))
             yield
 
     def add_module(self, module: nn.Module, name: str, forward: Any) -> None:
-        """Until the capture ends, `forward` stands in for its own, and whatever is assigned to it is temporary."""
+        """Until the capture ends, `forward` stands in for its own."""
         self.modules[module] = name
         attributes = attributes_of(module)
         for key, value in attributes.items():
             if isinstance(value, Tensor):
                 self.names.setdefault(id(value), f"{name}.{key}".lstrip("."))
-        self._undoing.enter_context(attributes.overlaid(forward=forward))
-        self._undoing.callback(Variables({module: name}).snapshot().restore)
+        self.undoing.enter_context(attributes.overlaid(forward=forward))
+
+    def add_roots(self, roots: Sequence[tuple[str, Any]]) -> None:
+        """Nothing has changed them yet, so they belong in the earlier snapshots as they are."""
+        self.roots += roots
+        for snapshot in self._snapshots:
+            snapshot.include(roots)
+
+    def snapshot(self, scopes: Sequence[Any], ignored: Sequence[int] = ()) -> Snapshot:
+        for container, contents, name in self.copies:
+            now = contents_of(container) or {}
+            if now.keys() != contents.keys() or any(now[key] is not item for key, item in contents.items()):
+                raise refusal(f"changes `{name}`, which other variables may share. Give each a copy of its own.")
+        cells = [cell for scope in scopes for cell in variables_of(scope)]
+        self._snapshots.add(snapshot := Snapshot([*self.roots, *cells], ignored))
+        return snapshot
+
+    @contextmanager
+    def scope(self, closure: Any) -> Iterator[None]:
+        depth, gathering = len(self.scopes), len(self.gathering)
+        self.scopes.append(closure)
+        try:
+            yield
+        finally:
+            del self.scopes[depth:], self.gathering[gathering:]  # an error may have left a comprehension
 
     @contextmanager
     def inside(self, region: Region) -> Iterator[None]:
         """A region may be entered again later, to add to its end."""
         outer, self.region = self.region, region
-        yield
-        self.region = outer
-
-    @property
-    def last_line(self) -> str:
-        return self._place.line if self._place else ""
+        try:
+            yield
+        finally:
+            self.region = outer
 
     def locate(self) -> None:
         """Call this before an operator is recorded."""
-        place = Place(self.region, self.module, users_line())
-        if place != self._place:
-            if self._place and not self.line_that_pinned and self.sizes.is_any_pinned():
-                self.line_that_pinned = self._place.line
-            self._place = place
-            self.mark(place)
+        self._note_place()
+        if self._waiting:
+            self._leave_marker([])
 
     def mark(self, event: Event, operands: Sequence[Tensor] = (), results: Sequence[Form] = ()) -> list[Tensor]:
-        self.locate()
+        """A marker takes torch.export a millisecond, so an event with no results waits to share the next one."""
         for operand in operands:
             self.note_read(operand)
         operands = [self.stand_in(operand) for operand in operands]
-        self.events.append(event)
+        self._note_place()
+        self._waiting.append((event, operands))
+        made = self._leave_marker(results) if results else []
+        if isinstance(event, Window):
+            self.constants.note_view(made[0], operands[0])
+        return made
+
+    def _note_place(self) -> None:
+        if (place := Place(self.region, self.module, users_line())) != self._place:
+            self._place, self.last_line = place, place.line or self.last_line
+            self._waiting.append((place, []))
+
+    def _leave_marker(self, results: Sequence[Form]) -> list[Tensor]:
+        waiting, self._waiting = self._waiting, []
+        self.events.append([(event, len(operands)) for event, operands in waiting])
         sizes = [size for shape, _ in results for size in shape]
         ranks, dtypes = [len(shape) for shape, _ in results], [_DTYPES.index(dtype) for _, dtype in results]
-        return MARK(len(self.events) - 1, operands, sizes, ranks, dtypes)
+        with self.operator():
+            return MARK(len(self.events) - 1, [x for _, some in waiting for x in some], sizes, ranks, dtypes)
+
+    @contextmanager
+    def operator(self) -> Iterator[None]:
+        outer, self.in_operator = self.in_operator, True
+        try:
+            yield
+        finally:
+            self.in_operator = outer
 
     def stand_in(self, tensor: Tensor) -> Tensor:
         """torch.export never sees the model's own tensors, since it would run in-place operators on them."""
@@ -117,36 +211,62 @@ class Recording:
             event = Constant(tensor, self.names.get(id(tensor), "constant"))
             self._stand_ins[id(tensor)] = tensor, (result := self.mark(event, results=[form(tensor)])[0])
             self.constants.note(Tensor.detach, (tensor,), {}, result)
+            self.constants.note_view(result, tensor)
         return self._stand_ins[id(tensor)][1]
-
-    def is_stand_in(self, value: Any, tensor: Any) -> bool:
-        return id(tensor) in self._stand_ins and value is self._stand_ins[id(tensor)][1]
 
     def note_read(self, tensor: Any) -> None:
         if id(tensor) in self.reads:
             self.reads[id(tensor)] += 1
 
+    def may_alias(self, copy: Tensor, *originals: Any) -> Tensor:
+        """In PyTorch the copy may be one of the others, or a view of it.
+
+        A write to one must not go unseen by another.
+        """
+        if tensors := [x for x in originals if isinstance(x, Tensor) and x is not copy]:
+            self.mark(MayAlias(), [copy, *tensors])
+        return copy
+
     def send(self, value: Any) -> Handle:
-        self.mark(Send(handle := Handle()), [as_tensor(value)])
+        self.mark(Send(handle := Handle()), [boxed(value)])
         return handle
 
     def receive(self, handle: Handle, of: Form) -> Tensor:
-        return self.mark(Receive(handle), results=[of])[0]
+        (tensor,) = self.mark(Receive(handle), results=[of])
+        self.received[id(tensor)] = tensor
+        return tensor
 
-    def item(self, tensor: Tensor) -> Any:
-        self.locate()
-        number = torch.ops.aten.item(self.stand_in(tensor))
-        if isinstance(number, SYMBOLIC):
-            self.mark(Bind(number), [tensor])
-            self.sizes.dim(number)
+    def unavailable(self, reason: str, of: Form) -> Tensor:
+        return self.mark(Unavailable(reason), results=[of])[0]
+
+    def item(self, tensor: Tensor, least: int = -UNBOUNDED, most: Dim = UNBOUNDED) -> Any:
+        with self.operator():
+            number = new_symbol(self.stand_in(tensor))
+        if not isinstance(number, SYMBOLIC):
+            return number
+        self.sizes.data |= number.node.expr.free_symbols
+        self.sizes.declare(number, *((0, 1) if isinstance(number, torch.SymBool) else (least, most)))
+        if isinstance(number, torch.SymInt) and least >= 0:
+            declare_nonnegative(number)
+        self.mark(Bind(number), [tensor])
         return number
+
+    def named(self, size: Dim) -> Dim:
+        """A new symbol in place of minima of minima of data, whose bounds would take ever longer to work out."""
+        sizes = self.sizes
+        if minima_in(size) < 2 or not sizes.has_data(size):
+            return size
+        least, most = sizes.bounds(size)
+        if least == most:
+            return least
+        symbol: Any = sizes.dim(self.item(boxed(sizes.number(size)), max(least, -UNBOUNDED), min(most, UNBOUNDED)))
+        sizes.definitions[symbol] = size
+        return symbol
 
     def receive_size(self, handle: Handle, least: int = 0, most: Dim = UNBOUNDED) -> Any:
         """A new run-time size."""
-        size = torch.ops.aten.item(tensor := self.receive(handle, ((), torch.int64)))
-        self.sizes.declare(size, least, most)
-        self.mark(Bind(size), [tensor])
-        torch._check(size >= max(least, 0))
+        size = self.item(self.receive(handle, ((), torch.int64)), least, most)
+        self.sizes.data -= size.node.expr.free_symbols
         return size
 
 
@@ -155,16 +275,41 @@ def recording() -> Recording:
 
 
 def form(value: Any) -> Form:
-    """Of a tensor, or of the tensor that would hold a number."""
+    """Of a tensor, or of the tensor that holds a Python number."""
     if isinstance(value, Tensor):
         return tuple(value.shape), value.dtype
     if isinstance(value, bool | torch.SymBool):
         return (), torch.bool
-    return (), torch.int64 if isinstance(value, int | torch.SymInt) else torch.float32
+    return (), torch.int64 if isinstance(value, int | torch.SymInt) else torch.float64
 
 
 def as_tensor(value: Any) -> Tensor:
-    return value if isinstance(value, Tensor) else torch.scalar_tensor(value, dtype=form(value)[1])
+    """As `torch.as_tensor` makes it."""
+    if isinstance(value, Tensor):
+        return value
+    return torch.scalar_tensor(value, dtype=torch.float32 if form(value)[1] == torch.float64 else form(value)[1])
+
+
+def boxed(value: Any, dtype: torch.dtype | None = None) -> Tensor:
+    """A tensor from which `item` gives back the very number, or that number in another of Python's types."""
+    if isinstance(value, Tensor):
+        return value if dtype in (None, value.dtype) else value.to(dtype)
+    current, dtype = recording(), dtype or form(value)[1]
+    if not isinstance(value, NUMBERS):
+        raise refusal(f"needs a tensor or a number, where it has {described(value)}. Give it zeros in that case.")
+    if isinstance(value, SYMBOLIC):
+        current.sizes.dim(value)
+        return current.mark(Number(value.node.expr), results=[((), dtype)])[0]
+    (tensor,) = current.mark(Number(value), results=[((), dtype)])
+    current.constants.note(torch.scalar_tensor, (value,), {"dtype": dtype}, tensor)
+    return tensor
+
+
+def described(value: Any) -> str:
+    if isinstance(value, Tensor):
+        return f"a tensor of rank {value.dim()}"
+    is_own = type(value).__module__.startswith("deploykit.")
+    return repr(value) if value is None or isinstance(value, str) or is_own else f"a {type(value).__name__}"
 
 
 def users_line() -> str:
@@ -177,7 +322,7 @@ def users_line() -> str:
 
 
 def refusal(cause: str, line: str | None = None) -> Refused:
-    return Refused(f"{line or users_line() or 'it'} {cause}")
+    return Refused(f"{line or users_line() or recording().last_line or 'it'} {cause}")
 
 
 def _empty_results(event: int, operands: Any, sizes: list[Any], ranks: list[int], dtypes: list[int]) -> list[Tensor]:

@@ -1,80 +1,137 @@
 """What rewritten code calls in place of Python's own syntax."""
 
-from collections.abc import Callable, Iterator
+import operator
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import reduce
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from deploykit.frontends.pytorch.capture import runs, sizes
-from deploykit.frontends.pytorch.capture.branches import branch, choose, truth
+from deploykit.frontends.pytorch.capture import lists, sizes
+from deploykit.frontends.pytorch.capture.branches import Attempt, branch, choose, models_own, raise_unless
 from deploykit.frontends.pytorch.capture.calls import callee
-from deploykit.frontends.pytorch.capture.constants import is_traced, leaves
-from deploykit.frontends.pytorch.capture.loops import repeats, trips
-from deploykit.frontends.pytorch.capture.recording import recording, refusal
-from deploykit.frontends.pytorch.capture.runs import Slots, has_run, is_long, length_of
-from deploykit.frontends.pytorch.capture.sizes import SYMBOLIC
+from deploykit.frontends.pytorch.capture.conditions import require, truth
+from deploykit.frontends.pytorch.capture.constants import leaves
+from deploykit.frontends.pytorch.capture.lifting import for_each_case, has_unsure_keys, lifted, with_keys
+from deploykit.frontends.pytorch.capture.loops import guarded, iterations, repeats
+from deploykit.frontends.pytorch.capture.objects import formatted, is_run_time
+from deploykit.frontends.pytorch.capture.recording import recording, refusal, users_line
+from deploykit.frontends.pytorch.capture.runs import has_run, is_long, length_of
+from deploykit.frontends.pytorch.capture.sequences import listed
+from deploykit.frontends.pytorch.capture.values import UNUSED, Choice, narrowed, one_of, refuse_undefined
+from deploykit.frontends.pytorch.internals import is_traced
+from deploykit.frontends.pytorch.tables import SEQUENCES
+from deploykit.frontends.pytorch.variables import SYMBOLIC
 
-__all__ = ["branch", "callee", "choose", "repeats", "trips"]
+__all__ = [
+    "UNUSED",
+    "Attempt",
+    "branch",
+    "callee",
+    "choose",
+    "formatted",
+    "guarded",
+    "iterations",
+    "repeats",
+    "require",
+    "truth",
+]
+_INDEXED = (tuple, *SEQUENCES, nn.ModuleList, nn.ParameterList)
+_KEYED = (dict, nn.ModuleDict, nn.ParameterDict)
 
 
-def returned(value: Any, scope: Any) -> Any:
-    """A `return` from inside a loop or a `try`."""
-    if any(construct.scope is scope for construct in recording().open):
-        raise refusal("returns from inside a run-time loop or branch. Use `break`, and return after the loop.")
+def scope(closure: Any) -> AbstractContextManager[None]:
+    return recording().scope(closure)
+
+
+def decided(test: Any) -> bool:
+    if not isinstance(holds := truth(test), bool):
+        raise refusal("branches on a run-time value inside a generator. Return a list from a plain function.")
+    return holds
+
+
+def plain(value: Any) -> Any:
+    """For Python's own `for` or `match`."""
+    value = narrowed(listed(value) if isinstance(value, Tensor) else value)
+    if isinstance(value, Choice) or has_run(value) or (isinstance(value, dict) and has_unsure_keys(value)):
+        raise refusal(
+            "takes apart what is only known at run time, in a way that cannot be followed. Use `for` and `if`."
+        )
     return value
 
 
-class _Indexed:
-    def __init__(self, sequence: Any) -> None:
-        self._sequence = sequence
+def unpacked(value: Any, count: int | None) -> Any:
+    """`a, b = value`"""
+    if isinstance(value, Choice):
+        return for_each_case(value, lambda case: _counted(unpacked(case, count), count))
+    if count is None or not has_run(items := listed(value)):
+        return plain(value)
+    length = recording().sizes.number(length_of(items))
+    raise_unless(length == count, ValueError("too many or too few values to unpack"))
+    return [lists.indexed(items, index) for index in range(count)]
+
+
+def _counted(items: Any, count: int | None) -> tuple[Any, ...]:
+    if len(items := tuple(items)) != count and count is not None:
+        raise models_own(ValueError("too many or too few values to unpack"))
+    return items
+
+
+class _Subscripted:
+    def __init__(self, subject: Any) -> None:
+        self._subject = subject
 
     def __getitem__(self, index: Any) -> Any:
-        index = _plain(index)
-        return runs.indexed(self._sequence, index) if self._is_at_run_time(index) else self._sequence[index]
+        return lifted(_subscript, self._subject, index, operator.getitem, lists.indexed)
 
     def __setitem__(self, index: Any, item: Any) -> None:
-        index = _plain(index)
-        if self._is_at_run_time(index) and not isinstance(index, slice):
-            runs.assign(self._sequence, index, item)
-        else:
-            self._sequence[index] = item
+        lifted(_subscript, self._subject, index, operator.setitem, lists.assign, [item])
 
     def __delitem__(self, index: Any) -> None:
-        del self._sequence[index]
+        lifted(_subscript, self._subject, index, operator.delitem, lists.delete)
 
-    def _is_at_run_time(self, index: Any) -> bool:
-        return has_run(self._sequence) or any(
-            isinstance(part, torch.SymInt) or is_traced(part) for part in leaves(index)
-        )
+
+def _subscript(subject: Any, index: Any, native: Any, symbolic: Any, items: Any = ()) -> Any:
+    if isinstance(subject, _KEYED):
+        if isinstance(index, SYMBOLIC):
+            return lifted(_subscript, subject, _key_equal_to(index, subject), native, symbolic, items)
+        return native(subject, index, *items) if items else with_keys(subject, [index], lambda: native(subject, index))
+    if isinstance(subject, _INDEXED):
+        index = index.item() if isinstance(index, Tensor) else index
+        if has_run(subject) or any(isinstance(part, SYMBOLIC) or is_traced(part) for part in leaves(index)):
+            return symbolic(subject, index * 1 if isinstance(index, torch.SymBool) else index, *items)
+    return native(subject, index, *items)
+
+
+def _key_equal_to(number: Any, table: Any) -> Any:
+    """A table that would gain the key has no one form, so only those that it has are tried."""
+    lists.unroll_loops_of(recording().sizes.dim(number))
+    keys = [key for key in table if isinstance(key, int | float)]
+    cases = [(truth(equal(number, key)), key) for key in keys]
+    raise_unless(reduce(sizes.either, [holds for holds, _ in cases], False), KeyError("a run-time number"))
+    return one_of(cases)
 
 
 def indexable(subject: Any) -> Any:
-    is_sequence = isinstance(subject, list | tuple | torch.nn.ModuleList | torch.nn.ParameterList)
-    return _Indexed(subject) if is_sequence else subject
-
-
-def _plain(index: Any) -> Any:
-    return index.item() if isinstance(index, Tensor) else index
+    return _Subscripted(subject) if isinstance(subject, (Choice, *_INDEXED, *_KEYED)) else subject
 
 
 def repeated(items: list[Any], count: Any) -> Any:
     """`[item] * count`"""
-    if len(items) == 1 and sizes.is_whole(count):
-        length = recording().sizes.dim(count)
+    if len(items) == 1 and sizes.is_whole(count) and users_line() not in recording().findings.plain_lists:
+        length = recording().sizes.most(recording().sizes.dim(count), 0)
         if (items[0] is None or not isinstance(length, int)) and is_long(length):
-            return [Slots(length, items[0]).run()]
+            return [lists.Preallocated(length, items[0]).run()]
     return items * count
 
 
 def start_gathering() -> None:
-    """A comprehension gathers its results in a list that a rolled loop can see."""
-    recording().gathering.append([])
-
-
-def gather_over(sequence: Any, scope: Any) -> Iterator[Any]:
-    _gathered_ = recording().gathering[-1]
-    return trips(sequence, lambda: (_gathered_, scope))
+    """A comprehension gathers its results in a list that its loops and branches can see."""
+    results: list[Any] = []
+    recording().gathering.append(results)
+    recording().scopes.append(lambda: results)
 
 
 def gather(item: Any) -> None:
@@ -82,46 +139,104 @@ def gather(item: Any) -> None:
 
 
 def gathered(*_: Any) -> list[Any]:
+    recording().scopes.pop()
     return recording().gathering.pop()
 
 
-def both(first: Callable[[], Any], *rest: Callable[[], Any]) -> Any:
+def generated(sequence: Any, lazy: Callable[[Any], Any], eager: Callable[[Any], Any], is_simple: bool) -> Any:
+    """A generator expression. One that may branch or loop at run time gives a list."""
+    is_tensor = isinstance(sequence, Tensor) or (isinstance(sequence, range) and is_long(len(sequence)))
+    if is_tensor or isinstance(sequence, Choice) or has_run(sequence):
+        return eager(sequence)
+    if is_simple or not isinstance(sequence, (range, *_INDEXED)):
+        return lazy(sequence)
+    return items if has_run(items := eager(sequence)) else iter(items)
+
+
+def both(value: Any, *rest: Callable[[], Any]) -> Any:
     """`and`"""
-    value = first()
-    if not rest or (holds := truth(value)) is False:
+    if not rest:
         return value
-    return both(*rest) if holds is True else choose(holds, lambda: truth(both(*rest)), lambda: False)
+    is_bool = isinstance(value, torch.SymBool)
+    return choose(value, lambda: both(rest[0](), *rest[1:]), lambda: False if is_bool else narrowed(value))
 
 
-def either(first: Callable[[], Any], *rest: Callable[[], Any]) -> Any:
+def either(value: Any, *rest: Callable[[], Any]) -> Any:
     """`or`"""
-    value = first()
-    if not rest or (holds := truth(value)) is True:
+    if not rest:
         return value
-    if holds is False:
-        return either(*rest)
-    if sizes.is_whole(value):  # as in `length % hop or hop`
-        return choose(holds, lambda: value, lambda: either(*rest))
-    return choose(holds, lambda: True, lambda: truth(either(*rest)))
+    is_bool = isinstance(value, torch.SymBool)
+    return choose(value, lambda: True if is_bool else narrowed(value), lambda: either(rest[0](), *rest[1:]))
 
 
 def negated(value: Any) -> Any:
     return torch.sym_not(truth(value))
 
 
+def chained(left: Any, *links: tuple[Callable[[Any, Any], Any], Callable[[], Any]]) -> Any:
+    """`a < b < c`"""
+    (test, operand), *rest = links
+    holds = test(left, right := operand())
+    return both(truth(holds), lambda: truth(chained(right, *rest))) if rest else holds
+
+
 def equal(a: Any, b: Any) -> Any:
-    """Python would ask each pair of sizes in two shapes for a bool."""
-    if not isinstance(a, tuple | list) or not isinstance(b, tuple | list) or isinstance(a, list) != isinstance(b, list):
-        return a == b
-    if has_run(a) != has_run(b) and not (a and b):
-        return recording().sizes.number(length_of(a or b)) == 0
-    if len(a) != len(b) or not any(isinstance(item, SYMBOLIC) for item in (*a, *b)):
-        return len(a) == len(b) and a == b
-    result = True
-    for pair in zip(a, b, strict=True):
-        result = sizes.both(result, truth(equal(*pair)))
+    return lifted(_equal, a, b)
+
+
+def _equal(a: Any, b: Any) -> Any:
+    """Python would ask each pair of items in two sequences for a bool."""
+    kinds = [next((kind for kind in (tuple, *SEQUENCES) if isinstance(x, kind)), None) for x in (a, b)]
+    if kinds[0] is None or kinds[0] is not kinds[1]:
+        is_mixed = isinstance(a, SYMBOLIC) != isinstance(b, SYMBOLIC)
+        return False if is_mixed and any(x is None or isinstance(x, str) for x in (a, b)) else a == b
+    if has_run(a) or has_run(b):
+        return negated(a or b) if not (a and b) else plain(a) == plain(b)
+    result: Any = len(a) == len(b)
+    for one, other in zip(a, b, strict=False):
+        result = both(result, lambda one=one, other=other: one is other or truth(equal(one, other)))  # type: ignore[misc]
     return result
 
 
 def unequal(a: Any, b: Any) -> Any:
-    return negated(equal(a, b)) if isinstance(a, tuple | list) and isinstance(b, tuple | list) else a != b
+    def differ(a: Any, b: Any) -> Any:
+        is_own = all(isinstance(x, (tuple, *SEQUENCES)) for x in (a, b)) or any(isinstance(x, SYMBOLIC) for x in (a, b))
+        return negated(_equal(a, b)) if is_own and not any(isinstance(x, Tensor) for x in (a, b)) else a != b
+
+    return lifted(differ, a, b)
+
+
+def identical(a: Any, b: Any) -> Any:
+    """`is`"""
+    return lifted(_identical, a, b)
+
+
+def _identical(a: Any, b: Any) -> Any:
+    for one, other in ((a, b), (b, a)):
+        if not isinstance(one, tuple | list | dict):
+            refuse_undefined(one)
+        if isinstance(one, torch.SymBool) and isinstance(other, bool):
+            return one if other else negated(one)
+        if a is not b and id(one) in recording().received and isinstance(other, Tensor):
+            raise refusal("asks whether two tensors are one object, which a branch or a loop decides. Keep a flag.")
+    return a is b
+
+
+def contained(item: Any, container: Any) -> Any:
+    """`in`"""
+    return lifted(_contained, item, container)
+
+
+def _contained(item: Any, container: Any) -> Any:
+    if has_run(container):
+        return lists.METHODS["count"](container, item) > 0
+    if isinstance(container, Tensor):
+        return truth((container == item).any())
+    if isinstance(container, dict) and not is_run_time(item):
+        return with_keys(container, [item], lambda: item in container)
+    if isinstance(container, str) or not is_run_time((item, container if isinstance(container, _INDEXED) else ())):
+        return item in container
+    result: Any = False
+    for each in plain(container):
+        result = either(result, lambda each=each: item is each or truth(equal(item, each)))  # type: ignore[misc]
+    return result

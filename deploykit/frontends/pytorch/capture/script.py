@@ -12,16 +12,28 @@ import torch
 from torch import Tensor
 
 from deploykit.frontends.pytorch.capture import runtime
-from deploykit.frontends.pytorch.capture.branches import UNUSED, branch, truth
+from deploykit.frontends.pytorch.capture.branches import branch, models_own
 from deploykit.frontends.pytorch.capture.calls import callee
+from deploykit.frontends.pytorch.capture.conditions import truth
+from deploykit.frontends.pytorch.capture.lifting import lifted, lifted_through_lists
 from deploykit.frontends.pytorch.capture.recording import NUMBERS, as_tensor, recording, refusal
 from deploykit.frontends.pytorch.capture.sizes import both, either
-from deploykit.frontends.pytorch.variables import attributes_of
+from deploykit.frontends.pytorch.capture.values import UNUSED
+from deploykit.frontends.pytorch.tables import attributes_of
 from deploykit.symbolic.dims import UNBOUNDED
 
 Values = MutableMapping[int, Any]  # by each value's number in the graph
 _DTYPES = [torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64, torch.float16, torch.float32, torch.float64]
 _DTYPES += [torch.complex32, torch.complex64, torch.complex128, torch.bool]
+
+
+_STORING = (
+    "append",
+    "unchecked_cast",
+    "ListConstruct",
+    "TupleConstruct",
+    "DictConstruct",
+)  # they take a Choice as it is
 
 
 def interpreted(function: Any) -> Callable[..., Any]:
@@ -72,23 +84,24 @@ def _node(node: Any, operands: list[Any], values: Values) -> Any:
         case "Loop":
             return _loop(node, operands, values)
     if name in _ANY or (name in _PLAIN and not re.search(r"Tensor(\(.*?\))? \w+[,)]", node.schema())):
-        return (_ANY | _PLAIN)[name](*operands)
+        return (_ANY | _PLAIN)[name](*operands) if name in _STORING else lifted((_ANY | _PLAIN)[name], *operands)
     # A trace holds sizes in tensors. Here they have stayed numbers.
     if name in _PLAIN and isinstance(operands[0], NUMBERS) and all(map(_is_number, operands)):
         return _of_sizes(name, *map(_constant, operands))
-    return _operator(node, name, operands)
+    return lifted_through_lists(partial(_operator, node, name), operands)
 
 
 def _branch(node: Any, condition: Any, values: Values) -> list[Any]:
     then, otherwise = node.blocks()
     results: list[Any] = []
     lists = _lists(values)
-    sides = branch(condition, lambda: (results, lists), _raises(then), _raises(otherwise))
-    if sides.then():
-        results = _block(then, [], values)
-    if sides.otherwise():
-        results = _block(otherwise, [], values)
-    sides.merge()
+    with recording().scope(lambda: (results, lists)):
+        sides = branch(condition)
+        with sides:
+            results = _block(then, [], values) if sides.then() else results
+        with sides:
+            results = _block(otherwise, [], values) if sides.otherwise() else results
+        sides.merge()
     return results
 
 
@@ -99,22 +112,19 @@ def _loop(node: Any, operands: list[Any], values: Values) -> list[Any]:
     def scope() -> Any:
         return starts, going, done, carried, lists
 
-    if isinstance(count, int) and count >= UNBOUNDED:  # a `while`
-        for _ in runtime.repeats(lambda: scope()[0], scope, ""):
-            (starts, *carried), done = _block(body, [done, *carried], values), done + 1
-        return carried
-    for index in runtime.trips(callee(range)(count), scope, "going"):
-        going, *carried = _block(body, [index, *carried], values)
+    with recording().scope(scope):
+        if isinstance(count, int) and count >= UNBOUNDED:  # a `while`
+            for _ in runtime.repeats(lambda: scope()[0], ""):
+                (starts, *carried), done = _block(body, [done, *carried], values), done + 1
+        else:
+            for index in runtime.iterations(callee(range)(count), "going"):
+                going, *carried = _block(body, [index, *carried], values)
     return carried
 
 
 def _lists(values: Values) -> list[Any]:
     """A block can change nothing else that was made outside it."""
     return list({id(x): x for x in values.values() if isinstance(x, list | dict)}.values())
-
-
-def _raises(block: Any) -> bool:
-    return any(node.kind() == "prim::RaiseException" for node in block.nodes())
 
 
 def _operator(node: Any, name: str, operands: list[Any]) -> Any:
@@ -153,11 +163,11 @@ def _constant(x: Any) -> Any:
 
 
 def _raise(message: str, *_: Any) -> None:
-    raise RuntimeError(message)
+    raise models_own(RuntimeError(message))
 
 
 def _append(items: list[Any], item: Any) -> list[Any]:
-    items.append(item)
+    callee(items.append)(item)
     return items
 
 
@@ -197,14 +207,14 @@ _ANY: dict[str, Callable[..., Any]] = {
     "__is__": operator.is_,
     "__isnot__": operator.is_not,
     "__not__": runtime.negated,
-    "__contains__": operator.contains,
+    "__contains__": lambda items, item: runtime.contained(item, items),
     "__range_length": lambda *bounds: callee(len)(callee(range)(*bounds)),
     "__derive_index": lambda index, start, step: start + index * step,
     "_set_item": _set_item,
     "add_": _add_in_place,
     "append": _append,
     "extend": list.extend,
-    "insert": list.insert,
+    "insert": lambda items, index, item: callee(items.insert)(index, item),
     "pop": lambda items, index: callee(items.pop)(index),
     "reverse": lambda items: callee(items.reverse)(),
     "format": lambda text, *parts: text,

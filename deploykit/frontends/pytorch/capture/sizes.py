@@ -1,43 +1,57 @@
 """PyTorch's symbolic numbers as deploykit's `Dim`s, and back. A condition is a Dim of 0 or 1."""
 
 import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import reduce
 from typing import Any
 
 import torch
 
+from deploykit.frontends.pytorch.capture.logic import can_hold, kind
+from deploykit.frontends.pytorch.variables import SYMBOLIC
 from deploykit.symbolic import dims
 from deploykit.symbolic.dims import UNBOUNDED, Dim, Least, Quotient, Symbol
 from deploykit.symbolic.sizes import exact_quotient, symbols
 
-SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _TO_WHOLE = ("FloorToInt", "CeilToInt", "TruncToInt")
 # The factor of each comparison's `left - right`, and the least value that the product then has.
 _INEQUALITIES = {"GreaterThan": (1, 0), "StrictGreaterThan": (1, 1), "LessThan": (-1, 0), "StrictLessThan": (-1, 1)}
 
 
-def kind(expression: Any) -> str:
-    """PyTorch's numbers hold sympy expressions, whose classes it keeps private."""
-    return type(expression).__name__
+@dataclass(frozen=True)
+class Assumptions:
+    """What holds where the code now runs."""
+
+    margins: tuple[Dim, ...] = ()  # each is at least 0
+    conditions: tuple[Any, ...] = ()  # as PyTorch's expressions
 
 
 class Sizes:
     def __init__(self) -> None:
         # A symbol stands for one of PyTorch's, or for an expression that is no integer arithmetic.
         self.expressions: dict[Symbol, Any] = {}
-        self.assumed: list[Dim] = []  # each is at least 0 where the code now runs
+        self.assumed = Assumptions()
+        self.data: set[Any] = set()  # PyTorch's symbols for what was read from a tensor, and is no size
+        self.definitions: dict[Any, Dim] = {}  # of those that a branch made, for a guess at their range
         self.free: frozenset[Any] = frozenset()  # all of PyTorch's symbols so far
         self._symbols: dict[Any, Symbol] = {}
         self._numbers: dict[Dim, torch.SymInt] = {}
 
-    def declare(self, number: torch.SymInt, least: int, most: Dim = UNBOUNDED) -> Dim:
+    def declare(self, number: Any, least: int, most: Dim = UNBOUNDED) -> Dim:
         """Give bounds to a number that has just been made."""
-        self._symbol(number.node.expr, least, most)
+        for symbol in number.node.expr.free_symbols:
+            self._symbol(symbol, least, most)
         return self.dim(number)
 
-    def is_any_pinned(self) -> bool:
-        return any(not x.node.expr.free_symbols for dim, x in self._numbers.items() if isinstance(dim, Symbol))
+    def knows(self, expression: Any) -> bool:
+        """Whether it has seen each of its symbols."""
+        return bool(expression.free_symbols <= self.free)
+
+    def has_data(self, size: Dim) -> bool:
+        return any(self.expressions[x].free_symbols & self.data for x in symbols(size) if x in self.expressions)
 
     def declare_new(self, shape: Any) -> None:
         """An operator such as `nonzero` makes sizes of its own."""
@@ -77,10 +91,57 @@ class Sizes:
         return {symbol for symbol in symbols(*sizes) if symbol not in known or not known[symbol].free_symbols <= than}
 
     def assume(self, *margins: Dim) -> None:
-        self.assumed = [*self.assumed, *(margin for margin in margins if not self.is_nonnegative(margin))]
+        new = [margin for margin in margins if not self.is_nonnegative(margin)]
+        self.assumed = replace(self.assumed, margins=(*self.assumed.margins, *new))
+
+    def assume_that(self, condition: Any) -> None:
+        """PyTorch's expression of a condition."""
+        parts = _conjuncts(condition)
+        self.assumed = replace(self.assumed, conditions=(*self.assumed.conditions, *parts))
+        self.assume(*(margin for part in parts for margin in self.margins(part) or ()))
+
+    @contextmanager
+    def assuming(self, assumed: Assumptions) -> Iterator[None]:
+        outer, self.assumed = self.assumed, assumed
+        yield
+        self.assumed = outer
+
+    def decided(self, condition: Any, narrowed: Callable[[Dim], Dim] = lambda dim: dim) -> bool | None:
+        """Whether PyTorch's expression of a condition holds here. None if that is only known at run time."""
+        condition, known = self._simplified(condition, narrowed), self.assumed.conditions
+        if isinstance(condition, bool):
+            return condition
+        if not known and kind(condition) not in ("And", "Or", "Not"):
+            return None
+        if not can_hold(condition, known, lambda variable: self.bounds(self.of_expression(variable))):
+            return False
+        return None if can_hold(~condition, known, lambda variable: self.bounds(self.of_expression(variable))) else True
+
+    def _simplified(self, condition: Any, narrowed: Callable[[Dim], Dim]) -> Any:
+        """Without the comparisons that their ranges decide."""
+        if kind(condition) not in ("And", "Or", "Not"):
+            return bool(dim) if isinstance(dim := narrowed(self.of_expression(condition)), int) else condition
+        parts = [self._simplified(part, narrowed) for part in condition.args]
+        if any(isinstance(part, bool) or part is not old for part, old in zip(parts, condition.args, strict=True)):
+            condition = condition.func(*parts)
+        return condition if condition.free_symbols else bool(condition)
+
+    def low(self, dim: Dim) -> int:
+        if isinstance(dim, int):
+            return dim
+        related = [margin for margin in self.assumed.margins if dims.atoms_of(margin) & dims.atoms_of(dim)]
+        return max([dim.low, *(dims.low(dim - _multiple(dim, margin) * margin) for margin in related)])
+
+    def bounds(self, dim: Dim) -> tuple[int, int]:
+        return self.low(dim), -self.low(-dim)
+
+    def pinned(self, dim: Dim) -> Dim:
+        """A number, where it can be no other."""
+        least, most = self.bounds(dim)
+        return least if least == most else dim
 
     def is_nonnegative(self, dim: Dim) -> bool:
-        return dims.low(dim) >= 0 or any(dims.low(dim - margin) >= 0 for margin in self.assumed)
+        return dims.low(dim) >= 0 or self.low(dim) >= 0
 
     def least(self, a: Dim, b: Dim) -> Dim:
         return a if self.is_nonnegative(b - a) else b if self.is_nonnegative(a - b) else dims.least(a, b)
@@ -106,8 +167,8 @@ class Sizes:
     def margins(self, expression: Any) -> list[Dim] | None:
         """The values that are all at least 0 just when a condition holds, if it is of that form."""
         name, parts = kind(expression), expression.args
-        if name == "And":
-            found = [self.margins(part) for part in parts]
+        if len(conjuncts := _conjuncts(expression)) > 1:
+            found = [self.margins(part) for part in conjuncts]
             return None if None in found else [margin for margins in found for margin in margins or ()]
         if not expression.is_Relational or not all(part.is_integer for part in parts):
             return None
@@ -125,6 +186,8 @@ class Sizes:
             return int(expression) if expression.is_Integer else int(bool(expression))
         if expression.is_Relational:
             return self._comparison(expression)
+        if name in ("And", "Or") and (expression.free_symbols & self.data or len(parts) > 2):
+            return self._connective(expression)
         if name in _TO_WHOLE and (ratio := self._ratio(parts[0])):
             return self._rounded(name, *ratio)
         if name == "Piecewise":
@@ -142,12 +205,28 @@ class Sizes:
             self.expressions[symbol] = expression
         return self._symbols[expression]
 
+    def _connective(self, expression: Any) -> Symbol:
+        """As minima of minima it would take long to bound, and tell little."""
+        if expression not in self._symbols:
+            symbol, parts = self._symbol(expression, 0, 1), [Symbol(0, 1) for _ in expression.args]
+            with self.assuming(Assumptions()):
+                self.definitions |= dict(zip(parts, map(self.of_expression, expression.args), strict=True))
+            self.definitions[symbol] = _ARITHMETIC[kind(expression)](*parts)
+        return self._symbols[expression]
+
     def _comparison(self, expression: Any) -> Dim:
         if not all(part.is_integer for part in expression.args):
             return self._symbol(expression, 0, 1)
         if kind(expression) == "Unequality":
             return 1 - self._comparison(expression.negated)
         return reduce(dims.least, map(self.holds, self.margins(expression) or ()))
+
+    def is_exact(self, number: torch.SymFloat) -> bool:
+        """Whether no rounding has gone into it, which more arithmetic on its formula could undo."""
+        expression = number.node.expr
+        return bool(expression.is_Atom) or (
+            (ratio := self._ratio(expression)) is not None and ratio[1].bit_count() == 1
+        )
 
     def _ratio(self, expression: Any) -> tuple[Dim, int] | None:
         """A float as a dividend and a divisor, where rounding it to an integer is sure to give the same."""
@@ -190,6 +269,28 @@ _ARITHMETIC: dict[str, Any] = {
     **dict.fromkeys(["Min", "And"], lambda *parts: reduce(dims.least, parts)),
     **dict.fromkeys(["Max", "Or"], lambda *parts: reduce(dims.most, parts)),
 }
+
+
+def _conjuncts(condition: Any) -> list[Any]:
+    if kind(condition) == "And":
+        return [each for part in condition.args for each in _conjuncts(part)]
+    if kind(condition) == "Not" and kind(condition.args[0]) == "Or":
+        return [each for part in condition.args[0].args for each in _conjuncts(~part)]
+    return [condition]
+
+
+def _multiple(dim: Dim, margin: Dim) -> int:
+    """The positive factor, if any, by which the margin cancels its first term in `dim`."""
+    atoms, factor = next(iter(dims.terms_of(margin).items()))
+    times, rest = divmod(dims.terms_of(dim).get(atoms, 0), factor)
+    return times if times > 0 and not rest else 1
+
+
+def ceiling(size: Dim, unsteady: Callable[[Dim], set[Any]]) -> Dim:
+    """An upper bound with none of the symbols that `unsteady` finds, of which each may be bounded by others."""
+    while unknown := unsteady(size):
+        size = dims.ceiling(size, unknown)
+    return size
 
 
 def is_whole(value: Any) -> bool:

@@ -13,11 +13,13 @@ import torch
 from torch import Tensor
 
 from deploykit.frontends.pytorch.capture import runs, windows
+from deploykit.frontends.pytorch.capture.branches import raise_unless
 from deploykit.frontends.pytorch.capture.constants import leaves
 from deploykit.frontends.pytorch.capture.recording import as_tensor, recording, refusal
 from deploykit.frontends.pytorch.capture.runs import Run, has_run, spread
-from deploykit.frontends.pytorch.capture.sizes import SYMBOLIC
 from deploykit.frontends.pytorch.events import Window
+from deploykit.frontends.pytorch.internals import is_contiguous
+from deploykit.frontends.pytorch.variables import SYMBOLIC
 from deploykit.symbolic import dims
 
 TENSOR_TYPES = {
@@ -42,6 +44,8 @@ def tensor(data: Any, dtype: Any = None, *args: Any, **kwargs: Any) -> Tensor:
     elif any(isinstance(item, (Tensor, Run, *SYMBOLIC)) for item in leaves(data)):
         items = [x if isinstance(x, Run) else x.reshape(()) if isinstance(x, Tensor) else tensor(x) for x in data]
         result = runs.stacked(items)
+        if dtype in (None, torch.float64) and result.dtype == torch.float64:  # Python's floats give PyTorch's default
+            result = result.float()
     else:
         return recording().constants.call(torch.tensor, data, dtype=dtype).clone()
     return result if dtype is None else result.to(dtype)
@@ -70,6 +74,11 @@ def _view(x: Tensor, *shape: Any, size: Any = None) -> Any:
     return NotImplemented if shape and isinstance(shape[0], torch.dtype) else x.reshape(*shape or [size])
 
 
+def _contiguous(x: Tensor, **kwargs: Any) -> Tensor:
+    """PyTorch gives the tensor itself if it is contiguous. A marker's result seems so even where it is not."""
+    return recording().may_alias(x.clone(), x) if is_contiguous(x) else x.clone()
+
+
 def _set_data(x: Tensor, data: Tensor) -> None:
     if recording().sizes.shape(x) != recording().sizes.shape(data):
         raise refusal("gives a tensor another shape through `.data`. Assign to the variable itself.")
@@ -78,6 +87,7 @@ def _set_data(x: Tensor, data: Tensor) -> None:
 
 def _cat(tensors: Any, dim: int = 0, axis: int | None = None) -> Any:
     current, dim = recording(), dim if axis is None else axis
+    _refuse_none_at_all(tensors)
     parts = [runs.concatenated(x, dim) if isinstance(x, Run) else x for x in tensors]
     present = [x for x in parts if current.sizes.shape(x) != (0,)] or parts  # `torch.tensor([])` goes with any rank
     result = torch.cat(present, dim)
@@ -86,7 +96,23 @@ def _cat(tensors: Any, dim: int = 0, axis: int | None = None) -> Any:
 
 
 def _stack(tensors: Any, dim: int = 0, axis: int | None = None) -> Any:
+    _refuse_none_at_all(tensors)
     return runs.stacked(tensors).movedim(0, dim if axis is None else axis) if has_run(tensors) else NotImplemented
+
+
+def _refuse_none_at_all(tensors: Any) -> None:
+    if has_run(tensors):
+        raise_unless(tensors, RuntimeError("expected a non-empty list of tensors"))
+
+
+def _like(fill: Any, input: Tensor, *value: Any, dtype: Any = None, **kwargs: Any) -> Tensor:
+    """So that the graph shows that it takes only the shape."""
+    return _new(fill, input, input.shape, *value, dtype=dtype, **kwargs)
+
+
+def _new(fill: Any, x: Tensor, *args: Any, dtype: Any = None, **kwargs: Any) -> Tensor:
+    given = {name: kwargs[name] for name in ("size", "fill_value") if name in kwargs}
+    return fill(*args, dtype=dtype or x.dtype, **given)
 
 
 def _vstack(tensors: Any) -> Tensor:
@@ -163,7 +189,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "__iter__": lambda x: iter(_unbind(x)),
     "as_tensor": _as_tensor,
     "chunk": _chunk,
-    "contiguous": lambda x, **kwargs: x.clone(),
+    "contiguous": _contiguous,
     "data": Tensor.detach,
     "data=": _set_data,
     "hstack": _hstack,
@@ -187,5 +213,6 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(["cat", "concat", "concatenate"], _cat),
     **dict.fromkeys(["split", "split_with_sizes"], _split),
     **{name: partial(_factory, getattr(torch, name)) for name in ("zeros", "ones", "empty")},
-    **{name: partial(_factory, getattr(Tensor, name)) for name in ("new_zeros", "new_ones", "new_empty")},
+    **{f"new_{name}": partial(_new, getattr(torch, name)) for name in ("zeros", "ones", "empty", "full")},
+    **{f"{name}_like": partial(_like, getattr(torch, name)) for name in ("zeros", "ones", "empty", "full")},
 }

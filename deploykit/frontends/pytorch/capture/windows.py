@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from deploykit.frontends.pytorch.capture.constants import is_traced
 from deploykit.frontends.pytorch.capture.recording import recording, refusal
 from deploykit.frontends.pytorch.events import Window
+from deploykit.frontends.pytorch.internals import is_traced
 from deploykit.symbolic import dims
 from deploykit.symbolic.dims import UNBOUNDED, Dim
 
@@ -54,6 +54,11 @@ def view(x: Tensor, part: Window) -> Tensor:
     return recording().mark(part, [x], [(shape, x.dtype)])[0]
 
 
+def padded(x: Tensor, axis: int, length: Any) -> Tensor:
+    """With zeros at the end."""
+    return torch.nn.functional.pad(x, [0, 0] * (x.dim() - 1 - axis) + [0, length - x.shape[axis]])
+
+
 def position(index: Any, size: Dim) -> Dim:
     """Counted from the front."""
     sizes = recording().sizes
@@ -78,7 +83,7 @@ def window(axis: int, part: slice, size: Dim) -> Window:
     span = stop - start if step > 0 else start - stop
     length = dims.ceil_div(span if part.start is None or part.stop is None else sizes.most(span, 0), abs(step))
     first, last = (None if given is None else sizes.dim(given) for given in (part.start, part.stop))
-    return Window(axis, start, length, step, (first, last))
+    return Window(axis, recording().named(start), recording().named(length), step, (first, last))
 
 
 def _number(index: Any) -> Any:

@@ -1,6 +1,7 @@
 """Branches as If, and loops as Scan or Loop."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -216,7 +217,7 @@ class Body:
         )
 
     def _parameter(self, like: Value) -> ir.Value:
-        return self._scope.input("carried", onnx_type(like.example.dtype), [None] * len(like.shape))
+        return self._scope.input("carried", onnx_type(like.dtype), [None] * len(like.shape))
 
     def _sweep(self, part: Window) -> tuple[Dim, int]:
         """The lowest position of a row that moves by one a trip, and which way it moves. That is 0 for any other."""
@@ -245,7 +246,7 @@ class Body:
         is_within = sizes.is_nonnegative(lowest) and sizes.is_nonnegative(
             whole.shape[part.axis] - lowest - self._event.count
         )
-        return _Rows(whole, part, Value(step.results[0].example, step.results[0].shape)) if pace and is_within else None
+        return _Rows(whole, part, replace(step.results[0], step=None, base=None)) if pace and is_within else None
 
     def _enter_rows(self, rows: _Rows) -> Callable[[], None]:
         """Each of those windows becomes a name of the row, until the result is called."""
@@ -278,7 +279,7 @@ def _shape(program: Program, event: Loop, handle: Handle) -> tuple[Dim, ...]:
 
 
 def _zeros(walk: "Walk", event: Loop, like: Handle, *leading: Dim) -> ir.Value:
-    return walk.scope.filled((*leading, *_shape(walk.program, event, like)), 0, walk.program.sent[like].example.dtype)
+    return walk.scope.filled((*leading, *_shape(walk.program, event, like)), 0, walk.program.sent[like].dtype)
 
 
 def _initial(walk: "Walk", event: Loop, carried: Carried) -> ir.Value:

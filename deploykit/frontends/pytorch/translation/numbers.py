@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from deploykit.frontends.pytorch.capture.sizes import kind
+from deploykit.frontends.pytorch.capture.logic import kind
 from deploykit.frontends.pytorch.translation.scope import Scope, Untranslatable
 
 _COMPARISONS = {
@@ -28,6 +28,8 @@ _FUNCTIONS = {"Abs": "Abs", "OpaqueUnaryFn_sqrt": "Sqrt", "ToFloat": "Identity",
 
 def evaluated(g: Scope, formula: Any, dtype: Any) -> ir.Value:
     """A scalar of that numpy type."""
+    if isinstance(formula, int | float):
+        return g.constant(np.array(formula).astype(dtype))
     name, parts = kind(formula), formula.args
 
     def cast(value: ir.Value, has: Any) -> ir.Value:
@@ -35,6 +37,8 @@ def evaluated(g: Scope, formula: Any, dtype: Any) -> ir.Value:
 
     if formula in g.scalars:
         return cast(g.scalars[formula], g.scalars[formula].dtype.numpy())
+    if formula.is_Integer:
+        return evaluated(g, int(formula), dtype)
     if formula.is_Number or name in ("BooleanTrue", "BooleanFalse"):
         return g.constant(np.array(float(formula) if formula.is_Number else bool(formula)).astype(dtype))
     if formula.is_Relational or name in ("And", "Or", "Not"):
@@ -68,5 +72,5 @@ def _condition(g: Scope, formula: Any) -> ir.Value:
         return reduce(getattr(g, name), [evaluated(g, part, np.bool_) for part in parts])
     if name in ("Not", "Unequality"):
         return g.Not(evaluated(g, parts[0] if name == "Not" else formula.negated, np.bool_))
-    common = np.int64 if all(part.is_integer for part in parts) else np.float32
+    common = np.int64 if all(part.is_integer for part in parts) else np.float64
     return g.op(_COMPARISONS[name], *(evaluated(g, part, common) for part in parts))

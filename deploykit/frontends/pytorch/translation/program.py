@@ -9,12 +9,19 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from deploykit.frontends.pytorch.capture.exporting import Capture
-from deploykit.frontends.pytorch.capture.recording import MARK
-from deploykit.frontends.pytorch.events import Bind, Branch, Constant, Loop, Place, Receive, Region, Send, Window
+from deploykit.frontends.pytorch.capture.recording import MARK, Refused
+from deploykit.frontends.pytorch.events import Branch, Constant, Loop, Place, Region, Send, Unavailable, Window
+from deploykit.frontends.pytorch.internals import (
+    TorchDispatchMode,
+    decomposition_of,
+    schema_of,
+    tree_leaves,
+    tree_map_only,
+)
+from deploykit.frontends.pytorch.translation.floats import python_floats
+from deploykit.frontends.pytorch.translation.liveness import needed
 from deploykit.symbolic.sizes import Shape
 
 
@@ -27,6 +34,13 @@ class Value:
     step: "Step | None" = None
     base: "Value | None" = None  # what it is a view of. With no step, it is only another name for that
     is_written: bool = False
+    holds_python_floats: bool = False
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """In the graph, where every float of the model's own is a float32."""
+        is_narrowed = self.example.dtype.is_floating_point and not self.holds_python_floats
+        return torch.float32 if is_narrowed else self.example.dtype
 
     @property
     def plain(self) -> "Value":
@@ -57,13 +71,29 @@ class Program:
         self.sent: dict[Any, Value] = {}  # by handle
         self.constants: dict[Value, Constant] = {}
         self._read(capture)
-        self.live = self._needed(capture.outputs)
+        for value in python_floats(self, capture):
+            value.holds_python_floats = True
+        self.live = needed(self, capture)
+        self._refuse_unavailable()
+
+    @staticmethod
+    def regions_of(action: Any) -> tuple[Region, ...]:
+        if isinstance(action, Branch):
+            return action.then, action.otherwise
+        return (action.before, action.first, action.later) if isinstance(action, Loop) else ()
+
+    @staticmethod
+    def region_of(step: Step) -> Region:
+        region = step.place.region
+        while region.inlined_in:
+            region = region.inlined_in
+        return region
 
     def steps_in(self, *regions: Region) -> Iterator[Step]:
         """Those of their loops and branches too."""
         for step in (step for region in regions for step in self.regions[region]):
             yield step
-            yield from self.steps_in(*regions_of(step.action))
+            yield from self.steps_in(*self.regions_of(step.action))
 
     def written_in(self, *regions: Region) -> list[Value]:
         """The roots that they write to and have not made."""
@@ -73,13 +103,13 @@ class Program:
         return [root for root in roots if root not in made]
 
     def is_live(self, step: Step) -> bool:
-        return step in self.live or isinstance(step.action, Branch | Loop)
+        return step in self.live
 
     def decomposed(self, step: Step) -> tuple[list[Step], list[Value]] | None:
         """As PyTorch writes an operator with simpler ones: those steps, and the values that hold the results."""
         values = {id(value.example): value for value in step.operands}
         args, kwargs = positional(step.action, tree_map_only(Value, lambda x: x.plain.example, step.arguments))
-        function = torch._decomp.decomposition_table.get(step.action, step.action.decompose)
+        function = decomposition_of(step.action)
         with step.results[0].example.fake_mode, torch.inference_mode(), _Calls() as calls:
             results = function(*args, **kwargs)
         if results is NotImplemented or any(action is step.action for action, *_ in calls.made):
@@ -88,11 +118,13 @@ class Program:
         def held(x: Tensor) -> Value:
             return values[id(x)]
 
-        steps = []
+        steps, is_wide = [], any(x.holds_python_floats for x in step.operands)
         for action, args, kwargs, made in calls.made:
             given = tree_map_only(Tensor, held, (args, kwargs))
             steps.append(inner := self._step(action, _named(action, *given), step.place))
             values.update(zip(map(id, made), self._results(inner, made), strict=True))
+            for result in inner.results:
+                result.holds_python_floats = result.example.dtype == torch.float64 and is_wide
         return steps, [values[id(x)] for x in tree_leaves(results) if isinstance(x, Tensor)]
 
     def _read(self, capture: Capture) -> None:
@@ -106,28 +138,31 @@ class Program:
             if node.target is operator.getitem and node.args[0] in known:
                 known[node] = args[0][args[1]]
                 continue
-            if node.target is MARK and isinstance(event := capture.recording.events[args[0]], Place):
-                place = event
-                continue
+            steps = []
             if node.target is MARK:
-                step = Step(event, {"operands": list(args[1])}, place)
+                operands = iter(args[1])
+                for event, count in capture.recording.events[args[0]]:
+                    if isinstance(event, Place):
+                        place = event
+                    else:
+                        steps.append(Step(event, {"operands": list(itertools.islice(operands, count))}, place))
             elif node.op == "placeholder" and node.name in lifted:
-                step = Step(Constant(exported.constants[lifted[node.name]], "constant"), {}, place)
-            elif made and hasattr(node.target, "_schema"):
-                step = self._step(node.target, _named(node.target, args, kwargs), place)
-            else:  # numbers carry their own formulas
-                continue
-            results = self._results(step, made)
-            known[node] = results[0] if isinstance(example, Tensor) else results
-            self.regions[place.region].append(step)
-            if isinstance(step.action, Send):
-                self.sent[step.action.handle] = step.operands[0]
-            elif isinstance(step.action, Constant):
-                self.constants[results[0]] = step.action
+                steps = [Step(Constant(exported.constants[lifted[node.name]], "constant"), {}, place)]
+            elif made and schema_of(node.target):  # numbers carry their own formulas
+                steps = [self._step(node.target, _named(node.target, args, kwargs), place)]
+            if made and steps:
+                results = self._results(steps[-1], made)
+                known[node] = results[0] if isinstance(example, Tensor) else results
+            for step in steps:
+                self.regions[self.region_of(step)].append(step)
+                if isinstance(step.action, Send):
+                    self.sent[step.action.handle] = step.operands[0]
+                elif isinstance(step.action, Constant):
+                    self.constants[step.results[0]] = step.action
 
     def _step(self, action: Any, arguments: dict[str, Any], place: Place) -> Step:
         step = Step(action, arguments, place)
-        written = [x.name for x in action._schema.arguments if x.alias_info and x.alias_info.is_write]
+        written = [x.name for x in schema_of(action).arguments if x.alias_info and x.alias_info.is_write]
         if written and isinstance(arguments[written[0]], Value) and torch.Tag.inplace_view not in action.tags:
             step.target = arguments[written[0]]
             step.target.root.is_written = True
@@ -148,55 +183,24 @@ class Program:
     def _layout(self, x: Tensor) -> Any:
         return x.dtype, *(self.sizes.dim(number) for number in (*x.shape, *x.stride(), x.storage_offset()))
 
-    def _needed(self, outputs: list[Any]) -> set[Any]:
-        """The steps, values and handles that the outputs depend on."""
-        needs: dict[Any, list[Any]] = defaultdict(list)
-        pending = list(outputs)
-        each: Any
-        for step in self.steps_in(self.main):
-            needs[step] += [*step.operands, *(x.root for x in step.operands)]
-            for value in [step.target.root] if step.target else step.results:
-                needs[value].append(step)
-            match step.action:
-                case Send(handle):
-                    needs[handle].append(step)
-                case Receive(handle):
-                    needs[step].append(handle)
-                case Bind():
-                    pending.append(step)
-                case Branch(condition, merged=merged):
-                    pending.append(condition)
-                    for each in merged:
-                        needs[each.result] += [each.then, each.otherwise]
-                case Loop(going=going, carried=carried, collected=collected):
-                    pending += [going.first, going.later] if going else []
-                    for each in [*carried, *collected]:
-                        needs[each.result] += [each.yielded.first, each.yielded.later]
-                    for each in carried:
-                        needs[each.parameter].append(each.result)
-                        needs[each.result].append(each.initial)
-        needed = set()
-        while pending:
-            if (thing := pending.pop()) not in needed:
-                needed.add(thing)
-                pending += needs[thing]
-        return needed
-
-
-def regions_of(action: Any) -> tuple[Region, ...]:
-    if isinstance(action, Branch):
-        return action.then, action.otherwise
-    return (action.before, action.first, action.later) if isinstance(action, Loop) else ()
+    def _refuse_unavailable(self) -> None:
+        steps = list(filter(self.is_live, self.steps_in(self.main)))
+        for source in (step for step in steps if isinstance(step.action, Unavailable)):
+            tainted, line = set(source.results), ""
+            for step in (step for step in steps if tainted.intersection(step.operands)):
+                tainted.update(step.results)
+                line = line or step.place.line
+            raise Refused(f"{line or 'it'} uses {source.action.reason}")
 
 
 def _named(action: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
-    parameters = action._schema.arguments
+    parameters = schema_of(action).arguments
     given = dict(zip((x.name for x in parameters), args, strict=False)) | dict(kwargs)
     return {x.name: given.get(x.name, x.default_value) for x in parameters}
 
 
 def positional(action: Any, arguments: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
-    parameters = action._schema.arguments
+    parameters = schema_of(action).arguments
     keywords = {x.name: arguments[x.name] for x in parameters if x.kwarg_only and arguments[x.name] != x.default_value}
     return [arguments[x.name] for x in parameters if not x.kwarg_only], keywords
 

@@ -36,10 +36,12 @@ class Operand:
 
 
 def numpy_type(dtype: torch.dtype) -> np.dtype:
-    """Every float is float32 in the model."""
+    """Only Python's own floats are float64 in the model."""
     if dtype.is_complex:
         raise Untranslatable("a complex tensor")
-    return np.dtype(np.float32 if dtype.is_floating_point else str(dtype).removeprefix("torch."))
+    return np.dtype(
+        np.float32 if dtype.is_floating_point and dtype != torch.float64 else str(dtype).removeprefix("torch.")
+    )
 
 
 def onnx_type(dtype: torch.dtype) -> ir.DataType:
@@ -51,7 +53,7 @@ def as_array(tensor: torch.Tensor) -> np.ndarray:
 
 
 class Scope(Builder):
-    """It makes no node twice, and it keeps what is the same on every trip outside the loop."""
+    """It makes no node twice, and it keeps what is the same in every iteration outside the loop."""
 
     def __init__(self, graph: ir.Graph, formulas: Sizes) -> None:
         super().__init__(graph)
@@ -76,7 +78,7 @@ class Scope(Builder):
 
     @property
     def dtype(self) -> torch.dtype:
-        return self.results[0].example.dtype
+        return self.results[0].dtype
 
     def op(self, op_type: str, *inputs: Any, outputs: int = 1, name: str | None = None, **attributes: Any) -> Any:
         values = [None if x is None else self.value(x) for x in inputs]

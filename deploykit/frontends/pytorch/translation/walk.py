@@ -8,11 +8,21 @@ from typing import Any, Self
 import numpy as np
 import onnx_ir as ir
 import torch
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
-from deploykit.frontends.pytorch.capture.recording import Refused, form, refusal
-from deploykit.frontends.pytorch.capture.sizes import SYMBOLIC
-from deploykit.frontends.pytorch.events import Bind, Branch, Constant, Handle, Loop, Receive, Region, Send, Window
+from deploykit.frontends.pytorch.capture.recording import Refused, form
+from deploykit.frontends.pytorch.events import (
+    Bind,
+    Branch,
+    Constant,
+    Handle,
+    Loop,
+    Number,
+    Receive,
+    Region,
+    Send,
+    Window,
+)
+from deploykit.frontends.pytorch.internals import schema_of, tree_leaves, tree_map, tree_map_only
 from deploykit.frontends.pytorch.translation import control, views
 from deploykit.frontends.pytorch.translation.numbers import evaluated
 from deploykit.frontends.pytorch.translation.program import Program, Step, Value, positional
@@ -25,7 +35,8 @@ from deploykit.frontends.pytorch.translation.scope import (
     numpy_type,
     onnx_type,
 )
-from deploykit.symbolic.dims import Symbol
+from deploykit.frontends.pytorch.variables import SYMBOLIC
+from deploykit.symbolic.dims import UNBOUNDED, Symbol
 
 _ZEROS = ("zeros", "new_zeros", "zeros_like")
 
@@ -49,25 +60,21 @@ class Walk:
             try:
                 self._step(step)
             except Untranslatable as cause:
-                raise Refused(
-                    f"{step.place.line or 'it'} uses {cause}, which has no ONNX form. "
-                    "Write it with other operators, or leave it to the app."
-                ) from cause
+                raise _no_form(step, cause) from cause
 
     def read(self, value: Value) -> Operand:
         """A view is made anew from its base, which may have been written to."""
         value = value.plain
         if value.step and value.step.results[0] in self.values and value not in self.values:
-            raise Untranslatable(f"a second result of PyTorch's {rule_name(value.step.action)}")
+            raise _no_form(value.step, f"a second result of PyTorch's {rule_name(value.step.action)}")
         if value.base and value.step and (value not in self.values or value.root.is_written):
             return self._applied(value.step)[value.step.results.index(value)]
         if value not in self.values and value in self.program.constants:
             self.values.maps[-1][value] = self._constant(value, self.program.constants[value])
         if value not in self.values:
-            raise refusal(
-                "keeps a tensor where a loop's or a branch's changes to it cannot be followed, as in a global. "
-                "Keep it in a local variable or in an attribute of the module.",
-                value.step.place.line if value.step else "it",
+            raise Refused(
+                f"{value.step.place.line if value.step else 'it'} makes a tensor that leaves its loop or branch in a "
+                "way that cannot be followed, as in a closure. Keep it in a variable or in an attribute of the module."
             )
         return self.values[value]
 
@@ -80,7 +87,7 @@ class Walk:
 
     def operand(self, like: Value, value: ir.Value, **known: Any) -> Operand:
         self.scope.shapes.setdefault(value, like.shape)
-        return Operand(value, like.shape, like.example.dtype, **known)
+        return Operand(value, like.shape, like.dtype, **known)
 
     def _step(self, step: Step) -> None:
         self.scope.prefix = step.place.module and f"{step.place.module}/"
@@ -92,11 +99,11 @@ class Walk:
             case Receive(handle):
                 if handle in self.handles:  # a loop's index comes from its loop
                     self.write(step.results[0], self.handles[handle])
+            case Number(formula):
+                self.write(step.results[0], evaluated(self.scope, formula, numpy_type(step.results[0].dtype)))
             case Bind(number):
-                if (
-                    not isinstance(getattr(step.operands[0].step, "action", None), Receive)
-                    or step.operands[0] in self.values
-                ):
+                source = getattr(step.operands[0].step, "action", None)
+                if not isinstance(source, Receive) or step.operands[0] in self.values:
                     self._bind(number, self.read(step.operands[0]))
             case Branch():
                 control.branch(self, step.action)
@@ -167,8 +174,11 @@ class Walk:
         if isinstance(x, torch.SymInt):
             return self.program.sizes.dim(x)
         if isinstance(x, SYMBOLIC):
-            dtype = form(x)[1]
-            return Operand(evaluated(self.scope, x.node.expr, numpy_type(dtype)), (), dtype)
+            # A float of Python's meets a tensor in the tensor's precision.
+            formula, dtype = x.node.expr, torch.bool if isinstance(x, torch.SymBool) else torch.float32
+            wide = form(x)[1] if any(not symbol.is_integer for symbol in formula.free_symbols) else dtype
+            number = Operand(evaluated(self.scope, formula, numpy_type(wide)), (), wide)
+            return Operand(self.scope.cast(number, dtype), (), dtype)
         return self.read(x) if isinstance(x, Value) else x
 
     def _constant(self, value: Value, constant: Constant) -> Operand:
@@ -182,7 +192,10 @@ class Walk:
         scalar = g.cast(Operand(g.reshaped(x, []), (), x.dtype), dtype)
         scalar.dtype = onnx_type(dtype)
         if isinstance(number, torch.SymInt):
-            g.scalars.setdefault(self.program.sizes.dim(number), scalar)
+            symbol: Any = self.program.sizes.dim(number)
+            if symbol.low >= 0 and symbol.high < UNBOUNDED >> 8:  # so that the compiler can plan its memory
+                scalar = g.Clip(scalar, symbol.low, symbol.high)
+            g.scalars.setdefault(symbol, scalar)
             return
         g.scalars[formula] = scalar
         for symbol in formula.free_symbols if isinstance(number, torch.SymBool) else ():
@@ -191,6 +204,11 @@ class Walk:
     def _is_made(self, size: Symbol) -> bool:
         """Whether it is a size that an operator such as `nonzero` has just made."""
         return self.program.sizes.expressions[size].is_Symbol
+
+
+def _no_form(step: Step, what: object) -> Refused:
+    advice = "Write it with other operators, or leave it to the app."
+    return Refused(f"{step.place.line or 'it'} uses {what}, which has no ONNX form. {advice}")
 
 
 def _nth(compute: Callable[[], list[torch.Tensor]], index: int) -> torch.Tensor:
@@ -202,14 +220,19 @@ def _folding(step: Step, arguments: dict[str, Any]) -> Callable[[], list[torch.T
     action = step.action
     operands: list[Any] = [x for x in tree_leaves(arguments) if isinstance(x, Operand)]
     is_fixed = not any(isinstance(x, SYMBOLIC) for x in tree_leaves(step.arguments))
-    if not is_fixed or step.target or not all(x.fold for x in operands):
+    if (
+        not is_fixed
+        or step.target
+        or any(x.holds_python_floats for x in step.results)
+        or not all(x.fold for x in operands)
+    ):
         return None
     if isinstance(action, Window):
         if not isinstance(action.start, int) or not isinstance(action.length, int | None):
             return None
         positions = action.start if action.length is None else action.start + action.step * np.arange(action.length)
         return cache(lambda: [operands[0].fold()[*[slice(None)] * action.axis, positions]])
-    if not hasattr(action, "_schema") or torch.Tag.nondeterministic_seeded in action.tags:
+    if not schema_of(action) or torch.Tag.nondeterministic_seeded in action.tags:
         return None
 
     def fold() -> list[torch.Tensor]:

@@ -6,6 +6,7 @@ A rule takes the scope, the operator's first argument, and the others by their n
 
 from typing import Any
 
+from deploykit.frontends.pytorch.internals import schema_of
 from deploykit.frontends.pytorch.translation.rules import (
     elementwise,
     indexing,
@@ -26,7 +27,7 @@ RULES: dict[str, Rule] = networks.EVENTS | {
 
 def rule_name(action: Any) -> str:
     """An operator that works in place has the rule of the one that does not. An event goes by its class."""
-    if not hasattr(action, "_schema"):
+    if (schema := schema_of(action)) is None:
         return type(action).__name__
-    name = action._schema.name.partition("::")[2]
+    name = schema.name.partition("::")[2]
     return name.strip("_").removeprefix("i") if name.startswith("__") else name.removesuffix("_")

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
+from deploykit.frontends.pytorch.internals import tree_leaves, tree_map, tree_map_only
 from deploykit.frontends.pytorch.translation.scope import Operand, Scope, numpy_type
 
 Rule = Callable[..., Any]
@@ -60,7 +60,7 @@ def widened(rule: Rule, of_bools: Rule | None = None, promotes: bool = False) ->
 
         if promotes and is_narrow:
             first, rest = promoted(first), {name: promoted(x) if name in _PROMOTED else x for name, x in rest.items()}
-        wrap = [is_narrow and x.example.dtype == dtype for x in g.results]
+        wrap = [is_narrow and x.dtype == dtype for x in g.results]
         inner, example = copy.copy(g), torch.empty(0, dtype=torch.int32)
         inner.results = [replace(x, example=example) if wraps else x for x, wraps in zip(g.results, wrap, strict=True)]
         made = rule(inner, tree_map(wide, first), **tree_map(wide, rest))
@@ -96,6 +96,6 @@ def unless_empty(rule: Rule) -> Rule:
 
     def checked(g: Scope, first: Any, **rest: Any) -> Any:
         is_empty = all(0 in x.shape and all(isinstance(size, int) for size in x.shape) for x in g.results)
-        return [g.filled(x.shape, 0, x.example.dtype) for x in g.results] if is_empty else rule(g, first, **rest)
+        return [g.filled(x.shape, 0, x.dtype) for x in g.results] if is_empty else rule(g, first, **rest)
 
     return checked

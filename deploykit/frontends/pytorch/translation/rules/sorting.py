@@ -13,7 +13,11 @@ from deploykit.symbolic import dims
 def _topk(g: Scope, x: Operand, k: Any, dim: int, largest: bool, **_: Any) -> Any:
     """NaN counts as the largest. Equal values keep their order."""
     axis, is_float = dim % x.rank, x.dtype.is_floating_point
-    keys = g.Where(g.IsNaN(x), math.inf, x) if is_float else g.cast(x, INT if x.dtype == BOOL else x.dtype)
+    keys = (
+        g.Where(g.Not(g.Equal(x, x)), g.cast(math.inf, x.dtype), x)
+        if is_float
+        else g.cast(x, INT if x.dtype == BOOL else x.dtype)
+    )
     order = g.TopK(keys, g.sizes([k]), axis=axis, largest=int(largest), outputs=2)[1]
     return [g.GatherElements(x, order, axis=axis), order]
 

@@ -1,0 +1,199 @@
+"""Tensors and lists whose size varies from one iteration or call to the next."""
+
+from collections import deque
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from deploykit.frontends.pytorch.capture.conditions import require
+from deploykit.frontends.pytorch.capture.items import Column, Item
+from deploykit.frontends.pytorch.capture.recording import recording
+from deploykit.frontends.pytorch.capture.runs import length_of, unreadable
+from deploykit.frontends.pytorch.capture.values import Composite, built
+from deploykit.frontends.pytorch.capture.variants import Carrier, Leaf, Variant
+from deploykit.frontends.pytorch.capture.windows import padded, view
+from deploykit.frontends.pytorch.events import Region, Window
+from deploykit.frontends.pytorch.variables import SYMBOLIC, is_same
+from deploykit.symbolic.dims import UNBOUNDED, Dim, Symbol, substitute
+from deploykit.symbolic.sizes import symbols
+
+
+class Cached(Variant):
+    """A tensor that is made from dynamic dimensions alone, such as a table of positions. Only those are kept."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._tensor, self._constants, self._sizes = tensor, recording().constants, recording().sizes
+        self._axes = {size: axis for axis, size in enumerate(Column.of(tensor).shape) if isinstance(size, Symbol)}
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "Cached | None":
+        current, cached = recording(), cls(tensor)
+        own = {current.sizes.expressions[symbol] for symbol in cached._axes}
+        numbers = [x for x in current.constants.sources(tensor) if isinstance(x, SYMBOLIC)]
+        is_whole = all(
+            isinstance(x, torch.SymInt) and symbols(current.sizes.dim(x)) <= cached._axes.keys() for x in numbers
+        )
+        return cached if own and own == current.constants.symbols(tensor) and is_whole else None
+
+    def fits(self, tree: Any) -> bool:
+        if not isinstance(tree, Tensor) or tree.dim() != self._tensor.dim():
+            return False
+        with recording().inside(Region()):  # only a trial
+            return recording().constants.are_equal(self._made(self.flattened(tree)), tree, is_same)
+
+    def widened(self, tree: Any, carrier: Carrier) -> Variant | None:
+        shape: list[Any] = [size if isinstance(size, int) else None for size in self._tensor.shape]
+        return FillingTensor(shape, self._tensor).widened(tree, carrier)
+
+    def leaves(self) -> list[Leaf]:
+        return [Leaf(f".size_{axis}", (), torch.int64, True, 0) for axis in self._axes.values()]
+
+    def flattened(self, tree: Any) -> list[Any]:
+        return [tree.shape[axis] for axis in self._axes.values()]
+
+    def value(self, leaves: Iterator[Any], carrier: Carrier) -> Any:
+        return self._made([next(leaves) for _ in self._axes])
+
+    def _made(self, numbers: list[Any]) -> Tensor:
+        """By the calls that an earlier attempt at the capture noted."""
+        now = recording().sizes
+        values: Any = dict(zip(self._axes, map(now.dim, numbers), strict=True))
+        return self._constants.repeated(self._tensor, lambda x: now.number(substitute(self._sizes.dim(x), values)), {})
+
+
+class Filling(Variant):
+    """Its length varies. Until a capacity is found, only that length is kept, and its contents cannot be read."""
+
+    capacity: Dim | None = None
+    revisions = 0  # of the capacity
+
+    @property
+    def can_be_bounded(self) -> bool:
+        raise NotImplementedError
+
+    def _count(self, suffix: str = ".count") -> Leaf:
+        return Leaf(suffix, (), torch.int64, True, 0, UNBOUNDED if self.capacity is None else self.capacity, self)
+
+    def _in_room(self, x: Tensor, axis: int) -> Tensor:
+        """The capacity is a guess, so it is checked where it cannot be proved."""
+        current = recording()
+        assert self.capacity is not None
+        room, length = current.sizes.number(self.capacity), x.shape[axis]
+        if not current.sizes.is_nonnegative(self.capacity - current.sizes.dim(length)):
+            x = view(x, Window(axis, 0, current.sizes.least(self.capacity, current.sizes.dim(length))))
+            require(length <= room)
+        return current.may_alias(padded(x, axis, room), x)
+
+    def _unbounded(self, carrier: Carrier) -> str:
+        return (
+            f"`{carrier.name}`, which changes its size {carrier.between} with no bound. "
+            "Keep only its last items, as `deque(maxlen=n)` and `[-n:]` do, or start it at its full size."
+        )
+
+
+class FillingTensor(Filling):
+    def __init__(self, shape: list[Dim | None], like: Tensor) -> None:
+        self.shape, self.dtype = shape, like.dtype  # None where it varies
+        self.axes = [axis for axis, size in enumerate(shape) if size is None]
+        own = [str(size) for size in like.shape]
+        self.dimension = next((name for symbol, name in recording().dimensions.items() if str(symbol) in own), "")
+
+    @property
+    def can_be_bounded(self) -> bool:
+        return len(self.axes) == 1
+
+    def fits(self, tree: Any) -> bool:
+        return self._joined(tree) == self.shape
+
+    def widened(self, tree: Any, carrier: Carrier) -> Variant | None:
+        return None if (shape := self._joined(tree)) is None else FillingTensor(shape, tree)
+
+    def _unbounded(self, carrier: Carrier) -> str:
+        if not self.dimension:
+            return super()._unbounded(carrier)
+        return (
+            f"`{carrier.name}`, which is kept {carrier.between} and has the dynamic dimension {self.dimension}. "
+            f"Make {self.dimension} a number in [shape], or compute it anew each time."
+        )
+
+    def _joined(self, tree: Any) -> list[Dim | None] | None:
+        if not isinstance(tree, Tensor) or (tree.dim(), tree.dtype) != (len(self.shape), self.dtype):
+            return None
+        return [m if m == n else None for m, n in zip(self.shape, Column.of(tree).shape, strict=True)]
+
+    def leaves(self) -> list[Leaf]:
+        if self.capacity is None:
+            return [self._count(f".size_{axis}") for axis in self.axes]
+        return [self._count(), Leaf("", tuple(self.capacity if n is None else n for n in self.shape), self.dtype)]
+
+    def flattened(self, tree: Any) -> list[Any]:
+        return [
+            *(tree.shape[axis] for axis in self.axes),
+            *(self._in_room(tree, x) for x in self.axes if self.capacity is not None),
+        ]
+
+    def value(self, leaves: Iterator[Any], carrier: Carrier) -> Any:
+        current = recording()
+        shape = [next(leaves) if size is None else current.sizes.number(size) for size in self.shape]
+        if self.capacity is None:
+            return current.unavailable(self._unbounded(carrier), (shape, self.dtype))
+        return view(next(leaves), Window(self.axes[0], 0, current.sizes.dim(shape[self.axes[0]])))
+
+
+class FillingList(Filling):
+    def __init__(self, like: Any, item: Item | None, is_mixed: bool) -> None:
+        """`item` is None while it has been empty, or if its items `is_mixed`."""
+        self.like, self.item, self._is_mixed = Composite(like, {}), item, is_mixed
+        self.capacity = like.maxlen if isinstance(like, deque) and item else None
+
+    @property
+    def can_be_bounded(self) -> bool:
+        return self.item is not None and getattr(self.like.like, "maxlen", None) is None
+
+    def fits(self, tree: Any) -> bool:
+        if not isinstance(tree, Composite) or not self.like.is_like(tree.like):
+            return False
+        item = Item.of(_items(tree))
+        return self._is_mixed or not tree.items or bool(item and self.item and self.item.joined(item) == self.item)
+
+    def widened(self, tree: Any, carrier: Carrier) -> Variant | None:
+        if not isinstance(tree, Composite) or not self.like.is_like(tree.like):
+            return None
+        if self.fits(tree):
+            return self
+        item = Item.of(_items(tree))
+        item = item and item.joined(self.item or item)
+        is_steady = item is not None and all(carrier.is_steady(n) for column in item.columns for n in column.shape)
+        return FillingList(tree.like, item if is_steady else None, not is_steady)
+
+    def leaves(self) -> list[Leaf]:
+        columns = self.item.columns if self.item and self.capacity is not None else ()
+        suffixes = [f"_{place}" if columns[1:] else "" for place in range(len(columns))]
+        stacks = [
+            Leaf(name, (self.capacity or 0, *x.shape), x.dtype) for name, x in zip(suffixes, columns, strict=True)
+        ]
+        return [self._count(), *stacks]
+
+    def flattened(self, tree: Any) -> list[Any]:
+        stacks = self.item.stacks(_items(tree)) if self.item and self.capacity is not None else []
+        return [recording().sizes.number(length_of(_items(tree))), *(self._in_room(stack, 0) for stack in stacks)]
+
+    def value(self, leaves: Iterator[Any], carrier: Carrier) -> Any:
+        current, count = recording(), next(leaves)
+        if self.item is None:
+            reason = (
+                f"`{carrier.name}`, a list whose length changes {carrier.between}, and whose items are not all alike. "
+                "Keep tensors of one fixed shape in it, or numbers."
+            )
+            return built(Composite(self.like.like, {0: unreadable(current.sizes.dim(count), reason)}))
+        forms = [([count, *map(current.sizes.number, x.shape)], x.dtype) for x in self.item.columns]
+        stacks = [
+            current.unavailable(self._unbounded(carrier), x) if self.capacity is None else next(leaves) for x in forms
+        ]
+        return built(Composite(self.like.like, {0: self.item.run(stacks, current.sizes.dim(count))}))
+
+
+def _items(tree: Composite) -> list[Any]:
+    return [built(item) for item in tree.items.values()]

@@ -1,0 +1,88 @@
+"""Lists whose items are all alike, held as one stack for each tensor or number in an item."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from deploykit.frontends.pytorch.capture.recording import NUMBERS, Refused, boxed, form, recording
+from deploykit.frontends.pytorch.capture.runs import Run
+from deploykit.frontends.pytorch.capture.windows import view
+from deploykit.frontends.pytorch.events import Region, Window
+from deploykit.frontends.pytorch.internals import tree_flatten, tree_leaves, tree_unflatten
+from deploykit.symbolic.dims import Dim
+
+
+class Column(NamedTuple):
+    shape: tuple[Dim, ...]
+    dtype: torch.dtype
+    is_number: bool
+
+    @classmethod
+    def of(cls, value: Any) -> Self:
+        shape, dtype = form(value)
+        return cls(tuple(map(recording().sizes.dim, shape)), dtype, not isinstance(value, Tensor))
+
+    def joined(self, other: "Column") -> "Column | None":
+        """A number goes with another, and with a tensor of rank 0 that can hold it."""
+        if self.shape != other.shape or not (self.dtype == other.dtype or self.is_number or other.is_number):
+            return None
+        if self.is_number == other.is_number:
+            return self._replace(dtype=torch.promote_types(self.dtype, other.dtype))
+        number, tensor = (self, other) if self.is_number else (other, self)
+        return tensor if torch.can_cast(number.dtype, tensor.dtype) else None
+
+
+@dataclass(frozen=True)
+class Item:
+    structure: Any
+    columns: tuple[Column, ...]
+
+    @staticmethod
+    def of(values: Sequence[Any]) -> "Item | None":
+        """None if they are not all alike, or are no tensors, numbers or tuples of those."""
+        found = None
+        for value in values:
+            try:
+                with recording().inside(Region()):  # only a trial
+                    parts, structure = tree_flatten(value.at(0) if isinstance(value, Run) else value)
+            except Refused:
+                return None
+            if not parts or not all(isinstance(part, (Tensor, *NUMBERS)) for part in parts):
+                return None
+            item = Item(structure, tuple(map(Column.of, parts)))
+            if (found := item.joined(found or item)) is None:
+                return None
+        return found
+
+    def joined(self, other: "Item") -> "Item | None":
+        if self.structure != other.structure:
+            return None
+        columns = [a.joined(b) for a, b in zip(self.columns, other.columns, strict=True)]
+        return None if None in columns else Item(self.structure, tuple(filter(None, columns)))
+
+    def stacks(self, values: Sequence[Any]) -> list[Tensor]:
+        current, stacks = recording(), []
+        parts = [tree_leaves(x.whole() if isinstance(x, Run) else x) for x in values]
+        for place, column in enumerate(self.columns):
+            rows = [boxed(each[place], column.dtype) for each in parts]
+            rows = [row if isinstance(x, Run) else row.unsqueeze(0) for x, row in zip(values, rows, strict=True)]
+            stack = torch.cat(rows) if rows else self.zeros(0)[place]
+            stacks.append(current.may_alias(stack, *rows))
+        return stacks
+
+    def zeros(self, length: Dim) -> list[Tensor]:
+        number = recording().sizes.number
+        return [torch.zeros([number(n) for n in (length, *x.shape)], dtype=x.dtype) for x in self.columns]
+
+    def run(self, stacks: Sequence[Tensor], length: Dim) -> Run:
+        """The first rows of the stacks."""
+
+        def at(index: Dim) -> Any:
+            rows = [view(stack, Window(0, index)) for stack in stacks]
+            values = [row.item() if column.is_number else row for row, column in zip(rows, self.columns, strict=True)]
+            return tree_unflatten(values, self.structure)
+
+        return Run(length, at, lambda: tree_unflatten([view(x, Window(0, 0, length)) for x in stacks], self.structure))

@@ -1,0 +1,246 @@
+"""Index and change lists, tuples and deques whose length, or whose index, is only known at run time."""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from deploykit.frontends.pytorch.capture.branches import choose, raise_unless
+from deploykit.frontends.pytorch.capture.items import Column, Item
+from deploykit.frontends.pytorch.capture.recording import RestartCapture, boxed, recording, refusal, users_line
+from deploykit.frontends.pytorch.capture.runs import Run, backwards, counted, has_run, length_of, rows, spread, stacked
+from deploykit.frontends.pytorch.capture.sizes import both
+from deploykit.frontends.pytorch.capture.values import MOST_CASES, one_of
+from deploykit.frontends.pytorch.capture.windows import position, view, window
+from deploykit.frontends.pytorch.events import Window
+from deploykit.frontends.pytorch.internals import tree_leaves, tree_unflatten
+from deploykit.frontends.pytorch.spectra import Spectrum
+from deploykit.frontends.pytorch.tables import SEQUENCES, fill
+from deploykit.symbolic.dims import Dim, atoms_of
+
+_MOST_CHOSEN = 4 * MOST_CASES  # items of a list, of which a run-time index replaces one
+
+
+class Preallocated:
+    """`[None] * n`, which a loop then fills. Tensors hold the items, once the first has shown their shape."""
+
+    def __init__(self, length: Dim, filler: Any) -> None:
+        self._recording, self._region, self._line = recording(), recording().region, users_line()
+        self._length, self._filler, self._was_read = length, filler, False
+        self._item: Item | None = None
+
+    def run(self) -> Run:
+        return Run(self._length, self._at, self._stacked, put=self._put)
+
+    def _at(self, index: Dim) -> Any:
+        if self._item is None:
+            self._was_read = True
+            return self._filler
+        item = self._item.run([view(stack, Window(0, index, 1)).clone() for stack in self._stacks], 1).at(0)
+        if self._filler is not None:
+            return item
+        is_set = view(self._are_set, Window(0, index)).item()
+        return one_of([(is_set, item), (torch.sym_not(is_set), None)])
+
+    def _stacked(self) -> Any:
+        if self._item is not None:
+            return tree_unflatten([stack.clone() for stack in self._stacks], self._item.structure)
+        self._was_read = True
+        return self._filled(self._item_of(self._filler))
+
+    def _filled(self, item: Item) -> Any:
+        length = self._recording.sizes.number(self._length)
+        stacks = [stack.expand(length, *stack.shape[1:]).clone() for stack in item.stacks([self._filler])]
+        return tree_unflatten(stacks, item.structure)
+
+    def _put(self, index: Dim, value: Any) -> None:
+        item = self._item_of(value)
+        if self._item is None:
+            is_repeating = any(getattr(construct, "is_later", False) for construct in self._recording.open)
+            self._item = item = item if self._filler is None else self._item_of(value, self._filler)
+            if self._was_read and is_repeating:  # an earlier iteration may have set what was just read
+                self._item_of(None)
+            with self._recording.inside(self._region):
+                self._stacks = item.zeros(self._length) if self._filler is None else tree_leaves(self._filled(item))
+                self._are_set = torch.zeros(self._recording.sizes.number(self._length), dtype=torch.bool)
+        elif self._item.joined(item) != self._item:
+            self._item_of(None)
+        for stack, part in zip([*self._stacks, self._are_set], [*tree_leaves(value), True], strict=True):
+            view(stack, Window(0, index)).copy_(boxed(part, stack.dtype))
+
+    def _item_of(self, *values: Any) -> Item:
+        if (item := Item.of(values)) is not None:
+            return item
+        if isinstance(self._length, int):
+            self._recording.findings.plain_lists.add(self._line)
+            raise RestartCapture
+        raise refusal("fills a list of run-time length with items that are not all alike. Append to an empty list.")
+
+
+def as_run(sequence: Any) -> Run | None:
+    """None if its items cannot be reached by a run-time index."""
+    sizes = recording().sizes
+    if isinstance(sequence, Tensor):
+        return rows(sequence)
+    if isinstance(sequence, Spectrum):
+        return Run(sizes.dim(sequence.shape[0]), lambda index: sequence.method("__getitem__", sizes.number(index)))
+    if isinstance(sequence, range):
+        return counted(sequence.start, len(sequence), sequence.step)
+    if not isinstance(sequence, (tuple, *SEQUENCES)):
+        return None
+    kept, length = list(sequence), sizes.pinned(length_of(sequence))
+    if len(kept) == 1 and has_run(kept):
+        return kept[0] if length == kept[0].length else kept[0].part(Window(0, 0, length))
+    return Run(length, lambda index: item_at(kept, index), lambda: held(kept))
+
+
+def held(sequence: Sequence[Any]) -> Any:
+    """As `stacked`, where the stack is to stand for the items themselves."""
+    item = Item.of(sequence)
+    return stacked(sequence) if item is None else tree_unflatten(item.stacks(sequence), item.structure)
+
+
+def item_at(sequence: list[Any], index: Dim) -> Any:
+    sizes, total = recording().sizes, length_of(sequence)
+    start: Dim = 0
+    # The last items are looked for from the end, since a run before them may be empty.
+    if isinstance(back := total - index, int) and 0 < back <= len(sequence) and not has_run(sequence[-back:]):
+        return sequence[-back]
+    for item in sequence:
+        end = start + length_of([item])
+        if sizes.is_nonnegative(index - start) and (end == total or sizes.is_nonnegative(end - index - 1)):
+            return item.at(index - start) if isinstance(item, Run) else item
+        start = end
+    if (alike := Item.of(sequence)) is not None:
+        return alike.run(alike.stacks(sequence), total).at(index)
+    if has_run(sequence):
+        next(item for item in sequence if isinstance(item, Run)).at(0)  # it may say more
+        raise refusal("picks among items that are not all alike by a run-time index. Keep tensors of one shape.")
+    unroll_loops_of(index)
+    return one_of((sizes.number(index) == place, item) for place, item in enumerate(sequence))
+
+
+def unroll_loops_of(index: Dim) -> None:
+    """A loop of fixed length whose index picks among Python objects, such as layers, is better unrolled."""
+    current = recording()
+    for loop in current.open:
+        if getattr(loop, "fixed_length", None) and getattr(loop, "index", None) in atoms_of(index):
+            current.findings.unrolled.add(loop.line)
+            raise RestartCapture
+
+
+def indexed(sequence: Any, index: Any) -> Any:
+    items = list(sequence)
+    if not isinstance(index, slice):
+        return item_at(items, _position(items, index))
+    return (tuple if isinstance(sequence, tuple) else list)(_sliced(items, index))
+
+
+def _sliced(items: list[Any], index: slice) -> Sequence[Any]:
+    length = length_of(items)
+    chosen, run = window(0, index, length), as_run(items)
+    assert run is not None and chosen.length is not None
+    if index.step in (None, 1):  # such as `states[1:]`, which leaves a first state out
+        starts = [length_of(items[:count]) for count in range(len(items) + 1)]
+        if chosen.start in starts and (end := chosen.start + chosen.length) in starts:
+            return items[starts.index(chosen.start) : len(starts) - 1 - starts[::-1].index(end)]
+    sizes = recording().sizes
+    return spread(run.part(Window(0, chosen.start, sizes.pinned(sizes.most(chosen.length, 0)), chosen.step)))
+
+
+def assign(sequence: Any, index: Any, value: Any) -> None:
+    items = list(sequence)
+    if isinstance(index, slice):
+        return _splice(sequence, index, list(value))
+    at, number = _position(items, index), recording().sizes.number
+    if len(items) == 1 and has_run(items) and items[0].put:
+        return items[0].put(at, value)
+    starts = [length_of(items[:count]) for count in range(len(items))]
+    for place, item in enumerate(items):
+        if starts[place] == at and not isinstance(item, Run):
+            return sequence.__setitem__(place, value)
+    if has_run(items):
+        return _splice(sequence, slice(number(at), number(at + 1)), [value])
+    unroll_loops_of(at)
+    if len(items) > _MOST_CHOSEN:
+        raise refusal(
+            "replaces an item of a long list at a run-time index. Append to the list, or write into a tensor."
+        )
+    for place in range(len(items)):
+        choose(number(at) == place, partial(sequence.__setitem__, place, value), lambda: None)
+    return None
+
+
+def delete(sequence: Any, index: Any) -> None:
+    if not isinstance(index, slice):
+        at, number = _position(list(sequence), index), recording().sizes.number
+        index = slice(number(at), number(at + 1))
+    _splice(sequence, index, [])
+
+
+def _splice(sequence: Any, index: slice, new: list[Any]) -> None:
+    if index.step not in (None, 1):
+        raise refusal("replaces every few items of a list whose length is only known at run time. Build a new list.")
+    items, sizes = list(sequence), recording().sizes
+    chosen = window(0, index, length_of(items))
+    start, end = chosen.start, chosen.start + sizes.most(chosen.length or 0, 0)
+    before, after = (_sliced(items, part) for part in (slice(sizes.number(start)), slice(sizes.number(end), None)))
+    _refill(sequence, [*before, *new, *after])
+
+
+def _refill(sequence: Any, items: list[Any], keeps_last: bool = True) -> None:
+    """A deque drops what it has no room for."""
+    most = getattr(sequence, "maxlen", None)
+    if most is not None and not recording().sizes.is_nonnegative(most - length_of(items)):
+        items = list(_sliced(items, slice(-most, None) if keeps_last and most else slice(most)))
+    fill(sequence, dict(enumerate(items if most is None or len(items) <= most else [as_run(items)])))
+
+
+def _position(items: list[Any], index: Any) -> Dim:
+    sizes, length = recording().sizes, length_of(items)
+    at = position(index, length)
+    if not sizes.is_nonnegative(at) or not sizes.is_nonnegative(length - at - 1):
+        raise_unless(both(sizes.number(at) >= 0, sizes.number(length - at) > 0), IndexError("list index out of range"))
+    return at
+
+
+def _pop(sequence: Any, index: Any = -1) -> Any:
+    item = indexed(sequence, index)
+    delete(sequence, index)
+    return item
+
+
+def _rotate(ring: deque[Any], count: Any = 1) -> None:
+    items, sizes = list(ring), recording().sizes
+    cut = sizes.number(-sizes.dim(count) % sizes.most(length_of(items), 1))
+    _refill(ring, [*_sliced(items, slice(cut, None)), *_sliced(items, slice(cut))])
+
+
+def _count(sequence: Any, value: Any) -> Any:
+    if (item := Item.of([*sequence, value])) is None or item.columns[1:] or Column.of(value).shape:
+        raise refusal("counts items that are no numbers in a list of run-time length. Keep numbers in it.")
+    return (item.stacks(list(sequence))[0] == boxed(value, item.columns[0].dtype)).sum().item()
+
+
+def made_deque(iterable: Any = (), maxlen: Any = None) -> deque[Any]:
+    _refill(made := deque[Any](maxlen=maxlen), list(iterable))
+    return made
+
+
+# For a list or a deque that holds a run, or is given one or a run-time index.
+METHODS: dict[str, Callable[..., Any]] = {
+    "append": lambda sequence, item: _refill(sequence, [*sequence, item]),
+    "appendleft": lambda ring, item: _refill(ring, [item, *ring], keeps_last=False),
+    "clear": lambda sequence: sequence.clear(),
+    "copy": lambda sequence: sequence.copy(),
+    "count": _count,
+    "extend": lambda sequence, items: _refill(sequence, [*sequence, *items]),
+    "insert": lambda sequence, index, item: _splice(sequence, slice(index, index), [item]),
+    "pop": _pop,
+    "popleft": lambda ring: _pop(ring, 0),
+    "reverse": lambda sequence: _refill(sequence, backwards(sequence)),
+    "rotate": _rotate,
+}

@@ -1,0 +1,109 @@
+"""Python's functions that look at an object itself, turn it into text, or give something new each time."""
+
+import datetime
+import logging
+import os
+import random
+import time
+import uuid
+import warnings
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from deploykit.frontends.pytorch.capture.lifting import lifted, with_keys
+from deploykit.frontends.pytorch.capture.recording import recording, refusal, users_line
+from deploykit.frontends.pytorch.capture.values import Undefined
+from deploykit.frontends.pytorch.internals import is_traced
+from deploykit.frontends.pytorch.tables import SEQUENCES
+from deploykit.frontends.pytorch.variables import SYMBOLIC, StandIn
+
+_PLAIN = {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False}
+_GLOBAL_GENERATORS = (random.random.__self__, np.random.random.__self__)  # type: ignore[attr-defined]
+_CLOCKS = [
+    getattr(time, name + unit) for name in ("time", "perf_counter", "monotonic", "process_time") for unit in ("", "_ns")
+]
+
+
+def is_run_time(value: Any) -> bool:
+    """Whether any of it is only known at run time."""
+    if isinstance(value, (tuple, dict, *SEQUENCES)):
+        return any(map(is_run_time, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, (StandIn, *SYMBOLIC)) or is_traced(value)
+
+
+def formatted(function: Callable[..., Any], *values: Any, **keys: Any) -> Any:
+    """Text is harmless in a message, so it is refused only if it is used."""
+
+    def text(*values: Any, **keys: Any) -> Any:
+        if is_run_time((values, keys)):
+            return Undefined(f"text that {users_line()} makes from a run-time value. Use the value itself.")
+        return function(*values, **keys)
+
+    return lifted(text, *values, **keys)
+
+
+class _Uniform(Undefined):
+    """A draw from 0 up to 1. Teacher forcing compares it with a share, which is 0 outside training."""
+
+    def __lt__(self, share: Any) -> bool:
+        return bool(share >= 1) if isinstance(share, int | float) and not 0 < share < 1 else self._refuse()
+
+    def __gt__(self, share: Any) -> bool:
+        return not self < share
+
+    __le__, __ge__ = __lt__, __gt__
+
+
+def stand_in_if_impure(function: Any) -> Callable[..., Any] | None:
+    """For a function that draws a random number or reads a clock."""
+    owner, name = getattr(function, "__self__", None), getattr(function, "__name__", "")
+    is_drawn = any(owner is generator for generator in _GLOBAL_GENERATORS)
+    is_clock = any(function is clock for clock in _CLOCKS) or (owner is datetime.datetime and "now" in name)
+    if not (is_drawn or is_clock or function is os.urandom or function is uuid.uuid4):
+        return None
+
+    def impure(*args: Any, **kwargs: Any) -> Undefined:
+        kind = _Uniform if name in ("random", "rand", "random_sample") and not args and not kwargs else Undefined
+        return kind(
+            f"what {users_line()} {'draws at random' if not is_clock else 'reads from a clock'}. Take it as an input."
+        )
+
+    return impure
+
+
+def is_for_people(function: Any) -> bool:
+    """Whether all that it does is show its arguments."""
+    name, owner = getattr(function, "__name__", ""), getattr(function, "__self__", None)
+    is_logging = isinstance(owner, logging.Logger) or getattr(function, "__module__", "") == "logging"
+    levels = ("debug", "info", "warning", "warn", "error", "exception", "critical", "log")
+    return function is print or function is warnings.warn or (is_logging and name in levels)
+
+
+def _by_type(test: Callable[..., Any], value: Any, *rest: Any) -> Any:
+    if id(value) in recording().promoted:
+        examples = [0, 0.0, *([value] if isinstance(value, Tensor) else [])]
+        if len({test(example, *rest) for example in examples}) > 1:
+            raise refusal("asks for the type of a value that a branch or a loop decides. Give it one type throughout.")
+    return test(_PLAIN.get(type(value), value), *rest)
+
+
+def _type(value: Any, *rest: Any) -> type:
+    return type(value, *rest) if rest else _by_type(lambda x: Tensor if is_traced(x) else type(x), value)
+
+
+def _of_attribute(builtin: Callable[..., Any], owner: Any, name: str, *rest: Any) -> Any:
+    return with_keys(owner, [name], lambda: builtin(owner, name, *rest))
+
+
+FUNCTIONS: dict[Any, Callable[..., Any]] = {
+    isinstance: partial(_by_type, isinstance),
+    torch.is_tensor: partial(_by_type, torch.is_tensor),
+    type: _type,
+    **{builtin: partial(_of_attribute, builtin) for builtin in (getattr, hasattr, delattr)},
+    **{builtin: partial(formatted, builtin) for builtin in (str, repr, format)},
+}

@@ -1,0 +1,193 @@
+"""What a variable holds when branches, iterations or calls leave it in different ways, and no tensor can say which."""
+
+import copy
+from collections import deque
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+from deploykit.frontends.pytorch.capture.conditions import truth
+from deploykit.frontends.pytorch.capture.recording import described, recording, refusal, users_line
+from deploykit.frontends.pytorch.capture.sizes import both, either
+from deploykit.frontends.pytorch.tables import SEQUENCES, fill
+from deploykit.frontends.pytorch.variables import MISSING, Snapshot, StandIn, is_same, like_tuple
+
+Case = tuple[Any, Any]  # a bool or a SymBool, and the value where that holds
+UNUSED = object()  # in a variable that nothing reads before it is assigned
+MOST_CASES = 32
+_DEEPEST = 16  # containers within containers
+ARITHMETIC = (
+    "add",
+    "sub",
+    "mul",
+    "truediv",
+    "floordiv",
+    "mod",
+    "pow",
+    "matmul",
+    "and",
+    "or",
+    "xor",
+    "lshift",
+    "rshift",
+)
+PROTOCOLS = ("bool", "call", "contains", "float", "getitem", "hash", "index", "int", "iter", "len", "setitem")
+COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+
+
+class Choice(StandIn):
+    """One of a few Python values. Just one of their conditions holds. `lifting` gives it Python's operators."""
+
+    _all: list[Case]
+
+    def __init__(self, cases: list[Case]) -> None:
+        vars(self)["_all"] = cases
+        recording().has_stand_ins = recording().has_choices = True
+
+    def _cases(self) -> list[Case]:
+        """Those that can be, where the code now runs."""
+        found = [(truth(holds), value) for holds, value in self._all]
+        possible = [case for case in found if case[0] is True] or [case for case in found if case[0] is not False]
+        return possible if len(possible) > 1 else [(True, (possible or found)[0][1])]
+
+    def _parts(self) -> Iterable[Any]:
+        return [value for _, value in self._cases()]
+
+    def __repr__(self) -> str:
+        return " or ".join(dict.fromkeys(described(value) for _, value in self._all))
+
+
+class Undefined(StandIn):
+    """A value that no graph can hold. That matters only if it is used, and arithmetic passes it on."""
+
+    def __init__(self, reason: str, first_use: str = "") -> None:
+        self._reason, self._first_use, recording().has_stand_ins = reason, first_use, True
+
+    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
+        raise refusal(f"uses {self._reason}", self._first_use)
+
+    def _passed_on(self, *_: Any) -> "Undefined":
+        return Undefined(self._reason, self._first_use or users_line())
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):  # what a library asks of any object
+            raise AttributeError(name)
+        self._refuse()
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> NoReturn:
+        refuse_undefined([args, kwargs])
+        raise TypeError(function)
+
+    _cases = _refuse
+
+
+for _name in (*PROTOCOLS, *COMPARISONS, "format", "str"):
+    setattr(Undefined, f"__{_name}__", Undefined._refuse)
+for _name in (*ARITHMETIC, *(f"r{name}" for name in ARITHMETIC), "neg", "abs"):
+    setattr(Undefined, f"__{_name}__", Undefined._passed_on)
+
+
+def refuse_undefined(tree: Any) -> None:
+    if isinstance(tree, Undefined):
+        tree._refuse()
+    if isinstance(tree, tuple | list | dict):
+        for item in tree.values() if isinstance(tree, dict) else tree:
+            refuse_undefined(item)
+
+
+def cases_of(value: Any) -> list[Case]:
+    return value._cases() if isinstance(value, Choice) else [(True, value)]
+
+
+def one_of(cases: Iterable[Case]) -> Any:
+    """The value itself if there is only one."""
+    distinct: list[Case] = []
+    for holds, value in ((both(outer, inner), x) for outer, each in cases for inner, x in cases_of(each)):
+        place = next((n for n, (_, other) in enumerate(distinct) if are_same(value, other)), None)
+        if place is not None:
+            distinct[place] = either(distinct[place][0], holds), value
+        elif holds is not False:
+            distinct.append((holds, value))
+    if len(distinct) > MOST_CASES:
+        return Undefined(f"a variable with over {MOST_CASES} possible values. Keep a number or a tensor in it.")
+    return distinct[0][1] if len(distinct) == 1 else Choice(distinct)
+
+
+def narrowed(value: Any) -> Any:
+    """With only the cases that can be, where the code now runs."""
+    return one_of(value._cases()) if isinstance(value, Choice) else value
+
+
+@dataclass(frozen=True, eq=False)
+class Composite:
+    """A container as it was at one moment, which is to be copied. Any other mutable object goes by its identity."""
+
+    like: Any
+    items: dict[Any, Any]
+    is_shared: bool = False  # whether the original had other names
+
+    @property
+    def is_sequence(self) -> bool:
+        return isinstance(self.like, SEQUENCES)
+
+    def is_like(self, other: Any) -> bool:
+        return type(self.like) is type(other) and (not isinstance(other, deque) or self.like.maxlen == other.maxlen)
+
+    def __repr__(self) -> str:
+        return described(self.like)
+
+
+def tree_of(value: Any, snapshot: Snapshot, is_new: Callable[[Any], bool] = lambda _: False, depth: int = 0) -> Any:
+    """The value with a `Composite` for each tuple, and for each container that has one name only or `is_new`."""
+    if isinstance(value, Choice):
+        return one_of((holds, tree_of(each, snapshot, is_new, depth)) for holds, each in value._cases())
+    is_shared = snapshot.is_container(value) and not snapshot.is_owned(value)
+    if not (isinstance(value, tuple) or snapshot.is_owned(value) or (is_shared and is_new(value))):
+        return value
+    if depth > _DEEPEST:
+        return Undefined(f"containers that are nested over {_DEEPEST} deep. Keep their tensors in a flat list.")
+    contents = snapshot.contents_of(value) or {}
+    return Composite(value, {key: tree_of(x, snapshot, is_new, depth + 1) for key, x in contents.items()}, is_shared)
+
+
+def built(tree: Any) -> Any:
+    """With new containers."""
+    if isinstance(tree, Choice):
+        return Choice([(holds, built(value)) for holds, value in tree._all])
+    if not isinstance(tree, Composite):
+        return tree
+    items = {key: built(item) for key, item in tree.items.items() if item is not MISSING}
+    if isinstance(tree.like, tuple):
+        return like_tuple(tree.like, items.values())
+    container = copy.copy(tree.like) if isinstance(tree.like, (dict, *SEQUENCES)) else object.__new__(type(tree.like))
+    fill(container, items)
+    return container
+
+
+def are_same(a: Any, b: Any) -> bool:
+    """Of trees."""
+    if not isinstance(a, Composite) or not isinstance(b, Composite):
+        return is_same(a, b)
+    is_alike = a.is_like(b.like) and a.items.keys() == b.items.keys()
+    return is_alike and all(are_same(item, b.items[key]) for key, item in a.items.items())
+
+
+def give_up_altered(before: Snapshot, after: Snapshot, line: str) -> bool:
+    """Whether an object without slots has changed, such as a numpy array.
+
+    Each variable that holds it is then undefined.
+    """
+    altered = before.altered(after)
+    for value in altered:
+        name, slots = before.name((id(value),)), after.holders[id(value)]
+        reason = (
+            f"`{name}`, {described(value)} that changes in {line or 'the call'}. "
+            "Keep what changes in a tensor, a number or a list of them."
+        )
+        if None in slots or not before.can_restore(value):
+            raise refusal(f"uses {reason}")
+        before.restore([id(value)])
+        for slot in slots:
+            after.put(slot or (), Undefined(reason))
+    return bool(altered)

@@ -1,0 +1,64 @@
+"""From a call to its ONNX graph, and the states that the graph has."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import onnx_ir as ir
+
+from deploykit.errors import DeploykitError, stage
+from deploykit.frontends.pytorch.capture.exporting import Request, captured
+from deploykit.frontends.pytorch.capture.recording import Findings, Refused
+from deploykit.frontends.pytorch.capture.state import StateTensor
+from deploykit.frontends.pytorch.translation import next_name, translated
+from deploykit.graph.edit import ancestors, prune, reads
+
+__all__ = ["graph_of", "next_name"]
+
+
+@dataclass(frozen=True)
+class CapturedGraph:
+    model: ir.Model
+    states: list[StateTensor]
+    notes: list[str]
+
+
+def graph_of(request: Request) -> CapturedGraph:
+    """If no attempt works, the first refusal says the most."""
+    refusals = []
+    for attempt, findings in _attempts(request):
+        try:
+            capture = captured(attempt, findings)
+            with stage("writing the captured program as ONNX"):
+                model = translated(capture, request.inputs, request.outputs)
+        except (Refused, DeploykitError) as refusal:
+            refusals.append(refusal)
+            continue
+        unchecked = dict.fromkeys(line for line in capture.recording.unchecked if line)
+        notes = [f"a stream never has its whole input, so it leaves out the check in {line}" for line in unchecked]
+        return CapturedGraph(model, _drop_unread_states(model, capture.states, request.outputs), notes)
+    raise DeploykitError(str(refusals[0])) from refusals[0]
+
+
+def _attempts(request: Request) -> Iterator[tuple[Request, Findings]]:
+    """A graph that does not rely on [limit] needs no check of it."""
+    yield replace(request, limits={}), (findings := Findings())
+    if findings.has_rolled_fixed_length:
+        yield replace(request, limits={}), Findings(rolls_fixed_lengths=False)
+    if request.limits.keys() & request.example.keys():
+        yield request, Findings()
+
+
+def _drop_unread_states(model: ir.Model, states: list[StateTensor], outputs: Sequence[str]) -> list[StateTensor]:
+    """Such as a buffer that each call overwrites. Gives the others."""
+    graph, needed = model.graph, set(outputs)
+    while True:
+        nodes = ancestors([value for value in graph.outputs if value.name in needed], stop=lambda value: False)
+        read = {value.name for node in nodes for value in reads(node) if value.is_graph_input()}
+        if (more := {next_name(state.name) for state in states if state.name in read}) <= needed:
+            break
+        needed |= more
+    graph.outputs[:] = [value for value in graph.outputs if value.name in needed]
+    prune(graph)
+    unread = {state.name for state in states} - read
+    graph.inputs[:] = [value for value in graph.inputs if value.name not in unread]
+    return [state for state in states if state.name in read]

@@ -1,0 +1,99 @@
+"""Every private name of PyTorch's that deploykit uses, so that a new release has one file to be checked against."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch._subclasses import FakeTensor
+from torch.fx.experimental.sym_node import SymNode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import register_pytree_node, tree_flatten, tree_leaves, tree_map, tree_map_only, tree_unflatten
+
+__all__ = [
+    "FakeTensor",
+    "TorchDispatchMode",
+    "register_pytree_node",
+    "tree_flatten",
+    "tree_leaves",
+    "tree_map",
+    "tree_map_only",
+    "tree_unflatten",
+]
+
+
+def is_traced(value: Any) -> bool:
+    """Whether it is one of torch.export's tensors, which have no values."""
+    return isinstance(value, FakeTensor)
+
+
+def storage_of(tensor: torch.Tensor) -> int:
+    """The same for tensors that share their memory."""
+    with torch._C.DisableTorchFunction():
+        return int(tensor.untyped_storage()._cdata)
+
+
+def is_contiguous(tensor: torch.Tensor) -> bool:
+    """Unless its strides are plainly out of order, whatever its dynamic dimensions are."""
+    with torch._C.DisableTorchFunction():
+        steps = [step for step, size in zip(tensor.stride(), tensor.shape, strict=True) if not is_one(size)]
+    return not steps or is_one(steps[-1])
+
+
+def is_one(size: Any) -> bool:
+    return isinstance(size, int) and size == 1
+
+
+def schema_of(operator: Any) -> Any:
+    """None for what is no ATen operator."""
+    return getattr(operator, "_schema", None)
+
+
+def decomposition_of(operator: Any) -> Callable[..., Any]:
+    return torch._decomp.decomposition_table.get(operator, operator.decompose)
+
+
+def new_symbol(tensor: torch.Tensor) -> Any:
+    """`item`, which would otherwise give its earlier answer, though that may belong to another branch."""
+    tensor.item_memo = None
+    return torch.ops.aten.item(tensor)
+
+
+def without_stack_traces() -> AbstractContextManager[Any]:
+    """They take a quarter of a capture's time."""
+    return patch.object(torch.fx.config, "do_not_emit_stack_traces", True, create=True)
+
+
+def declare_nonnegative(size: torch.SymInt) -> None:
+    size.node.shape_env.constrain_symbol_range(size.node.expr, compiler_min=0, compiler_max=2**62)
+
+
+def static_value(node: Any) -> Any:
+    """What PyTorch can tell of a symbolic number from the ranges of its symbols, or None."""
+    return node.shape_env._maybe_evaluate_static(node.expr)
+
+
+@contextmanager
+def answering(evaluate: Callable[[Any, Any], Any], expect: Callable[[Any], bool]) -> Iterator[None]:
+    """Take over the two ways in which PyTorch makes a guard, so that it records none and learns nothing from any.
+
+    `evaluate` gets a number's node, and a value that PyTorch says is always right to go on with, or None. `expect` gets
+    the node of a condition that an operator needs. NotImplemented leaves either to PyTorch.
+    """
+    own_evaluate, own_expect = ShapeEnv.evaluate_sym_node, SymNode.expect_true
+
+    def evaluate_sym_node(env: Any, node: Any, size_oblivious: bool = False, fallback_value: Any = None) -> Any:
+        value = evaluate(node, fallback_value)
+        return own_evaluate(env, node, size_oblivious, fallback_value) if value is NotImplemented else value
+
+    def expect_true(node: Any, file: str, line: int) -> bool:
+        holds = expect(node)
+        return own_expect(node, file, line) if holds is NotImplemented else holds
+
+    with (
+        patch.object(ShapeEnv, "evaluate_sym_node", evaluate_sym_node),
+        patch.object(SymNode, "expect_true", expect_true),
+    ):
+        yield

@@ -1,0 +1,71 @@
+"""The module as it was loaded, to which each run of it returns."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from types import FrameType
+
+import torch
+from torch import Tensor, nn
+
+from deploykit.frontends.pytorch.variables import Snapshot
+from deploykit.frontends.pytorch.watching import Globals, watching
+
+
+class ModuleSnapshot:
+    """All that can be reached from a model and the globals of its code, with copies of the tensors in there."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.roots: list[tuple[str, object]] = [("", model)]
+        self.globals, self.variables = Globals(), Snapshot(self.roots)
+        self._copies: dict[int, tuple[Tensor, Tensor]] = {}
+        self._copy_tensors()
+
+    @contextmanager
+    def watched(self) -> Iterator[None]:
+        """Run the model's code inside this, so that its globals are seen before it changes them."""
+        with watching(self._include_globals):
+            yield
+
+    def restore(self) -> None:
+        self.variables.restore()
+        for tensor, saved in self._copies.values():
+            if not _are_equal(tensor, saved):
+                tensor.data = tensor.data.copy_(saved) if tensor.shape == saved.shape else saved.clone()
+
+    def settle_weights(self, calls: Iterable[Callable[[], object]]) -> None:
+        """A parameter that each of the calls leaves at one value, as a clamp or a mask does, starts from that value.
+
+        This is only a guess. If any call can change it further, the capture makes it a state.
+        """
+        weights, ends = [x for x, _ in self._copies.values() if isinstance(x, nn.Parameter)], []
+        for call in calls:
+            call()
+            ends.append({id(x): x.detach().clone() for x in weights if not _are_equal(x, self._copies[id(x)][1])})
+            if not ends[0]:
+                break
+        for key, value in ends[0].items():
+            if all(key in end and _are_equal(end[key], value) for end in ends):
+                self._copies[key] = self._copies[key][0], value
+        self.restore()
+
+    def _include_globals(self, frame: FrameType) -> None:
+        """Those of an installed package are its registries and caches, and are not ours to undo."""
+        is_installed = {"site-packages", "dist-packages"} & set(Path(frame.f_code.co_filename).parts)
+        if not is_installed and (roots := self.globals.new_in(frame)):
+            self.roots += roots
+            self.variables.include(roots)
+            self._copy_tensors()
+
+    def _copy_tensors(self) -> None:
+        for _, tensor in self.variables.tensors():
+            if id(tensor) not in self._copies and tensor.layout == torch.strided and not nn.parameter.is_lazy(tensor):
+                self._copies[id(tensor)] = tensor, tensor.detach().clone()
+
+
+def _are_equal(a: Tensor, b: Tensor) -> bool:
+    return (
+        a.shape == b.shape
+        and a.dtype == b.dtype
+        and (torch.equal(a, b) or bool(((a == b) | (a != a) & (b != b)).all()))
+    )
