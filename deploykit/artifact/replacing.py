@@ -10,7 +10,7 @@ from deploykit.errors import DeploykitError
 _LITTER = re.compile(r"(.*/)?(\.DS_Store|Thumbs\.db|__pycache__/.*)")
 # For files whose hashes are not known: a damaged manifest has none, and the first release's has none under verify/.
 _USUAL_PATHS = r"""(?x) (include|lib|bin|python|js)/(.*/)?(lib)?NAME[^/]* | js/package\.json | example/main\.c
-    | self-test/(calls|results)\.bin
+    | self-test/(calls|results)\.bin | (js/)?NOTICES\.txt
     | verify/(kept\.json | (fp32|quantized)\.onnx | (samples|results)/\d+\.npz | npu/region\d+\.(onnx|npz))"""
 
 
