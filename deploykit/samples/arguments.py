@@ -35,6 +35,7 @@ class Argument(BaseModel):
     type: str = ""  # "module:Class", unless that is built in
     items: tuple["Argument", ...] = ()
     optional: bool = False  # some calls had None or nothing in the place of these tensors
+    instead: "Argument | None" = None  # what they had
 
     def walk(self) -> Iterator["Argument"]:
         yield self
@@ -84,17 +85,18 @@ def _merged(a: Argument, b: Argument) -> Argument:
         return a.replaced("number", dtype)
     have_one_length = a.kind not in ("tuple", "list") or len(a.items) == len(b.items)
     if (a.kind, a.type) == (b.kind, b.type) and a.kind in (*CONTAINERS, "input") and have_one_length:
-        return a.model_copy(update={"items": merged(a.items, b.items), "optional": a.optional or b.optional})
+        either = {"optional": a.optional or b.optional, "instead": a.instead or b.instead}
+        return a.model_copy(update={"items": merged(a.items, b.items), **either})
     for one, other in ((a, b), (b, a)):
         if _holds_tensors(one) and _is_nothing(other):
-            return _sometimes(one)
+            return _sometimes(one, other)
     kind = "refused" if _may_go_unseen(a) or _may_go_unseen(b) else "unknown"
     return a.replaced(kind, f"is {_shown(a)} in one recorded call and {_shown(b)} in another")
 
 
-def _sometimes(argument: Argument) -> Argument:
+def _sometimes(argument: Argument, instead: Argument | None = None) -> Argument:
     if _holds_tensors(argument):
-        return argument.model_copy(update={"optional": True})
+        return argument.model_copy(update={"optional": True, "instead": instead or argument.replaced("constant", None)})
     return argument if argument.kind == "refused" else argument.replaced("refused", "is missing in some recorded calls")
 
 

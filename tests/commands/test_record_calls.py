@@ -236,6 +236,30 @@ def test_a_stream_has_its_results_if_it_was_recorded_from_its_start(keys):
         assert_allclose(recorded["output"], got["output"], atol=1e-5)
 
 
+@dataclass
+class Steps:
+    past: torch.Tensor
+    state: torch.Tensor | None = None
+
+
+def test_a_first_call_without_state_is_not_a_call_on_zeros():
+    class WarmsUp(Net):
+        """As in darts: the first call reads the whole window, and each later one only its newest value."""
+
+        def forward(self, given):
+            y, state = self.gru(given.past) if given.state is None else self.gru(given.past[:, -1:], given.state)
+            return {"prediction": self.out(y[:, -1]), "state": state}
+
+    net, expected = WarmsUp(), []
+    with deploykit.record(net):
+        for stream in X.split(3):
+            results = [{"state": None}]
+            for x in stream:
+                results.append(net(Steps(x, results[-1]["state"])))
+            expected.append(torch.stack([each["prediction"] for each in results[1:]]))
+    assert_gives(expected, net)
+
+
 def test_results_that_cannot_be_repeated_are_not_kept():
     def kept(net, between=lambda: None):
         with deploykit.record(net):

@@ -56,8 +56,9 @@ class Binding:
         self.names = list(dict.fromkeys(slot.name for _, slot in flattened(self._arranged, Slot)))
 
     def arguments(self, tensors: Sequence[torch.Tensor]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        given = dict(zip(self.names, tensors, strict=True))
+        return self.by_name(dict(zip(self.names, tensors, strict=True)))
 
+    def by_name(self, given: Mapping[str, torch.Tensor]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         def filled(_: str, slot: Slot) -> Any:
             if isinstance(slot, Featureless):
                 shape = [given[slot.name].shape[axis] if n is None else n for axis, n in enumerate(slot.shape)]

@@ -42,7 +42,7 @@ def examples_of(recipe: Recipe, network: Network, live: Any) -> tuple[list[Array
     signature = signature_of(network)
     check_names("[fix]", [name for name in recipe.fix if not owner(name, signature)], signature.parameters, "parameter")
     fixed = {name: _constant(name, signature, recipe) for name in recipe.fix}
-    recorded = [each for each in recorded_arguments(recipe, network.method) if each.name in signature.parameters]
+    recorded = [each for each in recorded_arguments(recipe, network.name) if each.name in signature.parameters]
     if live is None:
         examples, given = _saved_examples(recipe, signature, fixed), dict[str, Any]()
     else:
@@ -57,6 +57,14 @@ def examples_of(recipe: Recipe, network: Network, live: Any) -> tuple[list[Array
     empty = _featureless(examples[0], {*recipe.shape, *recipe.state})
     given = mapped(given, Slot, lambda _, slot: empty.get(slot.name, slot))
     return [{name: x for name, x in each.items() if name not in empty} for each in examples], empty | given | fixed
+
+
+def absent_states(recipe: Recipe, network: Network) -> dict[str, Any]:
+    """What a recorded stream's first call had in the place of each state, such as None, unless [initial] says."""
+    states = recipe.state.keys() - recipe.initial.keys()
+    parts = [part for argument in recorded_arguments(recipe, network.name) for part in argument.walk()]
+    absent = {part.name: part.instead for part in parts if part.instead and states.issuperset(part.inputs())}
+    return {name: remade(instead, {}, type(network.module)) for name, instead in absent.items()}
 
 
 def _featureless(example: Arrays, stated: Container[str]) -> dict[str, Featureless]:
@@ -207,7 +215,7 @@ def _constant(name: str, signature: inspect.Signature, recipe: Recipe) -> Any:
     value, parameter = recipe.fix[name], signature.parameters.get(name)
     if name in recipe.dtype:
         return torch.as_tensor(value, dtype=getattr(torch, recipe.dtype[name]))
-    return torch.as_tensor(value) if parameter and parameter.annotation is torch.Tensor else value
+    return torch.as_tensor(value) if parameter and parameter.annotation is torch.Tensor and value is not None else value
 
 
 def _as_keywords(example: Any, signature: inspect.Signature) -> Mapping[str, Any]:

@@ -16,9 +16,18 @@ from deploykit.frontends.pytorch.binding import signature_of
 from deploykit.frontends.pytorch.calling import Call
 from deploykit.frontends.pytorch.capture.exporting import Request
 from deploykit.frontends.pytorch.graphs import graph_of, next_name
-from deploykit.frontends.pytorch.inputs import described, examples_of, padded_tuples, takes_one_row, with_time_axis
+from deploykit.frontends.pytorch.inputs import (
+    absent_states,
+    described,
+    examples_of,
+    padded_tuples,
+    takes_one_row,
+    with_time_axis,
+)
 from deploykit.frontends.pytorch.loading import Network, drop_leftovers
 from deploykit.frontends.pytorch.outputs import DROPPED, output_names
+from deploykit.frontends.pytorch.starting import STARTED, Starting
+from deploykit.frontends.pytorch.structures import Slot
 from deploykit.frontends.source import Source, without
 from deploykit.graph.reference import Run
 from deploykit.recipe import Recipe
@@ -43,7 +52,27 @@ def pytorch_source(network: Network, recipe: Recipe, live_example: Any = None) -
 
     call, prober, first = _first(call, prober, recipe)
     names = output_names(recipe, call.result_names, list(first.results.values()), first.feeds)
+    if not decode and (absent := absent_states(recipe, network)):
+        _, fixed = examples_of(recipe.model_copy(update={"fix": recipe.fix | absent}), network, live_example)
+        if _differs_from_zeros(at_first := Call(network, call.names, fixed), call, first.feeds):
+            notes.append(f"a stream's first call has no {', '.join(absent)}, so the model has the state `{STARTED}`")
+            return _source_with_first_call(at_first, call, prober, recipe, names, notes)
     return source_of(call, prober, recipe, names, notes)
+
+
+def _differs_from_zeros(first: Call, later: Call, feeds: Arrays) -> bool:
+    zeros = {name: x if name in first.names else np.zeros_like(x) for name, x in feeds.items()}
+    return not all(map(_are_close, first.run(feeds), later.run(zeros)))
+
+
+def _source_with_first_call(
+    first: Call, later: Call, prober: Prober, recipe: Recipe, names: list[str], notes: list[str]
+) -> Source:
+    network = Network(Starting(first, later), "forward", [])
+    call = Call(network, [*later.names, STARTED], {"inputs": {name: Slot(name) for name in later.names}})
+    recipe = recipe.model_copy(update={"state": recipe.state | {STARTED: next_name(STARTED)}})
+    prober = prober_of(call, [*prober.inputs, Tensor(STARTED, "bool", (1,))], prober.example, recipe)
+    return source_of(call, prober, recipe, [*names, next_name(STARTED)], notes)
 
 
 def _first_that_runs(

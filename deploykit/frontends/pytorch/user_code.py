@@ -14,13 +14,15 @@ _LIBRARIES = [
     Path(file).parent if file.endswith("__init__.py") else Path(file)
     for file in (str(spec.origin) for spec in map(find_spec, _PACKAGES) if spec)
 ]
+_WRITTEN_AS_THEIRS = Path(__file__).with_name("starting.py")
 _STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib"))
 
 
 @cache
 def is_users(file: str) -> bool:
     """Any other package that the model calls counts as theirs."""
-    path = Path(file)
+    if (path := Path(file)) == _WRITTEN_AS_THEIRS:
+        return True
     is_standard = path.is_relative_to(_STANDARD_LIBRARY) and not {"site-packages", "dist-packages"} & set(path.parts)
     is_generated = file.startswith(("<frozen", "<eval_with_key>"))
     return not (is_standard or is_generated or any(map(path.is_relative_to, _LIBRARIES)))
