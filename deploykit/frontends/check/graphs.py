@@ -25,7 +25,7 @@ def check_valid(model: ir.Model, raw: bool = False) -> None:
         onnx.checker.check_model(proto)
 
 
-def check_results(model: ir.Model, probes: Sequence[Probe], made_by: Run = lambda feeds: feeds[""]) -> None:
+def check_results(model: ir.Model, probes: Sequence[Probe], made_by: Run) -> None:
     """`made_by` gave the probes' results."""
     hold_to_probes(_judge(model, probes, made_by), probes)
 
