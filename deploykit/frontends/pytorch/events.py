@@ -58,6 +58,13 @@ class Unavailable:
 
 
 @dataclass(frozen=True)
+class Unreadable:
+    """No result may depend on the operand, whose values in PyTorch change unseen."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
 class MayAlias:
     """In PyTorch, the first operand may share its memory with the others."""
 
@@ -150,4 +157,4 @@ class Loop:
 
 Event = (
     Place | Constant | Send | Receive | Unavailable | MayAlias | Number | Bind | Window | Operator | Recurrence
-) | (Branch | Loop)
+) | (Branch | Loop | Unreadable)

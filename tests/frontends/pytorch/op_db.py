@@ -13,6 +13,7 @@ from collections import Counter
 from dataclasses import dataclass, replace
 from functools import cache, lru_cache
 from itertools import islice
+from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
@@ -22,9 +23,10 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from deploykit.errors import DeploykitError
 from deploykit.frontends import pytorch
+from deploykit.frontends.pytorch import user_code
 from deploykit.frontends.pytorch.calling import Call
-from deploykit.frontends.pytorch.capture.exporting import captured
-from deploykit.frontends.pytorch.capture.recording import Choices, Refused
+from deploykit.frontends.pytorch.capture.exporting import Request, captured
+from deploykit.frontends.pytorch.capture.recording import Findings, Refused
 from deploykit.frontends.pytorch.translation import translated
 from deploykit.recipe import Recipe
 from deploykit.samples import Tensor
@@ -34,6 +36,7 @@ DTYPES = ("float32", "int64", "int32", "int16", "int8", "uint8", "bool", "comple
 UNSPECIFIED = {"empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided", "resize_"}
 UNSPECIFIED |= {"resize_as_", "to_sparse", "half", "bfloat16", "chalf"}
 ANY_OF_EQUALS = {"topk", "kthvalue"}  # PyTorch does not say which position they give for equal values
+user_code._LIBRARIES += (Path(__file__),)  # so that this file's bookkeeping is not followed as a model's code
 _BATCH, _LARGEST = 24, 20_000  # samples in a capture, and elements in a sample
 
 
@@ -165,7 +168,7 @@ class _Together:
 class _Net(torch.nn.Module):
     def __init__(self, together):
         super().__init__()
-        # The capture cannot see into this wrapper, and so does not take the bookkeeping for the model's state.
+        # The capture cannot see into this wrapper, and so does not take the samples for the model's state.
         self.run = lru_cache(0)(together.run)
 
     def forward(self, tensors):
@@ -182,7 +185,7 @@ def check(samples, compiled=False):
         inputs = [Tensor(name, x.dtype.name, x.shape) for name, x in feeds.items()]
         try:
             with pytorch.opened(Recipe(model="live"), _Net(together)) as network:
-                capture = captured(Call(network, list(feeds), {}), inputs, {}, Choices())
+                capture = captured(Request(Call(network, list(feeds), {}), inputs, [], {}), Findings())
         except Refused as refusal:
             done = min(len(together.counts), len(batch) - 1)
             if done and len(together.counts) == len(batch):  # it came at the end, so any of them may be the cause

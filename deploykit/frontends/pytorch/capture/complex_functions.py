@@ -3,7 +3,8 @@
 import itertools
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial, reduce
 from typing import Any
 
@@ -12,10 +13,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from deploykit.frontends.pytorch.capture.constants import leaves
+from deploykit.frontends.pytorch.capture.lifting import lifted_through_lists
 from deploykit.frontends.pytorch.capture.recording import recording, refusal
 from deploykit.frontends.pytorch.capture.runs import Run
+from deploykit.frontends.pytorch.capture.values import Choice, refuse_undefined
 from deploykit.frontends.pytorch.internals import tree_map
 from deploykit.frontends.pytorch.spectra import Spectrum
+from deploykit.frontends.pytorch.variables import Snapshot
 
 # What is done to a complex tensor by doing it to both parts.
 _PARTWISE = (
@@ -59,6 +64,9 @@ def is_complex(value: Any) -> bool:
 
 def applied(name: str, args: Any, kwargs: dict[str, Any]) -> Any:
     """PyTorch's function of that name. Its arguments may be real, or Python's complex numbers, too."""
+    if any(isinstance(x, Choice) for x in leaves((args, kwargs))):
+        return lifted_through_lists(lambda *args, **kwargs: applied(name, args, kwargs), *args, **kwargs)
+    refuse_undefined((args, kwargs))
     args, kwargs = tree_map(_paired, (tuple(args), kwargs), is_leaf=lambda x: isinstance(x, Spectrum | torch.Size))
     if not args and "input" in kwargs:
         args = (kwargs.pop("input"),)
@@ -84,10 +92,29 @@ def applied(name: str, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def _paired(x: Any) -> Any:
-    """One of the model's own complex tensors."""
+    """A complex tensor with values, such as a global."""
     if not isinstance(x, Tensor) or not x.is_complex():
         return complex(x) if isinstance(x, np.complexfloating) else x
-    return Spectrum(*recording().constants.call(lambda x: (x.real.clone(), x.imag.clone()), x))
+    return recording().constants.call(parts_of, x)
+
+
+def parts_of(x: Tensor) -> Spectrum:
+    """Of a tensor that has values."""
+    return Spectrum(x.real.detach().clone(), x.imag.detach().resolve_neg().clone())
+
+
+@contextmanager
+def held_as_pairs(roots: Sequence[tuple[str, Any]]) -> Iterator[None]:
+    """Each complex tensor that can be reached from the roots, so that its parts can be states as real tensors are."""
+    before = Snapshot(roots)
+    found = [(path, x) for path, x in before.tensors() if x.is_complex()]
+    pairs = {id(x): parts_of(x) for _, x in found}
+    for path, _ in found:
+        before.put(path, tree_map(lambda x: pairs.get(id(x), x), before[path]))
+    try:
+        yield
+    finally:
+        before.restore({path[0] for path, _ in found})
 
 
 def _original(name: str) -> Callable[..., Any]:
@@ -216,6 +243,8 @@ def _conjugate(x: Spectrum) -> Spectrum:
 
 def _as_view(made: Any, of: Spectrum) -> Any:
     """It is a copy here, and a view in PyTorch."""
+    for copy in _parts(made) if is_complex(made) else [made]:
+        recording().may_alias(copy, *_parts(of))
     return made
 
 

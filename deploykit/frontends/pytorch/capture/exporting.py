@@ -18,6 +18,7 @@ from torch import nn
 from deploykit.frontends.pytorch.calling import Call
 from deploykit.frontends.pytorch.capture import runtime, script
 from deploykit.frontends.pytorch.capture.calls import adopt, callee
+from deploykit.frontends.pytorch.capture.complex_functions import held_as_pairs
 from deploykit.frontends.pytorch.capture.conditions import require
 from deploykit.frontends.pytorch.capture.following import is_rewritten, rewritten_code
 from deploykit.frontends.pytorch.capture.guards import Guards
@@ -28,6 +29,7 @@ from deploykit.frontends.pytorch.capture.results import output, settled
 from deploykit.frontends.pytorch.capture.state import KeptState, StateTensor
 from deploykit.frontends.pytorch.events import Handle
 from deploykit.frontends.pytorch.internals import without_stack_traces
+from deploykit.frontends.pytorch.spectra import Spectrum
 from deploykit.frontends.pytorch.tables import attributes_of
 from deploykit.frontends.pytorch.user_code import quoted_line, users_frames
 from deploykit.frontends.pytorch.variables import StandIn
@@ -67,6 +69,11 @@ class Capture:
 
 
 def captured(request: Request, findings: Findings) -> Capture:
+    with held_as_pairs(request.call.loaded.roots):
+        return _captured(request, findings)
+
+
+def _captured(request: Request, findings: Findings) -> Capture:
     """A loop of fixed length that cannot stay a loop is unrolled."""
     state = KeptState()
     for _ in range(_MOST_ATTEMPTS):
@@ -176,7 +183,7 @@ def _patched() -> Iterator[None]:
     own_setattr = nn.Module.__setattr__
 
     def assign(module: nn.Module, name: str, value: Any) -> None:
-        if isinstance(value, StandIn):  # which is no tensor, and may still go in a buffer
+        if isinstance(value, StandIn | Spectrum):  # which is no tensor, and may still go in a buffer
             attributes_of(module)[name] = value
         else:
             own_setattr(module, name, value)

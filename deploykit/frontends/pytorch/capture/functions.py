@@ -81,7 +81,7 @@ def _unfold(x: Tensor, dimension: int, size: int, step: int) -> Tensor:
     axis = dimension % x.dim()
     indices = torch.arange(0, x.size(axis) - size + 1, step).unsqueeze(1) + torch.arange(size)
     frames = x[*[slice(None)] * axis, indices]
-    return frames.movedim(axis + 1, -1)
+    return recording().may_alias(frames, x).movedim(axis + 1, -1)
 
 
 def _as_strided(input: Tensor, size: Any, stride: Any, storage_offset: Any = None) -> Tensor:
@@ -91,7 +91,7 @@ def _as_strided(input: Tensor, size: Any, stride: Any, storage_offset: Any = Non
     places = torch.zeros((), dtype=torch.int64)
     for count, step in zip(size, stride, strict=True):
         places = places.unsqueeze(-1) + torch.arange(count) * step
-    return torch.take(input, places)
+    return recording().may_alias(torch.take(input, places), input)
 
 
 def _pairs(*sizes: Any) -> list[Any]:

@@ -10,7 +10,15 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from deploykit.frontends.pytorch.capture import complex_functions, fourier, functions, recurrent, self_updating, tensors
+from deploykit.frontends.pytorch.capture import (
+    complex_functions,
+    fourier,
+    functions,
+    grouping,
+    recurrent,
+    self_updating,
+    tensors,
+)
 from deploykit.frontends.pytorch.capture.complex_functions import is_complex
 from deploykit.frontends.pytorch.capture.conditions import require
 from deploykit.frontends.pytorch.capture.constants import leaves
@@ -53,6 +61,7 @@ _STAND_INS: dict[str, Callable[..., Any]] = {
     **_OF_ANY_TYPE,
     **complex_functions.OF_REAL_TENSORS,
     **functions.FUNCTIONS,
+    **grouping.FUNCTIONS,
     **recurrent.FUNCTIONS,
     **self_updating.FUNCTIONS,
     **tensors.FUNCTIONS,

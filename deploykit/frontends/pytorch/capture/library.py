@@ -80,6 +80,7 @@ _LIBRARY: dict[Any, Callable[..., Any]] = {
     copy.deepcopy: _deepcopy,
     checkpoint: _followed(_checkpoint),
     FakeTensor.tolist: Tensor.tolist,  # its own would go through the items one by one
+    **dict.fromkeys([nn.Module.cuda, nn.Module.cpu], lambda module, *args, **kwargs: module),
     nn.Parameter: lambda data, requires_grad=True: data,
     rnn.pack_padded_sequence: packing.pack,
     rnn.pad_packed_sequence: recurrent.unpack,

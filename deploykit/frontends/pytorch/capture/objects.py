@@ -19,6 +19,7 @@ from deploykit.frontends.pytorch.capture.lifting import lifted, with_keys
 from deploykit.frontends.pytorch.capture.recording import recording, refusal, users_line
 from deploykit.frontends.pytorch.capture.values import Undefined
 from deploykit.frontends.pytorch.internals import is_traced
+from deploykit.frontends.pytorch.spectra import Spectrum
 from deploykit.frontends.pytorch.tables import SEQUENCES
 from deploykit.frontends.pytorch.variables import SYMBOLIC, StandIn
 
@@ -89,7 +90,7 @@ def _by_type(test: Callable[..., Any], value: Any, *rest: Any) -> Any:
         examples = [0, 0.0, *([value] if isinstance(value, Tensor) else [])]
         if len({test(example, *rest) for example in examples}) > 1:
             raise refusal("asks for the type of a value that a branch or a loop decides. Give it one type throughout.")
-    return test(_PLAIN.get(type(value), value), *rest)
+    return test(value.real if isinstance(value, Spectrum) else _PLAIN.get(type(value), value), *rest)
 
 
 def _type(value: Any, *rest: Any) -> type:

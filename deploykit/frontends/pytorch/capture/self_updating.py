@@ -8,14 +8,22 @@ from torch import Tensor
 from torch.nn import functional
 
 from deploykit.frontends.pytorch.capture.recording import recording, refusal
+from deploykit.frontends.pytorch.events import Unreadable
 
 
 def _embedding(input: Tensor, weight: Tensor, *_: Any, max_norm: Any = None, norm_type: float = 2, **__: Any) -> Any:
     """PyTorch scales a row down to `max_norm` when it first looks it up. Here all of them are, beforehand."""
     if max_norm is None:
         return NotImplemented
-    norms = torch.linalg.vector_norm(weight, norm_type, dim=1, keepdim=True)
-    return functional.embedding(input, weight * torch.where(norms > max_norm, max_norm / (norms + 1e-7), 1.0))
+    current = recording()
+    if not current.constants.is_known(weight):
+        raise refusal("bounds the norms of a table that it computes. Give it `table.renorm(2, 0, max_norm)` instead.")
+    table = current.constants.call(lambda rows: rows.detach().renorm(norm_type, 0, max_norm), weight)
+    current.names[id(table)] = current.names.get(id(weight), "constant")
+    if not current.constants.call(torch.allclose, table, weight, rtol=1e-6, atol=0):
+        reason = "an embedding's weights, whose rows `max_norm` rescales as their tokens come. Rescale them once, with "
+        current.mark(Unreadable(reason + "`weight.renorm(2, 0, max_norm)`, and set `max_norm = None`."), [weight])
+    return functional.embedding(input, table)
 
 
 def _fake_quantize(input: Tensor, scale: Any, zero_point: Any, quant_min: int, quant_max: int) -> Tensor:

@@ -149,7 +149,8 @@ def _chunk(input: Tensor, chunks: Any, dim: int = 0) -> Any:
     sizes = recording().sizes
     total, count = sizes.dim(input.shape[dim]), sizes.dim(chunks)
     size = 1 if total == count else dims.ceil_div(total, count)
-    if isinstance(count, int) and not isinstance(total, int):  # a short input would give fewer, and none is expected
+    has_all = isinstance(count, int) and sizes.is_nonnegative(total - 1 - size * (count - 1))  # a short input has fewer
+    if has_all and isinstance(count, int) and not isinstance(total, int):
         starts = [sizes.number(size * n) for n in range(count + 1)]
         return tuple(windows.sliced(input, dim, start, end) for start, end in pairwise(starts))
     return _split(input, sizes.number(size), dim)

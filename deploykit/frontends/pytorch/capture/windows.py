@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from deploykit.frontends.pytorch.capture.conditions import require
 from deploykit.frontends.pytorch.capture.recording import recording, refusal
 from deploykit.frontends.pytorch.events import Window
 from deploykit.frontends.pytorch.internals import is_traced
@@ -38,8 +39,11 @@ def select(input: Tensor, dim: int, index: Any) -> Tensor:
 
 def narrow(input: Tensor, dim: int, start: Any, length: Any) -> Tensor:
     sizes = recording().sizes
-    first = position(start, sizes.dim(input.shape[dim]))
-    return view(input, Window(dim % input.dim(), first, sizes.dim(_number(length))))
+    size, count = sizes.dim(input.shape[dim]), sizes.dim(_number(length))
+    first = position(start, size)
+    for margin in (first, count, size - first - count):
+        require(sizes.is_nonnegative(margin) or sizes.number(margin) >= 0)
+    return view(input, Window(dim % input.dim(), first, sizes.most(count, 0)))
 
 
 def sliced(x: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: Any = 1) -> Tensor:

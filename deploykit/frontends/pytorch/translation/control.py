@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import reduce
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -11,7 +12,8 @@ from deploykit.frontends.pytorch.events import Branch, Carried, Handle, Loop, Re
 from deploykit.frontends.pytorch.translation import views
 from deploykit.frontends.pytorch.translation.matching import first_values
 from deploykit.frontends.pytorch.translation.program import Program, Value
-from deploykit.frontends.pytorch.translation.scope import Operand, Scope, onnx_type
+from deploykit.frontends.pytorch.translation.scope import Operand, Scope, numpy_type, onnx_type
+from deploykit.graph.checks import checked
 from deploykit.graph.edit import is_used, prune
 from deploykit.symbolic import dims
 from deploykit.symbolic.dims import Dim
@@ -112,6 +114,10 @@ class Body:
         if is_guarded and not (sizes.is_nonnegative(lowest) and sizes.is_nonnegative(size - lowest - count)):
             return None
         whole = x.value if (lowest, count) == (0, size) else views.sliced(outer, x, part.axis, lowest, lowest + count)
+        if doubts := [n for n in (lowest, size - lowest - count) if not sizes.is_nonnegative(n)]:
+            # A slice stops at the ends, where an index fails.
+            is_outside = outer.Less(outer.size(reduce(dims.least, doubts)), 0)
+            whole = checked(outer, whole, numpy_type(x.dtype), is_outside)
         if (key := _Scanned(whole, part.axis, pace < 0)) not in self._scanned:
             self._scanned[key] = self._scope.input("row", onnx_type(x.dtype))
         return self._scanned[key] if part.length is None else self._scope.Unsqueeze(self._scanned[key], [part.axis])

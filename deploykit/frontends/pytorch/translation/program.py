@@ -5,6 +5,7 @@ import operator
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +13,17 @@ from torch import Tensor
 
 from deploykit.frontends.pytorch.capture.exporting import Capture
 from deploykit.frontends.pytorch.capture.recording import MARK, Refused
-from deploykit.frontends.pytorch.events import Branch, Constant, Loop, Place, Region, Send, Unavailable, Window
+from deploykit.frontends.pytorch.events import (
+    Branch,
+    Constant,
+    Loop,
+    Place,
+    Region,
+    Send,
+    Unavailable,
+    Unreadable,
+    Window,
+)
 from deploykit.frontends.pytorch.internals import (
     TorchDispatchMode,
     decomposition_of,
@@ -110,9 +121,13 @@ class Program:
         values = {id(value.example): value for value in step.operands}
         args, kwargs = positional(step.action, tree_map_only(Value, lambda x: x.plain.example, step.arguments))
         function = decomposition_of(step.action)
-        with step.results[0].example.fake_mode, torch.inference_mode(), _Calls() as calls:
-            results = function(*args, **kwargs)
-        if results is NotImplemented or any(action is step.action for action, *_ in calls.made):
+        try:
+            with step.results[0].example.fake_mode, torch.inference_mode(), _Calls() as calls:
+                results = [calls.now(x) for x in tree_leaves(function(*args, **kwargs)) if isinstance(x, Tensor)]
+        except Exception:  # such as one that needs a tensor's values
+            return None
+        outlines = [[(x.dim(), x.dtype) for x in each] for each in (results, [x.example for x in step.results])]
+        if outlines[0] != outlines[1] or any(action is step.action for action, *_ in calls.made):
             return None
 
         def held(x: Tensor) -> Value:
@@ -125,7 +140,7 @@ class Program:
             values.update(zip(map(id, made), self._results(inner, made), strict=True))
             for result in inner.results:
                 result.holds_python_floats = result.example.dtype == torch.float64 and is_wide
-        return steps, [values[id(x)] for x in tree_leaves(results) if isinstance(x, Tensor)]
+        return steps, list(map(held, results))
 
     def _read(self, capture: Capture) -> None:
         exported, place = capture.program, Place(self.main, "", "")
@@ -152,7 +167,7 @@ class Program:
                 steps = [self._step(node.target, _named(node.target, args, kwargs), place)]
             if made and steps:
                 results = self._results(steps[-1], made)
-                known[node] = results[0] if isinstance(example, Tensor) else results
+                known[node] = tree_map_only(Tensor, partial(_next, iter(results)), example)
             for step in steps:
                 self.regions[self.region_of(step)].append(step)
                 if isinstance(step.action, Send):
@@ -163,6 +178,8 @@ class Program:
     def _step(self, action: Any, arguments: dict[str, Any], place: Place) -> Step:
         step = Step(action, arguments, place)
         written = [x.name for x in schema_of(action).arguments if x.alias_info and x.alias_info.is_write]
+        if sum(arguments[name] is not None for name in written) > 1:
+            raise Refused(f"{place.line or 'it'} writes to several tensors in one call. Use what the call returns.")
         if written and isinstance(arguments[written[0]], Value) and torch.Tag.inplace_view not in action.tags:
             step.target = arguments[written[0]]
             step.target.root.is_written = True
@@ -185,12 +202,20 @@ class Program:
 
     def _refuse_unavailable(self) -> None:
         steps = list(filter(self.is_live, self.steps_in(self.main)))
+        read = {x.root: step for step in steps for x in step.operands}
+        for mark in (step for step in self.steps_in(self.main) if isinstance(step.action, Unreadable)):
+            if reader := read.get(mark.operands[0].root):
+                raise Refused(f"{reader.place.line or 'it'} reads {mark.action.reason}")
         for source in (step for step in steps if isinstance(step.action, Unavailable)):
             tainted, line = set(source.results), ""
             for step in (step for step in steps if tainted.intersection(step.operands)):
                 tainted.update(step.results)
                 line = line or step.place.line
             raise Refused(f"{line or 'it'} uses {source.action.reason}")
+
+
+def _next(results: Iterator[Value], example: Tensor) -> Value:
+    return next(results)
 
 
 def _named(action: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -206,12 +231,20 @@ def positional(action: Any, arguments: dict[str, Any]) -> tuple[list[Any], dict[
 
 
 class _Calls(TorchDispatchMode):
+    """It notes each tensor as it is then, since an operator such as `squeeze_` may change its shape later."""
+
     def __init__(self) -> None:
         super().__init__()
         self.made: list[tuple[Any, Any, dict[str, Any], list[Tensor]]] = []
+        self._latest: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def now(self, x: Tensor) -> Tensor:
+        return self._latest.get(id(x), (x, x))[1]
 
     def __torch_dispatch__(self, action: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        given = tree_map_only(Tensor, self.now, (args, kwargs or {}))
         results = action(*args, **kwargs or {})
         if tensors := [x for x in tree_leaves(results) if isinstance(x, Tensor)]:
-            self.made.append((action, args, kwargs or {}, tensors))
+            self._latest |= {id(x): (x, torch.ops.aten.alias(x)) for x in tensors}
+            self.made.append((action, *given, list(map(self.now, tensors))))
         return results

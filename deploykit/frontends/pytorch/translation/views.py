@@ -8,6 +8,7 @@ import torch
 from deploykit.frontends.pytorch.events import Window
 from deploykit.frontends.pytorch.translation.program import Value
 from deploykit.frontends.pytorch.translation.rules import rule_name
+from deploykit.frontends.pytorch.translation.rules.indexing import from_front
 from deploykit.frontends.pytorch.translation.rules.shapes import END, RESHAPES
 from deploykit.frontends.pytorch.translation.scope import Operand, Scope
 from deploykit.symbolic import dims
@@ -25,13 +26,19 @@ def window(walk: "Walk", part: Window, x: Operand) -> ir.Value:
             return row
     if part.length is None:
         is_from_end = not isinstance(part.start, int) and isinstance(part.start - size, int)
-        return g.Gather(x, g.size(part.start - size if is_from_end else part.start), axis=part.axis)
+        return g.Gather(x, g.size(part.start - size) if is_from_end else _position(g, part.start), axis=part.axis)
     if part.written:
         start, stop = part.written
     else:
         start, stop = part.start, part.start + part.length * part.step
         stop = stop if part.step > 0 else stop - size
     return sliced(g, x, part.axis, start, stop, part.step)
+
+
+def _position(g: Scope, start: Dim) -> ir.Value:
+    """One that is still negative lies before the front, and must not count from the end again."""
+    position = Operand(g.size(start), (), torch.int64)
+    return position.value if g.formulas.is_nonnegative(start) else from_front(g, position)
 
 
 def sliced(g: Scope, x: Operand | ir.Value, axis: int, start: Dim | None, stop: Dim | None, step: int = 1) -> ir.Value:
@@ -57,9 +64,11 @@ def written_through(walk: "Walk", view: Value, new: ir.Value) -> ir.Value:
     if isinstance(action, Window):
         length = 1 if action.length is None else action.length
         new = g.Unsqueeze(new, [action.axis]) if action.length is None else new
-        if action.step == 1 and not any(symbol in g.scalars for symbol in symbols(action.start, length)):
+        margins = [action.start, shape[action.axis] - 1 - action.start] if action.length is None else []
+        is_within = all(map(g.formulas.is_nonnegative, margins))
+        if action.step == 1 and is_within and not any(symbol in g.scalars for symbol in symbols(action.start, length)):
             return spliced(g, base, action.axis, action.start, length, new)
-        places = g.Add(g.Mul(g.Range(0, g.size(length), 1), action.step), g.size(action.start))
+        places = g.Add(g.Mul(g.Range(0, g.size(length), 1), action.step), _position(g, action.start))
         column = g.Reshape(places, [-1 if axis == action.axis else 1 for axis in range(base.rank)])
         extent = [length if axis == action.axis else size for axis, size in enumerate(shape)]
         return g.ScatterElements(base, g.Expand(column, g.sizes(extent)), new, axis=action.axis)

@@ -23,9 +23,10 @@ def _rounding(op_type: str) -> Rule:
     def rule(g: Scope, x: Operand, decimals: int = 0, **_: Any) -> Any:
         if not x.dtype.is_floating_point:
             return NotImplemented if decimals else x
-        if decimals < 0:
-            return g.Mul(g.Round(g.Div(x, 10.0**-decimals)), 10.0**-decimals)
-        return g.Div(g.Round(g.Mul(x, 10.0**decimals)), 10.0**decimals) if decimals else g.op(op_type, x)
+        if not decimals:
+            return g.op(op_type, x)
+        scale = g.cast(10.0 ** abs(decimals))
+        return g.Div(g.Round(g.Mul(x, scale)), scale) if decimals > 0 else g.Mul(g.Round(g.Div(x, scale)), scale)
 
     return rule
 

@@ -123,7 +123,12 @@ def _scatter(
 
     if reduce is None:
         return scattered(g.cast(x), updates)
-    if reduce not in ("add", "sum", "mean", "multiply", "prod") or (reduce == "mean" and not g.dtype.is_floating_point):
+    if reduce in ("amax", "amin"):
+        if any(m != n for axis, (m, n) in enumerate(zip(x.shape, index.shape, strict=True)) if axis != dim % x.rank):
+            return NotImplemented
+        start = g.cast(x) if include_self else scattered(g.cast(x), updates)
+        return _scattered_extremes(g, reduce[1:].title(), start, dim % x.rank, places, updates)
+    if reduce == "mean" and not g.dtype.is_floating_point:
         return NotImplemented
     is_product = reduce in ("multiply", "prod")
     start = g.cast(x) if include_self else scattered(g.cast(x), g.filled(index.shape, int(is_product)))
@@ -132,6 +137,15 @@ def _scatter(
         return totals
     counts = scattered(g.filled(x.shape, int(include_self)), g.filled(index.shape, 1), "add")
     return g.Div(totals, g.Max(counts, g.cast(1)))
+
+
+def _scattered_extremes(g: Scope, op_type: str, start: Any, axis: int, places: Any, updates: Any) -> Any:
+    """The exported opset scatters only sums and products, so each position looks at every update."""
+    positions = g.Range(0, g.size(g.shape[axis]), 1)
+    checked, column = g.Gather(positions, places), g.Unsqueeze(positions, list(range(1, len(g.shape) - axis + 1)))
+    old = g.Unsqueeze(start, [axis + 1])
+    offered = g.Where(g.Equal(g.Unsqueeze(checked, [axis]), column), g.Unsqueeze(updates, [axis]), old)
+    return g.op(op_type, start, g.op(f"Reduce{op_type}", offered, axes=[axis + 1], keepdims=0))
 
 
 def _spread(g: Scope, x: Operand, dim: int, index: Operand) -> Operand:

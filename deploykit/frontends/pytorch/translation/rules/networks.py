@@ -25,7 +25,7 @@ def _weight(g: Scope, x: Operand | None) -> Any:
 
 
 def _linear(g: Scope, x: Operand, weight: Operand, bias: Operand | None) -> Any:
-    if x.rank == 2 and weight.rank == 2 and bias:
+    if x.rank == 2 and weight.rank == 2 and bias and x.dtype.is_floating_point:
         return g.Gemm(x, _weight(g, weight), _weight(g, bias), transB=1)
     total = g.MatMul(x, g.folded(weight, np.transpose) if weight.fold else swapped(g, weight, 0, -1))
     return g.Add(total, _weight(g, bias)) if bias else total
@@ -42,7 +42,11 @@ def _add_product(g: Scope, x: Operand, beta: Any, alpha: Any, out: Any = None, *
 
 
 def _einsum(g: Scope, equation: str, tensors: Sequence[Operand], **_: Any) -> Any:
-    return g.Einsum(*(_weight(g, converted(g, x, g.dtype)) for x in tensors), equation=equation.replace(" ", ""))
+    terms, arrow, result = equation.replace(" ", "").partition("->")
+    spans = {x.rank - len(term) + 3 for x, term in zip(tensors, terms.split(","), strict=True) if "..." in term}
+    if len(spans) > 1 or (spans and arrow and "..." not in result):  # ONNX neither broadcasts nor sums an ellipsis
+        return NotImplemented
+    return g.Einsum(*(_weight(g, converted(g, x, g.dtype)) for x in tensors), equation=terms + arrow + result)
 
 
 def _each(numbers: Any, rank: int) -> list[int]:
