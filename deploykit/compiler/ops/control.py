@@ -92,7 +92,7 @@ class Rounds:
         written = {address(x).buffer for x in self.carried}.union(
             *(written_by(s.kernel) if isinstance(s, Call) else {x.buffer for x in s.outputs} for s in calls)
         )
-        inner, moved, kept = {self.index, *_defined_in(self.block)}, set[Symbol](), []
+        inner, moved, kept = {self.index, *_defined_in(self.block)}, set[Symbol](), list[Statement]()
         for statement in self.block:
             match statement:
                 case Assign(_, Load() as read) if read.buffer not in written:

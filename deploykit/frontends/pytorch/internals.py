@@ -54,7 +54,7 @@ def schema_of(operator: Any) -> Any:
 def decomposition_of(operator: Any) -> Callable[..., Any]:
     """The operator's own, if it has one: the table's may take other parameters, as that of `nll_loss` does."""
     if operator._can_decompose():
-        return operator.decompose  # type: ignore[no-any-return]
+        return operator.decompose
     return torch._decomp.decomposition_table.get(operator, operator.decompose)
 
 

@@ -252,9 +252,9 @@ def _expm1(x: Spectrum) -> Spectrum:
     return Spectrum(x.real.expm1() * x.imag.cos() - 2 * (x.imag / 2).sin().square(), x.real.exp() * x.imag.sin())
 
 
-def _tanh(x: Spectrum) -> Spectrum:
+def _tanh(x: Spectrum) -> Any:
     real, tangent = x.real.tanh(), x.imag.tan()
-    return Spectrum(real, tangent) / Spectrum(torch.ones_like(real), real * tangent)
+    return _quotient(Spectrum(real, tangent), Spectrum(torch.ones_like(real), real * tangent))
 
 
 def _in_polar_form(of_sizes: Any, of_angles: Any, x: Any, *args: Any, dtype: Any = None, **kwargs: Any) -> Spectrum:

@@ -59,7 +59,7 @@ def _by_operator(kind: str, x: Any, n: int, norm: Any) -> Any:
     parts = recording().mark(Operator("DFT", {"axis": 1}), [rows], [(rows.shape, rows.dtype)])[0]
     z = view_as_complex(parts.reshape(*z.shape, 2))
     z = z.conj_physical() if is_inverse else z
-    z = z * (n**-0.5 if norm == "ortho" else 1 / n if is_inverse != (norm == "forward") else 1.0)
+    z = z.mul(n**-0.5 if norm == "ortho" else 1 / n if is_inverse != (norm == "forward") else 1.0)
     return z.real if kind in _FROM_HALF else z[..., : n // 2 + 1] if kind in ("rfft", "ihfft") else z
 
 

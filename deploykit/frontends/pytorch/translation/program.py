@@ -246,5 +246,5 @@ class _Calls(TorchDispatchMode):
         results = action(*args, **kwargs or {})
         if tensors := [x for x in tree_leaves(results) if isinstance(x, Tensor)]:
             self._latest |= {id(x): (x, torch.ops.aten.alias(x)) for x in tensors}
-            self.made.append((action, *given, list(map(self.now, tensors))))
+            self.made.append((action, given[0], given[1], list(map(self.now, tensors))))
         return results
