@@ -48,6 +48,8 @@ class Appended(Carry):
     def revised(self) -> Carry:
         now = self._items(self.loop.later.end)
         if len(now) < len(self.start) or not all(map(is_same, self.start, now)):
+            if not self.old and self.order.step > 0 and grew_at_front(self.loop.later, self.path):
+                return Appended(self.loop, self.path, at_front=True)  # which the first iteration could not show
             self._give_up()
         self.laters = now[len(self.start) :]
         if self.is_steady and (len(self.laters) != len(self.firsts) or has_run(self.laters)):

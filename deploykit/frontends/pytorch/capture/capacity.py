@@ -3,23 +3,27 @@
 The guess need not be right for the model to be: a call whose length passes it fails.
 """
 
+import heapq
+import itertools
+import math
 import random
-from collections.abc import Callable, Sequence
-from functools import reduce
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, reduce
 from typing import Any, NamedTuple
 
 import torch
 
 from deploykit.frontends.pytorch.capture.recording import recording
-from deploykit.frontends.pytorch.capture.sizes import ceiling
+from deploykit.frontends.pytorch.capture.sizes import Either, ceiling
 from deploykit.frontends.pytorch.capture.variants import Leaf
 from deploykit.symbolic import dims
 from deploykit.symbolic.dims import UNBOUNDED, Dim, Least, Quotient, Symbol
+from deploykit.symbolic.sizes import symbols
 
-MOST_STEPS = 3000  # a window must be full after half as many
+_MOST_STATES = 2400  # a window must be full after half as many calls
 _HUGE = 1 << 24  # stands for a size that has no bound
 _MOST_REVISIONS = 3
-_TRIALS = 8
+_MOST_OUTCOMES = 200
 
 
 class Transition(NamedTuple):
@@ -53,10 +57,10 @@ def revise_capacities(
         if most is None and filling.revisions < _MOST_REVISIONS:
             most = _bound(max(sizes.bounds(n)[1] for n in lengths))
         # What an inner loop leaves has no formula, and may have a bound once it starts from one.
-        if most is None and not filling.revisions and count not in dims.atoms_of(_expanded(lengths[1])):
-            most = first if isinstance(first, int) and sizes.has_data(lengths[1]) else None
+        if most is None and not filling.revisions and count not in symbols(*_alternatives(lengths[1])):
+            most = first if isinstance(first, int) and sizes.data_in(lengths[1]) else None
         if most is None and index is not None:  # each iteration adds only so much
-            growth = ceiling(_expanded(lengths[1]) - count, unsteady)
+            growth = reduce(dims.most, [ceiling(n - count, unsteady) for n in _alternatives(lengths[1])])
             most = _bound(first + dims.most(growth, 0) * index.upper)
         most = None if most is None else _bound(reduce(dims.most, initial, most))
         if most is None or filling.capacity is None or not sizes.is_nonnegative(filling.capacity - most):
@@ -75,65 +79,85 @@ def _parts(size: Dim) -> list[Dim]:
     return [part for atom in dims.atoms_of(size) if isinstance(atom, Least) for part in atom.parts]
 
 
-def _expanded(size: Dim) -> Dim:
-    definitions: Any = recording().sizes.definitions
-    known = [atom for atom in dims.atoms_of(size) if atom in definitions]
-    return dims.substitute(size, {atom: _expanded(definitions[atom]) for atom in known})
+def _alternatives(size: Dim) -> list[Dim]:
+    """One formula for each way through the branches that made it."""
+    definitions = recording().sizes.definitions
+    symbol = next((x for x in sorted(symbols(size), key=str) if x in definitions and x.high > 1), None)
+    if symbol is None:
+        return [size]
+    made = definitions[symbol]
+    values = [value for value, _ in made.sides] if isinstance(made, Either) else [made]
+    found = (each for value in values for each in _alternatives(dims.substitute(size, {symbol: value})))
+    return list(dict.fromkeys(itertools.islice(found, _MOST_OUTCOMES)))
+
+
+def _formulas_in(definition: Any) -> list[Dim]:
+    return [definition.condition, *(x for x, _ in definition.sides)] if isinstance(definition, Either) else [definition]
 
 
 def _longest(count: Symbol, steps: dict[Any, tuple[Dim, Dim]]) -> int | None:
-    """None if it keeps growing. What the data decides goes one way throughout a trial, but in the last at random."""
-    definitions: Any = recording().sizes.definitions
-    related, free, pending = {}, [], [count]
+    """None if it keeps growing. It searches the states that the integers can reach, the longest first."""
+    sizes, related, pending = recording().sizes, [], [count]
     for symbol in pending:
-        if symbol in steps:
-            related[symbol] = steps[symbol]
-        elif symbol not in definitions:
-            free.append(symbol)
-        formulas = steps.get(symbol, [definitions.get(symbol, 0)])
-        found = {atom for formula in formulas for atom in dims.atoms_of(formula) if isinstance(atom, Symbol)}
-        pending += sorted(found.difference(pending), key=str)
-
-    chance, longest = random.Random(0), 0
-    trials = min(2 ** len(free), _TRIALS)
-    for trial in range(trials + bool(free)):
-        highs = {x: trial >> n & 1 if trials == 2 ** len(free) else chance.getrandbits(1) for n, x in enumerate(free)}
-        ends = {x: (max(x.low, -_HUGE), min(x.high, _HUGE)) for x in free}
-        given = {x: ends[x][high] for x, high in highs.items()}
-        state, seen = {x: _value(first, dict(given), definitions) for x, (first, _) in related.items()}, set()
-        for step in range(MOST_STEPS):
-            if state[count] > longest and (step > MOST_STEPS // 2 or state[count] >= _HUGE >> 8):
-                return None
-            longest = max(longest, state[count])
-            if trial == trials:
-                given = {x: chance.choice(ends[x]) for x in free}
-            elif (key := tuple(state.values())) in seen:
-                break
-            else:
-                seen.add(key)
-            values = given | state
-            state = {x: _value(next_value, values, definitions) for x, (_, next_value) in related.items()}
+        related += [symbol] * (symbol in steps)
+        formulas = steps.get(symbol, [*_formulas_in(sizes.definitions.get(symbol, 0))])
+        pending += sorted(symbols(*formulas).difference(pending), key=str)
+    firsts, nexts = zip(*(steps[symbol] for symbol in related), strict=True)
+    ends = cache(lambda symbol: {min(max(end, -_HUGE), _HUGE) for end in sizes.bounds(symbol)})
+    seen = set(_outcomes(firsts, {}, ends))
+    queue, longest = sorted((-state[0], state) for state in seen), 0
+    for visit in range(_MOST_STATES):
+        if not queue:
+            break
+        _, state = heapq.heappop(queue)
+        if state[0] > longest and (visit > _MOST_STATES // 2 or state[0] >= _HUGE >> 4):
+            return None
+        longest = max(longest, state[0])
+        for following in set(_outcomes(nexts, dict(zip(related, state, strict=True)), ends)) - seen:
+            seen.add(following)
+            heapq.heappush(queue, (-following[0], following))
     return longest
 
 
-def _value(size: Dim, values: dict[Any, int], definitions: dict[Any, Dim]) -> int:
+class _Undecided(Exception):
+    """It holds a symbol that the data decides."""
+
+
+def _outcomes(formulas: Sequence[Dim], given: dict[Any, int], ends: Callable[[Any], set[int]]) -> Iterator[Any]:
+    """The values that they can have together, with each symbol that the data decides at either end of its range."""
+    pending, chance = [given], random.Random(0)
+    for _ in range(_MOST_OUTCOMES):
+        if not pending:
+            return
+        values = pending.pop(chance.randrange(len(pending)) if chance.random() < 0.2 else -1)
+        try:
+            yield tuple(_value(formula, values) for formula in formulas)
+        except _Undecided as undecided:
+            pending += [values | {undecided.args[0]: end} for end in ends(undecided.args[0])]
+
+
+def _value(size: Dim, values: dict[Any, int]) -> int:
     match size:
         case int():
             return size
         case Symbol():
             if size not in values:
-                values[size] = _value(definitions.get(size, 0), values, definitions)
+                if (definition := recording().sizes.definitions.get(size)) is None:
+                    raise _Undecided(size)
+                values[size] = _defined(definition, values)
             return values[size]
         case Least():
-            return min(_value(part, values, definitions) for part in size.parts)
+            return min(_value(part, values) for part in size.parts)
         case Quotient():
-            return _value(size.dividend, values, definitions) // (_value(size.divisor, values, definitions) or 1)
-    total = 0
-    for atoms, factor in size.terms.items():
-        for atom in atoms:
-            factor = factor and factor * _value(atom, values, definitions)
-        total += factor
-    return total
+            return _value(size.dividend, values) // (_value(size.divisor, values) or 1)
+    return sum(factor * math.prod(_value(atom, values) for atom in atoms) for atoms, factor in size.terms.items())
+
+
+def _defined(definition: Any, values: dict[Any, int]) -> int:
+    if not isinstance(definition, Either):
+        return _value(definition, values)
+    value, most = definition.sides[not _value(definition.condition, values)]
+    return min(_value(value, values), most)
 
 
 def _is_integer(leaf: Leaf) -> bool:

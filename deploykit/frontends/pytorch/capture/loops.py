@@ -76,7 +76,7 @@ def repeats(test: Callable[[], Any], going: str, temporaries: tuple[str, ...] = 
 def _is_nearly_over(holds: Any) -> bool:
     """Such as `while len(window) > n`, where the window is at most an item or two too long."""
     sizes = recording().sizes
-    return any(sizes.has_data(x) and sizes.bounds(x)[1] < _FEW for x in sizes.margins(holds.node.expr) or ())
+    return any(sizes.data_in(x) and sizes.bounds(x)[1] < _FEW for x in sizes.margins(holds.node.expr) or ())
 
 
 def mapped(run: Run, function: Callable[[Any], Any]) -> list[Any]:

@@ -12,7 +12,7 @@ from deploykit.frontends.pytorch.capture.conditions import truth
 from deploykit.frontends.pytorch.capture.items import Column, Item
 from deploykit.frontends.pytorch.capture.recording import NUMBERS, Construct, boxed
 from deploykit.frontends.pytorch.capture.runs import Run, length_of, unreadable
-from deploykit.frontends.pytorch.capture.sizes import Assumptions, both, ceiling, either, is_whole
+from deploykit.frontends.pytorch.capture.sizes import Assumptions, Either, both, ceiling, either, is_whole
 from deploykit.frontends.pytorch.capture.values import (
     UNUSED,
     Choice,
@@ -294,9 +294,8 @@ class Merge:
         upper = most if most < UNBOUNDED else dims.most(*(ceiling(x, self._branch.inner_symbols) for x in values))
         number = self._recording.item(tensor, least, upper)
         (symbol,) = number.node.expr.free_symbols
-        sizes.definitions[sizes.of_expression(symbol)] = values[1] + (values[0] - values[1]) * sizes.dim(
-            self._condition
-        )
+        sides = tuple((value, high) for value, (_, high) in zip(values, ends, strict=True))
+        sizes.definitions[sizes.of_expression(symbol)] = Either(sizes.dim(self._condition), sides)
         return number
 
     def _received(self, a: Any, b: Any, shape: list[Dim], dtype: torch.dtype) -> Tensor:

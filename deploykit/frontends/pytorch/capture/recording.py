@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from deploykit.frontends.pytorch.capture.constants import Constants
-from deploykit.frontends.pytorch.capture.sizes import Sizes
+from deploykit.frontends.pytorch.capture.sizes import Sizes, ceiling
 from deploykit.frontends.pytorch.events import (
     Bind,
     Constant,
@@ -254,12 +254,13 @@ class Recording:
     def named(self, size: Dim) -> Dim:
         """A new symbol in place of minima of minima of data, whose bounds would take ever longer to work out."""
         sizes = self.sizes
-        if minima_in(size) < 2 or not sizes.has_data(size):
+        if minima_in(size) < 2 or not sizes.data_in(size):
             return size
         least, most = sizes.bounds(size)
         if least == most:
             return least
-        symbol: Any = sizes.dim(self.item(boxed(sizes.number(size)), max(least, -UNBOUNDED), min(most, UNBOUNDED)))
+        upper = most if most < UNBOUNDED else ceiling(size, sizes.data_in)
+        symbol: Any = sizes.dim(self.item(boxed(sizes.number(size)), max(least, -UNBOUNDED), upper))
         sizes.definitions[symbol] = size
         return symbol
 

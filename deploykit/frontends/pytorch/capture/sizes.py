@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import reduce
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -29,13 +29,20 @@ class Assumptions:
     conditions: tuple[Any, ...] = ()  # as PyTorch's expressions
 
 
+class Either(NamedTuple):
+    """An integer that a branch leaves."""
+
+    condition: Dim
+    sides: tuple[tuple[Dim, int], ...]  # where that is 1, and where it is 0: the value, and the most that it is there
+
+
 class Sizes:
     def __init__(self) -> None:
         # A symbol stands for one of PyTorch's, or for an expression that is no integer arithmetic.
         self.expressions: dict[Symbol, Any] = {}
         self.assumed = Assumptions()
         self.data: set[Any] = set()  # PyTorch's symbols for what was read from a tensor, and is no size
-        self.definitions: dict[Any, Dim] = {}  # of those that a branch made, for a guess at their range
+        self.definitions: dict[Any, Dim | Either] = {}  # of those that stand for a formula, for a guess at their range
         self.free: frozenset[Any] = frozenset()  # all of PyTorch's symbols so far
         self._symbols: dict[Any, Symbol] = {}
         self._numbers: dict[Dim, torch.SymInt] = {}
@@ -50,8 +57,8 @@ class Sizes:
         """Whether it has seen each of its symbols."""
         return bool(expression.free_symbols <= self.free)
 
-    def has_data(self, size: Dim) -> bool:
-        return any(self.expressions[x].free_symbols & self.data for x in symbols(size) if x in self.expressions)
+    def data_in(self, size: Dim) -> set[Symbol]:
+        return {x for x in symbols(size) if x in self.expressions and self.expressions[x].free_symbols & self.data}
 
     def declare_new(self, shape: Any) -> None:
         """An operator such as `nonzero` makes sizes of its own."""
