@@ -9,7 +9,7 @@ import pytest
 
 import deploykit
 from deploykit.artifact.manifest import read_manifest
-from deploykit.compiler.ir.tensor import Tensor
+from deploykit.compiler.ir.tensor import LazyTensor
 from deploykit.compiler.walk import OPERATORS, operator
 from deploykit.formats import FORMATS, StoredWeight, weight_format
 from deploykit.formats.floats import FloatFormat
@@ -98,7 +98,9 @@ def determinant_axes(node, facts):
 def determinant(node):
     """Of 2 x 2 matrices."""
     x = node.emit.fitted(node[0], [*node[0].shape[:-2], 2, 2])
-    return Tensor.of(x.shape[:-2], lambda i: x.at([*i, 0, 0]) * x.at([*i, 1, 1]) - x.at([*i, 0, 1]) * x.at([*i, 1, 0]))
+    return LazyTensor.of(
+        x.shape[:-2], lambda i: x.at([*i, 0, 0]) * x.at([*i, 1, 1]) - x.at([*i, 0, 1]) * x.at([*i, 1, 0])
+    )
 
 
 @pytest.fixture

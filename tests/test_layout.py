@@ -1,7 +1,8 @@
-"""Imports follow the pipeline's one direction."""
+"""Imports follow the pipeline's one direction, and each thing has one name and one home."""
 
 import ast
 import re
+from collections import defaultdict
 from pathlib import Path
 
 import pytest
@@ -40,6 +41,15 @@ def test_no_stage_imports_a_later_one():
             if other in RANKS and other != own and RANKS[other] >= RANKS[own]:
                 backwards.append((str(path.relative_to(PACKAGE)), ".".join(name)))
     assert backwards == []
+
+
+def test_no_two_public_classes_share_a_name():
+    homes = defaultdict(list)
+    for path in FILES:
+        for node in ast.parse(path.read_text(encoding="utf-8")).body:
+            if isinstance(node, ast.ClassDef) and not node.name.startswith("_"):
+                homes[node.name].append(str(path.relative_to(PACKAGE)))
+    assert {name: files for name, files in homes.items() if len(files) > 1} == {}
 
 
 @pytest.mark.parametrize(("library", "home"), [("tvm", "compiler/kernels/tir.py"), ("torch", "frontends/pytorch")])

@@ -6,9 +6,9 @@ from functools import cache
 
 from deploykit.compiler.compiled import HeldTensor
 from deploykit.compiler.ir.expr import Buffer, Load
-from deploykit.compiler.ir.program import Program
+from deploykit.compiler.ir.program import DriverProgram
 from deploykit.compiler.lowering import Lowering
-from deploykit.compiler.memory import ALIGNMENT, Plan, largest_buffers, plan_memory
+from deploykit.compiler.memory import ALIGNMENT, WorkspacePlan, largest_buffers, plan_memory
 from deploykit.compiler.recurrence import fuse_steps
 from deploykit.compiler.tiling import DEFAULT_TILING, Tiling
 from deploykit.symbolic.dims import Atom, Dim, high, round_up, substitute
@@ -53,13 +53,13 @@ def _compared_workspace(lowering: Lowering) -> int:
     return workspace_for(plan, lowering.program, sizes)
 
 
-def workspace_for(plan: Plan, program: Program, sizes: Sequence[int]) -> int:
+def workspace_for(plan: WorkspacePlan, program: DriverProgram, sizes: Sequence[int]) -> int:
     values: dict[Atom, Dim] = dict(zip(program.sizes, sizes, strict=True))
     slots = (max(0, *(high(substitute(size, values)) for size in slot.candidates)) for slot in plan.slots)
     return plan.fixed_bytes + sum(round_up(size, ALIGNMENT) for size in slots)
 
 
-def unlimited_sizes(plan: Plan, lowering: Lowering) -> tuple[str, ...]:
+def unlimited_sizes(plan: WorkspacePlan, lowering: Lowering) -> tuple[str, ...]:
     """Those that the workspace grows with, and that the user gave no limit."""
     program, stated = lowering.program, lowering.walk.metadata.limits
 
@@ -70,7 +70,7 @@ def unlimited_sizes(plan: Plan, lowering: Lowering) -> tuple[str, ...]:
     return tuple(size.name for size in sizes if size.name not in stated and needed(size.name) < needed(None))
 
 
-def largest_tensor(plan: Plan, lowering: Lowering) -> HeldTensor | None:
+def largest_tensor(plan: WorkspacePlan, lowering: Lowering) -> HeldTensor | None:
     """Of those in the workspace and the state."""
     names: dict[Buffer, str | None] = {}
     for value, x in lowering.walk.tensors.items():

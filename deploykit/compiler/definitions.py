@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from deploykit.compiler.ir.tensor import Tensor
+from deploykit.compiler.ir.tensor import LazyTensor
 from deploykit.errors import DeploykitError
 
 _FOR_TRAINING = ("NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss")
@@ -34,7 +34,7 @@ def has_definition(node: ir.Node, opset: int) -> bool:
     return schema is not None and (schema.has_function or schema.has_context_dependent_function)
 
 
-def definition(node: ir.Node, opset: int, inputs: Sequence[Tensor | None]) -> ir.Function:
+def definition(node: ir.Node, opset: int, inputs: Sequence[LazyTensor | None]) -> ir.Function:
     """With the node's attributes filled in, and no use of the inputs that it leaves out."""
     schema = schema_of(node, opset)
     if schema.has_context_dependent_function:
@@ -62,7 +62,7 @@ def definition(node: ir.Node, opset: int, inputs: Sequence[Tensor | None]) -> ir
     return body
 
 
-def _type(x: Tensor | None) -> onnx.TypeProto:
+def _type(x: LazyTensor | None) -> onnx.TypeProto:
     if x is None:
         return onnx.TypeProto()
     shape = [extent if isinstance(extent, int) else None for extent in x.shape]

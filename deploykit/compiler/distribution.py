@@ -9,8 +9,8 @@ from deploykit.compiler.ir.kernel import Nest, Product, Products, atoms_in, load
 from deploykit.compiler.ir.program import (
     Assign,
     Block,
-    Call,
     External,
+    KernelCall,
     Parallel,
     Repeat,
     Require,
@@ -53,7 +53,7 @@ def set_by(block: Block) -> set[Buffer | Atom]:
     found: set[Buffer | Atom] = set()
     for statement in statements(block):
         match statement:
-            case Call(kernel):
+            case KernelCall(kernel):
                 found |= written_by(kernel)
             case External(outputs=outputs):
                 found |= {output.buffer for output in outputs}
@@ -63,7 +63,7 @@ def set_by(block: Block) -> set[Buffer | Atom]:
 
 
 def products_in(block: Block) -> list[Product]:
-    kernels = [statement.kernel for statement in statements(block) if isinstance(statement, Call)]
+    kernels = [statement.kernel for statement in statements(block) if isinstance(statement, KernelCall)]
     return [product for kernel in kernels if isinstance(kernel, Products) for product in kernel.phases]
 
 
@@ -73,7 +73,7 @@ def distribute(step: Block, index: Symbol, states: Set[Buffer]) -> Stages:
 
     def guards(each: _Effects) -> list[_Effects]:
         """A call may rely on any check before it to stay inside its buffers."""
-        return [other for other in left if other.place < each.place and other.holds(Require) and each.holds(Call)]
+        return [other for other in left if other.place < each.place and other.holds(Require) and each.holds(KernelCall)]
 
     def writers(each: _Effects) -> list[_Effects]:
         return [other for other in left if not other.sets.isdisjoint(each.uses)]
@@ -125,9 +125,9 @@ def _around_products(movable: Set[_Effects], companions: Neighbours) -> set[_Eff
 def _widens(statement: Statement, index: Symbol, nested: bool) -> bool:
     """Whether it can take a tile of steps at once: a nest in one more loop, and a product as more rows."""
     match statement:
-        case Call(Nest(loops, _, reduced)):
+        case KernelCall(Nest(loops, _, reduced)):
             return index not in atoms_in((loops, reduced))
-        case Call(Products(phases=[Product(sweep=None, taps=None) as product])):
+        case KernelCall(Products(phases=[Product(sweep=None, taps=None) as product])):
             rows = product.rows.extent
             fills_a_chunk = isinstance(rows, int) and 2 * rows > product.chunk
             return not fills_a_chunk and index not in atoms_in(rows)

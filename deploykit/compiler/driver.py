@@ -9,11 +9,21 @@ import numpy as np
 
 from deploykit.compiler.ir.expr import Buffer, Load
 from deploykit.compiler.ir.kernel import Function, as_function
-from deploykit.compiler.ir.program import Assign, Block, Branch, Call, External, Parallel, Program, Repeat, Require
+from deploykit.compiler.ir.program import (
+    Assign,
+    Block,
+    DriverProgram,
+    External,
+    IfElse,
+    KernelCall,
+    Parallel,
+    Repeat,
+    Require,
+)
 from deploykit.compiler.kernels.assembly import gains_from
 from deploykit.compiler.kernels.functions import index_type
 from deploykit.compiler.lowering import capacity
-from deploykit.compiler.memory import Plan, Slot
+from deploykit.compiler.memory import WorkspacePlan, WorkspaceSlot
 from deploykit.compiler.work import work_of
 from deploykit.machines import Isa, Target
 from deploykit.symbolic import dims
@@ -28,7 +38,7 @@ _TEMPLATES = jinja2.Environment(
 _C_TYPES = {"bool": "uint8_t", "float32": "float", "float64": "double"}
 
 
-def slot_size(slot: Slot, name: Callable[[Symbol], str]) -> str:
+def slot_size(slot: WorkspaceSlot, name: Callable[[Symbol], str]) -> str:
     return "aligned({})".format(reduce("max({}, {})".format, (dims.spell(size, name) for size in slot.candidates)))
 
 
@@ -36,7 +46,7 @@ class Driver:
     """All run-time values live in one struct, so that a task for another thread needs only a pointer to it."""
 
     def __init__(
-        self, program: Program, plan: Plan, constants: Mapping[Buffer, range], name: str, target: Target
+        self, program: DriverProgram, plan: WorkspacePlan, constants: Mapping[Buffer, range], name: str, target: Target
     ) -> None:
         self.isa, *self.faster_isas = target.all_instructions
         self.architecture, self.index_type = target.architecture, partial(index_type, isa=self.isa)
@@ -48,7 +58,7 @@ class Driver:
         self.homes |= {buffer: (f"f.slots[{i}]", 0) for i, slot in enumerate(plan.slots) for buffer in slot.sizes}
         self.constants = constants
         self.functions: dict[Function, str] = {}
-        self.calls: list[Call] = []
+        self.calls: list[KernelCall] = []
         self.tasks: list[list[str]] = []
 
     def source(self) -> str:
@@ -72,7 +82,7 @@ class Driver:
         offset = start + place.offset * np.dtype(place.dtype).itemsize
         return base if offset == 0 else f"{base} + {self.formula(offset)}"
 
-    def invocation(self, call: Call) -> str:
+    def invocation(self, call: KernelCall) -> str:
         function, pointers, scalars = as_function(call.kernel)
         symbol = self.functions.setdefault(function, f"{self.name}_kernel{len(self.functions)}")
         callee = f"best_{symbol}(f.host)" if self.variants(function) else symbol
@@ -92,7 +102,7 @@ class Driver:
 
     def _lines(self, statement: object) -> Iterator[str]:
         match statement:
-            case Call():
+            case KernelCall():
                 # JSON leaves only printable ASCII, and without "*" or "?" nothing can end the comment.
                 yield f"/* {json.dumps(statement.node).translate({ord('*'): '_', ord('?'): '_'})} */"
                 work = ", ".join(map(self.formula, work_of(statement.kernel, self.constants)))
@@ -109,7 +119,7 @@ class Driver:
                 counter, also = self.variable(index), "" if going == 1 else f" && {self.formula(going)}"
                 yield f"for ({counter} = 0; {counter} < {self.formula(count)}{also}; {counter}++) {{"
                 yield from (*self.block(body), "}")
-            case Branch(condition, then, otherwise):
+            case IfElse(condition, then, otherwise):
                 yield f"if ({self.formula(condition)} != 0) {{"
                 yield from (*self.block(then), "} else {", *self.block(otherwise), "}")
             case Parallel(index, count, body):

@@ -11,9 +11,9 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from deploykit.compiler.ir.expr import Apply, Buffer, Const, Expr, Load, Lookup
-from deploykit.compiler.ir.kernel import Kernel, Loop, Nest, Product, Products, Store, loads_in
-from deploykit.compiler.ir.program import Block, Call, Program, Require, blocks_of, statements
-from deploykit.compiler.ir.tensor import Shape, Tensor, memory_order
+from deploykit.compiler.ir.kernel import Kernel, LoopRange, Nest, Product, Products, Store, loads_in
+from deploykit.compiler.ir.program import Block, DriverProgram, KernelCall, Require, blocks_of, statements
+from deploykit.compiler.ir.tensor import LazyTensor, Shape, memory_order
 from deploykit.symbolic import dims
 from deploykit.symbolic.dims import Symbol, high, low
 
@@ -31,12 +31,12 @@ class Producer:
     block: Block
     start: int
     stop: int
-    result: Tensor  # dense. Its last axis is padded to whole vectors, which the kernels compute too
+    result: LazyTensor  # dense. Its last axis is padded to whole vectors, which the kernels compute too
     shape: Shape  # without that padding
     points: list[Shape]  # for each of the calls' stores, the index in `result` that it writes
-    fused: list[Tensor] = field(default_factory=list)  # what the calls store besides, each laid out like `result`
+    fused: list[LazyTensor] = field(default_factory=list)  # what the calls store besides, each laid out like `result`
 
-    def fuse(self, x: Tensor, block: Block) -> Tensor | None:
+    def fuse(self, x: LazyTensor, block: Block) -> LazyTensor | None:
         """A view of `x`, which the calls then store too. None if they cannot."""
         # Only checks may have come since, so that all else that `x` reads is ready when the calls run.
         if block is not self.block or not all(isinstance(statement, Require) for statement in block[self.stop :]):
@@ -50,7 +50,7 @@ class Producer:
         unpadded = in_order.reshape(self.shape)
         if any(e.buffer in own and e != own[e.buffer].at(unpadded.axes) for e in unpadded.value.loads()):
             return None
-        fused = Tensor.over(Buffer("float32", self.result.size), self.result.shape)
+        fused = LazyTensor.over(Buffer("float32", self.result.size), self.result.shape)
         value = unpadded.at(fused.axes)
         operands: dict[Expr, Expr] = {}
         for each in value.loads():
@@ -64,7 +64,7 @@ class Producer:
         self.fused.append(fused)
         return fused.slice(fused.rank - 1, 0, self.shape[-1]).reshape(in_order.shape).transpose(_inverse(order))
 
-    def _add_stores(self, target: Tensor, x: Tensor) -> bool:
+    def _add_stores(self, target: LazyTensor, x: LazyTensor) -> bool:
         added: list[Store] = []
 
         def extended(stores: Stores) -> Stores:
@@ -84,13 +84,13 @@ class Producer:
         return True
 
 
-def remove_unread_stores(program: Program) -> None:
+def remove_unread_stores(program: DriverProgram) -> None:
     """A call whose stores are all unread stays whole, for `remove_dead_calls`."""
     uses = Counter(program.tensors)
     for statement in statements(program.body):
         if not blocks_of(statement):
             uses.update(read.buffer for read in loads_in(statement))
-        if isinstance(statement, Call):
+        if isinstance(statement, KernelCall):
             uses.subtract(store.target.buffer for store in _stores_of(statement.kernel))
 
     def needed(stores: Stores) -> Stores:
@@ -100,7 +100,7 @@ def remove_unread_stores(program: Program) -> None:
         block[at] = replace(call, kernel=_with_stores(call.kernel, needed))
 
 
-def _suits_an_epilogue(x: Tensor) -> bool:
+def _suits_an_epilogue(x: LazyTensor) -> bool:
     plain = (isinstance(n, Const | Load) or (isinstance(n, Apply) and n.op in _VECTOR_OPS) for n in x.value.nodes())
     return x.computes and x.dtype == "float32" and all(plain) and not any(isinstance(a, Lookup) for a in x.value.atoms)
 
@@ -132,7 +132,7 @@ def _replaced(x: Expr, parts: Mapping[Expr, Expr]) -> Expr:
     return x.rebuilt([_replaced(operand, parts) for operand in x.operands], x.indices)
 
 
-def _place(x: Tensor, index: Shape) -> Load:
+def _place(x: LazyTensor, index: Shape) -> Load:
     place = x.at(index)
     assert isinstance(place, Load)
     return place
@@ -142,10 +142,10 @@ def _inverse(order: list[int]) -> list[int]:
     return np.argsort(order).tolist()
 
 
-def _calls(block: Block, start: int, stop: int) -> Iterator[tuple[Block, int, Call]]:
+def _calls(block: Block, start: int, stop: int) -> Iterator[tuple[Block, int, KernelCall]]:
     """Each call in `block[start:stop]`, nested ones too, and where it stands."""
     for at, statement in enumerate(block[start:stop], start):
-        if isinstance(statement, Call):
+        if isinstance(statement, KernelCall):
             yield block, at, statement
         for inner in blocks_of(statement):
             yield from _calls(inner, 0, len(inner))
@@ -153,7 +153,7 @@ def _calls(block: Block, start: int, stop: int) -> Iterator[tuple[Block, int, Ca
 
 def _stores_of(kernel: Kernel) -> Stores:
     match kernel:
-        case Nest(stores=stores) | Products(steps=Loop(extent=1), phases=[Product(stores=stores)]):
+        case Nest(stores=stores) | Products(steps=LoopRange(extent=1), phases=[Product(stores=stores)]):
             return stores
     return ()
 
@@ -162,6 +162,6 @@ def _with_stores(kernel: Kernel, change: Callable[[Stores], Stores]) -> Kernel:
     match kernel:
         case Nest():
             return replace(kernel, stores=change(kernel.stores))
-        case Products(steps=Loop(extent=1), phases=[product]):
+        case Products(steps=LoopRange(extent=1), phases=[product]):
             return replace(kernel, phases=(replace(product, stores=change(product.stores)),))
     return kernel

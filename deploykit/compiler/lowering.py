@@ -13,10 +13,10 @@ from deploykit.compiler.definitions import has_definition
 from deploykit.compiler.emitter import Emitter, address, is_dense
 from deploykit.compiler.fusion import remove_unread_stores
 from deploykit.compiler.ir.expr import Buffer
-from deploykit.compiler.ir.program import Program, Require, buffers_of, remove_dead_calls, statements
-from deploykit.compiler.ir.tensor import Tensor
+from deploykit.compiler.ir.program import DriverProgram, Require, buffers_of, remove_dead_calls, statements
+from deploykit.compiler.ir.tensor import LazyTensor
 from deploykit.compiler.tiling import DEFAULT_TILING, Tiling
-from deploykit.compiler.walk import OPERATORS, Walk, dtype_name, operator_name
+from deploykit.compiler.walk import OPERATORS, GraphWalk, dtype_name, operator_name
 from deploykit.errors import DeploykitError
 from deploykit.graph.missing import inputs_that_take_nan
 from deploykit.metadata import Metadata
@@ -44,7 +44,7 @@ class Lowering:
         self.graph, self.ranges, metadata = model.graph, tuple(ranges), Metadata.of(model)
         self.symbols = {size.name: Symbol(size.least, size.limit) for size in ranges}
         self.emit = emit = Emitter(lanes, threads, tiling)
-        self.walk = Walk(emit, model.opset_imports.get("", 1), metadata)
+        self.walk = GraphWalk(emit, model.opset_imports.get("", 1), metadata)
         given = {value.name or "": self._input(value) for value in self.graph.inputs}
         made = self.walk.run(self.graph, list(given.values()))
         results = {value.name or "": x for value, x in zip(self.graph.outputs, made, strict=True)}
@@ -73,13 +73,13 @@ class Lowering:
             metadata.least_length,
         )
         output_dims = [extent for x in outputs.values() for extent in x.shape]
-        self.program = Program(
+        self.program = DriverProgram(
             signature, list(self.symbols.values()), tensors + held, output_dims, emit.block, emit.matrices
         )
         remove_unread_stores(self.program)
         remove_dead_calls(self.program)
 
-    def _input(self, value: ir.Value) -> Tensor:
+    def _input(self, value: ir.Value) -> LazyTensor:
         if value.shape is None or not isinstance(value.type, ir.TensorType):
             raise DeploykitError(f"the input {value.name!r} is not a tensor of known rank. Give it under [shape].")
         shape = [
@@ -90,7 +90,7 @@ class Lowering:
         except DeploykitError as cause:
             raise DeploykitError(f"the input {value.name!r}: {cause}.") from cause
 
-    def _output(self, x: Tensor, taken: set[Buffer]) -> Buffer:
+    def _output(self, x: LazyTensor, taken: set[Buffer]) -> Buffer:
         """A result that already fills a buffer is computed straight into the caller's memory."""
         if is_dense(x) and (start := address(x)).offset == 0:
             buffer = start.buffer
@@ -98,7 +98,7 @@ class Lowering:
                 return buffer
         return address(self.emit.copy(x)).buffer
 
-    def _next_state(self, name: str, state: Tensor, x: Tensor) -> Tensor:
+    def _next_state(self, name: str, state: LazyTensor, x: LazyTensor) -> LazyTensor:
         try:
             if x.dtype != state.dtype:
                 raise DeploykitError(f"it is {state.dtype}, and its output is {x.dtype}")
@@ -106,7 +106,7 @@ class Lowering:
         except DeploykitError as cause:
             raise DeploykitError(f"the state {name!r} does not match the output that feeds it: {cause}.") from cause
 
-    def _first(self, name: str, state: Tensor) -> np.ndarray:
+    def _first(self, name: str, state: LazyTensor) -> np.ndarray:
         if not isinstance(state.size, int):
             raise DeploykitError(f"the state {name!r} has a run-time size. Give it a fixed one under [shape].")
         stored = self.graph.initializers.get(name)
@@ -117,7 +117,7 @@ class Lowering:
         names = {symbol: name for name, symbol in self.symbols.items()}
         return size if isinstance(size, int) else dims.spell(size, names.__getitem__)
 
-    def describe(self, name: str, x: Tensor) -> TensorInfo:
+    def describe(self, name: str, x: LazyTensor) -> TensorInfo:
         sizes = list(self.symbols.values())
         bounds = [capacity(extent, sizes) for extent in x.shape]
         varies = bounds != list(x.shape)

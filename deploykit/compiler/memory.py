@@ -14,7 +14,16 @@ from functools import cached_property
 import numpy as np
 
 from deploykit.compiler.ir.expr import Buffer
-from deploykit.compiler.ir.program import Block, Call, Parallel, Program, Repeat, blocks_of, buffers_of, statements
+from deploykit.compiler.ir.program import (
+    Block,
+    DriverProgram,
+    KernelCall,
+    Parallel,
+    Repeat,
+    blocks_of,
+    buffers_of,
+    statements,
+)
 from deploykit.compiler.lowering import capacity
 from deploykit.symbolic import dims
 from deploykit.symbolic.dims import Dim, round_up
@@ -23,7 +32,7 @@ ALIGNMENT = 64
 
 
 @dataclass
-class Slot:
+class WorkspaceSlot:
     sizes: dict[Buffer, Dim] = field(default_factory=dict)  # in bytes
 
     @cached_property
@@ -37,9 +46,9 @@ class Slot:
 
 
 @dataclass
-class Plan:
+class WorkspacePlan:
     fixed: dict[Buffer, range] = field(default_factory=dict)  # each one's bytes in the workspace
-    slots: list[Slot] = field(default_factory=list)
+    slots: list[WorkspaceSlot] = field(default_factory=list)
 
     @property
     def fixed_bytes(self) -> int:
@@ -51,12 +60,12 @@ class Plan:
         return self.fixed_bytes + sum(round_up(max(map(dims.high, s.candidates)), ALIGNMENT) for s in self.slots)
 
 
-def plan_memory(program: Program) -> Plan:
+def plan_memory(program: DriverProgram) -> WorkspacePlan:
     """Greedy by size: the largest buffer goes first, and each takes the first place that is free for its lifetime."""
     elsewhere = {*program.tensors, *program.matrices}
     lives = {b: life for b, life in lifetimes(program.body).items() if b.data is None and b not in elsewhere}
     sizes = {b: capacity(b.size, program.sizes) * np.dtype(b.dtype).itemsize for b in lives}
-    plan = Plan()
+    plan = WorkspacePlan()
     for buffer in sorted(lives, key=lambda b: -dims.high(sizes[b])):
         size, life = sizes[buffer], lives[buffer]
         if isinstance(size, int):
@@ -65,16 +74,16 @@ def plan_memory(program: Program) -> Plan:
             continue
         free = next((slot for slot in plan.slots if not any(_overlap(lives[b], life) for b in slot.sizes)), None)
         if free is None:
-            plan.slots.append(free := Slot())
+            plan.slots.append(free := WorkspaceSlot())
         free.sizes[buffer] = size
     return plan
 
 
-def largest_buffers(program: Program, plan: Plan) -> list[tuple[Buffer, str, int]]:
+def largest_buffers(program: DriverProgram, plan: WorkspacePlan) -> list[tuple[Buffer, str, int]]:
     """Each buffer, with the node that first uses it and its bytes at the limits. The largest comes first."""
     sizes = {buffer: len(place) for buffer, place in plan.fixed.items()}
     sizes |= {buffer: dims.high(size) for slot in plan.slots for buffer, size in slot.sizes.items()}
-    calls = (statement for statement in statements(program.body) if isinstance(statement, Call))
+    calls = (statement for statement in statements(program.body) if isinstance(statement, KernelCall))
     found = [(b, call.node, sizes.pop(b)) for call in calls for b in buffers_of(call) if b in sizes]
     return sorted(found, key=lambda each: -each[2])
 

@@ -13,11 +13,11 @@ from deploykit.compiler.compiled import BufferInfo, Compiled, SiteInfo
 from deploykit.compiler.driver import Driver, slot_size
 from deploykit.compiler.ir.expr import Buffer
 from deploykit.compiler.ir.kernel import Nest, Products, Steps
-from deploykit.compiler.ir.program import Call, Parallel, Program, blocks_of, buffers_of, statements
+from deploykit.compiler.ir.program import DriverProgram, KernelCall, Parallel, blocks_of, buffers_of, statements
 from deploykit.compiler.kernels.assembly import assemble
 from deploykit.compiler.kernels.functions import build
 from deploykit.compiler.lowering import Lowering, capacity, lower
-from deploykit.compiler.memory import ALIGNMENT, Plan, plan_memory
+from deploykit.compiler.memory import ALIGNMENT, WorkspacePlan, plan_memory
 from deploykit.compiler.recurrence import fuse_steps
 from deploykit.errors import stage
 from deploykit.files import atomic_file
@@ -48,11 +48,11 @@ def compile_graph(
     return compile_lowered(lowering, target, name, dump)
 
 
-def _one_row_at_a_time(program: Program) -> None:
+def _one_row_at_a_time(program: DriverProgram) -> None:
     """Most of a product's code is its register tiles, which it has in several heights."""
     for block in (program.body, *(inner for each in statements(program.body) for inner in blocks_of(each))):
         for place, call in enumerate(block):
-            if isinstance(call, Call) and isinstance(call.kernel, Products):
+            if isinstance(call, KernelCall) and isinstance(call.kernel, Products):
                 phases = tuple(replace(phase, chunk=1) for phase in call.kernel.phases)
                 block[place] = replace(call, kernel=replace(call.kernel, phases=phases))
 
@@ -101,7 +101,7 @@ def _keep(dump: Path | None, file: str, text: Callable[[], str]) -> None:
             path.write_text(text(), encoding="utf-8")
 
 
-def pack_constants(program: Program, isa: Isa) -> tuple[bytes, dict[Buffer, range]]:
+def pack_constants(program: DriverProgram, isa: Isa) -> tuple[bytes, dict[Buffer, range]]:
     """All read-only data, in the order of its first use. Equal pieces are stored once."""
     packed = bytearray()
     pieces: dict[bytes, range] = {}
@@ -120,7 +120,7 @@ def pack_constants(program: Program, isa: Isa) -> tuple[bytes, dict[Buffer, rang
     return bytes(packed), places
 
 
-def _site(call: Call, constants: dict[Buffer, range]) -> SiteInfo:
+def _site(call: KernelCall, constants: dict[Buffer, range]) -> SiteInfo:
     held = sum(len(constants.get(buffer, ())) for buffer in buffers_of(call))
     match call.kernel:
         case Steps(products=products):
@@ -132,12 +132,12 @@ def _site(call: Call, constants: dict[Buffer, range]) -> SiteInfo:
     return SiteInfo(call.node, "top-k", "fp32", held)
 
 
-def _capacities_for(program: Program, sizes: Sequence[int]) -> list[int]:
+def _capacities_for(program: DriverProgram, sizes: Sequence[int]) -> list[int]:
     values: dict[Atom, Dim] = dict(zip(program.sizes, sizes, strict=True))
     return [high(substitute(capacity(dim, program.sizes), values)) for dim in program.output_dims]
 
 
-def _described(plan: Plan, lowering: Lowering) -> tuple[str, tuple[BufferInfo, ...]]:
+def _described(plan: WorkspacePlan, lowering: Lowering) -> tuple[str, tuple[BufferInfo, ...]]:
     """The workspace's size and its parts, in the names of the run-time sizes."""
     parts = [BufferInfo(f"fixed{i}", place.start, len(place)) for i, place in enumerate(plan.fixed.values())]
     sizes = [slot_size(slot, lambda symbol: str(lowering.spell(symbol))) for slot in plan.slots]

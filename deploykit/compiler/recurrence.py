@@ -21,7 +21,7 @@ from deploykit.compiler.emitter import Emitter
 from deploykit.compiler.ir.expr import Buffer, Expr, Load, Lookup, substitute
 from deploykit.compiler.ir.kernel import (
     Kernel,
-    Loop,
+    LoopRange,
     Nest,
     Product,
     Products,
@@ -30,7 +30,16 @@ from deploykit.compiler.ir.kernel import (
     loads_in,
     transform,
 )
-from deploykit.compiler.ir.program import Assign, Block, Call, Parallel, Program, Repeat, blocks_of, statements
+from deploykit.compiler.ir.program import (
+    Assign,
+    Block,
+    DriverProgram,
+    KernelCall,
+    Parallel,
+    Repeat,
+    blocks_of,
+    statements,
+)
 from deploykit.compiler.schedule import schedule
 from deploykit.symbolic import dims
 from deploykit.symbolic.dims import Atom, Dim, Substitution, Symbol, high
@@ -42,7 +51,7 @@ MOST_FUSED_KERNELS = 32
 @dataclass(frozen=True)
 class Tile:
     done: Dim  # the steps before it
-    steps: Loop
+    steps: LoopRange
     body: Block  # what is left to do step by step
 
 
@@ -51,7 +60,11 @@ def step_by_step(emit: Emitter, tile: Tile) -> None:
 
 
 def emit_recurrence(
-    emit: Emitter, steps: Loop, body: Block, states: Set[Buffer], run: Callable[[Emitter, Tile], None] = step_by_step
+    emit: Emitter,
+    steps: LoopRange,
+    body: Block,
+    states: Set[Buffer],
+    run: Callable[[Emitter, Tile], None] = step_by_step,
 ) -> None:
     """Repeat `body` for `steps`. Only `states` pass from one step to the next, and `run` emits the steps of a tile."""
     if steps.extent == 1:
@@ -61,7 +74,7 @@ def emit_recurrence(
     with emit.repeat(dims.least(steps.extent, 1) if stages.once else 1):
         emit.block += stages.once
         with emit.tiles(steps.extent, _tile_length(stages, steps.extent)) as (done, count):
-            tile = Loop.over(count)
+            tile = LoopRange.over(count)
             homes = _homes_in_tile(stages, states, steps.index, tile)
             before, during, after = (
                 substituted(_changed(stage, lambda x: _moved(x, homes)), {steps.index: done + tile.index})
@@ -81,7 +94,7 @@ def _tile_length(stages: Stages, length: Dim) -> int:
     return min(fitting, default=max(high(length), 1))
 
 
-def _homes_in_tile(stages: Stages, states: Set[Buffer], index: Symbol, tile: Loop) -> dict[Buffer, Load]:
+def _homes_in_tile(stages: Stages, states: Set[Buffer], index: Symbol, tile: LoopRange) -> dict[Buffer, Load]:
     """Where a step's own copy of each buffer begins."""
     moved = stages.before + stages.after
     written = set_by(moved + stages.during)
@@ -100,7 +113,7 @@ def _homes_in_tile(stages: Stages, states: Set[Buffer], index: Symbol, tile: Loo
 
 def _read_by(block: Block) -> set[Buffer]:
     uses = Counter(place.buffer for place in loads_in(block))
-    kernels = (statement.kernel for statement in statements(block) if isinstance(statement, Call))
+    kernels = (statement.kernel for statement in statements(block) if isinstance(statement, KernelCall))
     parts: list[Product | Nest] = [*products_in(block), *(kernel for kernel in kernels if isinstance(kernel, Nest))]
     uses.subtract(store.target.buffer for part in parts for store in part.stores)
     return {buffer for buffer, count in uses.items() if count > 0}
@@ -117,7 +130,7 @@ def _moved(x: Any, homes: Mapping[Buffer, Load]) -> Any:
     return dims.substitute(x, {atom: Lookup(_moved(atom.value, homes), atom.count) for atom in lookups})
 
 
-def _widened(block: Block, tile: Loop, lanes: int) -> Block:
+def _widened(block: Block, tile: LoopRange, lanes: int) -> Block:
     def widen(kernel: Kernel) -> list[Kernel]:
         match kernel:
             case Products(phases=[Product() as product]):
@@ -131,12 +144,12 @@ def _widened(block: Block, tile: Loop, lanes: int) -> Block:
     return _with_kernels(block, widen)
 
 
-def _is_rectangular(loops: Sequence[Loop]) -> bool:
+def _is_rectangular(loops: Sequence[LoopRange]) -> bool:
     return atoms_in([loop.extent for loop in loops]).isdisjoint(loop.index for loop in loops)
 
 
-def _with_more_rows(product: Product, tile: Loop) -> Product:
-    each, rows = product.rows.extent, Loop.over(tile.extent * product.rows.extent)
+def _with_more_rows(product: Product, tile: LoopRange) -> Product:
+    each, rows = product.rows.extent, LoopRange.over(tile.extent * product.rows.extent)
     values: dict[Atom, Dim] = {tile.index: rows.index // each, product.rows.index: rows.index % each}
     growth = -(-min(high(rows.extent), product.chunk) // min(high(each), product.chunk))
     old = product.scratch
@@ -165,7 +178,7 @@ def _with_kernels(block: Block, change: Callable[[Kernel], list[Kernel]]) -> Blo
     for statement in block:
         for inner in blocks_of(statement):
             inner[:] = _with_kernels(inner, change)
-        if isinstance(statement, Call):
+        if isinstance(statement, KernelCall):
             changed += [replace(statement, kernel=kernel) for kernel in change(statement.kernel)]
         else:
             changed.append(statement)
@@ -181,15 +194,17 @@ def with_products(block: Block, change: Callable[[Product], Product]) -> Block:
                 return [replace(kernel, phases=(change(product),))]
         return [kernel]
 
-    return [each for s in block for each in (_with_kernels([s], changed) if isinstance(s, Call | Parallel) else [s])]
+    return [
+        each for s in block for each in (_with_kernels([s], changed) if isinstance(s, KernelCall | Parallel) else [s])
+    ]
 
 
-def fuse_steps(program: Program) -> None:
+def fuse_steps(program: DriverProgram) -> None:
     """Make one kernel of each recurrence's loop, unless the driver has to check, branch or share out work inside it."""
     for block in [program.body, *(inner for statement in statements(program.body) for inner in blocks_of(statement))]:
         for place, loop in enumerate(block):
             if isinstance(loop, Repeat) and loop.node and 0 < len(loop.body) <= MOST_FUSED_KERNELS:
-                kernels = [each.kernel for each in loop.body if isinstance(each, Call)]
+                kernels = [each.kernel for each in loop.body if isinstance(each, KernelCall)]
                 fusible = tuple(kernel for kernel in kernels if isinstance(kernel, Nest | Products))
                 if len(fusible) == len(loop.body):
-                    block[place] = Call(Steps(Loop(loop.index, loop.count), fusible), loop.node)
+                    block[place] = KernelCall(Steps(LoopRange(loop.index, loop.count), fusible), loop.node)

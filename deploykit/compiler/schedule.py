@@ -10,7 +10,7 @@ from dataclasses import replace
 from itertools import pairwise
 
 from deploykit.compiler.ir.expr import Apply, Expr, Guard, Load, Lookup, Total, substitute
-from deploykit.compiler.ir.kernel import Loop, Nest, Store, Term, atoms_in, loads_in
+from deploykit.compiler.ir.kernel import LoopRange, Nest, Store, Term, atoms_in, loads_in
 from deploykit.symbolic import dims
 from deploykit.symbolic.dims import Atom, Dim, Quotient, Symbol, high
 
@@ -38,12 +38,12 @@ def schedule(nest: Nest, lanes: int) -> Iterator[Nest]:
             yield from _tile(_vectorize(_merge(_in_memory_order(nest)), lanes), lanes)
 
 
-def _rewritten(nest: Nest, old: Sequence[Loop], new: Sequence[Loop], values: dict[Atom, Dim]) -> Nest:
+def _rewritten(nest: Nest, old: Sequence[LoopRange], new: Sequence[LoopRange], values: dict[Atom, Dim]) -> Nest:
     """`new` loops take the place of the `old` ones, whose indices become `values`."""
     single: dict[Atom, Dim] = {loop.index: 0 for loop in new if loop.extent == 1}
     values = {index: dims.substitute(value, single) for index, value in values.items()}
 
-    def loops(among: Sequence[Loop]) -> tuple[Loop, ...]:
+    def loops(among: Sequence[LoopRange]) -> tuple[LoopRange, ...]:
         spliced = (part for loop in among for part in (new if loop == old[0] else [] if loop in old else [loop]))
         return tuple(loop for loop in spliced if loop.index not in single)
 
@@ -74,7 +74,7 @@ def _cut_at_a_guard(nest: Nest) -> list[Nest]:
     for margin in _margins(nest):
         for loop in nest.loops:
             if (seam := _seam(nest, loop, margin)) is not None:
-                first, second = Loop.over(seam), Loop.over(loop.extent - seam)
+                first, second = LoopRange.over(seam), LoopRange.over(loop.extent - seam)
                 return [
                     _rewritten(nest, [loop], [first], {loop.index: first.index}),
                     _rewritten(nest, [loop], [second], {loop.index: seam + second.index}),
@@ -82,7 +82,7 @@ def _cut_at_a_guard(nest: Nest) -> list[Nest]:
     return []
 
 
-def _seam(nest: Nest, loop: Loop, margin: Dim) -> Dim | None:
+def _seam(nest: Nest, loop: LoopRange, margin: Dim) -> Dim | None:
     """Where along `loop` the margin changes its sign, if the driver can work that out cheaply."""
     sign = dims.stride(margin, loop.index)
     if sign is None or sign not in (1, -1):
@@ -103,14 +103,14 @@ def _split_at_a_quotient(nest: Nest) -> Nest | None:
         if isinstance(atom, Quotient) and isinstance(atom.dividend, Symbol) and (loop := loops.get(atom.dividend)):
             count, left = dims.divide(loop.extent, atom.divisor)
             if left == 0:
-                outer, inner = Loop.over(count), Loop.over(atom.divisor)
+                outer, inner = LoopRange.over(count), LoopRange.over(atom.divisor)
                 values: dict[Atom, Dim] = {atom: outer.index, loop.index: outer.index * atom.divisor + inner.index}
                 return _rewritten(nest, [loop], [outer, inner], values)
     return None
 
 
 def _in_memory_order(nest: Nest) -> Nest:
-    def slowest_first(loops: Sequence[Loop], offset: Dim) -> tuple[Loop, ...]:
+    def slowest_first(loops: Sequence[LoopRange], offset: Dim) -> tuple[LoopRange, ...]:
         return tuple(sorted(loops, key=lambda loop: -dims.reach(dims.stride(offset, loop.index) or dims.UNBOUNDED)))
 
     source = next((read.offset for read in _element(nest).loads()), 0)
@@ -127,7 +127,7 @@ def _merge(nest: Nest) -> Nest:
         for outer, inner in pairwise(loops):
             strides = [(dims.stride(i, outer.index), dims.stride(i, inner.index)) for i in indices]
             if all(b is not None and a == b * inner.extent for a, b in strides):
-                both = Loop.over(outer.extent * inner.extent)
+                both = LoopRange.over(outer.extent * inner.extent)
                 return _merge(_rewritten(nest, [outer, inner], [both], {outer.index: 0, inner.index: both.index}))
     return nest
 
@@ -155,7 +155,7 @@ def _vectorize(nest: Nest, lanes: int) -> Nest:
     return replace(nest, loops=(*(loop for loop in nest.loops if loop != best), best), width=width)
 
 
-def _can_take_lanes(nest: Nest, loop: Loop, lanes: int) -> bool:
+def _can_take_lanes(nest: Nest, loop: LoopRange, lanes: int) -> bool:
     # A guard has to give every lane one answer, or it could not keep loads inside their buffers.
     lookups = [atom.value for atom in atoms_in((nest.stores, nest.terms)) if isinstance(atom, Lookup)]
     guards = [node for root in (_element(nest), *lookups) for node in root.nodes() if isinstance(node, Guard)]
@@ -166,7 +166,7 @@ def _can_take_lanes(nest: Nest, loop: Loop, lanes: int) -> bool:
     return step is not None and not stores_to_one_place and step not in _carried_distances(nest)
 
 
-def _cost(nest: Nest, loop: Loop | None, lanes: int) -> float:
+def _cost(nest: Nest, loop: LoopRange | None, lanes: int) -> float:
     """Instructions per element, roughly, with the lanes along `loop`. A gather or a scatter goes lane by lane."""
     reads = dict.fromkeys(read.offset for read in _element(nest).loads())
     arithmetic = 1 + len({node for node in _element(nest).nodes() if isinstance(node, Apply)})
@@ -191,7 +191,11 @@ def _tile(nest: Nest, lanes: int) -> list[Nest]:
         return [nest]
     if all(rows.index in read.atoms for read in loads_in(_element(nest))):
         return [nest]
-    tiles, row, rest = Loop.over(rows.extent // TILE_ROWS), Loop.over(TILE_ROWS), Loop.over(rows.extent % TILE_ROWS)
+    tiles, row, rest = (
+        LoopRange.over(rows.extent // TILE_ROWS),
+        LoopRange.over(TILE_ROWS),
+        LoopRange.over(rows.extent % TILE_ROWS),
+    )
     tiled = _rewritten(nest, [rows], [tiles], {rows.index: tiles.index * TILE_ROWS + row.index})
     stores, terms = [], []
     for each in range(TILE_ROWS):

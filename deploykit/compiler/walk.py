@@ -12,14 +12,14 @@ import onnx_ir as ir
 from deploykit.compiler.compiled import Fault
 from deploykit.compiler.definitions import attribute_of, definition, has_definition
 from deploykit.compiler.emitter import Emitter
-from deploykit.compiler.ir.tensor import Tensor
+from deploykit.compiler.ir.tensor import LazyTensor
 from deploykit.errors import DeploykitError
 from deploykit.formats import StoredWeight, read_weight
 from deploykit.metadata import Metadata
 from deploykit.symbolic import dims
 from deploykit.symbolic.dims import UNBOUNDED, Dim
 
-Operator = Callable[["Node"], Tensor | Sequence[Tensor | None]]
+Operator = Callable[["Node"], LazyTensor | Sequence[LazyTensor | None]]
 OPERATORS: dict[str, Operator] = {}
 DTYPES = {"bool", "float32", "float64", *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))}
 DEFAULT_COMPUTED_LIMIT = 4096  # for a size that the data decides
@@ -49,21 +49,21 @@ def dtype_name(onnx_type: int) -> str:
     return name
 
 
-def constant(tensor: ir.TensorProtocol) -> Tensor:
+def constant(tensor: ir.TensorProtocol) -> LazyTensor:
     # Half precision is for storage: the Cast that follows is the only arithmetic that it gets.
     if tensor.dtype != ir.DataType.FLOAT16:
         dtype_name(tensor.dtype)
-    return Tensor.constant(tensor.numpy())
+    return LazyTensor.constant(tensor.numpy())
 
 
-class Walk:
+class GraphWalk:
     def __init__(self, emit: Emitter, opset: int, metadata: Metadata, in_definition: bool = False) -> None:
         """Inside an operator's definition, calls and errors go under the name of the user's node."""
         self.emit, self.opset, self.metadata, self.in_definition = emit, opset, metadata, in_definition
-        self.tensors: dict[ir.Value, Tensor] = {}
+        self.tensors: dict[ir.Value, LazyTensor] = {}
         self.gates: set[ir.Node] = set()  # the sigmoids of custom cells that need only a small absolute error
 
-    def tensor(self, value: ir.Value) -> Tensor:
+    def tensor(self, value: ir.Value) -> LazyTensor:
         if value not in self.tensors:
             if value.const_value is None:
                 raise DeploykitError(f"nothing computes {value.name!r} before it is used")
@@ -71,8 +71,8 @@ class Walk:
         return self.tensors[value]
 
     def run(
-        self, graph: ir.Graph, inputs: Sequence[Tensor | None], groups: Sequence[Iterable[ir.Node]] = ()
-    ) -> list[Tensor]:
+        self, graph: ir.Graph, inputs: Sequence[LazyTensor | None], groups: Sequence[Iterable[ir.Node]] = ()
+    ) -> list[LazyTensor]:
         """`groups` gives the nodes in another order. No node is fused into a kernel of an earlier group."""
         self.tensors.update((value, x) for value, x in zip(graph.inputs, inputs, strict=False) if x)
         for nodes in groups or [graph]:
@@ -87,7 +87,7 @@ class Walk:
             self.emit.node = outer if self.in_definition else source.name or source.op_type
             try:
                 results = OPERATORS.get(operator_name(source), _by_definition)(Node(self, source))
-                made = zip(source.outputs, [results] if isinstance(results, Tensor) else results, strict=False)
+                made = zip(source.outputs, [results] if isinstance(results, LazyTensor) else results, strict=False)
                 self.tensors.update({value: self._settled(x, value) for value, x in made if x})
             except DeploykitError as cause:
                 if self.in_definition or isinstance(cause, NodeRefused):
@@ -95,10 +95,10 @@ class Walk:
                 raise NodeRefused(f"node {source.name!r} ({source.op_type}): {cause}.") from cause
         self.emit.node = outer
 
-    def _settled(self, x: Tensor, value: ir.Value) -> Tensor:
+    def _settled(self, x: LazyTensor, value: ir.Value) -> LazyTensor:
         """Decide whether a result stays lazy, to fuse with its reader."""
         if isinstance(x.size, int) and 0 < x.size <= LONGEST_SHAPE and not x.reads_data:
-            return Tensor.vector(x.items(), x.dtype).reshape(x.shape)
+            return LazyTensor.vector(x.items(), x.dtype).reshape(x.shape)
         if x.distinct().is_constant:
             widened = x.dtype == "float32" and any(np.dtype(r.dtype).itemsize < 4 for r in x.value.loads())
             held = sum(dims.high(read.buffer.size) for read in x.value.loads())
@@ -114,7 +114,7 @@ class Walk:
 class Node:
     """What an operator sees of its node."""
 
-    walk: Walk
+    walk: GraphWalk
     source: ir.Node
 
     @property
@@ -126,14 +126,14 @@ class Node:
         return self.source.op_type
 
     @property
-    def inputs(self) -> list[Tensor]:
+    def inputs(self) -> list[LazyTensor]:
         return [x for position in range(len(self.source.inputs)) if (x := self.optional(position))]
 
-    def optional(self, position: int) -> Tensor | None:
+    def optional(self, position: int) -> LazyTensor | None:
         value = self.source.inputs[position] if position < len(self.source.inputs) else None
         return None if value is None else self.walk.tensor(value)
 
-    def __getitem__(self, position: int) -> Tensor:
+    def __getitem__(self, position: int) -> LazyTensor:
         if (x := self.optional(position)) is None:
             raise DeploykitError(f"input {position} is missing")
         return x
@@ -202,11 +202,11 @@ def is_unbounded(size: Dim) -> bool:
     )
 
 
-def _by_definition(node: Node) -> list[Tensor]:
+def _by_definition(node: Node) -> list[LazyTensor]:
     walk = node.walk
     if not has_definition(node.source, walk.opset):
         raise DeploykitError(f"the operator {operator_name(node.source)} is not supported")
     given = [node.optional(position) for position in range(len(node.source.inputs))]
     function = definition(node.source, walk.opset, given)
-    inner = Walk(walk.emit, function.opset_imports.get("", walk.opset), walk.metadata, in_definition=True)
+    inner = GraphWalk(walk.emit, function.opset_imports.get("", walk.opset), walk.metadata, in_definition=True)
     return inner.run(function.graph, [x and walk.emit.computed(x) for x in given])

@@ -11,7 +11,7 @@ from deploykit.graph.reference import Run
 from deploykit.recipe import Recipe
 from deploykit.samples import Arrays, Interface, Tensor, find_sources, first_calls, with_batch_axis
 from deploykit.samples.arguments import Argument, merged
-from deploykit.samples.layout import Layout
+from deploykit.samples.layout import SampleLayout
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ def recorded_arguments(recipe: Recipe, method: str) -> tuple[Argument, ...]:
     """Those that `record` saw a method of this name get, in all of the recipe's samples."""
     places = [path for path in (recipe.example, recipe.data.calibration, recipe.data.evaluation) if path]
     files = [file for path in places for file in (sorted(path.glob("*.npz")) if path.is_dir() else [path])]
-    layouts, own = filter(None, map(Layout.of_file, files)), method.rpartition(".")[2]
+    layouts, own = filter(None, map(SampleLayout.of_file, files)), method.rpartition(".")[2]
     forms = {layout.arguments: None for layout in layouts if layout.method.rpartition(".")[2] == own}
     return reduce(merged, forms) if forms else ()
 
@@ -78,7 +78,7 @@ def with_recorded_state(recipe: Recipe) -> Recipe:
     data = recipe.data.calibration
     if not data or recipe.state or recipe.outputs or recipe.stream or recipe.loop or recipe.decode:
         return recipe
-    layout = Layout.of_file(min(data.glob("*.npz"), default=data))
+    layout = SampleLayout.of_file(min(data.glob("*.npz"), default=data))
     if not layout or not all(state.starts_at_zero for state in layout.state.values()):
         return recipe
     return recipe.model_copy(update={"state": {name: state.output for name, state in layout.state.items()}})

@@ -8,8 +8,8 @@ import onnx_ir as ir
 
 from deploykit.compiler.compiled import SizeInfo
 from deploykit.compiler.ir.expr import Buffer, Load, Lookup
-from deploykit.compiler.ir.kernel import Loop, Product, Products
-from deploykit.compiler.ir.program import Block, Branch, Call, External, Repeat, Statement
+from deploykit.compiler.ir.kernel import LoopRange, Product, Products
+from deploykit.compiler.ir.program import Block, External, IfElse, KernelCall, Repeat, Statement
 from deploykit.compiler.lowering import Lowering
 from deploykit.graph.build import Builder
 from deploykit.symbolic import dims
@@ -72,7 +72,7 @@ class _Switches:
         return [new for statement in block for new in self._statement(statement)]
 
     def _statement(self, statement: Statement) -> Block:
-        if not (isinstance(statement, Call) and isinstance(statement.kernel, Products)):
+        if not (isinstance(statement, KernelCall) and isinstance(statement.kernel, Products)):
             inner = {field: self.block(value) for field, value in vars(statement).items() if isinstance(value, list)}
             return [replace(statement, **inner)]  # type: ignore[arg-type]
         steps, phases, node = statement.kernel.steps, statement.kernel.phases, statement.node
@@ -80,24 +80,26 @@ class _Switches:
             return [statement]
         # Rows are reported a step at a time, since a recurrence overwrites them. Phases may differ in format, too.
         if len(phases) > 1:
-            body = [each for phase in phases for each in self._switched(phase, Loop.over(1), node)]
+            body = [each for phase in phases for each in self._switched(phase, LoopRange.over(1), node)]
             return [Repeat(steps.index, steps.extent, body)]
         return self._switched(phases[0], steps, node)
 
-    def _switched(self, product: Product, steps: Loop, node: str) -> Block:
-        def call(precision: str, steps: Loop) -> Call:
-            return Call(Products(steps, (replace(product, layout=replace(product.layout, precision=precision)),)), node)
+    def _switched(self, product: Product, steps: LoopRange, node: str) -> Block:
+        def call(precision: str, steps: LoopRange) -> KernelCall:
+            return KernelCall(
+                Products(steps, (replace(product, layout=replace(product.layout, precision=precision)),)), node
+            )
 
         if (number := self._numbers.get(product.weights.buffer)) is None:
             return [call(product.layout.precision, steps)]
         first, *others = self._kernels[product.weights.buffer]
         watched = [
-            Branch(self._is_watched(product), _report_rows(product, number, node), []),
-            call(first, Loop.over(1)),
+            IfElse(self._is_watched(product), _report_rows(product, number, node), []),
+            call(first, LoopRange.over(1)),
         ]
         chosen: Block = [Repeat(steps.index, steps.extent, watched)]  # type: ignore[arg-type]
         for place, precision in enumerate(others, 1):
-            chosen = [Branch(self.sizes[switch_name(number)] - place, chosen, [call(precision, steps)])]
+            chosen = [IfElse(self.sizes[switch_name(number)] - place, chosen, [call(precision, steps)])]
         return chosen
 
     def _is_watched(self, product: Product) -> Dim:
@@ -118,7 +120,7 @@ def _report_rows(product: Product, number: int, node: str) -> Block:
     body = Block()
     if gathered:
         row = Buffer("float32", product.layout.depth)
-        source, body = Load(row, 0), [Call(product.copy_of_row(row), node)]
+        source, body = Load(row, 0), [KernelCall(product.copy_of_row(row), node)]
     body.append(_rows_event(product, EVENTS * number + MORE_ROWS, source, 0, 1))
     opening = _rows_event(product, EVENTS * number + NEW_PASS, product.weights, 0, 0)
     return [opening, Repeat(rows.index, rows.extent, body)]

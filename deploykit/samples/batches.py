@@ -11,7 +11,7 @@ import numpy as np
 from deploykit.errors import DeploykitError
 from deploykit.samples.batch_axis import Axes, batch_axis, possible_axes, row_of, surplus_axis
 from deploykit.samples.interface import Arrays, Interface
-from deploykit.samples.layout import Layout
+from deploykit.samples.layout import SampleLayout
 from deploykit.samples.results import RecordedResults
 from deploykit.samples.sources import SampleSource
 
@@ -74,7 +74,7 @@ def first_calls(source: SampleSource, states: Container[str]) -> list[Arrays]:
     return [row_of(arrays, axes, 0) | zeros for axes in choices]
 
 
-def _by_row(arrays: Arrays, layout: Layout, interface: Interface) -> Iterator[Cut]:
+def _by_row(arrays: Arrays, layout: SampleLayout, interface: Interface) -> Iterator[Cut]:
     """A loader's rows are separate samples even if the model takes batches. Anything else is cut only if it must be."""
     from_loader = bool(layout.batch_axes) and not layout.recorded
     if not from_loader:
@@ -90,7 +90,7 @@ def _by_row(arrays: Arrays, layout: Layout, interface: Interface) -> Iterator[Cu
         yield _WHOLE
 
 
-def _surplus_axes(arrays: Arrays, layout: Layout, interface: Interface) -> Axes:
+def _surplus_axes(arrays: Arrays, layout: SampleLayout, interface: Interface) -> Axes:
     """Labels have their batch where the first input has it."""
     axes = {x.name: surplus_axis(x.shape, arrays[x.name].shape, layout.recorded) for x in interface.inputs}
     if not (found := [(name, axis) for name, axis in axes.items() if axis]):
@@ -100,7 +100,7 @@ def _surplus_axes(arrays: Arrays, layout: Layout, interface: Interface) -> Axes:
     return tuple(axes[name] if name in axes else batch_axis(name, x.shape, rows, usual) for name, x in call.items())
 
 
-def _by_call(arrays: Arrays, layout: Layout, interface: Interface) -> Iterator[Cut]:
+def _by_call(arrays: Arrays, layout: SampleLayout, interface: Interface) -> Iterator[Cut]:
     yield _WHOLE
     if layout.stream and interface.stream:
         yield 1, lambda arrays, _: _joined(arrays, interface)
@@ -123,7 +123,7 @@ def _joined(arrays: Arrays, interface: Interface) -> Arrays:
     return joined
 
 
-def _advice(layout: Layout, interface: Interface) -> str:
+def _advice(layout: SampleLayout, interface: Interface) -> str:
     if not layout.state or interface.states:
         return ""
     pairs = ", ".join(f'{name} = "{state.output}"' for name, state in layout.state.items())

@@ -11,25 +11,25 @@ import numpy as np
 from deploykit.errors import DeploykitError
 from deploykit.samples.batch_axis import Axes, batch_axis, grown_axis
 from deploykit.samples.interface import Arrays
-from deploykit.samples.layout import Layout
+from deploykit.samples.layout import SampleLayout
 
 MOST_LABELS = 4  # a longer tuple is more likely a sequence that was not stacked
 _UNNAMED = re.compile(r"arr_\d+")  # as `numpy.savez` has it
 
 
-def items_of(data: Any) -> Iterator[tuple[Any, Layout]]:
+def items_of(data: Any) -> Iterator[tuple[Any, SampleLayout]]:
     """PyTorch's classes are known by their attributes, so that torch is not imported."""
-    layout = Layout.of()
+    layout = SampleLayout.of()
     if getattr(data, "batch_sampler", None) is not None:
         for index, batch in enumerate(data):
-            layout = layout if index else Layout.of(batch_axes=_loaders_axes(data, arrays_of(batch)))
+            layout = layout if index else SampleLayout.of(batch_axes=_loaders_axes(data, arrays_of(batch)))
             yield batch, layout
     elif isinstance(data, Iterable) and not hasattr(data, "ndim"):
         yield from ((item, layout) for item in ([data] if isinstance(data, Mapping) else data))
     elif isinstance(data, Sized) and hasattr(data, "__getitem__"):
         for index in range(len(data)):  # an item of a Dataset or of an array is a row of a batch
             batch = {name: array[None] for name, array in arrays_of(data[index]).items()}
-            yield batch, Layout.of(batch_axes=[-array.ndim for array in batch.values()])
+            yield batch, SampleLayout.of(batch_axes=[-array.ndim for array in batch.values()])
     else:
         raise DeploykitError(f"a {type(data).__name__} holds no samples. Give a folder, a list or a DataLoader.")
 

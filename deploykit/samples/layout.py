@@ -22,7 +22,7 @@ class FedBack(BaseModel):
     starts_at_zero: bool
 
 
-class Layout(BaseModel):
+class SampleLayout(BaseModel):
     model_config = ConfigDict(ser_json_inf_nan="constants")
 
     deploykit_sample: Literal[1]  # the version of this form
@@ -61,4 +61,4 @@ class Layout(BaseModel):
 
 def is_our_sample(path: Path) -> bool:
     """One that the user has renamed is theirs."""
-    return bool(re.fullmatch(r"\d+\.npz", path.name) and not path.is_symlink() and Layout.of_file(path))
+    return bool(re.fullmatch(r"\d+\.npz", path.name) and not path.is_symlink() and SampleLayout.of_file(path))

@@ -12,7 +12,7 @@ import numpy as np
 from deploykit.samples.arguments import Argument, merged
 from deploykit.samples.batch_axis import axes_of_length
 from deploykit.samples.interface import Arrays
-from deploykit.samples.layout import FedBack, Layout
+from deploykit.samples.layout import FedBack, SampleLayout
 from deploykit.samples.results import PREFIX
 from deploykit.samples.sources import save_arrays
 from deploykit.spool import Spool
@@ -85,7 +85,7 @@ class SampleRecording:
             samples = (self._arrays_of(index, numbers) for index in range(len(self)))
         for number, (inputs, results) in enumerate(samples):
             results = results if self.repeatable and (is_stream or not kept) else {}
-            layout = Layout.of(
+            layout = SampleLayout.of(
                 recorded=True,
                 stream=is_stream,
                 batch_axes=[self.batch_axes.get(name) for name in inputs],

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from deploykit.samples.interface import KINDS, Arrays
-from deploykit.samples.layout import Layout
+from deploykit.samples.layout import SampleLayout
 
 PREFIX = "results/"  # of their names in a sample's file
 
@@ -17,7 +17,7 @@ class RecordedResults:
     """They are those of a whole batch or stream, of which a sample may be one row or one call."""
 
     read: Callable[[], Arrays]
-    layout: Layout
+    layout: SampleLayout
     row: int = 0
     rows: int = 1
     call: int | None = None

@@ -23,7 +23,7 @@ from deploykit.files import atomic_files
 from deploykit.samples import audio, torch_files
 from deploykit.samples.interface import Arrays, Interface
 from deploykit.samples.items import arrays_of, items_of, named, unnamed_arrays
-from deploykit.samples.layout import Layout, is_our_sample
+from deploykit.samples.layout import SampleLayout, is_our_sample
 from deploykit.samples.results import PREFIX, RecordedResults
 from deploykit.spool import Spool
 
@@ -50,7 +50,7 @@ class SampleSource:
     name: str
     place: str  # for messages
     reader: Callable[[], Arrays]
-    layout: Layout | None = None  # if it came from Python
+    layout: SampleLayout | None = None  # if it came from Python
     advice: str = ""  # for when it does not fit the model
     recorded: RecordedResults | None = None
 
@@ -140,7 +140,7 @@ def _on_disk(path: Path, inputs: Sequence[str], model: Interface | None) -> list
 
 
 def _with_layout(source: SampleSource, path: Path, inputs: Sequence[str]) -> SampleSource:
-    if path.suffix != ".npz" or (layout := Layout.of_file(path)) is None:
+    if path.suffix != ".npz" or (layout := SampleLayout.of_file(path)) is None:
         return source
     results = replace(source, reader=partial(read_npz, path, results=True))
     recorded = RecordedResults(results.read, layout) if layout.has_results else None
@@ -154,7 +154,7 @@ def _in_torch_file(path: Path, inputs: Sequence[str]) -> list[SampleSource]:
     if _is_a_list_of_items(saved := whole.read(), inputs):
         sources = _in_memory(iter(saved), inputs)
         return [replace(each, name=f"{path.stem}_{each.name}", place=f"{path}, {each.place}") for each in sources]
-    return [replace(whole, reader=lambda: _converted(read(), inputs), layout=Layout.of())]
+    return [replace(whole, reader=lambda: _converted(read(), inputs), layout=SampleLayout.of())]
 
 
 def _is_a_list_of_items(saved: Any, inputs: Sequence[str]) -> bool:

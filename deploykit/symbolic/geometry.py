@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 from deploykit.symbolic.dims import Dim, clamp, high, least, low, most, product
 
 
-class Window(NamedTuple):
+class SlidingWindow(NamedTuple):
     """How one axis is padded and then read. Padding below zero crops, so a slice is a window too."""
 
     before: Dim = 0
@@ -50,12 +50,14 @@ class KernelAxis(NamedTuple):
         before = low(rounded) // 2 if low(rounded) // 2 == high(rounded) // 2 else rounded // 2
         return self._replace(before=before, after=total - before)
 
-    def window(self, size: Dim) -> Window:
+    def window(self, size: Dim) -> SlidingWindow:
         padded = self.padded(size)
         if self.ceil_mode and self.auto_pad == "NOTSET" and self.stride > 1:
             # The last window may pass the padding, but it may not start in it.
-            return Window(self.before, least(self.after + self.stride - 1, self.span - 1), self.span, self.stride)
-        return Window(padded.before, padded.after, self.span, self.stride)
+            return SlidingWindow(
+                self.before, least(self.after + self.stride - 1, self.span - 1), self.span, self.stride
+            )
+        return SlidingWindow(padded.before, padded.after, self.span, self.stride)
 
     def transposed(self, size: Dim) -> tuple[Dim, Dim]:
         """Where a transposed convolution's result starts among all its sums, and its length."""

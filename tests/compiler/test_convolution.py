@@ -5,7 +5,7 @@ import onnx_ir as ir
 import pytest
 
 from deploykit.compiler.ir.kernel import Products
-from deploykit.compiler.ir.program import Call, statements
+from deploykit.compiler.ir.program import KernelCall, statements
 from deploykit.compiler.lowering import lower
 from tests.compiler.running import INSTRUCTION_SETS, SLOW_INSTRUCTION_SETS, artifact, run, side_by_side
 from tests.compiler.test_operators import check, graph, ints, normal
@@ -69,7 +69,9 @@ def test_layers_take_run_time_sizes(target):
 
 
 def kernels_of(model):
-    return [each.kernel for each in statements(lower(ir.from_proto(model)).program.body) if isinstance(each, Call)]
+    return [
+        each.kernel for each in statements(lower(ir.from_proto(model)).program.body) if isinstance(each, KernelCall)
+    ]
 
 
 def test_a_mobilenet_block_stores_only_its_layers_results():

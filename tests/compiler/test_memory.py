@@ -7,9 +7,9 @@ import pytest
 from deploykit.compiler.budget import workspace_for
 from deploykit.compiler.ir.expr import Buffer, Const, Load
 from deploykit.compiler.ir.kernel import Nest, Store
-from deploykit.compiler.ir.program import Branch, Call, Parallel, Program, Repeat
+from deploykit.compiler.ir.program import DriverProgram, IfElse, KernelCall, Parallel, Repeat
 from deploykit.compiler.lowering import lower
-from deploykit.compiler.memory import ALIGNMENT, Slot, largest_buffers, plan_memory
+from deploykit.compiler.memory import ALIGNMENT, WorkspaceSlot, largest_buffers, plan_memory
 from deploykit.symbolic import dims
 from deploykit.symbolic.dims import Symbol, round_up
 from tests.compiler.running import parse
@@ -23,11 +23,11 @@ def floats(size):
 
 def call(target, *sources, node=""):
     value = sum((Load(source, 0) for source in sources), Const(1, "float32"))
-    return Call(Nest((), (Store(Load(target, 0), value),)), node)
+    return KernelCall(Nest((), (Store(Load(target, 0), value),)), node)
 
 
 def program(*body, tensors=()):
-    return Program(None, [LENGTH], list(tensors), [], list(body))
+    return DriverProgram(None, [LENGTH], list(tensors), [], list(body))
 
 
 def places(plan, length):
@@ -54,7 +54,7 @@ def random_block(random, written, depth=0):
             block.append(call(target, *sources))
             written.append(target)
         elif kind == "branch":
-            block.append(Branch(LENGTH, *(random_block(random, written, depth + 1) for _ in range(2))))
+            block.append(IfElse(LENGTH, *(random_block(random, written, depth + 1) for _ in range(2))))
         else:
             loop = Repeat if kind == "repeat" else Parallel
             block.append(loop(Symbol(0, 1), 2, random_block(random, written, depth + 1)))
@@ -65,9 +65,9 @@ def executed(random, block):
     """The calls of one run. Two tasks advance at their own paces."""
     for statement in block:
         match statement:
-            case Call():
+            case KernelCall():
                 yield statement
-            case Branch():
+            case IfElse():
                 yield from executed(random, statement.then if random.random() < 0.5 else statement.otherwise)
             case Repeat():
                 yield from executed(random, statement.body * 2)
@@ -106,7 +106,7 @@ def test_the_callers_tensors_and_the_constants_take_no_workspace():
 
 def test_a_slot_lists_only_the_sizes_that_can_be_the_largest():
     sizes = [LENGTH, 2 * LENGTH, LENGTH + 50, 2 * LENGTH, LENGTH + 7]
-    assert Slot({floats(size): size for size in sizes}).candidates == [2 * LENGTH, LENGTH + 50]
+    assert WorkspaceSlot({floats(size): size for size in sizes}).candidates == [2 * LENGTH, LENGTH + 50]
 
 
 def test_the_largest_buffers_are_named_by_the_nodes_that_fill_them():

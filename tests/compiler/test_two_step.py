@@ -5,7 +5,7 @@ import onnx_ir as ir
 import pytest
 
 from deploykit.compiler.ir.kernel import Product, Products
-from deploykit.compiler.ir.program import Call, statements
+from deploykit.compiler.ir.program import KernelCall, statements
 from deploykit.compiler.lowering import lower
 from deploykit.metadata import Metadata
 from tests.compiler.running import INSTRUCTION_SETS, SLOW_INSTRUCTION_SETS, artifact, run, side_by_side
@@ -17,7 +17,7 @@ def swept_layouts(model, precisions):
     """Of each product that takes the sweep."""
     model = ir.from_proto(model)
     Metadata(precisions=precisions).store(model)
-    kernels = [each.kernel for each in statements(lower(model).program.body) if isinstance(each, Call)]
+    kernels = [each.kernel for each in statements(lower(model).program.body) if isinstance(each, KernelCall)]
     phases = [phase for kernel in kernels if isinstance(kernel, Products) for phase in kernel.phases]
     return [phase.layout for phase in phases if isinstance(phase, Product) and phase.sweep]
 

@@ -20,13 +20,13 @@ LONGEST_PLAIN_SUM = 1024
 
 
 @dataclass(frozen=True)
-class Loop:
+class LoopRange:
     index: Symbol
     extent: Dim
 
     @staticmethod
-    def over(extent: Dim) -> Loop:
-        return Loop(Symbol(0, extent - 1), extent)
+    def over(extent: Dim) -> LoopRange:
+        return LoopRange(Symbol(0, extent - 1), extent)
 
     @property
     def position(self) -> Dim:
@@ -53,9 +53,9 @@ class Nest:
     A nest without terms is a map. The last loop of one of the two lists may run `width` lanes at a time.
     """
 
-    loops: tuple[Loop, ...]
+    loops: tuple[LoopRange, ...]
     stores: tuple[Store, ...]
-    reduced: tuple[Loop, ...] = ()
+    reduced: tuple[LoopRange, ...] = ()
     reduction: str | None = None
     terms: tuple[Term, ...] = ()
     width: int = 1
@@ -75,7 +75,7 @@ def neutral(reduction: str, dtype: str) -> Const:
 class Taps:
     """The rows of a convolution. Block `tap` of a row is the pixel `corner + offset`, which many rows share."""
 
-    pixels: Loop
+    pixels: LoopRange
     tap: Symbol
     corner: Dim  # in terms of the row
     offset: Dim  # in terms of the tap
@@ -103,7 +103,7 @@ class Product:
     layout: PanelLayout
     weights: Load
     scratch: Load
-    rows: Loop
+    rows: LoopRange
     source: Load  # the first of a row's adjacent values or, with `taps`, of a pixel's
     unit: Symbol
     stores: tuple[Store, ...]
@@ -123,20 +123,20 @@ class Product:
     def copy_of_row(self, target: Buffer) -> Nest:
         """A kernel that gathers the `depth` values of the row `rows.index`."""
         taps, source = self.taps, self.source
-        column = Loop.over(self.layout.block_depth if taps else self.layout.depth)
+        column = LoopRange.over(self.layout.block_depth if taps else self.layout.depth)
         if taps is None:
             copy = Store(Load(target, column.index), Load(source.buffer, source.offset + column.index))
             return Nest((column,), (copy,))
         pixel = dims.substitute(source.offset, {taps.pixels.index: taps.corner + taps.offset})
         copy = Store(Load(target, taps.tap * column.extent + column.index), Load(source.buffer, pixel + column.index))
-        return Nest((Loop(taps.tap, self.layout.blocks), column), (copy,))
+        return Nest((LoopRange(taps.tap, self.layout.blocks), column), (copy,))
 
 
 @dataclass(frozen=True)
 class Products:
     """A dense layer is one step of one product. A recurrence is many steps, each reading what the last one stored."""
 
-    steps: Loop
+    steps: LoopRange
     phases: tuple[Product, ...]
 
 
@@ -144,7 +144,7 @@ class Products:
 class Steps:
     """A recurrence: `kernels` one after another for each step, each reading what the last ones stored."""
 
-    loop: Loop
+    loop: LoopRange
     kernels: tuple[Nest | Products, ...]
 
     @property

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Call:
+class KernelCall:
     kernel: Kernel
     node: str
 
@@ -63,18 +63,18 @@ class Parallel:
 
 
 @dataclass(frozen=True)
-class Branch:
+class IfElse:
     condition: Dim
     then: Block
     otherwise: Block
 
 
-Statement: TypeAlias = Call | External | Assign | Require | Repeat | Parallel | Branch
+Statement: TypeAlias = KernelCall | External | Assign | Require | Repeat | Parallel | IfElse
 Block: TypeAlias = list[Statement]
 
 
 @dataclass
-class Program:
+class DriverProgram:
     signature: Signature
     sizes: list[Symbol]
     tensors: list[Buffer]  # the caller's, in the order of the driver's argument
@@ -87,7 +87,7 @@ def blocks_of(statement: Statement) -> list[Block]:
     match statement:
         case Repeat() | Parallel():
             return [statement.body]
-        case Branch():
+        case IfElse():
             return [statement.then, statement.otherwise]
     return []
 
@@ -105,11 +105,11 @@ def buffers_of(statement: Statement) -> list[Buffer]:
     return [] if blocks_of(statement) else list(dict.fromkeys(read.buffer for read in loads_in(statement)))
 
 
-def remove_dead_calls(program: Program) -> None:
+def remove_dead_calls(program: DriverProgram) -> None:
     """Drop the kernels whose results reach no output or check, such as those that only gave a shape."""
     flat = list(statements(program.body))
-    live = {*program.tensors, *(b for s in flat if not isinstance(s, Call) for b in buffers_of(s))}
-    waiting = [statement for statement in flat if isinstance(statement, Call)]
+    live = {*program.tensors, *(b for s in flat if not isinstance(s, KernelCall) for b in buffers_of(s))}
+    waiting = [statement for statement in flat if isinstance(statement, KernelCall)]
     while True:
         still = []
         for call in reversed(waiting):

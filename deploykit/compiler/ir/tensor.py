@@ -46,37 +46,37 @@ def replaced(items: Sequence[Dim], axis: int, *new: Dim) -> Shape:
 
 
 @dataclass(frozen=True)
-class Tensor:
+class LazyTensor:
     shape: Shape
     axes: Shape  # the symbols that `value` is written in; 0 for an axis of one element
     value: Expr
 
     @staticmethod
-    def of(shape: Sequence[Dim], element: Callable[[Shape], Expr]) -> Tensor:
+    def of(shape: Sequence[Dim], element: Callable[[Shape], Expr]) -> LazyTensor:
         axes = tuple(map(axis_over, shape))
-        return Tensor(tuple(shape), axes, element(axes))
+        return LazyTensor(tuple(shape), axes, element(axes))
 
     @staticmethod
-    def over(buffer: Buffer, shape: Sequence[Dim]) -> Tensor:
-        return Tensor.of(shape, lambda index: load(buffer, flatten(index, shape)))
+    def over(buffer: Buffer, shape: Sequence[Dim]) -> LazyTensor:
+        return LazyTensor.of(shape, lambda index: load(buffer, flatten(index, shape)))
 
     @staticmethod
-    def full(shape: Sequence[Dim], value: Expr) -> Tensor:
-        return Tensor.of(shape, lambda _: value)
+    def full(shape: Sequence[Dim], value: Expr) -> LazyTensor:
+        return LazyTensor.of(shape, lambda _: value)
 
     @staticmethod
-    def constant(array: np.ndarray) -> Tensor:
+    def constant(array: np.ndarray) -> LazyTensor:
         data = np.ascontiguousarray(array).ravel()
         if data.size and data[0] == data[-1] and (data == data[0]).all():
-            return Tensor.full(array.shape, Const(data[0], data.dtype.name))
-        return Tensor.over(Buffer(data.dtype.name, data.size, data), array.shape)
+            return LazyTensor.full(array.shape, Const(data[0], data.dtype.name))
+        return LazyTensor.over(Buffer(data.dtype.name, data.size, data), array.shape)
 
     @staticmethod
-    def vector(items: Sequence[Expr], dtype: str) -> Tensor:
+    def vector(items: Sequence[Expr], dtype: str) -> LazyTensor:
         constants = [item.value for item in items if isinstance(item, Const)]
         if len(constants) == len(items):
-            return Tensor.constant(np.array(constants, dtype))
-        return concatenate([Tensor.full([1], item) for item in items], 0)
+            return LazyTensor.constant(np.array(constants, dtype))
+        return concatenate([LazyTensor.full([1], item) for item in items], 0)
 
     @property
     def dtype(self) -> str:
@@ -119,62 +119,62 @@ class Tensor:
     def items(self) -> list[Expr]:
         return [self.at(index) for index in np.ndindex(*map(high, self.shape))]
 
-    def map(self, function: Callable[[Expr], Expr]) -> Tensor:
-        return Tensor(self.shape, self.axes, function(self.value))
+    def map(self, function: Callable[[Expr], Expr]) -> LazyTensor:
+        return LazyTensor(self.shape, self.axes, function(self.value))
 
-    def cast(self, dtype: str) -> Tensor:
+    def cast(self, dtype: str) -> LazyTensor:
         return self.map(lambda x: cast(x, dtype))
 
-    def transpose(self, order: Sequence[int]) -> Tensor:
-        return Tensor(tuple(self.shape[a] for a in order), tuple(self.axes[a] for a in order), self.value)
+    def transpose(self, order: Sequence[int]) -> LazyTensor:
+        return LazyTensor(tuple(self.shape[a] for a in order), tuple(self.axes[a] for a in order), self.value)
 
-    def move_axis(self, source: int, destination: int) -> Tensor:
+    def move_axis(self, source: int, destination: int) -> LazyTensor:
         order = [axis for axis in range(self.rank) if axis != source % self.rank]
         order.insert(destination % self.rank, source % self.rank)
         return self.transpose(order)
 
-    def reshape(self, shape: Sequence[Dim]) -> Tensor:
+    def reshape(self, shape: Sequence[Dim]) -> LazyTensor:
         if [n for n in shape if n != 1] == [n for n in self.shape if n != 1]:
             symbols = (axis for axis in self.axes if axis != 0)
-            return Tensor(tuple(shape), tuple(0 if n == 1 else next(symbols) for n in shape), self.value)
-        return Tensor.of(shape, lambda index: self.at(unflatten(flatten(index, shape), self.shape)))
+            return LazyTensor(tuple(shape), tuple(0 if n == 1 else next(symbols) for n in shape), self.value)
+        return LazyTensor.of(shape, lambda index: self.at(unflatten(flatten(index, shape), self.shape)))
 
-    def broadcast(self, shape: Sequence[Dim]) -> Tensor:
-        return Tensor.of(shape, self.broadcast_at)
+    def broadcast(self, shape: Sequence[Dim]) -> LazyTensor:
+        return LazyTensor.of(shape, self.broadcast_at)
 
     def broadcast_at(self, index: Sequence[Dim]) -> Expr:
         return self.at(index[len(index) - self.rank :])
 
-    def distinct(self) -> Tensor:
+    def distinct(self) -> LazyTensor:
         """With one element of each axis that only repeats."""
         pairs = zip(self.axes, self.shape, strict=True)
-        return Tensor.of([n if axis in self.value.atoms or dims.low(n) < 1 else 1 for axis, n in pairs], self.at)
+        return LazyTensor.of([n if axis in self.value.atoms or dims.low(n) < 1 else 1 for axis, n in pairs], self.at)
 
-    def along(self, axis: int, extent: Dim, source: Callable[[Dim], Dim]) -> Tensor:
+    def along(self, axis: int, extent: Dim, source: Callable[[Dim], Dim]) -> LazyTensor:
         """Element `i` of the result's `axis` is this tensor's element `source(i)`."""
         shape = replaced(self.shape, axis, extent)
-        return Tensor.of(shape, lambda index: self.at(replaced(index, axis, source(index[axis]))))
+        return LazyTensor.of(shape, lambda index: self.at(replaced(index, axis, source(index[axis]))))
 
-    def slice(self, axis: int, start: Dim, count: Dim, step: int = 1) -> Tensor:
+    def slice(self, axis: int, start: Dim, count: Dim, step: int = 1) -> LazyTensor:
         return self.along(axis, count, lambda i: start + i * step)
 
-    def pick(self, axis: int, position: Dim) -> Tensor:
+    def pick(self, axis: int, position: Dim) -> LazyTensor:
         return self.slice(axis, position, 1).reshape(replaced(self.shape, axis))
 
-    def pad(self, before: Sequence[Dim], shape: Sequence[Dim], fill: Expr | None = None) -> Tensor:
+    def pad(self, before: Sequence[Dim], shape: Sequence[Dim], fill: Expr | None = None) -> LazyTensor:
         """This tensor at offset `before` in one of `shape`, which may also crop it."""
-        return Tensor.full(shape, fill or Const(0, self.dtype)).updated(before, self)
+        return LazyTensor.full(shape, fill or Const(0, self.dtype)).updated(before, self)
 
-    def pad_axis(self, axis: int, extent: Dim) -> Tensor:
+    def pad_axis(self, axis: int, extent: Dim) -> LazyTensor:
         return self.pad([0] * self.rank, replaced(self.shape, axis % self.rank, extent))
 
-    def updated(self, corner: Sequence[Dim], patch: Tensor) -> Tensor:
+    def updated(self, corner: Sequence[Dim], patch: LazyTensor) -> LazyTensor:
         inner = [axis - start for axis, start in zip(self.axes, corner, strict=True)]
         margins = [m for i, extent in zip(inner, patch.shape, strict=True) for m in (i, extent - 1 - i)]
-        return Tensor(self.shape, self.axes, guard(margins, patch.at(inner), self.value))
+        return LazyTensor(self.shape, self.axes, guard(margins, patch.at(inner), self.value))
 
 
-def concatenate(parts: Sequence[Tensor], axis: int) -> Tensor:
+def concatenate(parts: Sequence[LazyTensor], axis: int) -> LazyTensor:
     if len(parts) == 1:
         return parts[0]
     first, second = (concatenate(half, axis) for half in (parts[: len(parts) // 2], parts[len(parts) // 2 :]))
@@ -184,14 +184,14 @@ def concatenate(parts: Sequence[Tensor], axis: int) -> Tensor:
         past = index[axis] - seam
         return guard([past], second.at(replaced(index, axis, past)), first.at(index))
 
-    return Tensor.of(replaced(first.shape, axis, seam + second.shape[axis]), element)
+    return LazyTensor.of(replaced(first.shape, axis, seam + second.shape[axis]), element)
 
 
-def stack(parts: Sequence[Tensor], axis: int) -> Tensor:
+def stack(parts: Sequence[LazyTensor], axis: int) -> LazyTensor:
     return concatenate([part.reshape((*part.shape[:axis], 1, *part.shape[axis:])) for part in parts], axis)
 
 
-def memory_order(x: Tensor) -> list[int]:
+def memory_order(x: LazyTensor) -> list[int]:
     """Axes from slowest to fastest, as the largest tensor that `x` reads has them, so that copies stay contiguous."""
     reads = [read.offset for read in x.value.loads()]
     offset = max(reads, key=lambda read: len(dims.atoms_of(read) & set(x.axes)), default=0)

@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
 from deploykit.compiler.ir.expr import Apply, Expr, substitute
-from deploykit.compiler.ir.kernel import LONGEST_PLAIN_SUM, Loop, Nest, Term, loads_in, neutral
+from deploykit.compiler.ir.kernel import LONGEST_PLAIN_SUM, LoopRange, Nest, Term, loads_in, neutral
 from deploykit.compiler.kernels import tir
 from deploykit.compiler.kernels.primitives import PRIMITIVES, across_lanes
 from deploykit.compiler.kernels.scope import KernelScope, stored_as
@@ -16,14 +16,14 @@ from deploykit.symbolic.dims import Symbol
 
 
 @contextmanager
-def _plain(scope: KernelScope, loops: Sequence[Loop]) -> Iterator[KernelScope]:
+def _plain(scope: KernelScope, loops: Sequence[LoopRange]) -> Iterator[KernelScope]:
     with ExitStack() as frames:
         for loop in loops:
             scope = scope.at(loop.index, frames.enter_context(tir.loop(scope.index(loop.extent))))
         yield scope
 
 
-def vectors(scope: KernelScope, loop: Loop, width: int, may_repeat: bool) -> Iterator[KernelScope]:
+def vectors(scope: KernelScope, loop: LoopRange, width: int, may_repeat: bool) -> Iterator[KernelScope]:
     """Yields inside each piece of code that together cover `loop`.
 
     Where doing an element twice is harmless, the last vector steps back to end with the data. Otherwise what is left
@@ -43,7 +43,7 @@ def vectors(scope: KernelScope, loop: Loop, width: int, may_repeat: bool) -> Ite
             yield scope.at(loop.index, scope.index(loop.extent - left) + step)
 
 
-def _points(scope: KernelScope, loops: Sequence[Loop], width: int, may_repeat: bool) -> Iterator[KernelScope]:
+def _points(scope: KernelScope, loops: Sequence[LoopRange], width: int, may_repeat: bool) -> Iterator[KernelScope]:
     with _plain(scope, loops[: -1 if width > 1 else None]) as inner:
         yield from vectors(inner, loops[-1], width, may_repeat) if width > 1 else [inner]
 
@@ -75,7 +75,7 @@ def _sum_in_blocks(scope: KernelScope, nest: Nest, place: int, size: int) -> dic
     """Cut one reduced loop into blocks, which are summed as usual. Kahan's summation adds those up without drift."""
     outer, (long, *inner) = nest.reduced[:place], nest.reduced[place:]
     first, count = Symbol(0, long.extent - 1), Symbol(1, size)
-    part = Loop.over(count)
+    part = LoopRange.over(count)
     terms = tuple(Term(term.total, substitute(term.value, {long.index: first + part.index})) for term in nest.terms)
     zero = tir.constant(0, "float32", scope.width)
     sums: dict[Expr, tuple[Variable, Variable]] = {term.total: (Variable(zero), Variable(zero)) for term in terms}

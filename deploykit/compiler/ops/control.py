@@ -7,9 +7,19 @@ import onnx_ir as ir
 from deploykit.compiler.compiled import Fault
 from deploykit.compiler.emitter import address
 from deploykit.compiler.ir.expr import Const, Expr, Load, as_dim, integer, margins_of
-from deploykit.compiler.ir.kernel import Loop, written_by
-from deploykit.compiler.ir.program import Assign, Block, Branch, Call, External, Repeat, Require, Statement, statements
-from deploykit.compiler.ir.tensor import Tensor, replaced
+from deploykit.compiler.ir.kernel import LoopRange, written_by
+from deploykit.compiler.ir.program import (
+    Assign,
+    Block,
+    External,
+    IfElse,
+    KernelCall,
+    Repeat,
+    Require,
+    Statement,
+    statements,
+)
+from deploykit.compiler.ir.tensor import LazyTensor, replaced
 from deploykit.compiler.ops.custom_cells import gates_of
 from deploykit.compiler.recurrence import emit_recurrence
 from deploykit.compiler.walk import Node, dtype_name, is_unbounded, operator
@@ -28,7 +38,7 @@ def _defined_in(block: Block) -> set[Symbol]:
 
 
 @operator("If")
-def branch(node: Node) -> list[Tensor]:
+def branch(node: Node) -> list[LazyTensor]:
     emit, graphs = node.emit, (node.attribute("then_branch"), node.attribute("else_branch"))
     (condition,) = emit.integers(node[0])
     if isinstance(condition, int):
@@ -47,7 +57,7 @@ def branch(node: Node) -> list[Tensor]:
         for x, block in zip(pair, blocks, strict=True):
             with emit.inside(block):
                 emit.store(results[-1], x)
-    emit.block.append(Branch(condition, *blocks))
+    emit.block.append(IfElse(condition, *blocks))
     return results
 
 
@@ -64,7 +74,7 @@ def _either(a: Dim, b: Dim, blocks: tuple[Block, Block]) -> Dim:
 class Rounds:
     """The body of a loop, and the values that it carries from round to round."""
 
-    def __init__(self, node: Node, firsts: Sequence[Tensor], count: Dim, images: Container[int] = ()) -> None:
+    def __init__(self, node: Node, firsts: Sequence[LazyTensor], count: Dim, images: Container[int] = ()) -> None:
         """The values at the places `images` are kept with their channels last."""
         self.node, self.emit = node, node.emit
         self.carried = [
@@ -72,11 +82,11 @@ class Rounds:
         ]
         self.index, self.block = Symbol(0, count - 1), list[Statement]()
 
-    def run(self, inputs: Sequence[Tensor], groups: Sequence[Sequence[ir.Node]] = ()) -> list[Tensor]:
+    def run(self, inputs: Sequence[LazyTensor], groups: Sequence[Sequence[ir.Node]] = ()) -> list[LazyTensor]:
         with self.emit.inside(self.block):
             return self.node.walk.run(self.node.attribute("body"), inputs, groups)
 
-    def steady(self, x: Tensor, free: int | None = None) -> Tensor:
+    def steady(self, x: LazyTensor, free: int | None = None) -> LazyTensor:
         """`x`, whose shape has to be the same in every round but for the axis `free`."""
         inner = _defined_in(self.block)
         shape = [
@@ -88,9 +98,9 @@ class Rounds:
 
     def hoist_sizes(self) -> None:
         """Read and check before the loop those sizes that the body takes from data outside it."""
-        calls = [s for s in statements(self.block) if isinstance(s, Call | External)]
+        calls = [s for s in statements(self.block) if isinstance(s, KernelCall | External)]
         written = {address(x).buffer for x in self.carried}.union(
-            *(written_by(s.kernel) if isinstance(s, Call) else {x.buffer for x in s.outputs} for s in calls)
+            *(written_by(s.kernel) if isinstance(s, KernelCall) else {x.buffer for x in s.outputs} for s in calls)
         )
         inner, moved, kept = {self.index, *_defined_in(self.block)}, set[Symbol](), list[Statement]()
         for statement in self.block:
@@ -108,7 +118,7 @@ class Rounds:
                 moved.add(statement.symbol)
         self.block[:] = kept
 
-    def stack(self, x: Tensor, count: Dim) -> Tensor:
+    def stack(self, x: LazyTensor, count: Dim) -> LazyTensor:
         if any(dims.atoms_of(n) & _defined_in(self.block) for n in x.shape):
             self.hoist_sizes()
         x = self.steady(x)
@@ -117,7 +127,7 @@ class Rounds:
             self.emit.store(stacked.pick(0, self.index), x)
         return stacked
 
-    def carry(self, nexts: Sequence[Tensor]) -> None:
+    def carry(self, nexts: Sequence[LazyTensor]) -> None:
         with self.emit.inside(self.block):
             try:
                 fitted = [self.emit.fitted(x, held.shape) for x, held in zip(nexts, self.carried, strict=True)]
@@ -125,12 +135,12 @@ class Rounds:
                 raise DeploykitError(f"a carried value changes its shape ({cause}). Give it a fixed size") from cause
             self.emit.assign(self.carried, fitted)
 
-    def close(self, nexts: Sequence[Tensor], count: Dim, going: Dim = 1) -> None:
+    def close(self, nexts: Sequence[LazyTensor], count: Dim, going: Dim = 1) -> None:
         self.carry(nexts)
         self.emit.block.append(Repeat(self.index, count, self.block, going))
 
 
-def _increment(before: ir.Value, after: ir.Value, first: Tensor) -> int | None:
+def _increment(before: ir.Value, after: ir.Value, first: LazyTensor) -> int | None:
     """What each round adds to a carried value: 0 if it passes through, and a constant if it counts."""
     while (source := after.producer()) and source.op_type == "Identity" and source.inputs[0]:
         after = source.inputs[0]
@@ -144,7 +154,7 @@ def _increment(before: ir.Value, after: ir.Value, first: Tensor) -> int | None:
     return None
 
 
-def _counted(first: Tensor, increment: int, rounds: Dim) -> Tensor:
+def _counted(first: LazyTensor, increment: int, rounds: Dim) -> LazyTensor:
     return first.map(lambda start: integer(as_dim(start) + increment * rounds, first.dtype)) if increment else first  # type: ignore[operator]
 
 
@@ -162,7 +172,7 @@ def _rounds_allowed(condition: Expr, rounds: Rounds) -> Dim | None:
 
 
 @operator("Loop")
-def loop(node: Node) -> list[Tensor]:
+def loop(node: Node) -> list[LazyTensor]:
     emit, body = node.emit, node.attribute("body")
     count = dims.clamp(emit.integers(trips)[0], 0, UNBOUNDED) if (trips := node.optional(0)) else UNBOUNDED
     tested = node.optional(1)
@@ -173,12 +183,12 @@ def loop(node: Node) -> list[Tensor]:
     most = max(MOST_ROUNDS, node.limit) if is_unbounded(count) else count
     rounds = Rounds(node, [x for x, step in zip(firsts, increments, strict=True) if step is None], most)
 
-    def carried(after: Dim) -> list[Tensor]:
+    def carried(after: Dim) -> list[LazyTensor]:
         held = iter(rounds.carried)
         return [next(held) if s is None else _counted(x, s, after) for x, s in zip(firsts, increments, strict=True)]
 
-    true = Tensor.full(tested.shape if tested else [], Const(True, "bool"))
-    condition, *results = rounds.run([Tensor.full([], integer(rounds.index)), true, *carried(rounds.index)])
+    true = LazyTensor.full(tested.shape if tested else [], Const(True, "bool"))
+    condition, *results = rounds.run([LazyTensor.full([], integer(rounds.index)), true, *carried(rounds.index)])
     nexts = [x for x, step in zip(results, increments, strict=False) if step is None]
     # The body's condition counts even where the node has none to start with, as it does in ONNX Runtime.
     allowed = _rounds_allowed(condition.items()[0], rounds)
@@ -201,7 +211,7 @@ def loop(node: Node) -> list[Tensor]:
     return [*carried(done), *(x.slice(0, 0, done) for x in stacks)]
 
 
-def _scanned(node: Node) -> tuple[list[Tensor], list[Tensor], list[int], Dim]:
+def _scanned(node: Node) -> tuple[list[LazyTensor], list[LazyTensor], list[int], Dim]:
     """The first carried values, the sequences, their time axes and their length."""
     count = node.attribute("num_scan_inputs")
     firsts, sequences = node.inputs[:-count], node.inputs[-count:]
@@ -215,7 +225,7 @@ def _scanned(node: Node) -> tuple[list[Tensor], list[Tensor], list[int], Dim]:
 
 
 @operator("Scan")
-def scan(node: Node) -> list[Tensor]:
+def scan(node: Node) -> list[LazyTensor]:
     firsts, sequences, axes, length = _scanned(node)
     rounds = Rounds(node, firsts, length)
 
@@ -235,7 +245,7 @@ def scan(node: Node) -> list[Tensor]:
         outputs.append((stacked.slice(0, length - 1, length, -1) if reverse else stacked).move_axis(0, axis))
     rounds.carry(results[: len(firsts)])
     states = {address(x).buffer for x in rounds.carried}
-    emit_recurrence(node.emit, Loop(rounds.index, length), rounds.block, states)
+    emit_recurrence(node.emit, LoopRange(rounds.index, length), rounds.block, states)
     return [*rounds.carried, *outputs]
 
 
@@ -248,7 +258,7 @@ def _feeds_a_window(history: ir.Value) -> bool:
 
 
 @operator("deploykit.TimeTiles")
-def time_tiles(node: Node) -> list[Tensor]:
+def time_tiles(node: Node) -> list[LazyTensor]:
     emit, (firsts, sequences, axes, length) = node.emit, _scanned(node)
     size = emit.tiling.frames_of(node.attribute("frame_size"))
     if high(length) <= size and low(length) > 0:
@@ -271,7 +281,7 @@ def time_tiles(node: Node) -> list[Tensor]:
 
 
 @operator("deploykit.External")
-def external(node: Node) -> list[Tensor]:
+def external(node: Node) -> list[LazyTensor]:
     declared = [(value.shape.numpy(), dtype_name(value.dtype)) for value in node.source.outputs]  # type: ignore[union-attr,arg-type]
     inputs, outputs = map(node.emit.addressable, node.inputs), [node.emit.allocate(*form) for form in declared]
     node.emit.block.append(

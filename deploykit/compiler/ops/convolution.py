@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from deploykit.compiler.emitter import Emitter
 from deploykit.compiler.ir.expr import Const, Expr, guard
-from deploykit.compiler.ir.tensor import Shape, Tensor
+from deploykit.compiler.ir.tensor import LazyTensor, Shape
 from deploykit.compiler.ops.elementwise import combine
 from deploykit.compiler.ops.fourier_basis import fourier_product
 from deploykit.compiler.ops.linear import Arrangement, grouped_matrices
@@ -32,12 +32,12 @@ MOST_TAPS_OF_A_FIRST_LAYER, FEWEST_CHANNELS_OF_A_STENCIL = 25, 4
 
 def _correlate(
     node: Node,
-    x: Tensor,
+    x: LazyTensor,
     window: Sequence[WindowAxis],
     arrange: Arrangement,
-    weights: Tensor | None,
-    bias: Tensor | None,
-) -> Tensor:
+    weights: LazyTensor | None,
+    bias: LazyTensor | None,
+) -> LazyTensor:
     """`[batch, *outputs, groups * units]`. `arrange` makes the weights `[groups, units, taps, inputs]`.
 
     `weights` stands in for input 1 where the node does not use that as it is.
@@ -76,19 +76,19 @@ def _taps_share_scales(matrix: Matrix, taps: int) -> bool:
     return bool(((by_tap == by_tap.max(0)) | (by_tap == 0)).all())
 
 
-def _plus(emit: Emitter, x: Tensor, bias: Tensor | None) -> Tensor:
+def _plus(emit: Emitter, x: LazyTensor, bias: LazyTensor | None) -> LazyTensor:
     return combine(emit, lambda a, b: a + b, x, bias) if bias else x
 
 
 def _depthwise(
-    emit: Emitter, image: Tensor, window: Sequence[WindowAxis], weights: Tensor, bias: Tensor | None
-) -> Tensor:
+    emit: Emitter, image: LazyTensor, window: Sequence[WindowAxis], weights: LazyTensor, bias: LazyTensor | None
+) -> LazyTensor:
     """`weights` is `[groups, units, taps]`. Vectors run along the groups, unless each has more units than that."""
     groups, units, _ = map(high, weights.shape)
     order = [0, 1] if units > groups else [1, 0]
     outer = image.rank - 1
 
-    def ordered(x: Tensor) -> Tensor:
+    def ordered(x: LazyTensor) -> LazyTensor:
         """Its last two axes are groups and units. This is its own inverse."""
         return x.transpose([*range(x.rank - 2), *(x.rank - 2 + axis for axis in order)])
 
@@ -100,7 +100,7 @@ def _depthwise(
     return ordered(result).reshape([*result.shape[:outer], groups * units])
 
 
-def _as_reduction(emit: Emitter, x: Tensor, weights: Tensor) -> Tensor:
+def _as_reduction(emit: Emitter, x: LazyTensor, weights: LazyTensor) -> LazyTensor:
     weights = emit.dense(weights.transpose([2, 3, 0, 1]))
     taps, inputs, groups, units = weights.shape
 
@@ -108,22 +108,24 @@ def _as_reduction(emit: Emitter, x: Tensor, weights: Tensor) -> Tensor:
         *place, group, unit, tap, channel = index
         return x.at([*place, tap, group, channel]) * weights.at([tap, channel, group, unit])
 
-    terms = Tensor.of([*x.shape[:-3], groups, units, taps, inputs], term)
+    terms = LazyTensor.of([*x.shape[:-3], groups, units, taps, inputs], term)
     return emit.reduce("add", terms, [terms.rank - 2, terms.rank - 1])
 
 
-def convolve(node: Node, x: Tensor, weights: Tensor | None = None, bias: Tensor | None = None) -> Tensor:
+def convolve(
+    node: Node, x: LazyTensor, weights: LazyTensor | None = None, bias: LazyTensor | None = None
+) -> LazyTensor:
     outputs, inputs, *kernel = (weights or node[1]).shape
     groups = node.attribute("group")
 
-    def arrange(w: Tensor) -> Tensor:
+    def arrange(w: LazyTensor) -> LazyTensor:
         return w.move_axis(1, -1).reshape([groups, outputs // groups, product(kernel), inputs])
 
     return _correlate(node, x, window_of(node, kernel), arrange, weights, bias).move_axis(-1, 1)
 
 
 @operator("Conv")
-def conv(node: Node) -> Tensor:
+def conv(node: Node) -> LazyTensor:
     return convolve(node, node[0], bias=node.optional(2))
 
 
@@ -156,7 +158,7 @@ def _transposed_axes(node: Node, kernel: Sequence[Dim]) -> list[_TransposedAxis]
     return axes
 
 
-def _inverse_stft(node: Node, axes: Sequence[_TransposedAxis], bias: Tensor | None) -> Tensor | None:
+def _inverse_stft(node: Node, axes: Sequence[_TransposedAxis], bias: LazyTensor | None) -> LazyTensor | None:
     """`[batch, positions, phases]` by an FFT and overlap-add, if the weights of the one output are a Fourier basis."""
     emit, (axis, *others), weight = node.emit, axes, node.weight(1)
     if others or axis.dilation > 1 or axis.stride == 1 or weight is None:
@@ -173,18 +175,18 @@ def _inverse_stft(node: Node, axes: Sequence[_TransposedAxis], bias: Tensor | No
         return frames.at([batch, position + tap, (window.taps - 1 - tap) * hop + phase])
 
     result = emit.allocate([x.shape[0], window.outputs, hop], "float32")
-    emit.fold(result, "add", Tensor.of([*result.shape, window.taps], term))
+    emit.fold(result, "add", LazyTensor.of([*result.shape, window.taps], term))
     return _plus(emit, result, bias)
 
 
 @operator("ConvTranspose")
-def conv_transpose(node: Node) -> Tensor:
+def conv_transpose(node: Node) -> LazyTensor:
     x, (channels, units, *kernel), groups = node[0], node[1].shape, node.attribute("group")
     axes, rank, inputs = _transposed_axes(node, kernel), len(kernel), channels // groups
     window, phases = [axis.window for axis in axes], [axis.stride for axis in axes]
     taps = [axis.taps for axis in window]
 
-    def arrange(w: Tensor) -> Tensor:
+    def arrange(w: LazyTensor) -> LazyTensor:
         def element(index: Shape) -> Expr:
             group, *phase, unit = index[: rank + 2]
             *tap, channel = index[rank + 2 :]
@@ -192,7 +194,7 @@ def conv_transpose(node: Node) -> Tensor:
             weight = w.at([group * inputs + channel, unit, *(own for own, _ in sources)])
             return guard([margin for _, margins in sources for margin in margins], weight, Const(0, w.dtype))
 
-        spread = Tensor.of([groups, *phases, units, *taps, inputs], element)
+        spread = LazyTensor.of([groups, *phases, units, *taps, inputs], element)
         return spread.reshape([groups, product(phases) * units, product(taps), inputs])
 
     if bias := node.optional(2):

@@ -5,7 +5,7 @@ from functools import partial, reduce
 
 from deploykit.compiler.emitter import Emitter, address
 from deploykit.compiler.ir.expr import Const, Expr, apply, as_dim, cast, integer, is_float
-from deploykit.compiler.ir.tensor import Tensor
+from deploykit.compiler.ir.tensor import LazyTensor
 from deploykit.compiler.ops.functions import FUNCTIONS, equal, gate, maximum, minimum, parameters, where
 from deploykit.compiler.walk import Node, dtype_name, operator
 from deploykit.errors import DeploykitError
@@ -19,12 +19,12 @@ def broadcast_shape(emit: Emitter, *shapes: tuple[Dim, ...]) -> list[Dim]:
     return [reduce(emit.same, [n for n in column if n != 1] or [1]) for column in columns]
 
 
-def combine(emit: Emitter, function: Callable[..., Expr], *tensors: Tensor) -> Tensor:
+def combine(emit: Emitter, function: Callable[..., Expr], *tensors: LazyTensor) -> LazyTensor:
     shape = broadcast_shape(emit, *(x.shape for x in tensors))
     stretched = sum(n != 1 for n in shape)
     # Arithmetic on data is done before it is stretched, not again for each copy.
     ready = [emit.computed(x) if x.reads_data and sum(n != 1 for n in x.shape) < stretched else x for x in tensors]
-    return Tensor.of(shape, lambda index: function(*(x.broadcast_at(index) for x in ready)))
+    return LazyTensor.of(shape, lambda index: function(*(x.broadcast_at(index) for x in ready)))
 
 
 def _power(x: Expr, y: Expr) -> Expr:
@@ -71,19 +71,19 @@ COMBINATIONS: dict[str, Callable[..., Expr]] = {
 
 
 @operator(*COMBINATIONS)
-def combination(node: Node) -> Tensor:
+def combination(node: Node) -> LazyTensor:
     return combine(node.emit, COMBINATIONS[node.op], *node.inputs)
 
 
 @operator(*FUNCTIONS)
-def function(node: Node) -> Tensor:
+def function(node: Node) -> LazyTensor:
     compute = gate if node.source in node.walk.gates else FUNCTIONS[node.op]
     stated = {name: value for name in parameters(compute) if (value := node.attribute(name)) is not None}
     return node[0].map(partial(compute, **stated))
 
 
 @operator("Mod")
-def modulo(node: Node) -> Tensor:
+def modulo(node: Node) -> LazyTensor:
     def with_divisors_sign(a: Expr, b: Expr) -> Expr:
         rest = apply("rem", a, b)
         if (
@@ -99,18 +99,18 @@ def modulo(node: Node) -> Tensor:
 
 
 @operator("BitShift")
-def bit_shift(node: Node) -> Tensor:
+def bit_shift(node: Node) -> LazyTensor:
     op = "shift_left" if node.attribute("direction") == "LEFT" else "shift_right"
     return combine(node.emit, partial(apply, op), *node.inputs)
 
 
 @operator("Clip")
-def clip(node: Node) -> Tensor:
+def clip(node: Node) -> LazyTensor:
     x, bounds = node[0], [as_dim(limit.value) for position in (1, 2) if (limit := node.optional(position))]
     match bounds:
         case [int(least), int(most)] if (x.dtype, x.shape) == ("int64", ()) and x.reads_data and least <= most:
             # The driver clamps what it reads, and the bounds then limit every size that is made from it.
-            return Tensor.full([], integer(node.emit.define(address(node.emit.addressable(x)), least, most)))
+            return LazyTensor.full([], integer(node.emit.define(address(node.emit.addressable(x)), least, most)))
     for position, bound in ((1, maximum), (2, minimum)):
         if limit := node.optional(position):
             x = combine(node.emit, bound, x, limit)
@@ -118,17 +118,17 @@ def clip(node: Node) -> Tensor:
 
 
 @operator("Cast")
-def convert(node: Node) -> Tensor:
+def convert(node: Node) -> LazyTensor:
     return node[0].cast(dtype_name(node.attribute("to")))
 
 
 @operator("CastLike")
-def convert_like(node: Node) -> Tensor:
+def convert_like(node: Node) -> LazyTensor:
     return node[0].cast(node[1].dtype)
 
 
 @operator("Dropout")
-def dropout(node: Node) -> list[Tensor]:
+def dropout(node: Node) -> list[LazyTensor]:
     if (training := node.optional(2)) and training.items() != [Const(False, "bool")]:
         raise DeploykitError("it is in training mode. Export the model for inference")
-    return [node[0], Tensor.full(node[0].shape, Const(True, "bool"))]
+    return [node[0], LazyTensor.full(node[0].shape, Const(True, "bool"))]

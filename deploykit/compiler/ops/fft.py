@@ -16,8 +16,8 @@ import numpy as np
 
 from deploykit.compiler.emitter import Emitter
 from deploykit.compiler.ir.expr import Const, Expr, Load
-from deploykit.compiler.ir.kernel import Loop, Nest, Store
-from deploykit.compiler.ir.tensor import Shape, Tensor, concatenate, stack
+from deploykit.compiler.ir.kernel import LoopRange, Nest, Store
+from deploykit.compiler.ir.tensor import LazyTensor, Shape, concatenate, stack
 from deploykit.errors import DeploykitError
 from deploykit.symbolic.dims import Dim, high
 
@@ -32,7 +32,7 @@ class Complex:
     imag: Expr
 
     @staticmethod
-    def at(x: Tensor, row: Dim, *index: Dim) -> Complex:
+    def at(x: LazyTensor, row: Dim, *index: Dim) -> Complex:
         return Complex(x.at([row, 0, *index]), x.at([row, 1, *index]))
 
     def __add__(self, other: Complex) -> Complex:
@@ -62,9 +62,9 @@ def roots(powers: np.ndarray, period: int, sign: int) -> np.ndarray:
     return np.exp(sign * 2j * np.pi * (powers % period) / period).round(15)
 
 
-def _table(values: np.ndarray) -> Tensor:
+def _table(values: np.ndarray) -> LazyTensor:
     """Complex constants as one planar row."""
-    return Tensor.constant(np.array([[values.real, values.imag]], np.float32))
+    return LazyTensor.constant(np.array([[values.real, values.imag]], np.float32))
 
 
 def _radices(length: int, lanes: int) -> list[int]:
@@ -104,14 +104,14 @@ def _butterfly(points: Sequence[Complex], sign: int) -> list[Complex]:
 
 def _map(emit: Emitter, extents: Shape, results: Callable[..., Iterable[tuple[Complex, Complex]]]) -> None:
     """One kernel, with vectors along the last of `extents`. For each index, `results` gives places and their values."""
-    loops = tuple(map(Loop.over, extents))
+    loops = tuple(map(LoopRange.over, extents))
     pairs = results(*(loop.position for loop in loops))
     parts = [part for place, x in pairs for part in ((place.real, x.real), (place.imag, x.imag))]
     stores = tuple(Store(target, value) for target, value in parts if isinstance(target, Load))
     emit.call(Nest(loops, stores, width=min(emit.lanes, 1 << (high(extents[-1]).bit_length() - 1))))
 
 
-def _stage(emit: Emitter, x: Tensor, radix: int, sign: int) -> Tensor:
+def _stage(emit: Emitter, x: LazyTensor, radix: int, sign: int) -> LazyTensor:
     """From `[rows, 2, radix * count, size]` to `[rows, 2, count, radix * size]`."""
     rows, count, size = x.shape[0], x.shape[2] // radix, high(x.shape[3])
     x = x.reshape([rows, 2, radix, count, size])
@@ -134,7 +134,7 @@ def _stage(emit: Emitter, x: Tensor, radix: int, sign: int) -> Tensor:
     return result.reshape([rows, 2, count, radix * size])
 
 
-def _with_twiddles(emit: Emitter, x: Tensor, sign: int) -> Tensor:
+def _with_twiddles(emit: Emitter, x: LazyTensor, sign: int) -> LazyTensor:
     (rows, _, radix, count, size), result = x.shape, emit.allocate(x.shape, "float32")
     twiddles = _table(roots(np.outer(range(high(radix)), range(high(size))), high(radix * size), sign))
 
@@ -146,27 +146,27 @@ def _with_twiddles(emit: Emitter, x: Tensor, sign: int) -> Tensor:
     return result
 
 
-def _dense_stage(emit: Emitter, result: Tensor, x: Tensor, sign: int) -> None:
+def _dense_stage(emit: Emitter, result: LazyTensor, x: LazyTensor, sign: int) -> None:
     radix = high(x.shape[2])
     turns = roots(np.outer(range(radix), range(radix)), radix, sign)
     blocks = np.array([[turns.real, turns.imag], [-turns.imag, turns.real]], np.float32)
-    basis = Tensor.constant(blocks.transpose(2, 0, 1, 3))
+    basis = LazyTensor.constant(blocks.transpose(2, 0, 1, 3))
 
     def term(index: Shape) -> Expr:
         row, part, number, j, point, q, given = index
         return x.at([row, given, q, number, point]) * basis.at([q, given, part, j])
 
-    emit.fold(result, "add", Tensor.of([*result.shape, radix, 2], term))
+    emit.fold(result, "add", LazyTensor.of([*result.shape, radix, 2], term))
 
 
-def _stages(emit: Emitter, x: Tensor, sign: int) -> Tensor:
+def _stages(emit: Emitter, x: LazyTensor, sign: int) -> LazyTensor:
     shape, x = x.shape, emit.plain(x).reshape([*x.shape, 1])
     for radix in _radices(high(shape[2]), emit.lanes):
         x = _stage(emit, x, radix, sign)
     return x.reshape(shape)
 
 
-def _untangle(emit: Emitter, result: Tensor, x: Tensor, bins: range, sign: int) -> None:
+def _untangle(emit: Emitter, result: LazyTensor, x: LazyTensor, bins: range, sign: int) -> None:
     """Between a real signal's spectrum and that of its even and odd samples as one complex signal, either way."""
     half, scale = bins.stop, 0.5 if sign == FORWARD else 1
     turns = _table(scale * sign * 1j * roots(np.array(bins), 2 * half, sign))
@@ -180,7 +180,7 @@ def _untangle(emit: Emitter, result: Tensor, x: Tensor, bins: range, sign: int) 
         _map(emit, (x.shape[0], len(bins)), untangled)
 
 
-def _in_tiles(emit: Emitter, x: Tensor, shape: Shape, fill: Callable[[Tensor, Tensor], None]) -> Tensor:
+def _in_tiles(emit: Emitter, x: LazyTensor, shape: Shape, fill: Callable[[LazyTensor, LazyTensor], None]) -> LazyTensor:
     """A row of `shape` for each of `x`. `fill` takes a few rows of both at a time, so that the stages stay in cache."""
     result = emit.allocate([x.shape[0], *shape], "float32")
     if x.shape[0] != 0:
@@ -190,18 +190,18 @@ def _in_tiles(emit: Emitter, x: Tensor, shape: Shape, fill: Callable[[Tensor, Te
     return result
 
 
-def fft(emit: Emitter, x: Tensor, sign: int) -> Tensor:
+def fft(emit: Emitter, x: LazyTensor, sign: int) -> LazyTensor:
     return _in_tiles(emit, x, x.shape[1:], lambda result, tile: emit.store(result, _stages(emit, tile, sign)))
 
 
-def real_fft(emit: Emitter, x: Tensor) -> Tensor:
+def real_fft(emit: Emitter, x: LazyTensor) -> LazyTensor:
     """From `[rows, length]` to the bins that are no mirror images, `[rows, 2, length // 2 + 1]`."""
     rows, length = x.shape
     half = high(length) // 2
     if length % 2:
         return fft(emit, x.reshape([rows, 1, length]).pad_axis(1, 2), FORWARD).slice(2, 0, half + 1)
 
-    def fill(result: Tensor, tile: Tensor) -> None:
+    def fill(result: LazyTensor, tile: LazyTensor) -> None:
         z = _stages(emit, emit.vectors(tile).reshape([tile.shape[0], half, 2]).move_axis(2, 1), FORWARD)
 
         def ends(row: Dim, _: Dim) -> Iterable[tuple[Complex, Complex]]:
@@ -215,7 +215,7 @@ def real_fft(emit: Emitter, x: Tensor) -> Tensor:
     return _in_tiles(emit, x, (2, half + 1), fill)
 
 
-def inverse_real_fft(emit: Emitter, x: Tensor, length: int) -> Tensor:
+def inverse_real_fft(emit: Emitter, x: LazyTensor, length: int) -> LazyTensor:
     """From `[rows, 2, length // 2 + 1]` to `[rows, length]`. Imaginary parts that a real signal lacks are ignored."""
     half, inner = length // 2, (length - 1) // 2
     real, imag = x.pick(1, 0), x.pick(1, 1).slice(1, 1, inner).pad([0, 1], [x.shape[0], half + 1])
@@ -223,7 +223,7 @@ def inverse_real_fft(emit: Emitter, x: Tensor, length: int) -> Tensor:
         mirrored = stack([real, imag.map(lambda value: -value)], 1).slice(2, inner, inner, -1)
         return fft(emit, concatenate([stack([real, imag], 1), mirrored], 2), INVERSE).pick(1, 0)
 
-    def fill(result: Tensor, tile: Tensor) -> None:
+    def fill(result: LazyTensor, tile: LazyTensor) -> None:
         z = emit.allocate([tile.shape[0], 2, half], "float32")
         _untangle(emit, z, emit.copy(tile), range(half), INVERSE)
         emit.store(result.reshape([tile.shape[0], half, 2]), _stages(emit, z, INVERSE).move_axis(1, 2))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from deploykit.compiler.emitter import Emitter
-from deploykit.compiler.ir.tensor import Tensor
+from deploykit.compiler.ir.tensor import LazyTensor
 from deploykit.compiler.ops.fft import FORWARD, inverse_real_fft, real_fft, roots
 
 SHORTEST_TRANSFORM = 128  # below it, the dense product is as fast
@@ -27,14 +27,14 @@ class Basis:
     def bins(self) -> int:
         return self.length // 2 + 1
 
-    def analyse(self, emit: Emitter, x: Tensor) -> Tensor:
+    def analyse(self, emit: Emitter, x: LazyTensor) -> LazyTensor:
         """`[rows, taps]` times the matrix's transpose."""
         spectrum = real_fft(emit, _times(x, self.window).pad_axis(1, self.length))
         spectrum = spectrum.slice(1, self.parts.start, len(self.parts))
         waves = spectrum.move_axis(1, 2) if self.interleaved else spectrum
         return _times(waves.reshape([x.shape[0], len(self.scales)]), self.scales)
 
-    def synthesise(self, emit: Emitter, x: Tensor) -> Tensor:
+    def synthesise(self, emit: Emitter, x: LazyTensor) -> LazyTensor:
         """`[rows, waves]` times the matrix."""
         rows, (_, bins) = x.shape[0], _waves(self.length, self.parts, self.interleaved)
         # The inverse transform adds a bin's mirror image, which all but the first and the last have.
@@ -44,8 +44,8 @@ class Basis:
         return _times(inverse_real_fft(emit, spectrum, self.length).slice(1, 0, len(self.window)), self.window)
 
 
-def _times(x: Tensor, factors: np.ndarray) -> Tensor:
-    vector = Tensor.constant(factors.astype(np.float32))
+def _times(x: LazyTensor, factors: np.ndarray) -> LazyTensor:
+    vector = LazyTensor.constant(factors.astype(np.float32))
     return x.map(lambda value: value * vector.at(x.axes[1:]))
 
 
@@ -79,7 +79,7 @@ def _fitted(matrix: np.ndarray, parts: range, interleaved: bool) -> Basis | None
     return Basis(length, parts, interleaved, window, np.where(energies != 0, scales, 1)) if window.any() else None
 
 
-def fourier_product(emit: Emitter, x: Tensor, weights: np.ndarray) -> Tensor | None:
+def fourier_product(emit: Emitter, x: LazyTensor, weights: np.ndarray) -> LazyTensor | None:
     """`x` of `[rows, depth]` times `weights` of `[units, depth]` through an FFT, if they are such a basis."""
     with np.errstate(all="ignore"):
         for parts, interleaved in ((range(2), False), (range(2), True), (range(1), False), (range(1, 2), False)):

@@ -8,14 +8,14 @@ from deploykit.compiler.compiled import Fault
 from deploykit.compiler.emitter import Emitter, address
 from deploykit.compiler.ir.expr import Expr, apply, as_dim, cast, integer, lookup
 from deploykit.compiler.ir.kernel import TopK
-from deploykit.compiler.ir.tensor import Shape, Tensor, replaced
+from deploykit.compiler.ir.tensor import LazyTensor, Shape, replaced
 from deploykit.compiler.ops.functions import equal, where
 from deploykit.compiler.walk import Node, operator
 from deploykit.errors import DeploykitError
 from deploykit.symbolic.dims import Dim, high, low, product
 
 
-def check_range(emit: Emitter, x: Tensor, bottom: Dim, top: Dim) -> None:
+def check_range(emit: Emitter, x: LazyTensor, bottom: Dim, top: Dim) -> None:
     x, known = x.distinct().cast("int64"), as_dim(x.value)
     if x.size == 0 or (known is not None and low(known - bottom) >= 0 and low(top - known) >= 0):
         return
@@ -31,7 +31,7 @@ def check_range(emit: Emitter, x: Tensor, bottom: Dim, top: Dim) -> None:
         emit.require(margin, "an index is out of range", Fault.INDEX)
 
 
-def positions(emit: Emitter, indices: Tensor, count: Dim) -> Callable[[Sequence[Dim]], Dim]:
+def positions(emit: Emitter, indices: LazyTensor, count: Dim) -> Callable[[Sequence[Dim]], Dim]:
     """Check `indices` into an axis of `count`, and give the position that each stands for."""
     if indices.is_constant and indices.size != 0:
         indices = _affine(indices.numpy()) or indices
@@ -42,33 +42,33 @@ def positions(emit: Emitter, indices: Tensor, count: Dim) -> Callable[[Sequence[
     return lambda index: lookup(forward.at(index), count)
 
 
-def _affine(indices: np.ndarray) -> Tensor | None:
+def _affine(indices: np.ndarray) -> LazyTensor | None:
     """Evenly spaced constants, as unfolding and slice updates bring them, need no table."""
     first = int(indices.flat[0])
     steps = [int(np.take(indices, min(1, n - 1), axis).flat[0]) - first for axis, n in enumerate(indices.shape)]
-    formula = Tensor.of(indices.shape, lambda i: integer(first + sum(map(product, zip(i, steps, strict=True)))))
+    formula = LazyTensor.of(indices.shape, lambda i: integer(first + sum(map(product, zip(i, steps, strict=True)))))
     return formula if np.array_equal(formula.numpy(), indices) else None
 
 
 @operator("Gather")
-def gather(node: Node) -> Tensor:
+def gather(node: Node) -> LazyTensor:
     x, indices = node[0], node[1]
     axis = node.axis(x.rank)
     position, end = positions(node.emit, indices, x.shape[axis]), axis + indices.rank
     shape = replaced(x.shape, axis, *indices.shape)
-    return Tensor.of(shape, lambda i: x.at([*i[:axis], position(i[axis:end]), *i[end:]]))
+    return LazyTensor.of(shape, lambda i: x.at([*i[:axis], position(i[axis:end]), *i[end:]]))
 
 
-def _elements(node: Node, x: Tensor) -> Tensor:
+def _elements(node: Node, x: LazyTensor) -> LazyTensor:
     """The view of `x` that GatherElements reads and ScatterElements writes."""
     indices, axis = node.emit.fitted(node[1], node[1].shape[: x.rank]), node.axis(x.rank)
     for other in set(range(x.rank)) - {axis}:
         node.emit.require(x.shape[other] - indices.shape[other], "its indices are larger than its data")
     position = positions(node.emit, indices, x.shape[axis])
-    return Tensor.of(indices.shape, lambda i: x.at(replaced(i, axis, position(i))))
+    return LazyTensor.of(indices.shape, lambda i: x.at(replaced(i, axis, position(i))))
 
 
-def _slices(node: Node, x: Tensor, batch: int = 0) -> Tensor:
+def _slices(node: Node, x: LazyTensor, batch: int = 0) -> LazyTensor:
     """The view of `x` that GatherND reads and ScatterND writes."""
     indices = node.emit.fitted(node[1], (*x.shape[:batch], *node[1].shape[batch:]))
     outer, depth = indices.rank - 1, high(indices.shape[-1])
@@ -78,21 +78,21 @@ def _slices(node: Node, x: Tensor, batch: int = 0) -> Tensor:
     def element(index: Shape) -> Expr:
         return x.at([*index[:batch], *(column(index[:outer]) for column in columns), *index[outer:]])
 
-    return Tensor.of([*indices.shape[:-1], *x.shape[batch + depth :]], element)
+    return LazyTensor.of([*indices.shape[:-1], *x.shape[batch + depth :]], element)
 
 
 @operator("GatherElements")
-def gather_elements(node: Node) -> Tensor:
+def gather_elements(node: Node) -> LazyTensor:
     return _elements(node, node[0])
 
 
 @operator("GatherND")
-def gather_slices(node: Node) -> Tensor:
+def gather_slices(node: Node) -> LazyTensor:
     return _slices(node, node[0], node.attribute("batch_dims"))
 
 
 @operator("ScatterElements", "ScatterND")
-def scatter(node: Node) -> Tensor:
+def scatter(node: Node) -> LazyTensor:
     x, updates, reduction = node[0], node[2], node.attribute("reduction", "none")
     if reduction not in ("none", "add", "mul", "min", "max"):
         raise DeploykitError(f"reduction={reduction} is not supported")
@@ -109,7 +109,7 @@ def scatter(node: Node) -> Tensor:
     return result
 
 
-def _box(indices: Tensor, shape: Shape) -> tuple[list[Dim], list[Dim]] | None:
+def _box(indices: LazyTensor, shape: Shape) -> tuple[list[Dim], list[Dim]] | None:
     """The corner and shape of a slice update, which is how PyTorch writes `x[a:b] = y`."""
     if not indices.is_constant or indices.size == 0:
         return None
@@ -124,7 +124,7 @@ def _box(indices: Tensor, shape: Shape) -> tuple[list[Dim], list[Dim]] | None:
 
 
 @operator("ReverseSequence")
-def reverse_sequence(node: Node) -> Tensor:
+def reverse_sequence(node: Node) -> LazyTensor:
     x, time, batch = node[0], node.attribute("time_axis"), node.attribute("batch_axis")
     lengths = node.emit.computed(node.emit.fitted(node[1], [x.shape[batch]]))
     check_range(node.emit, lengths, 0, x.shape[time])
@@ -133,11 +133,11 @@ def reverse_sequence(node: Node) -> Tensor:
         step, length = integer(index[time]), cast(lengths.at([index[batch]]), "int64")
         return x.at(replaced(index, time, lookup(where(step < length, length - 1 - step, step), x.shape[time])))
 
-    return Tensor.of(x.shape, element)
+    return LazyTensor.of(x.shape, element)
 
 
 @operator("OneHot")
-def one_hot(node: Node) -> Tensor:
+def one_hot(node: Node) -> LazyTensor:
     indices, (off, on) = node.emit.computed(node[0].cast("int64")), node[2].items()
     axis, depth = node.axis(indices.rank + 1), node.extent(node.emit.integers(node[1].cast("int64"))[0])
 
@@ -145,11 +145,11 @@ def one_hot(node: Node) -> Tensor:
         chosen = indices.at(replaced(index, axis))
         return where(equal(chosen, integer(index[axis])) | equal(chosen, integer(index[axis] - depth)), on, off)
 
-    return Tensor.of([*indices.shape[:axis], depth, *indices.shape[axis:]], element)
+    return LazyTensor.of([*indices.shape[:axis], depth, *indices.shape[axis:]], element)
 
 
 @operator("TopK")
-def top_k(node: Node) -> list[Tensor]:
+def top_k(node: Node) -> list[LazyTensor]:
     emit, axis = node.emit, node.axis(node[0].rank)
     x, (k,) = node[0].move_axis(axis, -1), node.sizes("k", 1) or [0]
     *outer, length = x.shape
@@ -157,7 +157,7 @@ def top_k(node: Node) -> list[Tensor]:
         emit.require(margin, "it asks for more elements than there are")
     k = k if low(k) >= 0 and low(length - k) >= 0 else emit.define(k, 0, length)
     if length == 1 and k == 1:
-        return [node[0], Tensor.full(node[0].shape, integer(0))]
+        return [node[0], LazyTensor.full(node[0].shape, integer(0))]
     values, places = (emit.allocate([*outer, k], dtype) for dtype in (x.dtype, "int64"))
     source = emit.addressable(x)
     largest = bool(node.attribute("largest"))

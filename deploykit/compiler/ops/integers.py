@@ -6,14 +6,14 @@ import numpy as np
 
 from deploykit.compiler.emitter import Emitter
 from deploykit.compiler.ir.expr import Expr, apply, cast, integer
-from deploykit.compiler.ir.tensor import Tensor
+from deploykit.compiler.ir.tensor import LazyTensor
 from deploykit.compiler.ops.elementwise import combine
 from deploykit.compiler.ops.functions import sqrt
 from deploykit.errors import DeploykitError
 from deploykit.symbolic.dims import product
 
 
-def integer_mean(emit: Emitter, x: Tensor, axes: Sequence[int]) -> Tensor:
+def integer_mean(emit: Emitter, x: LazyTensor, axes: Sequence[int]) -> LazyTensor:
     """Each element is divided first, and the quotients and the remainders are summed apart."""
     wide = emit.computed(x).cast("uint64" if x.dtype == "uint64" else "int64")
     count = cast(integer(product(x.shape[axis] for axis in axes)), wide.dtype)
@@ -27,7 +27,7 @@ def integer_mean(emit: Emitter, x: Tensor, axes: Sequence[int]) -> Tensor:
     return combine(emit, joined, quotients, remainders).cast(x.dtype)
 
 
-def integer_norm(emit: Emitter, x: Tensor, axes: Sequence[int]) -> Tensor:
+def integer_norm(emit: Emitter, x: LazyTensor, axes: Sequence[int]) -> LazyTensor:
     if np.dtype(x.dtype).itemsize > 4:
         raise DeploykitError(f"no integer holds the squares of {x.dtype}. Cast its input to int32 or float64")
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from deploykit.compiler.emitter import Emitter
 from deploykit.compiler.ir.expr import Expr
-from deploykit.compiler.ir.tensor import Shape, Tensor
+from deploykit.compiler.ir.tensor import LazyTensor, Shape
 from deploykit.compiler.ops.elementwise import broadcast_shape, combine
 from deploykit.compiler.ops.product import multiply, numbered
 from deploykit.compiler.walk import Node, operator
@@ -17,7 +17,7 @@ from deploykit.symbolic import dims
 from deploykit.symbolic.dims import Dim, high, product
 
 WIDEST_VECTOR, MOST_SEPARATE_GROUPS = 16, 64
-Arrangement = Callable[[Tensor], Tensor]
+Arrangement = Callable[[LazyTensor], LazyTensor]
 Labels = list[str | int]  # of axes, as in `Einsum`
 
 
@@ -49,7 +49,9 @@ def grouped_matrices(node: Node, position: int, arrange: Arrangement, bias: np.n
     return [Matrix(node.emit.node, position, weight, own, own_bias) for own, own_bias in pairs]
 
 
-def linear(node: Node, x: Tensor, position: int, arrange: Arrangement, bias: Tensor | None = None) -> Tensor:
+def linear(
+    node: Node, x: LazyTensor, position: int, arrange: Arrangement, bias: LazyTensor | None = None
+) -> LazyTensor:
     """`x` of `[..., depth]` times input `position`, which `arrange` makes `[units, depth]`, plus `bias`."""
     weights = arrange(node[position])
     units, depth = weights.shape
@@ -66,7 +68,7 @@ def linear(node: Node, x: Tensor, position: int, arrange: Arrangement, bias: Ten
     return combine(node.emit, lambda a, b: a + b, result, bias) if bias and not fused else result
 
 
-def contraction(node: Node, labels: Sequence[Labels], wanted: Labels) -> Tensor | None:
+def contraction(node: Node, labels: Sequence[Labels], wanted: Labels) -> LazyTensor | None:
     """The node's two inputs, summed over the axes that `wanted` lacks, if one is a layer's weights.
 
     An axis of the result is a group if both inputs have it, a unit if only the weights do, and otherwise a row.
@@ -88,10 +90,10 @@ def contraction(node: Node, labels: Sequence[Labels], wanted: Labels) -> Tensor 
         return None
     sizes = x_sizes | w_sizes
 
-    def grouped(tensor: Tensor, names: Labels, *parts: Labels) -> Tensor:
+    def grouped(tensor: LazyTensor, names: Labels, *parts: Labels) -> LazyTensor:
         """With one axis for each of `parts`."""
         order = [label for part in parts for label in part]
-        spread = Tensor.of([sizes[label] for label in order], lambda i: tensor.at(_picked(i, order, names)))
+        spread = LazyTensor.of([sizes[label] for label in order], lambda i: tensor.at(_picked(i, order, names)))
         return spread.reshape([product(sizes[label] for label in part) for part in parts])
 
     matrices = grouped_matrices(node, position, lambda w: grouped(w, w_labels, groups, units, [], depth))
@@ -103,32 +105,32 @@ def contraction(node: Node, labels: Sequence[Labels], wanted: Labels) -> Tensor 
     result = multiply(node.emit, matrices, x.reshape([x.shape[0], len(matrices), matrices[0].positions.shape[-1]]))
     order = [*rows, *groups, *units]
     result = result.reshape([sizes[label] for label in order])
-    return Tensor.of([sizes.get(label, 1) for label in wanted], lambda i: result.at(_picked(i, wanted, order)))
+    return LazyTensor.of([sizes.get(label, 1) for label in wanted], lambda i: result.at(_picked(i, wanted, order)))
 
 
 def _picked(index: Shape, labels: Labels, wanted: Labels) -> list[Dim]:
     return [index[labels.index(label)] if label in labels else 0 for label in wanted]
 
 
-def matmul(emit: Emitter, a: Tensor, b: Tensor) -> Tensor:
+def matmul(emit: Emitter, a: LazyTensor, b: LazyTensor) -> LazyTensor:
     """Both have two axes or more."""
     batch, depth = broadcast_shape(emit, a.shape[:-2], b.shape[:-2]), emit.same(a.shape[-1], b.shape[-2])
     rows, columns = a.shape[-2], b.shape[-1]
     a, b = (emit.computed(a) if columns != 1 else a), (emit.computed(b) if rows != 1 else b)
     if high(rows) >= 8 and high(columns) >= 4:  # enough rows to pay for laying `b` out in whole vectors
         b = emit.dense(b.pad_axis(-1, dims.ceil_div(columns, emit.lanes) * emit.lanes))
-    terms = Tensor.of(
+    terms = LazyTensor.of(
         [*batch, rows, b.shape[-1], depth],
         lambda i: a.broadcast_at([*i[:-2], i[-1]]) * b.broadcast_at([*i[:-3], i[-1], i[-2]]),
     )
     return emit.reduce("add", terms, [terms.rank - 1]).pick(terms.rank - 1, 0).slice(terms.rank - 2, 0, columns)
 
 
-def _swapped(x: Tensor) -> Tensor:
+def _swapped(x: LazyTensor) -> LazyTensor:
     return x.move_axis(-1, -2)
 
 
-def general_matmul(node: Node, a: Tensor, b: Tensor, weights_at: tuple[int, int] | None = None) -> Tensor:
+def general_matmul(node: Node, a: LazyTensor, b: LazyTensor, weights_at: tuple[int, int] | None = None) -> LazyTensor:
     """numpy's `matmul`. `weights_at` tells which inputs `a` and `b` are, so that a constant one can be weights."""
     left, right = a.reshape([1, *a.shape]) if a.rank == 1 else a, b.reshape([*b.shape, 1]) if b.rank == 1 else b
     if weights_at and right.rank == 2 and b.is_constant:
@@ -142,7 +144,7 @@ def general_matmul(node: Node, a: Tensor, b: Tensor, weights_at: tuple[int, int]
 
 
 @operator("MatMul")
-def mat_mul(node: Node) -> Tensor:
+def mat_mul(node: Node) -> LazyTensor:
     a, b = node[0], node[1]
     if min(a.rank, b.rank) >= 2 and any(x.is_constant and x.rank > 2 for x in (a, b)):  # a stack of matrices
         labels = [_labels("...ik", a.rank), _labels("...kj", b.rank)]
@@ -152,7 +154,7 @@ def mat_mul(node: Node) -> Tensor:
 
 
 @operator("Gemm")
-def gemm(node: Node) -> Tensor:
+def gemm(node: Node) -> LazyTensor:
     alpha, beta, bias = node.attribute("alpha"), node.attribute("beta"), node.optional(2)
     x = _swapped(node[0]) if node.attribute("transA") else node[0]
     arrange: Arrangement = (lambda w: w) if node.attribute("transB") else _swapped
@@ -163,7 +165,7 @@ def gemm(node: Node) -> Tensor:
 
 
 @operator("Einsum")
-def einsum(node: Node) -> Tensor:
+def einsum(node: Node) -> LazyTensor:
     given, arrow, text = node.attribute("equation").replace(" ", "").partition("->")
     labels = [_labels(each, x.rank) for each, x in zip(given.split(","), node.inputs, strict=True)]
     names = list(dict.fromkeys(label for each in labels for label in each))
@@ -187,7 +189,7 @@ def einsum(node: Node) -> Tensor:
         factors = (x.at(_picked(index, order, own)) for own, x in zip(labels, operands, strict=True))
         return reduce(lambda a, b: a * b, factors)
 
-    terms = Tensor.of([extents[name] for name in order], term)
+    terms = LazyTensor.of([extents[name] for name in order], term)
     return node.emit.reduce("add", terms, range(len(wanted), terms.rank)).reshape(terms.shape[: len(wanted)])
 
 

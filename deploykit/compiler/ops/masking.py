@@ -4,7 +4,7 @@ import numpy as np
 
 from deploykit.compiler.emitter import Emitter, address
 from deploykit.compiler.ir.expr import Const, Expr, apply, integer, lookup
-from deploykit.compiler.ir.tensor import Tensor, stack
+from deploykit.compiler.ir.tensor import LazyTensor, stack
 from deploykit.compiler.ops.functions import equal, where
 from deploykit.compiler.ops.reduction import running_totals
 from deploykit.compiler.walk import Node, operator
@@ -12,14 +12,14 @@ from deploykit.symbolic import dims
 from deploykit.symbolic.dims import Dim
 
 
-def _chosen(emit: Emitter, x: Tensor) -> Tensor:
+def _chosen(emit: Emitter, x: LazyTensor) -> LazyTensor:
     """The positions, in row-major order, of the elements that are not 0."""
     size = x.size
     mask = x.reshape([size]).map(lambda value: ~equal(value, 0))
     if mask.is_constant:
-        return Tensor.constant(np.flatnonzero(mask.numpy()))
+        return LazyTensor.constant(np.flatnonzero(mask.numpy()))
     if mask.value == Const(True, "bool"):  # how older exporters write `arange`
-        return Tensor.of([size], lambda index: integer(index[0]))
+        return LazyTensor.of([size], lambda index: integer(index[0]))
     ranks = running_totals(emit, "add", mask.cast("int64"), 0)
     # Each chosen position goes to its rank among them, and all the others to one spare place at the end.
     chosen = emit.allocate([size + 1], "int64")
@@ -28,12 +28,12 @@ def _chosen(emit: Emitter, x: Tensor) -> Tensor:
         rank = ranks.at([position])
         return lookup(where(rank < ranks.at([position + 1]), rank, integer(size)), size + 1)
 
-    emit.store(chosen.along(0, size, place), Tensor.of([size], lambda index: integer(index[0])))
+    emit.store(chosen.along(0, size, place), LazyTensor.of([size], lambda index: integer(index[0])))
     return chosen.slice(0, 0, emit.define(address(ranks.pick(0, size)), 0, size))
 
 
 @operator("NonZero")
-def non_zero(node: Node) -> Tensor:
+def non_zero(node: Node) -> LazyTensor:
     x = node[0] if node[0].rank else node[0].reshape([1])
     chosen = _chosen(node.emit, x)
 
@@ -45,7 +45,7 @@ def non_zero(node: Node) -> Tensor:
 
 
 @operator("Compress")
-def compress(node: Node) -> Tensor:
+def compress(node: Node) -> LazyTensor:
     x = node[0].reshape([node[0].size]) if node.attribute("axis") is None else node[0]
     axis, mask = node.axis(x.rank, node.attribute("axis", 0)), node[1]
     length = x.shape[axis]

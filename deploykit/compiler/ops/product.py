@@ -8,8 +8,8 @@ import numpy as np
 
 from deploykit.compiler.emitter import Emitter, address, has_contiguous_rows
 from deploykit.compiler.ir.expr import Buffer, Expr, Load, Lookup, Total, integer, substitute
-from deploykit.compiler.ir.kernel import Loop, Product, Products, Store, Taps
-from deploykit.compiler.ir.tensor import Shape, Tensor, flatten, unflatten
+from deploykit.compiler.ir.kernel import LoopRange, Product, Products, Store, Taps
+from deploykit.compiler.ir.tensor import LazyTensor, Shape, flatten, unflatten
 from deploykit.compiler.ops.fourier_basis import fourier_product
 from deploykit.compiler.ops.windows import WindowAxis, padded, tile_sizes
 from deploykit.formats import Matrix, layout_of
@@ -21,9 +21,9 @@ FEWEST_SHARED_WEIGHTS = 1 << 18
 Epilogue = Callable[[Dim, Dim, Sequence[Expr]], Sequence[tuple[Expr, Expr]]]
 
 
-def numbered(shape: Sequence[int]) -> Tensor:
+def numbered(shape: Sequence[int]) -> LazyTensor:
     """Each element's position plus 1. Arranged like a weight, it tells which element went where; padding gives 0."""
-    return Tensor.of(shape, lambda index: integer(flatten(index, shape) + 1))
+    return LazyTensor.of(shape, lambda index: integer(flatten(index, shape) + 1))
 
 
 class Multiplier:
@@ -39,7 +39,7 @@ class Multiplier:
         shares = min(self.emit.threads, self.layout.panels // self.layout.unit_blocks)
         return shares if self.matrix.positions.size >= FEWEST_SHARED_WEIGHTS else 1
 
-    def scratch(self, rows: Dim) -> Tensor:
+    def scratch(self, rows: Dim) -> LazyTensor:
         """Room for each task's prepared activations."""
         slots = min(high(rows), self.emit.tiling.rows)
         if self.matrix.blocks > 1:
@@ -48,9 +48,9 @@ class Multiplier:
             slots = high(rows)
         return self.emit.allocate([self.tasks, round_up(slots * self.layout.slot_bytes, 64)], "int8")
 
-    def product(self, x: Tensor, epilogue: Epilogue, scratch: Tensor, task: Dim, block: Dim = 0) -> Product:
+    def product(self, x: LazyTensor, epilogue: Epilogue, scratch: LazyTensor, task: Dim, block: Dim = 0) -> Product:
         """One task's share of one block's units, for the stored rows `x`."""
-        layout, rows, unit = self.layout, Loop.over(x.shape[0]), Symbol(0, self.layout.units - 1)
+        layout, rows, unit = self.layout, LoopRange.over(x.shape[0]), Symbol(0, self.layout.units - 1)
         row, panels = rows.position, layout.panels // layout.unit_blocks
         first, end = (block * panels + panels * each // scratch.shape[0] for each in (task, task + 1))
         pairs = epilogue(row, unit, [Total(gate) for gate in range(layout.gates)])
@@ -58,7 +58,7 @@ class Multiplier:
         weights, own, source = Load(self.weights, 0), address(scratch.pick(0, task)), address(x.pick(0, row))
         return Product(layout, weights, own, rows, source, unit, stores, first, end - first, self.emit.tiling.rows)
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def __call__(self, x: LazyTensor) -> LazyTensor:
         """`[rows, gates, units]` for `x` of `[rows, depth]`."""
         if table := self.from_table(x):
             return table
@@ -76,24 +76,29 @@ class Multiplier:
 
     def call(self, product: Product) -> None:
         """As a layer of its own, and not a step of a recurrence."""
-        self.emit.call(Products(Loop.over(1), (replace(product, has_gates=False),)))
+        self.emit.call(Products(LoopRange.over(1), (replace(product, has_gates=False),)))
 
-    def from_table(self, x: Tensor) -> Tensor | None:
+    def from_table(self, x: LazyTensor) -> LazyTensor | None:
         """Rows that an embedding looks up are multiplied once, now, if the table is no larger than int8 weights."""
         lookups = [atom for atom in x.value.atoms if isinstance(atom, Lookup) and x.axes[1] not in atom.atoms]
         token = max(lookups, key=lambda atom: len(atom.atoms), default=None)
         if token is None or 3 * token.count > self.layout.depth:
             return None
-        embedding = Tensor.of([token.count, x.shape[1]], lambda i: substitute(x.value, {token: i[0], x.axes[1]: i[1]}))  # type: ignore[dict-item]
+        embedding = LazyTensor.of(
+            [token.count, x.shape[1]],
+            lambda i: substitute(x.value, {token: i[0], x.axes[1]: i[1]}),  # type: ignore[dict-item]
+        )
         if not embedding.is_constant:
             return None
         weights = self.matrix.take(self.matrix.weight.values)
-        table = Tensor.constant(np.float32(np.inner(np.float64(embedding.numpy()), weights) + self.matrix.bias))  # type: ignore[arg-type]
-        return Tensor((x.shape[0], *table.shape[1:]), (x.axes[0], *table.axes[1:]), table.at([token, *table.axes[1:]]))
+        table = LazyTensor.constant(np.float32(np.inner(np.float64(embedding.numpy()), weights) + self.matrix.bias))  # type: ignore[arg-type]
+        return LazyTensor(
+            (x.shape[0], *table.shape[1:]), (x.axes[0], *table.axes[1:]), table.at([token, *table.axes[1:]])
+        )
 
 
 @contextmanager
-def _stored_rows(emit: Emitter, x: Tensor) -> Iterator[tuple[Dim, Tensor]]:
+def _stored_rows(emit: Emitter, x: LazyTensor) -> Iterator[tuple[Dim, LazyTensor]]:
     """Loop over rows of `x` that a kernel can read: all at once where they lie, or copied a tile at a time."""
     if has_contiguous_rows(x):
         yield 0, x
@@ -118,7 +123,7 @@ class GroupedProduct:
         self.result = emit.allocate([*places, self.shape[-1] + spare], "float32")
         self.points: list[Shape] = []
 
-    def of(self, x: Tensor) -> Tensor:
+    def of(self, x: LazyTensor) -> LazyTensor:
         """`x` is `[rows, groups, depth]`."""
         if len(self.multipliers) == 1 and (table := self.multipliers[0].from_table(x.pick(1, 0))):
             return table.reshape(self.shape)
@@ -130,7 +135,7 @@ class GroupedProduct:
                     multiplier.call(multiplier.product(tile.pick(1, group), keep, scratch, task))
         return self._unpadded()
 
-    def over(self, image: Tensor, window: Sequence[WindowAxis]) -> Tensor:
+    def over(self, image: LazyTensor, window: Sequence[WindowAxis]) -> LazyTensor:
         """A convolution of `[batch, *positions, channels]`. Tile by tile, it is padded, quantized and multiplied."""
         emit, places, source = self.emit, self.shape[:-1], padded(image, window)
         window = [WindowAxis(1, 1, 1, 0, places[0]), *window]  # the batch is one more axis to tile
@@ -142,7 +147,9 @@ class GroupedProduct:
             self._convolve_tile(emit.dense(source), window, tiles)
         return self._unpadded()
 
-    def _convolve_tile(self, source: Tensor, window: Sequence[WindowAxis], tiles: Sequence[tuple[Dim, Dim]]) -> None:
+    def _convolve_tile(
+        self, source: LazyTensor, window: Sequence[WindowAxis], tiles: Sequence[tuple[Dim, Dim]]
+    ) -> None:
         *extents, channels = source.shape
         pixels = source.reshape([product(extents), len(self.multipliers), channels // len(self.multipliers)])
         # Rows count through the axes of fixed length first: finding a row's place then divides only by constants.
@@ -156,7 +163,7 @@ class GroupedProduct:
         def place(row: Dim) -> list[Dim]:
             return [start + output for (start, _), output in zip(tiles, outputs(row), strict=True)]
 
-        rows, tap = Loop.over(product(counts)), Symbol(0, self.multipliers[0].layout.blocks - 1)
+        rows, tap = LoopRange.over(product(counts)), Symbol(0, self.multipliers[0].layout.blocks - 1)
         taps = unflatten(tap, [axis.taps for axis in window])
         corner = flatten([a.position(o, 0) for a, o in zip(window, outputs(rows.position), strict=True)], extents)
         offset = flatten([a.position(0, k) for a, k in zip(window, taps, strict=True)], extents)
@@ -177,14 +184,14 @@ class GroupedProduct:
     def _producing(self) -> AbstractContextManager[None]:
         return self.emit.producing(self.result, self.shape, self.points)
 
-    def _unpadded(self) -> Tensor:
+    def _unpadded(self) -> LazyTensor:
         return self.result.slice(self.result.rank - 1, 0, self.shape[-1])
 
 
-def multiply(emit: Emitter, matrices: Sequence[Matrix], x: Tensor) -> Tensor:
+def multiply(emit: Emitter, matrices: Sequence[Matrix], x: LazyTensor) -> LazyTensor:
     """`[rows, groups * units]` for `x` of `[rows, groups, depth]`."""
     first, *others = matrices
     if not others and (waves := fourier_product(emit, x.pick(1, 0), first.take(first.weight.values)[0])):
-        bias = Tensor.constant(first.bias[0])
+        bias = LazyTensor.constant(first.bias[0])
         return waves.map(lambda value: value + bias.at(waves.axes[1:]))
     return GroupedProduct(emit, matrices, x.shape[:1]).of(x)

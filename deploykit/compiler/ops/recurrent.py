@@ -8,9 +8,9 @@ import numpy as np
 
 from deploykit.compiler.emitter import address
 from deploykit.compiler.ir.expr import Const, Expr, Load, cast, integer
-from deploykit.compiler.ir.kernel import Loop, Products
-from deploykit.compiler.ir.program import Block, Branch
-from deploykit.compiler.ir.tensor import Tensor, stack
+from deploykit.compiler.ir.kernel import LoopRange, Products
+from deploykit.compiler.ir.program import Block, IfElse
+from deploykit.compiler.ir.tensor import LazyTensor, stack
 from deploykit.compiler.ops.cells import CELLS, Activation, Phase, Unit
 from deploykit.compiler.ops.elementwise import combine
 from deploykit.compiler.ops.functions import FUNCTIONS, clip, gate, parameters, where
@@ -54,7 +54,7 @@ class RecurrentNode:
         if node.optional(BIAS):
             self.biases = self.constant(BIAS, self.biases.shape)
 
-    def time_major(self, x: Tensor) -> Tensor:
+    def time_major(self, x: LazyTensor) -> LazyTensor:
         return x.move_axis(0, 1) if self.node.attribute("layout") else x
 
     def constant(self, position: int, shape: Sequence[int]) -> np.ndarray:
@@ -63,7 +63,7 @@ class RecurrentNode:
         self.emit.same(weight.values.size, dims.product(shape))
         return weight.values.reshape(shape)
 
-    def _lengths(self) -> Tensor | None:
+    def _lengths(self) -> LazyTensor | None:
         lengths = self.node.optional(LENGTHS)
         if lengths is None or lengths.cast("int64").value == integer(self.steps):
             return None
@@ -83,7 +83,7 @@ class RecurrentNode:
         return [partial(function, **keywords) for function, keywords in zip(functions, stated, strict=True)]
 
     def multiplier(self, position: int, direction: int, gates: range, blocks: int = 1) -> Multiplier:
-        def arrange(w: Tensor) -> Tensor:
+        def arrange(w: LazyTensor) -> LazyTensor:
             by_gate = w.pick(0, direction).reshape([self.cell.gates, self.size, w.shape[-1]])
             return by_gate.slice(0, gates.start, len(gates))
 
@@ -109,19 +109,19 @@ class Direction:
         self.peepholes = None
         if layer.node.optional(PEEPHOLES):
             weights = layer.constant(PEEPHOLES, (len(layer.reverses), 3, layer.size))[index]
-            self.peepholes = Tensor.constant(np.pad(weights, [(0, 0), (0, self.units - layer.size)]))
+            self.peepholes = LazyTensor.constant(np.pad(weights, [(0, 0), (0, self.units - layer.size)]))
         for position, name in enumerate(cell.carried, FIRST_STATES):
-            first = Tensor.full([layer.batch, layer.size], Const(0, "float32"))
+            first = LazyTensor.full([layer.batch, layer.size], Const(0, "float32"))
             if given := layer.node.optional(position):
                 first = self.emit.fitted(layer.time_major(given), [len(layer.reverses), *first.shape]).pick(0, index)
             self.emit.store(self.state(name, 0), first.pad_axis(1, self.units))
 
-    def state(self, name: str, step: Dim) -> Tensor:
+    def state(self, name: str, step: Dim) -> LazyTensor:
         """As it is before `step`. A carried state has two copies, since a step reads all of one as it writes."""
         return self.states[name].pick(0, step % self.states[name].shape[0])
 
-    def run(self, y: Tensor | None) -> None:
-        layer, emit, steps, body = self.layer, self.emit, Loop.over(self.layer.steps), Block()
+    def run(self, y: LazyTensor | None) -> None:
+        layer, emit, steps, body = self.layer, self.emit, LoopRange.over(self.layer.steps), Block()
         time, input_time = self._times(steps)
         scratches = [multiplier.scratch(layer.batch) for multiplier in self.recall]
         sweeps = None
@@ -134,11 +134,11 @@ class Direction:
                 update = partial(self._update, phase, inputs, y, steps.index, time)
                 with emit.parallel(multiplier.tasks) as task:
                     product = multiplier.product(source, update, scratch, task, sweeps.block if sweeps else 0)
-                    emit.call(Products(Loop.over(1), (product,)))
+                    emit.call(Products(LoopRange.over(1), (product,)))
         states = {address(x).buffer for x in self.states.values()}
         emit_recurrence(emit, steps, body, states, sweeps.run if sweeps else step_by_step)
 
-    def _times(self, steps: Loop) -> tuple[Dim, Dim]:
+    def _times(self, steps: LoopRange) -> tuple[Dim, Dim]:
         """The frame that a step stands for, as the cell counts it and as the projection does."""
         layer, x = self.layer, self.layer.x
         origin, pace = (steps.extent - 1, -1) if layer.reverses[self.index] else (0, 1)
@@ -150,7 +150,7 @@ class Direction:
         is_strided = isinstance(x.value, Load) and dims.stride(x.value.offset, x.axes[0]) is not None  # type: ignore[arg-type]
         return shared, shared if is_strided else plain
 
-    def _projected(self, x: Tensor) -> Tensor:
+    def _projected(self, x: LazyTensor) -> LazyTensor:
         """`[batch, gates, units]`, in memory that whole vectors can be read from."""
         matrix = self.project.matrix
         if high(x.shape[1]) <= WIDEST_FUSED_INPUT and matrix.positions.size <= MOST_FUSED_WEIGHTS:
@@ -159,13 +159,13 @@ class Direction:
         stored = isinstance(rows.value, Load) and rows.value.buffer.data is None
         if self.units != self.layer.size and not (stored and self.project.layout.units >= self.units):
             rows = self.emit.copy(rows.pad_axis(2, self.units))
-        return Tensor.of([*rows.shape[:2], self.units], rows.at)
+        return LazyTensor.of([*rows.shape[:2], self.units], rows.at)
 
     def _update(
         self,
         phase: Phase,
-        inputs: Tensor,
-        y: Tensor | None,
+        inputs: LazyTensor,
+        y: LazyTensor | None,
         step: Dim,
         time: Dim,
         row: Dim,
@@ -185,7 +185,7 @@ class Direction:
         new = phase.update(seen, *totals)
         if self.blocks > 1 and self.units > layer.size:
             # Whole blocks of the state are multiplied, and a weight of 0 makes NaN of an infinite input.
-            is_real = Tensor.constant((np.arange(self.units) < layer.size).astype(np.float32)).at([unit]) > 0
+            is_real = LazyTensor.constant((np.arange(self.units) < layer.size).astype(np.float32)).at([unit]) > 0
             new["h"] = where(is_real, new["h"], 0)
         # Past its length a row keeps its state, so a reverse pass really starts at the row's last valid step.
         valid = integer(time) < cast(layer.lengths.at([row]), "int64") if layer.lengths else Const(True, "bool")
@@ -195,21 +195,21 @@ class Direction:
         return stores
 
 
-def _projected_in_place(x: Tensor, matrix: Matrix, units: int) -> Tensor:
+def _projected_in_place(x: LazyTensor, matrix: Matrix, units: int) -> LazyTensor:
     """As arithmetic that its reader does."""
     gates, size, depth = matrix.positions.shape
     by_input = np.moveaxis(matrix.take(matrix.weight.values), 2, 0)
-    terms = Tensor.constant(np.pad([*by_input, matrix.bias], [(0, 0), (0, 0), (0, units - size)]))
+    terms = LazyTensor.constant(np.pad([*by_input, matrix.bias], [(0, 0), (0, 0), (0, units - size)]))
 
     def element(index: Sequence[Dim]) -> Expr:
         row, *place = index
         return sum((x.at([row, k]) * terms.at([k, *place]) for k in range(depth)), terms.at([depth, *place]))
 
-    return Tensor.of([x.shape[0], gates, units], element)
+    return LazyTensor.of([x.shape[0], gates, units], element)
 
 
 @operator("RNN", "GRU", "LSTM")
-def recurrent(node: Node) -> list[Tensor | None]:
+def recurrent(node: Node) -> list[LazyTensor | None]:
     emit, layer = node.emit, RecurrentNode(node)
     node.emit.same(layer.x.shape[-1], node[W].shape[-1])
     passes = [Direction(layer, index) for index in range(len(layer.reverses))]
@@ -227,7 +227,7 @@ def recurrent(node: Node) -> list[Tensor | None]:
     return [y.move_axis(2, 0) if node.attribute("layout") else y, *map(layer.time_major, lasts)]
 
 
-def _run(layer: RecurrentNode, passes: Sequence[Direction], y: Tensor | None) -> None:
+def _run(layer: RecurrentNode, passes: Sequence[Direction], y: LazyTensor | None) -> None:
     emit = layer.emit
     if len(passes) == 1 or emit.threads == 1 or layer.cell.gates * layer.size**2 < FEWEST_WEIGHTS_SIDE_BY_SIDE:
         for each in passes:
@@ -238,4 +238,4 @@ def _run(layer: RecurrentNode, passes: Sequence[Direction], y: Tensor | None) ->
         for each, block in zip(passes, blocks, strict=True):
             with emit.inside(block):
                 each.run(y)
-        emit.block.append(Branch(task, *blocks))
+        emit.block.append(IfElse(task, *blocks))

@@ -7,8 +7,8 @@ import numpy as np
 
 from deploykit.compiler.emitter import Emitter
 from deploykit.compiler.ir.expr import Const, Expr, Load, apply, cast, integer, is_float, require_float
-from deploykit.compiler.ir.kernel import LONGEST_PLAIN_SUM, Loop, Nest, Store
-from deploykit.compiler.ir.tensor import Tensor, replaced
+from deploykit.compiler.ir.kernel import LONGEST_PLAIN_SUM, LoopRange, Nest, Store
+from deploykit.compiler.ir.tensor import LazyTensor, replaced
 from deploykit.compiler.ops.elementwise import combine
 from deploykit.compiler.ops.functions import absolute, clip, equal, exp, log, sqrt, where
 from deploykit.compiler.ops.integers import integer_mean, integer_norm
@@ -25,39 +25,39 @@ class Fold:
     before: Callable[[Expr], Expr] = lambda x: x
     after: Callable[[Expr], Expr] = lambda x: x
 
-    def __call__(self, emit: Emitter, x: Tensor, axes: Axes) -> Tensor:
+    def __call__(self, emit: Emitter, x: LazyTensor, axes: Axes) -> LazyTensor:
         return emit.reduce(self.op, x.map(self.before), axes).map(self.after)
 
 
-def mean(emit: Emitter, x: Tensor, axes: Axes) -> Tensor:
+def mean(emit: Emitter, x: LazyTensor, axes: Axes) -> LazyTensor:
     if not is_float(x.dtype):
         return integer_mean(emit, x, axes)
     count = cast(integer(product(x.shape[axis] for axis in axes)), x.dtype)
     return emit.reduce("add", x, axes).map(lambda total: total / count)
 
 
-def norm(emit: Emitter, x: Tensor, axes: Axes) -> Tensor:
+def norm(emit: Emitter, x: LazyTensor, axes: Axes) -> LazyTensor:
     return (Fold("add", lambda x: x * x, sqrt) if is_float(x.dtype) else integer_norm)(emit, x, axes)
 
 
-def log_sum(emit: Emitter, x: Tensor, axes: Axes) -> Tensor:
+def log_sum(emit: Emitter, x: LazyTensor, axes: Axes) -> LazyTensor:
     return Fold("add", after=log)(emit, x if is_float(x.dtype) else x.cast("float64"), axes).cast(x.dtype)
 
 
-def _below_peak(emit: Emitter, x: Tensor, axes: Axes) -> tuple[Tensor, Tensor]:
+def _below_peak(emit: Emitter, x: LazyTensor, axes: Axes) -> tuple[LazyTensor, LazyTensor]:
     """`x` less its peak, so that exponentials stay finite, and the peak."""
     require_float(x.dtype)
     x, largest = emit.computed(x), float(np.finfo(x.dtype).max)
     peak = emit.reduce("max", x, axes).map(lambda peak: clip(peak, -largest, largest))
-    return Tensor.of(x.shape, lambda index: x.at(index) - peak.at(index)), peak
+    return LazyTensor.of(x.shape, lambda index: x.at(index) - peak.at(index)), peak
 
 
-def log_sum_exp(emit: Emitter, x: Tensor, axes: Axes) -> Tensor:
+def log_sum_exp(emit: Emitter, x: LazyTensor, axes: Axes) -> LazyTensor:
     shifted, peak = _below_peak(emit, x, axes)
     return combine(emit, lambda total, peak: log(total) + peak, emit.reduce("add", shifted.map(exp), axes), peak)
 
 
-REDUCTIONS: dict[str, Callable[[Emitter, Tensor, Axes], Tensor]] = {
+REDUCTIONS: dict[str, Callable[[Emitter, LazyTensor, Axes], LazyTensor]] = {
     "ReduceL1": Fold("add", absolute),
     "ReduceL2": norm,
     "ReduceLogSum": log_sum,
@@ -71,23 +71,23 @@ REDUCTIONS: dict[str, Callable[[Emitter, Tensor, Axes], Tensor]] = {
 }
 
 
-def _kept(node: Node, x: Tensor, axes: Axes) -> Tensor:
+def _kept(node: Node, x: LazyTensor, axes: Axes) -> LazyTensor:
     return x if node.attribute("keepdims") else x.reshape([n for axis, n in enumerate(x.shape) if axis not in axes])
 
 
 @operator(*REDUCTIONS)
-def reduction(node: Node) -> Tensor:
+def reduction(node: Node) -> LazyTensor:
     x = node[0]
     axes = sorted(set(node.axes(x.rank, 1) or ([] if node.attribute("noop_with_empty_axes") else range(x.rank))))
     return _kept(node, REDUCTIONS[node.op](node.emit, x, axes), axes)
 
 
 @operator("GlobalAveragePool", "GlobalMaxPool")
-def global_pool(node: Node) -> Tensor:
+def global_pool(node: Node) -> LazyTensor:
     return (mean if node.op == "GlobalAveragePool" else Fold("max"))(node.emit, node[0], range(2, node[0].rank))
 
 
-def _position_of_extreme(emit: Emitter, x: Tensor, axis: int, extreme: str, last: bool = False) -> Tensor:
+def _position_of_extreme(emit: Emitter, x: LazyTensor, axis: int, extreme: str, last: bool = False) -> LazyTensor:
     emit.require(x.shape[axis] - 1, "its axis is empty")
     x = emit.computed(x)
     best = emit.reduce(extreme, x, [axis])
@@ -97,20 +97,20 @@ def _position_of_extreme(emit: Emitter, x: Tensor, axis: int, extreme: str, last
 
 
 @operator("ArgMax", "ArgMin")
-def arg_extreme(node: Node) -> Tensor:
+def arg_extreme(node: Node) -> LazyTensor:
     axis, last = node.axis(node[0].rank), node.attribute("select_last_index")
     return _kept(node, _position_of_extreme(node.emit, node[0], axis, node.op[3:].lower(), last), [axis])
 
 
 @operator("Hardmax")
-def hardmax(node: Node) -> Tensor:
+def hardmax(node: Node) -> LazyTensor:
     x, axis = node[0], node.axis(node[0].rank)
     best = _position_of_extreme(node.emit, x, axis, "max")
-    return Tensor.of(x.shape, lambda index: cast(equal(best.at(index), integer(index[axis])), x.dtype))
+    return LazyTensor.of(x.shape, lambda index: cast(equal(best.at(index), integer(index[axis])), x.dtype))
 
 
 @operator("Softmax", "LogSoftmax")
-def softmax(node: Node) -> Tensor:
+def softmax(node: Node) -> LazyTensor:
     emit, axes = node.emit, [node.axis(node[0].rank)]
     shifted, _ = _below_peak(emit, node[0], axes)
     if node.op == "LogSoftmax":
@@ -120,19 +120,19 @@ def softmax(node: Node) -> Tensor:
 
 
 @operator("CumSum", "CumProd")
-def running(node: Node) -> Tensor:
+def running(node: Node) -> LazyTensor:
     x, op = node[0], "add" if node.op == "CumSum" else "mul"
     axis = node.axis(x.rank, (node.numbers("axis", 1) or [0])[0])
     n = x.shape[axis]
 
-    def oriented(x: Tensor) -> Tensor:
+    def oriented(x: LazyTensor) -> LazyTensor:
         return x.slice(axis, n - 1, n, -1) if node.attribute("reverse") else x
 
     totals = running_totals(node.emit, op, oriented(x), axis)
     return oriented(totals.slice(axis, 0 if node.attribute("exclusive") else 1, n))
 
 
-def running_totals(emit: Emitter, op: str, x: Tensor, axis: int) -> Tensor:
+def running_totals(emit: Emitter, op: str, x: LazyTensor, axis: int) -> LazyTensor:
     """One longer than `x`: element `i` folds the elements before `i`."""
     n, corner = x.shape[axis], replaced([0] * x.rank, axis, 1)
     totals = emit.copy(x.pad(corner, replaced(x.shape, axis, n + 1), cast(integer(op == "mul"), x.dtype)))
@@ -144,14 +144,14 @@ def running_totals(emit: Emitter, op: str, x: Tensor, axis: int) -> Tensor:
     return totals
 
 
-def _add_up_compensated(emit: Emitter, totals: Tensor, axis: int) -> None:
+def _add_up_compensated(emit: Emitter, totals: LazyTensor, axis: int) -> None:
     """Kahan's summation, in place: what rounding left out of each total is added to the next term."""
     rows, columns = product(totals.shape[:axis]), product(totals.shape[axis + 1 :])
     totals, residuals = (
         totals.reshape([rows, totals.shape[axis], columns]),
-        emit.copy(Tensor.full([rows, columns], Const(0, "float32"))),
+        emit.copy(LazyTensor.full([rows, columns], Const(0, "float32"))),
     )
-    row, step, column = loops = tuple(map(Loop.over, (rows, totals.shape[1] - 1, columns)))
+    row, step, column = loops = tuple(map(LoopRange.over, (rows, totals.shape[1] - 1, columns)))
     old, new = (totals.at([row.position, step.position + each, column.position]) for each in (0, 1))
     residual = residuals.at([row.position, column.position])
     assert isinstance(new, Load) and isinstance(residual, Load)
@@ -161,7 +161,7 @@ def _add_up_compensated(emit: Emitter, totals: Tensor, axis: int) -> None:
     emit.call(Nest(loops, (Store(new, total), Store(residual, left_out)), width=min(emit.lanes, high(columns))))
 
 
-def _standardized(emit: Emitter, x: Tensor, axes: Axes, epsilon: float) -> list[Tensor]:
+def _standardized(emit: Emitter, x: LazyTensor, axes: Axes, epsilon: float) -> list[LazyTensor]:
     """`x` with a mean of 0 and a variance of 1, its mean, and the factor that did that."""
     x = emit.computed(x)
     centre = emit.computed(mean(emit, x, axes))
@@ -170,31 +170,31 @@ def _standardized(emit: Emitter, x: Tensor, axes: Axes, epsilon: float) -> list[
     return [combine(emit, lambda value, factor: value * factor, centred, factor), centre, factor]
 
 
-def per_channel(x: Tensor, rank: int) -> Tensor:
+def per_channel(x: LazyTensor, rank: int) -> LazyTensor:
     """A vector, shaped to broadcast along axis 1."""
     return x.reshape([x.size, *[1] * (rank - 2)])
 
 
-def _scaled(emit: Emitter, x: Tensor, scale: Tensor, bias: Tensor | None = None) -> Tensor:
+def _scaled(emit: Emitter, x: LazyTensor, scale: LazyTensor, bias: LazyTensor | None = None) -> LazyTensor:
     x = combine(emit, lambda x, scale: x * scale, x, scale)
     return combine(emit, lambda x, bias: x + bias, x, bias) if bias else x
 
 
 @operator("LayerNormalization")
-def layer_norm(node: Node) -> list[Tensor]:
+def layer_norm(node: Node) -> list[LazyTensor]:
     x = node[0]
     x, *statistics = _standardized(node.emit, x, range(node.axis(x.rank), x.rank), node.attribute("epsilon"))
     return [_scaled(node.emit, x, *node.inputs[1:]), *statistics]
 
 
 @operator("InstanceNormalization")
-def instance_norm(node: Node) -> Tensor:
+def instance_norm(node: Node) -> LazyTensor:
     x = _standardized(node.emit, node[0], range(2, node[0].rank), node.attribute("epsilon"))[0]
     return _scaled(node.emit, x, per_channel(node[1], x.rank), per_channel(node[2], x.rank))
 
 
 @operator("BatchNormalization")
-def batch_norm(node: Node) -> Tensor:
+def batch_norm(node: Node) -> LazyTensor:
     if node.attribute("training_mode") or node.wants(1):
         raise DeploykitError("it is in training mode. Export the model for inference")
     emit, x, epsilon = node.emit, node[0], node.attribute("epsilon")
@@ -204,7 +204,7 @@ def batch_norm(node: Node) -> Tensor:
 
 
 @operator("LpNormalization")
-def lp_norm(node: Node) -> Tensor:
+def lp_norm(node: Node) -> LazyTensor:
     x = node.emit.computed(node[0])
     length = REDUCTIONS["ReduceL1" if node.attribute("p") == 1 else "ReduceL2"](node.emit, x, [node.axis(x.rank)])
     return combine(node.emit, lambda x, length: where(equal(length, 0), 0, x / length), x, length)

@@ -6,7 +6,7 @@ from fractions import Fraction
 import numpy as np
 
 from deploykit.compiler.ir.expr import Const, Expr, apply, cast, guard, integer, lookup, require_float
-from deploykit.compiler.ir.tensor import Shape, Tensor, replaced
+from deploykit.compiler.ir.tensor import LazyTensor, Shape, replaced
 from deploykit.compiler.ops.functions import clip, maximum, where
 from deploykit.compiler.walk import Node, operator
 from deploykit.errors import DeploykitError
@@ -46,7 +46,7 @@ def _real(size: Dim) -> Expr:
 
 
 @operator("Resize")
-def resize(node: Node) -> Tensor:
+def resize(node: Node) -> LazyTensor:
     for name, allowed in SUPPORTED.items():
         if node.attribute(name) not in allowed:
             raise DeploykitError(f"{name}={node.attribute(name)} is not supported")
@@ -69,7 +69,7 @@ def resize(node: Node) -> Tensor:
         return result
     # Scales so near 1 that they change no length leave the tensor as it is, in PyTorch and in ONNX Runtime.
     unchanged = [margin for old, new in zip(x.shape, result.shape, strict=True) for margin in (new - old, old - new)]
-    return Tensor.of(result.shape, lambda index: guard(unchanged, x.at(index), result.at(index)))
+    return LazyTensor.of(result.shape, lambda index: guard(unchanged, x.at(index), result.at(index)))
 
 
 def _scaled(node: Node, length: Dim, scale: np.float32) -> Dim:
@@ -94,7 +94,7 @@ def _scaled(node: Node, length: Dim, scale: np.float32) -> Dim:
     return node.emit.define(computed, 0, room)
 
 
-def _resized(node: Node, x: Tensor, axis: int, length: Dim, scale: Expr) -> Tensor:
+def _resized(node: Node, x: LazyTensor, axis: int, length: Dim, scale: Expr) -> LazyTensor:
     old = x.shape[axis]
     node.emit.require(old - 1, "its input is empty")
 
@@ -110,4 +110,4 @@ def _resized(node: Node, x: Tensor, axis: int, length: Dim, scale: Expr) -> Tens
         left = apply("floor", at)
         return sample(index, left) * cast(1 - (at - left), x.dtype) + sample(index, left + 1) * cast(at - left, x.dtype)
 
-    return Tensor.of(replaced(x.shape, axis, length), element)
+    return LazyTensor.of(replaced(x.shape, axis, length), element)

@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from deploykit.compiler.ir.expr import Const, apply, as_dim, cast, guard, integer, is_float
-from deploykit.compiler.ir.tensor import Tensor, concatenate, replaced
+from deploykit.compiler.ir.tensor import LazyTensor, concatenate, replaced
 from deploykit.compiler.ops.elementwise import broadcast_shape
 from deploykit.compiler.walk import Node, constant, dtype_name, is_unbounded, operator
 from deploykit.errors import DeploykitError
@@ -19,7 +19,7 @@ _LITERALS = {"value_float": np.float32, "value_floats": np.float32, "value_int":
 
 
 @operator("Constant")
-def literal(node: Node) -> Tensor:
+def literal(node: Node) -> LazyTensor:
     (kind,) = node.source.attributes
     if kind != "value" and kind not in _LITERALS:
         raise DeploykitError(f"a constant given as {kind} is not supported")
@@ -28,24 +28,24 @@ def literal(node: Node) -> Tensor:
 
 
 @operator("ConstantOfShape")
-def filled(node: Node) -> Tensor:
+def filled(node: Node) -> LazyTensor:
     (value,) = constant(node.attribute("value", ir.tensor(np.zeros(1, np.float32)))).items()
-    return Tensor.full([node.extent(n) for n in node.emit.integers(node[0])], value)
+    return LazyTensor.full([node.extent(n) for n in node.emit.integers(node[0])], value)
 
 
 @operator("Shape")
-def shape(node: Node) -> Tensor:
+def shape(node: Node) -> LazyTensor:
     extents = node[0].shape[node.attribute("start") : node.attribute("end")]
-    return Tensor.vector([integer(n) for n in extents], "int64")
+    return LazyTensor.vector([integer(n) for n in extents], "int64")
 
 
 @operator("Size")
-def size(node: Node) -> Tensor:
-    return Tensor.full([], integer(node[0].size))
+def size(node: Node) -> LazyTensor:
+    return LazyTensor.full([], integer(node[0].size))
 
 
 @operator("Range")
-def steps(node: Node) -> Tensor:
+def steps(node: Node) -> LazyTensor:
     start, limit, delta = (x.items()[0] for x in node.inputs)
     first, end, step = map(as_dim, (start, limit, delta))
     if first is not None and end is not None and isinstance(step, int) and step:
@@ -59,18 +59,18 @@ def steps(node: Node) -> Tensor:
         # Division truncates, so a remainder that points the way of the steps is one step more.
         rest = apply("rem", distance, stride)
         count = node.emit.integer(distance / stride + cast(apply("where", stride > 0, rest > 0, rest < 0), "int64"))
-    return Tensor.of([node.extent(dims.most(count, 0))], lambda i: start + cast(integer(i[0]), start.dtype) * delta)
+    return LazyTensor.of([node.extent(dims.most(count, 0))], lambda i: start + cast(integer(i[0]), start.dtype) * delta)
 
 
 @operator("EyeLike")
-def eye(node: Node) -> Tensor:
+def eye(node: Node) -> LazyTensor:
     dtype = dtype_name(stated) if (stated := node.attribute("dtype")) else node[0].dtype
     k, one, zero = node.attribute("k"), Const(1, dtype), Const(0, dtype)
-    return Tensor.of(node[0].shape, lambda i: guard([i[1] - i[0] - k, i[0] + k - i[1]], one, zero))
+    return LazyTensor.of(node[0].shape, lambda i: guard([i[1] - i[0] - k, i[0] + k - i[1]], one, zero))
 
 
 @operator("Trilu")
-def triangle(node: Node) -> Tensor:
+def triangle(node: Node) -> LazyTensor:
     x, (k,) = node[0], node.sizes("k", 1) or [0]
     above = x.axes[-1] - x.axes[-2] - k
     kept = integer(above if node.attribute("upper") else -above) >= 0
@@ -78,7 +78,7 @@ def triangle(node: Node) -> Tensor:
 
 
 @operator("Reshape")
-def reshape(node: Node) -> Tensor:
+def reshape(node: Node) -> LazyTensor:
     x, asked = node[0], [n if n == -1 else node.extent(n) for n in node.emit.integers(node[1])]
     shape = reshaped(x.shape, asked, node.attribute("allowzero"))
     node.emit.same(x.size, product(shape))
@@ -86,13 +86,13 @@ def reshape(node: Node) -> Tensor:
 
 
 @operator("Flatten")
-def flatten(node: Node) -> Tensor:
+def flatten(node: Node) -> LazyTensor:
     x, axis = node[0], node.attribute("axis")
     return x.reshape([product(x.shape[:axis]), product(x.shape[axis:])])
 
 
 @operator("Squeeze")
-def squeeze(node: Node) -> Tensor:
+def squeeze(node: Node) -> LazyTensor:
     x = node[0]
     if (axes := node.axes(x.rank, 1)) is None:
         axes = [axis for axis, n in enumerate(x.shape) if n == 1]
@@ -105,7 +105,7 @@ def squeeze(node: Node) -> Tensor:
 
 
 @operator("Unsqueeze")
-def unsqueeze(node: Node) -> Tensor:
+def unsqueeze(node: Node) -> LazyTensor:
     x = node[0]
     rank = x.rank + len(node.numbers("axes", 1) or [])
     added, extents = node.axes(rank, 1) or [], iter(x.shape)
@@ -113,7 +113,7 @@ def unsqueeze(node: Node) -> Tensor:
 
 
 @operator("Transpose")
-def transpose(node: Node) -> Tensor:
+def transpose(node: Node) -> LazyTensor:
     x = node[0]
     order = [node.axis(x.rank, axis) for axis in node.attribute("perm", range(x.rank)[::-1])]
     if sorted(order) != list(range(x.rank)):
@@ -122,26 +122,26 @@ def transpose(node: Node) -> Tensor:
 
 
 @operator("Expand")
-def expand(node: Node) -> Tensor:
+def expand(node: Node) -> LazyTensor:
     x, asked = node[0], tuple(node.extent(n) for n in node.emit.integers(node[1]))
     shape = broadcast_shape(node.emit, x.shape, asked)
     return (node.emit.computed(x) if x.reads_data and product(shape) != x.size else x).broadcast(shape)
 
 
 @operator("Tile")
-def tile(node: Node) -> Tensor:
+def tile(node: Node) -> LazyTensor:
     x = node.emit.computed(node[0]) if node[0].reads_data else node[0]
     for axis, times in enumerate(node.emit.integers(node[1])):
         x = _wrapped(x, axis, 0, x.shape[axis] * node.extent(times))
     return x
 
 
-def _wrapped(x: Tensor, axis: int, start: Dim, extent: Dim) -> Tensor:
+def _wrapped(x: LazyTensor, axis: int, start: Dim, extent: Dim) -> LazyTensor:
     return x.along(axis, extent, lambda i: (i + start) % x.shape[axis])
 
 
 @operator("Concat")
-def concat(node: Node) -> Tensor:
+def concat(node: Node) -> LazyTensor:
     axis = node.axis(node[0].rank)
     parts = [x for x in node.inputs if x.size != 0] or node.inputs
     shape = parts[0].shape
@@ -150,11 +150,11 @@ def concat(node: Node) -> Tensor:
         shape = tuple(
             min(pair, key=lambda n: not isinstance(n, int)) for pair in zip(fitted.shape, x.shape, strict=True)
         )
-    return concatenate([Tensor.of(replaced(shape, axis, x.shape[axis]), x.at) for x in parts], axis)
+    return concatenate([LazyTensor.of(replaced(shape, axis, x.shape[axis]), x.at) for x in parts], axis)
 
 
 @operator("Split")
-def split(node: Node) -> list[Tensor]:
+def split(node: Node) -> list[LazyTensor]:
     x, count = node[0], len(node.source.outputs)
     total = x.shape[axis := node.axis(x.rank)]
     if (lengths := node.sizes("split", 1)) is None:
@@ -166,7 +166,7 @@ def split(node: Node) -> list[Tensor]:
 
 
 @operator("Slice")
-def slice_(node: Node) -> Tensor:
+def slice_(node: Node) -> LazyTensor:
     x, starts, ends = node[0], node.sizes("starts", 1) or [], node.sizes("ends", 2) or []
     axes = node.axes(x.rank, 3) or range(len(starts))
     for axis, start, end, step in zip(axes, starts, ends, node.numbers("steps", 4) or [1] * len(starts), strict=True):
@@ -190,7 +190,7 @@ def _position(node: Node, given: Dim, extent: Dim, bottom: int, top: Dim) -> Dim
 
 
 @operator("Pad")
-def pad(node: Node) -> Tensor:
+def pad(node: Node) -> LazyTensor:
     x, amounts, mode = node[0], node.sizes("pads", 1) or [], node.attribute("mode")
     axes = node.axes(x.rank, 3) or range(x.rank)
     sides = zip(axes, amounts[: len(axes)], amounts[len(axes) :], strict=True)
@@ -203,7 +203,7 @@ def pad(node: Node) -> Tensor:
     return x.pad(corner, shape, fill.items()[0] if (fill := node.optional(2)) else None)
 
 
-def _extended(node: Node, x: Tensor, mode: str, axis: int, before: Dim, after: Dim) -> Tensor:
+def _extended(node: Node, x: LazyTensor, mode: str, axis: int, before: Dim, after: Dim) -> LazyTensor:
     cropped = dims.most(-before, 0)
     x = x.slice(axis, cropped, n := node.extent(x.shape[axis] - cropped - dims.most(-after, 0)))
     before, after = node.extent(dims.most(before, 0)), node.extent(dims.most(after, 0))
@@ -217,7 +217,7 @@ def _extended(node: Node, x: Tensor, mode: str, axis: int, before: Dim, after: D
 
 
 @operator("DepthToSpace")
-def depth_to_space(node: Node) -> Tensor:
+def depth_to_space(node: Node) -> LazyTensor:
     (batch, channels, height, width), block = node[0].shape, node.attribute("blocksize")
     depth = channels // block**2
     if node.attribute("mode") == "DCR":

@@ -3,7 +3,7 @@
 import numpy as np
 
 from deploykit.compiler.emitter import Emitter
-from deploykit.compiler.ir.tensor import Tensor
+from deploykit.compiler.ir.tensor import LazyTensor
 from deploykit.compiler.ops.elementwise import combine
 from deploykit.compiler.ops.fft import FORWARD, INVERSE, fft, inverse_real_fft, real_fft
 from deploykit.compiler.walk import Node, dtype_name, operator
@@ -11,7 +11,7 @@ from deploykit.errors import DeploykitError
 from deploykit.symbolic.dims import product
 
 
-def _transform(emit: Emitter, x: Tensor, length: int, inverse: bool, onesided: bool) -> Tensor:
+def _transform(emit: Emitter, x: LazyTensor, length: int, inverse: bool, onesided: bool) -> LazyTensor:
     """Of `[..., points, 1 or 2]`, real or complex, which is cut or padded to the points that `length` needs."""
     *outer, points, parts = x.shape
     rows, half = x.reshape([product(outer), points, parts]).move_axis(2, 1), length // 2 + 1
@@ -27,14 +27,14 @@ def _transform(emit: Emitter, x: Tensor, length: int, inverse: bool, onesided: b
     return result.move_axis(1, 2).reshape([*outer, result.shape[2], result.shape[1]])
 
 
-def _fixed_length(x: Tensor, length: object) -> int:
+def _fixed_length(x: LazyTensor, length: object) -> int:
     if not isinstance(length, int) or length < 1 or x.dtype != "float32":
         raise DeploykitError("it needs float32 data and a fixed transform length")
     return length
 
 
 @operator("DFT")
-def dft(node: Node) -> Tensor:
+def dft(node: Node) -> LazyTensor:
     inverse, onesided = node.attribute("inverse"), node.attribute("onesided")
     axis = node.axis(node[0].rank, (node.numbers("axis", 2) or [-2])[0])
     x = node[0].move_axis(axis, -2)
@@ -43,21 +43,21 @@ def dft(node: Node) -> Tensor:
 
 
 @operator("STFT")
-def stft(node: Node) -> Tensor:
+def stft(node: Node) -> LazyTensor:
     x, window, (hop,) = node.emit.computed(node[0]), node.optional(2), node.numbers("frame_step", 1) or [1]
     x = x.reshape([*x.shape, 1]) if x.rank == 2 else x
     batch, samples, parts = x.shape
     length = _fixed_length(x, (node.sizes("frame_length", 3) or [window.size if window else samples])[0])
     node.emit.require(samples - length, "its signal is shorter than a frame")
     shape = [batch, node.extent((samples - length) // hop + 1), length, parts]
-    frames = Tensor.of(shape, lambda i: x.at([i[0], i[1] * hop + i[2], i[3]]))
+    frames = LazyTensor.of(shape, lambda i: x.at([i[0], i[1] * hop + i[2], i[3]]))
     if window:
         frames = combine(node.emit, lambda a, b: a * b, frames, window.reshape([window.size, 1]))
     return _transform(node.emit, frames, length, inverse=False, onesided=node.attribute("onesided"))
 
 
 @operator("MelWeightMatrix")
-def mel_weights(node: Node) -> Tensor:
+def mel_weights(node: Node) -> LazyTensor:
     if not all(x.is_constant for x in node.inputs):
         raise DeploykitError("its inputs must be constant")
     bands, length, rate, *ends = (x.numpy().item() for x in node.inputs)
@@ -67,4 +67,4 @@ def mel_weights(node: Node) -> Tensor:
     left, peak, right = edges[:-2], edges[1:-1], edges[2:]
     widths = np.maximum(np.where(bins < peak, peak - left, right - peak), 1)
     weights = np.maximum(1 - np.abs(bins - peak) / widths, 0)
-    return Tensor.constant(weights.astype(dtype_name(node.attribute("output_datatype"))))
+    return LazyTensor.constant(weights.astype(dtype_name(node.attribute("output_datatype"))))

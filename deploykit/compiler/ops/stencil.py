@@ -16,8 +16,8 @@ from dataclasses import dataclass
 
 from deploykit.compiler.emitter import Emitter
 from deploykit.compiler.ir.expr import Expr, Load, Total
-from deploykit.compiler.ir.kernel import Loop, Nest, Store, Term
-from deploykit.compiler.ir.tensor import Shape, Tensor, replaced
+from deploykit.compiler.ir.kernel import LoopRange, Nest, Store, Term
+from deploykit.compiler.ir.tensor import LazyTensor, Shape, replaced
 from deploykit.compiler.ops.windows import WindowAxis
 from deploykit.symbolic import dims
 from deploykit.symbolic.dims import Dim, ceil_div, high, low
@@ -35,11 +35,11 @@ class Stencil:
     """
 
     emit: Emitter
-    image: Tensor
+    image: LazyTensor
     window: Sequence[WindowAxis]
     reduction: str
-    weights: Tensor | None = None
-    bias: Tensor | None = None  # [copies, channels]
+    weights: LazyTensor | None = None
+    bias: LazyTensor | None = None  # [copies, channels]
 
     def __post_init__(self) -> None:
         shape = [self.image.shape[0], *(axis.outputs for axis in self.window), *self.image.shape[-2:]]
@@ -49,7 +49,7 @@ class Stencil:
         self.along = max(range(len(self.window)), key=lambda number: (self.window[number].taps > 1, number))
         self.points: list[Shape] = []
 
-    def run(self) -> Tensor:
+    def run(self) -> LazyTensor:
         """`[batch, *outputs, copies, channels]`."""
         axis, length = self.window[self.along], self.image.shape[1 + self.along]
         first = ceil_div(axis.before, axis.stride)  # the first output whose window is whole
@@ -67,23 +67,23 @@ class Stencil:
         return self.result
 
     def _tiles(self, first: Dim, count: Dim, size: int) -> None:
-        axis, tiles = self.window[self.along], Loop.over(ceil_div(count, size))
+        axis, tiles = self.window[self.along], LoopRange.over(ceil_div(count, size))
         start = first + dims.least(tiles.position * size, count - size)
         unrolled = max(n for n in range(1, MOST_UNROLLED_TAPS + 1) if axis.taps % n == 0)
-        rounds = Loop.over(axis.taps // unrolled)
+        rounds = LoopRange.over(axis.taps // unrolled)
         # In the order of the inputs, so that each is used up before the next is loaded.
         pairs = sorted(itertools.product(range(size), range(unrolled)), key=lambda pair: high(axis.position(*pair)))
         reads = [(output, rounds.position * unrolled + tap) for output, tap in pairs]
         self._call(tiles, [start + output for output in range(size)], rounds, reads, self.width)
 
     def _border(self, first: Dim, tiled: Dim) -> None:
-        rest = Loop.over(self.window[self.along].outputs - tiled)
+        rest = LoopRange.over(self.window[self.along].outputs - tiled)
         output = rest.position + tiled * dims.clamp(rest.position - first + 1, 0, 1)
         taps, tap = self._taps_inside(self.along, output)
         wide = BORDER_VECTORS * self.width
         self._call(rest, [output], taps, [(0, tap)], wide if self.result.shape[-1] % wide == 0 else self.width)
 
-    def _taps_inside(self, number: int, output: Dim) -> tuple[Loop, Dim]:
+    def _taps_inside(self, number: int, output: Dim) -> tuple[LoopRange, Dim]:
         """A loop over those of an output's taps that lie inside the image along one axis, and the tap in it."""
         axis, length = self.window[number], self.image.shape[1 + number]
         start = axis.position(output, 0) - axis.before
@@ -91,12 +91,14 @@ class Stencil:
         end: Dim = axis.taps
         if low(axis.before + length - axis.span(axis.outputs)) < 0:
             end = dims.least(ceil_div(length - start, axis.dilation), axis.taps)
-        taps = Loop.over(end - first)
+        taps = LoopRange.over(end - first)
         return taps, first + taps.position
 
-    def _call(self, line: Loop, outputs: list[Dim], inner: Loop, reads: list[tuple[int, Dim]], width: int) -> None:
+    def _call(
+        self, line: LoopRange, outputs: list[Dim], inner: LoopRange, reads: list[tuple[int, Dim]], width: int
+    ) -> None:
         """`line` and `inner` loop along the tiled axis. Each of `reads` is a place in `outputs`, and a tap."""
-        loops = [Loop.over(extent) for extent in self.result.shape]
+        loops = [LoopRange.over(extent) for extent in self.result.shape]
         loops[1 + self.along] = line
         points = [replaced([loop.position for loop in loops], 1 + self.along, output) for output in outputs]
         others = {n: self._taps_inside(n, points[0][1 + n]) for n in range(len(self.window)) if n != self.along}

@@ -23,9 +23,9 @@ from typing import NamedTuple
 from deploykit.compiler.distribution import products_in
 from deploykit.compiler.emitter import Emitter, address
 from deploykit.compiler.ir.expr import Const
-from deploykit.compiler.ir.kernel import Loop, TwoStepSweep
+from deploykit.compiler.ir.kernel import LoopRange, TwoStepSweep
 from deploykit.compiler.ir.program import Block
-from deploykit.compiler.ir.tensor import Tensor
+from deploykit.compiler.ir.tensor import LazyTensor
 from deploykit.compiler.recurrence import Tile, step_by_step, substituted, with_products
 from deploykit.formats import PanelLayout
 from deploykit.formats.matrix import BLOCK_GRAIN
@@ -62,17 +62,19 @@ class Sweeps:
     Every tile but the last has an even length, so the sweeps go on from one tile to the next.
     """
 
-    def __init__(self, emit: Emitter, layout: PanelLayout, state: Callable[[Dim], Tensor], scratch: Tensor) -> None:
+    def __init__(
+        self, emit: Emitter, layout: PanelLayout, state: Callable[[Dim], LazyTensor], scratch: LazyTensor
+    ) -> None:
         """`state` gives the input of a step, counted from the very first."""
         self.blocks, self.state = layout.blocks, state
         self.block = Symbol(0, layout.blocks - 1)  # what the step's product is written for
         self.pending = emit.allocate([layout.gates, layout.units], "float32")
         for x in (self.pending, scratch):  # they pass from tile to tile
-            emit.store(x, Tensor.full(x.shape, Const(0, x.dtype)))
+            emit.store(x, LazyTensor.full(x.shape, Const(0, x.dtype)))
 
     def run(self, emit: Emitter, tile: Tile) -> None:
         opening = 1 if tile.done == 0 else emit.define(dims.most(1 - tile.done, 0), 0, 1)
-        rounds = Loop.over((tile.steps.extent + opening) * self.blocks)
+        rounds = LoopRange.over((tile.steps.extent + opening) * self.blocks)
 
         def place(number: Dim) -> _Place:
             step, finished = number // self.blocks - opening, number % self.blocks

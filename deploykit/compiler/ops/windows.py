@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from deploykit.compiler.emitter import Emitter
 from deploykit.compiler.ir.expr import Expr
-from deploykit.compiler.ir.tensor import Shape, Tensor
+from deploykit.compiler.ir.tensor import LazyTensor, Shape
 from deploykit.compiler.walk import Node
 from deploykit.errors import DeploykitError
 from deploykit.graph.operators.sliding import kernel_axes
@@ -56,13 +56,13 @@ def window_of(node: Node, kernel: Sequence[Dim]) -> list[WindowAxis]:
     return axes
 
 
-def padded(image: Tensor, window: Sequence[WindowAxis], fill: Expr | None = None) -> Tensor:
+def padded(image: LazyTensor, window: Sequence[WindowAxis], fill: Expr | None = None) -> LazyTensor:
     """All that the window reads, and no more."""
     shape = [image.shape[0], *(axis.span(axis.outputs) for axis in window), image.shape[-1]]
     return image.pad([0, *(axis.before for axis in window), 0], shape, fill)
 
 
-def patches(emit: Emitter, image: Tensor, window: Sequence[WindowAxis], fill: Expr | None = None) -> Tensor:
+def patches(emit: Emitter, image: LazyTensor, window: Sequence[WindowAxis], fill: Expr | None = None) -> LazyTensor:
     """`[batch, *outputs, *taps, channels]`: what each output reads, as a view (im2col)."""
     source, rank = padded(image, window, fill), len(window)
     if source.reads_data and any(axis.taps > 1 for axis in window):
@@ -74,7 +74,7 @@ def patches(emit: Emitter, image: Tensor, window: Sequence[WindowAxis], fill: Ex
         return source.at([batch, *map(WindowAxis.position, window, outputs, taps), channel])
 
     shape = [image.shape[0], *(axis.outputs for axis in window), *(axis.taps for axis in window), image.shape[-1]]
-    return Tensor.of(shape, element)
+    return LazyTensor.of(shape, element)
 
 
 def tile_sizes(places: Sequence[Dim], count: int) -> list[int]:

@@ -24,7 +24,7 @@ from deploykit.frontends.pytorch.listening import batches_seen
 from deploykit.frontends.pytorch.loading import Network
 from deploykit.frontends.pytorch.recorded_arguments import PACKED, refusal, remade
 from deploykit.frontends.pytorch.structures import Featureless, Slot, flattened, mapped
-from deploykit.frontends.pytorch.unknown import Unknown
+from deploykit.frontends.pytorch.unknown import UnknownValue
 from deploykit.frontends.pytorch.untrained import attributes_reached
 from deploykit.frontends.source import read_examples, recorded_arguments
 from deploykit.recipe import Recipe
@@ -93,12 +93,12 @@ def _saved_examples(recipe: Recipe, signature: inspect.Signature, fixed: Contain
     return [{n: x for n, x in each.items() if loose or n in named or owner(n, signature)} for each in examples]
 
 
-def _unread(arguments: list[Argument], network: Network) -> dict[str, Unknown]:
+def _unread(arguments: list[Argument], network: Network) -> dict[str, UnknownValue]:
     """Entries that only some calls had, and whose keys the model's code never mentions."""
     parts = [part for argument in arguments for part in argument.walk() if part is not argument and part.optional]
     read = attributes_reached(network.module, network.method)[0] if parts else set()
     unread = [part for part in parts if isinstance(part.key, str) and part.key not in read]
-    return {part.name: Unknown(str(refusal(part.name, _SOMETIMES))) for part in unread}
+    return {part.name: UnknownValue(str(refusal(part.name, _SOMETIMES))) for part in unread}
 
 
 def _lies_in(name: str, arguments: Iterable[str]) -> bool:

@@ -18,7 +18,7 @@ from deploykit.errors import DeploykitError
 from deploykit.frontends.pytorch.binding import flat_results, signature_of
 from deploykit.frontends.pytorch.loading import Network, unwrapped
 from deploykit.frontends.pytorch.recorded_arguments import described
-from deploykit.frontends.pytorch.recorded_attributes import Attributes
+from deploykit.frontends.pytorch.recorded_attributes import AttributeLog
 from deploykit.frontends.pytorch.structures import flattened
 from deploykit.samples import Arrays
 from deploykit.samples.arguments import Argument
@@ -43,7 +43,7 @@ class Listener:
         self._method = getattr(module, self.name)
         network = Network(unwrapped(module), self.name, [])
         self._signature, recording.method = signature_of(network), network.name
-        self._attributes = Attributes(module, self.name)
+        self._attributes = AttributeLog(module, self.name)
         self._versions: set[tuple[int, ...]] = set()  # of the parameters, which training changes
         self._hooks = ExitStack()
         self.called_instead = ""  # another method that took tensors, while nothing was recorded

@@ -16,7 +16,7 @@ from deploykit.errors import DeploykitError
 from deploykit.frontends.pytorch.arguments import Config
 from deploykit.frontends.pytorch.classes import loaded_class
 from deploykit.frontends.pytorch.structures import Slot, child_name, children, is_record, with_children
-from deploykit.frontends.pytorch.unknown import Unknown
+from deploykit.frontends.pytorch.unknown import UnknownValue
 from deploykit.samples import Arrays
 from deploykit.samples.arguments import Argument, Plain
 from deploykit.samples.items import as_array
@@ -106,7 +106,7 @@ def remade(argument: Argument, fixed: Mapping[str, Any], home: type) -> Any:
         case "enum":
             raise refusal(argument.name, f"is a {argument.type}, which the model's code does not load")
         case "unknown":
-            return Unknown(str(refusal(argument.name, f"{argument.value}, and the model uses it")))
+            return UnknownValue(str(refusal(argument.name, f"{argument.value}, and the model uses it")))
     raise refusal(argument.name, str(argument.value))
 
 

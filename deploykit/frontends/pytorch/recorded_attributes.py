@@ -38,7 +38,7 @@ class _Start(NamedTuple):
 _STARTS = WeakKeyDictionary[nn.Module, _Start]()
 
 
-class Attributes:
+class AttributeLog:
     def __init__(self, module: nn.Module, method: str) -> None:
         self._module, (self._read, _) = module, attributes_reached(module, method)
         self._starts: list[tuple[Digests, dict[Place, Any]]] = []

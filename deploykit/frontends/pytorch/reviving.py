@@ -19,7 +19,7 @@ from deploykit.frontends.pytorch.arguments import Config
 from deploykit.frontends.pytorch.classes import is_the_models, loaded_class
 from deploykit.frontends.pytorch.pickles import Pickled, attributes_of, is_module, is_reference, read_pickle
 from deploykit.frontends.pytorch.structures import children, is_record, with_children
-from deploykit.frontends.pytorch.unknown import Unknown, UnknownLayer
+from deploykit.frontends.pytorch.unknown import UnknownLayer, UnknownValue
 
 EVERY_MODULES_OWN = frozenset(vars(nn.Module())) | {"_compiled_call_impl"}
 _WORKED_OUT = {"_flat_weights", "_flat_weight_refs"}  # by a recurrent layer, from its parameters
@@ -210,8 +210,8 @@ class Reviver:
             return with_children(current, items) if is_known and isinstance(current, Mapping) else Config(items)
         return self._unknown(saved, place)
 
-    def _unknown(self, saved: Any, place: str) -> Unknown:
-        return Unknown(
+    def _unknown(self, saved: Any, place: str) -> UnknownValue:
+        return UnknownValue(
             f"{self._path} holds a {_name_of(saved)} as `{place}`. The model uses it, and it cannot be read "
             f"without running the file's code. {self._advice}"
         )
@@ -219,7 +219,7 @@ class Reviver:
 
 def are_alike(a: Any, b: Any) -> bool:
     """For plain data, live or as it was read."""
-    if a is b or isinstance(a, Unknown) or isinstance(b, Unknown):
+    if a is b or isinstance(a, UnknownValue) or isinstance(b, UnknownValue):
         return a is b
     if is_reference(a) or is_reference(b):
         return is_reference(a) and is_reference(b) and a.name == b.name

@@ -7,7 +7,7 @@ from torch import nn
 from deploykit.errors import DeploykitError
 
 
-class Unknown:
+class UnknownValue:
     """It can be stored and passed on. Any other use raises `refusal`."""
 
     __slots__ = ("_refusal",)
@@ -30,7 +30,7 @@ class Unknown:
 
 
 class UnknownLayer(nn.Module):
-    def __init__(self, unknown: Unknown) -> None:
+    def __init__(self, unknown: UnknownValue) -> None:
         super().__init__()
         self.unknown = unknown
 

@@ -15,7 +15,7 @@ import onnx_ir as ir
 from deploykit.graph.edit import attribute, operand, operator
 from deploykit.graph.known import Known, known
 from deploykit.symbolic.dims import Dim, least, low
-from deploykit.symbolic.geometry import Window
+from deploykit.symbolic.geometry import SlidingWindow
 from deploykit.symbolic.sizes import Shape
 
 T = TypeVar("T")
@@ -87,7 +87,7 @@ class OperatorRecord:
     kind: OperatorClass | None = None
     axes: Rule[Axes] | None = None
     # For each axis of the first input along which it slides, how.
-    windows: Rule[dict[int, Window]] | None = None
+    windows: Rule[dict[int, SlidingWindow]] | None = None
     # Of the first output. It runs after ONNX's inference, which loses most symbolic sizes, and may build on that.
     shape: Rule[Shape] = shape_from_axes
     axis: AxisArgument | None = None

@@ -20,7 +20,7 @@ from deploykit.graph.operators.record import (
     record_of,
 )
 from deploykit.symbolic.dims import Dim, most
-from deploykit.symbolic.geometry import KernelAxis, Window, slice_position
+from deploykit.symbolic.geometry import KernelAxis, SlidingWindow, slice_position
 from deploykit.symbolic.sizes import Shape
 
 # Exporters write "to the end" as this, or as the largest int32 or int64.
@@ -29,10 +29,10 @@ ENDLESS = 10**9
 
 def windowed_axes(node: ir.Node, facts: Known) -> list[int]:
     """Those whose window is more than one position for each."""
-    return [axis for axis, window in known(record_of(node).windows)(node, facts).items() if window != Window()]
+    return [axis for axis, window in known(record_of(node).windows)(node, facts).items() if window != SlidingWindow()]
 
 
-def slice_windows(node: ir.Node, facts: Known) -> dict[int, Window]:
+def slice_windows(node: ir.Node, facts: Known) -> dict[int, SlidingWindow]:
     """The axes that a forward Slice names."""
     shape, starts, ends = facts.shape(node.inputs[0]), facts.sizes(node.inputs[1]), facts.sizes(node.inputs[2])
     steps = facts.numbers(node.inputs[4]) if operand(node, 4) else [1] * len(starts)
@@ -41,7 +41,7 @@ def slice_windows(node: ir.Node, facts: Known) -> dict[int, Window]:
     windows = {}
     for start, end, axis, step in zip(starts, ends, named_axes(node, facts) or range(len(starts)), steps, strict=True):
         first, last = _position(start, shape[axis], facts), _position(end, shape[axis], facts)
-        windows[axis % len(shape)] = Window(before=-first, after=last - shape[axis], step=step)
+        windows[axis % len(shape)] = SlidingWindow(before=-first, after=last - shape[axis], step=step)
     return windows
 
 
@@ -67,10 +67,10 @@ def _slice(node: ir.Node, shape: Shape, data: Any, starts: Any, ends: Any, axes:
     return data[tuple(index)]
 
 
-def pad_windows(node: ir.Node, facts: Known) -> dict[int, Window]:
+def pad_windows(node: ir.Node, facts: Known) -> dict[int, SlidingWindow]:
     rank, pads = facts.rank(node.inputs[0]), facts.sizes(node.inputs[1])
     axes = facts.numbers(node.inputs[3]) if operand(node, 3) else range(rank)
-    return {axis % rank: Window(pads[index], pads[index + len(axes)]) for index, axis in enumerate(axes)}
+    return {axis % rank: SlidingWindow(pads[index], pads[index + len(axes)]) for index, axis in enumerate(axes)}
 
 
 def _enough_to_pad_with(node: ir.Node, facts: Known) -> Iterator[Dim]:
@@ -108,7 +108,7 @@ def kernels(node: ir.Node, facts: Known) -> dict[int, KernelAxis]:
     return dict(enumerate(kernel_axes(node, taps), 2))
 
 
-def kernel_windows(node: ir.Node, facts: Known) -> dict[int, Window]:
+def kernel_windows(node: ir.Node, facts: Known) -> dict[int, SlidingWindow]:
     return {axis: kernel.window(facts.shape(node.inputs[0])[axis]) for axis, kernel in kernels(node, facts).items()}
 
 
@@ -134,9 +134,9 @@ def _stft_axes(node: ir.Node, facts: Known) -> Axes:
     return [all_but(facts.rank(node.inputs[0]), [1, 2])], [[0, None, None, None]]
 
 
-def _stft_windows(node: ir.Node, facts: Known) -> dict[int, Window]:
+def _stft_windows(node: ir.Node, facts: Known) -> dict[int, SlidingWindow]:
     (span,) = facts.numbers(node.inputs[3]) if operand(node, 3) else facts.shape(node.inputs[2])
-    return {1: Window(span=fixed(span), step=facts.numbers(node.inputs[1])[0])}
+    return {1: SlidingWindow(span=fixed(span), step=facts.numbers(node.inputs[1])[0])}
 
 
 def _resize_shape(node: ir.Node, facts: Known) -> Shape:

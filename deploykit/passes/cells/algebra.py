@@ -15,7 +15,7 @@ from deploykit.graph.facts import Facts, Unknown, fixed
 from deploykit.graph.operators import DENSE
 from deploykit.graph.operators.sliding import slice_windows
 from deploykit.passes.cells.views import is_view, rows_source, size_of
-from deploykit.symbolic.geometry import Window
+from deploykit.symbolic.geometry import SlidingWindow
 from deploykit.symbolic.sizes import symbols
 
 ARITHMETIC = ("Add", "Sub", "Mul")
@@ -88,7 +88,7 @@ def _uncut(value: ir.Value, columns: np.ndarray, facts: Facts) -> tuple[ir.Value
         start = sum(width(part, facts) for part in node.outputs[: value.index()])
         return _uncut(operands(node)[0], start + columns, facts)
     if node and operator(node) == "Slice":
-        cuts = {axis: window for axis, window in slice_windows(node, facts).items() if window != Window()}
+        cuts = {axis: window for axis, window in slice_windows(node, facts).items() if window != SlidingWindow()}
         if list(cuts) == [last] and not symbols(*cuts[last]):
             return _uncut(operands(node)[0], columns * cuts[last].step - fixed(cuts[last].before), facts)
     return value, columns

@@ -21,7 +21,7 @@ class Mask(NamedTuple):
         return Mask(self.flags, not self.inverted)
 
 
-class Choice(NamedTuple):
+class MaskedChoice(NamedTuple):
     """Rows of `taken` where the mask holds, and elsewhere of `kept`, or zeros."""
 
     mask: Mask
@@ -29,7 +29,7 @@ class Choice(NamedTuple):
     kept: ir.Value | None = None
 
 
-def choice(value: ir.Value, facts: Facts) -> Choice | None:
+def choice(value: ir.Value, facts: Facts) -> MaskedChoice | None:
     """Written with Where or, as tf2onnx does, as a sum of products with the mask and its opposite."""
     node = value.producer()
     if node is None or operator(node) not in ("Where", "Mul", "Add"):
@@ -41,15 +41,15 @@ def choice(value: ir.Value, facts: Facts) -> Choice | None:
         return _product(value, value, facts)
     flags, taken, kept = operands(node)
     mask = _mask(flags, value, facts)
-    return mask and Choice(mask, taken, kept)
+    return mask and MaskedChoice(mask, taken, kept)
 
 
-def _product(value: ir.Value, result: ir.Value, facts: Facts) -> Choice | None:
+def _product(value: ir.Value, result: ir.Value, facts: Facts) -> MaskedChoice | None:
     node = rows_source(value, facts).producer()
     if node is not None and operator(node) == "Mul" and facts.shape(node.outputs[0]) == facts.shape(result):
         for flags, taken in (operands(node), operands(node)[::-1]):
             if mask := _mask(flags, result, facts):
-                return Choice(mask, taken)
+                return MaskedChoice(mask, taken)
     return None
 
 

@@ -26,7 +26,7 @@ from deploykit.graph.known import known
 from deploykit.graph.loops import time_to
 from deploykit.graph.operators import RECURRENT, record_of
 from deploykit.passes.base import graph_pass
-from deploykit.passes.cells.masks import Choice, Mask, Packing, choice
+from deploykit.passes.cells.masks import Mask, MaskedChoice, Packing, choice
 from deploykit.passes.cells.views import size_of, source
 from deploykit.passes.invariants import carries_only_what_changes, is_standardized
 from deploykit.passes.opsets import has_usual_opset
@@ -126,11 +126,11 @@ class _Lifter:
             return self._chosen(chosen, shape, guard)
         return self._stepwise(node, guard)
 
-    def _choice(self, value: ir.Value) -> Choice | None:
+    def _choice(self, value: ir.Value) -> MaskedChoice | None:
         """With a fresh value as the one taken."""
         chosen = choice(source(value, self.facts), self.facts)
         if chosen and chosen.kept and source(chosen.taken, self.facts) not in self.varying - self.carried.keys():
-            chosen = Choice(chosen.mask.opposite(), chosen.kept, chosen.taken)
+            chosen = MaskedChoice(chosen.mask.opposite(), chosen.kept, chosen.taken)
         is_whole = chosen and size_of(chosen.taken, self.facts) == size_of(value, self.facts)
         return chosen if chosen and is_whole and chosen.mask.flags in self.varying else None
 
@@ -141,7 +141,7 @@ class _Lifter:
             return chosen.mask, source(chosen.taken, self.facts)
         return None, source(carried.new, self.facts)
 
-    def _chosen(self, chosen: Choice, shape: Shape, guard: Mask | None) -> ir.Value:
+    def _chosen(self, chosen: MaskedChoice, shape: Shape, guard: Mask | None) -> ir.Value:
         b, column = self.b, (*shape[:-1], 1)
         taken = self._shaped(self.sequence(chosen.taken, chosen.mask), shape)
         held = self.carried.get(source(chosen.kept, self.facts)) if chosen.kept else None

@@ -13,7 +13,7 @@ from typing import Any, Self
 import numpy as np
 
 from deploykit.symbolic.dims import UNBOUNDED, Dim, Least, Quotient, Symbol, atoms_of, most
-from deploykit.symbolic.geometry import Window
+from deploykit.symbolic.geometry import SlidingWindow
 from deploykit.symbolic.sizes import evaluate, symbols
 
 # Formulas are those of a sequence at least this long, which frees them of the clamps that only short ones need.
@@ -75,7 +75,7 @@ class Clock:
         return most(bound, int((_at(self.length, seen) - made).max())) if flushes else bound
 
 
-def history(source: Clock, target: Clock, window: Window) -> int:
+def history(source: Clock, target: Clock, window: SlidingWindow) -> int:
     """How many of the source's past frames the target's next windows can reach."""
     period = math.lcm(source.period, target.period)
     seen = np.r_[: max(source.settled, target.settled) + period, LONG_RUN : LONG_RUN + period]

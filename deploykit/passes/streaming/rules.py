@@ -17,7 +17,7 @@ from deploykit.passes.streaming.clock import Clock, is_regular
 from deploykit.passes.streaming.framewise import framewise, summary
 from deploykit.passes.streaming.timeline import CHUNK, MIXES, ChunkPlan, Kind, Obstacle, Timeline, Track
 from deploykit.symbolic.dims import Dim, product
-from deploykit.symbolic.geometry import Window
+from deploykit.symbolic.geometry import SlidingWindow
 from deploykit.symbolic.sizes import exact_quotient, symbols
 
 # The reductions that can be kept up from chunk to chunk.
@@ -107,7 +107,7 @@ def _reshape(timeline: Timeline, node: ir.Node) -> ChunkPlan:
     stacked = math.lcm(old_frame, new_frame) // old_frame
     if rows != 1 and old[source.axis] % stacked != 0:
         raise Obstacle(node, "regroups frames, and mixes time with the axes before it")
-    read = timeline.read(node, source, Window(span=stacked, step=stacked))
+    read = timeline.read(node, source, SlidingWindow(span=stacked, step=stacked))
     track = Track(axes[0], read.clock, rows, stacked * old_frame // new_frame)
     return ChunkPlan("framewise", track, {node.outputs[0]: track}, {0: read}, arguments(axes[0]))
 

@@ -13,7 +13,7 @@ from deploykit.graph.operators.sliding import kernels
 from deploykit.passes.streaming.framewise import framewise, summary
 from deploykit.passes.streaming.timeline import CHUNK, MIXES, PICKS, ChunkPlan, Obstacle, Timeline, Track
 from deploykit.symbolic.dims import Dim, ceil_div
-from deploykit.symbolic.geometry import Window
+from deploykit.symbolic.geometry import SlidingWindow
 from deploykit.symbolic.sizes import exact_quotient
 
 END = int(np.iinfo(np.int64).max)
@@ -28,9 +28,9 @@ def window(timeline: Timeline, node: ir.Node) -> ChunkPlan:
     if source.axis not in windows:
         return framewise(timeline, node)
     before, after, span, step = windows[source.axis]
-    along = Window(timeline.in_frames(before), timeline.in_frames(after), span, step)
-    arguments = _arguments(timeline, node, windows | {source.axis: Window(step=step)})
-    if along == Window():
+    along = SlidingWindow(timeline.in_frames(before), timeline.in_frames(after), span, step)
+    arguments = _arguments(timeline, node, windows | {source.axis: SlidingWindow(step=step)})
+    if along == SlidingWindow():
         return ChunkPlan("framewise", source, {node.outputs[0]: source}, arguments=arguments)
     if node.op_type == "Slice":
         length = timeline.facts.shape(node.inputs[0])[source.axis]
@@ -47,7 +47,7 @@ def window(timeline: Timeline, node: ir.Node) -> ChunkPlan:
     return ChunkPlan("window", track, {node.outputs[0]: track}, {0: read}, arguments)
 
 
-def _padding(timeline: Timeline, node: ir.Node, along: Window) -> tuple[str, float]:
+def _padding(timeline: Timeline, node: ir.Node, along: SlidingWindow) -> tuple[str, float]:
     if node.op_type == "MaxPool":
         dtype = timeline.facts.dtype(node.inputs[0])
         return "constant", -np.inf if dtype.is_floating_point() else int(dtype.min)
@@ -58,7 +58,7 @@ def _padding(timeline: Timeline, node: ir.Node, along: Window) -> tuple[str, flo
     return mode, timeline.facts.numbers(node.inputs[2])[0] if node.op_type == "Pad" and operand(node, 2) else 0
 
 
-def _arguments(timeline: Timeline, node: ir.Node, windows: dict[int, Window]) -> dict[int, list[Dim]]:
+def _arguments(timeline: Timeline, node: ir.Node, windows: dict[int, SlidingWindow]) -> dict[int, list[Dim]]:
     """The inputs that give a Slice or a Pad these windows."""
     if node.op_type not in ("Slice", "Pad"):
         return {}
@@ -77,7 +77,7 @@ def concat(timeline: Timeline, node: ir.Node) -> ChunkPlan:
     if source is None or source.axis != axis or len(node.inputs) != 2 or node.inputs[0] in timeline.tracks:
         return framewise(timeline, node)
     front = operands(node)[0]
-    read = timeline.read(node, source, Window(before=timeline.facts.shape(front)[axis]), fill=front)
+    read = timeline.read(node, source, SlidingWindow(before=timeline.facts.shape(front)[axis]), fill=front)
     track = Track(axis, read.clock)
     return ChunkPlan("window", track, {node.outputs[0]: track}, {1: read})
 
@@ -94,10 +94,10 @@ def transposed(timeline: Timeline, node: ir.Node) -> ChunkPlan:
     span, stride, (before, length) = kernel.span, kernel.stride, map(fixed, kernel.transposed(0))
     tail = before + length
     overlap, extra = (span - 1) // stride, fixed(ceil_div(tail, stride))
-    read = timeline.read(node, source, Window(overlap - before // stride, extra, overlap + 1))
+    read = timeline.read(node, source, SlidingWindow(overlap - before // stride, extra, overlap + 1))
     blocks = Track(source.axis, read.clock, block=stride)
     plan = ChunkPlan("transposed", blocks, {node.outputs[0]: blocks}, {0: read})
-    if (rest := Window(-(before % stride), tail - extra * stride)) == Window():
+    if (rest := SlidingWindow(-(before % stride), tail - extra * stride)) == SlidingWindow():
         return plan
     crop = timeline.read(node, blocks, rest)
     return replace(plan, outputs={node.outputs[0]: Track(source.axis, crop.clock)}, crop=crop)
@@ -119,7 +119,7 @@ def resize(timeline: Timeline, node: ir.Node) -> ChunkPlan:
         new[source.axis] = CHUNK * track.rows * track.block
     else:
         reach = _REACH[mode]
-        late = {0: timeline.read(node, source, Window(reach, reach, 2 * reach + 1), "edge")}
+        late = {0: timeline.read(node, source, SlidingWindow(reach, reach, 2 * reach + 1), "edge")}
         track = Track(source.axis, late[0].clock, block=factor)
         new[source.axis] = (CHUNK + 2 * reach) * factor
     sizes = [new[axis] for axis in attribute(node, "axes", range(len(new)))]
@@ -135,7 +135,7 @@ def shuffle(timeline: Timeline, node: ir.Node) -> ChunkPlan:
     if node.op_type == "DepthToSpace":
         track, late = replace(source, block=source.block * size), {}
     else:
-        late = {0: timeline.read(node, source, Window(span=size, step=size))}
+        late = {0: timeline.read(node, source, SlidingWindow(span=size, step=size))}
         track = Track(source.axis, late[0].clock)
     return ChunkPlan("framewise", track, {node.outputs[0]: track}, late)
 
@@ -168,7 +168,7 @@ def _unfold(timeline: Timeline, node: ir.Node, source: Track) -> ChunkPlan:
         raise Obstacle(node, MIXES)
     first, last = int(taps.min()), int(taps.max())
     after = (indices.clock.length - 1) * step + last + 1 - timeline.frame_clock(node, source).length
-    read = timeline.read(node, source, Window(-first, after, last - first + 1, step))
+    read = timeline.read(node, source, SlidingWindow(-first, after, last - first + 1, step))
     output = Track(source.axis + indices.axis, read.clock)
     return ChunkPlan("unfold", Track(indices.axis, read.clock), {node.outputs[0]: output}, {0: read}, taps=taps - first)
 

@@ -10,7 +10,7 @@ import onnx_ir as ir
 from deploykit.graph.facts import Facts, fixed
 from deploykit.passes.streaming.clock import FRAMES, LONG_RUN, Clock, earliest, is_regular, same_rate
 from deploykit.symbolic.dims import UNBOUNDED, Dim, Symbol, divide, substitute
-from deploykit.symbolic.geometry import Window
+from deploykit.symbolic.geometry import SlidingWindow
 from deploykit.symbolic.sizes import symbols
 
 # In a plan's arguments: the frames that a chunk has on the plan's clock.
@@ -49,7 +49,7 @@ class Read:
 
     source: Track
     clock: Clock
-    window: Window = field(default_factory=Window)
+    window: SlidingWindow = field(default_factory=SlidingWindow)
     mode: str = "constant"
     # The number to pad with, or all the frames that go in front.
     fill: float | ir.Value = 0
@@ -111,7 +111,7 @@ class Timeline:
         return track.clock.times(track.block)
 
     def read(
-        self, node: ir.Node, source: Track, window: Window, mode: str = "constant", fill: float | ir.Value = 0
+        self, node: ir.Node, source: Track, window: SlidingWindow, mode: str = "constant", fill: float | ir.Value = 0
     ) -> Read:
         """Slide a window along a sequence. Each one is ready as soon as it is filled and is sure to exist."""
         clock = self.frame_clock(node, source)
