@@ -18,7 +18,7 @@ from deploykit.graph.files import load_model
 from deploykit.graph.interface import model_interface
 from deploykit.graph.reference import Reference
 from deploykit.samples import Arrays, Samples
-from deploykit.units import decibels, percent, size
+from deploykit.support.units import decibels, percent, size
 
 HEADINGS = ["Model", "fp32 file", "deploykit", "size", "ORT dynamic", "size", "ORT static", "size"]
 

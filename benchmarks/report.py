@@ -11,7 +11,7 @@ from statistics import geometric_mean
 from benchmarks.compare import Result, Row
 from benchmarks.engines import ENGINES
 from deploykit.accuracy import Accuracy
-from deploykit.units import duration
+from deploykit.support.units import duration
 
 PRECISIONS = ("int8", "fp32")
 EXACT_SNR = 90

@@ -10,7 +10,7 @@ from benchmarks.engines import artifact
 from benchmarks.report import table
 from benchmarks.timing import best_times
 from benchmarks.workloads import LONGEST, layer_workload
-from deploykit.units import duration, size
+from deploykit.support.units import duration, size
 
 THREADED_SIZES = (512, 1024)
 BINDING_SIZES = (32, 128)

@@ -12,7 +12,7 @@ import deploykit
 from benchmarks.workloads import Workload, layer_workload, recipe_workloads
 from deploykit.machines import host
 from deploykit.samples import Arrays
-from deploykit.units import duration, size
+from deploykit.support.units import duration, size
 
 PEER = "onnxruntime-web@1.31.1"
 # The least of its builds, which has only the CPU back end.

@@ -13,8 +13,8 @@ import deploykit
 from benchmarks import layer
 from deploykit.graph.files import load_model
 from deploykit.graph.interface import model_interface
+from deploykit.graph.metadata import Metadata
 from deploykit.graph.reference import first_state
-from deploykit.metadata import Metadata
 from deploykit.recipe import Recipe, load_recipe
 from deploykit.samples import Arrays, Samples
 

@@ -13,7 +13,7 @@ import torch
 
 import deploykit
 from deploykit.artifact.manifest import read_manifest
-from deploykit.units import size
+from deploykit.support.units import size
 from models.task import DATA_HELP, NAMES, Task, find_task
 
 HEADINGS = "Model|Metric|Baseline|PyTorch|fp32|int8|fp32 library|int8 library|Workspace|State"

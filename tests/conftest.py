@@ -9,8 +9,8 @@ import pytest
 import deploykit
 from deploykit.cli import invoke
 from deploykit.compiler.kernels.cache import FOLDER_VARIABLE
-from deploykit.isolation import collect_garbage_rarely
 from deploykit.passes.base import Pass
+from deploykit.support.isolation import collect_garbage_rarely
 from tests import graphs
 from tests.missing_tools import pytest_runtest_makereport  # noqa: F401
 

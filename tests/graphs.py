@@ -5,7 +5,7 @@ import onnx
 import onnx_ir as ir
 import onnxruntime
 
-from deploykit.metadata import Metadata
+from deploykit.graph.metadata import Metadata
 
 HIDDEN = 32
 LSTM_WEIGHTS = {"W": (1, 4 * HIDDEN, 8), "R": (1, 4 * HIDDEN, HIDDEN), "head": (HIDDEN, 5)}

@@ -13,8 +13,8 @@ import onnx
 import onnx_ir as ir
 
 from deploykit.compiler import compile_graph
+from deploykit.graph.metadata import Metadata
 from deploykit.machines import find_target
-from deploykit.metadata import Metadata
 
 # The target, llvm-mca's model of its core, and the 128-bit `sdot`s that the core can start in a cycle.
 CORES = {"Cortex-A76": ("rk3588", "neoverse-n1", 2), "Cortex-A55": ("rk3568", "cortex-a55", 1)}

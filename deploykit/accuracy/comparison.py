@@ -10,7 +10,7 @@ from deploykit.accuracy.meters import FloatMeter, IntegerMeter, OutputAccuracy, 
 from deploykit.accuracy.signal import Signal
 from deploykit.errors import DeploykitError, stage
 from deploykit.samples import Arrays, Interface, Sample
-from deploykit.spool import Spool
+from deploykit.support.spool import Spool
 
 # Scores one sample, given all of its arrays and the model's results. Higher is better.
 Metric = Callable[[Arrays, Arrays], float]

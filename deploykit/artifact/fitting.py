@@ -6,7 +6,7 @@ from deploykit.artifact.manifest import Manifest
 from deploykit.compiler.compiled import Compiled
 from deploykit.errors import DeploykitError
 from deploykit.machines import Target
-from deploykit.units import parse_size, size
+from deploykit.support.units import parse_size, size
 
 
 def ram_limit(max_ram: str | int | None, target: Target) -> int | None:

@@ -14,9 +14,9 @@ import numpy as np
 from deploykit.compiler.compiled import Compiled, Fault, Signature
 from deploykit.compiler.memory import ALIGNMENT
 from deploykit.errors import DeploykitError
-from deploykit.inference import Inference, Stream
 from deploykit.machines import Toolchain, find_target
 from deploykit.samples import Arrays, Interface
+from deploykit.samples.inference import Inference, Stream
 
 # Answers a `deploykit.External` node, given its region and the address of each input and then of each output.
 External: TypeAlias = Callable[[int, Sequence[int]], None]

@@ -10,8 +10,8 @@ import onnx_ir as ir
 from deploykit.artifact.manifest import Manifest
 from deploykit.artifact.writer import write_artifact
 from deploykit.compiler import compile_graph
+from deploykit.graph.metadata import Metadata
 from deploykit.machines import Target
-from deploykit.metadata import Metadata
 
 
 @contextmanager

@@ -12,11 +12,12 @@ from typing import Annotated, Any, NoReturn
 import typer
 from typer.core import TyperCommand, TyperGroup
 
-from deploykit import __version__, progress
+from deploykit import __version__
 from deploykit.cli import printing
 from deploykit.cli.display import terminal_or_pipe
 from deploykit.errors import DeploykitError
-from deploykit.isolation import collect_garbage_rarely
+from deploykit.support import progress
+from deploykit.support.isolation import collect_garbage_rarely
 
 COMMANDS = ["build", "export", "quantize", "compile", "run", "verify", "bench", "inspect", "targets", "doctor", "setup"]
 

@@ -4,7 +4,7 @@ import typer
 
 from deploykit.cli import options
 from deploykit.cli.printing import say, show, table
-from deploykit.units import counted, duration, figure, percent, size
+from deploykit.support.units import counted, duration, figure, percent, size
 
 if TYPE_CHECKING:
     from deploykit.commands.bench import Benchmark, Speed

@@ -8,7 +8,7 @@ from deploykit.cli import bench, options, verify
 from deploykit.cli.npu import show_npu
 from deploykit.cli.printing import say, show, table, warn
 from deploykit.errors import CheckFailed
-from deploykit.units import decibels, duration, percent, size
+from deploykit.support.units import decibels, duration, percent, size
 
 if TYPE_CHECKING:
     from deploykit.commands.bench import Benchmark

@@ -4,9 +4,9 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from deploykit import units
 from deploykit.cli import options, printing
 from deploykit.cli.npu import show_npu
+from deploykit.support import units
 
 if TYPE_CHECKING:
     from deploykit.commands.compile import CompiledArtifact

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from deploykit.cli.printing import printable
-from deploykit.progress import Display
+from deploykit.support.progress import Display
 
 SECONDS_BETWEEN_LINES = 10
 

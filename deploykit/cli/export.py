@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from deploykit import units
 from deploykit.cli.printing import say, show, table, warn
 from deploykit.errors import DeploykitError
+from deploykit.support import units
 
 if TYPE_CHECKING:
     from deploykit.commands.export import Exported

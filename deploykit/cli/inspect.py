@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from deploykit import units
 from deploykit.cli.export import tensor_rows
 from deploykit.cli.printing import say, show, table
+from deploykit.support import units
 
 if TYPE_CHECKING:
     from deploykit.commands.inspect import ArtifactSummary, ModelSummary

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from deploykit import units
 from deploykit.cli import printing
+from deploykit.support import units
 
 MOST_CPU_ROWS = 10
 

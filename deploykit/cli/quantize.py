@@ -6,7 +6,7 @@ from typer import Argument, Option
 from deploykit.cli import options
 from deploykit.cli.printing import say, show, table, warn
 from deploykit.errors import CheckFailed
-from deploykit.units import counted, decibels, figure, percent, size
+from deploykit.support.units import counted, decibels, figure, percent, size
 
 if TYPE_CHECKING:
     from deploykit.commands.quantize import Quantized

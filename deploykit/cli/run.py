@@ -5,7 +5,7 @@ import typer
 
 from deploykit.cli import options
 from deploykit.cli.printing import say, show
-from deploykit.units import counted
+from deploykit.support.units import counted
 
 
 def run(

@@ -7,7 +7,7 @@ import typer
 from deploykit.cli import options
 from deploykit.cli.printing import say, show, table, warn
 from deploykit.errors import CheckFailed
-from deploykit.units import counted, decibels, percent
+from deploykit.support.units import counted, decibels, percent
 
 if TYPE_CHECKING:
     from deploykit.accuracy import OutputAccuracy

@@ -3,7 +3,6 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from deploykit import progress
 from deploykit.artifact.manifest import VERIFY_FOLDER
 from deploykit.commands.artifacts import Artifact
 from deploykit.errors import DeploykitError
@@ -15,6 +14,7 @@ from deploykit.harness.timing import Timing, Work, onnxruntime_name, time_onnxru
 from deploykit.harness.verify_bundle import VerifyBundle
 from deploykit.machines import find_target, host_isas
 from deploykit.samples import Data, Samples
+from deploykit.support import progress
 
 MAX_SECONDS = 3600
 # Timed samples are all held in memory, on the board too.

@@ -7,8 +7,8 @@ from deploykit.errors import DeploykitError
 from deploykit.frontends import normalize
 from deploykit.graph.build import make_names_unique
 from deploykit.graph.edit import prune, reads, remove, subgraphs
+from deploykit.graph.metadata import Metadata
 from deploykit.graph.shapes import dims, with_inferred_shapes
-from deploykit.metadata import Metadata
 from deploykit.passes.foreign import foreign_refusals, is_foreign
 
 MOST_WALKS = 16

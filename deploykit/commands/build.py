@@ -8,7 +8,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from deploykit import __version__, progress
+from deploykit import __version__
 from deploykit.accuracy import Budget, Metric
 from deploykit.artifact.names import check_name
 from deploykit.artifact.replacing import is_replaceable
@@ -19,7 +19,6 @@ from deploykit.commands.export import Exported, export, recipe_of
 from deploykit.commands.quantize import Quantized, check_max_size, quantize
 from deploykit.commands.verify import Verification, compare_layers, verify
 from deploykit.errors import DeploykitError
-from deploykit.files import atomic_file, atomic_folder
 from deploykit.graph.files import load_model
 from deploykit.harness import report
 from deploykit.harness.devices import can_run, check_device
@@ -30,6 +29,8 @@ from deploykit.machines import Target, find_target
 from deploykit.recipe import Recipe
 from deploykit.recipe.defaults import BUILD, EXPORTED, QUANTIZED, RECIPE
 from deploykit.samples import Data, save_data, saving_samples
+from deploykit.support import progress
+from deploykit.support.files import atomic_file, atomic_folder
 
 SAMPLES = "samples"
 ENOUGH_CALIBRATION = 2048  # twice what the quantizer uses at most

@@ -7,7 +7,6 @@ from typing import Any
 
 import onnx_ir as ir
 
-from deploykit import progress
 from deploykit.accuracy.budget import DEFAULT_SNR
 from deploykit.artifact.binding import check_inputs
 from deploykit.artifact.fitting import ram_limit, write_within
@@ -19,16 +18,17 @@ from deploykit.artifact.writer import write_artifact
 from deploykit.compiler import compile_graph
 from deploykit.compiler.compiled import Compiled
 from deploykit.errors import DeploykitError
-from deploykit.files import atomic_folder
 from deploykit.frontends import naming, normalize
 from deploykit.graph.files import load_model
+from deploykit.graph.metadata import Metadata
 from deploykit.harness.replays import as_quantized
 from deploykit.harness.verify_bundle import WrittenBundle, write_bundle
 from deploykit.machines import Target, find_target
-from deploykit.metadata import Metadata
 from deploykit.npu.pipeline import offload
 from deploykit.recipe.defaults import BUILD, latest_model
 from deploykit.samples import Interface
+from deploykit.support import progress
+from deploykit.support.files import atomic_folder
 
 MAX_THREADS = 64
 

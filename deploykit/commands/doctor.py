@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from deploykit import progress
 from deploykit.errors import DeploykitError
 from deploykit.machines import Toolchain, emulator_command, find_target, runs_natively
 from deploykit.machines.systems import SYSTEMS
 from deploykit.npu.environment import toolkit_python
+from deploykit.support import progress
 
 
 @dataclass(frozen=True)

@@ -13,9 +13,9 @@ from deploykit.errors import DeploykitError
 from deploykit.frontends import Export
 from deploykit.frontends.source import with_recorded_state
 from deploykit.graph.files import check_replaceable, save_model
+from deploykit.graph.metadata import Metadata
 from deploykit.graph.shapes import tensors
 from deploykit.graph.summary import RecurrentLayer, recurrent_layers
-from deploykit.metadata import Metadata
 from deploykit.recipe import Recipe, find_recipe, split_source
 from deploykit.recipe.defaults import EXPORTED
 from deploykit.samples import Tensor

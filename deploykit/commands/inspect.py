@@ -11,10 +11,10 @@ import onnx_ir as ir
 from deploykit.artifact.manifest import read_manifest
 from deploykit.commands.blockers import normalized_with_blockers
 from deploykit.errors import DeploykitError
-from deploykit.files import atomic_file
 from deploykit.frontends.file_types import is_keras, is_pytorch, refuse_convertible
 from deploykit.frontends.keras_source import converted
 from deploykit.graph.files import load_model
+from deploykit.graph.metadata import Metadata, is_exported
 from deploykit.graph.shapes import tensors
 from deploykit.graph.summary import (
     RecurrentLayer,
@@ -24,9 +24,9 @@ from deploykit.graph.summary import (
     parameter_count,
     recurrent_layers,
 )
-from deploykit.metadata import Metadata, is_exported
 from deploykit.recipe.defaults import latest_model
 from deploykit.samples import Interface, Tensor
+from deploykit.support.files import atomic_file
 
 
 @dataclass(frozen=True)

@@ -11,12 +11,12 @@ from deploykit.errors import CheckFailed, DeploykitError
 from deploykit.formats import FORMATS
 from deploykit.frontends import naming, normalize
 from deploykit.graph.files import check_replaceable, load_model, save_model
+from deploykit.graph.metadata import Metadata
 from deploykit.machines import Target, find_target
-from deploykit.metadata import Metadata
 from deploykit.quantizer import ChosenPrecision, Outcome, quantize_model, quantize_unmeasured
 from deploykit.recipe.defaults import exported_model
 from deploykit.samples import Data
-from deploykit.units import counted, parse_size, percent, size
+from deploykit.support.units import counted, parse_size, percent, size
 
 FEWEST_JUDGED, MOST_NAMED = 4, 5
 

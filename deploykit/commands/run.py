@@ -6,11 +6,11 @@ from pathlib import Path
 
 from deploykit.commands.artifacts import Artifact
 from deploykit.errors import DeploykitError, suggestion
-from deploykit.files import atomic_folder
 from deploykit.harness.provenance import Provenance
 from deploykit.recipe.defaults import BUILD
 from deploykit.samples import Data, Interface, Tensor, save_arrays
 from deploykit.samples.audio import comment_of, write_wav
+from deploykit.support.files import atomic_folder
 
 # In each file's comment, because a folder of results looks just like a folder of the user's samples.
 MARK = b"deploykit results"

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from deploykit import progress
 from deploykit.errors import DeploykitError, suggestion
 from deploykit.npu import environment
+from deploykit.support import progress
 
 
 @dataclass(frozen=True)

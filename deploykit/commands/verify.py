@@ -8,7 +8,6 @@ from typing import Any
 
 import onnx_ir as ir
 
-from deploykit import progress
 from deploykit.accuracy import Accuracy, Budget, Comparison, Metric, Silence
 from deploykit.accuracy.budget import DEFAULT_SNR
 from deploykit.commands.artifacts import Artifact
@@ -25,6 +24,7 @@ from deploykit.harness.verdicts import Fidelity, Verdict, verdict_of
 from deploykit.harness.verify_bundle import VerifyBundle, is_quantized_elsewhere
 from deploykit.machines import Target
 from deploykit.samples import Arrays, Data, Interface, Sample, Samples
+from deploykit.support import progress
 
 LAYER_SAMPLES, LAYER_BYTES = 16, 1 << 26
 _NO_REAL_SAMPLE = "the library is quantized, and has met no real sample. Give some with --data"

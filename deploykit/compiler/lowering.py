@@ -18,8 +18,8 @@ from deploykit.compiler.ir.tensor import LazyTensor
 from deploykit.compiler.tiling import DEFAULT_TILING, Tiling
 from deploykit.compiler.walk import OPERATORS, GraphWalk, dtype_name, operator_name
 from deploykit.errors import DeploykitError
+from deploykit.graph.metadata import Metadata
 from deploykit.graph.missing import inputs_that_take_nan
-from deploykit.metadata import Metadata
 from deploykit.symbolic import dims
 from deploykit.symbolic.dims import Dim, Symbol
 

@@ -20,11 +20,11 @@ from deploykit.compiler.lowering import Lowering, capacity, lower
 from deploykit.compiler.memory import ALIGNMENT, WorkspacePlan, plan_memory
 from deploykit.compiler.recurrence import fuse_steps
 from deploykit.errors import stage
-from deploykit.files import atomic_file
 from deploykit.formats import pack
+from deploykit.graph.metadata import Metadata
 from deploykit.machines import Isa, Target
-from deploykit.metadata import Metadata
 from deploykit.passes.streaming import tile_time
+from deploykit.support.files import atomic_file
 from deploykit.symbolic.dims import Atom, Dim, high, round_up, substitute
 
 

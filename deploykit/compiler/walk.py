@@ -15,7 +15,7 @@ from deploykit.compiler.emitter import Emitter
 from deploykit.compiler.ir.tensor import LazyTensor
 from deploykit.errors import DeploykitError
 from deploykit.formats import StoredWeight, read_weight
-from deploykit.metadata import Metadata
+from deploykit.graph.metadata import Metadata
 from deploykit.symbolic import dims
 from deploykit.symbolic.dims import UNBOUNDED, Dim
 

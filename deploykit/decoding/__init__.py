@@ -15,7 +15,7 @@ from deploykit.decoding.transducer import transducer
 from deploykit.errors import DeploykitError, stage
 from deploykit.graph.build import make_names_unique
 from deploykit.graph.edit import prune, share_equal_weights
-from deploykit.metadata import Metadata, is_exported
+from deploykit.graph.metadata import Metadata, is_exported
 from deploykit.recipe.decoding import Decode
 
 # Each takes the recipe's model, then its other parts, then the table.

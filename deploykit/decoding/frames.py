@@ -13,8 +13,8 @@ from deploykit.decoding.interface import Dim, cast, describe, find, infer_afresh
 from deploykit.errors import DeploykitError
 from deploykit.graph.build import Builder
 from deploykit.graph.loops import LoopBuilder
+from deploykit.graph.metadata import Metadata
 from deploykit.graph.shapes import dims
-from deploykit.metadata import Metadata
 from deploykit.recipe.decoding import Decode
 
 NO_TOKEN = NO_FRAME = -1

@@ -18,9 +18,9 @@ from deploykit.decoding.step import StepModel
 from deploykit.errors import DeploykitError
 from deploykit.graph.build import Builder, make_names_unique
 from deploykit.graph.loops import LoopBuilder
+from deploykit.graph.metadata import Metadata
 from deploykit.graph.reference import first_state
 from deploykit.graph.shapes import dims
-from deploykit.metadata import Metadata
 from deploykit.recipe.decoding import Decode
 
 USUAL_MAX_SYMBOLS = 10

@@ -11,8 +11,8 @@ import onnx_ir as ir
 from deploykit.errors import DeploykitError, suggestion
 from deploykit.frontends.probes import Probe, observed_shape
 from deploykit.graph.build import Builder, Names, all_values
+from deploykit.graph.metadata import Metadata
 from deploykit.graph.shapes import dims, size_names
-from deploykit.metadata import Metadata
 from deploykit.recipe import Recipe
 from deploykit.samples import Arrays, first_arrays
 

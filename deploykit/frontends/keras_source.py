@@ -12,10 +12,10 @@ from deploykit.frontends.interface import fixed_values
 from deploykit.frontends.keras_to_onnx import KerasModel
 from deploykit.frontends.onnx_source import onnx_source
 from deploykit.frontends.source import Source
-from deploykit.isolation import Isolated
-from deploykit.progress import working
 from deploykit.recipe import Recipe
 from deploykit.samples import Arrays
+from deploykit.support.isolation import Isolated
+from deploykit.support.progress import working
 
 
 def converted(path: Path) -> tuple[Isolated[KerasModel], ir.Model, dict[str, str]]:

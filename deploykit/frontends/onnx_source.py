@@ -9,9 +9,9 @@ from deploykit.frontends.check import check_valid
 from deploykit.frontends.interface import choose_outputs, fix_inputs, shape_inputs
 from deploykit.frontends.source import Source, own_part, read_example
 from deploykit.graph.edit import prune
+from deploykit.graph.metadata import Metadata, is_exported
 from deploykit.graph.reference import Reference
 from deploykit.graph.shapes import forget_shapes, tensors, with_inferred_shapes
-from deploykit.metadata import Metadata, is_exported
 from deploykit.passes.baked_lengths import ADVICE, repair_baked_lengths
 from deploykit.passes.dynamic import is_dynamically_quantized
 from deploykit.passes.fixed_lengths import freed_sizes, refuse_fixed_lengths

@@ -18,8 +18,8 @@ from deploykit.frontends.source import Source, without
 from deploykit.frontends.transducer import Part
 from deploykit.graph.files import load_model
 from deploykit.graph.shapes import dims
-from deploykit.progress import working
 from deploykit.recipe import Recipe, names_a_module, split_source
+from deploykit.support.progress import working
 
 
 class Opener(ExitStack):

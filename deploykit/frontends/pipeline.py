@@ -11,7 +11,6 @@ import onnx_ir as ir
 from deploykit.decoding import check_can_stream, compose
 from deploykit.decoding.transducer import encoded_frames, prediction_of
 from deploykit.errors import DeploykitError
-from deploykit.files import atomic_file
 from deploykit.frontends.check import ExportCheck, check_chunks, check_on_samples, check_results, check_valid
 from deploykit.frontends.interface import (
     check_names,
@@ -25,17 +24,18 @@ from deploykit.frontends.opening import Opener, naming
 from deploykit.frontends.probes import CannotRun, Probe, Prober, source_limits
 from deploykit.frontends.source import Source
 from deploykit.frontends.transducer import joiner_source, predictor_source
+from deploykit.graph.metadata import Metadata, SourceCheck, is_exported
 from deploykit.graph.reference import Reference, Run
 from deploykit.graph.shapes import size_names, tensors
-from deploykit.metadata import Metadata, SourceCheck, is_exported
 from deploykit.passes.base import Pass
 from deploykit.passes.looping import looped, stepped
 from deploykit.passes.pipeline import run_passes
 from deploykit.passes.simplify import simplify
 from deploykit.passes.streaming import make_streaming, start_states_afresh
-from deploykit.progress import working
 from deploykit.recipe import Recipe
 from deploykit.samples import Arrays
+from deploykit.support.files import atomic_file
+from deploykit.support.progress import working
 
 _RANDOM = ("Random", "Bernoulli", "Multinomial", "Dropout")
 

@@ -9,9 +9,9 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
 from deploykit.errors import DeploykitError
-from deploykit.files import atomic_file
 from deploykit.graph.build import all_values
-from deploykit.metadata import KEY
+from deploykit.graph.metadata import KEY
+from deploykit.support.files import atomic_file
 
 MAX_BYTES = 1 << 30  # with external data; a model then always fits in one protobuf file
 MAX_NODES = 100_000

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
+from deploykit.graph.metadata import Metadata
 from deploykit.graph.missing import inputs_that_take_nan
-from deploykit.metadata import Metadata
 from deploykit.samples import Interface, Tensor
 
 

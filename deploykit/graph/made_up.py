@@ -10,8 +10,8 @@ import numpy as np
 import onnx_ir as ir
 
 from deploykit.graph.interface import model_interface
+from deploykit.graph.metadata import Metadata
 from deploykit.graph.operators import MOVES, RECURRENT
-from deploykit.metadata import Metadata
 from deploykit.samples.collection import Samples
 from deploykit.samples.interface import Arrays, Interface, Tensor
 from deploykit.symbolic.axes import is_batch

@@ -9,11 +9,11 @@ import onnx_ir as ir
 
 from deploykit.errors import DeploykitError, stage
 from deploykit.graph.interface import model_interface
+from deploykit.graph.metadata import Metadata
 from deploykit.graph.session import Session
 from deploykit.graph.sums import with_running_sums_in_float64
-from deploykit.inference import Inference, Stream
-from deploykit.isolation import Isolated
-from deploykit.metadata import Metadata
+from deploykit.samples.inference import Inference, Stream
+from deploykit.support.isolation import Isolated
 
 Arrays = dict[str, np.ndarray]
 Run = Callable[[Arrays], Arrays]

@@ -8,14 +8,14 @@ from pathlib import Path
 from tempfile import TemporaryDirectory, gettempdir
 from typing import IO, Any
 
-from deploykit import progress
 from deploykit.artifact import protocol
 from deploykit.artifact.manifest import Manifest
 from deploykit.errors import DeploykitError
 from deploykit.harness.devices import Device
 from deploykit.harness.processes import ProgramFailed
-from deploykit.inference import Inference, Stream
 from deploykit.samples import Arrays, Interface, Sample, Samples
+from deploykit.samples.inference import Inference, Stream
+from deploykit.support import progress
 
 
 def interface_of(manifest: Manifest) -> Interface:

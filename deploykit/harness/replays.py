@@ -12,8 +12,8 @@ import onnx_ir as ir
 from deploykit.accuracy import Comparison
 from deploykit.errors import DeploykitError
 from deploykit.graph.made_up import Style, random_samples
+from deploykit.graph.metadata import Metadata
 from deploykit.graph.reference import Reference
-from deploykit.metadata import Metadata
 from deploykit.samples import Arrays, Interface, Sample, Samples
 
 # Every compile pays for these. Small samples are many, so that one changed sequence is not a large share.

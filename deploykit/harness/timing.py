@@ -6,12 +6,12 @@ from typing import Any, Self
 import numpy as np
 import onnx_ir as ir
 
-from deploykit import isolation
 from deploykit.graph import session
 from deploykit.graph.reference import Reference
 from deploykit.samples import Samples
+from deploykit.support import isolation
+from deploykit.support.units import counted
 from deploykit.symbolic.axes import is_batch
-from deploykit.units import counted
 
 
 @dataclass(frozen=True)

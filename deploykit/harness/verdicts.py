@@ -7,9 +7,9 @@ from typing import Literal, Self
 import onnx_ir as ir
 
 from deploykit.frontends.check import compare_with_recordings
-from deploykit.metadata import Metadata
+from deploykit.graph.metadata import Metadata
 from deploykit.samples import Samples
-from deploykit.units import counted
+from deploykit.support.units import counted
 
 Verdict = Literal["PASS", "UNCHECKED", "FAIL"]
 _WORST_FIRST: tuple[Verdict, ...] = ("FAIL", "UNCHECKED", "PASS")

@@ -17,9 +17,9 @@ from deploykit.accuracy import Budget
 from deploykit.artifact.manifest import VERIFY_FOLDER
 from deploykit.errors import DeploykitError
 from deploykit.graph.files import load_model
+from deploykit.graph.metadata import Metadata
 from deploykit.graph.reference import Reference
 from deploykit.harness.replays import MAX_SAMPLES, Replay, made_up_replays, real_replays
-from deploykit.metadata import Metadata
 from deploykit.samples import Arrays, Interface, Sample, Samples, save_arrays
 from deploykit.samples.sources import SampleSource, read_npz
 

@@ -5,22 +5,22 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from deploykit import progress
 from deploykit.accuracy import Budget
 from deploykit.artifact.loaded import LoadedModel
 from deploykit.compiler import compile_graph
 from deploykit.errors import DeploykitError
 from deploykit.graph.interface import model_interface
+from deploykit.graph.metadata import Metadata
 from deploykit.harness.verify_bundle import fp32_source
 from deploykit.machines import Target, find_target
 from deploykit.machines.systems.linux import LINUX
-from deploykit.metadata import Metadata
 from deploykit.npu.offload import NpuPart, package
 from deploykit.npu.precision import HostRun, build_region, lower_precisions
 from deploykit.npu.runner import RegionRunner
 from deploykit.npu.split import Placement, split
 from deploykit.npu.toolkit import start_toolkit
 from deploykit.samples import Arrays, Sample, Samples
+from deploykit.support import progress
 
 
 def offload(model: ir.Model, path: Path, target: Target, name: str, *, int16: bool, plain_ops: bool) -> NpuPart:

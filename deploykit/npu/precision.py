@@ -7,18 +7,18 @@ from dataclasses import dataclass, replace
 import numpy as np
 import onnx_ir as ir
 
-from deploykit import progress
 from deploykit.accuracy import Budget
 from deploykit.artifact.loaded import CallRefused
 from deploykit.errors import DeploykitError
+from deploykit.graph.metadata import Metadata
 from deploykit.graph.reference import Reference
-from deploykit.metadata import Metadata
 from deploykit.npu.made_up import UNIT_RANGE, KnownAnswer, Range, calibration_calls, fp32_runner, known_answer
 from deploykit.npu.partition import NpuRegion
 from deploykit.npu.runner import RegionRunner
 from deploykit.npu.simulator import simulated_runner
 from deploykit.npu.toolkit import Call, RknnModel, Toolkit, start_toolkit
 from deploykit.samples import Arrays, Sample, Samples
+from deploykit.support import progress
 
 # The NPU's integer ranges are fixed, so they must suit inputs that are this many times as loud as any sample.
 HEADROOM = 4

@@ -14,7 +14,6 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
-from deploykit import progress
 from deploykit.artifact.manifest import VERIFY_FOLDER, read_manifest
 from deploykit.errors import stage
 from deploykit.graph.files import load_model
@@ -24,6 +23,7 @@ from deploykit.npu.bridge import bridged
 from deploykit.npu.runner import RegionRunner
 from deploykit.npu.toolkit import Call, RknnModel, Toolkit, start_toolkit
 from deploykit.samples.sources import read_npz
+from deploykit.support import progress
 
 
 def simulated_runner(toolkit: Toolkit, built: RknnModel) -> RegionRunner:

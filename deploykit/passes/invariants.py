@@ -7,9 +7,9 @@ import onnx_ir as ir
 
 from deploykit.graph.build import all_values
 from deploykit.graph.edit import attribute, find, is_used, operands, scan_parts, subgraphs, unwrapped
+from deploykit.graph.metadata import Metadata
 from deploykit.graph.operators import RECURRENT
 from deploykit.graph.shapes import dims, size_names
-from deploykit.metadata import Metadata
 
 Invariant = Callable[[ir.Model], bool]
 

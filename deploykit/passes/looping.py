@@ -7,9 +7,9 @@ import onnx_ir as ir
 
 from deploykit.errors import DeploykitError
 from deploykit.graph.build import Builder, make_names_unique, new_model
+from deploykit.graph.metadata import Metadata
 from deploykit.graph.reference import Arrays, Reference, Run, first_state
 from deploykit.graph.shapes import dims, size_names
-from deploykit.metadata import Metadata
 
 
 def looped(step: ir.Model, size: str, streamed: bool) -> ir.Model:

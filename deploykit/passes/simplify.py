@@ -6,7 +6,6 @@ import onnx
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
-from deploykit import isolation
 from deploykit.errors import DeploykitError, stage
 from deploykit.graph import onnxsim_call
 from deploykit.graph.build import Builder, make_names_unique
@@ -15,6 +14,7 @@ from deploykit.graph.files import MAX_BYTES
 from deploykit.graph.shapes import forget_shapes, with_inferred_shapes
 from deploykit.passes.base import graph_pass
 from deploykit.passes.invariants import has_constants_as_initializers, has_only_standard_operators
+from deploykit.support import isolation
 
 # A node that makes much out of little, such as a Range or a broadcast, is folded only up to this size.
 MAX_FOLDED_BYTES = 1 << 20

@@ -5,10 +5,10 @@ from typing import Self
 
 import numpy as np
 
-from deploykit import progress
 from deploykit.compiler.ir.expr import Buffer
 from deploykit.quantizer.trials import TrialModel, Usage
 from deploykit.samples import Sample, Samples
+from deploykit.support import progress
 
 # Multiply-adds that running a whole plan may take, and one trial of the survey. Samples beyond that go unused.
 # Unlike a limit on time, this gives the same result on every run.

@@ -7,14 +7,14 @@ from itertools import cycle
 
 import numpy as np
 
-from deploykit import progress
 from deploykit.accuracy import Accuracy, Baseline, Budget, OutputAccuracy, Scores, Silence, Tally
 from deploykit.artifact.loaded import CallRefused
 from deploykit.formats import StoredWeight, largest_along
 from deploykit.quantizer.calibration import SampleSplit
 from deploykit.quantizer.trials import Choice, Result, TrialModel
 from deploykit.samples import Arrays, Sample, Samples
-from deploykit.spool import Spool
+from deploykit.support import progress
+from deploykit.support.spool import Spool
 
 RUINED = 1e20  # the noise of a run that broke, and the allowance where there is no bar
 # Shaking stops once this share of the results has changed: enough to count, and few enough to grow in proportion.

@@ -6,14 +6,13 @@ from functools import partial
 import numpy as np
 import onnx_ir as ir
 
-from deploykit import progress
 from deploykit.accuracy import Accuracy, Budget
 from deploykit.compiler.lowering import lower
 from deploykit.formats import StoredWeight, stored_bytes
 from deploykit.formats.base import ROWS_PER_PASS
 from deploykit.graph.interface import model_interface
+from deploykit.graph.metadata import Metadata
 from deploykit.machines import Target
-from deploykit.metadata import Metadata
 from deploykit.quantizer.calibration import Calibration, SampleSplit, input_peaks
 from deploykit.quantizer.judge import NoiseJudge
 from deploykit.quantizer.options import ENOUGH_BITS, Format, Option, Options, formats_for, typical_error, unmeasured
@@ -22,6 +21,7 @@ from deploykit.quantizer.sizing import library_bytes
 from deploykit.quantizer.trials import TrialModel
 from deploykit.quantizer.weights import FEWEST_ELEMENTS, Weight, find_weights, with_weights, worth_rounding
 from deploykit.samples import Data, Samples
+from deploykit.support import progress
 
 FEWEST_ELEMENTS_TO_SHRINK = 512  # under a limit on size, smaller matrices are worth rounding too
 

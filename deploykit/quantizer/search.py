@@ -6,7 +6,6 @@ from typing import TypeAlias
 
 import numpy as np
 
-from deploykit import progress
 from deploykit.formats import format_of
 from deploykit.machines import Isa
 from deploykit.quantizer.judge import Check, NoiseJudge
@@ -16,6 +15,7 @@ from deploykit.quantizer.sizing import Fit, most_accurate_fit
 from deploykit.quantizer.survey import survey
 from deploykit.quantizer.trials import TrialModel
 from deploykit.quantizer.weights import Weight
+from deploykit.support import progress
 
 Plan: TypeAlias = dict[Weight, Option]
 

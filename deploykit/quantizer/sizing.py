@@ -7,10 +7,10 @@ from functools import cache
 import numpy as np
 import onnx_ir as ir
 
-from deploykit import progress
 from deploykit.artifact.temporary import temporary_artifact
 from deploykit.machines import Target
 from deploykit.quantizer.plans import Menu, most_accurate, total
+from deploykit.support import progress
 
 Picks = tuple[int, ...]  # each weight's option
 MOST_PLANS = 4  # that are compiled, besides the smallest

@@ -5,7 +5,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from deploykit import progress
+from deploykit.support import progress
 
 T = TypeVar("T")
 

@@ -8,18 +8,18 @@ from typing import TypeAlias
 import numpy as np
 import onnx_ir as ir
 
-from deploykit import progress
 from deploykit.artifact.loaded import CallRefused, LoadedModel, aligned
 from deploykit.compiler.ir.expr import Buffer
 from deploykit.compiler.lowering import lower
 from deploykit.compiler.pipeline import compile_lowered
 from deploykit.errors import stage
 from deploykit.formats import StoredWeight, format_of, pack
+from deploykit.graph.metadata import Metadata
 from deploykit.machines import find_target
-from deploykit.metadata import Metadata
 from deploykit.quantizer import instrument
 from deploykit.quantizer.weights import Weight, find_weights, worth_rounding
 from deploykit.samples import Arrays, Interface, Sample
+from deploykit.support import progress
 
 _BYTES_AT_A_TIME = 1 << 18
 

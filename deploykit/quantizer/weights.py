@@ -13,9 +13,9 @@ from deploykit.compiler.lowering import Lowering
 from deploykit.formats import Matrix, StoredWeight, format_of, pack, stored_bytes
 from deploykit.graph.build import Builder
 from deploykit.graph.edit import prune
+from deploykit.graph.metadata import Metadata
 from deploykit.graph.operators import PRODUCTS, RECURRENT
 from deploykit.machines import Isa
-from deploykit.metadata import Metadata
 from deploykit.passes.opsets import within_opsets
 
 # In a smaller matrix, int8 saves next to no bytes, and preparing the activations costs more time than it saves.

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from deploykit.errors import DeploykitError
 from deploykit.graph.files import load_model
-from deploykit.metadata import Metadata
+from deploykit.graph.metadata import Metadata
 
 RECIPE = Path("deploy.toml")
 BUILD = Path("build")

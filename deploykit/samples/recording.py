@@ -15,7 +15,7 @@ from deploykit.samples.interface import Arrays
 from deploykit.samples.layout import FedBack, SampleLayout
 from deploykit.samples.results import PREFIX
 from deploykit.samples.sources import save_arrays
-from deploykit.spool import Spool
+from deploykit.support.spool import Spool
 
 # Values are compared by their digests. Zeros of any shape have the digest of no value at all, such as None.
 Digests = dict[str, int]

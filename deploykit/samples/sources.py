@@ -19,13 +19,13 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from deploykit.errors import DeploykitError
-from deploykit.files import atomic_files
 from deploykit.samples import audio, torch_files
 from deploykit.samples.interface import Arrays, Interface
 from deploykit.samples.items import arrays_of, items_of, named, unnamed_arrays
 from deploykit.samples.layout import SampleLayout, is_our_sample
 from deploykit.samples.results import PREFIX, RecordedResults
-from deploykit.spool import Spool
+from deploykit.support.files import atomic_files
+from deploykit.support.spool import Spool
 
 Data = str | Path | Iterable[Any]
 MAX_SAMPLE_BYTES = 2 << 30

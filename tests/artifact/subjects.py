@@ -11,9 +11,9 @@ import pytest
 
 from deploykit.artifact import protocol
 from deploykit.artifact.manifest import read_manifest
+from deploykit.graph.metadata import Metadata
 from deploykit.graph.reference import Reference
 from deploykit.machines import emulator_command, runs_natively
-from deploykit.metadata import Metadata
 
 VOCABULARY, LIMIT = 11, 40
 HEAD = '<ir_version: 9, opset_import: ["": 17]>'

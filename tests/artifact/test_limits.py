@@ -6,8 +6,8 @@ import subprocess
 
 import onnx
 
-from deploykit import units
 from deploykit.artifact.manifest import read_manifest
+from deploykit.support import units
 from tests import graphs
 from tests.artifact.subjects import needs
 

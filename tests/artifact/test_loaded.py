@@ -6,8 +6,8 @@ import pytest
 
 from deploykit.artifact.loaded import CallRefused, LoadedModel
 from deploykit.compiler import compile_graph
+from deploykit.graph.metadata import Metadata
 from deploykit.machines import find_target
-from deploykit.metadata import Metadata
 from tests import graphs
 
 

@@ -17,9 +17,9 @@ def program(body, *arguments):
     script = f"""
 import ctypes, sys, time
 import deploykit.cli.targets
-from deploykit import progress
+from deploykit.support import progress
 from deploykit.errors import stage
-from deploykit.files import atomic_file
+from deploykit.support.files import atomic_file
 def targets():
 {textwrap.indent(textwrap.dedent(body), "    ")}
 deploykit.cli.targets.targets = targets

@@ -12,7 +12,7 @@ import pytest
 
 import deploykit
 from deploykit.graph.files import load_model, save_model
-from deploykit.metadata import KEY
+from deploykit.graph.metadata import KEY
 
 
 def saved(path, text, **constants):

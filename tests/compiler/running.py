@@ -16,9 +16,9 @@ from deploykit.artifact.writer import write_artifact
 from deploykit.compiler import compile_graph
 from deploykit.errors import DeploykitError
 from deploykit.graph.build import all_values
+from deploykit.graph.metadata import Metadata
 from deploykit.harness.devices import check_device, open_device
 from deploykit.machines import find_target, runs_natively
-from deploykit.metadata import Metadata
 from tests.compiler.spelled_vnni import without_vnni
 
 _FOLDER = tempfile.TemporaryDirectory(prefix="deploykit-tests-")

@@ -4,8 +4,8 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 
+from deploykit.graph.metadata import Metadata
 from deploykit.graph.reference import Reference
-from deploykit.metadata import Metadata
 from deploykit.passes.streaming import make_streaming
 from tests.compiler.running import INSTRUCTION_SETS, artifact, parse, run, run_streams
 

@@ -7,7 +7,7 @@ import pytest
 from deploykit.compiler.ir.kernel import Product, Products
 from deploykit.compiler.ir.program import KernelCall, statements
 from deploykit.compiler.lowering import lower
-from deploykit.metadata import Metadata
+from deploykit.graph.metadata import Metadata
 from tests.compiler.running import INSTRUCTION_SETS, SLOW_INSTRUCTION_SETS, artifact, run, side_by_side
 from tests.compiler.test_recurrent import Layer, check_layers
 from tests.formats.definitions import product, rounded, with_weights

@@ -6,8 +6,8 @@ import onnx_ir as ir
 import pytest
 
 from deploykit.errors import DeploykitError
+from deploykit.graph.metadata import Metadata
 from deploykit.graph.reference import Reference
-from deploykit.metadata import Metadata
 from tests.decoding.toys import acoustic, assert_decoded, best_path, composed, log_softmax, python_prefix_search
 
 CTC = {"kind": "ctc", "logits": "logits", "blank": 0, "time_axis": 1}

@@ -8,8 +8,8 @@ import torch
 from deploykit.decoding.noise import gumbel, key_of
 from deploykit.errors import DeploykitError
 from deploykit.graph.build import Builder, new_model
+from deploykit.graph.metadata import Metadata
 from deploykit.graph.reference import Reference
-from deploykit.metadata import Metadata
 from tests.decoding.toys import CLASSES, END, LONGEST, START, WIDTH, Language, assert_decoded, composed, seeded, traced
 
 MODULE = seeded(Language, gain=2.0)

@@ -6,8 +6,8 @@ import pytest
 
 from deploykit.compiler import compile_graph
 from deploykit.formats import FORMATS, Grid, GroupScales
+from deploykit.graph.metadata import Metadata
 from deploykit.machines import find_target
-from deploykit.metadata import Metadata
 from tests.compiler.running import INSTRUCTION_SETS, artifact, run, side_by_side
 from tests.formats.definitions import TOP_LEVELS, product, rounded, with_weights
 

@@ -13,8 +13,8 @@ import deploykit
 from deploykit.errors import CheckFailed
 from deploykit.frontends import normalize
 from deploykit.graph.files import load_model
+from deploykit.graph.metadata import Metadata
 from deploykit.graph.reference import Reference
-from deploykit.metadata import Metadata
 from deploykit.passes.simplify import simplify
 
 ACCUMULATOR = "g (float[B, 3] x, float[B, 3] h) => (float[B, 3] y, float[B, 3] hn) { hn = Add(x, h) y = Relu(hn) }"

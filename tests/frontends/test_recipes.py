@@ -9,12 +9,13 @@ import numpy as np
 import onnx
 import pytest
 
-from deploykit import DeploykitError, isolation
+from deploykit import DeploykitError
 from deploykit.cli import invoke
 from deploykit.graph.files import load_model
-from deploykit.metadata import Metadata
+from deploykit.graph.metadata import Metadata
 from deploykit.passes import simplify
 from deploykit.recipe import load_recipe
+from deploykit.support import isolation
 
 STEP = """g (float[T, B, 3] x, float[1, B, 4] h, float gain) => (float[T, 1, B, 2] y, float[1, B, 4] hn)
     { a = Mul(x, gain) s, hn = GRU<hidden_size = 4>(a, w, r, , , h) y = MatMul(s, m) }"""

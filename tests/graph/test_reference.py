@@ -7,10 +7,11 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 
-from deploykit import DeploykitError, isolation
+from deploykit import DeploykitError
 from deploykit.commands.artifacts import Artifact
+from deploykit.graph.metadata import Metadata
 from deploykit.graph.reference import Reference
-from deploykit.metadata import Metadata
+from deploykit.support import isolation
 from tests import graphs
 
 TOKENS = np.array([3, 1, 4, 1, 5]).reshape(-1, 1, 1)

@@ -5,7 +5,7 @@ import onnx
 import onnxruntime
 
 import deploykit
-from deploykit.metadata import KEY, Metadata
+from deploykit.graph.metadata import KEY, Metadata
 
 
 def write(path, text, state=None, **constants):

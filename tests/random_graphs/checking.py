@@ -15,8 +15,8 @@ import deploykit
 from deploykit.compiler.lowering import lower
 from deploykit.errors import DeploykitError
 from deploykit.formats import FORMATS
+from deploykit.graph.metadata import Metadata
 from deploykit.graph.reference import Reference
-from deploykit.metadata import Metadata
 from deploykit.quantizer.options import formats_for
 from deploykit.quantizer.rounding import roundings
 from deploykit.quantizer.weights import find_weights, with_weights, worth_rounding

@@ -8,13 +8,13 @@ from collections.abc import Mapping
 from dataclasses import replace
 from functools import lru_cache
 
-from deploykit import progress
 from deploykit.compiler.ir.kernel import Function, leaves
 from deploykit.compiler.kernels import tir
 from deploykit.compiler.kernels.cache import cached
 from deploykit.compiler.kernels.functions import build
 from deploykit.formats import PanelLayout, format_for
 from deploykit.machines import Isa, Target
+from deploykit.support import progress
 
 _PLACEHOLDER = "deploykit_kernel"
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import platformdirs
 
 from deploykit.errors import DeploykitError
-from deploykit.files import atomic_file
+from deploykit.support.files import atomic_file
 
 FOLDER_VARIABLE = "DEPLOYKIT_KERNEL_CACHE"
 

@@ -6,8 +6,8 @@ from contextvars import ContextVar
 from functools import cache
 from typing import Any
 
-from deploykit.isolation import without_importing
 from deploykit.machines import Target
+from deploykit.support.isolation import without_importing
 
 with without_importing("torch"):  # which takes seconds
     import tvm

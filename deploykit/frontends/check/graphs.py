@@ -10,8 +10,8 @@ from deploykit.frontends.check.judge import Judge, Replay, Trial, tolerance_of
 from deploykit.frontends.check.original import Original
 from deploykit.frontends.probes import Probe, Sizes
 from deploykit.graph.reference import Reference, Run
-from deploykit.inference import Stream
 from deploykit.samples import Arrays
+from deploykit.samples.inference import Stream
 
 # A stream is checked in about this many calls, of an odd length so that they meet each phase of a stride.
 _CALLS = 24

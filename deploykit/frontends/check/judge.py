@@ -15,8 +15,8 @@ from deploykit.frontends.check.original import Original
 from deploykit.graph.build import Builder, replace
 from deploykit.graph.edit import find, remove
 from deploykit.graph.reference import Reference
-from deploykit.inference import Stream
 from deploykit.samples import Arrays
+from deploykit.samples.inference import Stream
 
 # The largest error, as a share of the result's size. Rounding to integers turns any last bit into a whole step.
 TOLERANCE, QUANTIZED_TOLERANCE = 1e-3, 5e-2

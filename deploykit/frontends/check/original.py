@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from deploykit.graph.reference import Run
-from deploykit.inference import Stream
 from deploykit.samples import Arrays
+from deploykit.samples.inference import Stream
 
 # Some 16 steps of float32, so that a value which rounding could carry over a threshold is carried over it.
 NUDGE = 2e-6

@@ -10,7 +10,7 @@ from deploykit.errors import DeploykitError
 from deploykit.frontends.check.recordings import MOST_SAMPLES, compare_with_recordings
 from deploykit.frontends.check.source_check import ExportCheck
 from deploykit.graph.interface import model_interface
-from deploykit.metadata import SourceCheck
+from deploykit.graph.metadata import SourceCheck
 from deploykit.recipe import Recipe
 from deploykit.samples import Samples
 

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from deploykit import progress
 from deploykit.frontends.check.judge import QUANTIZED_TOLERANCE, Judge, Trial, tolerance_of
 from deploykit.frontends.check.original import Original
-from deploykit.metadata import SourceCheck
+from deploykit.graph.metadata import SourceCheck
 from deploykit.samples import Arrays, Sample, Samples
+from deploykit.support import progress
 
 MOST_SAMPLES = 1024
 # In half precision, near ties turn in up to this share of the samples.

@@ -7,7 +7,6 @@ from itertools import chain, islice
 import numpy as np
 import onnx_ir as ir
 
-from deploykit import progress
 from deploykit.errors import DeploykitError
 from deploykit.frontends.check.graphs import hold_to_probes
 from deploykit.frontends.check.judge import Judge, Replay, Trial, tolerance_of
@@ -20,10 +19,11 @@ from deploykit.frontends.source import Source
 from deploykit.graph.facts import Facts
 from deploykit.graph.reference import Reference, first_state
 from deploykit.graph.shapes import tensors
-from deploykit.inference import Stream
 from deploykit.passes.squeezes import keep_varying_axes
 from deploykit.recipe import Recipe
 from deploykit.samples import Arrays, Interface, Samples, Tensor
+from deploykit.samples.inference import Stream
+from deploykit.support import progress
 
 _MOST_THRESHOLD_PROBES = 16
 

@@ -12,9 +12,9 @@ import onnx_ir as ir
 
 from deploykit.graph.edit import attribute, operand, operands, operator, scan_parts
 from deploykit.graph.known import Fact, Known, Unknown, as_sizes, fixed, known
+from deploykit.graph.metadata import Metadata
 from deploykit.graph.operators import ELEMENTWISE, MOVES, record_of
 from deploykit.graph.shapes import dims, size_names
-from deploykit.metadata import Metadata
 from deploykit.symbolic.dims import UNBOUNDED, Dim, Symbol, ceil_div, low
 from deploykit.symbolic.sizes import evaluate, symbols
 

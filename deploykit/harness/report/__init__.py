@@ -8,8 +8,8 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from deploykit import units
 from deploykit.harness.report.axes import Axis
+from deploykit.support import units
 
 JSON, HTML = "report.json", "report.html"
 _MARK = re.compile(rb'^\{\s*"deploykit":|<meta name="generator" content="deploykit')

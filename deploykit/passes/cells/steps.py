@@ -10,8 +10,8 @@ from deploykit.graph.build import Builder, make_names_unique, replace
 from deploykit.graph.edit import ancestors, operands, operator, prune, scan_parts
 from deploykit.graph.facts import Facts, Unknown
 from deploykit.graph.facts.rebuild import reshape
+from deploykit.graph.metadata import Metadata
 from deploykit.graph.operators import DENSE, MOVES
-from deploykit.metadata import Metadata
 from deploykit.passes.base import graph_pass
 from deploykit.passes.cells.algebra import width
 from deploykit.passes.cells.masks import choice

@@ -12,9 +12,9 @@ from deploykit.errors import DeploykitError, suggestion
 from deploykit.graph.build import Builder, make_names_unique, replace
 from deploykit.graph.edit import is_used, prune, reads
 from deploykit.graph.facts import Facts, fixed
+from deploykit.graph.metadata import Metadata
 from deploykit.graph.reference import first_state
 from deploykit.graph.shapes import size_names
-from deploykit.metadata import Metadata
 from deploykit.passes.base import graph_pass
 from deploykit.passes.invariants import has_no_state
 from deploykit.passes.streaming.chunks import Chunker

@@ -10,8 +10,8 @@ from torch import nn
 
 import deploykit
 from deploykit.graph.files import load_model
+from deploykit.graph.metadata import Metadata
 from deploykit.graph.reference import Reference
-from deploykit.metadata import Metadata
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 

@@ -16,8 +16,8 @@ from torch import nn
 
 import deploykit
 from deploykit.graph.files import load_model
+from deploykit.graph.metadata import Metadata
 from deploykit.graph.reference import Reference
-from deploykit.metadata import Metadata
 
 LEVELS = [1] * 4 + [0] * 14 + [9, 1, 9, 9] + [1] * 20 + [0] * 3 + [9] + [1] * 10
 CALLS = 0

@@ -10,8 +10,8 @@ import pytest
 
 from deploykit.graph.build import Builder, new_model
 from deploykit.graph.facts import Facts
+from deploykit.graph.metadata import Metadata
 from deploykit.graph.reference import Reference
-from deploykit.metadata import Metadata
 from deploykit.passes.streaming import make_streaming
 
 END = 2**62

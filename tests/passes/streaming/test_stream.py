@@ -6,8 +6,8 @@ from torch.nn import functional as F
 
 from deploykit import DeploykitError
 from deploykit.graph.build import Builder, new_model
+from deploykit.graph.metadata import Metadata
 from deploykit.graph.reference import Reference
-from deploykit.metadata import Metadata
 from deploykit.passes.streaming import make_streaming
 from tests.passes.graphs import Network, assert_close, assert_valid, eager, noise, traced
 from tests.passes.streaming.networks import LOOK_AHEAD, STEADY, UNSTEADY, conv, lstm, steady

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TypeAlias
 
-from deploykit import progress
 from deploykit.errors import DeploykitError
 from deploykit.samples import Arrays, Interface, Sample, Samples
+from deploykit.support import progress
 
 Stream: TypeAlias = Sequence[Arrays]  # the inputs of the calls that one sample becomes
 

@@ -23,7 +23,7 @@ from typing import Any, Generic, TypeVar
 T = TypeVar("T")
 R = TypeVar("R")
 
-_START = "import sys; sys.path[:] = sys.argv[1:]; from deploykit.isolation import serve; serve()"
+_START = "import sys; sys.path[:] = sys.argv[1:]; from deploykit.support.isolation import serve; serve()"
 _IMPORT_PATH = [str(Path(folder).absolute()) for folder in sys.path]  # before a model's own folder is added to it
 
 
@@ -80,7 +80,7 @@ class _Worker:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._printed,
-            cwd=Path(__file__).parent.parent,  # so that it holds no folder of the user's open
+            cwd=Path(__file__).parents[2],  # so that it holds no folder of the user's open
         )
         atexit.register(self.stop)
 

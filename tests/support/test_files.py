@@ -3,7 +3,7 @@ import errno
 import pytest
 
 from deploykit.errors import DeploykitError
-from deploykit.files import atomic_file, atomic_files, atomic_folder
+from deploykit.support.files import atomic_file, atomic_files, atomic_folder
 
 
 def contents(folder):
