@@ -1,9 +1,10 @@
 """The `onnx` package's node tests, through real artifacts.
 
-`python -m tests.compiler.node_suite` runs them all, then rewrites must_pass.txt and the table in docs/operators.md.
+`python -m tests.compiler.node_suite` runs them all, then rewrites must_pass.txt and the lists in docs/operators.md.
 """
 
 import itertools
+import textwrap
 import warnings
 from collections import defaultdict
 from functools import cache
@@ -22,7 +23,7 @@ from tests.compiler.running import artifact, side_by_side
 
 MUST_PASS = Path(__file__).with_name("must_pass.txt")
 DOCS = Path(__file__).parents[2] / "docs" / "operators.md"
-TABLE_HEAD = "| Operator | Cases that pass | Cases refused |\n| --- | --- | --- |\n"
+LIST_HEAD = "**Every case passes:**"
 PASSED, REFUSED = "passed", "refused"
 CASES_PER_ARTIFACT = 60
 # The inputs that a model has as weights or settings. Other operators' small integer inputs are settings too.
@@ -139,13 +140,17 @@ def operator_cases():
     return sorted(name for name, case in cases().items() if operator_of(case))
 
 
-def table(passing):
-    rows = []
+def listing(passing):
+    whole, partial = [], []
     names = sorted(operator_cases(), key=lambda name: operator_of(cases()[name]))
     for op, own in itertools.groupby(names, lambda name: operator_of(cases()[name])):
         passes = [name in passing for name in own]
-        rows += [f"| {op} | {sum(passes)} | {passes.count(False) or ''} |\n"] * any(passes)
-    return TABLE_HEAD + "".join(rows)
+        if all(passes):
+            whole.append(op)
+        elif any(passes):
+            partial.append(f"{op} ({sum(passes)}/{len(passes)})")
+    paragraphs = [f"{LIST_HEAD} {', '.join(whole)}.", f"**This share of the cases passes:** {', '.join(partial)}."]
+    return "\n\n".join(textwrap.fill(paragraph, 120) for paragraph in paragraphs) + "\n"
 
 
 if __name__ == "__main__":
@@ -156,4 +161,4 @@ if __name__ == "__main__":
     passed = sorted(name for name, verdict in results.items() if verdict == PASSED)
     print(f"{len(passed)} pass and {list(results.values()).count(REFUSED)} are refused, of {len(results)}")
     MUST_PASS.write_text("".join(f"{name}\n" for name in passed))
-    DOCS.write_text(DOCS.read_text().partition(TABLE_HEAD)[0] + table(set(passed)))
+    DOCS.write_text(DOCS.read_text().partition(LIST_HEAD)[0] + listing(set(passed)))

@@ -12,5 +12,5 @@ def test_each_case_passes_or_is_refused_and_the_listed_ones_pass():
     assert set(node_suite.MUST_PASS.read_text().split()) - passing == set()
 
 
-def test_the_docs_table_follows_from_the_list():
-    assert node_suite.DOCS.read_text().endswith(node_suite.table(set(node_suite.MUST_PASS.read_text().split())))
+def test_the_docs_follow_from_the_list():
+    assert node_suite.DOCS.read_text().endswith(node_suite.listing(set(node_suite.MUST_PASS.read_text().split())))
