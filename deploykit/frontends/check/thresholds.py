@@ -91,7 +91,18 @@ class Thresholds:
     def work_grows_with_values(self) -> bool:
         """As in a model that repeats each frame by a duration which it predicts."""
         amounts = (operand(node, _AMOUNTS[node.op_type]) for node in find(self._model.graph, *_AMOUNTS))
-        return any(amount is not None and self.facts[amount].data is None for amount in amounts)
+        is_open = any(amount is not None and self.facts[amount].data is None for amount in amounts)
+        return is_open and any(self._gives_a_count(value) for value in all_values(self._model.graph))
+
+    def _gives_a_count(self, value: ir.Value) -> bool:
+        """Whether a signal becomes an integer here. What only counts calls, as a window that fills does, is bounded."""
+        node, dtype = value.producer(), self.facts[value].dtype
+        if dtype is None or not dtype.is_integer() or self.facts[value].data is not None:
+            return False
+        if node is None:
+            return value in self._model.graph.inputs and value.name not in Metadata.of(self._model).state
+        source = operand(node, 0) if node.op_type == "Cast" else None
+        return source is not None and (self.facts[source].dtype or ir.DataType.FLOAT).is_floating_point()
 
     def _symbols(self, sizes: Sizes) -> dict[Symbol, Any]:
         return {symbol: sizes[name] for name, symbol in self.facts.named.items() if name in sizes}

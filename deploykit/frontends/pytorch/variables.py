@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from enum import Enum
 from fractions import Fraction
-from functools import partial
+from functools import cached_property, partial
 from types import BuiltinMethodType, FunctionType, GeneratorType, MethodType, NoneType
 from typing import Any
 
@@ -25,6 +25,7 @@ SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 CONSTANTS = (NoneType, bool, int, float, complex, str, bytes, Enum, Fraction, range, slice, frozenset, np.generic)
 CONSTANTS += (torch.dtype, torch.device)  # type: ignore[assignment]
 _LEAVES = {NoneType, bool, int, float, str, Tensor, nn.Parameter}  # most values, told by one look-up
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 _LARGEST_COPIED = 1 << 22  # bytes of a numpy array. A change to a larger one is seen, but cannot be undone
 
 
@@ -59,6 +60,7 @@ class Snapshot:
         self.objects: dict[int, Any] = {}
         self.contents: dict[int, dict[Any, Any]] = {}
         self.fingerprints: dict[int, Any] = {}  # of the mutable objects that have no slots, such as numpy arrays
+        self.wiring: dict[int, dict[str, Any]] = {}  # of each module
         self.holders: dict[int, list[Path | None]] = defaultdict(list)  # the slots that refer to each. None is no slot
         self._places: dict[int, str | Path] = {}
         self._ignored = ignored
@@ -87,6 +89,8 @@ class Snapshot:
         found: list[tuple[Any, str | Path, Path | None]] = [(x, name or place, None) for name, x in _hidden_in(value)]
         if (contents := contents_of(value)) is not None:
             self.contents[key] = contents
+            if _is_eager_module(value):
+                self.wiring[key] = _wiring(value)
             found[:0] = [(x, (key, name), (key, name)) for name, x in contents.items() if type(x) not in _LEAVES]
         elif (fingerprint := _fingerprint(value)) is not None:
             self.fingerprints[key] = fingerprint
@@ -104,6 +108,7 @@ class Snapshot:
             if value is MISSING and (isinstance(owner, nn.Module) or is_record_class(type(owner))):
                 inherited = [self.contents.get(id(base), {}) for base in type(owner).__mro__]
                 value = next((table[key] for table in inherited if key in table), MISSING)
+                value = MISSING if isinstance(value, cached_property) else value
         return value
 
     def contents_of(self, value: Any) -> dict[Any, Any] | None:
@@ -144,9 +149,17 @@ class Snapshot:
                 yield from (slot for slot in slots if not is_same(self[slot], other[slot]))
 
     def altered(self, other: "Snapshot") -> list[Any]:
-        """The objects without slots that have changed."""
+        """The objects that have changed in a way that no slot shows."""
         theirs = other.fingerprints
-        return [self.objects[key] for key, ours in self.fingerprints.items() if theirs.get(key, ours) != ours]
+        changed = [self.objects[key] for key, ours in self.fingerprints.items() if theirs.get(key, ours) != ours]
+        return changed + self.reordered(other)
+
+    def reordered(self, other: "Snapshot") -> list[Any]:
+        dicts = [key for key in self.contents if isinstance(self.objects[key], dict) and key in other.contents]
+        return [self.objects[key] for key in dicts if not are_in_order(self.contents[key], other.contents[key])]
+
+    def rewired(self, other: "Snapshot") -> list[Any]:
+        return [self.objects[key] for key, ours in self.wiring.items() if other.wiring.get(key, ours) != ours]
 
     def restore(self, objects: Iterable[int] | None = None) -> None:
         """All objects, or those with these ids."""
@@ -156,9 +169,11 @@ class Snapshot:
                 _undo(value, self.fingerprints[key])
             elif not _are_identical(self.contents[key], contents_of(value) or {}):
                 fill(value, self.contents[key])
+            if key in self.wiring and _wiring(value) != self.wiring[key]:
+                _rewire(value, self.wiring[key])
 
     def can_restore(self, value: Any) -> bool:
-        return isinstance(self.fingerprints[id(value)], bytes | frozenset)
+        return id(value) in self.contents or isinstance(self.fingerprints[id(value)], bytes | frozenset)
 
     def put(self, path: Path, value: Any) -> None:
         """Into the objects themselves. A whole list is given as another."""
@@ -221,7 +236,31 @@ def is_stretch(item: Any) -> bool:
 
 
 def _are_identical(one: Mapping[Any, Any], other: Mapping[Any, Any]) -> bool:
-    return len(one) == len(other) and all(other.get(key, MISSING) is value for key, value in one.items())
+    return list(one) == list(other) and all(other[key] is value for key, value in one.items())
+
+
+def are_in_order(one: Mapping[Any, Any], other: Mapping[Any, Any]) -> bool:
+    """Of the keys that both have."""
+    return [key for key in one if key in other] == [key for key in other if key in one]
+
+
+def _is_eager_module(value: Any) -> bool:
+    return isinstance(value, nn.Module) and not isinstance(value, torch.jit.ScriptModule)
+
+
+def _wiring(module: nn.Module) -> dict[str, Any]:
+    """What a call of it runs."""
+    own = vars(module)
+    return {"forward": own.get("forward"), **{name: dict(own.get(name, {})) for name in _HOOKS}}
+
+
+def _rewire(module: nn.Module, wiring: dict[str, Any]) -> None:
+    own = vars(module)
+    for name in _HOOKS:
+        fill(own[name], wiring[name])
+    own.pop("forward", None)
+    if wiring["forward"] is not None:
+        own["forward"] = wiring["forward"]
 
 
 def _hidden_in(value: Any) -> list[tuple[str, Any]]:
@@ -240,9 +279,9 @@ def _hidden_in(value: Any) -> list[tuple[str, Any]]:
         return [("", value.fget), ("", value.fset)]
     if isinstance(value, MethodType | BuiltinMethodType | staticmethod | classmethod):
         return [("", getattr(value, name, None)) for name in ("__self__", "__func__")]
-    if isinstance(value, nn.Module) and not isinstance(value, torch.jit.ScriptModule):
+    if _is_eager_module(value):
         own = vars(value)
-        hooks = [hook for name in ("_forward_hooks", "_forward_pre_hooks") for hook in own.get(name, {}).values()]
+        hooks = [hook for name in _HOOKS for hook in own.get(name, {}).values()]
         return [*_classes([type(value)]), *(("", x) for x in (own.get("forward"), *hooks))]
     return _classes([type(value)])
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from deploykit.frontends.pytorch.capture.closing import Carry, Closing
-from deploykit.frontends.pytorch.capture.items import Column, Item
-from deploykit.frontends.pytorch.capture.recording import NUMBERS, RestartCapture
+from deploykit.frontends.pytorch.capture.items import Column, Item, as_item
+from deploykit.frontends.pytorch.capture.recording import RestartCapture, fits_a_tensor
 from deploykit.frontends.pytorch.capture.runs import Run, has_run, length_of, unreadable
 from deploykit.frontends.pytorch.capture.values import Undefined
 from deploykit.frontends.pytorch.capture.variants import Leaf
@@ -22,7 +22,6 @@ from deploykit.symbolic.dims import Dim
 if TYPE_CHECKING:
     from deploykit.frontends.pytorch.capture.loops import Iteration, Rolled
 
-_VALUES = (Tensor, *NUMBERS)
 _COUNT = Leaf("", (), torch.int64, True, 0)
 
 
@@ -102,8 +101,7 @@ class Appended(Carry):
         ends = zip(initials, tree_leaves(self.firsts), tree_leaves(self.laters), strict=True)
         for (leaf, handle), (initial, first, later) in zip(self.parameters, ends, strict=True):
             fits = [
-                isinstance(x, _VALUES) and Column.of(x) == (leaf.shape, leaf.dtype, leaf.is_number)
-                for x in (initial, later)
+                fits_a_tensor(x) and Column.of(x) == (leaf.shape, leaf.dtype, leaf.is_number) for x in (initial, later)
             ]
             closing.event.first_differs |= bool(self.old) and not fits[0]
             if fits[1]:
@@ -124,7 +122,7 @@ class Appended(Carry):
         ragged: list[int] = []
 
         def stack(a: Any, b: Any) -> Any:
-            if not isinstance(a, _VALUES) or not isinstance(b, _VALUES):
+            if not fits_a_tensor(a) or not fits_a_tensor(b):
                 is_lasting = isinstance(b, CONSTANTS) or id(b) in self.loop.first.start.objects
                 return b if is_same(a, b) and is_lasting else self._unlike()
             axes = closing.varying_axes(a, b) if isinstance(a, Tensor) and isinstance(b, Tensor) else []
@@ -142,7 +140,7 @@ class Appended(Carry):
             return item if isinstance(like, Tensor) else item.item()
 
         def at(step: Dim) -> Any:
-            return tree_unflatten([row(*pair, step) for pair in zip(stacks, laters, strict=True)], structure)
+            return as_item(tree_unflatten([row(*pair, step) for pair in zip(stacks, laters, strict=True)], structure))
 
         if not ragged:
             run = Run(closing.count, at, lambda: tree_unflatten(stacks, structure))
@@ -170,4 +168,4 @@ def grew_at_front(iteration: "Iteration", path: Path) -> bool | None:
 
 def _is_plain(item: Any) -> bool:
     """Whether it is a tensor, a number or a tuple of those."""
-    return all(map(_is_plain, item)) if isinstance(item, tuple) else isinstance(item, _VALUES)
+    return all(map(_is_plain, item)) if isinstance(item, tuple) else fits_a_tensor(item)

@@ -16,6 +16,7 @@ import torch
 from deploykit.frontends.pytorch.capture.recording import recording
 from deploykit.frontends.pytorch.capture.sizes import Either, ceiling
 from deploykit.frontends.pytorch.capture.variants import Leaf
+from deploykit.frontends.pytorch.watching import watching
 from deploykit.symbolic import dims
 from deploykit.symbolic.dims import UNBOUNDED, Dim, Least, Quotient, Symbol
 from deploykit.symbolic.sizes import symbols
@@ -44,7 +45,7 @@ def revise_capacities(
     steps = {_symbol(x.parameter): (sizes.dim(x.first), sizes.dim(x.next)) for x in transitions if _is_integer(x.leaf)}
     for each in transitions:
         filling = each.leaf.filling
-        if filling is None or not filling.can_be_bounded or filling.revisions > _MOST_REVISIONS:
+        if filling is None or not filling.can_be_bounded or filling.revisions > _MOST_REVISIONS + 1:
             continue
         lengths = [sizes.dim(n) for n in (each.first, each.next, each.initial) if n is not None]
         if filling.capacity is not None and all(sizes.is_nonnegative(filling.capacity - n) for n in lengths):
@@ -52,7 +53,7 @@ def revise_capacities(
         count, (first, length, *initial) = _symbol(each.parameter), (ceiling(n, unsteady) for n in lengths)
         most = _bound(reduce(dims.most, [first, length, *initial])) if filling.capacity is None else None
         if most is None:
-            most = _longest(count, steps if index is None else steps | {index: (1, index + 1)})
+            most = _most_held(count, steps if index is None else steps | {index: (1, index + 1)}, not filling.revisions)
         # A formula that took the capacity for granted may seem to grow for ever.
         if most is None and filling.revisions < _MOST_REVISIONS:
             most = _bound(max(sizes.bounds(n)[1] for n in lengths))
@@ -64,6 +65,7 @@ def revise_capacities(
             most = _bound(first + dims.most(growth, 0) * index.upper)
         most = None if most is None else _bound(reduce(dims.most, initial, most))
         if most is None or filling.capacity is None or not sizes.is_nonnegative(filling.capacity - most):
+            most = None if filling.revisions > _MOST_REVISIONS else most  # one that is still too small is no bound
             changed |= most != filling.capacity
             filling.capacity, filling.revisions = most, filling.revisions + (most != filling.capacity)
     return changed
@@ -95,36 +97,61 @@ def _formulas_in(definition: Any) -> list[Dim]:
     return [definition.condition, *(x for x, _ in definition.sides)] if isinstance(definition, Either) else [definition]
 
 
+def _most_held(count: Symbol, steps: dict[Any, tuple[Dim, Dim]], is_first_guess: bool) -> int | None:
+    """Best is a bound that holds whatever the other integers are. A list that a counter empties has none."""
+    with watching(None):
+        alone = _longest(count, {count: steps[count]}) if is_first_guess else None
+        return _longest(count, steps) if alone is None else alone
+
+
 def _longest(count: Symbol, steps: dict[Any, tuple[Dim, Dim]]) -> int | None:
     """None if it keeps growing. It searches the states that the integers can reach, the longest first."""
-    sizes, related, pending = recording().sizes, [], [count]
+    sizes, related, pending, formulas = recording().sizes, [], [count], list[Dim]()
     for symbol in pending:
         related += [symbol] * (symbol in steps)
-        formulas = steps.get(symbol, [*_formulas_in(sizes.definitions.get(symbol, 0))])
-        pending += sorted(symbols(*formulas).difference(pending), key=str)
+        own = steps.get(symbol) or _formulas_in(sizes.definitions.get(symbol, _upper(symbol)))
+        pending += sorted(symbols(*own).difference(pending), key=str)
+        formulas += own
     firsts, nexts = zip(*(steps[symbol] for symbol in related), strict=True)
-    ends = cache(lambda symbol: {min(max(end, -_HUGE), _HUGE) for end in sizes.bounds(symbol)})
-    seen = set(_outcomes(firsts, {}, ends))
-    queue, longest = sorted((-state[0], state) for state in seen), 0
+    trials = cache(lambda symbol: _trials(symbol, formulas))
+    seen = set(_outcomes(firsts, {}, trials))
+    queue, longest, has_shrunk = sorted((-state[0], state) for state in seen), 0, False
     for visit in range(_MOST_STATES):
         if not queue:
-            break
+            return longest
         _, state = heapq.heappop(queue)
         if state[0] > longest and (visit > _MOST_STATES // 2 or state[0] >= _HUGE >> 4):
             return None
         longest = max(longest, state[0])
-        for following in set(_outcomes(nexts, dict(zip(related, state, strict=True)), ends)) - seen:
+        outcomes = set(_outcomes(nexts, dict(zip(related, state, strict=True)), trials))
+        has_shrunk |= any(following[0] < state[0] for following in outcomes)
+        for following in outcomes - seen:
             seen.add(following)
             heapq.heappush(queue, (-following[0], following))
-    return longest
+    return longest if has_shrunk else None
+
+
+def _upper(symbol: Symbol) -> Dim:
+    return recording().sizes.ceilings.get(symbol, symbol.upper)
+
+
+def _trials(symbol: Symbol, formulas: Sequence[Dim]) -> set[int]:
+    """The ends of its range, and each value at which a comparison of it turns."""
+    least, most = (min(max(end, -_HUGE), _HUGE) for end in recording().sizes.bounds(symbol))
+    pending, turns = [part for formula in formulas for part in _parts(formula)], set[int]()
+    for part in pending:
+        pending += _parts(part)
+        if factor := (terms := dims.terms_of(part)).get((symbol,)):
+            turns |= {-terms.get((), 0) // factor + step for step in (0, 1)}
+    return {least, most, *(value for value in turns if least < value < most)}
 
 
 class _Undecided(Exception):
-    """It holds a symbol that the data decides."""
+    """It holds a symbol that the data decides, and the most that this can be."""
 
 
-def _outcomes(formulas: Sequence[Dim], given: dict[Any, int], ends: Callable[[Any], set[int]]) -> Iterator[Any]:
-    """The values that they can have together, with each symbol that the data decides at either end of its range."""
+def _outcomes(formulas: Sequence[Dim], given: dict[Any, int], trials: Callable[[Any], set[int]]) -> Iterator[Any]:
+    """The values that they can have together, with each symbol that the data decides at each of its trials."""
     pending, chance = [given], random.Random(0)
     for _ in range(_MOST_OUTCOMES):
         if not pending:
@@ -133,7 +160,8 @@ def _outcomes(formulas: Sequence[Dim], given: dict[Any, int], ends: Callable[[An
         try:
             yield tuple(_value(formula, values) for formula in formulas)
         except _Undecided as undecided:
-            pending += [values | {undecided.args[0]: end} for end in ends(undecided.args[0])]
+            symbol, most = undecided.args
+            pending += [values | {symbol: value} for value in {min(x, most) for x in trials(symbol)}]
 
 
 def _value(size: Dim, values: dict[Any, int]) -> int:
@@ -143,7 +171,7 @@ def _value(size: Dim, values: dict[Any, int]) -> int:
         case Symbol():
             if size not in values:
                 if (definition := recording().sizes.definitions.get(size)) is None:
-                    raise _Undecided(size)
+                    raise _Undecided(size, _value(_upper(size), values))
                 values[size] = _defined(definition, values)
             return values[size]
         case Least():

@@ -149,7 +149,8 @@ class Concatenated(Carry):
         whole, self.keeps_initial = closing.concatenate(*pieces, self.axis, self.backwards), is_alike
         if not extends or 0 in self.sizes.shape(self.initial):
             return whole
-        return torch.cat([whole, self.initial] if self.backwards else [self.initial, whole], self.axis)
+        whole = torch.cat([whole, self.initial] if self.backwards else [self.initial, whole], self.axis)
+        return self.recording.may_alias(whole, self.initial) if closing.event.may_be_empty else whole
 
 
 class Lengthened(Carry):

@@ -129,7 +129,9 @@ class Closing:
             return view(whole, Window(axis, 0, self._total(lengths[1])))
         counts = self.stack(first.shape[axis], later.shape[axis])
         present = torch.arange(stack.shape[axis + 1]) < (counts.flip(0) if backwards else counts).unsqueeze(1)
-        return whole.index_select(axis, present.flatten().nonzero().flatten())
+        packed = whole.index_select(axis, present.flatten().nonzero().flatten())
+        self.sizes.ceilings[self.sizes.shape(packed)[axis]] = self.sizes.shape(whole)[axis]
+        return packed
 
     def _only_last_is_short(self, first: Dim, later: Dim) -> bool:
         return self._blocks(later) is not None and first in (later, dims.substitute(later, {self.loop.index: 0}))

@@ -5,6 +5,7 @@ reads the result, as in `if self.flag` or `range(self.steps)`, and again in the 
 outside.
 """
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -28,6 +29,7 @@ class Constants:
         self.noted: dict[int, _Call] = {}
         self._bases: dict[int, tuple[Tensor, Tensor]] = {}  # by storage: a marker's result, and what it is a view of
         self.written: dict[int, Tensor] = {}  # by id for the model's own tensors, and by storage for the others
+        self.writes = Counter[int]()  # how many each has had
         self.relied_on: set[int] = set()  # the same keys, of those whose values the capture has taken for granted
 
     def note(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any], results: Any) -> None:
@@ -47,6 +49,7 @@ class Constants:
         """It has been written to, and so has whatever it is a view of."""
         root = self._root(tensor)
         self.written[self.key(root)] = root
+        self.writes[self.key(root)] += 1
 
     def key(self, tensor: Tensor) -> int:
         """The same for all views of one tensor."""
@@ -80,8 +83,12 @@ class Constants:
             given = mapped(lambda x: self.repeated(x, _plain, made), (args, kwargs))
             return function(*given[0], **given[1])
 
-        with ThreadPoolExecutor(1) as thread:  # torch.export's modes are those of this thread alone
-            return thread.submit(torch.no_grad()(real)).result()
+        return self.outside(real)
+
+    def outside(self, function: Callable[[], Any]) -> Any:
+        """Out of torch.export's sight, whose modes are those of this thread alone."""
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(torch.no_grad()(function)).result()
 
     def repeated(self, value: Any, number: Callable[[Any], Any], made: dict[int, Tensor]) -> Any:
         """A tensor from its noted calls, made anew. `number` gives what to use for each run-time number."""

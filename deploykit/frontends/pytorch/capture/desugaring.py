@@ -23,6 +23,7 @@ from deploykit.frontends.pytorch.capture.syntax import (
 )
 
 _PURE = {x for owner in (builtins, math, torch, torch.Tensor) for x in dir(owner) if not x.endswith("_")} - {"next"}
+_PURE -= {"add", "put", "take", "apply", "select", "reset", "step"}  # as likely to be the user's own methods
 
 
 class Desugarer(ast.NodeTransformer):
@@ -64,6 +65,16 @@ class Desugarer(ast.NodeTransformer):
             leave.test, node.test = node.test, ast.copy_location(ast.Constant(True), node.test)
             node.body.insert(0, leave)
         return statements
+
+    def visit_With(self, node: ast.With) -> Any:
+        """`suppress` is an `except`."""
+        manager = node.items[-1].context_expr
+        if not isinstance(manager, ast.Call) or ast.unparse(manager.func) not in ("suppress", "contextlib.suppress"):
+            return self.generic_visit(node)
+        attempt = parsed("try: pass\nexcept (): pass", node)
+        attempt.body, attempt.handlers[0].type.elts = node.body, manager.args
+        node.body, node.items = [attempt], node.items[:-1]
+        return self.generic_visit(node) if node.items else self.visit(attempt)
 
     def visit_Try(self, node: ast.Try) -> Any:
         self.generic_visit(node)

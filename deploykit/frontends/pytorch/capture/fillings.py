@@ -83,7 +83,8 @@ class Filling(Variant):
         room, length = current.sizes.number(self.capacity), x.shape[axis]
         if not current.sizes.is_nonnegative(self.capacity - current.sizes.dim(length)):
             x = view(x, Window(axis, 0, current.sizes.least(self.capacity, current.sizes.dim(length))))
-            require(length <= room)
+            with current.sizes.assuming(current.sizes.assumed):  # or the guess would seem to be proved
+                require(length <= room)
         return current.may_alias(padded(x, axis, room), x)
 
     def _unbounded(self, carrier: Carrier) -> str:

@@ -27,7 +27,7 @@ from deploykit.frontends.pytorch.capture.library import HIGHER_ORDER
 from deploykit.frontends.pytorch.capture.lifting import lifted_through_lists
 from deploykit.frontends.pytorch.capture.recording import MARK, Recording, refusal
 from deploykit.frontends.pytorch.capture.runs import Run
-from deploykit.frontends.pytorch.capture.values import Choice, refuse_undefined
+from deploykit.frontends.pytorch.capture.values import ARITHMETIC, Choice, refuse_undefined
 from deploykit.frontends.pytorch.capture.windows import view
 from deploykit.frontends.pytorch.devices import for_cpu
 from deploykit.frontends.pytorch.events import Window
@@ -40,6 +40,8 @@ _METADATA = {*_SIZES, "dim", "ndim", "ndimension", "dtype", "device", "layout", 
 _METADATA |= {"promote_types", "can_cast"}
 _READS = {"item", "tolist", "numpy", "__array__", "__bool__", "__int__", "__float__", "__index__", "__format__"}
 _IN_PLACE = re.compile(r"[a-z].*[^_]_|__i(add|sub|mul|truediv|floordiv|mod|pow|and|or|xor)__|__setitem__|data=")
+_AUGMENTED = {"add_", "sub_", "mul_", "div_", "pow_", "remainder_", "floor_divide_"}
+_AUGMENTED |= {f"__i{name}__" for name in ARITHMETIC}
 # These fail rather than give an empty result, so a loop over their frames has at least one trip.
 _NEVER_EMPTY = re.compile("conv|pool|stft|unfold|interpolate")
 _IGNORED = {"requires_grad=", "retain_grad", "register_hook", "_assert_tensor_metadata"}
@@ -97,6 +99,10 @@ class Interception(TorchFunctionMode):
         refuse_undefined((args, kwargs))
         if _IN_PLACE.fullmatch(name) and current.constants.leaves_a_weight_as_it_is(function, args, kwargs):
             return args[0]
+        if name in _AUGMENTED and id(args[0]) in current.promoted:  # where it is a number, `+=` makes a new one
+            with self:
+                args = (current.may_alias(args[0].clone(), args[0]), *args[1:])
+            current.promoted[id(args[0])] = args[0]
         result = self._replaced(function, name, args, kwargs)
         if result is NotImplemented:
             result = self._recorded(function, args, kwargs)

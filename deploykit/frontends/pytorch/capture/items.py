@@ -7,12 +7,28 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor
 
-from deploykit.frontends.pytorch.capture.recording import NUMBERS, Refused, boxed, form, recording
+from deploykit.frontends.pytorch.capture.recording import Refused, boxed, fits_a_tensor, form, recording
 from deploykit.frontends.pytorch.capture.runs import Run
 from deploykit.frontends.pytorch.capture.windows import view
 from deploykit.frontends.pytorch.events import Region, Window
 from deploykit.frontends.pytorch.internals import tree_flatten, tree_leaves, tree_unflatten
+from deploykit.frontends.pytorch.spectra import Spectrum
+from deploykit.frontends.pytorch.tables import contents_of
 from deploykit.symbolic.dims import Dim
+
+
+def as_item(value: Any) -> Any:
+    """Stacks hold what is in it, and would not see a change to one of its lists or dicts."""
+    if not isinstance(value, Tensor | Spectrum) and (contents := contents_of(value)) is not None:
+        cause = (
+            "changes a list or dict that is an item of a list of dynamic length. "
+            "Replace the whole item, as in `spans[-1] = (start, end)`."
+        )
+        recording().note_copy(value, cause)
+        as_item(tuple(contents.values()))
+    for part in value if isinstance(value, tuple) else ():
+        as_item(part)
+    return value
 
 
 class Column(NamedTuple):
@@ -50,7 +66,7 @@ class Item:
                     parts, structure = tree_flatten(value.at(0) if isinstance(value, Run) else value)
             except Refused:
                 return None
-            if not parts or not all(isinstance(part, (Tensor, *NUMBERS)) for part in parts):
+            if not parts or not all(fits_a_tensor(part) for part in parts):
                 return None
             item = Item(structure, tuple(map(Column.of, parts)))
             if (found := item.joined(found or item)) is None:
@@ -65,7 +81,7 @@ class Item:
 
     def stacks(self, values: Sequence[Any]) -> list[Tensor]:
         current, stacks = recording(), []
-        parts = [tree_leaves(x.whole() if isinstance(x, Run) else x) for x in values]
+        parts = [tree_leaves(x.whole() if isinstance(x, Run) else as_item(x)) for x in values]
         for place, column in enumerate(self.columns):
             rows = [boxed(each[place], column.dtype) for each in parts]
             rows = [row if isinstance(x, Run) else row.unsqueeze(0) for x, row in zip(values, rows, strict=True)]
@@ -83,6 +99,6 @@ class Item:
         def at(index: Dim) -> Any:
             rows = [view(stack, Window(0, index)) for stack in stacks]
             values = [row.item() if column.is_number else row for row, column in zip(rows, self.columns, strict=True)]
-            return tree_unflatten(values, self.structure)
+            return as_item(tree_unflatten(values, self.structure))
 
         return Run(length, at, lambda: tree_unflatten([view(x, Window(0, 0, length)) for x in stacks], self.structure))

@@ -16,8 +16,10 @@ of value that may differ. Any other object is either one of a few, told apart by
 import re
 from collections.abc import Iterator
 from dataclasses import replace
+from types import MethodType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -30,7 +32,6 @@ from deploykit.frontends.pytorch.capture.runs import Run
 from deploykit.frontends.pytorch.capture.values import MOST_CASES, UNUSED, Choice, Composite, Undefined, built, cases_of
 from deploykit.frontends.pytorch.capture.variants import Carrier, Fixed, Leaf, Plain, Variant, is_signed_number
 from deploykit.frontends.pytorch.internals import is_traced
-from deploykit.frontends.pytorch.tables import contents_of
 from deploykit.frontends.pytorch.variables import CONSTANTS, MISSING, SYMBOLIC, key_name
 from deploykit.symbolic.dims import Dim
 
@@ -39,11 +40,11 @@ _MOST_SHAPES = 2  # of one rank, or lengths of a list. A variable that takes mor
 
 class Record(Variant):
     def __init__(self, tree: Composite) -> None:
-        self.like, self._is_shared = Composite(tree.like, {}), False
+        self.like, self._keys, self._is_shared = Composite(tree.like, {}), tree.keys, False
         self.layouts = {key: Layout() for key in tree.items}
 
     def _has_keys_of(self, tree: Any) -> bool:
-        return isinstance(tree, Composite) and self.like.is_like(tree.like) and tree.items.keys() == self.layouts.keys()
+        return isinstance(tree, Composite) and self.like.is_like(tree.like) and tree.keys == self._keys
 
     def fits(self, tree: Any) -> bool:
         if not self._has_keys_of(tree) or tree.is_shared > self._is_shared:
@@ -67,7 +68,8 @@ class Record(Variant):
     def value(self, leaves: Iterator[Any], carrier: Carrier) -> Any:
         container = built(Composite(self.like.like, {key: x.value(leaves, carrier) for key, x in self.layouts.items()}))
         if self._is_shared:
-            recording().copies.append((container, contents_of(container), carrier.name))
+            cause = f"changes `{carrier.name}`, which other variables may share. Give each a copy of its own."
+            recording().note_copy(container, cause)
         return container
 
 
@@ -161,7 +163,9 @@ class Layout:
 
     def _can_be_told_apart(self, value: Any, carrier: Carrier) -> bool:
         """An object that is made anew each time is not, the second time."""
-        if isinstance(value, (*CONSTANTS, Undefined)) or value is MISSING or carrier.is_lasting(value):
+        is_constant = isinstance(value, (*CONSTANTS, Undefined)) and not isinstance(value, np.number)
+        is_method = isinstance(value, MethodType) and carrier.is_lasting(value.__self__)
+        if is_constant or is_method or value is MISSING or carrier.is_lasting(value):
             return len(self.variants) < MOST_CASES
         others = [x.fixed for x in self.variants if isinstance(x, Fixed) and not carrier.is_lasting(x.fixed)]
         return not isinstance(value, Run) and not any(type(other) is type(value) for other in others)

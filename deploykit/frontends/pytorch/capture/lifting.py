@@ -69,7 +69,7 @@ def with_keys(container: Any, keys: list[Any] | None, body: Callable[[], Any]) -
     if not recording().has_choices:
         return body()
     table = table_of(container) or {}
-    unsure = [key for key in (table if keys is None else keys) if key in table and _may_be_missing(table[key])]
+    unsure = [key for key in (table if keys is None else keys) if key in table and may_be_missing(table[key])]
     if not unsure:
         return body()
     if len(unsure) > _MOST_UNSURE_KEYS:
@@ -87,7 +87,7 @@ def with_keys(container: Any, keys: list[Any] | None, body: Callable[[], Any]) -
 
 
 def has_unsure_keys(table: dict[Any, Any]) -> bool:
-    return recording().has_choices and any(map(_may_be_missing, table.values()))
+    return recording().has_choices and any(map(may_be_missing, table.values()))
 
 
 def as_one_tensor(value: Any) -> Any:
@@ -110,7 +110,7 @@ def with_zeros_for_none(state: Any) -> Any:
     return for_each_case(state, lambda value: zeros() if value is None else value if parts is others else tuple(value))
 
 
-def _may_be_missing(value: Any) -> bool:
+def may_be_missing(value: Any) -> bool:
     return isinstance(value, Choice) and any(each is MISSING for _, each in value._all)
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from deploykit.frontends.pytorch.capture.branches import choose, raise_unless
-from deploykit.frontends.pytorch.capture.items import Column, Item
+from deploykit.frontends.pytorch.capture.items import Column, Item, as_item
 from deploykit.frontends.pytorch.capture.recording import RestartCapture, boxed, recording, refusal, users_line
 from deploykit.frontends.pytorch.capture.runs import Run, backwards, counted, has_run, length_of, rows, spread, stacked
 from deploykit.frontends.pytorch.capture.sizes import both
@@ -23,6 +23,8 @@ from deploykit.symbolic.dims import Dim, atoms_of
 
 _MOST_CHOSEN = 4 * MOST_CASES  # items of a list, of which a run-time index replaces one
 
+CHANGES_WHAT_IT_WALKS = "changes a list that a loop has yet to go through. Build a new list, or loop over a `range`."
+
 
 class Preallocated:
     """`[None] * n`, which a loop then fills. Tensors hold the items, once the first has shown their shape."""
@@ -31,6 +33,7 @@ class Preallocated:
         self._recording, self._region, self._line = recording(), recording().region, users_line()
         self._length, self._filler, self._was_read = length, filler, False
         self._item: Item | None = None
+        self._shared: list[tuple[Tensor, int]] = []  # the items that Python holds too, and the writes that each had
 
     def run(self) -> Run:
         return Run(self._length, self._at, self._stacked, put=self._put)
@@ -38,18 +41,33 @@ class Preallocated:
     def _at(self, index: Dim) -> Any:
         if self._item is None:
             self._was_read = True
-            return self._filler
+            return self._share(self._filler)
+        self._refuse_written()
         item = self._item.run([view(stack, Window(0, index, 1)).clone() for stack in self._stacks], 1).at(0)
+        self._share(item)
         if self._filler is not None:
             return item
         is_set = view(self._are_set, Window(0, index)).item()
         return one_of([(is_set, item), (torch.sym_not(is_set), None)])
 
     def _stacked(self) -> Any:
+        self._refuse_written()
         if self._item is not None:
             return tree_unflatten([stack.clone() for stack in self._stacks], self._item.structure)
         self._was_read = True
         return self._filled(self._item_of(self._filler))
+
+    def _share(self, item: Any) -> Any:
+        constants = self._recording.constants
+        self._shared += [(x, constants.writes[constants.key(x)]) for x in tree_leaves(item) if isinstance(x, Tensor)]
+        return item
+
+    def _refuse_written(self) -> None:
+        """The stacks hold copies. What a loop carries may be the item of the iteration before."""
+        constants, received = self._recording.constants, self._recording.received
+        carried = {Column.of(x) for x in constants.written.values() if id(x) in received}
+        if any(constants.writes[constants.key(x)] != n or Column.of(x) in carried for x, n in self._shared):
+            raise refusal("makes a list whose items are later written in place. Write `h = h + y`.", self._line)
 
     def _filled(self, item: Item) -> Any:
         length = self._recording.sizes.number(self._length)
@@ -58,6 +76,9 @@ class Preallocated:
 
     def _put(self, index: Dim, value: Any) -> None:
         item = self._item_of(value)
+        if self._filler is None:  # as `items[t] += y` puts back what it has written
+            self._shared = [each for each in self._shared if each[0] is not value]
+        self._share(as_item(value))
         if self._item is None:
             is_repeating = any(getattr(construct, "is_later", False) for construct in self._recording.open)
             self._item = item = item if self._filler is None else self._item_of(value, self._filler)
@@ -92,6 +113,7 @@ def as_run(sequence: Any) -> Run | None:
     if not isinstance(sequence, (tuple, *SEQUENCES)):
         return None
     kept, length = list(sequence), sizes.pinned(length_of(sequence))
+    recording().walked.append((users_line(), sequence))
     if len(kept) == 1 and has_run(kept):
         return kept[0] if length == kept[0].length else kept[0].part(Window(0, 0, length))
     return Run(length, lambda index: item_at(kept, index), lambda: held(kept))
@@ -156,7 +178,12 @@ def assign(sequence: Any, index: Any, value: Any) -> None:
     if isinstance(index, slice):
         return _splice(sequence, index, list(value))
     at, number = _position(items, index), recording().sizes.number
+    for loop in recording().open:
+        is_walked = any(each is sequence for each in getattr(loop, "walked", ()))
+        if is_walked and not recording().sizes.is_nonnegative(loop.index - at):  # type: ignore[attr-defined]
+            raise refusal(CHANGES_WHAT_IT_WALKS)
     if len(items) == 1 and has_run(items) and items[0].put:
+        _refuse_copies(sequence)
         return items[0].put(at, value)
     starts = [length_of(items[:count]) for count in range(len(items))]
     for place, item in enumerate(items):
@@ -172,6 +199,15 @@ def assign(sequence: Any, index: Any, value: Any) -> None:
     for place in range(len(items)):
         choose(number(at) == place, partial(sequence.__setitem__, place, value), lambda: None)
     return None
+
+
+def _refuse_copies(sequence: Any) -> None:
+    """Another list that holds its one run, or a part of that, would change with it."""
+    current, run = recording(), sequence[0]
+    snapshot = current.snapshot(current.scopes)
+    lists = [x for x in snapshot.objects.values() if isinstance(x, SEQUENCES) and x is not sequence]
+    if any(isinstance(x, Run) and (x.source or x) is run for items in lists for x in items):
+        raise refusal("writes into a list of dynamic length that has been copied. Append to an empty list.")
 
 
 def delete(sequence: Any, index: Any) -> None:

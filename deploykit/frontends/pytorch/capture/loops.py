@@ -10,7 +10,7 @@ import itertools
 from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import torch
@@ -20,9 +20,9 @@ from deploykit.frontends.pytorch.capture.carries import Plan
 from deploykit.frontends.pytorch.capture.closing import Closing
 from deploykit.frontends.pytorch.capture.conditions import require_that, truth
 from deploykit.frontends.pytorch.capture.lifting import for_each_case, has_unsure_keys, with_keys
-from deploykit.frontends.pytorch.capture.lists import as_run
+from deploykit.frontends.pytorch.capture.lists import CHANGES_WHAT_IT_WALKS, as_run
 from deploykit.frontends.pytorch.capture.recording import Construct, RestartCapture, recording, refusal, users_line
-from deploykit.frontends.pytorch.capture.runs import LONGEST_UNROLLED, Run, has_run, is_long
+from deploykit.frontends.pytorch.capture.runs import LONGEST_UNROLLED, Run, has_run, is_long, length_of
 from deploykit.frontends.pytorch.capture.sizes import Assumptions, both
 from deploykit.frontends.pytorch.capture.values import MOST_CASES, UNUSED, Choice, give_up_altered, narrowed
 from deploykit.frontends.pytorch.events import Handle, Loop, Region
@@ -53,6 +53,7 @@ def iterations(sequence: Any, going: str = "", temporaries: tuple[str, ...] = ()
 def repeats(test: Callable[[], Any], going: str, temporaries: tuple[str, ...] = ()) -> Iterator[None]:
     """The iterations of a `while` loop."""
     line, findings, cell = users_line(), recording().findings, _cells().get(going)
+    test = partial(_without_effects, test, line)
 
     def unrolled() -> Iterator[None]:
         for done in itertools.count():
@@ -60,22 +61,41 @@ def repeats(test: Callable[[], Any], going: str, temporaries: tuple[str, ...] = 
             if holds is False or (holds is True and (holds := truth(test())) is False):
                 return
             is_many = line not in findings.unrolled and done >= LONGEST_UNROLLED and is_long(done + 1)
-            if is_many or (holds is not True and (done >= _FEW or not _is_nearly_over(holds))):
+            if is_many or (holds is not True and (done >= _FEW or not _is_nearly_over(holds, line))):
                 if line in findings.rolled | findings.unrolled:
                     raise refusal("is a `while` loop whose body cannot stay a loop. Use `for`, with `break`.", line)
                 findings.rolled.add(line)
                 raise RestartCapture
-            yield from guarded(holds)
+            is_last = False
+            for _ in guarded(holds):
+                yield None
+                is_unbroken = cell is None or cell.cell_contents is True
+                is_last = line in findings.brief and is_unbroken and truth(test()) is False
+            if is_last:
+                return
 
     holds = truth(test())
-    if line in findings.rolled - findings.unrolled or not (isinstance(holds, bool) or _is_nearly_over(holds)):
+    if line in findings.rolled - findings.unrolled or not (isinstance(holds, bool) or _is_nearly_over(holds, line)):
         return Rolled(None, test, going, temporaries).iterations()
     return unrolled()
 
 
-def _is_nearly_over(holds: Any) -> bool:
+def _without_effects(test: Callable[[], Any], line: str) -> Any:
+    """A test is evaluated more often than Python would."""
+    current = recording()
+    before, writes = current.snapshot(current.scopes), current.constants.writes.copy()
+    holds, after = test(), current.snapshot(current.scopes)
+    written = (current.constants.writes - writes).keys() & {current.constants.key(x) for _, x in before.tensors()}
+    if written or any(before.differences(after)) or before.altered(after):
+        raise refusal("changes a variable in its test. Write `while True:`, and leave it with `break`.", line)
+    return holds
+
+
+def _is_nearly_over(holds: Any, line: str) -> bool:
     """Such as `while len(window) > n`, where the window is at most an item or two too long."""
     sizes = recording().sizes
+    if line in recording().findings.brief:
+        return True
     return any(sizes.data_in(x) and sizes.bounds(x)[1] < _FEW for x in sizes.margins(holds.node.expr) or ())
 
 
@@ -156,6 +176,7 @@ class Rolled(Construct):
         self._run, self._test, cells = run, test, _cells()
         self._going, self._temporaries = cells.get(going), [cells[name] for name in temporaries if name in cells]
         self._checks: list[Any] = []
+        self.walked = [x for at, x in self.recording.walked if at == self.line] if run else []
         self._may_break = False
         self._most = run.length if run else UNBOUNDED
         index: Any = self.recording.sizes.dim(self.recording.receive_size(Handle(), 0, self._most - 1))
@@ -166,6 +187,9 @@ class Rolled(Construct):
             return
         self.recording.open.append(self)
         self.first = yield from self._iteration(lambda: None)
+        if self._test and self.first.goes_on is False and self.line not in self.recording.findings.brief:
+            self.recording.findings.brief.add(self.line)  # a later iteration may have nothing to work on
+            raise RestartCapture
         self.is_later, plan = True, Plan(self)
         for _ in range(MOST_GUESSES):
             self.first.end.restore()
@@ -246,11 +270,17 @@ class Rolled(Construct):
                 yield self._run.at(self.index) if self._run else None
                 if give_up_altered(start, end := self._snapshot(), self.line):
                     end = self._snapshot()
+                if any(self._changes_length(each, start, end) for each in self.walked):
+                    raise refusal(CHANGES_WHAT_IT_WALKS, self.line)
                 assumed, goes_on = sizes.assumed, self._going.cell_contents if self._going else True
             self._may_break |= goes_on is not True
             if self._test and goes_on is not False:
                 goes_on = both(goes_on, _condition(self._test())) if goes_on is True else self._test_if(goes_on)
         return Iteration(region, start, end, assumed, goes_on, self._checks)
+
+    def _changes_length(self, sequence: Any, start: Snapshot, end: Snapshot) -> bool:
+        old, new = (length_of(list((x.contents_of(sequence) or {}).values())) for x in (start, end))
+        return old != new and self._going is not None and self._going.cell_contents is not False
 
     def _test_if(self, unbroken: Any) -> Any:
         """After a `break`, the test may fail."""

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from deploykit.frontends.pytorch.capture.conditions import truth
 from deploykit.frontends.pytorch.capture.items import Column, Item
-from deploykit.frontends.pytorch.capture.recording import NUMBERS, Construct, boxed
+from deploykit.frontends.pytorch.capture.recording import Construct, boxed, fits_a_tensor, refusal
 from deploykit.frontends.pytorch.capture.runs import Run, length_of, unreadable
 from deploykit.frontends.pytorch.capture.sizes import Assumptions, Either, both, ceiling, either, is_whole
 from deploykit.frontends.pytorch.capture.values import (
@@ -26,7 +26,7 @@ from deploykit.frontends.pytorch.capture.values import (
 from deploykit.frontends.pytorch.events import Branch, Handle, Merged, Region
 from deploykit.frontends.pytorch.internals import is_traced
 from deploykit.frontends.pytorch.tables import SEQUENCES
-from deploykit.frontends.pytorch.variables import MISSING, SYMBOLIC, Path, Snapshot, are_aligned, is_same
+from deploykit.frontends.pytorch.variables import MISSING, SYMBOLIC, Path, Snapshot, are_aligned, are_in_order, is_same
 from deploykit.symbolic import dims
 from deploykit.symbolic.dims import UNBOUNDED, Dim
 
@@ -54,6 +54,9 @@ class Merge:
     def apply(self, before: Snapshot) -> None:
         """The variables are as the second side left them."""
         then, otherwise = (side.variables for side in self._sides)
+        for table in then.reordered(otherwise):
+            cause = f"leaves the keys of `{then.name((id(table),))}` in either order. Set them all at the start."
+            raise refusal(cause, self._branch.line)
         updates = [(then, path, self._at(path)) for path in then.differences(otherwise)]
         # An object that only one side can still reach is that side's.
         for place, (own, other) in enumerate([(then, otherwise), (otherwise, then)]):
@@ -114,12 +117,14 @@ class Merge:
         if isinstance(a, Composite) and isinstance(b, Composite):
             if not a.is_like(b.like) or isinstance(a.like, tuple):
                 return a.is_like(b.like) and len(a.items) == len(b.items)
+            if isinstance(a.like, dict):
+                return are_in_order(a.items, b.items)
             if not a.is_sequence or are_aligned(a.items.values(), b.items.values()):
                 return True
             if a.items and b.items and all(isinstance(x, int) for x in (*a.items.values(), *b.items.values())):
                 return False  # such as shapes
             return any(isinstance(x, Run) for x in (*a.items.values(), *b.items.values())) or bool(self._tails(a, b)[2])
-        if not isinstance(a, (Tensor, *NUMBERS)) or not isinstance(b, (Tensor, *NUMBERS)):
+        if not fits_a_tensor(a) or not fits_a_tensor(b):
             return False
         one, other = Column.of(a), Column.of(b)
         if one.is_number or other.is_number:
@@ -139,7 +144,7 @@ class Merge:
         if isinstance(like, Run):
             lists = [UNUSED if x is UNUSED else Composite([], {0: x}) for x in (a, b)]
             return self._sequences(*lists).items[0]
-        if not isinstance(like, (Tensor, *NUMBERS)):
+        if not fits_a_tensor(like):
             return like
         if (id(a), id(b)) not in self._made:  # so that two names of one tensor stay so
             is_tensor = isinstance(a, Tensor) or isinstance(b, Tensor)
@@ -209,7 +214,7 @@ class Merge:
             for m, n in zip(one.shape, other.shape, strict=True)
         ]
         result = self._received(a, b, shape, dtype)
-        if one.is_number != other.is_number:
+        if one.is_number != other.is_number or {id(a), id(b)} & self._recording.promoted.keys():
             self._recording.promoted[id(result)] = result
         return result
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from enum import Enum
 from types import CodeType
 from typing import Any
 from weakref import WeakSet
@@ -54,6 +55,7 @@ class Findings:
 
     rolled: set[str] = field(default_factory=set)  # loops that start on plain values, but must be rolled
     unrolled: set[str] = field(default_factory=set)
+    brief: set[str] = field(default_factory=set)  # `while` loops that have been seen to end after one iteration
     wrong_guesses: set[tuple[str, str, type]] = field(default_factory=set)  # a loop, a variable, and a `Carry`
     plain_lists: set[str] = field(default_factory=set)  # `[None] * n`, whose items no one tensor can hold
     called_unseen: set[CodeType] = field(default_factory=set)  # the user's code that runs with no call in sight
@@ -107,10 +109,11 @@ class Recording:
         self.zeros_unless: dict[int, tuple[Tensor, Any]] = {}
         self.received: dict[int, Tensor] = {}  # each stands for whichever tensor a branch, a loop or a call left
         self.promoted: dict[int, Any] = {}  # each stands for values of several Python types
-        self.copies: list[tuple[Any, Any, str]] = []  # of shared containers, with the contents that they must keep
         self.constants = Constants()
         self.gathering: list[list[Any]] = []  # the results so far of each comprehension that is running
+        self.walked: list[tuple[str, Any]] = []  # the lists that each line has taken the items of
         self.undoing = ExitStack()
+        self._copies: list[tuple[Any, Any, str]] = []
         self._snapshots = WeakSet[Snapshot]()
         self._stand_ins: dict[int, tuple[Tensor, Tensor]] = {}
         self._place: Place | None = None
@@ -137,11 +140,18 @@ class Recording:
         for snapshot in self._snapshots:
             snapshot.include(roots)
 
-    def snapshot(self, scopes: Sequence[Any], ignored: Sequence[int] = ()) -> Snapshot:
-        for container, contents, name in self.copies:
+    def note_copy(self, container: Any, cause: str) -> None:
+        """It stands for another container, or another for it. So a change to it is refused, for that cause."""
+        self._copies.append((container, contents_of(container), cause))
+
+    def check_copies(self) -> None:
+        for container, contents, cause in self._copies:
             now = contents_of(container) or {}
             if now.keys() != contents.keys() or any(now[key] is not item for key, item in contents.items()):
-                raise refusal(f"changes `{name}`, which other variables may share. Give each a copy of its own.")
+                raise refusal(cause)
+
+    def snapshot(self, scopes: Sequence[Any], ignored: Sequence[int] = ()) -> Snapshot:
+        self.check_copies()
         cells = [cell for scope in scopes for cell in variables_of(scope)]
         self._snapshots.add(snapshot := Snapshot([*self.roots, *cells], ignored))
         return snapshot
@@ -273,6 +283,11 @@ class Recording:
 
 def recording() -> Recording:
     return _current.get()
+
+
+def fits_a_tensor(value: Any) -> bool:
+    """Whether it is one, or a number. A member of an `IntEnum` is more than its number."""
+    return isinstance(value, (Tensor, *NUMBERS)) and not isinstance(value, Enum)
 
 
 def form(value: Any) -> Form:

@@ -147,9 +147,15 @@ class Rewriter(ast.NodeTransformer):
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
         self.generic_visit(node)
-        if not getattr(getattr(node.func, "value", None), "id", "").startswith((RUNTIME, "_own_")):
+        if not _is_ours(getattr(node.func, "value", None)):
             node.func = ask("callee", node.func, node.func)
         return node
+
+    def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
+        self.generic_visit(node)
+        if not isinstance(node.ctx, ast.Load) or node.attr.startswith("__") or _is_ours(node.value):
+            return node
+        return ask("attribute", node, node.value, ast.Constant(node.attr))
 
     def visit_Subscript(self, node: ast.Subscript) -> ast.AST:
         self.generic_visit(node)
@@ -225,6 +231,10 @@ class Rewriter(ast.NodeTransformer):
         results = [self.visit(statement) for statement in block]
         self._depth -= is_nested
         return [x for result in results for x in (result if isinstance(result, list) else [result])] or [ast.Pass()]
+
+
+def _is_ours(node: ast.AST | None) -> bool:
+    return isinstance(node, ast.Name) and node.id.startswith((RUNTIME, "_own_"))
 
 
 def _comparison(at: ast.AST, left: ast.expr, op: ast.cmpop, right: ast.expr) -> ast.expr:

@@ -31,6 +31,7 @@ class Run(StandIn):
     stacked: Callable[[], Any] | None = None
     joined: Callable[[int], Tensor | None] = lambda axis: None
     put: Callable[[Dim, Any], None] | None = None
+    source: "Run | None" = None  # of which it is a part
 
     def __post_init__(self) -> None:
         recording().has_stand_ins = True
@@ -63,7 +64,9 @@ class Run(StandIn):
         assert chosen.length is not None
         whole = self.stacked
         stacked = whole and (lambda: tree_map(lambda x: view(x, chosen), whole()))
-        return Run(chosen.length, lambda index: self.at(chosen.start + chosen.step * index), stacked)
+        return Run(
+            chosen.length, lambda n: self.at(chosen.start + chosen.step * n), stacked, source=self.source or self
+        )
 
 
 def unreadable(length: Dim, reason: str) -> Run:

@@ -14,10 +14,16 @@ from deploykit.frontends.pytorch.capture.branches import Attempt, branch, choose
 from deploykit.frontends.pytorch.capture.calls import callee
 from deploykit.frontends.pytorch.capture.conditions import require, truth
 from deploykit.frontends.pytorch.capture.constants import leaves
-from deploykit.frontends.pytorch.capture.lifting import for_each_case, has_unsure_keys, lifted, with_keys
+from deploykit.frontends.pytorch.capture.lifting import (
+    for_each_case,
+    has_unsure_keys,
+    lifted,
+    may_be_missing,
+    with_keys,
+)
 from deploykit.frontends.pytorch.capture.loops import guarded, iterations, repeats
 from deploykit.frontends.pytorch.capture.objects import formatted, is_run_time
-from deploykit.frontends.pytorch.capture.recording import recording, refusal, users_line
+from deploykit.frontends.pytorch.capture.recording import NUMBERS, recording, refusal, users_line
 from deploykit.frontends.pytorch.capture.runs import has_run, is_long, length_of
 from deploykit.frontends.pytorch.capture.sequences import listed
 from deploykit.frontends.pytorch.capture.values import UNUSED, Choice, narrowed, one_of, refuse_undefined
@@ -88,6 +94,7 @@ class _Subscripted:
 
     def __setitem__(self, index: Any, item: Any) -> None:
         lifted(_subscript, self._subject, index, operator.setitem, lists.assign, [item])
+        recording().check_copies()
 
     def __delitem__(self, index: Any) -> None:
         lifted(_subscript, self._subject, index, operator.delitem, lists.delete)
@@ -112,6 +119,12 @@ def _key_equal_to(number: Any, table: Any) -> Any:
     cases = [(truth(equal(number, key)), key) for key in keys]
     raise_unless(reduce(sizes.either, [holds for holds, _ in cases], False), KeyError("a run-time number"))
     return one_of(cases)
+
+
+def attribute(owner: Any, name: str) -> Any:
+    """Where it may be unset, Python raises an error or asks the class."""
+    value = getattr(owner, name)
+    return with_keys(owner, [name], lambda: getattr(owner, name)) if may_be_missing(value) else value
 
 
 def indexable(subject: Any) -> Any:
@@ -217,6 +230,8 @@ def _identical(a: Any, b: Any) -> Any:
             refuse_undefined(one)
         if isinstance(one, torch.SymBool) and isinstance(other, bool):
             return one if other else negated(one)
+        if id(one) in recording().promoted and isinstance(other, NUMBERS):
+            raise refusal("uses `is` on a number whose type a branch or a loop decides. Use `==`.")
         if a is not b and id(one) in recording().received and isinstance(other, Tensor):
             raise refusal("asks whether two tensors are one object, which a branch or a loop decides. Keep a flag.")
     return a is b

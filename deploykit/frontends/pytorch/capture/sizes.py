@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from enum import Enum
 from fractions import Fraction
 from functools import reduce
 from typing import Any, NamedTuple
@@ -43,6 +44,7 @@ class Sizes:
         self.assumed = Assumptions()
         self.data: set[Any] = set()  # PyTorch's symbols for what was read from a tensor, and is no size
         self.definitions: dict[Any, Dim | Either] = {}  # of those that stand for a formula, for a guess at their range
+        self.ceilings: dict[Dim, Dim] = {}  # of the sizes that operators make, for that guess too
         self.free: frozenset[Any] = frozenset()  # all of PyTorch's symbols so far
         self._symbols: dict[Any, Symbol] = {}
         self._numbers: dict[Dim, torch.SymInt] = {}
@@ -301,7 +303,7 @@ def ceiling(size: Dim, unsteady: Callable[[Dim], set[Any]]) -> Dim:
 
 
 def is_whole(value: Any) -> bool:
-    return isinstance(value, int | torch.SymInt) and not isinstance(value, bool)
+    return isinstance(value, int | torch.SymInt) and not isinstance(value, bool | Enum)
 
 
 def both(a: Any, b: Any) -> Any:

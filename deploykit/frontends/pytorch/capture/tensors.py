@@ -82,6 +82,13 @@ def _contiguous(x: Tensor, **kwargs: Any) -> Tensor:
 def _set_data(x: Tensor, data: Tensor) -> None:
     if recording().sizes.shape(x) != recording().sizes.shape(data):
         raise refusal("gives a tensor another shape through `.data`. Assign to the variable itself.")
+    current = recording()
+    variables, key = current.snapshot(current.scopes), current.constants.key
+    # PyTorch gives it new memory, and the views of the old keep their values.
+    for slot, view in [(at, y) for at, y in variables.tensors() if y is not x and key(y) == key(x)]:
+        if variables[slot] is not view:
+            raise refusal("replaces the `.data` of a tensor that has views. Assign to the variable itself.")
+        variables.put(slot, view.clone())
     x.copy_(data)
 
 

@@ -6,9 +6,13 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
+import numpy as np
+import torch
+
 from deploykit.frontends.pytorch.capture.conditions import truth
 from deploykit.frontends.pytorch.capture.recording import described, recording, refusal, users_line
 from deploykit.frontends.pytorch.capture.sizes import both, either
+from deploykit.frontends.pytorch.internals import is_traced
 from deploykit.frontends.pytorch.tables import SEQUENCES, fill
 from deploykit.frontends.pytorch.variables import MISSING, Snapshot, StandIn, is_same, like_tuple
 
@@ -131,6 +135,11 @@ class Composite:
     def is_sequence(self) -> bool:
         return isinstance(self.like, SEQUENCES)
 
+    @property
+    def keys(self) -> list[Any] | set[Any]:
+        """Those of a dict have an order."""
+        return list(self.items) if isinstance(self.like, dict) else set(self.items)
+
     def is_like(self, other: Any) -> bool:
         return type(self.like) is type(other) and (not isinstance(other, deque) or self.like.maxlen == other.maxlen)
 
@@ -169,8 +178,17 @@ def are_same(a: Any, b: Any) -> bool:
     """Of trees."""
     if not isinstance(a, Composite) or not isinstance(b, Composite):
         return is_same(a, b)
-    is_alike = a.is_like(b.like) and a.items.keys() == b.items.keys()
+    is_alike = a.is_like(b.like) and a.keys == b.keys
     return is_alike and all(are_same(item, b.items[key]) for key, item in a.items.items())
+
+
+def _has_a_tensor_on_it(value: Any, snapshot: Snapshot) -> bool:
+    """As `torch.from_numpy` makes one."""
+    if not isinstance(value, np.ndarray):
+        return False
+    tensors = [x for _, x in snapshot.tensors() if not is_traced(x) and x.layout == torch.strided]
+    start, end = np.lib.array_utils.byte_bounds(value)
+    return any(start <= at < end for at in recording().constants.outside(lambda: [x.data_ptr() for x in tensors]))
 
 
 def give_up_altered(before: Snapshot, after: Snapshot, line: str) -> bool:
@@ -178,6 +196,8 @@ def give_up_altered(before: Snapshot, after: Snapshot, line: str) -> bool:
 
     Each variable that holds it is then undefined.
     """
+    for module in before.rewired(after):
+        raise refusal(f"changes the hooks or the `forward` of {described(module)}. Keep a flag, and test it.", line)
     altered = before.altered(after)
     for value in altered:
         name, slots = before.name((id(value),)), after.holders[id(value)]
@@ -185,7 +205,7 @@ def give_up_altered(before: Snapshot, after: Snapshot, line: str) -> bool:
             f"`{name}`, {described(value)} that changes in {line or 'the call'}. "
             "Keep what changes in a tensor, a number or a list of them."
         )
-        if None in slots or not before.can_restore(value):
+        if None in slots or not before.can_restore(value) or _has_a_tensor_on_it(value, before):
             raise refusal(f"uses {reason}")
         before.restore([id(value)])
         for slot in slots:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from deploykit.frontends.pytorch.capture.items import Column
-from deploykit.frontends.pytorch.capture.recording import NUMBERS, boxed, recording
+from deploykit.frontends.pytorch.capture.recording import boxed, fits_a_tensor, recording
 from deploykit.frontends.pytorch.capture.values import Undefined
 from deploykit.frontends.pytorch.events import Handle
 from deploykit.frontends.pytorch.variables import is_same
@@ -80,7 +80,7 @@ class Fixed(Variant):
         return isinstance(tree, Tensor) and constants.is_known(tree) and constants.are_equal(self.fixed, tree, is_same)
 
     def widened(self, tree: Any, carrier: Carrier) -> Variant | None:
-        if not isinstance(self.fixed, (Tensor, *NUMBERS)):
+        if not fits_a_tensor(self.fixed):
             return None
         return Plain(Column.of(self.fixed), is_signed_number(self.fixed)).widened(tree, carrier)
 
@@ -96,12 +96,12 @@ class Plain(Variant):
         self.is_promoted = False  # whether it stands for several of Python's types
 
     def fits(self, tree: Any) -> bool:
-        if not isinstance(tree, (Tensor, *NUMBERS)) or self.column.joined(column := Column.of(tree)) != self.column:
+        if not fits_a_tensor(tree) or self.column.joined(column := Column.of(tree)) != self.column:
             return False
         return (column == self.column or self.is_promoted) and (self._is_signed or not is_signed_number(tree))
 
     def widened(self, tree: Any, carrier: Carrier) -> Variant | None:
-        if not isinstance(tree, (Tensor, *NUMBERS)) or (column := self.column.joined(Column.of(tree))) is None:
+        if not fits_a_tensor(tree) or (column := self.column.joined(Column.of(tree))) is None:
             return None
         wider = Plain(column, self._is_signed or is_signed_number(tree))
         wider.is_promoted = self.is_promoted or Column.of(tree) != self.column
