@@ -159,11 +159,12 @@ class Interface:
         if self.token_count or not self.stacks_calls:
             axis = self.time_axis(output)
             return parts[-1] if axis is None else np.concatenate(parts, axis)
-        if len({part.shape for part in parts}) > 1:
+        varying = [axis for axis in range(parts[0].ndim) if len({part.shape[axis] for part in parts}) > 1]
+        if varying[1:]:
             raise DeploykitError(
-                f"the shape of {output.name!r} changes from call to call, so one array cannot hold it."
+                f"the shape of {output.name!r} changes from call to call along two axes, so one array cannot hold it."
             )
-        return np.stack(parts)
+        return np.concatenate(parts, varying[0]) if varying else np.stack(parts)
 
 
 def _cast(array: np.ndarray, tensor: Tensor) -> np.ndarray:

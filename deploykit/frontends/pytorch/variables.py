@@ -149,14 +149,14 @@ class Snapshot:
                 yield from (slot for slot in slots if not is_same(self[slot], other[slot]))
 
     def altered(self, other: "Snapshot") -> list[Any]:
-        """The objects that have changed in a way that no slot shows."""
+        """The objects without slots that have changed."""
         theirs = other.fingerprints
-        changed = [self.objects[key] for key, ours in self.fingerprints.items() if theirs.get(key, ours) != ours]
-        return changed + self.reordered(other)
+        return [self.objects[key] for key, ours in self.fingerprints.items() if theirs.get(key, ours) != ours]
 
-    def reordered(self, other: "Snapshot") -> list[Any]:
-        dicts = [key for key in self.contents if isinstance(self.objects[key], dict) and key in other.contents]
-        return [self.objects[key] for key in dicts if not are_in_order(self.contents[key], other.contents[key])]
+    def dicts_in(self, other: "Snapshot") -> list[tuple[dict[Any, Any], dict[Any, Any]]]:
+        """The contents of each dict that both hold."""
+        shared = [key for key in self.contents if isinstance(self.objects[key], dict) and key in other.contents]
+        return [(self.contents[key], other.contents[key]) for key in shared]
 
     def rewired(self, other: "Snapshot") -> list[Any]:
         return [self.objects[key] for key, ours in self.wiring.items() if other.wiring.get(key, ours) != ours]
@@ -173,7 +173,7 @@ class Snapshot:
                 _rewire(value, self.wiring[key])
 
     def can_restore(self, value: Any) -> bool:
-        return id(value) in self.contents or isinstance(self.fingerprints[id(value)], bytes | frozenset)
+        return isinstance(self.fingerprints[id(value)], bytes | frozenset)
 
     def put(self, path: Path, value: Any) -> None:
         """Into the objects themselves. A whole list is given as another."""
@@ -237,11 +237,6 @@ def is_stretch(item: Any) -> bool:
 
 def _are_identical(one: Mapping[Any, Any], other: Mapping[Any, Any]) -> bool:
     return list(one) == list(other) and all(other[key] is value for key, value in one.items())
-
-
-def are_in_order(one: Mapping[Any, Any], other: Mapping[Any, Any]) -> bool:
-    """Of the keys that both have."""
-    return [key for key in one if key in other] == [key for key in other if key in one]
 
 
 def _is_eager_module(value: Any) -> bool:

@@ -124,7 +124,7 @@ class Faulty(nn.Module):
 
 def place(method):
     lines, start = inspect.getsourcelines(method)
-    return f"{__file__}:{start + next(n for n, line in enumerate(lines) if '# here' in line)}:"
+    return f"{inspect.getsourcefile(method)}:{start + next(n for n, line in enumerate(lines) if '# here' in line)}:"
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from deploykit.frontends.pytorch.capture import lists
+from deploykit.frontends.pytorch.capture.branches import models_own
 from deploykit.frontends.pytorch.capture.following import followed
 from deploykit.frontends.pytorch.capture.library import LIBRARY
 from deploykit.frontends.pytorch.capture.lifting import (
@@ -116,6 +117,8 @@ def _of_sequence(method: Any, /, *args: Any, **kwargs: Any) -> Any:
         if isinstance(args[0], Choice):
             return lifted(_of_sequence, method, *args)
         args = (listed(args[0]),)
+    if name in ("pop", "popleft") and len(sequence) == 0:
+        raise models_own(IndexError("pop from an empty sequence"))
     takes_index = name in ("insert", "pop", "rotate") and args and isinstance(args[0], (Tensor, *SYMBOLIC))
     if not (has_run(sequence) or takes_index or (isinstance(sequence, deque) and args and has_run(args[0]))):
         return method(*args, **kwargs)

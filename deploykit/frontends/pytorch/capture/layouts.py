@@ -29,7 +29,16 @@ from deploykit.frontends.pytorch.capture.items import Column
 from deploykit.frontends.pytorch.capture.lifting import for_each_case
 from deploykit.frontends.pytorch.capture.recording import recording
 from deploykit.frontends.pytorch.capture.runs import Run
-from deploykit.frontends.pytorch.capture.values import MOST_CASES, UNUSED, Choice, Composite, Undefined, built, cases_of
+from deploykit.frontends.pytorch.capture.values import (
+    MOST_CASES,
+    UNUSED,
+    Choice,
+    Composite,
+    Undefined,
+    built,
+    cases_of,
+    note_order,
+)
 from deploykit.frontends.pytorch.capture.variants import Carrier, Fixed, Leaf, Plain, Variant, is_signed_number
 from deploykit.frontends.pytorch.internals import is_traced
 from deploykit.frontends.pytorch.variables import CONSTANTS, MISSING, SYMBOLIC, key_name
@@ -40,11 +49,14 @@ _MOST_SHAPES = 2  # of one rank, or lengths of a list. A variable that takes mor
 
 class Record(Variant):
     def __init__(self, tree: Composite) -> None:
-        self.like, self._keys, self._is_shared = Composite(tree.like, {}), tree.keys, False
+        self.like, self._is_shared = Composite(tree.like, {}), False
         self.layouts = {key: Layout() for key in tree.items}
 
     def _has_keys_of(self, tree: Any) -> bool:
-        return isinstance(tree, Composite) and self.like.is_like(tree.like) and tree.keys == self._keys
+        is_alike = isinstance(tree, Composite) and self.like.is_like(tree.like)
+        if is_alike and isinstance(tree.like, dict):
+            note_order(tree.items, self.layouts)
+        return is_alike and tree.items.keys() == self.layouts.keys()
 
     def fits(self, tree: Any) -> bool:
         if not self._has_keys_of(tree) or tree.is_shared > self._is_shared:

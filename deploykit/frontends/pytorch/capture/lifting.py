@@ -11,8 +11,8 @@ from torch import Tensor
 from deploykit.frontends.pytorch.capture.branches import choose, models_own
 from deploykit.frontends.pytorch.capture.conditions import truth
 from deploykit.frontends.pytorch.capture.recording import recording, refusal
-from deploykit.frontends.pytorch.capture.values import ARITHMETIC, COMPARISONS, Case, Choice, narrowed
-from deploykit.frontends.pytorch.tables import fill, table_of
+from deploykit.frontends.pytorch.capture.values import ARITHMETIC, COMPARISONS, Case, Choice, narrowed, refuse_unordered
+from deploykit.frontends.pytorch.tables import SEQUENCES, fill, table_of
 from deploykit.frontends.pytorch.variables import CONSTANTS, MISSING, like_tuple
 
 _MOST_UNSURE_KEYS = 4
@@ -66,6 +66,8 @@ def defined(value: Any) -> Any:
 
 def with_keys(container: Any, keys: list[Any] | None, body: Callable[[], Any]) -> Any:
     """Run the body with each of those keys, or all, surely set or surely unset."""
+    if keys is None:
+        refuse_unordered(container)
     if not recording().has_choices:
         return body()
     table = table_of(container) or {}
@@ -117,7 +119,9 @@ def may_be_missing(value: Any) -> bool:
 def _is_placeholder(value: Any) -> bool:
     if isinstance(value, Tensor):
         return recording().constants.is_known(value)
-    return value is MISSING or isinstance(value, CONSTANTS) or (isinstance(value, tuple | list | dict) and not value)
+    return (
+        value is MISSING or isinstance(value, CONSTANTS) or (isinstance(value, (tuple, dict, *SEQUENCES)) and not value)
+    )
 
 
 def _first_choice(tree: Any, through: tuple[type, ...]) -> Choice | None:

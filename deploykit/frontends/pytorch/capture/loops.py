@@ -24,7 +24,14 @@ from deploykit.frontends.pytorch.capture.lists import CHANGES_WHAT_IT_WALKS, as_
 from deploykit.frontends.pytorch.capture.recording import Construct, RestartCapture, recording, refusal, users_line
 from deploykit.frontends.pytorch.capture.runs import LONGEST_UNROLLED, Run, has_run, is_long, length_of
 from deploykit.frontends.pytorch.capture.sizes import Assumptions, both
-from deploykit.frontends.pytorch.capture.values import MOST_CASES, UNUSED, Choice, give_up_altered, narrowed
+from deploykit.frontends.pytorch.capture.values import (
+    MOST_CASES,
+    UNUSED,
+    Choice,
+    give_up_altered,
+    narrowed,
+    refuse_unordered,
+)
 from deploykit.frontends.pytorch.events import Handle, Loop, Region
 from deploykit.frontends.pytorch.internals import is_traced
 from deploykit.frontends.pytorch.spectra import Spectrum
@@ -119,7 +126,7 @@ def guarded(test: Any) -> Iterator[None]:
 def _iterable(sequence: Any) -> Any:
     if isinstance(sequence, Choice):
         for_each_case(sequence, lambda case: iter(case) and None)  # None fails the call
-    sequence = narrowed(sequence)
+    refuse_unordered(sequence := narrowed(sequence))
     is_unsure = isinstance(sequence, dict) and has_unsure_keys(sequence)
     return with_keys(sequence, None, lambda: list(sequence)) if is_unsure else sequence
 
@@ -189,6 +196,7 @@ class Rolled(Construct):
         self.first = yield from self._iteration(lambda: None)
         if self._test and self.first.goes_on is False and self.line not in self.recording.findings.brief:
             self.recording.findings.brief.add(self.line)  # a later iteration may have nothing to work on
+            self.recording.findings.rolled.discard(self.line)
             raise RestartCapture
         self.is_later, plan = True, Plan(self)
         for _ in range(MOST_GUESSES):

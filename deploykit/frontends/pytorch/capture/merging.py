@@ -10,7 +10,7 @@ from torch import Tensor
 
 from deploykit.frontends.pytorch.capture.conditions import truth
 from deploykit.frontends.pytorch.capture.items import Column, Item
-from deploykit.frontends.pytorch.capture.recording import Construct, boxed, fits_a_tensor, refusal
+from deploykit.frontends.pytorch.capture.recording import Construct, boxed, fits_a_tensor
 from deploykit.frontends.pytorch.capture.runs import Run, length_of, unreadable
 from deploykit.frontends.pytorch.capture.sizes import Assumptions, Either, both, ceiling, either, is_whole
 from deploykit.frontends.pytorch.capture.values import (
@@ -20,13 +20,14 @@ from deploykit.frontends.pytorch.capture.values import (
     are_same,
     built,
     cases_of,
+    note_order,
     one_of,
     tree_of,
 )
 from deploykit.frontends.pytorch.events import Branch, Handle, Merged, Region
 from deploykit.frontends.pytorch.internals import is_traced
 from deploykit.frontends.pytorch.tables import SEQUENCES
-from deploykit.frontends.pytorch.variables import MISSING, SYMBOLIC, Path, Snapshot, are_aligned, are_in_order, is_same
+from deploykit.frontends.pytorch.variables import MISSING, SYMBOLIC, Path, Snapshot, are_aligned, is_same
 from deploykit.symbolic import dims
 from deploykit.symbolic.dims import UNBOUNDED, Dim
 
@@ -54,9 +55,8 @@ class Merge:
     def apply(self, before: Snapshot) -> None:
         """The variables are as the second side left them."""
         then, otherwise = (side.variables for side in self._sides)
-        for table in then.reordered(otherwise):
-            cause = f"leaves the keys of `{then.name((id(table),))}` in either order. Set them all at the start."
-            raise refusal(cause, self._branch.line)
+        for pair in then.dicts_in(otherwise):
+            note_order(*pair)
         updates = [(then, path, self._at(path)) for path in then.differences(otherwise)]
         # An object that only one side can still reach is that side's.
         for place, (own, other) in enumerate([(then, otherwise), (otherwise, then)]):
@@ -118,7 +118,7 @@ class Merge:
             if not a.is_like(b.like) or isinstance(a.like, tuple):
                 return a.is_like(b.like) and len(a.items) == len(b.items)
             if isinstance(a.like, dict):
-                return are_in_order(a.items, b.items)
+                note_order(a.items, b.items)
             if not a.is_sequence or are_aligned(a.items.values(), b.items.values()):
                 return True
             if a.items and b.items and all(isinstance(x, int) for x in (*a.items.values(), *b.items.values())):

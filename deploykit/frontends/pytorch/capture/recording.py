@@ -57,6 +57,7 @@ class Findings:
     unrolled: set[str] = field(default_factory=set)
     brief: set[str] = field(default_factory=set)  # `while` loops that have been seen to end after one iteration
     wrong_guesses: set[tuple[str, str, type]] = field(default_factory=set)  # a loop, a variable, and a `Carry`
+    unordered_keys: set[Any] = field(default_factory=set)  # of dicts, in which a branch decides their places
     plain_lists: set[str] = field(default_factory=set)  # `[None] * n`, whose items no one tensor can hold
     called_unseen: set[CodeType] = field(default_factory=set)  # the user's code that runs with no call in sight
     rolls_fixed_lengths: bool = True

@@ -26,7 +26,14 @@ from deploykit.frontends.pytorch.capture.objects import formatted, is_run_time
 from deploykit.frontends.pytorch.capture.recording import NUMBERS, recording, refusal, users_line
 from deploykit.frontends.pytorch.capture.runs import has_run, is_long, length_of
 from deploykit.frontends.pytorch.capture.sequences import listed
-from deploykit.frontends.pytorch.capture.values import UNUSED, Choice, narrowed, one_of, refuse_undefined
+from deploykit.frontends.pytorch.capture.values import (
+    UNUSED,
+    Choice,
+    narrowed,
+    one_of,
+    refuse_undefined,
+    refuse_unordered,
+)
 from deploykit.frontends.pytorch.internals import is_traced
 from deploykit.frontends.pytorch.tables import SEQUENCES
 from deploykit.frontends.pytorch.variables import SYMBOLIC
@@ -61,6 +68,7 @@ def decided(test: Any) -> bool:
 def plain(value: Any) -> Any:
     """For Python's own `for` or `match`."""
     value = narrowed(listed(value) if isinstance(value, Tensor) else value)
+    refuse_unordered(value)
     if isinstance(value, Choice) or has_run(value) or (isinstance(value, dict) and has_unsure_keys(value)):
         raise refusal(
             "takes apart what is only known at run time, in a way that cannot be followed. Use `for` and `if`."

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from deploykit.frontends.pytorch.capture.conditions import truth
-from deploykit.frontends.pytorch.capture.recording import described, recording, refusal, users_line
+from deploykit.frontends.pytorch.capture.recording import RestartCapture, described, recording, refusal, users_line
 from deploykit.frontends.pytorch.capture.sizes import both, either
 from deploykit.frontends.pytorch.internals import is_traced
 from deploykit.frontends.pytorch.tables import SEQUENCES, fill
@@ -135,11 +135,6 @@ class Composite:
     def is_sequence(self) -> bool:
         return isinstance(self.like, SEQUENCES)
 
-    @property
-    def keys(self) -> list[Any] | set[Any]:
-        """Those of a dict have an order."""
-        return list(self.items) if isinstance(self.like, dict) else set(self.items)
-
     def is_like(self, other: Any) -> bool:
         return type(self.like) is type(other) and (not isinstance(other, deque) or self.like.maxlen == other.maxlen)
 
@@ -178,8 +173,24 @@ def are_same(a: Any, b: Any) -> bool:
     """Of trees."""
     if not isinstance(a, Composite) or not isinstance(b, Composite):
         return is_same(a, b)
-    is_alike = a.is_like(b.like) and a.keys == b.keys
+    is_alike = a.is_like(b.like) and a.items.keys() == b.items.keys()
+    if is_alike and isinstance(a.like, dict):
+        note_order(a.items, b.items)
     return is_alike and all(are_same(item, b.items[key]) for key, item in a.items.items())
+
+
+def note_order(one: dict[Any, Any], other: dict[Any, Any]) -> None:
+    """One dict will stand for both. Keys that they have in different orders must not be gone through."""
+    pairs = zip([key for key in one if key in other], [key for key in other if key in one], strict=True)
+    known = recording().findings.unordered_keys
+    if not (moved := {key for key, theirs in pairs if key != theirs}) <= known:
+        known |= moved
+        raise RestartCapture
+
+
+def refuse_unordered(table: Any) -> None:
+    if isinstance(table, dict) and len(recording().findings.unordered_keys & table.keys()) > 1:
+        raise refusal("goes through a dict whose order is only known at run time. Give it all its keys at the start.")
 
 
 def _has_a_tensor_on_it(value: Any, snapshot: Snapshot) -> bool:
@@ -198,6 +209,8 @@ def give_up_altered(before: Snapshot, after: Snapshot, line: str) -> bool:
     """
     for module in before.rewired(after):
         raise refusal(f"changes the hooks or the `forward` of {described(module)}. Keep a flag, and test it.", line)
+    for pair in before.dicts_in(after):
+        note_order(*pair)
     altered = before.altered(after)
     for value in altered:
         name, slots = before.name((id(value),)), after.holders[id(value)]
