@@ -27,6 +27,7 @@ from deploykit.frontends.pytorch.checkpoints import (
 )
 from deploykit.frontends.pytorch.devices import on_cpu
 from deploykit.frontends.pytorch.importing import imported_file, imported_module
+from deploykit.frontends.pytorch.quiet import muted
 from deploykit.frontends.pytorch.recorded_attributes import as_recorded
 from deploykit.frontends.pytorch.restoring import restore
 from deploykit.frontends.pytorch.reviving import Change
@@ -38,7 +39,6 @@ from deploykit.frontends.pytorch.untrained import (
     unsaved_tensors,
 )
 from deploykit.frontends.pytorch.user_code import explained
-from deploykit.quiet import muted
 from deploykit.recipe import Recipe, names_a_module, split_source
 
 

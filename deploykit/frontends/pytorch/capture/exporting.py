@@ -29,12 +29,12 @@ from deploykit.frontends.pytorch.capture.results import output, settled
 from deploykit.frontends.pytorch.capture.state import KeptState, StateTensor
 from deploykit.frontends.pytorch.events import Handle
 from deploykit.frontends.pytorch.internals import without_stack_traces
+from deploykit.frontends.pytorch.quiet import muted
 from deploykit.frontends.pytorch.spectra import Spectrum
 from deploykit.frontends.pytorch.tables import attributes_of
 from deploykit.frontends.pytorch.user_code import quoted_line, users_frames
 from deploykit.frontends.pytorch.variables import StandIn
 from deploykit.frontends.pytorch.watching import watching
-from deploykit.quiet import muted
 from deploykit.samples import Tensor
 from deploykit.symbolic.dims import UNBOUNDED, Dim
 
