@@ -155,6 +155,18 @@ def test_an_embedding_keeps_its_max_norm(export, refusal):
     assert_same(export(net.bounded_once().tied, **keys), net.tied, x=torch.arange(50))
 
 
+class Ragged(nn.Module):
+    def forward(self, x, lengths):
+        x = x[:, : lengths.max()].tanh()
+        return torch.cat([row[:n] for row, n in zip(x, lengths, strict=True)])
+
+
+def test_rows_are_cut_to_their_lengths_and_joined(export):
+    model = library(export(net := Ragged(), shape={"x": ["B", "T", 2], "lengths": ["B"]}, dtype={"lengths": "int64"}))
+    for lengths in ([1], [3, 7, 5], [2, 2]):
+        assert_same(model, net, x=torch.randn(len(lengths), 7, 2), lengths=torch.tensor(lengths))
+
+
 class ForGpu(nn.Module):
     def __init__(self):
         super().__init__()
