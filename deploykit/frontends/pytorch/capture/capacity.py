@@ -172,7 +172,8 @@ def _value(size: Dim, values: dict[Any, int]) -> int:
             if size not in values:
                 if (definition := recording().sizes.definitions.get(size)) is None:
                     raise _Undecided(size, _value(_upper(size), values))
-                values[size] = _defined(definition, values)
+                most = recording().sizes.ceilings.get(size, UNBOUNDED)
+                values[size] = min(_defined(definition, values), _value(most, values))
             return values[size]
         case Least():
             return min(_value(part, values) for part in size.parts)

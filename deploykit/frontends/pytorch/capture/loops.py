@@ -216,6 +216,7 @@ class Rolled(Construct):
         plan.undo_if_empty(closing)
         if self._test and not self._may_break and isinstance(holds := self._test(), torch.SymBool):
             self.recording.sizes.assume_that(~holds.node.expr)
+            self.recording.sizes.note_ceilings(~holds.node.expr)
 
     @contextmanager
     def inside(self, iteration: Iteration) -> Iterator[None]:

@@ -44,7 +44,7 @@ class Sizes:
         self.assumed = Assumptions()
         self.data: set[Any] = set()  # PyTorch's symbols for what was read from a tensor, and is no size
         self.definitions: dict[Any, Dim | Either] = {}  # of those that stand for a formula, for a guess at their range
-        self.ceilings: dict[Dim, Dim] = {}  # of the sizes that operators make, for that guess too
+        self.ceilings: dict[Dim, Dim] = {}  # of the sizes that operators and loops leave, for that guess too
         self.free: frozenset[Any] = frozenset()  # all of PyTorch's symbols so far
         self._symbols: dict[Any, Symbol] = {}
         self._numbers: dict[Dim, torch.SymInt] = {}
@@ -108,6 +108,11 @@ class Sizes:
         parts = _conjuncts(condition)
         self.assumed = replace(self.assumed, conditions=(*self.assumed.conditions, *parts))
         self.assume(*(margin for part in parts for margin in self.margins(part) or ()))
+
+    def note_ceilings(self, condition: Any) -> None:
+        """Of one that holds wherever its symbols have values, such as the end of `while len(window) > n`."""
+        for margin in self.margins(condition) or ():
+            self.ceilings |= {x: margin + x for x in symbols(margin) if isinstance(margin + x, int)}
 
     @contextmanager
     def assuming(self, assumed: Assumptions) -> Iterator[None]:
