@@ -145,7 +145,7 @@ def declare_observed(model: ir.Model, probes: Sequence[Probe]) -> None:
 
 def declare_limits(model: ir.Model, limits: Mapping[str, int]) -> None:
     sizes, metadata = size_names(model), Metadata.of(model)
-    # A size that the data decides, such as the trips of a Loop, goes by its node's name.
+    # A size that the data decides, such as the iterations of a Loop, goes by its node's name.
     nodes = {node.name for node in model.graph.all_nodes()}
     check_names("[limit]", limits.keys() - nodes, sizes, "run-time size")
     metadata.limits = {key: n for key, n in (metadata.limits | dict(limits)).items() if key in sizes or key in nodes}

@@ -21,6 +21,7 @@ MAX_FOLDED_BYTES = 1 << 20
 _UNTOUCHED = "deploykit.untouched"  # onnxsim leaves the operators of other domains alone
 _SKIPPED_PASSES = [
     "eliminate_loop_with_const_trip_count",
+    "eliminate_nop_reduce",  # it aborts where a branch reads the result
     # These write com.microsoft operators, or ones of a later opset.
     "fuse_attention",
     "fuse_gelu",

@@ -3,6 +3,7 @@
 import array
 import io
 import random
+import weakref
 import zlib
 from collections import defaultdict, deque
 from collections.abc import Collection, Iterable, Iterator, Mapping
@@ -76,6 +77,8 @@ class Snapshot:
     def _visit(self, value: Any, place: str | Path, slot: Path | None) -> list[tuple[Any, str | Path, Path | None]]:
         """`slot` is where another value could be put in its stead."""
         key = id(value)
+        if type(value) in weakref.ProxyTypes or type(value) is weakref.ref:
+            return [(_referent(value), place, None)]
         if isinstance(value, tuple):
             steps = [(item, (*place, n) if isinstance(place, tuple) else place, n) for n, item in enumerate(value)]
             return [(item, inner, slot and (*slot, n)) for item, inner, n in steps if type(item) not in _LEAVES]
@@ -279,6 +282,14 @@ def _hidden_in(value: Any) -> list[tuple[str, Any]]:
         hooks = [hook for name in _HOOKS for hook in own.get(name, {}).values()]
         return [*_classes([type(value)]), *(("", x) for x in (own.get("forward"), *hooks))]
     return _classes([type(value)])
+
+
+def _referent(weak: Any) -> Any:
+    """None once it is gone."""
+    try:
+        return weak() if type(weak) is weakref.ref else getattr(weak.__repr__, "__self__", None)
+    except ReferenceError:
+        return None
 
 
 def _classes(kinds: Iterable[type]) -> list[tuple[str, Any]]:

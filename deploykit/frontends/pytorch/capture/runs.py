@@ -20,7 +20,7 @@ from deploykit.frontends.pytorch.variables import StandIn
 from deploykit.symbolic import dims
 from deploykit.symbolic.dims import Dim
 
-LONGEST_UNROLLED = 8  # a loop of fixed length stays a loop if it has more trips
+LONGEST_UNROLLED = 8  # a loop of fixed length stays a loop if it has more iterations
 
 
 @dataclass(frozen=True, eq=False)

@@ -87,7 +87,7 @@ class _Scanned(NamedTuple):
 
 
 class _Rows(NamedTuple):
-    """A tensor of which each trip touches one row alone. It is scanned, and need not be carried."""
+    """A tensor of which each iteration touches one row alone. It is scanned, and need not be carried."""
 
     whole: Value
     part: Window
@@ -95,7 +95,7 @@ class _Rows(NamedTuple):
 
 
 class Body:
-    """A loop that has at least one trip."""
+    """A loop that has at least one iteration."""
 
     def __init__(self, outer: "Walk", event: Loop) -> None:
         self._outer, self._event, self._program = outer, event, outer.program
@@ -106,7 +106,7 @@ class Body:
         self._walk.loops.append((self, False))
 
     def row(self, x: Operand, part: Window, is_guarded: bool) -> ir.Value | None:
-        """The window as an input of the body, if it moves through a tensor from outside at one row a trip."""
+        """The window as an input of the body, if it moves through a tensor from outside at one row each iteration."""
         outer, (lowest, pace), count = self._outer.scope, self._sweep(part), self._event.count
         if not pace or not _is_visible(x.value, outer):
             return None
@@ -137,7 +137,7 @@ class Body:
             self._walk.write(root, buffer)
         yields = [*filter(None, [event.going]), *(each.yielded for each in [*carried, *collected])]
 
-        def trip(is_first: bool) -> Side:
+        def iteration(is_first: bool) -> Side:
             def run(walk: "Walk") -> list[ir.Value]:
                 walk.run(event.first if is_first else event.later)
                 values = [walk.handles[each.first if is_first else each.later] for each in yields]
@@ -145,7 +145,7 @@ class Body:
 
             return run
 
-        results, initials = self._trips(trip, carried, parameters)
+        results, initials = self._iterations(iteration, carried, parameters)
         for each in undo:
             each()
         going, results = results[: bool(event.going)], results[bool(event.going) :]
@@ -169,19 +169,19 @@ class Body:
             outer.write(whole, views.spliced(outer.scope, outer.read(whole), part.axis, start, event.count, value))
         return [*lasts[: len(carried)], *stacks[: len(steps)]]
 
-    def _trips(
-        self, trip: Callable[[bool], Side], carried: list[Carried], parameters: list[ir.Value]
+    def _iterations(
+        self, iteration: Callable[[bool], Side], carried: list[Carried], parameters: list[ir.Value]
     ) -> tuple[list[ir.Value], list[ir.Value]]:
         """The body's results, and the carried values to start from."""
         event, outer, g = self._event, self._outer, self._scope
-        results = trip(False)(self._walk.inner(g))
+        results = iteration(False)(self._walk.inner(g))
         initials = [_initial(outer, event, each) for each in carried]
         is_unset = [each.initial is None and each.parameter in self._program.live for each in carried]
         if not event.first_differs and not any(is_unset):
             return results, initials
-        # Often the first trip is any other, with zeros for a state that was None.
+        # Often the first iteration is any other, with zeros for a state that was None.
         found = first_values(
-            trip(True)(self._walk.inner(g)), results, parameters, lambda x: _is_visible(x, outer.scope)
+            iteration(True)(self._walk.inner(g)), results, parameters, lambda x: _is_visible(x, outer.scope)
         )
         shapes = [_shape(self._program, event, each.yielded.later) for each in carried]
         if found is not None and all(
@@ -192,7 +192,7 @@ class Body:
                     is_whole = g.shapes.get(first) == shape
                     initials[place] = first if is_whole else outer.scope.Expand(first, outer.scope.sizes(shape))
             return results, initials
-        return _either(self._walk, g.Equal(self._index, 0), (trip(True), trip(False)), []), initials
+        return _either(self._walk, g.Equal(self._index, 0), (iteration(True), iteration(False)), []), initials
 
     def _scan(self, parameters: list[ir.Value], firsts: list[ir.Value], layouts: list[Any]) -> list[ir.Value]:
         g, body = self._outer.scope, self._scope.graph
@@ -226,7 +226,7 @@ class Body:
         return self._scope.input("carried", onnx_type(like.dtype), [None] * len(like.shape))
 
     def _sweep(self, part: Window) -> tuple[Dim, int]:
-        """The lowest position of a row that moves by one a trip, and which way it moves. That is 0 for any other."""
+        """The lowest position of a row that moves by one each time, and which way it moves. That is 0 for any other."""
         index, g = self._event.index, self._outer.scope
         pace, first = dims.stride(part.start, index), dims.substitute(part.start, {index: 0})
         is_outer = all(x in g.vectors or x in g.scalars for x in dims.atoms_of(first) if isinstance(x, dims.Symbol))

@@ -1,4 +1,4 @@
-"""See whether a loop's first trip computes what a later one would, given the right values to start from."""
+"""See whether a loop's first iteration computes what a later one would, given the right values to start from."""
 
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
@@ -15,7 +15,7 @@ def first_values(
     parameters: Collection[ir.Value],
     is_outer: Callable[[ir.Value], bool],
 ) -> dict[ir.Value, ir.Value] | None:
-    """For each parameter that matters, the value from outside the loop that makes the trips alike."""
+    """For each parameter that matters, the value from outside the loop that makes the iterations alike."""
     found: dict[ir.Value, ir.Value] = {}
     pending: list[tuple[Any, Any]] = list(zip(firsts, laters, strict=True))
     seen: set[tuple[Any, Any]] = set()

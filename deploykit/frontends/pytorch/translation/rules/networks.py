@@ -196,7 +196,7 @@ def _recurrence(g: Scope, kind: Recurrence, *operands: Operand, in_loop: bool) -
     weights, (x, *rest) = dict(zip(kind.weight_names, operands, strict=False)), operands[count:]
     if not all(weight.fold for weight in weights.values()):
         raise Untranslatable("a recurrent layer whose weights depend on the inputs")
-    # A loop's first trip has to look like the others.
+    # A loop's first iteration has to look like the others.
     firsts = [None if state.is_zero and not in_loop else state.value for state in rest[:states]]
     arrays = {name: as_array(weight.fold()) for name, weight in weights.items() if weight.fold}
     g.prefix = g.prefix or f"{kind.mode.partition('_')[0].lower()}/"
