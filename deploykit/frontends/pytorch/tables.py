@@ -22,7 +22,13 @@ Table = MutableMapping[Any, Any]
 SEQUENCES = (list, deque)  # they have no table, and are read and filled whole
 _EVERY_MODULES_OWN = {*vars(nn.Module()), "forward", "_flat_weights", "_flat_weights_names", "_flat_weight_refs"}
 _EVERY_MODULES_OWN -= {"training"}
-_RECORDS = (SimpleNamespace, Spectrum, torch.distributions.Distribution, queue.Queue, UserDict, UserList)
+
+
+class Record:
+    """One of the capture's own objects, whose attributes are followed as those of the user's objects are."""
+
+
+_RECORDS = (Record, SimpleNamespace, Spectrum, torch.distributions.Distribution, queue.Queue, UserDict, UserList)
 
 
 class Global:

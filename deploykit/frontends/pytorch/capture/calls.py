@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from deploykit.frontends.pytorch.capture import lists
+from deploykit.frontends.pytorch.capture import lists, searching
 from deploykit.frontends.pytorch.capture.branches import models_own
 from deploykit.frontends.pytorch.capture.following import followed
 from deploykit.frontends.pytorch.capture.library import LIBRARY
@@ -22,7 +22,7 @@ from deploykit.frontends.pytorch.capture.lifting import (
     with_keys,
     with_zeros_for_none,
 )
-from deploykit.frontends.pytorch.capture.objects import formatted, is_for_people, stand_in_if_impure
+from deploykit.frontends.pytorch.capture.objects import formatted, is_for_people, is_run_time, stand_in_if_impure
 from deploykit.frontends.pytorch.capture.recording import recording, refusal
 from deploykit.frontends.pytorch.capture.runs import has_run
 from deploykit.frontends.pytorch.capture.sequences import listed
@@ -119,6 +119,8 @@ def _of_sequence(method: Any, /, *args: Any, **kwargs: Any) -> Any:
         args = (listed(args[0]),)
     if name in ("pop", "popleft") and len(sequence) == 0:
         raise models_own(IndexError("pop from an empty sequence"))
+    if name in searching.METHODS and (name == "sort" or _compares_run_time_values(sequence, *args)):
+        return searching.METHODS[name](sequence, *args, **kwargs)
     takes_index = name in ("insert", "pop", "rotate") and args and isinstance(args[0], (Tensor, *SYMBOLIC))
     if not (has_run(sequence) or takes_index or (isinstance(sequence, deque) and args and has_run(args[0]))):
         return method(*args, **kwargs)
@@ -127,8 +129,22 @@ def _of_sequence(method: Any, /, *args: Any, **kwargs: Any) -> Any:
     return lists.METHODS[name](sequence, *args, **kwargs)
 
 
+def _compares_run_time_values(sequence: Any, value: Any, *bounds: Any) -> bool:
+    """A tensor that is looked for among tensors is found by its identity."""
+    is_found = isinstance(value, Tensor) and value.dim() > 0 and any(item is value for item in sequence)
+    return not is_found and is_run_time((sequence, value))
+
+
+def _looked_up(table: dict[Any, Any], key: Any, default: Any = None) -> Any:
+    return table[key] if key in table else default  # noqa: SIM401
+
+
 def _of_dict(method: Any, /, *args: Any, **kwargs: Any) -> Any:
     table, name = method.__self__, method.__name__
+    if name in _BY_KEY and isinstance(args[0], SYMBOLIC):
+        if name != "get":
+            raise refusal("changes a dict's keys by a run-time number. Give it all its keys at the start.")
+        return followed(_looked_up)(table, *args)
     if name in _BY_KEY:
         return lifted(lambda key: with_keys(table, [key], lambda: method(key, *args[1:], **kwargs)), args[0])
     if name in ("update", "clear"):

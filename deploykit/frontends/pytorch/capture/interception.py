@@ -19,6 +19,7 @@ from deploykit.frontends.pytorch.capture import (
     self_updating,
     tensors,
 )
+from deploykit.frontends.pytorch.capture.arrays import unwrapped
 from deploykit.frontends.pytorch.capture.complex_functions import is_complex
 from deploykit.frontends.pytorch.capture.conditions import require
 from deploykit.frontends.pytorch.capture.constants import leaves
@@ -77,7 +78,7 @@ class Interception(TorchFunctionMode):
         self._replacing: list[str] = []  # a stand-in may call the function that it stands in for
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        function, args, kwargs = for_cpu(function, args, kwargs or {})
+        function, args, kwargs = for_cpu(function, unwrapped(args), unwrapped(kwargs or {}))
         current, name = self._recording, name_of(function)
         if function is MARK or function is torch.ops.aten.item:
             with watching(None):
@@ -89,7 +90,7 @@ class Interception(TorchFunctionMode):
             if name in _SIZES and is_users(sys._getframe(1).f_code.co_filename):
                 current.note_read(args[0])
             return function(*args, **kwargs)
-        if name in _READS and current.constants.is_known(args[0]):
+        if name in _READS and name != "numpy" and current.constants.is_known(args[0]):
             return current.constants.call(function, *args, **kwargs)
         if name in _READS and name not in _STAND_INS:
             raise refusal(

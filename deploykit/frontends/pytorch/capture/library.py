@@ -13,12 +13,14 @@ from torch.nn.utils import rnn
 from torch.utils.checkpoint import checkpoint
 
 from deploykit.frontends.pytorch import packing
-from deploykit.frontends.pytorch.capture import lists, numbers, objects, recurrent
+from deploykit.frontends.pytorch.capture import array_functions, lists, mathematics, objects, recurrent, searching
+from deploykit.frontends.pytorch.capture.arrays import from_numpy
 from deploykit.frontends.pytorch.capture.conditions import require
 from deploykit.frontends.pytorch.capture.following import followed
 from deploykit.frontends.pytorch.capture.sequences import SEQUENCES, listed
 from deploykit.frontends.pytorch.capture.tensors import TENSOR_TYPES, constructed
-from deploykit.frontends.pytorch.internals import FakeTensor, is_traced, tree_leaves
+from deploykit.frontends.pytorch.internals import FakeTensor, tree_leaves
+from deploykit.frontends.pytorch.variables import SYMBOLIC, Snapshot
 
 _MODES = torch.autocast, torch.cuda.amp.autocast, torch.cpu.amp.autocast, torch.inference_mode
 
@@ -58,8 +60,10 @@ def _in_grad_mode(enabled: bool, function: Callable[..., Any], *args: Any) -> An
 
 
 def _deepcopy(value: Any, *memo: Any) -> Any:
-    tensors = [x for x in tree_leaves(value) if isinstance(x, Tensor)]
-    return copy.deepcopy(value, {id(x): x.clone() for x in tensors})
+    slots = Snapshot([("", [value])]).contents.values()
+    parts = tree_leaves([list(each.values()) for each in slots])
+    copies = {id(x): x.clone() if isinstance(x, Tensor) else x for x in parts if isinstance(x, (Tensor, *SYMBOLIC))}
+    return copy.deepcopy(value, copies)
 
 
 HIGHER_ORDER = {
@@ -70,7 +74,9 @@ HIGHER_ORDER = {
 }
 _LIBRARY: dict[Any, Callable[..., Any]] = {
     **SEQUENCES,
-    **numbers.FUNCTIONS,
+    **array_functions.FUNCTIONS,
+    **mathematics.FUNCTIONS,
+    **searching.FUNCTIONS,
     **{kind: partial(constructed, dtype) for kind, dtype in TENSOR_TYPES.items()},
     **{kind.forward: partial(recurrent.layer, kind.forward) for kind in (nn.RNN, nn.GRU, nn.LSTM)},
     **objects.FUNCTIONS,
@@ -87,7 +93,7 @@ _LIBRARY: dict[Any, Callable[..., Any]] = {
     torch.autograd.Variable: lambda data, *args, **kwargs: data,
     torch.cond: HIGHER_ORDER["cond"],
     torch.while_loop: HIGHER_ORDER["while_loop"],
-    torch.from_numpy: lambda array: array if is_traced(array) else torch.tensor(array),
+    torch.from_numpy: from_numpy,
     **dict.fromkeys(_MODES, lambda *args, **kwargs: nullcontext()),
     # Code that asks this would take a path meant for another exporter, and not the one that it is checked against.
     torch.compiler.is_compiling: lambda: False,

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from deploykit.frontends.pytorch.capture.arrays import Array
 from deploykit.frontends.pytorch.capture.lifting import lifted, with_keys
 from deploykit.frontends.pytorch.capture.recording import recording, refusal, users_line
 from deploykit.frontends.pytorch.capture.values import Undefined
@@ -23,7 +24,7 @@ from deploykit.frontends.pytorch.spectra import Spectrum
 from deploykit.frontends.pytorch.tables import SEQUENCES
 from deploykit.frontends.pytorch.variables import SYMBOLIC, StandIn
 
-_PLAIN = {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False}
+_PLAIN = {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False, Array: np.zeros(0)}
 _GLOBAL_GENERATORS = (random.random.__self__, np.random.random.__self__)  # type: ignore[attr-defined]
 _CLOCKS = [
     getattr(time, name + unit) for name in ("time", "perf_counter", "monotonic", "process_time") for unit in ("", "_ns")
@@ -34,7 +35,7 @@ def is_run_time(value: Any) -> bool:
     """Whether any of it is only known at run time."""
     if isinstance(value, (tuple, dict, *SEQUENCES)):
         return any(map(is_run_time, value.values() if isinstance(value, dict) else value))
-    return isinstance(value, (StandIn, *SYMBOLIC)) or is_traced(value)
+    return isinstance(value, (Array, StandIn, *SYMBOLIC)) or is_traced(value)
 
 
 def formatted(function: Callable[..., Any], *values: Any, **keys: Any) -> Any:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from deploykit.frontends.pytorch.capture import runs, windows
+from deploykit.frontends.pytorch.capture.arrays import Array, from_numpy
 from deploykit.frontends.pytorch.capture.branches import raise_unless
 from deploykit.frontends.pytorch.capture.constants import leaves
 from deploykit.frontends.pytorch.capture.recording import as_tensor, recording, refusal
@@ -43,7 +44,7 @@ def tensor(data: Any, dtype: Any = None, *args: Any, **kwargs: Any) -> Tensor:
         result = as_tensor(data)
     elif any(isinstance(item, (Tensor, Run, *SYMBOLIC)) for item in leaves(data)):
         items = [x if isinstance(x, Run) else x.reshape(()) if isinstance(x, Tensor) else tensor(x) for x in data]
-        result = runs.stacked(items)
+        result = runs.stacked(items).clone()
         if dtype in (None, torch.float64) and result.dtype == torch.float64:  # Python's floats give PyTorch's default
             result = result.float()
     else:
@@ -53,12 +54,14 @@ def tensor(data: Any, dtype: Any = None, *args: Any, **kwargs: Any) -> Tensor:
 
 def constructed(dtype: torch.dtype, *args: Any, **kwargs: Any) -> Tensor:
     """`torch.FloatTensor(n, m)`, or of data. What PyTorch leaves unset is zero."""
-    if len(args) == 1 and isinstance(args[0], list | tuple | np.ndarray | Tensor) and type(args[0]) is not torch.Size:
+    is_data = len(args) == 1 and isinstance(args[0], list | tuple | np.ndarray | Array | Tensor)
+    if is_data and type(args[0]) is not torch.Size:
         return tensor(args[0], dtype)
     return torch.zeros(*args or [0], dtype=dtype)
 
 
 def _as_tensor(data: Any, dtype: Any = None, *args: Any, **kwargs: Any) -> Tensor:
+    data = from_numpy(data) if isinstance(data, np.ndarray) else data
     return data.to(dtype or data.dtype) if isinstance(data, Tensor) else tensor(data, dtype)
 
 
@@ -104,7 +107,9 @@ def _cat(tensors: Any, dim: int = 0, axis: int | None = None) -> Any:
 
 def _stack(tensors: Any, dim: int = 0, axis: int | None = None) -> Any:
     _refuse_none_at_all(tensors)
-    return runs.stacked(tensors).movedim(0, dim if axis is None else axis) if has_run(tensors) else NotImplemented
+    if not has_run(tensors):
+        return NotImplemented
+    return runs.stacked(tensors).movedim(0, dim if axis is None else axis).clone()
 
 
 def _refuse_none_at_all(tensors: Any) -> None:
@@ -164,7 +169,7 @@ def _chunk(input: Tensor, chunks: Any, dim: int = 0) -> Any:
 
 
 def _tolist(x: Tensor) -> Any:
-    return list(spread(runs.rows(x, as_numbers=True))) if x.dim() else x.item()
+    return list(spread(runs.rows(x.clone(), as_numbers=True))) if x.dim() else x.item()
 
 
 def _equal(input: Tensor, other: Tensor) -> Any:
@@ -205,7 +210,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "narrow": windows.narrow,
     "new": lambda x, *args, **kwargs: constructed(x.dtype, *args),
     "new_tensor": lambda x, data, dtype=None, **kwargs: tensor(data, dtype or x.dtype),
-    "numpy": lambda x, **kwargs: x,
+    "numpy": lambda x, **kwargs: Array(x),
     "select": windows.select,
     "slice": windows.sliced,
     "stack": _stack,

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from deploykit.frontends.pytorch.capture.conditions import require
 from deploykit.frontends.pytorch.capture.recording import recording, refusal
+from deploykit.frontends.pytorch.capture.sizes import both
 from deploykit.frontends.pytorch.events import Window
 from deploykit.frontends.pytorch.internals import is_traced
 from deploykit.symbolic import dims
@@ -34,7 +35,13 @@ def set_item(x: Tensor, index: Any, value: Any) -> None:
 
 
 def select(input: Tensor, dim: int, index: Any) -> Tensor:
-    return view(input, Window(dim % input.dim(), position(index, recording().sizes.dim(input.shape[dim]))))
+    from deploykit.frontends.pytorch.capture.branches import Attempt, raise_unless  # which takes views in its turn
+
+    sizes = recording().sizes
+    at = position(index, size := sizes.dim(input.shape[dim]))
+    if any(isinstance(construct, Attempt) for construct in recording().open):  # elsewhere the library checks it
+        raise_unless(both(sizes.number(at) >= 0, sizes.number(size - at) > 0), IndexError("index out of range"))
+    return view(input, Window(dim % input.dim(), at))
 
 
 def narrow(input: Tensor, dim: int, start: Any, length: Any) -> Tensor:

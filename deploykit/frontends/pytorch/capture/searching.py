@@ -1,0 +1,250 @@
+"""Python's ways to search and to order a list, for items that are only known at run time.
+
+Most are plain Python, whose loops and branches are captured as the user's are.
+"""
+
+import bisect
+import statistics
+from collections import Counter
+from collections.abc import Callable, Iterator
+from functools import partial, reduce, wraps
+from operator import itemgetter
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from deploykit.frontends.pytorch.capture import lists
+from deploykit.frontends.pytorch.capture.branches import choose, raise_unless
+from deploykit.frontends.pytorch.capture.conditions import truth
+from deploykit.frontends.pytorch.capture.following import followed
+from deploykit.frontends.pytorch.capture.items import Item
+from deploykit.frontends.pytorch.capture.lifting import as_one_tensor
+from deploykit.frontends.pytorch.capture.numbers import is_measured, simplified
+from deploykit.frontends.pytorch.capture.objects import is_run_time
+from deploykit.frontends.pytorch.capture.recording import NUMBERS, as_tensor, boxed, recording, refusal
+from deploykit.frontends.pytorch.capture.runs import has_run, rows, spread, stacked
+from deploykit.frontends.pytorch.capture.sequences import holds_tensors, length, listed, reduced
+from deploykit.frontends.pytorch.capture.sizes import both, either
+from deploykit.frontends.pytorch.tables import Record, fill
+
+
+def _captured(function: Callable[..., Any]) -> Callable[..., Any]:
+    return wraps(function)(lambda *args, **kwargs: followed(function)(*args, **kwargs))
+
+
+def _are_scalars(items: Any) -> bool:
+    """Whether one tensor can hold them, so that no loop is needed."""
+    item = Item.of(items)
+    return item is not None and item.structure.is_leaf() and all(n == 1 for n in item.columns[0].shape)
+
+
+@_captured
+def _each(function: Callable[[Any], Any], items: Any) -> list[Any]:
+    return [function(item) for item in items]
+
+
+@_captured
+def _picked(items: Any, places: Any) -> list[Any]:
+    return [items[place] for place in places]
+
+
+@_captured
+def _precedes(a: Any, b: Any) -> Any:
+    """`a < b`, where Python would ask each pair of items in two tuples for a bool."""
+    if isinstance(a, tuple | list):
+        return _precedes(a[0], b[0]) or (a[0] == b[0] and _precedes(a[1:], b[1:])) if a and b else bool(b)
+    return bool(a < b)
+
+
+@_captured
+def _best(items: Any, keys: Any, is_greatest: bool) -> Any:
+    best, record = items[0], keys[0]
+    for item, key in zip(items[1:], keys[1:], strict=True):
+        if _precedes(record, key) if is_greatest else _precedes(key, record):
+            best, record = item, key
+    return best
+
+
+def _extreme(builtin: Any, *args: Any, key: Any = None, **kwargs: Any) -> Any:
+    """The first item wins unless a later one is beyond it, which NaN never is."""
+    items, is_greatest = args if len(args) > 1 else args[0], builtin is max
+    if key is not None or not isinstance(items, Tensor):
+        items = list(listed(items))
+    if "default" in kwargs:
+        return choose(length(items) > 0, lambda: _extreme(builtin, items, key=key), lambda: kwargs["default"])
+    raise_unless(length(items) > 0, ValueError("the sequence is empty"))
+    if key is not None:
+        return _best(items, _each(key, items), is_greatest)
+    if isinstance(items, Tensor) or (has_run(items) and _are_scalars(items)):
+        return reduced(items, partial(_extreme_row, is_greatest))
+    items = [as_one_tensor(item) for item in items]
+    if all(isinstance(item, (Tensor, *NUMBERS)) for item in items):
+        return reduce(partial(_extreme_of_two, is_greatest), items)
+    return _best(items, items, is_greatest)
+
+
+def _extreme_row(is_greatest: bool, stack: Tensor) -> Tensor:
+    values = torch.where(stack.isnan(), stack[:1], stack) if stack.is_floating_point() else stack
+    return values.amax(0) if is_greatest else values.amin(0)
+
+
+def _extreme_of_two(is_greatest: bool, a: Any, b: Any) -> Any:
+    if isinstance(a, Tensor) or isinstance(b, Tensor):
+        old, new = as_tensor(a), as_tensor(b)
+        if not old.is_floating_point() and not new.is_floating_point():  # such as lengths, whose formulas this keeps
+            return recording().may_alias((torch.maximum if is_greatest else torch.minimum)(old, new), a, b)
+        return recording().may_alias(torch.where(new > old if is_greatest else new < old, new, old), a, b)
+    if is_measured(a) or is_measured(b):
+        return _extreme_of_two(is_greatest, boxed(a, torch.float64), boxed(b, torch.float64)).item()
+    if not is_run_time((a, b)):
+        return max(a, b) if is_greatest else min(a, b)
+    if all(isinstance(x, bool | torch.SymBool) for x in (a, b)):
+        return either(a, b) if is_greatest else both(a, b)
+    result = (torch.sym_max if is_greatest else torch.sym_min)(*(x * 1 for x in (a, b)))
+    return simplified(result) if isinstance(result, torch.SymInt) else result
+
+
+def _quantifier(of_rows: Any, of_two: Any, empty: bool, items: Any) -> Any:
+    if isinstance(items, Tensor) or has_run(items := listed(items)):
+        return of_rows(items if isinstance(items, Tensor) else stacked(items)).item()
+    result, rest, is_over = empty, iter(items), False
+
+    def following() -> Any:
+        nonlocal is_over
+        is_over = (item := next(rest, rest)) is rest
+        return empty if is_over else truth(item)
+
+    while result is not (not empty) and not is_over:
+        if isinstance(items, Iterator):  # making an item may have effects, and Python stops once it has the answer
+            result = choose(torch.sym_not(result) if empty else result, lambda: not empty, following)
+        else:
+            result = of_two(result, following())
+    return result
+
+
+def _sorted(items: Any, /, *, key: Any = None, reverse: bool = False) -> list[Any]:
+    if isinstance(items, Tensor) and key is None:
+        return list(spread(rows(items.sort(0, reverse)[0])))
+    items = list(listed(items))
+    keys = items if key is None else _each(key, items)
+    if not is_run_time(keys):
+        return [items[place] for place in sorted(range(len(items)), key=keys.__getitem__, reverse=reverse)]
+    if not _are_scalars(keys):
+        raise refusal("sorts by run-time values that are not single numbers. Give it a `key` that returns one number.")
+    values, order = lists.held(keys).sort(dim=0, descending=reverse, stable=True)
+    if key is None:
+        return list(spread(rows(values, as_numbers=not holds_tensors(items))))
+    return _picked(items, order.flatten().tolist())
+
+
+@_captured
+def _matches(items: Any, value: Any) -> list[Any]:
+    return [bool(item == value) for item in items]
+
+
+def _equal_to(items: Any, value: Any) -> Tensor:
+    """Whether each item is."""
+    if not items or not _are_scalars([*items, value]):
+        return stacked(_matches(items, value)) if items else torch.zeros(0, dtype=torch.bool)
+    stack = lists.held([*items, value]).flatten()
+    return stack[:-1] == stack[-1]
+
+
+def _count(items: Any, value: Any) -> Any:
+    return recording().item(_equal_to(list(items), value).sum(), 0, recording().sizes.dim(length(items)))
+
+
+def _index(items: Any, value: Any, *bounds: Any) -> Any:
+    if bounds:
+        raise refusal("gives `index` a start, among run-time values. Slice the list first.")
+    found, sizes = _equal_to(list(items), value), recording().sizes
+    raise_unless(found.any(), ValueError("the value is not in the list"))
+    return recording().item(found.long().argmax(), 0, sizes.most(sizes.dim(length(items)) - 1, 0))
+
+
+@_captured
+def _firsts(items: Any) -> list[Any]:
+    """Each value once, in the order in which they first come."""
+    return [item for place, item in enumerate(items) if items.index(item) == place]
+
+
+class _Distinct(Record):
+    """A `set` of run-time values. It can only be counted, since its order would depend on their hashes."""
+
+    def __init__(self, items: list[Any]) -> None:
+        self._items = items
+
+    def __len__(self) -> Any:
+        return length(_firsts(self._items))
+
+    def _refuse(self, *_: Any) -> NoReturn:
+        raise refusal(
+            "uses a set or a Counter of run-time values for more than counting. Use the list itself, as in "
+            "`max(votes, key=votes.count)`."
+        )
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):  # what a library asks of any object
+            raise AttributeError(name)
+        self._refuse()
+
+    __iter__ = __contains__ = __eq__ = __le__ = __ge__ = __and__ = __or__ = __sub__ = __setitem__ = _refuse
+
+
+class _Tally(_Distinct):
+    """A `Counter` of run-time values."""
+
+    def __getitem__(self, value: Any) -> Any:
+        return _count(self._items, value)
+
+    def most_common(self, n: int | None = None) -> list[Any]:
+        values = self._items if n == 1 else _firsts(self._items)
+        pairs = _each(lambda value: (value, _count(self._items, value)), values)
+        if n == 1:
+            return choose(pairs, lambda: [_extreme(max, pairs, key=itemgetter(1))], list)
+        return lists.indexed(_sorted(pairs, key=itemgetter(1), reverse=True), slice(n))
+
+
+def _gathered(kind: type, stand_in: type, items: Any = (), /, **kwargs: Any) -> Any:
+    if isinstance(items, dict):
+        return kind(items, **kwargs)
+    items = list(listed(items))
+    is_plain = not is_run_time([x for x in items if not isinstance(x, Tensor)])  # a tensor goes by its identity
+    return kind(items, **kwargs) if is_plain else stand_in(items)
+
+
+def _mode(data: Any) -> Any:
+    raise_unless(items := list(listed(data)), statistics.StatisticsError("no mode for empty data"))
+    return _extreme(max, items, key=items.count)
+
+
+@_captured
+def _bisect(is_right: bool, items: Any, value: Any) -> Any:
+    return sum([not value < item if is_right else bool(item < value) for item in items])
+
+
+def _bisection(original: Any, items: Any, value: Any, *args: Any, **kwargs: Any) -> Any:
+    if args or kwargs or not is_run_time((items, value)):
+        return original(items, value, *args, **kwargs)
+    return _bisect(original is bisect.bisect_right, items, value)
+
+
+FUNCTIONS: dict[Any, Callable[..., Any]] = {
+    all: partial(_quantifier, torch.all, both, True),
+    any: partial(_quantifier, torch.any, either, False),
+    max: partial(_extreme, max),
+    min: partial(_extreme, min),
+    set: partial(_gathered, set, _Distinct),
+    sorted: _sorted,
+    Counter: partial(_gathered, Counter, _Tally),
+    statistics.mode: _mode,
+    **{function: partial(_bisection, function) for function in (bisect.bisect_left, bisect.bisect_right)},
+}
+# For a list, a tuple or a deque, where it or what is looked for holds a run-time value.
+METHODS: dict[str, Callable[..., Any]] = {
+    "count": _count,
+    "index": _index,
+    "remove": lambda items, value: lists.delete(items, _index(items, value)),
+    "sort": lambda items, **options: fill(items, dict(enumerate(_sorted(items, **options)))),
+}
