@@ -21,10 +21,10 @@ class Faulty(nn.Module):
     """In each method, the line at fault is marked. The next method follows the advice."""
 
     def uses_numpy(self, x):
-        return torch.as_tensor(np.tanh(x.numpy()))  # here
+        return torch.as_tensor(np.sinc(x.numpy()))  # here
 
     def uses_torch(self, x):
-        return torch.tanh(x)
+        return torch.sinc(x)
 
     def returns_none(self, x):
         return x if x.sum() < 1000 else None  # here

@@ -29,10 +29,10 @@ from deploykit.frontends.pytorch.capture.lifting import lifted_through_lists
 from deploykit.frontends.pytorch.capture.recording import MARK, Recording, refusal
 from deploykit.frontends.pytorch.capture.runs import Run
 from deploykit.frontends.pytorch.capture.values import ARITHMETIC, Choice, refuse_undefined
-from deploykit.frontends.pytorch.capture.windows import view
+from deploykit.frontends.pytorch.capture.windows import as_reshaped, view
 from deploykit.frontends.pytorch.devices import for_cpu
 from deploykit.frontends.pytorch.events import Window
-from deploykit.frontends.pytorch.internals import tree_leaves
+from deploykit.frontends.pytorch.internals import is_traced, tree_leaves
 from deploykit.frontends.pytorch.user_code import is_users
 from deploykit.frontends.pytorch.watching import watching
 
@@ -45,6 +45,7 @@ _AUGMENTED = {"add_", "sub_", "mul_", "div_", "pow_", "remainder_", "floor_divid
 _AUGMENTED |= {f"__i{name}__" for name in ARITHMETIC}
 # These fail rather than give an empty result, so a loop over their frames has at least one trip.
 _NEVER_EMPTY = re.compile("conv|pool|stft|unfold|interpolate")
+_MAY_COPY = {"reshape", "reshape_as", "flatten", "ravel"}
 _IGNORED = {"requires_grad=", "retain_grad", "register_hook", "_assert_tensor_metadata"}
 _IGNORED |= {"_set_grad_enabled"}  # torch.export would move what follows into a graph of its own
 
@@ -104,6 +105,7 @@ class Interception(TorchFunctionMode):
             with self:
                 args = (current.may_alias(args[0].clone(), args[0]), *args[1:])
             current.promoted[id(args[0])] = args[0]
+        region = current.region  # a call that a `try` may catch leaves it, and so cannot be made again elsewhere
         result = self._replaced(function, name, args, kwargs)
         if result is NotImplemented:
             result = self._recorded(function, args, kwargs)
@@ -115,8 +117,11 @@ class Interception(TorchFunctionMode):
             ):
                 if not is_complex(target):  # whose parts are written one by one
                     current.constants.forget(target)
-        elif name not in HIGHER_ORDER and "rand" not in name:
+        elif name not in HIGHER_ORDER and "rand" not in name and current.region is region:
             current.constants.note(function, args, kwargs, result)
+        if name in _MAY_COPY and not self._replacing and is_traced(result):
+            with self:
+                return as_reshaped(result, leaves((args, kwargs))[0])
         if _NEVER_EMPTY.search(name):
             for x in leaves(result):
                 current.sizes.assume(*(current.sizes.dim(size) - 1 for size in x.shape))

@@ -5,6 +5,7 @@ PyTorch would size a slice by what holds for the example: `x[:, :10]` is all of 
 
 from types import EllipsisType
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
@@ -14,9 +15,11 @@ from deploykit.frontends.pytorch.capture.conditions import require
 from deploykit.frontends.pytorch.capture.recording import recording, refusal
 from deploykit.frontends.pytorch.capture.sizes import both
 from deploykit.frontends.pytorch.events import Window
-from deploykit.frontends.pytorch.internals import is_traced
+from deploykit.frontends.pytorch.internals import is_contiguous, is_traced, storage_of
 from deploykit.symbolic import dims
 from deploykit.symbolic.dims import UNBOUNDED, Dim
+
+_with_gaps = WeakValueDictionary[int, Tensor]()  # by storage: the views that may skip parts of PyTorch's memory
 
 
 def get_item(x: Tensor, index: Any) -> Tensor:
@@ -62,7 +65,22 @@ def view(x: Tensor, part: Window) -> Tensor:
     if part == Window(part.axis, 0, sizes.dim(shape[part.axis])):
         return x
     shape[part.axis : part.axis + 1] = [] if part.length is None else [sizes.number(part.length)]
-    return recording().mark(part, [x], [(shape, x.dtype)])[0]
+    (result,) = recording().mark(part, [x], [(shape, x.dtype)])
+    if part.step != 1 or any(size != 1 for size in sizes.shape(x)[: part.axis]) or _has_gaps(x) or not is_contiguous(x):
+        _with_gaps[storage_of(result)] = result
+    return result
+
+
+def _has_gaps(x: Tensor) -> bool:
+    return storage_of(x) in _with_gaps
+
+
+def as_reshaped(result: Tensor, x: Tensor) -> Tensor:
+    """A marker's result has no gaps, so it can always be reshaped in place. PyTorch may have to copy the slice."""
+    if not _has_gaps(x):
+        return result
+    before, after = ([size for size in recording().sizes.shape(each) if size != 1] for each in (x, result))
+    return result if len(before) < 2 or before == after else recording().may_alias(result.clone(), x)
 
 
 def padded(x: Tensor, axis: int, length: Any) -> Tensor:
