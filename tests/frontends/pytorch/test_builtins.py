@@ -79,7 +79,8 @@ class Streams(nn.Module):
         except IndexError:
             fade = torch.tensor(2.0)
         self.count += 1
-        return row(self.bits ^ 5, gain, fade, {0: 0.5, 2: 2.0}.get(k, 1.0), bisect.bisect([1, 2], level))
+        picked = {0: 0.5, 2: 2.0}.get(k, 1.0), "abcb"[k] == "b", np.array([3, 1, 4, 1.5])[k]
+        return row(self.bits ^ 5, gain, fade, *picked, bisect.bisect([1, 2], level))
 
     def majority(self, x):
         try:
@@ -89,7 +90,8 @@ class Streams(nn.Module):
         self.votes.append(k := int(x.argmax()))
         self.words.append("loud" if x.abs().max() > 1 else "quiet")
         winner, count = Counter(self.votes).most_common(1)[0]
-        return row(before, winner, count, len(set(self.votes)), self.votes.index(k), self.words.count("loud"))
+        found = self.votes.index(k), self.words.count("loud"), 2 in self.votes, list(self.votes)[-2:] == [0, 0]
+        return row(before, winner, count, len(set(self.votes)), *found)
 
     def helpers(self, x):
         is_loud = any(total.exceeds(x, level) for total, level in [(self.first, 1.5), (self.second, 1.0)])

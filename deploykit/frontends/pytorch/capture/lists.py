@@ -255,12 +255,6 @@ def _rotate(ring: deque[Any], count: Any = 1) -> None:
     _refill(ring, [*_sliced(items, slice(cut, None)), *_sliced(items, slice(cut))])
 
 
-def _count(sequence: Any, value: Any) -> Any:
-    if (item := Item.of([*sequence, value])) is None or item.columns[1:] or Column.of(value).shape:
-        raise refusal("counts items that are no numbers in a list of run-time length. Keep numbers in it.")
-    return (item.stacks(list(sequence))[0] == boxed(value, item.columns[0].dtype)).sum().item()
-
-
 def made_deque(iterable: Any = (), maxlen: Any = None) -> deque[Any]:
     _refill(made := deque[Any](maxlen=maxlen), list(iterable))
     return made
@@ -272,7 +266,6 @@ METHODS: dict[str, Callable[..., Any]] = {
     "appendleft": lambda ring, item: _refill(ring, [item, *ring], keeps_last=False),
     "clear": lambda sequence: sequence.clear(),
     "copy": lambda sequence: sequence.copy(),
-    "count": _count,
     "extend": lambda sequence, items: _refill(sequence, [*sequence, *items]),
     "insert": lambda sequence, index, item: _splice(sequence, slice(index, index), [item]),
     "pop": _pop,

@@ -6,10 +6,12 @@ from contextlib import AbstractContextManager
 from functools import reduce
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from deploykit.frontends.pytorch.capture import lists, sizes
+from deploykit.frontends.pytorch.capture import lists, searching, sizes
+from deploykit.frontends.pytorch.capture.arrays import Array, from_numpy
 from deploykit.frontends.pytorch.capture.branches import Attempt, branch, choose, models_own, raise_unless
 from deploykit.frontends.pytorch.capture.calls import callee
 from deploykit.frontends.pytorch.capture.conditions import require, truth
@@ -35,7 +37,7 @@ from deploykit.frontends.pytorch.capture.values import (
     refuse_unordered,
 )
 from deploykit.frontends.pytorch.internals import is_traced
-from deploykit.frontends.pytorch.tables import SEQUENCES
+from deploykit.frontends.pytorch.tables import SEQUENCES, is_record_class
 from deploykit.frontends.pytorch.variables import SYMBOLIC
 
 __all__ = [
@@ -113,6 +115,12 @@ def _subscript(subject: Any, index: Any, native: Any, symbolic: Any, items: Any 
         if isinstance(index, SYMBOLIC):
             return lifted(_subscript, subject, _key_equal_to(index, subject), native, symbolic, items)
         return native(subject, index, *items) if items else with_keys(subject, [index], lambda: native(subject, index))
+    if isinstance(subject, np.ndarray) and is_run_time((leaves(index), items)):
+        if items:
+            raise refusal("writes run-time values into a numpy array. Keep them in a tensor, or in a list.")
+        return Array(from_numpy(subject))[index]
+    if isinstance(subject, str) and is_run_time(index):
+        subject = tuple(subject)
     if isinstance(subject, _INDEXED):
         index = index.item() if isinstance(index, Tensor) else index
         if has_run(subject) or any(isinstance(part, SYMBOLIC) or is_traced(part) for part in leaves(index)):
@@ -136,7 +144,7 @@ def attribute(owner: Any, name: str) -> Any:
 
 
 def indexable(subject: Any) -> Any:
-    return _Subscripted(subject) if isinstance(subject, (Choice, *_INDEXED, *_KEYED)) else subject
+    return _Subscripted(subject) if isinstance(subject, (Choice, str, np.ndarray, *_INDEXED, *_KEYED)) else subject
 
 
 def repeated(items: list[Any], count: Any) -> Any:
@@ -166,6 +174,7 @@ def gathered(*_: Any) -> list[Any]:
 
 def generated(sequence: Any, lazy: Callable[[Any], Any], eager: Callable[[Any], Any], is_simple: bool) -> Any:
     """A generator expression. One that may branch or loop at run time gives a list."""
+    sequence = listed(sequence) if isinstance(sequence, Array) else sequence
     is_tensor = isinstance(sequence, Tensor) or (isinstance(sequence, range) and is_long(len(sequence)))
     if is_tensor or isinstance(sequence, Choice) or has_run(sequence):
         return eager(sequence)
@@ -212,7 +221,9 @@ def _equal(a: Any, b: Any) -> Any:
         is_mixed = isinstance(a, SYMBOLIC) != isinstance(b, SYMBOLIC)
         return False if is_mixed and any(x is None or isinstance(x, str) for x in (a, b)) else a == b
     if has_run(a) or has_run(b):
-        return negated(a or b) if not (a and b) else plain(a) == plain(b)
+        unsure, fixed = (a, plain(b)) if has_run(a) else (b, a)
+        is_as_long = recording().sizes.number(length_of(unsure)) == len(fixed)
+        return both(is_as_long, lambda: _equal([lists.indexed(unsure, n) for n in range(len(fixed))], list(fixed)))
     result: Any = len(a) == len(b)
     for one, other in zip(a, b, strict=False):
         result = both(result, lambda one=one, other=other: one is other or truth(equal(one, other)))  # type: ignore[misc]
@@ -252,9 +263,11 @@ def contained(item: Any, container: Any) -> Any:
 
 def _contained(item: Any, container: Any) -> Any:
     if has_run(container):
-        return lists.METHODS["count"](container, item) > 0
-    if isinstance(container, Tensor):
+        return searching.METHODS["count"](container, item) > 0
+    if isinstance(container, Tensor | Array):
         return truth((container == item).any())
+    if is_record_class(type(container)) and hasattr(container, "__contains__"):  # Python would insist on a plain bool
+        return truth(container.__contains__(item))
     if isinstance(container, dict) and not is_run_time(item):
         return with_keys(container, [item], lambda: item in container)
     if isinstance(container, str) or not is_run_time((item, container if isinstance(container, _INDEXED) else ())):

@@ -189,7 +189,10 @@ class _Distinct(Record):
             raise AttributeError(name)
         self._refuse()
 
-    __iter__ = __contains__ = __eq__ = __le__ = __ge__ = __and__ = __or__ = __sub__ = __setitem__ = _refuse
+    def __contains__(self, value: Any) -> Any:
+        return _count(self._items, value) > 0
+
+    __iter__ = __eq__ = __le__ = __ge__ = __and__ = __or__ = __sub__ = __setitem__ = _refuse
 
 
 class _Tally(_Distinct):
