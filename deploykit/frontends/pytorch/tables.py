@@ -24,11 +24,11 @@ _EVERY_MODULES_OWN = {*vars(nn.Module()), "forward", "_flat_weights", "_flat_wei
 _EVERY_MODULES_OWN -= {"training"}
 
 
-class Record:
+class OwnRecord:
     """One of the capture's own objects, whose attributes are followed as those of the user's objects are."""
 
 
-_RECORDS = (Record, SimpleNamespace, Spectrum, torch.distributions.Distribution, queue.Queue, UserDict, UserList)
+_RECORDS = (OwnRecord, SimpleNamespace, Spectrum, torch.distributions.Distribution, queue.Queue, UserDict, UserList)
 
 
 class Global:

@@ -17,10 +17,10 @@ from deploykit.frontends.pytorch.capture import runs
 from deploykit.frontends.pytorch.capture.constants import leaves, mapped
 from deploykit.frontends.pytorch.capture.recording import recording, refusal
 from deploykit.frontends.pytorch.internals import register_pytree_node
-from deploykit.frontends.pytorch.tables import Record
+from deploykit.frontends.pytorch.tables import OwnRecord
 
 
-class Array(Record, NDArrayOperatorsMixin):
+class Array(OwnRecord, NDArrayOperatorsMixin):
     def __init__(self, tensor: Tensor) -> None:
         self.tensor = tensor
 

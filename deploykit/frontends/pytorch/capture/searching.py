@@ -26,7 +26,7 @@ from deploykit.frontends.pytorch.capture.recording import NUMBERS, as_tensor, bo
 from deploykit.frontends.pytorch.capture.runs import has_run, rows, spread, stacked
 from deploykit.frontends.pytorch.capture.sequences import holds_tensors, length, listed, reduced
 from deploykit.frontends.pytorch.capture.sizes import both, either
-from deploykit.frontends.pytorch.tables import Record, fill
+from deploykit.frontends.pytorch.tables import OwnRecord, fill
 
 
 def _captured(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -169,7 +169,7 @@ def _firsts(items: Any) -> list[Any]:
     return [item for place, item in enumerate(items) if items.index(item) == place]
 
 
-class _Distinct(Record):
+class _Distinct(OwnRecord):
     """A `set` of run-time values. It can only be counted, since its order would depend on their hashes."""
 
     def __init__(self, items: list[Any]) -> None:
