@@ -132,7 +132,7 @@ def test_mathematics_through_a_real_artifact(export, tmp_path):
 class Sequences(nn.Module):
     def __init__(self):
         super().__init__()
-        self.kept = np.zeros(4, np.float32)
+        self.kept, self.total = np.zeros(4, np.float32), Total()
 
     def copies(self, x):
         y = x[0] * 1
@@ -147,7 +147,9 @@ class Sequences(nn.Module):
     def searches(self, x):
         peaks = [value for value in x[0, :, 0].tolist() if value > 0]
         place = peaks.index(max(peaks)) if peaks else -1
-        return row(place, max(peaks, default=0.0), min(x[0, :, 1].numpy()), x.numpy().std(axis=(0, 2)).sum())
+        spread = sum(frame.std() for frame in x[0].numpy()), x.numpy().std(axis=(0, 2)).sum()
+        is_loud = any(frame.sum() > 2 for frame in x[0])
+        return row(place, max(peaks, default=0.0), min([-n for n in x[0, :, 1].numpy()]), is_loud, *spread)
 
     def writes_into_a_reshaped_slice(self, x):
         y = x * 1
@@ -162,6 +164,9 @@ class Sequences(nn.Module):
     def writes_into_a_kept_array(self, x):
         torch.from_numpy(self.kept).add_(x[0, 0])  # here
         return x + torch.from_numpy(self.kept)
+
+    def stops_early(self, x):
+        return x * any(self.total.exceeds(frame, 1) for frame in x[0]) + len(self.total)  # here
 
     def sorts_an_array_in_place(self, x):
         x.numpy().sort()  # here
@@ -183,6 +188,7 @@ def test_over_a_sequence(captured, name):
         ("writes_into_a_reshaped_slice", "`.clone()`"),
         ("writes_into_the_greater", "`.clone()`"),
         ("writes_into_a_kept_array", "Keep it in an attribute"),
+        ("stops_early", "`for`, with `break`"),
         ("sorts_an_array_in_place", "numpy's `sort`"),
         ("goes_through_a_set", "max(votes, key=votes.count)"),
     ],

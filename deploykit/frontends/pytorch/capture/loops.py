@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 
+from deploykit.frontends.pytorch.capture.arrays import Array
 from deploykit.frontends.pytorch.capture.branches import branch
 from deploykit.frontends.pytorch.capture.carries import Plan
 from deploykit.frontends.pytorch.capture.closing import Closing
@@ -127,6 +128,8 @@ def _iterable(sequence: Any) -> Any:
     if isinstance(sequence, Choice):
         for_each_case(sequence, lambda case: iter(case) and None)  # None fails the call
     refuse_unordered(sequence := narrowed(sequence))
+    if isinstance(sequence, Array):
+        return (sequence.rows(),)
     is_unsure = isinstance(sequence, dict) and has_unsure_keys(sequence)
     return with_keys(sequence, None, lambda: list(sequence)) if is_unsure else sequence
 

@@ -39,6 +39,7 @@ from deploykit.frontends.pytorch.capture.syntax import (
 RESULT = "_result_"
 _MOST_BLOCKS = 12  # Python allows 20 of `with`, `try` and loops inside each other
 _COMPARISONS = {ast.Eq: "equal", ast.NotEq: "unequal", ast.Is: "identical", ast.In: "contained"}
+_STOPPING_EARLY = ("any", "all", "next")
 _NEGATED = {ast.IsNot: ast.Is, ast.NotIn: ast.In}
 
 
@@ -146,7 +147,12 @@ class Rewriter(ast.NodeTransformer):
     visit_SetComp = visit_DictComp = _plain_comprehension
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
+        items = node.args[0] if node.args and getattr(node.func, "id", "") in _STOPPING_EARLY else None
+        may_skip_effects = isinstance(items, ast.GeneratorExp) and can_wait(items)
         self.generic_visit(node)
+        if may_skip_effects:
+            generated: Any = node.args[0]
+            generated.args[2] = ask("without_effects", generated, generated.args[2])
         if not _is_ours(getattr(node.func, "value", None)):
             node.func = ask("callee", node.func, node.func)
         return node

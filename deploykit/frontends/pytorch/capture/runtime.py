@@ -183,6 +183,22 @@ def generated(sequence: Any, lazy: Callable[[Any], Any], eager: Callable[[Any], 
     return items if has_run(items := eager(sequence)) else iter(items)
 
 
+def without_effects(eager: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """For `any`, `all` and `next`, which would not have made all the items of that list."""
+
+    def checked(sequence: Any) -> Any:
+        current = recording()
+        before, written = current.snapshot(current.scopes), set(current.constants.written)
+        items = eager(sequence)
+        kept = {current.constants.key(x) for x in leaves(before.contents) if isinstance(x, Tensor)}
+        has_written = kept & (current.constants.written.keys() - written)
+        if has_written or any(before.differences(current.snapshot(current.scopes))):
+            raise refusal("changes a variable inside a generator that may stop early. Use `for`, with `break`.")
+        return items
+
+    return checked
+
+
 def both(value: Any, *rest: Callable[[], Any]) -> Any:
     """`and`"""
     if not rest:
