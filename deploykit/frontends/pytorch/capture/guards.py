@@ -92,6 +92,9 @@ class Guards:
         if node.hint is None and kind(formula) in ("Equality", "Unequality") and not {0, 1} & set(formula.args):
             self._check(formula if kind(formula) == "Equality" else ~formula)  # a layer compares two shapes
             return kind(formula) == "Equality"
+        if node.hint is None and kind(formula) == "And" and all(kind(x) == "Equality" for x in formula.args):
+            self._check(formula)  # or two whole shapes
+            return True
         if not node.is_bool() or node.hint is None:
             raise self.needs_a_number(formula.free_symbols)
         # That two sizes differ picks an operator's general way, which is right when they happen to be equal too.
