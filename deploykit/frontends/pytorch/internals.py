@@ -64,6 +64,21 @@ def new_symbol(tensor: torch.Tensor) -> Any:
     return torch.ops.aten.item(tensor)
 
 
+@contextmanager
+def reads_as_numbers(operands: list[Any]) -> Iterator[list[torch.Tensor]]:
+    """Afterwards the list has the tensors whose value PyTorch took for a number. An error is then dropped."""
+    scalars = [x for x in operands if isinstance(x, FakeTensor) and all(map(is_one, x.shape))]
+    read: list[torch.Tensor] = []
+    for tensor in scalars:
+        tensor.item_memo = None
+    try:
+        yield read
+    except Exception:
+        if all(x.item_memo is None for x in scalars):
+            raise
+    read += [x for x in scalars if x.item_memo is not None]
+
+
 def without_stack_traces() -> AbstractContextManager[Any]:
     """They take a quarter of a capture's time."""
     return patch.object(torch.fx.config, "do_not_emit_stack_traces", True, create=True)

@@ -226,6 +226,11 @@ class Sequences(nn.Module):
             h, padded = self.cell(x[:, 0], h), "yes"
         return x[:, 0] if h is None else h * len(padded)
 
+    def tensors_as_sizes(self, x):
+        longest = ((x[:, :, 0] > 0).sum(1) + 1).max()
+        steps = torch.arange(longest, device=x.device)
+        return x[:, :1].expand(-1, longest, -1) * steps[:, None] + torch.full((1, longest, 4), x.max())
+
     def reads_back(self, x):
         ys = [x[:, 0]]
         for t in range(x.size(1)):

@@ -32,7 +32,7 @@ from deploykit.frontends.pytorch.capture.values import ARITHMETIC, Choice, refus
 from deploykit.frontends.pytorch.capture.windows import as_reshaped, view
 from deploykit.frontends.pytorch.devices import for_cpu
 from deploykit.frontends.pytorch.events import Window
-from deploykit.frontends.pytorch.internals import is_traced, tree_leaves
+from deploykit.frontends.pytorch.internals import reads_as_numbers, is_traced, tree_leaves
 from deploykit.frontends.pytorch.user_code import is_users
 from deploykit.frontends.pytorch.watching import watching
 
@@ -155,8 +155,13 @@ class Interception(TorchFunctionMode):
         args, kwargs = _mapped(traced, args), _mapped(traced, kwargs)
         current.locate()
         self._guards.pending.clear()
-        with current.operator(), watching(None):
+        with current.operator(), watching(None), reads_as_numbers(leaves((args, kwargs))) as read:
             result = function(*args, **kwargs)
+        if read:  # as in `torch.arange(lengths.max())`, where the capture has to make the number itself
+            with self:
+                numbers = {id(x): x.item() for x in read}
+                args, kwargs = (_mapped(lambda x: numbers.get(id(x), x), each) for each in (args, kwargs))
+                return function(*args, **kwargs)
         for x in leaves(result):
             if isinstance(x, Tensor):
                 current.sizes.declare_new(x.shape)
