@@ -84,6 +84,12 @@ def without_stack_traces() -> AbstractContextManager[Any]:
     return patch.object(torch.fx.config, "do_not_emit_stack_traces", True, create=True)
 
 
+def without_causal_guesses() -> AbstractContextManager[Any]:
+    """A transformer reads its mask's values only to pick a quicker kernel."""
+    module = torch.nn.modules.transformer
+    return patch.object(module, "_detect_is_causal_mask", lambda mask, is_causal=None, size=None: is_causal is True)
+
+
 def declare_nonnegative(size: torch.SymInt) -> None:
     size.node.shape_env.constrain_symbol_range(size.node.expr, compiler_min=0, compiler_max=2**62)
 

@@ -205,6 +205,7 @@ class Sequences(nn.Module):
     def __init__(self):
         super().__init__()
         self.cell = nn.GRUCell(4, 4)
+        self.encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 8, 0.0, batch_first=True), 1)
 
     def returns_from_a_loop(self, x):
         for t in range(x.size(1)):
@@ -230,6 +231,9 @@ class Sequences(nn.Module):
         longest = ((x[:, :, 0] > 0).sum(1) + 1).max()
         steps = torch.arange(longest, device=x.device)
         return x[:, :1].expand(-1, longest, -1) * steps[:, None] + torch.full((1, longest, 4), x.max())
+
+    def causal_transformer(self, x):
+        return self.encoder(x, nn.Transformer.generate_square_subsequent_mask(x.size(1))) / x.shape.numel()
 
     def reads_back(self, x):
         ys = [x[:, 0]]

@@ -1,5 +1,6 @@
 """What runs when the user's code calls something."""
 
+import math
 from collections import deque
 from collections.abc import Callable
 from functools import partial
@@ -75,6 +76,8 @@ def _method(function: Any) -> Any:
         return MethodType(callee(function.__func__), owner)
     if isinstance(owner, Tensor):
         return function
+    if isinstance(owner, torch.Size) and name == "numel":
+        return partial(math.prod, owner)
     if isinstance(owner, (tuple, *SEQUENCES)):
         return partial(_of_sequence, function)
     if isinstance(owner, dict):
@@ -182,6 +185,7 @@ def _forward(module: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> A
 class _Context:
     """What an autograd function keeps for its backward pass."""
 
+import math
     needs_input_grad = (False,) * 32
 
     def __getattr__(self, name: str) -> Callable[..., None]:

@@ -28,7 +28,7 @@ from deploykit.frontends.pytorch.capture.recording import Findings, Recording, R
 from deploykit.frontends.pytorch.capture.results import output, settled
 from deploykit.frontends.pytorch.capture.state import KeptState, StateTensor
 from deploykit.frontends.pytorch.events import Handle
-from deploykit.frontends.pytorch.internals import without_stack_traces
+from deploykit.frontends.pytorch.internals import without_causal_guesses, without_stack_traces
 from deploykit.frontends.pytorch.quiet import muted
 from deploykit.frontends.pytorch.spectra import Spectrum
 from deploykit.frontends.pytorch.tables import attributes_of
@@ -192,6 +192,7 @@ def _patched() -> Iterator[None]:
         for name, builtin in _BUILTINS.items():
             patches.enter_context(patch(name, builtin))
         patches.enter_context(patch.object(nn.Module, "__setattr__", assign))
+        patches.enter_context(without_causal_guesses())
         # A distribution's checks read its parameters' values, and change no result.
         patches.enter_context(patch.object(torch.distributions.Distribution, "_validate_args", False))
         yield

@@ -32,7 +32,7 @@ from deploykit.frontends.pytorch.capture.values import ARITHMETIC, Choice, refus
 from deploykit.frontends.pytorch.capture.windows import as_reshaped, view
 from deploykit.frontends.pytorch.devices import for_cpu
 from deploykit.frontends.pytorch.events import Window
-from deploykit.frontends.pytorch.internals import reads_as_numbers, is_traced, tree_leaves
+from deploykit.frontends.pytorch.internals import is_traced, reads_as_numbers, tree_leaves
 from deploykit.frontends.pytorch.user_code import is_users
 from deploykit.frontends.pytorch.watching import watching
 
