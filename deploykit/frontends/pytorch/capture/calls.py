@@ -185,7 +185,6 @@ def _forward(module: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> A
 class _Context:
     """What an autograd function keeps for its backward pass."""
 
-import math
     needs_input_grad = (False,) * 32
 
     def __getattr__(self, name: str) -> Callable[..., None]:
