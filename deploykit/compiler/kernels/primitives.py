@@ -26,7 +26,7 @@ from deploykit.formats.integers import ROUNDER
 from deploykit.machines import Isa
 
 _LN2_HIGH, _LN2_LOW = 0.693359375, math.log(2) - 0.693359375
-_SQRT_HALF_BITS = 0x3F3504F3
+_SQRT_HALF_BITS, _DOUBLE_SQRT_HALF_BITS = 0x3F3504F3, 0x3FE6A09E667F3BCD
 # Coefficients, from the constant one up.
 _EXP_TAIL = (0.5, 0.166665769, 0.0416664648, 0.00836318609, 0.00139336578)
 _ATANH_TAIL = (0.666666851, 0.399887475, 0.295811312)
@@ -98,8 +98,55 @@ def _log(isa: Isa, x: Value) -> Value:
     ratio = once((mantissa - 1.0) / (mantissa + 1.0))
     square = once(ratio * ratio)
     result = fma(convert(exponent, "float32"), math.log(2), fma(_polynomial(square, _ATANH_TAIL), square, 2.0) * ratio)
-    special = tir.select(tir.equal(x, like(x, 0.0)), like(x, -math.inf), tir.select(x < 0.0, like(x, math.nan), x))
-    return tir.select(tir.logical_and(x > 0.0, x < like(x, math.inf)), result, special)
+    return _where_positive(x, result, like(x, -math.inf))
+
+
+def _split_double(x: Value) -> tuple[Value, Value]:
+    """A positive float64 as a mantissa from the root of 1/2 to that of 2, and an exponent."""
+    is_tiny = once(x < like(x, 2.0**-1000))
+    bits = once(reinterpret(tir.select(is_tiny, x * like(x, 2.0**64), x), "int64"))
+    start = like(bits, _DOUBLE_SQRT_HALF_BITS)
+    mantissa = reinterpret((bits - start & like(bits, (1 << 52) - 1)) + start, "float64")
+    return once(mantissa), once((bits - start >> like(bits, 52)) - tir.select(is_tiny, like(bits, 64), like(bits, 0)))
+
+
+def _where_positive(x: Value, result: Value, at_zero: Value) -> Value:
+    zero = like(x, 0.0)
+    special = tir.select(tir.equal(x, zero), at_zero, tir.select(x < zero, like(x, math.nan), x))
+    return tir.select(tir.logical_and(x > zero, x < like(x, math.inf)), result, special)
+
+
+def _log_of_double(x: Value) -> Value:
+    """Python's floats reach microcontrollers, which have no library for them."""
+    mantissa, exponent = _split_double(x)
+    ratio = once((mantissa - like(x, 1.0)) / (mantissa + like(x, 1.0)))
+    square = once(ratio * ratio)
+    series = reduce(lambda total, odd: total * square + like(x, 2 / odd), range(21, 0, -2), like(x, 0.0))
+    return _where_positive(x, convert(exponent, "float64") * like(x, math.log(2)) + series * ratio, like(x, -math.inf))
+
+
+def _sqrt(isa: Isa, x: Value) -> Value:
+    if element_of(x) != "float64" or isa.has_doubles:
+        return intrinsic("sqrt", x)
+    mantissa, exponent = _split_double(x)
+    half = once(exponent >> like(exponent, 1))
+    mantissa = once(mantissa * convert((exponent & like(exponent, 1)) + like(exponent, 1), "float64"))
+    root = once(convert(intrinsic("sqrt", convert(mantissa, "float32")), "float64"))
+    for _ in range(2):  # each of Newton's steps doubles the bits that are right
+        root = once((root + mantissa / root) * like(x, 0.5))
+    return _where_positive(x, root * reinterpret(half + like(half, 1023) << like(half, 52), "float64"), x)
+
+
+def _whole(name: str, isa: Isa, x: Value) -> Value:
+    """By "rint", "floor" or "ceil"."""
+    if element_of(x) != "float64" or isa.has_doubles:
+        return intrinsic(name, x)
+    size, shift = once(intrinsic("fabs", x)), like(x, 2.0**52)  # from which on a float64 has no fraction
+    nearest = once(tir.select(size < shift, intrinsic("copysign", size + shift - shift, x), x))
+    if name == "rint":
+        return nearest
+    is_past, back = (nearest > x, -1.0) if name == "floor" else (nearest < x, 1.0)
+    return tir.select(is_past, nearest + like(x, back), nearest)
 
 
 def _or_libm(name: str, fast: Callable[[Isa, Value], Value]) -> Callable[[Isa, Value], Value]:
@@ -159,15 +206,18 @@ _PLAIN: dict[str, Callable[..., Value]] = {
     "not": _bitwise(tir.logical_not, tir.bitwise_not),
     "shift_left": partial(_shift, tir.shift_left),
     "shift_right": partial(_shift, tir.shift_right),
-    "round": partial(intrinsic, "rint"),
-    **{name: partial(intrinsic, name) for name in "pow floor ceil sqrt sin cos tan asin acos atan sinh cosh".split()},  # noqa: SIM905
+    **{name: partial(intrinsic, name) for name in "pow sin cos tan asin acos atan sinh cosh".split()},  # noqa: SIM905
 }
 PRIMITIVES: dict[str, Callable[..., Value]] = {
     **{name: lambda isa, *operands, op=op: op(*operands) for name, op in _PLAIN.items()},
     "min": partial(extreme, "min"),
     "max": partial(extreme, "max"),
     "exp": _or_libm("exp", _exp),
-    "log": _or_libm("log", _log),
+    "log": lambda isa, x: _log(isa, x) if element_of(x) == "float32" else _log_of_double(x),
+    "sqrt": _sqrt,
+    "round": partial(_whole, "rint"),
+    "floor": partial(_whole, "floor"),
+    "ceil": partial(_whole, "ceil"),
     "tanh": _or_libm("tanh", partial(_sigmoidal, _TANH, _TANH_REACH, 1)),
     "erf": _or_libm("erf", partial(_sigmoidal, _ERF, 4.5, 1)),
     "gate": lambda isa, x: _sigmoidal(_TANH, _TANH_REACH, 2, isa, x) + 0.5,

@@ -174,7 +174,7 @@ def _rounds_allowed(condition: Expr, rounds: Rounds) -> Dim | None:
 @operator("Loop")
 def loop(node: Node) -> list[LazyTensor]:
     emit, body = node.emit, node.attribute("body")
-    count = dims.clamp(emit.integers(most)[0], 0, UNBOUNDED) if (most := node.optional(0)) else UNBOUNDED
+    count = dims.clamp(emit.integers(given)[0], 0, UNBOUNDED) if (given := node.optional(0)) else UNBOUNDED
     tested = node.optional(1)
     starting = emit.integers(tested)[0] if tested else 1
     firsts = [node[position] for position in range(2, len(node.source.inputs))]

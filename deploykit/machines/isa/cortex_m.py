@@ -115,6 +115,7 @@ DSP_FPV4 = Isa(
     architecture=CORTEX_M,
     cpu="cortex-m4",
     features=("+dsp", "-fp64"),
+    has_doubles=False,
     llvm_options=(
         "-arm-prera-ldst-opt-reorder-limit:uint=2",  # moving few loads at a time lets more of them pair up as LDRD
         "-licm-mssa-optimization-cap:uint=0",  # a load that is moved out of its loop only ends on the stack
