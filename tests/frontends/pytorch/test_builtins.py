@@ -104,10 +104,12 @@ class Streams(nn.Module):
         self.noise = 0.9 * self.noise + 0.1 * np.abs(a)
         if a.max() > 5:
             self.gains.numpy()[1:] *= 0.5
+        with np.errstate(invalid="ignore"):
+            is_uneven = ~(a.sum() / np.abs(a).max() > 0) + (a[0] > 0)  # in silence, NaN is no error
         table = a.repeat(2).reshape(2, 4).T
         numbers = a.std(), a.var(ddof=1), a.size, np.percentile(a, 30), np.sqrt(np.mean(a**2)), np.argmax(a).item()
         parts = self.noise, table.max(0), np.median(table, axis=1), np.sort(a)[::-1], np.where(a > 0, a, 1), a.cumsum()
-        return torch.cat([row(*numbers), torch.from_numpy(np.concatenate(parts)), self.gains])
+        return torch.cat([row(*numbers, is_uneven), torch.from_numpy(np.concatenate(parts)), self.gains])
 
 
 def assert_same_stream(run_stream, name):

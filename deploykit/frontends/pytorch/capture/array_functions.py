@@ -51,7 +51,8 @@ def _applied(function: Any, *args: Any, **kwargs: Any) -> Any:
     hands_back = function in _UFUNCS or function in (np.argsort, np.argmax, np.argmin, np.clip, np.cumsum)
     if not isinstance(result, Tensor) or (hands_back and any(isinstance(x, Tensor) for x in args)):
         return result
-    return wrapped(result)
+    is_of_numbers = not result.dim() and not any(isinstance(x, Array | Tensor) for x in given)
+    return result.item() if is_of_numbers else wrapped(result)
 
 
 def _are_sizes(args: Any, in_a_list: bool) -> bool:
@@ -293,7 +294,7 @@ _FUNCTIONS: dict[Any, Callable[..., Any]] = {
     np.ndarray.flatten: lambda x: x.flatten().clone(),
     np.ndarray.item: lambda x: x.item(),
     np.ndarray.reshape: lambda x, *shape: x.reshape(*shape),
-    np.ndarray.tolist: lambda x: x.tolist(),
+    np.ndarray.tolist: lambda x: Tensor.tolist(x),
     np.percentile: partial(_quantile, 100),
     np.quantile: partial(_quantile, 1),
     np.reshape: lambda x, shape: x.reshape(shape),

@@ -1,7 +1,7 @@
 """What `.numpy()` gives while a model is captured: a tensor that behaves as numpy's array does, or is refused.
 
 The two libraries share many names and differ in their meanings, so all that can be done with one is listed in
-`array_functions`. A scalar that numpy would give is a Python number here.
+`array_functions`.
 """
 
 from collections.abc import Callable, Iterator
@@ -117,9 +117,10 @@ register_pytree_node(Array, lambda array: ([array.tensor], None), lambda parts, 
 
 
 def wrapped(result: Tensor) -> Any:
-    """A short integer stays an array, since it overflows where Python's own do not."""
-    is_short = result.dtype in (torch.int8, torch.uint8, torch.int16)
-    return Array(result) if result.dim() or is_short else result.item()
+    """A scalar is a copy. A wide integer becomes Python's, so that it can be an index or a size."""
+    if result.dim():
+        return Array(result)
+    return result.item() if result.dtype in (torch.int32, torch.int64) else Array(result.clone())
 
 
 def unwrapped(tree: Any) -> Any:
@@ -133,6 +134,8 @@ def from_numpy(array: Any) -> Tensor:
     """PyTorch shares the array's memory. So an array that the model keeps gives a constant, which refuses a write."""
     if isinstance(array, Array | Tensor):
         return unwrapped(array)
+    if array.dtype == object:  # an array times a run-time number
+        return torch.tensor(array.tolist())
     current, memory = recording(), _memory_of(array)
     kept = [x for x in current.snapshot([]).objects.values() if isinstance(x, np.ndarray)]
     constant = current.stand_in(current.constants.call(torch.tensor, np.array(array)))

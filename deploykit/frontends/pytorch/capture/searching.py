@@ -128,14 +128,14 @@ def _sorted(items: Any, /, *, key: Any = None, reverse: bool = False) -> list[An
         return list(spread(rows(items.sort(0, reverse)[0])))
     items = list(listed(items))
     keys = items if key is None else _each(key, items)
-    if not is_run_time(keys):
+    if not is_run_time([x[:1] if isinstance(x, tuple) else x for x in keys]):  # what follows only breaks ties
         return [items[place] for place in sorted(range(len(items)), key=keys.__getitem__, reverse=reverse)]
     if not _are_scalars(keys):
         raise refusal("sorts by run-time values that are not single numbers. Give it a `key` that returns one number.")
     values, order = lists.held(keys).sort(dim=0, descending=reverse, stable=True)
     if key is None:
         return list(spread(rows(values, as_numbers=not holds_tensors(items))))
-    return _picked(items, order.flatten().tolist())
+    return _picked(items, Tensor.tolist(order.flatten()))
 
 
 @_captured

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from deploykit.frontends.pytorch.capture import runs, windows
-from deploykit.frontends.pytorch.capture.arrays import Array, from_numpy
+from deploykit.frontends.pytorch.capture.arrays import Array, from_numpy, unwrapped
 from deploykit.frontends.pytorch.capture.branches import raise_unless
 from deploykit.frontends.pytorch.capture.constants import leaves
 from deploykit.frontends.pytorch.capture.recording import as_tensor, recording, refusal
@@ -56,7 +56,7 @@ def constructed(dtype: torch.dtype, *args: Any, **kwargs: Any) -> Tensor:
     """`torch.FloatTensor(n, m)`, or of data. What PyTorch leaves unset is zero."""
     is_data = len(args) == 1 and isinstance(args[0], list | tuple | np.ndarray | Array | Tensor)
     if is_data and type(args[0]) is not torch.Size:
-        return tensor(args[0], dtype)
+        return tensor(unwrapped(args[0]), dtype)
     return torch.zeros(*args or [0], dtype=dtype)
 
 
