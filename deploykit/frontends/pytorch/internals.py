@@ -23,6 +23,10 @@ __all__ = [
     "tree_unflatten",
 ]
 
+ASSERTIONS = torch._check, torch._assert
+# Older releases may reject an argument that stands for a list without asking its `__torch_function__`.
+TAKES_ONLY_REAL_LISTS = torch.__version__ < "2.13"
+
 
 def is_traced(value: Any) -> bool:
     """Whether it is one of torch.export's tensors, which have no values."""
@@ -99,6 +103,14 @@ def static_value(node: Any) -> Any:
     return node.shape_env._maybe_evaluate_static(node.expr)
 
 
+def _oblivious_answer(node: Any) -> bool | None:
+    """Older releases ask "size-obliviously" whether a size is 0 or 1, where newer ones offer to go on as if not."""
+    formula = node.expr
+    if node.hint is None and formula.is_Relational and formula.rel_op in ("==", "!=") and {0, 1} & set(formula.args):
+        return bool(formula.rel_op == "!=")
+    return None
+
+
 @contextmanager
 def answering(evaluate: Callable[[Any, Any], Any], expect: Callable[[Any], bool]) -> Iterator[None]:
     """Take over the two ways in which PyTorch makes a guard, so that it records none and learns nothing from any.
@@ -109,7 +121,7 @@ def answering(evaluate: Callable[[Any, Any], Any], expect: Callable[[Any], bool]
     own_evaluate, own_expect = ShapeEnv.evaluate_sym_node, SymNode.expect_true
 
     def evaluate_sym_node(env: Any, node: Any, size_oblivious: bool = False, fallback_value: Any = None) -> Any:
-        value = evaluate(node, fallback_value)
+        value = evaluate(node, _oblivious_answer(node) if size_oblivious else fallback_value)
         return own_evaluate(env, node, size_oblivious, fallback_value) if value is NotImplemented else value
 
     def expect_true(node: Any, file: str, line: int) -> bool:

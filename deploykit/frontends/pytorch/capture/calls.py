@@ -28,6 +28,7 @@ from deploykit.frontends.pytorch.capture.recording import recording, refusal
 from deploykit.frontends.pytorch.capture.runs import has_run
 from deploykit.frontends.pytorch.capture.sequences import listed
 from deploykit.frontends.pytorch.capture.values import Choice, Undefined
+from deploykit.frontends.pytorch.internals import TAKES_ONLY_REAL_LISTS
 from deploykit.frontends.pytorch.tables import SEQUENCES, is_record_class
 from deploykit.frontends.pytorch.user_code import is_users
 from deploykit.frontends.pytorch.variables import SYMBOLIC
@@ -56,6 +57,8 @@ def callee(function: Any) -> Any:
         return impure
     if id(function) in LIBRARY:
         return partial(_native, function, LIBRARY[id(function)])
+    if TAKES_ONLY_REAL_LISTS and _is_torch_operator(function):
+        return partial(lifted_through_lists, function)
     if isinstance(function, MethodType | BuiltinMethodType) and (method := _method(function)) is not None:
         return method
     if isinstance(function, FunctionType):
@@ -83,6 +86,13 @@ def _method(function: Any) -> Any:
     if isinstance(owner, dict):
         return partial(_of_dict, function)
     return partial(formatted, function) if isinstance(owner, str) else None
+
+
+def _is_torch_operator(function: Any) -> bool:
+    """Not one that reads a size, for which it matters that the user's code calls it directly."""
+    if not isinstance(function, BuiltinMethodType) or function.__name__ in ("size", "numel", "nelement"):
+        return False
+    return isinstance(function.__self__, Tensor) or str(function.__module__).startswith("torch")
 
 
 def _takes_anything(function: Any) -> bool:

@@ -19,7 +19,7 @@ from deploykit.frontends.pytorch.capture.conditions import require
 from deploykit.frontends.pytorch.capture.following import followed
 from deploykit.frontends.pytorch.capture.sequences import SEQUENCES, listed
 from deploykit.frontends.pytorch.capture.tensors import TENSOR_TYPES, constructed
-from deploykit.frontends.pytorch.internals import FakeTensor, tree_leaves
+from deploykit.frontends.pytorch.internals import ASSERTIONS, FakeTensor, tree_leaves
 from deploykit.frontends.pytorch.variables import SYMBOLIC, Snapshot
 
 _MODES = torch.autocast, torch.cuda.amp.autocast, torch.cpu.amp.autocast, torch.inference_mode
@@ -80,7 +80,7 @@ _LIBRARY: dict[Any, Callable[..., Any]] = {
     **{kind: partial(constructed, dtype) for kind, dtype in TENSOR_TYPES.items()},
     **{kind.forward: partial(recurrent.layer, kind.forward) for kind in (nn.RNN, nn.GRU, nn.LSTM)},
     **objects.FUNCTIONS,
-    **dict.fromkeys([torch._check, torch._assert], lambda holds, *message: require(holds)),
+    **dict.fromkeys(ASSERTIONS, lambda holds, *message: require(holds)),
     deque: lambda iterable=(), maxlen=None: lists.made_deque(listed(iterable), maxlen),
     copy.copy: copy.copy,
     copy.deepcopy: _deepcopy,

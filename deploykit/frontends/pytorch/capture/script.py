@@ -19,6 +19,7 @@ from deploykit.frontends.pytorch.capture.lifting import lifted, lifted_through_l
 from deploykit.frontends.pytorch.capture.recording import NUMBERS, as_tensor, recording, refusal
 from deploykit.frontends.pytorch.capture.sizes import both, either
 from deploykit.frontends.pytorch.capture.values import UNUSED
+from deploykit.frontends.pytorch.internals import schema_of
 from deploykit.frontends.pytorch.tables import attributes_of
 from deploykit.symbolic.dims import UNBOUNDED
 
@@ -133,7 +134,7 @@ def _operator(node: Any, name: str, operands: list[Any]) -> Any:
         raise refusal(f"uses TorchScript's {node.kind()}. Export its Python class, with this file as `weights`.")
     function = getattr(getattr(torch.ops.aten, name), found[1] or "default")
     args, kwargs = [], {}
-    for parameter, value in zip(function._schema.arguments, operands, strict=True):
+    for parameter, value in zip(schema_of(function).arguments, operands, strict=True):
         if parameter.name == "dtype" and isinstance(value, int):
             value = _DTYPES[value]
         elif str(parameter.type) == "Tensor" and isinstance(value, NUMBERS):
