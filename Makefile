@@ -5,8 +5,9 @@ KERAS := build/keras-venv
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 QEMU_PACKAGES := qemu-user libc6-arm64-cross libc6-armhf-cross
 PYTEST_OPTIONS ?= -q -n auto --dist loadfile
+TORCH_VERSIONS ?= 2.8.0 2.14.1
 
-.PHONY: demo test test-slow test-avx2 test-keras lint qemu
+.PHONY: demo test test-slow test-avx2 test-keras test-torch-versions lint qemu
 
 demo: .venv/installed qemu
 	$(BIN)/deploykit build models/speaker/deploy.toml --target rk3588 -o build/demo
@@ -24,6 +25,12 @@ test-avx2: .venv/installed qemu
 test-keras: $(KERAS)/installed
 	$(KERAS)/bin/pytest -q tests/frontends/test_keras_extra.py
 
+# The oldest and the newest PyTorch that deploykit takes. On Linux, pip's default builds are several gigabytes each.
+test-torch-versions: $(TORCH_VERSIONS:%=build/torch-%-venv/installed) qemu
+	for version in $(TORCH_VERSIONS); do \
+		build/torch-$$version-venv/bin/pytest $(PYTEST_OPTIONS) tests/frontends/pytorch || exit; \
+	done
+
 lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -39,6 +46,13 @@ lint: .venv/installed
 $(KERAS)/installed: pyproject.toml
 	$(PYTHON) -m venv $(KERAS)
 	$(KERAS)/bin/pip install --quiet --no-compile --editable ".[keras]" pytest
+	touch $@
+
+build/torch-%-venv/installed: pyproject.toml requirements-dev.txt
+	$(PYTHON) -m venv $(@D)
+	sed 's/^torch==.*/torch==$*/' requirements-dev.txt > $(@D)/requirements.txt
+	$(@D)/bin/pip install --quiet --no-compile --requirement $(@D)/requirements.txt
+	$(@D)/bin/pip install --quiet --no-deps --editable .
 	touch $@
 
 qemu:

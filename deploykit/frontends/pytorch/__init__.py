@@ -1,6 +1,6 @@
 """PyTorch models as sources. Only this package imports torch."""
 
-from deploykit.frontends.pytorch import version  # noqa: F401  # it refuses an old PyTorch before the others need a new one
+from deploykit.frontends.pytorch import version  # noqa: F401  # it refuses an untested PyTorch before the others use it
 from deploykit.frontends.pytorch.binding import signature_of
 from deploykit.frontends.pytorch.loading import Network, opened
 from deploykit.frontends.pytorch.source import pytorch_source

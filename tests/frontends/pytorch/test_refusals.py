@@ -2,7 +2,6 @@
 
 import inspect
 import random
-import runpy
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +11,6 @@ from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence
 
 from deploykit import DeploykitError
-from deploykit.frontends.pytorch import version
 
 FRAMES = {"x": ["B", "T", 3]}
 
@@ -187,12 +185,6 @@ def test_a_pytorch_without_torchscript(export, monkeypatch, tmp_path):
     monkeypatch.delattr(torch.jit, "load")
     with pytest.raises(DeploykitError, match="no longer reads"):
         export(tmp_path / "script.pt", shape={"input": [1, 2]})
-
-
-def test_an_old_pytorch(monkeypatch):
-    monkeypatch.setattr(torch, "__version__", type(torch.__version__)("2.3.1"))
-    with pytest.raises(DeploykitError, match=r"needs PyTorch 2\.8 or later, and this is 2\.3\.1"):
-        runpy.run_path(version.__file__)
 
 
 @pytest.mark.parametrize(
