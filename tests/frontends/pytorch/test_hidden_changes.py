@@ -31,6 +31,7 @@ class Base(nn.Module):
         super().__init__()
         self.fc, self.h, self.gear, self.step, self.count = nn.Linear(4, 4), torch.ones(1, 4), Gear.LOW, self._rest, 0
         self.items, self.ring, self.level, self.gains = [], deque(maxlen=5), 0.0, OrderedDict(a=1.0, b=2.0)
+        self.cell = nn.GRUCell(4, 4)
         self.hook = self.fc.register_forward_hook(lambda module, args, y: y * 2)
 
     def _rest(self, x):
@@ -86,6 +87,14 @@ class Exact(Base):
         while self.ring and self.ring[0] < self.count - 4:
             self.ring.popleft()
         return x * len(self.ring)
+
+    def large_counter(self, x):
+        self.count += 2**25 + 1
+        return x + (self.count / 4 - self.count // 4)
+
+    def dropped_weights(self, x):
+        weights = [nn.functional.dropout(w.clone(), training=False) for w in self.cell.parameters()]
+        return torch.gru_cell(x, self.h, *weights)
 
     def item_replaced(self, x):
         if is_loud(x):
@@ -148,6 +157,12 @@ class Refused(Base):
         if is_loud(x):  # here
             self.array *= 0.5
         return x * self.on_the_array
+
+    def rearranges(self, x):
+        y = x.view(2, 2) * 2
+        if is_loud(x):
+            y.t_()  # here
+        return y
 
     def copied(self, x):
         rows = [None] * x.nonzero().size(0)

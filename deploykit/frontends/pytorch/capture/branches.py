@@ -57,7 +57,7 @@ class Traced(Construct):
         self._ends: list[Side | BaseException] = []
 
     def then(self) -> bool:
-        self._before = self.recording.snapshot(self.scopes)
+        self.start = self._before = self.recording.snapshot(self.scopes)
         self._enter(self._event.then, self._condition.node.expr)
         return True
 

@@ -41,6 +41,7 @@ _METADATA = {*_SIZES, "dim", "ndim", "ndimension", "dtype", "device", "layout", 
 _METADATA |= {"promote_types", "can_cast"}
 _READS = {"item", "tolist", "numpy", "__array__", "__bool__", "__int__", "__float__", "__index__", "__format__"}
 _IN_PLACE = re.compile(r"[a-z].*[^_]_|__i(add|sub|mul|truediv|floordiv|mod|pow|and|or|xor)__|__setitem__|data=")
+_REARRANGES = {"t_", "transpose_", "swapaxes_", "swapdims_", "squeeze_", "unsqueeze_", "resize_", "as_strided_"}
 _AUGMENTED = {"add_", "sub_", "mul_", "div_", "pow_", "remainder_", "floor_divide_"}
 _AUGMENTED |= {f"__i{name}__" for name in ARITHMETIC}
 # These fail rather than give an empty result, so a loop over their frames has at least one trip.
@@ -101,6 +102,10 @@ class Interception(TorchFunctionMode):
         refuse_undefined((args, kwargs))
         if _IN_PLACE.fullmatch(name) and current.constants.leaves_a_weight_as_it_is(function, args, kwargs):
             return args[0]
+        if name in _REARRANGES and self._is_older(args[0]):
+            raise refusal(
+                f"rearranges a tensor in place in a branch, a loop or a state. Use what `{name[:-1]}` returns."
+            )
         if name in _AUGMENTED and id(args[0]) in current.promoted:  # where it is a number, `+=` makes a new one
             with self:
                 args = (current.may_alias(args[0].clone(), args[0]), *args[1:])
@@ -126,6 +131,11 @@ class Interception(TorchFunctionMode):
             for x in leaves(result):
                 current.sizes.assume(*(current.sizes.dim(size) - 1 for size in x.shape))
         return result
+
+    def _is_older(self, tensor: Tensor) -> bool:
+        """Than the call, or than a branch or loop that is open."""
+        starts = [construct.start for construct in self._recording.open if construct.start]
+        return not is_traced(tensor) or any(x is tensor for start in starts for _, x in start.tensors())
 
     def _replaced(self, function: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         given = leaves((args, kwargs))

@@ -274,7 +274,7 @@ class Rolled(Construct):
             with sizes.assuming(sizes.assumed):
                 sizes.assume(self._most - 1, self._most - 1 - self.index)
                 enter()
-                start = self._snapshot()
+                self.start = start = self._snapshot()
                 if self._test and isinstance(holds := self._test(), torch.SymBool):
                     sizes.assume_that(holds.node.expr)
                 if self._going:

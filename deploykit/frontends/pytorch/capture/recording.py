@@ -71,6 +71,7 @@ class Construct:
         self.recording, self.line = recording(), users_line()
         self.scopes = list(self.recording.scopes)
         self.outer_symbols = self.recording.sizes.free
+        self.start: Snapshot | None = None  # the variables as its present side or iteration found them
 
     def narrowed(self, condition: Dim) -> Dim:
         """With what is known of it in here."""

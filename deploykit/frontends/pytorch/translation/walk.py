@@ -176,7 +176,7 @@ class Walk:
         if isinstance(x, SYMBOLIC):
             # A float of Python's meets a tensor in the tensor's precision.
             formula, dtype = x.node.expr, torch.bool if isinstance(x, torch.SymBool) else torch.float32
-            wide = form(x)[1] if any(not symbol.is_integer for symbol in formula.free_symbols) else dtype
+            wide = form(x)[1] if formula.free_symbols & self.program.sizes.data else dtype  # sizes are small
             number = Operand(evaluated(self.scope, formula, numpy_type(wide)), (), wide)
             return Operand(self.scope.cast(number, dtype), (), dtype)
         return self.read(x) if isinstance(x, Value) else x
@@ -232,7 +232,7 @@ def _folding(step: Step, arguments: dict[str, Any]) -> Callable[[], list[torch.T
             return None
         positions = action.start if action.length is None else action.start + action.step * np.arange(action.length)
         return cache(lambda: [operands[0].fold()[*[slice(None)] * action.axis, positions]])
-    if not schema_of(action) or torch.Tag.nondeterministic_seeded in action.tags:
+    if not schema_of(action) or (torch.Tag.nondeterministic_seeded in action.tags and arguments.get("train", True)):
         return None
 
     def fold() -> list[torch.Tensor]:
