@@ -110,7 +110,7 @@ def _ufunc(ufunc: np.ufunc, args: Any) -> Tensor:
     """In the types that numpy would choose, where one of Python's numbers gives way to an array's type."""
     operands = [x if isinstance(x, NUMBERS) else _tensor(x) for x in args]
     weak = {torch.bool: np.dtype(bool), torch.int64: int, torch.float64: float}
-    kinds = [Array(x).dtype if isinstance(x, Tensor) else weak[form(x)[1]] for x in operands]
+    kinds: Any = [Array(x).dtype if isinstance(x, Tensor) else weak[form(x)[1]] for x in operands]
     dtypes = [_dtype(dtype) for dtype in ufunc.resolve_dtypes((*kinds, None))]
     if dtypes[-1] == torch.bool and dtypes[0] != torch.bool and not dtypes[0].is_floating_point:
         dtypes = [torch.int64] * len(dtypes)  # a number may be beyond the array's type, and still be compared
