@@ -5,6 +5,7 @@ import copy
 import importlib
 import itertools
 import linecache
+from collections.abc import Callable
 from functools import lru_cache
 from types import CellType, CodeType, FunctionType
 from typing import Any
@@ -29,6 +30,11 @@ def followed(function: Any) -> FunctionType:
     result = FunctionType(code, function.__globals__, function.__name__, function.__defaults__, closure)
     result.__kwdefaults__ = function.__kwdefaults__
     return result
+
+
+def always_followed(function: Callable[..., Any]) -> Callable[..., Any]:
+    """One of deploykit's functions, whose own loops and calls are captured as the user's are."""
+    return lambda *args, **kwargs: followed(function)(*args, **kwargs)
 
 
 def rewritten_code(code: CodeType, namespace: dict[str, Any] | None = None) -> CodeType | None:

@@ -16,19 +16,13 @@ from deploykit.frontends.pytorch import packing
 from deploykit.frontends.pytorch.capture import array_functions, lists, mathematics, objects, recurrent, searching
 from deploykit.frontends.pytorch.capture.arrays import from_numpy
 from deploykit.frontends.pytorch.capture.conditions import require
-from deploykit.frontends.pytorch.capture.following import followed
+from deploykit.frontends.pytorch.capture.following import always_followed
 from deploykit.frontends.pytorch.capture.sequences import SEQUENCES, listed
 from deploykit.frontends.pytorch.capture.tensors import TENSOR_TYPES, constructed
 from deploykit.frontends.pytorch.internals import ASSERTIONS, FakeTensor, tree_leaves
 from deploykit.frontends.pytorch.variables import SYMBOLIC, Snapshot
 
 _MODES = torch.autocast, torch.cuda.amp.autocast, torch.cpu.amp.autocast, torch.inference_mode
-
-
-def _followed(function: Callable[..., Any]) -> Callable[..., Any]:
-    """One of the functions below, whose own loops and calls are captured as the user's are."""
-
-    return lambda *args, **kwargs: followed(function)(*args, **kwargs)
 
 
 def _checkpoint(function: Callable[..., Any], *args: Any, use_reentrant: Any = None, **kwargs: Any) -> Any:
@@ -67,10 +61,10 @@ def _deepcopy(value: Any, *memo: Any) -> Any:
 
 
 HIGHER_ORDER = {
-    "cond": _followed(_cond),
-    "scan": _followed(_scan),
-    "while_loop": _followed(_while_loop),
-    "wrap_with_set_grad_enabled": _followed(_in_grad_mode),
+    "cond": always_followed(_cond),
+    "scan": always_followed(_scan),
+    "while_loop": always_followed(_while_loop),
+    "wrap_with_set_grad_enabled": always_followed(_in_grad_mode),
 }
 _LIBRARY: dict[Any, Callable[..., Any]] = {
     **SEQUENCES,
@@ -84,7 +78,7 @@ _LIBRARY: dict[Any, Callable[..., Any]] = {
     deque: lambda iterable=(), maxlen=None: lists.made_deque(listed(iterable), maxlen),
     copy.copy: copy.copy,
     copy.deepcopy: _deepcopy,
-    checkpoint: _followed(_checkpoint),
+    checkpoint: always_followed(_checkpoint),
     FakeTensor.tolist: Tensor.tolist,  # its own would go through the items one by one
     **dict.fromkeys([nn.Module.cuda, nn.Module.cpu], lambda module, *args, **kwargs: module),
     nn.Parameter: lambda data, requires_grad=True: data,

@@ -7,7 +7,7 @@ import bisect
 import statistics
 from collections import Counter
 from collections.abc import Callable, Iterator
-from functools import partial, reduce, wraps
+from functools import partial, reduce
 from operator import itemgetter
 from typing import Any, NoReturn
 
@@ -17,7 +17,7 @@ from torch import Tensor
 from deploykit.frontends.pytorch.capture import lists
 from deploykit.frontends.pytorch.capture.branches import choose, raise_unless
 from deploykit.frontends.pytorch.capture.conditions import truth
-from deploykit.frontends.pytorch.capture.following import followed
+from deploykit.frontends.pytorch.capture.following import always_followed
 from deploykit.frontends.pytorch.capture.items import Item
 from deploykit.frontends.pytorch.capture.lifting import as_one_tensor
 from deploykit.frontends.pytorch.capture.numbers import is_measured, simplified
@@ -29,27 +29,23 @@ from deploykit.frontends.pytorch.capture.sizes import both, either
 from deploykit.frontends.pytorch.tables import OwnRecord, fill
 
 
-def _captured(function: Callable[..., Any]) -> Callable[..., Any]:
-    return wraps(function)(lambda *args, **kwargs: followed(function)(*args, **kwargs))
-
-
 def _are_scalars(items: Any) -> bool:
     """Whether one tensor can hold them, so that no loop is needed."""
     item = Item.of(items)
     return item is not None and item.structure.is_leaf() and all(n == 1 for n in item.columns[0].shape)
 
 
-@_captured
+@always_followed
 def _each(function: Callable[[Any], Any], items: Any) -> list[Any]:
     return [function(item) for item in items]
 
 
-@_captured
+@always_followed
 def _picked(items: Any, places: Any) -> list[Any]:
     return [items[place] for place in places]
 
 
-@_captured
+@always_followed
 def _precedes(a: Any, b: Any) -> Any:
     """`a < b`, where Python would ask each pair of items in two tuples for a bool."""
     if isinstance(a, tuple | list):
@@ -57,7 +53,7 @@ def _precedes(a: Any, b: Any) -> Any:
     return bool(a < b)
 
 
-@_captured
+@always_followed
 def _best(items: Any, keys: Any, is_greatest: bool) -> Any:
     best, record = items[0], keys[0]
     for item, key in zip(items[1:], keys[1:], strict=True):
@@ -138,7 +134,7 @@ def _sorted(items: Any, /, *, key: Any = None, reverse: bool = False) -> list[An
     return _picked(items, Tensor.tolist(order.flatten()))
 
 
-@_captured
+@always_followed
 def _matches(items: Any, value: Any) -> list[Any]:
     return [bool(item == value) for item in items]
 
@@ -163,7 +159,7 @@ def _index(items: Any, value: Any, *bounds: Any) -> Any:
     return recording().item(found.long().argmax(), 0, sizes.most(sizes.dim(length(items)) - 1, 0))
 
 
-@_captured
+@always_followed
 def _firsts(items: Any) -> list[Any]:
     """Each value once, in the order in which they first come."""
     return [item for place, item in enumerate(items) if items.index(item) == place]
@@ -222,7 +218,7 @@ def _mode(data: Any) -> Any:
     return _extreme(max, items, key=items.count)
 
 
-@_captured
+@always_followed
 def _bisect(is_right: bool, items: Any, value: Any) -> Any:
     return sum([not value < item if is_right else bool(item < value) for item in items])
 
