@@ -39,7 +39,7 @@ class CTensor:
 
     @property
     def count(self) -> int | None:
-        """Its elements, unless that depends on a run-time size."""
+        """Its elements, unless that depends on a dynamic dimension."""
         fixed = [dim for dim in self.info.shape if isinstance(dim, int)]
         return math.prod(fixed) if len(fixed) == len(self.info.shape) else None
 

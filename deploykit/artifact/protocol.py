@@ -3,7 +3,7 @@
 Every number is a little-endian int64, and every tensor is dense. After its 8-byte mark, a file holds samples up to
 its end. A sample is a count of calls and then those calls, and it starts from the first state.
 
-    a call:    each run-time size, then each input
+    a call:    each dynamic dimension, then each input
     a result:  the status; if that is 0, every output's dimensions and then each output
 """
 

@@ -28,7 +28,7 @@ def export(
     output: Annotated[Path | None, _option("FILE", "[default: build/model.onnx]", "--output", "-o")] = None,
     name: Annotated[str | None, _option("NAME", "What `compile` calls the library.", "--name")] = None,
     shape: Annotated[Pairs, _option("x=1,T,40", "An input's shape. A name is a size chosen at run time.")] = None,
-    limit: Annotated[Pairs, _option("T=512", "The largest value of a run-time size.")] = None,
+    limit: Annotated[Pairs, _option("T=512", "The largest value of a dynamic dimension.")] = None,
     fix: Annotated[Pairs, _option("sr=16000", "Make an input a constant.")] = None,
     state: Annotated[Pairs, _option("h=hn", "An input, and the output that feeds it on the next call.")] = None,
     initial: Annotated[Pairs, _option("h=h0.npy", "A state's first value: a number, a file or a weight.")] = None,

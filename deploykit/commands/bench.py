@@ -30,7 +30,7 @@ class Memory:
     code: int
     library: int  # the shared library's file, which holds both
     workspace: int | None  # the most that these samples needed
-    workspace_limit: int  # with every run-time size at its limit
+    workspace_limit: int  # with every dynamic dimension at its limit
     state: int
     stack: int
     flash: int  # weights and code

@@ -31,7 +31,7 @@ class Exported:
     outputs: tuple[Tensor, ...]
     state: dict[str, str]
     layers: tuple[RecurrentLayer, ...]
-    checked_at: tuple[dict[str, int], ...]  # the run-time sizes at which it gave its source's results
+    checked_at: tuple[dict[str, int], ...]  # the dynamic dimensions at which it gave its source's results
     notes: tuple[str, ...]
     stream: str | None = None
     delay: int = 0  # the frames of input by which a stream's outputs are late

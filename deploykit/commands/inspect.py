@@ -135,7 +135,7 @@ def _first_recipe(model: ir.Model, file: str, likely_state: dict[str, str]) -> s
     scalars = [tensor.name for tensor in inputs if not tensor.shape]
     tables = {
         "[shape]  # a name is a size chosen at run time; a batch was set to 1": [entry(*x) for x in shapes.items()],
-        "[limit]  # the largest value of each run-time size": [f"# {entry(size, 512)}" for size in sizes],
+        "[limit]  # the largest value of each dynamic dimension": [f"# {entry(size, 512)}" for size in sizes],
         "[fix]  # inputs that never change": [f"# {entry(name, 0)}" for name in scalars],
         "[state]  # guessed from names and shapes: check each pair": [entry(*x) for x in likely_state.items()],
         "[data]  # folders with one .npz file per sample": [f"# {entry(x, x)}" for x in ("calibration", "evaluation")],

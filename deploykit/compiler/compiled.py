@@ -34,7 +34,7 @@ import numpy as np
 
 
 class Fault(IntEnum):
-    SIZE = 1  # the run-time sizes do not fit the model or each other
+    SIZE = 1  # the dynamic dimensions do not fit the model or each other
     INDEX = 2  # a token, index or sequence length is out of range
     LIMIT = 3  # a loop or a computed size passed its stated maximum
 
@@ -90,7 +90,7 @@ class SiteInfo:
 
 @dataclass(frozen=True)
 class BufferInfo:
-    """One entry of the memory plan. Offsets and sizes that depend on run-time sizes are formulas."""
+    """One entry of the memory plan. Offsets and sizes that depend on dynamic dimensions are formulas."""
 
     name: str
     offset: int | str

@@ -108,7 +108,7 @@ class Lowering:
 
     def _first(self, name: str, state: LazyTensor) -> np.ndarray:
         if not isinstance(state.size, int):
-            raise DeploykitError(f"the state {name!r} has a run-time size. Give it a fixed one under [shape].")
+            raise DeploykitError(f"the state {name!r} has a dynamic dimension. Give it a fixed one under [shape].")
         stored = self.graph.initializers.get(name)
         first = stored.const_value.numpy() if stored and stored.const_value is not None else 0
         return np.full([dims.high(n) for n in state.shape], first, state.dtype)

@@ -138,7 +138,7 @@ def _capacities_for(program: DriverProgram, sizes: Sequence[int]) -> list[int]:
 
 
 def _described(plan: WorkspacePlan, lowering: Lowering) -> tuple[str, tuple[BufferInfo, ...]]:
-    """The workspace's size and its parts, in the names of the run-time sizes."""
+    """The workspace's size and its parts, in the names of the dynamic dimensions."""
     parts = [BufferInfo(f"fixed{i}", place.start, len(place)) for i, place in enumerate(plan.fixed.values())]
     sizes = [slot_size(slot, lambda symbol: str(lowering.spell(symbol))) for slot in plan.slots]
     parts += [BufferInfo(f"slot{i}", f"after slot{i - 1}" if i else plan.fixed_bytes, n) for i, n in enumerate(sizes)]

@@ -89,7 +89,7 @@ def declare_state(model: ir.Model, recipe: Recipe, weight: Callable[[str], np.nd
     check_names("[initial]", recipe.initial, recipe.state, "state")
     for name in recipe.state if recipe.stream or not recipe.loop else ():  # those that outlive a call
         if sizes := [dim for dim in dims(inputs[name]) if not isinstance(dim, int)]:
-            raise DeploykitError(f"state {name!r} has the run-time size {sizes[0]}. Make it a number in [shape].")
+            raise DeploykitError(f"state {name!r} has the dynamic dimension {sizes[0]}. Make it a number in [shape].")
     for name, given in recipe.initial.items():
         given = named_array(given, weight, f"[initial] {name}") if isinstance(given, str) else given
         _set_data(inputs[name], _array_for(inputs[name], given, f"[initial] {name}"))
@@ -147,7 +147,7 @@ def declare_limits(model: ir.Model, limits: Mapping[str, int]) -> None:
     sizes, metadata = size_names(model), Metadata.of(model)
     # A size that the data decides, such as the iterations of a Loop, goes by its node's name.
     nodes = {node.name for node in model.graph.all_nodes()}
-    check_names("[limit]", limits.keys() - nodes, sizes, "run-time size")
+    check_names("[limit]", limits.keys() - nodes, sizes, "dynamic dimension")
     metadata.limits = {key: n for key, n in (metadata.limits | dict(limits)).items() if key in sizes or key in nodes}
     metadata.store(model)
 

@@ -127,7 +127,7 @@ class Export:
 
     def _streamed(self, model: ir.Model, size: str, whole: Run) -> ir.Model:
         """`whole` runs the source."""
-        check_names("stream", [size], size_names(model), "run-time size")
+        check_names("stream", [size], size_names(model), "dynamic dimension")
         probes = self.probes
         if state := Metadata.of(model).state:
             # The source was checked with states at random, and a stream starts from their first values.

@@ -15,7 +15,7 @@ from deploykit.samples import Arrays, Tensor
 from deploykit.symbolic.axes import is_batch
 
 Sizes = dict[str, int]
-# Names of run-time sizes that change together.
+# Names of dynamic dimensions that change together.
 Group = tuple[str, ...]
 _SHORT = 8
 _LENGTHS_TO_TRY = (_SHORT, 64, 512, 4096, 32_768)  # convolutions and STFTs have a least length
@@ -40,7 +40,7 @@ class Probe:
 
 
 def observed_shape(name: str, probes: Sequence[Probe]) -> list[int | str | None]:
-    """Each axis of an input or result: the number or the run-time size that it always was, or else None."""
+    """Each axis of an input or result: the number or the dynamic dimension that it always was, or else None."""
     rank = len(probes[0].shape_of(name))
     probes = [probe for probe in probes if len(probe.shape_of(name)) == rank]
     shape: list[int | str | None] = []
@@ -81,7 +81,7 @@ class Prober:
         for name in first.sizes if must_vary is None else must_vary:
             if name in refusals and all(probe.sizes[name] == first.sizes[name] for probe in probes):
                 raise DeploykitError(
-                    f"{name} is a run-time size, but the source runs only at {name} = {first.sizes[name]}: "
+                    f"{name} is a dynamic dimension, but the source runs only at {name} = {first.sizes[name]}: "
                     f"{refusals[name]} Name {name} in the [shape] of every input that shares it, or make it a number."
                 )
         return probes

@@ -96,7 +96,7 @@ def random_samples(
     style: Style = Style.FULL,
     levels: Mapping[str, tuple[float, float]] | None = None,
 ) -> Samples:
-    """`length` is the value of each run-time size but the batch, and the number of calls in a stream.
+    """`length` is the value of each dynamic dimension but the batch, and the number of calls in a stream.
 
     `levels` has the mean and the standard deviation of any of the float inputs.
     """

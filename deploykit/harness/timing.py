@@ -16,7 +16,7 @@ from deploykit.symbolic.axes import is_batch
 
 @dataclass(frozen=True)
 class Work:
-    """What is timed. A step is one position along the longest run-time size or, where there is none, one call."""
+    """What is timed. A step is one position along the longest dynamic dimension or, where there is none, one call."""
 
     description: str
     steps_per_call: float

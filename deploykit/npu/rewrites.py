@@ -1,6 +1,6 @@
 """Give products the fixed shapes that the NPU needs, in ordinary ONNX.
 
-A long or run-time length becomes a Loop over chunks. The last chunk is padded with copies of the last frame. They
+A long or dynamic length becomes a Loop over chunks. The last chunk is padded with copies of the last frame. They
 come after every real frame, and no result is read from them or from a state that has seen them.
 """
 

@@ -13,7 +13,7 @@ from deploykit.graph.operators import CONVOLUTIONS, DENSE, RECURRENT, RESHAPES, 
 
 # Multiply-adds that one call of the NPU must do to earn its hand-over. A judgement: no board was timed.
 LEAST_WORK = 50_000
-# Frames, or rows of a dense layer, that one call takes from a longer or a run-time length.
+# Frames, or rows of a dense layer, that one call takes from a longer or a dynamic length.
 CHUNK = 16
 
 # Einsum is not offered to the toolkit.
@@ -37,7 +37,7 @@ def learn_shapes(model: ir.Model) -> None:
 
 
 def dims(value: ir.Value | None) -> list[int | None]:
-    """None stands for a run-time size."""
+    """None stands for a dynamic dimension."""
     assert value is not None
     return [size if isinstance(size, int) else None for size in value.meta["tensor"].shape]
 
@@ -47,7 +47,7 @@ def _is_float(value: ir.Value | None) -> bool:
 
 
 def elements(value: ir.Value | None) -> int:
-    """With run-time sizes at 1."""
+    """With dynamic dimensions at 1."""
     return math.prod(1 if size is None else size for size in dims(value))
 
 
@@ -58,7 +58,7 @@ def products(graph: ir.Graph) -> list[ir.Node]:
 
 
 def work(node: ir.Node) -> int:
-    """A product's multiply-adds, with run-time sizes at 1."""
+    """A product's multiply-adds, with dynamic dimensions at 1."""
     x, weights = node.inputs[:2]
     if node.op_type in RECURRENT:
         return elements(x) // (dims(x)[-1] or 1) * (elements(weights) + elements(node.inputs[2]))
@@ -144,7 +144,7 @@ _OBSTACLES: dict[str, Callable[[ir.Node], bool]] = {
     "it has both sequence_lens and a cell state that is read": (
         lambda node: operand(node, 4) is not None and keeps_cell_state(node)
     ),
-    "it is a convolution of a run-time size, or in three dimensions": (
+    "it is a convolution of a dynamic dimension, or in three dimensions": (
         lambda node: node.op_type in CONVOLUTIONS and not is_fixed(node)
     ),
 }

@@ -22,7 +22,7 @@ class Placement:
     model: ir.Model  # for the CPU, with an External node for each region
     regions: list[NpuRegion]
     left: list[LeftOnCpu]  # the largest first
-    share: float  # of the multiply-adds, with run-time sizes at 1 and each loop's body counted once
+    share: float  # of the multiply-adds, with dynamic dimensions at 1 and each loop's body counted once
 
 
 def split(source: ir.Model, plain_ops: bool = False) -> Placement:

@@ -28,7 +28,9 @@ def _dimension(dim: Any) -> int | str:
         return dim.strip()
     if type(dim) is int and 1 <= dim <= MAX_SIZE:
         return dim
-    raise ValueError(f'{dim!r} is no size. Give a positive whole number or, for a run-time size, a name such as "T"')
+    raise ValueError(
+        f'{dim!r} is no size. Give a positive whole number or, for a dynamic dimension, a name such as "T"'
+    )
 
 
 def _dtype(name: Any) -> str:
@@ -69,7 +71,7 @@ class Recipe(_Table):
     outputs: list[Name] | None = Field(default=None, min_length=1)
     example: Existing | None = None
     stream: Name | None = None
-    loop: Name | None = None  # the run-time size over which the step repeats
+    loop: Name | None = None  # the dynamic dimension over which the step repeats
     sample_rate: int | None = Field(default=None, ge=1, le=MAX_SIZE)  # in hertz, if the input is a waveform
     simplify: bool = True
     shape: dict[str, Shape] = {}

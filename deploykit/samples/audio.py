@@ -62,7 +62,10 @@ def comment_of(path: Path) -> str | None:
 
 
 def _time_axis(tensor: Tensor, interface: Interface) -> int:
-    """The last run-time size that is no batch, or else the largest size. In ["x_0", 16000], the first is a batch."""
+    """The last dynamic dimension that is no batch, or else the largest size.
+
+    In ["x_0", 16000], the first is a batch.
+    """
     shape = tensor.shape
     if interface.stream in shape:
         return shape.index(interface.stream)

@@ -97,7 +97,7 @@ class Interface:
         }
 
     def sizes(self, arrays: Arrays) -> dict[str, int]:
-        """The run-time sizes of a sample."""
+        """The dynamic dimensions of a sample."""
         sizes: dict[str, int] = {}
         for tensor in self.inputs:
             wanted, shape = ("calls",) * self.stacks_calls + tensor.shape, arrays[tensor.name].shape

@@ -1,4 +1,4 @@
-"""Operators with run-time sizes, and random chains of them, against ONNX Runtime."""
+"""Operators with dynamic dimensions, and random chains of them, against ONNX Runtime."""
 
 import math
 

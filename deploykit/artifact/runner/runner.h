@@ -10,7 +10,7 @@
 typedef struct {
     const char *name;
     int item_size, is_float, rank;
-    const int64_t *shape; /* of an input; ~i stands for run-time size i */
+    const int64_t *shape; /* of an input; ~i stands for dynamic dimension i */
 } dk_tensor;
 
 typedef struct {

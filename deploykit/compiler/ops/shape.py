@@ -96,7 +96,7 @@ def squeeze(node: Node) -> LazyTensor:
     x = node[0]
     if (axes := node.axes(x.rank, 1)) is None:
         axes = [axis for axis, n in enumerate(x.shape) if n == 1]
-        # With no axes given, a run-time size of 1 would change the rank.
+        # With no axes given, a dynamic dimension of 1 would change the rank.
         for n in x.shape:
             if dims.low(n) <= 1 and not isinstance(n, int):
                 node.emit.require(n - 2, "it names no axes, and the rank of its result varies")

@@ -88,7 +88,7 @@ class Judge:
         return _first_fault(found, moved)
 
     def _aligned(self, results: Arrays, like: Arrays) -> Arrays:
-        """Only the outputs that both have, and with any run-time size of 1 that the source squeezed away."""
+        """Only the outputs that both have, and with any dynamic dimension of 1 that the source squeezed away."""
 
         def was_squeezed(name: str) -> bool:
             ours, theirs = results[name], like[name]

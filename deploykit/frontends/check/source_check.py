@@ -149,7 +149,7 @@ def _original(model: ir.Model, source: Source) -> Original:
     firsts = {value.name: first_state(value) for value in model.graph.inputs if value.name in state}
 
     def first_values(call: Arrays) -> Arrays:
-        """A state that shares a run-time size, such as the batch, has as many rows as the call."""
+        """A state that shares a dynamic dimension, such as the batch, has as many rows as the call."""
         sizes = {dim: n for x in inputs if x.name in call for dim, n in zip(x.shape, call[x.name].shape, strict=True)}
         return {x.name: _at_sizes(firsts[x.name], x, sizes) for x in inputs if x.name in firsts}
 

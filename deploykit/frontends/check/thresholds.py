@@ -40,7 +40,7 @@ class Thresholds:
         self._shapes = {shape for value in all_values(model.graph) if (shape := self.facts[value].shape)}
 
     def sizes_around(self, usual: Sizes, limits: Mapping[str, int]) -> list[tuple[str, int]]:
-        """Values of one run-time size, on both sides of each constant that it is compared with."""
+        """Values of one dynamic dimension, on both sides of each constant that it is compared with."""
         found: list[tuple[str, int]] = []
         pairs = list(dict.fromkeys(self._compared_sizes()))
         for name in usual.keys() & self.facts.named.keys():

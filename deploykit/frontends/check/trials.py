@@ -155,7 +155,7 @@ class Trials:
 
 
 def _time_axis(tensor: Tensor, shape: tuple[int, ...]) -> int:
-    """The longest run-time size but the batch, or else the longest axis before the last."""
+    """The longest dynamic dimension but the batch, or else the longest axis before the last."""
     varying = [axis for axis, dim in enumerate(tensor.shape) if isinstance(dim, str) and not is_batch(dim)]
     before_last = [axis for axis, length in enumerate(shape[:-1]) if length > 1]
     return max(varying or before_last or [len(shape) - 1], key=shape.__getitem__)

@@ -67,7 +67,7 @@ def _fed(name: str, source: str, encoded: Sequence[Probe]) -> Tensor:
 
 
 def _token_shapes(inputs: dict[str, Tensor], decode: Decode) -> Iterator[list[int | str]]:
-    """The batch is the run-time size of a state. If there is none it is a number, most likely 1."""
+    """The batch is the dynamic dimension of a state. If there is none it is a number, most likely 1."""
     tensors = [inputs[name] for name in decode.state] or list(inputs.values())
     dims = [dim for tensor in tensors for dim in tensor.shape]
     named = [dim for dim in dims if isinstance(dim, str) and (decode.state or is_batch(dim))]

@@ -2,6 +2,6 @@
 
 torch.export follows one path through the code. So each of the user's functions is rewritten as it is called
 (`rewriting`): its `for`, `while` and `if` ask `runtime` what to do. On plain values they do what they always did. On a
-run-time size or a tensor's value, `loops` and `branches` run each part once or twice and see what it does to the
+dynamic dimension or a tensor's value, `loops` and `branches` run each part once or twice and see what it does to the
 `variables`. They leave markers in the program (`recording`), from which `translation` builds Scan, Loop and If.
 """

@@ -9,7 +9,7 @@ from torch import Tensor
 from deploykit.frontends.pytorch.capture.closing import Carry, Closing
 from deploykit.frontends.pytorch.capture.items import Column, Item, as_item
 from deploykit.frontends.pytorch.capture.recording import RestartCapture, fits_a_tensor
-from deploykit.frontends.pytorch.capture.runs import Run, has_run, length_of, unreadable
+from deploykit.frontends.pytorch.capture.symbolic_lists import SymbolicList, is_symbolic, length_of, unreadable
 from deploykit.frontends.pytorch.capture.values import Undefined
 from deploykit.frontends.pytorch.capture.variants import Leaf
 from deploykit.frontends.pytorch.capture.windows import view
@@ -35,13 +35,13 @@ class Appended(Carry):
         if not isinstance(self.first, list) or len(whole) < len(self.old) or not all(map(is_same, self.old, whole)):
             self._give_up()
         self.firsts = whole[len(self.old) :]
-        self.is_steady = bool(self.firsts) and not has_run(self.firsts)
+        self.is_steady = bool(self.firsts) and not is_symbolic(self.firsts)
 
     def entered(self) -> Any:
         self.handle, self.parameters = Handle(), list[tuple[Leaf, Handle]]()
         latest = tree_map(self._parameter, self.firsts) if self.is_steady and all(map(_is_plain, self.firsts)) else []
         count = len(self.firsts) * self.loop.index if self.is_steady else self.sizes.dim(_COUNT.received(self.handle))
-        self.start = [*self.old, Run(count - len(latest), self._give_up, self._give_up), *latest]
+        self.start = [*self.old, SymbolicList(count - len(latest), self._give_up, self._give_up), *latest]
         return self.start[self.order]
 
     def revised(self) -> Carry:
@@ -51,7 +51,7 @@ class Appended(Carry):
                 return Appended(self.loop, self.path, at_front=True)  # which the first iteration could not show
             self._give_up()
         self.laters = now[len(self.start) :]
-        if self.is_steady and (len(self.laters) != len(self.firsts) or has_run(self.laters)):
+        if self.is_steady and (len(self.laters) != len(self.firsts) or is_symbolic(self.laters)):
             unsteady = copy.copy(self)
             unsteady.is_steady = False
             return unsteady
@@ -107,7 +107,7 @@ class Appended(Carry):
             if fits[1]:
                 closing.carry(leaf, handle, initial if fits[0] else None, first, later)
 
-    def _several_each(self, closing: Closing, firsts: list[Any], laters: list[Any], count: Dim) -> Run:
+    def _several_each(self, closing: Closing, firsts: list[Any], laters: list[Any], count: Dim) -> SymbolicList:
         item = Item.of([*firsts, *laters])
         if item is None or self.loop.inner_symbols(*(size for column in item.columns for size in column.shape)):
             return unreadable(count, self._unlike()._reason)
@@ -115,7 +115,7 @@ class Appended(Carry):
         stacks = [self.recording.may_alias(closing.concatenate(*pair, 0, self.order.step < 0), *pair) for pair in pairs]
         return item.run(stacks, self.sizes.shape(stacks[0])[0])
 
-    def _one_each(self, closing: Closing, first: Any, later: Any) -> Run:
+    def _one_each(self, closing: Closing, first: Any, later: Any) -> SymbolicList:
         (firsts, structure), (laters, other), backwards = tree_flatten(first), tree_flatten(later), self.order.step < 0
         if structure != other:
             return unreadable(closing.count, self._unlike()._reason)
@@ -143,10 +143,10 @@ class Appended(Carry):
             return as_item(tree_unflatten([row(*pair, step) for pair in zip(stacks, laters, strict=True)], structure))
 
         if not ragged:
-            run = Run(closing.count, at, lambda: tree_unflatten(stacks, structure))
+            run = SymbolicList(closing.count, at, lambda: tree_unflatten(stacks, structure))
             return run.part(Window(0, run.length - 1, run.length, -1)) if backwards else run
         joined = closing.concatenate(first, later, ragged[0], backwards) if isinstance(later, Tensor) else None
-        return Run(
+        return SymbolicList(
             closing.count,
             lambda step: at(closing.count - 1 - step if backwards else step),
             joined=lambda axis: joined if joined is not None and axis % joined.dim() == ragged[0] else None,

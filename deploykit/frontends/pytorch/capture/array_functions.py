@@ -24,7 +24,7 @@ from deploykit.frontends.pytorch.capture.mathematics import OF_DOUBLES, log2
 from deploykit.frontends.pytorch.capture.numbers import is_measured, rounded, whole
 from deploykit.frontends.pytorch.capture.objects import is_run_time
 from deploykit.frontends.pytorch.capture.recording import NUMBERS, boxed, form, recording, refusal
-from deploykit.frontends.pytorch.capture.runs import has_run
+from deploykit.frontends.pytorch.capture.symbolic_lists import is_symbolic
 
 
 def applied(function: Any, *args: Any, **kwargs: Any) -> Any:
@@ -98,7 +98,7 @@ def _tensor(value: Any) -> Tensor:
         return boxed(unwrapped(value))
     if not isinstance(value, list | tuple) or not value:
         return from_numpy(np.asarray(value))
-    return _columns(held(value)) if has_run(value) else torch.stack([_tensor(x) for x in value])
+    return _columns(held(value)) if is_symbolic(value) else torch.stack([_tensor(x) for x in value])
 
 
 def _columns(stacks: Any) -> Tensor:
@@ -190,7 +190,7 @@ def _where(condition: Tensor, x: Any, y: Any) -> Tensor:
 
 
 def _concatenate(arrays: Any, axis: int = 0) -> Tensor:
-    if has_run(arrays):
+    if is_symbolic(arrays):
         return torch.cat(_tensor(arrays).unbind(), axis)
     return torch.cat([_tensor(x) for x in arrays], axis)
 

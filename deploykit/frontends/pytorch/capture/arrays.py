@@ -13,7 +13,7 @@ import torch
 from numpy.lib.mixins import NDArrayOperatorsMixin
 from torch import Tensor
 
-from deploykit.frontends.pytorch.capture import runs
+from deploykit.frontends.pytorch.capture import symbolic_lists
 from deploykit.frontends.pytorch.capture.constants import leaves, mapped
 from deploykit.frontends.pytorch.capture.recording import recording, refusal
 from deploykit.frontends.pytorch.internals import register_pytree_node
@@ -92,14 +92,16 @@ class Array(OwnRecord, NDArrayOperatorsMixin):
 
     def __iter__(self) -> Iterator[Any]:
         if not isinstance((run := self.rows()).length, int):
-            raise refusal("steps through a numpy array of run-time length. Use its `.tolist()`.")
+            raise refusal("steps through a numpy array of dynamic length. Use its `.tolist()`.")
         return map(run.at, range(run.length))
 
-    def rows(self) -> runs.Run:
+    def rows(self) -> symbolic_lists.SymbolicList:
         if self.ndim == 1:
-            return runs.rows(self.tensor.clone(), as_numbers=True)
+            return symbolic_lists.rows(self.tensor.clone(), as_numbers=True)
         number = recording().sizes.number
-        return runs.Run(recording().sizes.dim(self.shape[0]), lambda index: self[number(index)], lambda: self)
+        return symbolic_lists.SymbolicList(
+            recording().sizes.dim(self.shape[0]), lambda index: self[number(index)], lambda: self
+        )
 
     def __bool__(self) -> Any:
         return self.tensor.item() != 0

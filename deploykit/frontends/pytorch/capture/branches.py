@@ -1,4 +1,4 @@
-"""An `if` on a run-time size or a tensor's value. Both sides run, and what they leave different is merged.
+"""An `if` on a dynamic dimension or a tensor's value. Both sides run, and what they leave different is merged.
 
 A side that raises an error becomes a check, which gives the call an error status. If a `try` of the model's catches the
 error, it is kept in a variable of that `try`, and all that is left of its body runs under one more branch.

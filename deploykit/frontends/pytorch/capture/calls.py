@@ -25,8 +25,8 @@ from deploykit.frontends.pytorch.capture.lifting import (
 )
 from deploykit.frontends.pytorch.capture.objects import formatted, is_for_people, is_run_time, stand_in_if_impure
 from deploykit.frontends.pytorch.capture.recording import recording, refusal
-from deploykit.frontends.pytorch.capture.runs import has_run
 from deploykit.frontends.pytorch.capture.sequences import listed
+from deploykit.frontends.pytorch.capture.symbolic_lists import is_symbolic
 from deploykit.frontends.pytorch.capture.values import Choice, Undefined
 from deploykit.frontends.pytorch.internals import TAKES_ONLY_REAL_LISTS
 from deploykit.frontends.pytorch.tables import SEQUENCES, is_record_class
@@ -114,7 +114,7 @@ def _native(function: Any, run: Callable[..., Any], /, *args: Any, **kwargs: Any
         for argument in (*args, *kwargs.values()):
             if isinstance(argument, Undefined):
                 return argument._passed_on() if function in (float, int, round, abs, max, min) else argument._refuse()
-            if run is function and has_run(argument):
+            if run is function and is_symbolic(argument):
                 name = getattr(function, "__name__", "a function")
                 raise refusal(f"gives `{name}` a list whose length is only known at run time. Use torch.stack on it.")
         tables = [argument for argument in args if isinstance(argument, dict)] if function is not isinstance else []
@@ -135,7 +135,7 @@ def _of_sequence(method: Any, /, *args: Any, **kwargs: Any) -> Any:
     if name in searching.METHODS and (name == "sort" or _compares_run_time_values(sequence, *args)):
         return searching.METHODS[name](sequence, *args, **kwargs)
     takes_index = name in ("insert", "pop", "rotate") and args and isinstance(args[0], (Tensor, *SYMBOLIC))
-    if not (has_run(sequence) or takes_index or (isinstance(sequence, deque) and args and has_run(args[0]))):
+    if not (is_symbolic(sequence) or takes_index or (isinstance(sequence, deque) and args and is_symbolic(args[0]))):
         return method(*args, **kwargs)
     if name not in lists.METHODS:
         raise refusal(f"calls `{name}` on a list whose length is only known at run time. Use torch.stack on it.")

@@ -13,8 +13,8 @@ from torch import Tensor
 from deploykit.frontends.pytorch.capture.capacity import Transition
 from deploykit.frontends.pytorch.capture.items import Column
 from deploykit.frontends.pytorch.capture.recording import boxed, form, refusal
-from deploykit.frontends.pytorch.capture.runs import merged
 from deploykit.frontends.pytorch.capture.sizes import ceiling
+from deploykit.frontends.pytorch.capture.symbolic_lists import merged
 from deploykit.frontends.pytorch.capture.variants import Leaf
 from deploykit.frontends.pytorch.capture.windows import padded, view
 from deploykit.frontends.pytorch.events import Carried, Collected, Handle, Loop, Window, Yielded

@@ -16,7 +16,7 @@ from torch.nn import functional
 from deploykit.frontends.pytorch.capture.constants import leaves
 from deploykit.frontends.pytorch.capture.lifting import lifted_through_lists
 from deploykit.frontends.pytorch.capture.recording import recording, refusal
-from deploykit.frontends.pytorch.capture.runs import Run
+from deploykit.frontends.pytorch.capture.symbolic_lists import SymbolicList
 from deploykit.frontends.pytorch.capture.values import Choice, refuse_undefined
 from deploykit.frontends.pytorch.internals import tree_map
 from deploykit.frontends.pytorch.spectra import Spectrum
@@ -162,8 +162,8 @@ def _partwise(name: str, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def _zipped(real: Any, imag: Any) -> Any:
-    if isinstance(real, Run):
-        return Run(real.length, lambda index: Spectrum(real.at(index), imag.at(index)))
+    if isinstance(real, SymbolicList):
+        return SymbolicList(real.length, lambda index: Spectrum(real.at(index), imag.at(index)))
     if isinstance(real, tuple | list):
         return tuple(map(_zipped, real, imag))
     return Spectrum(real, imag)

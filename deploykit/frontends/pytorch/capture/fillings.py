@@ -10,7 +10,7 @@ from torch import Tensor
 from deploykit.frontends.pytorch.capture.conditions import require
 from deploykit.frontends.pytorch.capture.items import Column, Item
 from deploykit.frontends.pytorch.capture.recording import recording
-from deploykit.frontends.pytorch.capture.runs import length_of, unreadable
+from deploykit.frontends.pytorch.capture.symbolic_lists import length_of, unreadable
 from deploykit.frontends.pytorch.capture.values import Composite, built
 from deploykit.frontends.pytorch.capture.variants import Carrier, Leaf, Variant
 from deploykit.frontends.pytorch.capture.windows import padded, view

@@ -14,7 +14,7 @@ from torch.nn import functional
 
 from deploykit.frontends.pytorch.capture.fourier import overlap_add
 from deploykit.frontends.pytorch.capture.recording import recording, refusal
-from deploykit.frontends.pytorch.capture.runs import has_run
+from deploykit.frontends.pytorch.capture.symbolic_lists import is_symbolic
 
 
 def _adaptive_pool(pooled: Any, rank: int, input: Tensor, output_size: Any, return_indices: bool = False) -> Tensor:
@@ -177,7 +177,7 @@ def _take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None) -> T
 
 
 def _pad_sequence(sequences: Any, batch_first: bool = False, padding_value: float = 0.0, side: str = "right") -> Any:
-    if has_run(sequences):
+    if is_symbolic(sequences):
         raise refusal("pads a list whose length is only known at run time. Pad each item in the loop, and stack them.")
     sizes = recording().sizes
     longest = sizes.number(reduce(sizes.most, [sizes.dim(x.shape[0]) for x in sequences]))

@@ -1,4 +1,4 @@
-"""Each time that PyTorch, or Python under it, needs a plain answer about a run-time size.
+"""Each time that PyTorch, or Python under it, needs a plain answer about a dynamic dimension.
 
 torch.export would give the example's answer, and record a guard that no exported graph can keep. Here the answer is
 proved from what is known, or checked when the model runs, or the model is refused.

@@ -27,7 +27,7 @@ from deploykit.frontends.pytorch.capture.guards import Guards
 from deploykit.frontends.pytorch.capture.library import HIGHER_ORDER
 from deploykit.frontends.pytorch.capture.lifting import lifted_through_lists
 from deploykit.frontends.pytorch.capture.recording import MARK, Recording, refusal
-from deploykit.frontends.pytorch.capture.runs import Run
+from deploykit.frontends.pytorch.capture.symbolic_lists import SymbolicList
 from deploykit.frontends.pytorch.capture.values import ARITHMETIC, Choice, refuse_undefined
 from deploykit.frontends.pytorch.capture.windows import as_reshaped, view
 from deploykit.frontends.pytorch.devices import for_cpu
@@ -139,8 +139,12 @@ class Interception(TorchFunctionMode):
 
     def _replaced(self, function: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         given = leaves((args, kwargs))
-        # A list of run-time length is joined first, which comes back here with its complex items.
-        if any(map(is_complex, given)) and name not in _OF_ANY_TYPE and not any(isinstance(x, Run) for x in given):
+        # A list of dynamic length is joined first, which comes back here with its complex items.
+        if (
+            any(map(is_complex, given))
+            and name not in _OF_ANY_TYPE
+            and not any(isinstance(x, SymbolicList) for x in given)
+        ):
             stand_in, replacing = lambda *args, **kwargs: complex_functions.applied(name, args, kwargs), ""
         elif name in _STAND_INS and self._replacing[-1:] != [name]:
             stand_in, replacing = _STAND_INS[name], "" if name in (*HIGHER_ORDER, "tolist", "tensor") else name
@@ -157,7 +161,7 @@ class Interception(TorchFunctionMode):
         current = self._recording
 
         def traced(x: Any) -> Any:
-            if isinstance(x, Run):
+            if isinstance(x, SymbolicList):
                 x.__torch_function__()
             current.note_read(x)
             return self._with_known_sizes(current.stand_in(x)) if isinstance(x, Tensor) else x

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from deploykit.frontends.pytorch.capture.recording import Refused, boxed, fits_a_tensor, form, recording
-from deploykit.frontends.pytorch.capture.runs import Run
+from deploykit.frontends.pytorch.capture.symbolic_lists import SymbolicList
 from deploykit.frontends.pytorch.capture.windows import view
 from deploykit.frontends.pytorch.events import Region, Window
 from deploykit.frontends.pytorch.internals import tree_flatten, tree_leaves, tree_unflatten
@@ -63,7 +63,7 @@ class Item:
         for value in values:
             try:
                 with recording().inside(Region()):  # only a trial
-                    parts, structure = tree_flatten(value.at(0) if isinstance(value, Run) else value)
+                    parts, structure = tree_flatten(value.at(0) if isinstance(value, SymbolicList) else value)
             except Refused:
                 return None
             if not parts or not all(fits_a_tensor(part) for part in parts):
@@ -81,10 +81,12 @@ class Item:
 
     def stacks(self, values: Sequence[Any]) -> list[Tensor]:
         current, stacks = recording(), []
-        parts = [tree_leaves(x.whole() if isinstance(x, Run) else as_item(x)) for x in values]
+        parts = [tree_leaves(x.whole() if isinstance(x, SymbolicList) else as_item(x)) for x in values]
         for place, column in enumerate(self.columns):
             rows = [boxed(each[place], column.dtype) for each in parts]
-            rows = [row if isinstance(x, Run) else row.unsqueeze(0) for x, row in zip(values, rows, strict=True)]
+            rows = [
+                row if isinstance(x, SymbolicList) else row.unsqueeze(0) for x, row in zip(values, rows, strict=True)
+            ]
             stack = torch.cat(rows) if rows else self.zeros(0)[place]
             stacks.append(current.may_alias(stack, *rows))
         return stacks
@@ -93,7 +95,7 @@ class Item:
         number = recording().sizes.number
         return [torch.zeros([number(n) for n in (length, *x.shape)], dtype=x.dtype) for x in self.columns]
 
-    def run(self, stacks: Sequence[Tensor], length: Dim) -> Run:
+    def run(self, stacks: Sequence[Tensor], length: Dim) -> SymbolicList:
         """The first rows of the stacks."""
 
         def at(index: Dim) -> Any:
@@ -101,4 +103,6 @@ class Item:
             values = [row.item() if column.is_number else row for row, column in zip(rows, self.columns, strict=True)]
             return as_item(tree_unflatten(values, self.structure))
 
-        return Run(length, at, lambda: tree_unflatten([view(x, Window(0, 0, length)) for x in stacks], self.structure))
+        return SymbolicList(
+            length, at, lambda: tree_unflatten([view(x, Window(0, 0, length)) for x in stacks], self.structure)
+        )

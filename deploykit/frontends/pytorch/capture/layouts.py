@@ -28,7 +28,7 @@ from deploykit.frontends.pytorch.capture.fillings import Cached, FillingList, Fi
 from deploykit.frontends.pytorch.capture.items import Column
 from deploykit.frontends.pytorch.capture.lifting import for_each_case
 from deploykit.frontends.pytorch.capture.recording import recording
-from deploykit.frontends.pytorch.capture.runs import Run
+from deploykit.frontends.pytorch.capture.symbolic_lists import SymbolicList
 from deploykit.frontends.pytorch.capture.values import (
     MOST_CASES,
     UNUSED,
@@ -64,7 +64,7 @@ class Record(Variant):
         return all(layout.fits(tree.items[key]) for key, layout in self.layouts.items())
 
     def widened(self, tree: Any, carrier: Carrier) -> Variant | None:
-        if not self._has_keys_of(tree) or _has_run(tree):
+        if not self._has_keys_of(tree) or _is_symbolic(tree):
             return None
         self._is_shared |= tree.is_shared
         for key, layout in self.layouts.items():
@@ -180,7 +180,7 @@ class Layout:
         if is_constant or is_method or value is MISSING or carrier.is_lasting(value):
             return len(self.variants) < MOST_CASES
         others = [x.fixed for x in self.variants if isinstance(x, Fixed) and not carrier.is_lasting(x.fixed)]
-        return not isinstance(value, Run) and not any(type(other) is type(value) for other in others)
+        return not isinstance(value, SymbolicList) and not any(type(other) is type(value) for other in others)
 
     def _add_tensor(self, value: Tensor, carrier: Carrier) -> None:
         constants, column = recording().constants, Column.of(value)
@@ -199,12 +199,12 @@ class Layout:
     def _add_container(self, value: Composite, carrier: Carrier) -> None:
         alike = [x for x in self.variants if isinstance(x, Record) and x.like.is_like(value.like)]
         most = 1 if self._in_place or getattr(value.like, "maxlen", None) else _MOST_SHAPES
-        if value.is_sequence and self._lists and (len(alike) >= most or _has_run(value)):
+        if value.is_sequence and self._lists and (len(alike) >= most or _is_symbolic(value)):
             self.variants = [*(x for x in self.variants if x not in alike), self._lists]
         elif len(alike) < MOST_CASES // 4:
             self.variants.append(Record(value).widened(value, carrier) or Record(value))
         else:
-            self._add(Run(0, lambda _: None), carrier)
+            self._add(SymbolicList(0, lambda _: None), carrier)
 
 
 class _Anything(Fixed):
@@ -223,5 +223,5 @@ def _under(suffix: str, leaf: Leaf) -> Leaf:
     return replace(leaf, suffix=suffix + leaf.suffix)
 
 
-def _has_run(tree: Composite) -> bool:
-    return any(isinstance(item, Run) for item in tree.items.values())
+def _is_symbolic(tree: Composite) -> bool:
+    return any(isinstance(item, SymbolicList) for item in tree.items.values())

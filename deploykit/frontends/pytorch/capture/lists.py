@@ -11,8 +11,17 @@ from torch import Tensor
 from deploykit.frontends.pytorch.capture.branches import choose, raise_unless
 from deploykit.frontends.pytorch.capture.items import Column, Item, as_item
 from deploykit.frontends.pytorch.capture.recording import RestartCapture, boxed, recording, refusal, users_line
-from deploykit.frontends.pytorch.capture.runs import Run, backwards, counted, has_run, length_of, rows, spread, stacked
 from deploykit.frontends.pytorch.capture.sizes import both
+from deploykit.frontends.pytorch.capture.symbolic_lists import (
+    SymbolicList,
+    backwards,
+    counted,
+    is_symbolic,
+    length_of,
+    rows,
+    spread,
+    stacked,
+)
 from deploykit.frontends.pytorch.capture.values import MOST_CASES, one_of
 from deploykit.frontends.pytorch.capture.windows import position, view, window
 from deploykit.frontends.pytorch.events import Window
@@ -35,8 +44,8 @@ class Preallocated:
         self._item: Item | None = None
         self._shared: list[tuple[Tensor, int]] = []  # the items that Python holds too, and the writes that each had
 
-    def run(self) -> Run:
-        return Run(self._length, self._at, self._stacked, put=self._put)
+    def run(self) -> SymbolicList:
+        return SymbolicList(self._length, self._at, self._stacked, put=self._put)
 
     def _at(self, index: Dim) -> Any:
         if self._item is None:
@@ -98,25 +107,27 @@ class Preallocated:
         if isinstance(self._length, int):
             self._recording.findings.plain_lists.add(self._line)
             raise RestartCapture
-        raise refusal("fills a list of run-time length with items that are not all alike. Append to an empty list.")
+        raise refusal("fills a list of dynamic length with items that are not all alike. Append to an empty list.")
 
 
-def as_run(sequence: Any) -> Run | None:
+def as_symbolic(sequence: Any) -> SymbolicList | None:
     """None if its items cannot be reached by a run-time index."""
     sizes = recording().sizes
     if isinstance(sequence, Tensor):
         return rows(sequence)
     if isinstance(sequence, Spectrum):
-        return Run(sizes.dim(sequence.shape[0]), lambda index: sequence.method("__getitem__", sizes.number(index)))
+        return SymbolicList(
+            sizes.dim(sequence.shape[0]), lambda index: sequence.method("__getitem__", sizes.number(index))
+        )
     if isinstance(sequence, range):
         return counted(sequence.start, len(sequence), sequence.step)
     if not isinstance(sequence, (tuple, *SEQUENCES)):
         return None
     kept, length = list(sequence), sizes.pinned(length_of(sequence))
     recording().walked.append((users_line(), sequence))
-    if len(kept) == 1 and has_run(kept):
+    if len(kept) == 1 and is_symbolic(kept):
         return kept[0] if length == kept[0].length else kept[0].part(Window(0, 0, length))
-    return Run(length, lambda index: item_at(kept, index), lambda: held(kept))
+    return SymbolicList(length, lambda index: item_at(kept, index), lambda: held(kept))
 
 
 def held(sequence: Sequence[Any]) -> Any:
@@ -129,17 +140,17 @@ def item_at(sequence: list[Any], index: Dim) -> Any:
     sizes, total = recording().sizes, length_of(sequence)
     start: Dim = 0
     # The last items are looked for from the end, since a run before them may be empty.
-    if isinstance(back := total - index, int) and 0 < back <= len(sequence) and not has_run(sequence[-back:]):
+    if isinstance(back := total - index, int) and 0 < back <= len(sequence) and not is_symbolic(sequence[-back:]):
         return sequence[-back]
     for item in sequence:
         end = start + length_of([item])
         if sizes.is_nonnegative(index - start) and (end == total or sizes.is_nonnegative(end - index - 1)):
-            return item.at(index - start) if isinstance(item, Run) else item
+            return item.at(index - start) if isinstance(item, SymbolicList) else item
         start = end
     if (alike := Item.of(sequence)) is not None:
         return alike.run(alike.stacks(sequence), total).at(index)
-    if has_run(sequence):
-        next(item for item in sequence if isinstance(item, Run)).at(0)  # it may say more
+    if is_symbolic(sequence):
+        next(item for item in sequence if isinstance(item, SymbolicList)).at(0)  # it may say more
         raise refusal("picks among items that are not all alike by a run-time index. Keep tensors of one shape.")
     unroll_loops_of(index)
     return one_of((sizes.number(index) == place, item) for place, item in enumerate(sequence))
@@ -163,7 +174,7 @@ def indexed(sequence: Any, index: Any) -> Any:
 
 def _sliced(items: list[Any], index: slice) -> Sequence[Any]:
     length = length_of(items)
-    chosen, run = window(0, index, length), as_run(items)
+    chosen, run = window(0, index, length), as_symbolic(items)
     assert run is not None and chosen.length is not None
     if index.step in (None, 1):  # such as `states[1:]`, which leaves a first state out
         starts = [length_of(items[:count]) for count in range(len(items) + 1)]
@@ -182,14 +193,14 @@ def assign(sequence: Any, index: Any, value: Any) -> None:
         is_walked = any(each is sequence for each in getattr(loop, "walked", ()))
         if is_walked and not recording().sizes.is_nonnegative(loop.index - at):  # type: ignore[attr-defined]
             raise refusal(CHANGES_WHAT_IT_WALKS)
-    if len(items) == 1 and has_run(items) and items[0].put:
+    if len(items) == 1 and is_symbolic(items) and items[0].put:
         _refuse_copies(sequence)
         return items[0].put(at, value)
     starts = [length_of(items[:count]) for count in range(len(items))]
     for place, item in enumerate(items):
-        if starts[place] == at and not isinstance(item, Run):
+        if starts[place] == at and not isinstance(item, SymbolicList):
             return sequence.__setitem__(place, value)
-    if has_run(items):
+    if is_symbolic(items):
         return _splice(sequence, slice(number(at), number(at + 1)), [value])
     unroll_loops_of(at)
     if len(items) > _MOST_CHOSEN:
@@ -206,7 +217,7 @@ def _refuse_copies(sequence: Any) -> None:
     current, run = recording(), sequence[0]
     snapshot = current.snapshot(current.scopes)
     lists = [x for x in snapshot.objects.values() if isinstance(x, SEQUENCES) and x is not sequence]
-    if any(isinstance(x, Run) and (x.source or x) is run for items in lists for x in items):
+    if any(isinstance(x, SymbolicList) and (x.source or x) is run for items in lists for x in items):
         raise refusal("writes into a list of dynamic length that has been copied. Append to an empty list.")
 
 
@@ -232,7 +243,7 @@ def _refill(sequence: Any, items: list[Any], keeps_last: bool = True) -> None:
     most = getattr(sequence, "maxlen", None)
     if most is not None and not recording().sizes.is_nonnegative(most - length_of(items)):
         items = list(_sliced(items, slice(-most, None) if keeps_last and most else slice(most)))
-    fill(sequence, dict(enumerate(items if most is None or len(items) <= most else [as_run(items)])))
+    fill(sequence, dict(enumerate(items if most is None or len(items) <= most else [as_symbolic(items)])))
 
 
 def _position(items: list[Any], index: Any) -> Dim:

@@ -21,10 +21,16 @@ from deploykit.frontends.pytorch.capture.carries import Plan
 from deploykit.frontends.pytorch.capture.closing import Closing
 from deploykit.frontends.pytorch.capture.conditions import require_that, truth
 from deploykit.frontends.pytorch.capture.lifting import for_each_case, has_unsure_keys, with_keys
-from deploykit.frontends.pytorch.capture.lists import CHANGES_WHAT_IT_WALKS, as_run
+from deploykit.frontends.pytorch.capture.lists import CHANGES_WHAT_IT_WALKS, as_symbolic
 from deploykit.frontends.pytorch.capture.recording import Construct, RestartCapture, recording, refusal, users_line
-from deploykit.frontends.pytorch.capture.runs import LONGEST_UNROLLED, Run, has_run, is_long, length_of
 from deploykit.frontends.pytorch.capture.sizes import Assumptions, both
+from deploykit.frontends.pytorch.capture.symbolic_lists import (
+    LONGEST_UNROLLED,
+    SymbolicList,
+    is_long,
+    is_symbolic,
+    length_of,
+)
 from deploykit.frontends.pytorch.capture.values import (
     MOST_CASES,
     UNUSED,
@@ -50,8 +56,8 @@ def iterations(sequence: Any, going: str = "", temporaries: tuple[str, ...] = ()
     line, sequence = users_line(), _iterable(sequence)
     if isinstance(sequence, Choice):
         return _of_each_case(sequence, going, temporaries)
-    is_indexed = isinstance(sequence, torch.Tensor | Spectrum | range) or has_run(sequence)
-    if (run := as_run(sequence) if is_indexed else None) is not None:
+    is_indexed = isinstance(sequence, torch.Tensor | Spectrum | range) or is_symbolic(sequence)
+    if (run := as_symbolic(sequence) if is_indexed else None) is not None:
         if not isinstance(run.length, int) or (line not in recording().findings.unrolled and is_long(run.length)):
             return Rolled(run, None, going, temporaries).iterations()
         sequence = (run.at(index) for index in range(run.length))
@@ -107,7 +113,7 @@ def _is_nearly_over(holds: Any, line: str) -> bool:
     return any(sizes.data_in(x) and sizes.bounds(x)[1] < _FEW for x in sizes.margins(holds.node.expr) or ())
 
 
-def mapped(run: Run, function: Callable[[Any], Any]) -> list[Any]:
+def mapped(run: SymbolicList, function: Callable[[Any], Any]) -> list[Any]:
     results: list[Any] = []
     with recording().scope(lambda: results):
         for item in Rolled(run, None, "", ()).iterations():
@@ -175,7 +181,9 @@ class Rolled(Construct):
     later: Iteration
     before: Region  # in which the values that it starts from are prepared
 
-    def __init__(self, run: Run | None, test: Callable[[], Any] | None, going: str, temporaries: tuple[str, ...]):
+    def __init__(
+        self, run: SymbolicList | None, test: Callable[[], Any] | None, going: str, temporaries: tuple[str, ...]
+    ):
         self._starts = truth(test()) if test else True
         super().__init__()
         self.first_differs, self.is_later, self._is_closed = False, False, False

@@ -11,8 +11,8 @@ from torch import Tensor
 from deploykit.frontends.pytorch.capture.conditions import truth
 from deploykit.frontends.pytorch.capture.items import Column, Item
 from deploykit.frontends.pytorch.capture.recording import Construct, boxed, fits_a_tensor
-from deploykit.frontends.pytorch.capture.runs import Run, length_of, unreadable
 from deploykit.frontends.pytorch.capture.sizes import Assumptions, Either, both, ceiling, either, is_whole
+from deploykit.frontends.pytorch.capture.symbolic_lists import SymbolicList, length_of, unreadable
 from deploykit.frontends.pytorch.capture.values import (
     UNUSED,
     Choice,
@@ -123,7 +123,9 @@ class Merge:
                 return True
             if a.items and b.items and all(isinstance(x, int) for x in (*a.items.values(), *b.items.values())):
                 return False  # such as shapes
-            return any(isinstance(x, Run) for x in (*a.items.values(), *b.items.values())) or bool(self._tails(a, b)[2])
+            return any(isinstance(x, SymbolicList) for x in (*a.items.values(), *b.items.values())) or bool(
+                self._tails(a, b)[2]
+            )
         if not fits_a_tensor(a) or not fits_a_tensor(b):
             return False
         one, other = Column.of(a), Column.of(b)
@@ -131,7 +133,7 @@ class Merge:
             return one.joined(other) is not None
         if len(one.shape) != len(other.shape):
             return False
-        # A size of 1 broadcasts, and a run-time size does not.
+        # A size of 1 broadcasts, and a dynamic dimension does not.
         stretches = any(m != n and 1 in (m, n) for m, n in zip(one.shape, other.shape, strict=True))
         return self._forced or (one.dtype == other.dtype and not stretches)
 
@@ -141,7 +143,7 @@ class Merge:
             return a
         if isinstance(like, Composite):
             return self._composites(a, b)
-        if isinstance(like, Run):
+        if isinstance(like, SymbolicList):
             lists = [UNUSED if x is UNUSED else Composite([], {0: x}) for x in (a, b)]
             return self._sequences(*lists).items[0]
         if not fits_a_tensor(like):

@@ -277,7 +277,7 @@ class Recording:
         return symbol
 
     def receive_size(self, handle: Handle, least: int = 0, most: Dim = UNBOUNDED) -> Any:
-        """A new run-time size."""
+        """A new dynamic dimension."""
         size = self.item(self.receive(handle, ((), torch.int64)), least, most)
         self.sizes.data -= size.node.expr.free_symbols
         return size

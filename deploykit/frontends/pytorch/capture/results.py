@@ -7,7 +7,7 @@ from torch import Tensor
 from deploykit.frontends.pytorch.binding import flat_results
 from deploykit.frontends.pytorch.capture.lifting import as_one_tensor
 from deploykit.frontends.pytorch.capture.recording import recording, refusal
-from deploykit.frontends.pytorch.capture.runs import Run
+from deploykit.frontends.pytorch.capture.symbolic_lists import SymbolicList
 from deploykit.frontends.pytorch.capture.values import (
     Choice,
     Composite,
@@ -44,7 +44,7 @@ def settled(returned: Any) -> Any:
 
 def output(result: Any) -> Tensor:
     refuse_undefined(result)
-    if isinstance(result, Run):
+    if isinstance(result, SymbolicList):
         raise refusal("returns a list whose length is only known at run time. Return torch.stack of it.")
     if not isinstance(result, Tensor):
         raise refusal("returns a complex tensor, which ONNX does not have. Return torch.view_as_real of it.")

@@ -126,7 +126,7 @@ class Rewriter(ast.NodeTransformer):
         return ask("gathered", node, ask("start_gathering", node), node)
 
     def visit_GeneratorExp(self, node: ast.GeneratorExp) -> ast.AST:
-        """Over a run-time length, or with a filter, it is a list."""
+        """Over a dynamic length, or with a filter, it is a list."""
         if not can_wait(node):
             return self._plain_comprehension(node)
         sequence, own = node.generators[0].iter, self._fresh("own")

@@ -26,8 +26,8 @@ from deploykit.frontends.pytorch.capture.lifting import (
 from deploykit.frontends.pytorch.capture.loops import guarded, iterations, repeats
 from deploykit.frontends.pytorch.capture.objects import formatted, is_run_time
 from deploykit.frontends.pytorch.capture.recording import NUMBERS, recording, refusal, users_line
-from deploykit.frontends.pytorch.capture.runs import has_run, is_long, length_of
 from deploykit.frontends.pytorch.capture.sequences import listed
+from deploykit.frontends.pytorch.capture.symbolic_lists import is_long, is_symbolic, length_of
 from deploykit.frontends.pytorch.capture.values import (
     UNUSED,
     Choice,
@@ -71,7 +71,7 @@ def plain(value: Any) -> Any:
     """For Python's own `for` or `match`."""
     value = narrowed(listed(value) if isinstance(value, Tensor) else value)
     refuse_unordered(value)
-    if isinstance(value, Choice) or has_run(value) or (isinstance(value, dict) and has_unsure_keys(value)):
+    if isinstance(value, Choice) or is_symbolic(value) or (isinstance(value, dict) and has_unsure_keys(value)):
         raise refusal(
             "takes apart what is only known at run time, in a way that cannot be followed. Use `for` and `if`."
         )
@@ -82,7 +82,7 @@ def unpacked(value: Any, count: int | None) -> Any:
     """`a, b = value`"""
     if isinstance(value, Choice):
         return for_each_case(value, lambda case: _counted(unpacked(case, count), count))
-    if count is None or not has_run(items := listed(value)):
+    if count is None or not is_symbolic(items := listed(value)):
         return plain(value)
     length = recording().sizes.number(length_of(items))
     raise_unless(length == count, ValueError("too many or too few values to unpack"))
@@ -123,7 +123,7 @@ def _subscript(subject: Any, index: Any, native: Any, symbolic: Any, items: Any 
         subject = tuple(subject)
     if isinstance(subject, _INDEXED):
         index = index.item() if isinstance(index, Tensor) else index
-        if has_run(subject) or any(isinstance(part, SYMBOLIC) or is_traced(part) for part in leaves(index)):
+        if is_symbolic(subject) or any(isinstance(part, SYMBOLIC) or is_traced(part) for part in leaves(index)):
             return symbolic(subject, index * 1 if isinstance(index, torch.SymBool) else index, *items)
     return native(subject, index, *items)
 
@@ -176,11 +176,11 @@ def generated(sequence: Any, lazy: Callable[[Any], Any], eager: Callable[[Any], 
     """A generator expression. One that may branch or loop at run time gives a list."""
     sequence = listed(sequence) if isinstance(sequence, Array) else sequence
     is_tensor = isinstance(sequence, Tensor) or (isinstance(sequence, range) and is_long(len(sequence)))
-    if is_tensor or isinstance(sequence, Choice) or has_run(sequence):
+    if is_tensor or isinstance(sequence, Choice) or is_symbolic(sequence):
         return eager(sequence)
     if is_simple or not isinstance(sequence, (range, *_INDEXED)):
         return lazy(sequence)
-    return items if has_run(items := eager(sequence)) else iter(items)
+    return items if is_symbolic(items := eager(sequence)) else iter(items)
 
 
 def without_effects(eager: Callable[[Any], Any]) -> Callable[[Any], Any]:
@@ -236,8 +236,8 @@ def _equal(a: Any, b: Any) -> Any:
     if kinds[0] is None or kinds[0] is not kinds[1]:
         is_mixed = isinstance(a, SYMBOLIC) != isinstance(b, SYMBOLIC)
         return False if is_mixed and any(x is None or isinstance(x, str) for x in (a, b)) else a == b
-    if has_run(a) or has_run(b):
-        unsure, fixed = (a, plain(b)) if has_run(a) else (b, a)
+    if is_symbolic(a) or is_symbolic(b):
+        unsure, fixed = (a, plain(b)) if is_symbolic(a) else (b, a)
         is_as_long = recording().sizes.number(length_of(unsure)) == len(fixed)
         return both(is_as_long, lambda: _equal([lists.indexed(unsure, n) for n in range(len(fixed))], list(fixed)))
     result: Any = len(a) == len(b)
@@ -278,7 +278,7 @@ def contained(item: Any, container: Any) -> Any:
 
 
 def _contained(item: Any, container: Any) -> Any:
-    if has_run(container):
+    if is_symbolic(container):
         return searching.METHODS["count"](container, item) > 0
     if isinstance(container, Tensor | Array):
         return truth((container == item).any())

@@ -23,9 +23,9 @@ from deploykit.frontends.pytorch.capture.lifting import as_one_tensor
 from deploykit.frontends.pytorch.capture.numbers import is_measured, simplified
 from deploykit.frontends.pytorch.capture.objects import is_run_time
 from deploykit.frontends.pytorch.capture.recording import NUMBERS, as_tensor, boxed, recording, refusal
-from deploykit.frontends.pytorch.capture.runs import has_run, rows, spread, stacked
 from deploykit.frontends.pytorch.capture.sequences import holds_tensors, length, listed, reduced
 from deploykit.frontends.pytorch.capture.sizes import both, either
+from deploykit.frontends.pytorch.capture.symbolic_lists import is_symbolic, rows, spread, stacked
 from deploykit.frontends.pytorch.tables import OwnRecord, fill
 
 
@@ -72,7 +72,7 @@ def _extreme(builtin: Any, *args: Any, key: Any = None, **kwargs: Any) -> Any:
     raise_unless(length(items) > 0, ValueError("the sequence is empty"))
     if key is not None:
         return _best(items, _each(key, items), is_greatest)
-    if isinstance(items, Tensor) or (has_run(items) and _are_scalars(items)):
+    if isinstance(items, Tensor) or (is_symbolic(items) and _are_scalars(items)):
         return reduced(items, partial(_extreme_row, is_greatest))
     items = [as_one_tensor(item) for item in items]
     if all(isinstance(item, (Tensor, *NUMBERS)) for item in items):
@@ -102,7 +102,7 @@ def _extreme_of_two(is_greatest: bool, a: Any, b: Any) -> Any:
 
 
 def _quantifier(of_rows: Any, of_two: Any, empty: bool, items: Any) -> Any:
-    if isinstance(items, Tensor) or has_run(items := listed(items)):
+    if isinstance(items, Tensor) or is_symbolic(items := listed(items)):
         return of_rows(items if isinstance(items, Tensor) else stacked(items)).item()
     result, rest, is_over = empty, iter(items), False
 

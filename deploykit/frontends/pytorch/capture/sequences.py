@@ -6,28 +6,28 @@ from typing import Any
 
 from torch import Tensor
 
-from deploykit.frontends.pytorch.capture import lists, runs
+from deploykit.frontends.pytorch.capture import lists, symbolic_lists
 from deploykit.frontends.pytorch.capture.arrays import Array, unwrapped
 from deploykit.frontends.pytorch.capture.branches import choose, raise_unless
 from deploykit.frontends.pytorch.capture.conditions import require
 from deploykit.frontends.pytorch.capture.following import followed
-from deploykit.frontends.pytorch.capture.lists import as_run, held
+from deploykit.frontends.pytorch.capture.lists import as_symbolic, held
 from deploykit.frontends.pytorch.capture.loops import mapped
 from deploykit.frontends.pytorch.capture.recording import recording, refusal
-from deploykit.frontends.pytorch.capture.runs import Run, has_run, length_of, spread
+from deploykit.frontends.pytorch.capture.symbolic_lists import SymbolicList, is_symbolic, length_of, spread
 from deploykit.frontends.pytorch.spectra import Spectrum
 from deploykit.frontends.pytorch.tables import is_record_class
 from deploykit.frontends.pytorch.variables import SYMBOLIC
 from deploykit.symbolic import dims
 
 
-def _run_of(sequence: Any) -> Run | None:
+def _run_of(sequence: Any) -> SymbolicList | None:
     """None for a sequence that Python can go through as usual."""
     if isinstance(sequence, Array):
         return sequence.rows()
-    if isinstance(sequence, Tensor | Spectrum) or has_run(sequence):
-        return as_run(sequence)
-    return as_run(sequence) if isinstance(sequence, range) and runs.is_long(len(sequence)) else None
+    if isinstance(sequence, Tensor | Spectrum) or is_symbolic(sequence):
+        return as_symbolic(sequence)
+    return as_symbolic(sequence) if isinstance(sequence, range) and symbolic_lists.is_long(len(sequence)) else None
 
 
 def _is_run_time(sequence: Any) -> bool:
@@ -46,7 +46,7 @@ def length(sequence: Any) -> Any:
     if is_record_class(type(sequence)) and hasattr(sequence, "__len__"):  # from which Python would insist on an int
         return sequence.__len__()
     sizes = recording().sizes
-    return sizes.number(sizes.pinned(length_of(sequence))) if has_run(sequence) else len(sequence)
+    return sizes.number(sizes.pinned(length_of(sequence))) if is_symbolic(sequence) else len(sequence)
 
 
 def counting(*bounds: Any) -> Any:
@@ -58,27 +58,30 @@ def counting(*bounds: Any) -> Any:
     if dims.low(step) < 0 <= dims.high(step):
         require(sizes.number(step) > 0)
     span, stride = (start - stop, -step) if dims.high(step) < 0 else (stop - start, step)
-    return spread(runs.counted(start, sizes.most(dims.ceil_div(span, stride), 0), step))
+    return spread(symbolic_lists.counted(start, sizes.most(dims.ceil_div(span, stride), 0), step))
 
 
 def _enumerate(iterable: Any, start: Any = 0) -> Any:
     if (run := _run_of(iterable)) is None:
         return enumerate(iterable, start)
-    return spread(Run(run.length, lambda index: (recording().sizes.number(index) + start, run.at(index))))
+    return spread(SymbolicList(run.length, lambda index: (recording().sizes.number(index) + start, run.at(index))))
 
 
 def _zip(*sequences: Any, strict: bool = False) -> Any:
-    if has_run(sequences):  # `zip(*pairs)`
+    if is_symbolic(sequences):  # `zip(*pairs)`
         columns, sample = held(sequences), _sample(sequences[0])
-        return [spread(runs.rows(x, not isinstance(like, Tensor))) for x, like in zip(columns, sample, strict=True)]
+        return [
+            spread(symbolic_lists.rows(x, not isinstance(like, Tensor)))
+            for x, like in zip(columns, sample, strict=True)
+        ]
     if not any(map(_is_run_time, sequences)):
         return zip(*sequences, strict=strict)
-    found = [as_run(x if isinstance(x, Tensor | Spectrum | range) else list(listed(x))) for x in sequences]
+    found = [as_symbolic(x if isinstance(x, Tensor | Spectrum | range) else list(listed(x))) for x in sequences]
     sizes, lengths = recording().sizes, [run.length for run in found if run is not None]
     for other in lengths[1:] if strict else ():
         raise_unless(sizes.number(other - lengths[0]) == 0, ValueError("zip() of different lengths"))
     shortest = reduce(sizes.least, lengths)
-    return spread(Run(shortest, lambda index: tuple(run.at(index) for run in found if run is not None)))
+    return spread(SymbolicList(shortest, lambda index: tuple(run.at(index) for run in found if run is not None)))
 
 
 def _reversed(sequence: Any) -> Any:
@@ -86,13 +89,13 @@ def _reversed(sequence: Any) -> Any:
         return sequence.flip(0)
     if isinstance(sequence, range | Array):
         return sequence[::-1]
-    return runs.backwards(sequence) if has_run(sequence) else reversed(sequence)
+    return symbolic_lists.backwards(sequence) if is_symbolic(sequence) else reversed(sequence)
 
 
 def _map(function: Callable[..., Any], *sequences: Any) -> Any:
     from deploykit.frontends.pytorch.capture.calls import callee  # which lists this function
 
-    if not any(map(_is_run_time, sequences)) or not has_run(rows := _zip(*sequences)):
+    if not any(map(_is_run_time, sequences)) or not is_symbolic(rows := _zip(*sequences)):
         return map(callee(function), *map(listed, sequences))
     return mapped(rows[0], lambda row: callee(function)(*row))
 
@@ -110,11 +113,11 @@ def holds_tensors(sequence: Any) -> bool:
 
 
 def _sample(item: Any) -> Any:
-    return item.at(0) if isinstance(item, Run) else item
+    return item.at(0) if isinstance(item, SymbolicList) else item
 
 
 def _sum(iterable: Any, /, start: Any = 0) -> Any:
-    if isinstance(iterable, Tensor) or has_run(iterable := listed(iterable)):
+    if isinstance(iterable, Tensor) or is_symbolic(iterable := listed(iterable)):
         total = reduced(iterable, lambda stack: stack.sum(0))
         return total if isinstance(start, int) and start == 0 else start + total
     return sum(iterable, start)
@@ -132,8 +135,8 @@ def _folded(function: Callable[[Any, Any], Any], items: list[Any]) -> Any:
 
 
 def _iter(sequence: Any, *sentinel: Any) -> Any:
-    if has_run(sequence := listed(sequence)):
-        raise refusal("steps through a run-time length by hand. Use `for`, or an index.")
+    if is_symbolic(sequence := listed(sequence)):
+        raise refusal("steps through a dynamic length by hand. Use `for`, or an index.")
     return iter(sequence, *sentinel)
 
 

@@ -1,4 +1,4 @@
-"""PyTorch's functions that make, cut, join or read tensors, where it would fix a run-time size or need a value.
+"""PyTorch's functions that make, cut, join or read tensors, where it would fix a dynamic dimension or need a value.
 
 Each has the name and the parameters of PyTorch's own. NotImplemented means that the original will do.
 """
@@ -12,12 +12,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from deploykit.frontends.pytorch.capture import runs, windows
+from deploykit.frontends.pytorch.capture import symbolic_lists, windows
 from deploykit.frontends.pytorch.capture.arrays import Array, from_numpy, unwrapped
 from deploykit.frontends.pytorch.capture.branches import raise_unless
 from deploykit.frontends.pytorch.capture.constants import leaves
 from deploykit.frontends.pytorch.capture.recording import as_tensor, recording, refusal
-from deploykit.frontends.pytorch.capture.runs import Run, has_run, spread
+from deploykit.frontends.pytorch.capture.symbolic_lists import SymbolicList, is_symbolic, spread
 from deploykit.frontends.pytorch.events import Window
 from deploykit.frontends.pytorch.internals import is_contiguous
 from deploykit.frontends.pytorch.variables import SYMBOLIC
@@ -42,9 +42,11 @@ def tensor(data: Any, dtype: Any = None, *args: Any, **kwargs: Any) -> Tensor:
         result = data.clone()
     elif isinstance(data, SYMBOLIC):
         result = as_tensor(data)
-    elif any(isinstance(item, (Tensor, Run, *SYMBOLIC)) for item in leaves(data)):
-        items = [x if isinstance(x, Run) else x.reshape(()) if isinstance(x, Tensor) else tensor(x) for x in data]
-        result = runs.stacked(items).clone()
+    elif any(isinstance(item, (Tensor, SymbolicList, *SYMBOLIC)) for item in leaves(data)):
+        items = [
+            x if isinstance(x, SymbolicList) else x.reshape(()) if isinstance(x, Tensor) else tensor(x) for x in data
+        ]
+        result = symbolic_lists.stacked(items).clone()
         if dtype in (None, torch.float64) and result.dtype == torch.float64:  # Python's floats give PyTorch's default
             result = result.float()
     else:
@@ -98,7 +100,7 @@ def _set_data(x: Tensor, data: Tensor) -> None:
 def _cat(tensors: Any, dim: int = 0, axis: int | None = None) -> Any:
     current, dim = recording(), dim if axis is None else axis
     _refuse_none_at_all(tensors)
-    parts = [runs.concatenated(x, dim) if isinstance(x, Run) else x for x in tensors]
+    parts = [symbolic_lists.concatenated(x, dim) if isinstance(x, SymbolicList) else x for x in tensors]
     present = [x for x in parts if current.sizes.shape(x) != (0,)] or parts  # `torch.tensor([])` goes with any rank
     result = torch.cat(present, dim)
     current.concatenations[id(result)] = result, parts, dim % result.dim()
@@ -107,13 +109,13 @@ def _cat(tensors: Any, dim: int = 0, axis: int | None = None) -> Any:
 
 def _stack(tensors: Any, dim: int = 0, axis: int | None = None) -> Any:
     _refuse_none_at_all(tensors)
-    if not has_run(tensors):
+    if not is_symbolic(tensors):
         return NotImplemented
-    return runs.stacked(tensors).movedim(0, dim if axis is None else axis).clone()
+    return symbolic_lists.stacked(tensors).movedim(0, dim if axis is None else axis).clone()
 
 
 def _refuse_none_at_all(tensors: Any) -> None:
-    if has_run(tensors):
+    if is_symbolic(tensors):
         raise_unless(tensors, RuntimeError("expected a non-empty list of tensors"))
 
 
@@ -137,20 +139,26 @@ def _hstack(tensors: Any) -> Tensor:
 
 
 def _first(tensors: Any) -> Tensor:
-    return tensors[0].at(0) if isinstance(tensors[0], Run) else tensors[0]
+    return tensors[0].at(0) if isinstance(tensors[0], SymbolicList) else tensors[0]
 
 
 def _unbind(input: Tensor, dim: int = 0) -> tuple[Any, ...]:
     axis, length = dim % input.dim(), recording().sizes.dim(input.shape[dim])
-    return spread(Run(length, lambda index: windows.view(input, Window(axis, index)), lambda: input.movedim(axis, 0)))
+    return spread(
+        SymbolicList(length, lambda index: windows.view(input, Window(axis, index)), lambda: input.movedim(axis, 0))
+    )
 
 
 def _split(x: Tensor, split_size_or_sections: Any = None, dim: int = 0, split_size: Any = None) -> Any:
     sizes, given = recording().sizes, split_size if split_size_or_sections is None else split_size_or_sections
     if not isinstance(given, list | tuple):
-        if isinstance(given, int) and isinstance(x.shape[dim], int) and not runs.is_long(-(-x.shape[dim] // given)):
+        if (
+            isinstance(given, int)
+            and isinstance(x.shape[dim], int)
+            and not symbolic_lists.is_long(-(-x.shape[dim] // given))
+        ):
             return NotImplemented
-        return spread(runs.blocks(x, sizes.dim(given), dim))
+        return spread(symbolic_lists.blocks(x, sizes.dim(given), dim))
     if all(isinstance(size, int) for size in (*given, x.shape[dim])):
         return NotImplemented
     lengths = list(map(sizes.dim, given))
@@ -169,7 +177,7 @@ def _chunk(input: Tensor, chunks: Any, dim: int = 0) -> Any:
 
 
 def _tolist(x: Tensor) -> Any:
-    return list(spread(runs.rows(x.clone(), as_numbers=True))) if x.dim() else x.item()
+    return list(spread(symbolic_lists.rows(x.clone(), as_numbers=True))) if x.dim() else x.item()
 
 
 def _equal(input: Tensor, other: Tensor) -> Any:

@@ -1,4 +1,4 @@
-"""Index tensors with run-time sizes.
+"""Index tensors with dynamic dimensions.
 
 PyTorch would size a slice by what holds for the example: `x[:, :10]` is all of an example of 8 frames, and so of any.
 """

@@ -38,7 +38,7 @@ def _reshape(g: Scope, x: Operand, size: Sequence[Dim] = (), shape: Sequence[Dim
 
 
 def _squeeze(g: Scope, x: Operand, dim: Any = None) -> Any:
-    """A run-time size stays, even where it is 1."""
+    """A dynamic dimension stays, even where it is 1."""
     named = range(x.rank) if dim is None else np.atleast_1d(dim) % max(x.rank, 1)
     axes = [int(axis) for axis in named if x.rank and x.shape[axis] == 1]
     if len(axes) != x.rank - len(g.shape):

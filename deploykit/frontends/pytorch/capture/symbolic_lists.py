@@ -1,6 +1,6 @@
 """Python sequences whose length is only known at run time.
 
-Such a sequence is a real list or tuple, in which one `Run` stands for many items. So `append`, `+`, `list()` and
+Such a sequence is a real list or tuple, in which one `SymbolicList`, a run, stands for many items. So `append`, `+` and
 passing it around need no help. What looks inside it, such as `len`, an index or `torch.stack`, goes to `lists`.
 """
 
@@ -24,14 +24,14 @@ LONGEST_UNROLLED = 8  # a loop of fixed length stays a loop if it has more itera
 
 
 @dataclass(frozen=True, eq=False)
-class Run(StandIn):
+class SymbolicList(StandIn):
     length: Dim
     at: Callable[[Dim], Any]
     # Shortcuts past a loop: all items stacked, and all of them concatenated along an axis, if that can be done.
     stacked: Callable[[], Any] | None = None
     joined: Callable[[int], Tensor | None] = lambda axis: None
     put: Callable[[Dim, Any], None] | None = None
-    source: "Run | None" = None  # of which it is a part
+    source: "SymbolicList | None" = None  # of which it is a part
 
     def __post_init__(self) -> None:
         recording().has_stand_ins = True
@@ -60,32 +60,32 @@ class Run(StandIn):
             raise refusal("stacks items that differ in shape. Pad them to one size inside the loop.")
         return collected.stacked()
 
-    def part(self, chosen: Window) -> "Run":
+    def part(self, chosen: Window) -> "SymbolicList":
         assert chosen.length is not None
         whole = self.stacked
         stacked = whole and (lambda: tree_map(lambda x: view(x, chosen), whole()))
-        return Run(
+        return SymbolicList(
             chosen.length, lambda n: self.at(chosen.start + chosen.step * n), stacked, source=self.source or self
         )
 
 
-def unreadable(length: Dim, reason: str) -> Run:
+def unreadable(length: Dim, reason: str) -> SymbolicList:
     """It can be counted, and added to."""
 
     def refuse(*_: Any) -> NoReturn:
         raise refusal(f"uses {reason}")
 
-    return Run(length, refuse, refuse)
+    return SymbolicList(length, refuse, refuse)
 
 
-def rows(stack: Tensor, as_numbers: bool = False) -> Run:
+def rows(stack: Tensor, as_numbers: bool = False) -> SymbolicList:
     """A tensor's slices along its first axis."""
 
     def at(index: Dim) -> Any:
         row = view(stack, Window(0, index))
         return row.tolist() if as_numbers else row
 
-    return Run(recording().sizes.dim(stack.shape[0]), at, lambda: stack)
+    return SymbolicList(recording().sizes.dim(stack.shape[0]), at, lambda: stack)
 
 
 def is_long(length: Dim) -> bool:
@@ -97,27 +97,27 @@ def is_long(length: Dim) -> bool:
     return is_rolled
 
 
-def spread(run: Run) -> tuple[Any, ...]:
+def spread(run: SymbolicList) -> tuple[Any, ...]:
     """The run in a tuple, or its items if they are few."""
     return (run,) if is_long(run.length) else tuple(items(run))
 
 
-def items(run: Run) -> list[Any]:
+def items(run: SymbolicList) -> list[Any]:
     assert isinstance(run.length, int)
     return [run.at(index) for index in range(run.length)]
 
 
-def has_run(sequence: Any) -> bool:
-    return isinstance(sequence, (tuple, *SEQUENCES)) and any(isinstance(item, Run) for item in sequence)
+def is_symbolic(sequence: Any) -> bool:
+    return isinstance(sequence, (tuple, *SEQUENCES)) and any(isinstance(item, SymbolicList) for item in sequence)
 
 
 def length_of(sequence: Sequence[Any]) -> Dim:
-    return sum(item.length if isinstance(item, Run) else 1 for item in sequence)
+    return sum(item.length if isinstance(item, SymbolicList) else 1 for item in sequence)
 
 
-def counted(start: Dim, length: Dim, step: Dim) -> Run:
+def counted(start: Dim, length: Dim, step: Dim) -> SymbolicList:
     number = recording().sizes.number
-    return Run(
+    return SymbolicList(
         length,
         lambda index: number(start + step * index),
         lambda: torch.arange(number(length)) * number(step) + number(start),
@@ -125,16 +125,20 @@ def counted(start: Dim, length: Dim, step: Dim) -> Run:
 
 
 def backwards(sequence: Sequence[Any]) -> list[Any]:
-    return [x.part(Window(0, x.length - 1, x.length, -1)) if isinstance(x, Run) else x for x in reversed(sequence)]
+    return [
+        x.part(Window(0, x.length - 1, x.length, -1)) if isinstance(x, SymbolicList) else x for x in reversed(sequence)
+    ]
 
 
 def stacked(sequence: Sequence[Any]) -> Any:
     """Along a new first axis. Items that are tuples give a tuple."""
-    parts = [x.whole() if isinstance(x, Run) else tree_map(lambda y: boxed(y).unsqueeze(0), x) for x in sequence]
+    parts = [
+        x.whole() if isinstance(x, SymbolicList) else tree_map(lambda y: boxed(y).unsqueeze(0), x) for x in sequence
+    ]
     return tree_map(lambda *columns: torch.cat(columns), *parts) if len(parts) > 1 else parts[0]
 
 
-def concatenated(run: Run, axis: int) -> Tensor:
+def concatenated(run: SymbolicList, axis: int) -> Tensor:
     joined = run.joined(axis)
     return merged(run.whole(), axis) if joined is None else joined
 
@@ -147,7 +151,7 @@ def merged(stack: Tensor, axis: int) -> Tensor:
     return stack.movedim(0, axis).flatten(axis, axis + 1)
 
 
-def blocks(x: Tensor, size: Dim, axis: int) -> Run:
+def blocks(x: Tensor, size: Dim, axis: int) -> SymbolicList:
     """As `split` cuts it: the last may be short."""
     sizes, axis = recording().sizes, axis % x.dim()
     total = sizes.dim(x.shape[axis])
@@ -156,4 +160,4 @@ def blocks(x: Tensor, size: Dim, axis: int) -> Run:
         return view(x, Window(axis, index * size, 1 if size == 1 else sizes.least(size, total - index * size)))
 
     whole = (lambda: x.movedim(axis, 0).unsqueeze(axis + 1)) if size == 1 else None
-    return Run(dims.ceil_div(total, size), at, whole, lambda along: x if along % x.dim() == axis else None)
+    return SymbolicList(dims.ceil_div(total, size), at, whole, lambda along: x if along % x.dim() == axis else None)
