@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from traceback import walk_stack
 from typing import Any
 from unittest.mock import patch
 
@@ -104,11 +105,14 @@ def static_value(node: Any) -> Any:
 
 
 def _oblivious_answer(node: Any) -> bool | None:
-    """Older releases ask "size-obliviously" whether a size is 0 or 1, where newer ones offer to go on as if not."""
+    """Older releases ask "size-obliviously" where newer ones offer an answer to go on with. This is that answer."""
     formula = node.expr
-    if node.hint is None and formula.is_Relational and formula.rel_op in ("==", "!=") and {0, 1} & set(formula.args):
+    if node.hint is not None or not formula.is_Relational:
+        return None
+    if formula.rel_op in ("==", "!=") and {0, 1} & set(formula.args):
         return bool(formula.rel_op == "!=")
-    return None
+    orders_strides = any(frame.f_code.co_name == "should_swap" for frame, _ in walk_stack(None))
+    return False if orders_strides else None
 
 
 @contextmanager
