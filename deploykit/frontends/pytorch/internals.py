@@ -7,7 +7,7 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
-from torch._subclasses import FakeTensor
+from torch._subclasses import FakeTensor, fake_impls
 from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -25,8 +25,9 @@ __all__ = [
 ]
 
 ASSERTIONS = torch._check, torch._assert
+_IS_OLDER = torch.__version__ < "2.13"
 # Older releases may reject an argument that stands for a list without asking its `__torch_function__`.
-TAKES_ONLY_REAL_LISTS = torch.__version__ < "2.13"
+TAKES_ONLY_REAL_LISTS = _IS_OLDER
 
 
 def is_traced(value: Any) -> bool:
@@ -93,6 +94,15 @@ def without_causal_guesses() -> AbstractContextManager[Any]:
     """A transformer reads its mask's values only to pick a quicker kernel."""
     module = torch.nn.modules.transformer
     return patch.object(module, "_detect_is_causal_mask", lambda mask, is_causal=None, size=None: is_causal is True)
+
+
+@contextmanager
+def with_true_division() -> Iterator[None]:
+    """Older releases have a shortcut for dynamic shapes that takes the quotient of two integers for an integer."""
+    with patch.dict(shortcuts := fake_impls.get_fast_op_impls()):
+        if _IS_OLDER:
+            del shortcuts[torch.ops.aten.div.Tensor]
+        yield
 
 
 def declare_nonnegative(size: torch.SymInt) -> None:

@@ -28,7 +28,7 @@ from deploykit.frontends.pytorch.capture.recording import Findings, Recording, R
 from deploykit.frontends.pytorch.capture.results import output, settled
 from deploykit.frontends.pytorch.capture.state import KeptState, StateTensor
 from deploykit.frontends.pytorch.events import Handle
-from deploykit.frontends.pytorch.internals import without_causal_guesses, without_stack_traces
+from deploykit.frontends.pytorch.internals import with_true_division, without_causal_guesses, without_stack_traces
 from deploykit.frontends.pytorch.quiet import muted
 from deploykit.frontends.pytorch.spectra import Spectrum
 from deploykit.frontends.pytorch.tables import attributes_of
@@ -141,7 +141,13 @@ def _export(capture: Capture, request: Request, state: KeptState) -> None:
 
     carriers = tuple(torch.empty(max(size, 2), 0) for size in request.example.values())
     free = tuple({0: torch.export.Dim.AUTO} for _ in carriers)
-    with warnings.catch_warnings(action="ignore"), muted(), torch.no_grad(), without_stack_traces():
+    with (
+        warnings.catch_warnings(action="ignore"),
+        muted(),
+        torch.no_grad(),
+        without_stack_traces(),
+        with_true_division(),
+    ):
         capture.program = torch.export.export(Root(), carriers, dynamic_shapes=(free,) if free else None, strict=False)
 
 
