@@ -235,6 +235,14 @@ class Sequences(nn.Module):
     def causal_transformer(self, x):
         return self.encoder(x, nn.Transformer.generate_square_subsequent_mask(x.size(1))) / x.shape.numel()
 
+    def decodes_up_to_a_length(self, x):
+        ys = x[:, :1]
+        while True:
+            ys = torch.cat([ys, self.cell(ys.mean(1)).unsqueeze(1)], 1)
+            if x.sum() > ys.sum() + 1 or ys.size(1) >= 12:
+                break
+        return ys
+
     def reads_back(self, x):
         ys = [x[:, 0]]
         for t in range(x.size(1)):

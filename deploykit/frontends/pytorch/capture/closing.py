@@ -113,6 +113,9 @@ class Closing:
         longest = dims.most(*(ceiling(n, self.loop.inner_symbols) for n in lengths))
         if self._only_last_is_short(*lengths):
             longest = dims.substitute(lengths[1], {self.loop.index: 0})
+        if isinstance(longest, int) and longest >= dims.UNBOUNDED >> 8:
+            cause = "collects tensors whose length has no bound. Use `min(n, most)`, or torch.repeat_interleave."
+            raise refusal(cause, self.loop.line)
         return self.stack(*self.in_iterations(lambda x: padded(x, axis, self.sizes.number(longest)), first, later))
 
     def concatenate(self, first: Tensor, later: Tensor, axis: int, backwards: bool = False) -> Tensor:

@@ -28,7 +28,12 @@ from deploykit.frontends.pytorch.capture.recording import Findings, Recording, R
 from deploykit.frontends.pytorch.capture.results import output, settled
 from deploykit.frontends.pytorch.capture.state import KeptState, StateTensor
 from deploykit.frontends.pytorch.events import Handle
-from deploykit.frontends.pytorch.internals import with_true_division, without_causal_guesses, without_stack_traces
+from deploykit.frontends.pytorch.internals import (
+    is_traced,
+    with_true_division,
+    without_causal_guesses,
+    without_stack_traces,
+)
 from deploykit.frontends.pytorch.quiet import muted
 from deploykit.frontends.pytorch.spectra import Spectrum
 from deploykit.frontends.pytorch.tables import attributes_of
@@ -189,7 +194,8 @@ def _patched() -> Iterator[None]:
     own_setattr = nn.Module.__setattr__
 
     def assign(module: nn.Module, name: str, value: Any) -> None:
-        if isinstance(value, StandIn | Spectrum):  # which is no tensor, and may still go in a buffer
+        # These may stand for a buffer or a parameter, though they are none.
+        if isinstance(value, StandIn | Spectrum) or (is_traced(value) and name in vars(module)["_parameters"]):
             attributes_of(module)[name] = value
         else:
             own_setattr(module, name, value)

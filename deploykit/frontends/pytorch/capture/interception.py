@@ -133,7 +133,9 @@ class Interception(TorchFunctionMode):
         return result
 
     def _is_older(self, tensor: Tensor) -> bool:
-        """Than the call, or than a branch or loop that is open."""
+        """Than the call, or than a branch or loop that is open. A list's item may be."""
+        if id(tensor) in self._recording.items:
+            return True
         starts = [construct.start for construct in self._recording.open if construct.start]
         return not is_traced(tensor) or any(x is tensor for start in starts for _, x in start.tensors())
 

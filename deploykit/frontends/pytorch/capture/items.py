@@ -26,6 +26,8 @@ def as_item(value: Any) -> Any:
         )
         recording().note_copy(value, cause)
         as_item(tuple(contents.values()))
+    if isinstance(value, Tensor):
+        recording().items[id(value)] = value
     for part in value if isinstance(value, tuple) else ():
         as_item(part)
     return value

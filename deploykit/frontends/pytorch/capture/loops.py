@@ -196,7 +196,7 @@ class Rolled(Construct):
         self._checks: list[Any] = []
         self.walked = [x for at, x in self.recording.walked if at == self.line] if run else []
         self._may_break = False
-        self._most = run.length if run else UNBOUNDED
+        self._most = run.length if run else self.recording.findings.most_iterations.get(self.line, UNBOUNDED)
         index: Any = self.recording.sizes.dim(self.recording.receive_size(Handle(), 0, self._most - 1))
         self.index: Symbol = index
 
@@ -214,10 +214,14 @@ class Rolled(Construct):
             self.first.end.restore()
             is_stale = self._watch_constants()
             self.later = yield from self._iteration(plan.enter)
+            self._guess_most()
             if not plan.widen() and not is_stale():
                 break
         else:
             raise refusal("changes its variables in ever new ways. Give them their shapes before it.", self.line)
+        if self._run is None and self._most != UNBOUNDED and not self._ends_at(self._most - 1):
+            self.recording.findings.most_iterations[self.line] = UNBOUNDED
+            raise RestartCapture
         closing = self._close()
         plan.leave(closing)
         for cell in self._temporaries:
@@ -261,6 +265,26 @@ class Rolled(Construct):
                         self.recording.open.remove(self)
                 elif (is_skipped := truth(self.recording.sizes.number(closing.count) <= done)) is not True:
                     require_that(condition if is_skipped is False else condition | is_skipped.node.expr, self.line)
+
+    def _guess_most(self) -> None:
+        """`if is_done or len(tokens) >= 30: break` bounds all that a `while` loop makes."""
+        sizes, known, goes_on = self.recording.sizes, self.recording.findings.most_iterations, self.later.goes_on
+        if self._run or self.line in known or isinstance(goes_on, bool) or self._allowed(goes_on) is not None:
+            return
+        comparisons = goes_on.node.expr.find(lambda part: part.is_Relational)
+        margins = [x for each in comparisons for x in sizes.margins(each) or () if dims.atoms_of(x) == {self.index}]
+        turns = [abs(x) for margin in margins if isinstance(x := dims.substitute(margin, {self.index: 0}), int)]
+        for last in sorted({turn + step for turn in turns for step in (0, 1)} - {0}):
+            if self._ends_at(last):
+                known[self.line] = last + 1
+                raise RestartCapture
+
+    def _ends_at(self, index: Dim) -> bool:
+        """Whether no iteration follows that one."""
+        sizes, goes_on = self.recording.sizes, self.later.goes_on
+        if isinstance(goes_on, bool):
+            return not goes_on
+        return sizes.decided(goes_on.node.expr, lambda x: dims.substitute(x, {self.index: index})) is False
 
     def _watch_constants(self) -> Callable[[], bool]:
         """Gives a test of whether an older tensor has since been taken for a constant, and been written to as well."""

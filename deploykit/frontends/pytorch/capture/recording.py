@@ -56,6 +56,7 @@ class Findings:
     rolled: set[str] = field(default_factory=set)  # loops that start on plain values, but must be rolled
     unrolled: set[str] = field(default_factory=set)
     brief: set[str] = field(default_factory=set)  # `while` loops that have been seen to end after one iteration
+    most_iterations: dict[str, int] = field(default_factory=dict)  # of `while` loops: a guess, until each has ended
     wrong_guesses: set[tuple[str, str, type]] = field(default_factory=set)  # a loop, a variable, and a `Carry`
     unordered_keys: set[Any] = field(default_factory=set)  # of dicts, in which a branch decides their places
     plain_lists: set[str] = field(default_factory=set)  # `[None] * n`, whose items no one tensor can hold
@@ -110,6 +111,7 @@ class Recording:
         self.reads: dict[int, int] = {}
         self.zeros_unless: dict[int, tuple[Tensor, Any]] = {}
         self.received: dict[int, Tensor] = {}  # each stands for whichever tensor a branch, a loop or a call left
+        self.items: dict[int, Tensor] = {}  # each stands for a row of the stack that holds a list
         self.promoted: dict[int, Any] = {}  # each stands for values of several Python types
         self.constants = Constants()
         self.gathering: list[list[Any]] = []  # the results so far of each comprehension that is running
