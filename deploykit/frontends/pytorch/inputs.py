@@ -4,7 +4,7 @@ import inspect
 import operator
 import re
 from collections.abc import Collection, Container, Iterable, Iterator, Mapping
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from dataclasses import replace
 from itertools import product, takewhile
 from types import NoneType
@@ -180,10 +180,7 @@ def with_time_axis(call: Call, prober: Prober) -> Prober:
         steps.clear()
         return prober.run(feeds)
 
-    with ExitStack() as hooks:
-        for module in call.model.modules():
-            if not isinstance(module, torch.jit.ScriptModule):
-                hooks.enter_context(module.register_forward_pre_hook(count))
+    with nn.modules.module.register_module_forward_pre_hook(count):  # each run restores the modules' own hooks
         for inputs, size in _candidates(list(prober.inputs)):
             candidate, counts = replace(prober, inputs=inputs, run=run), set()
             with suppress(CannotRun):

@@ -156,7 +156,7 @@ class Attributes(MutableMapping[str, Any]):
             yield
         finally:
             for name in values:
-                del table[name]
+                table.pop(name, None)
             table.update(hidden)
 
 

@@ -249,16 +249,17 @@ def _is_eager_module(value: Any) -> bool:
 def _wiring(module: nn.Module) -> dict[str, Any]:
     """What a call of it runs."""
     own = vars(module)
-    return {"forward": own.get("forward"), **{name: dict(own.get(name, {})) for name in _HOOKS}}
+    forward = getattr(own.get("forward"), "stands_for", own.get("forward"))  # the capture's own is no change
+    return {"forward": forward, **{name: dict(own.get(name, {})) for name in _HOOKS}}
 
 
 def _rewire(module: nn.Module, wiring: dict[str, Any]) -> None:
     own = vars(module)
     for name in _HOOKS:
         fill(own[name], wiring[name])
-    own.pop("forward", None)
-    if wiring["forward"] is not None:
-        own["forward"] = wiring["forward"]
+    if _wiring(module) != wiring:
+        own.pop("forward", None)
+        own.update({} if wiring["forward"] is None else {"forward": wiring["forward"]})
 
 
 def _hidden_in(value: Any) -> list[tuple[str, Any]]:

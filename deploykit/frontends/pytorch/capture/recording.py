@@ -136,6 +136,7 @@ class Recording:
         for key, value in attributes.items():
             if isinstance(value, Tensor):
                 self.names.setdefault(id(value), f"{name}.{key}".lstrip("."))
+        forward.stands_for = vars(module).get("forward")
         self.undoing.enter_context(attributes.overlaid(forward=forward))
 
     def add_roots(self, roots: Sequence[tuple[str, Any]]) -> None:
