@@ -89,7 +89,7 @@ class BlockSparse(Int8Weights):
             dot, wide_dot = own.for_seven_bits if cls.top_weight <= 64 else own.dot, own.wide_dot
         elif dot.needs_correction:
             dot = wide_dot = (ScalarDot if isa.lanes == 1 else PlainDot)(sums=dot.sums)
-        return replace(isa, dot=dot, wide_dot=wide_dot, reloads_addends=False)
+        return replace(isa, dot=dot, wide_dot=wide_dot, reloads_addends=False, dot_loop=None)
 
     def on(self, faster: Isa) -> None:
         """Its loads bound it, so a faster dot product gains nothing."""

@@ -38,7 +38,7 @@ class FloatFormat(TiledFormat):
     def __init__(self, layout: PanelLayout, isa: Isa) -> None:
         super().__init__(layout, isa)
         self.steps = self.run_steps = layout.block_depth
-        self.most_sums = isa.float_sums
+        self.most_sums, self.inner_loop = isa.float_sums, isa.float_loop if self.exact else None
 
     @property
     def step_mix(self) -> Mix:
@@ -46,6 +46,8 @@ class FloatFormat(TiledFormat):
 
     @property
     def weights_mix(self) -> Mix:
+        if self.inner_loop:
+            return self.inner_loop.weights_mix
         return {Op.VECTOR_LOAD: self.bits / 32 if self.isa.by_lane else 1}
 
     @property
@@ -70,6 +72,9 @@ class FloatFormat(TiledFormat):
 
     def activations(self, row: Row, step: DepthStep) -> Value:
         return self.tir.once(self.tir.splat(self.words(row.source, step, 1, 1, "float32"), self.layout.lanes))
+
+    def streams(self, row: Row, step: Value) -> list[PointerLike]:
+        return [row.source + step]
 
     def weights(self, panel: PointerLike, block: Value, vector: int, step: DepthStep) -> Value:
         number = (block * self.steps + step.first + step.offset) * self.layout.vectors + vector
@@ -114,12 +119,12 @@ class Fp16(FloatFormat):
 
     @property
     def weights_mix(self) -> Mix:
-        widening = {Op.LOGIC: 6, Op.FLOAT_ADD: 3} if self.isa.widen_halves else {Op.CONVERT: 1}
+        widening = self.isa.widen_halves.mix if self.isa.widen_halves else {Op.CONVERT: 1}
         return mixed((super().weights_mix, 1), (widening, 1))
 
     def widened(self, weights: Value) -> Value:
         widen = self.isa.widen_halves
-        return widen(self.tir, weights) if widen else super().widened(weights)
+        return widen.convert(self.tir, weights) if widen else super().widened(weights)
 
 
 @weight_format

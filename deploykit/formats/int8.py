@@ -72,6 +72,7 @@ class Int8(Int8Weights):
 
     def __init__(self, layout: PanelLayout, isa: Isa) -> None:
         super().__init__(layout, isa, isa.dot)
+        self.inner_loop = isa.dot_loop
         # A small sum that starts from these bits is a float all along, and a subtraction is faster than a conversion.
         self._sums_are_floats = (
             isa.reloads_addends and layout.block_depth * self.largest_weight * self.top_activation < 2**22
@@ -113,6 +114,7 @@ class Int8x15(Int8Weights):
         self.planes = 1 if isa.wide_dot else 2
         assert self.planes * self.dot.activation_bytes >= 2, f"{isa.name} needs a wide dot product"
         self.most_sums //= self.planes
+        self.inner_loop = None if isa.wide_dot else isa.dot_loop
 
     @property
     def step_mix(self) -> Mix:
@@ -142,6 +144,9 @@ class Int8x15(Int8Weights):
 
     def activations(self, row: Row, step: DepthStep) -> Value:
         return [IntegerFormat.activations(self, plane, step) for plane in self._planes(row)]
+
+    def streams(self, row: Row, step: Value) -> list[PointerLike]:
+        return [each for plane in self._planes(row) for each in IntegerFormat.streams(self, plane, step)]
 
     def _by_plane(self, sums: list[Value]) -> list[list[Value]]:
         count = len(sums) // self.planes

@@ -98,6 +98,8 @@ class IntegerFormat(TiledFormat):
 
     @property
     def weights_mix(self) -> Mix:
+        if self.inner_loop:
+            return self.inner_loop.weights_mix
         loads = max(self.dot.depth / 4, self.isa.lanes == 1) * self.bits / 8
         return mixed((self.on_integers({Op.VECTOR_LOAD: loads}), 1), (self.dot.unpacking, 1))
 
@@ -244,6 +246,9 @@ class IntegerFormat(TiledFormat):
         size = self.dot.depth * self.dot.activation_bytes
         words = self.tir.once(self.words(row.slot, step, size, -(-size // 4), f"int{8 * min(size, 4)}"))
         return self.dot.activations(self.tir, words, self.layout.lanes)
+
+    def streams(self, row: Row, step: Value) -> list[PointerLike]:
+        return [row.slot + step * (self.dot.depth * self.dot.activation_bytes)]
 
     def weights(self, panel: PointerLike, block: Value, vector: int, step: DepthStep) -> Value:
         number = (block * self.steps + step.first + step.offset) * self.layout.vectors + vector

@@ -7,17 +7,24 @@ from typing import Any
 
 from deploykit.formats.base import DepthStep, PointerLike, Row, WeightFormat
 from deploykit.machines.isa.dots import Tir, Value
+from deploykit.machines.isa.inner_loops import InnerLoop
 
 MOST_CHAINS, SHORTEST_CHAIN = 4, 4
 Variable = Any  # `tir.Variable`
 # The accumulators of each row and vector.
 Sums = dict[tuple[int, int], list[Variable]]
+Totals = dict[tuple[int, int], list[Value]]
 
 
 class TiledFormat(WeightFormat):
     """Every weight is packed, and each step multiplies all of a panel's vectors."""
 
     tall_tile: tuple[int, int] | None = None  # as `Dot.tall_tile`
+    inner_loop: InnerLoop | None = None  # in place of `activations`, `weights` and `multiply`, for the tiles it takes
+
+    def streams(self, row: Row, step: Value) -> list[PointerLike]:
+        """For `inner_loop`: the activations of each of a vector's accumulators, from this step on."""
+        raise NotImplementedError
 
     @property
     def most_rows(self) -> int:
@@ -60,7 +67,7 @@ def merged(tir: Tir, chains: Sequence[Sequence[Variable]]) -> list[Value]:
 
 class _Tile:
     def __init__(
-        self, format: WeightFormat, panel: PointerLike, rows: Sequence[Row], block: Value, vectors: Sequence[Value]
+        self, format: TiledFormat, panel: PointerLike, rows: Sequence[Row], block: Value, vectors: Sequence[Value]
     ) -> None:
         self.format, self.panel, self.rows, self.block, self.vectors = format, panel, rows, block, vectors
         # Each pair of a row and a vector, in the order in which a step multiplies them. Operands are loaded on first
@@ -79,7 +86,7 @@ class _Tile:
         vectors = range(len(self.vectors))
         return [[totals[row, vector].value for vector in vectors] for row in range(len(self.rows))]
 
-    def _run(self, run: Value, steps: int) -> dict[tuple[int, int], list[Value]]:
+    def _run(self, run: Value, steps: int) -> Totals:
         """The accumulators after one run of steps.
 
         A small tile cuts the run into chains, each with sums of its own. Then no multiply waits for the last, and the
@@ -87,6 +94,9 @@ class _Tile:
         """
         tir, first, unrolled = self.format.tir, run * self.format.run_steps, self.format.unrolled_steps
         starts = {pair: self.format.start(self.rows[pair[0]], run) for pair in self.pairs}
+        loop, streams = self.format.inner_loop, sum(map(len, starts.values())) // len(self.vectors)
+        if loop and len(self.vectors) == self.format.layout.vectors and loop.takes(streams, len(self.vectors), steps):
+            return self._in_loop(loop, starts, first, steps)
         wanted = self.format.sums_in_flight // sum(map(len, starts.values()))
         shortest = min(max(SHORTEST_CHAIN, unrolled), 2 * SHORTEST_CHAIN)
         count = max(min(wanted, steps // shortest, MOST_CHAINS), 1)
@@ -105,6 +115,25 @@ class _Tile:
         for offset in range(left):
             self._step(chains[offset % count], DepthStep(first + (steps - left), offset, left))
         return {pair: merged(tir, [chain[pair] for chain in chains]) for pair in self.pairs}
+
+    def _in_loop(self, loop: InnerLoop, starts: Totals, first: Value, steps: int) -> Totals:
+        format, tir, left = self.format, self.format.tir, steps % loop.steps_together
+        streams = {
+            (row, part): stream.address
+            for row, each in enumerate(self.rows)
+            for part, stream in enumerate(format.streams(each, first))
+        }
+        step_bytes = format.panel["weights"].itemsize // (format.layout.blocks * format.steps)
+        weights = self.panel + (format.offset_of("weights") + (self.block * format.steps + first) * step_bytes)
+        before = [[starts[row, vector][part] for vector in self.vectors] for row, part in streams]
+        sums: Sums = {pair: [] for pair in self.pairs}
+        after = loop(tir, before, list(streams.values()), weights.address, steps - left)
+        for (row, _), line in zip(streams, after, strict=True):
+            for vector, total in enumerate(line):
+                sums[row, vector].append(tir.Variable(total))
+        for offset in range(left):
+            self._step(sums, DepthStep(first + (steps - left), offset, left))
+        return {pair: merged(tir, [sums[pair]]) for pair in self.pairs}
 
     def _step(self, sums: Sums, step: DepthStep) -> None:
         format = self.format

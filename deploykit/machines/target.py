@@ -34,7 +34,8 @@ class Target(BaseModel):
 
     @property
     def instructions(self) -> Isa:
-        return ISAS[self.isa].in_fixed_point() if self.fixed_point else ISAS[self.isa]
+        isa = ISAS[self.isa].tuned_for(self.cpu)
+        return isa.in_fixed_point() if self.fixed_point else isa
 
     @property
     def all_instructions(self) -> tuple[Isa, ...]:

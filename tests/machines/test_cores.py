@@ -64,6 +64,9 @@ def test_the_cortex_m4_takes_what_its_manual_says(text, cycles):
         ("cortex-a55", for_each("sdot v@.4s, v30.16b, v31.4b[0]", 16), 16),
         ("cortex-a72", for_each("fmla v@.4s, v30.4s, v31.4s", 16), 16),
         ("cortex-a53", for_each("fmla v@.4s, v30.4s, v31.4s", 16), 16),
+        # On the Cortex-A55, only a load of 64 bits pairs with a multiply.
+        ("cortex-a55", for_each("ldr q2@, [x0]; fmla v@.4s, v30.4s, v31.4s", 8), 24),
+        ("cortex-a55", for_each("ldr d2@, [x0]; fmla v@.4s, v30.4s, v31.4s", 8), 8),
         # An accumulator is needed late, and a factor is not.
         ("cortex-a72", "fmla v0.4s, v1.4s, v2.4s", 3),
         ("cortex-a72", "fmla v0.4s, v1.4s, v2.4s; fmla v1.4s, v0.4s, v2.4s", 14),

@@ -19,12 +19,14 @@ class Op(Enum):
     STORE = auto()
     # The rest use the float or vector registers.
     VECTOR_LOAD = auto()
+    NARROW_LOAD = auto()  # of half a vector or less
     VECTOR_STORE = auto()
     MOVE = auto()  # a copy of a whole register
     LOGIC = auto()  # also integer additions and comparisons
     SHIFT = auto()  # also widening and narrowing
     SHUFFLE = auto()
     TRANSFER = auto()  # to or from a general register, or across all lanes
+    INSERT = auto()  # of a general register, into one lane
     PRODUCT = auto()  # of integers
     LONG_PRODUCT = auto()  # of half a vector, into a whole one
     DOT = auto()
@@ -39,7 +41,7 @@ class Op(Enum):
         return self.value >= Op.VECTOR_LOAD.value
 
 
-LOADS, STORES = (Op.LOAD, Op.VECTOR_LOAD), (Op.STORE, Op.VECTOR_STORE)
+LOADS, STORES = (Op.LOAD, Op.VECTOR_LOAD, Op.NARROW_LOAD), (Op.STORE, Op.VECTOR_STORE)
 
 
 # How many of each operation some work takes. A fraction of a vector's load counts as that fraction.
@@ -59,6 +61,8 @@ _STAND_INS = {
     **dict.fromkeys([Op.MOVE, Op.SHIFT, Op.SHUFFLE, Op.TRANSFER], Op.LOGIC),
     **dict.fromkeys([Op.PRODUCT, Op.FMA, Op.FLOAT_DIVIDE], Op.FLOAT_MULTIPLY),
     Op.VECTOR_STORE: Op.STORE,
+    Op.NARROW_LOAD: Op.VECTOR_LOAD,
+    Op.INSERT: Op.TRANSFER,
     **dict.fromkeys([Op.LONG_PRODUCT, Op.DOT], Op.PRODUCT),
 }
 

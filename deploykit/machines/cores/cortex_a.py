@@ -106,13 +106,20 @@ A53 = Core(
     code_cache=Cache(32 << 10, 3),
     exposed=0.4,
 )
-# [llvm] and [ncnn]. The RK3568 has no second cache, and a third of 512 kB. Its rates are taken to be the A53's.
+# [llvm]. A narrow load and an insert pair with arithmetic [ncnn].
+# The RK3568 has no second cache, and a third of 512 kB. Its rates are taken to be the A53's.
 A55 = replace(
     A53,
     name="cortex-a55",
     stands_for=("cortex-a510", "cortex-a520"),
     megahertz=1800,
-    costs={**A53.costs, Op.FMA: Cost("v", 4), Op.FLOAT_DIVIDE: Cost("d", 13, busy=10)},
+    costs={
+        **A53.costs,
+        Op.NARROW_LOAD: Cost("l", 3),
+        Op.INSERT: Cost("i", 3),
+        Op.FMA: Cost("v", 4),
+        Op.FLOAT_DIVIDE: Cost("d", 13, busy=10),
+    },
 )
 # [gcc]. Its vector unit is 64 bits wide, and multiplies 32 at a time. The caches are taken to be the A53's, but slower.
 A7 = Core(

@@ -3,8 +3,11 @@
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from deploykit.machines.isa.dots import Dot, PlainDot, ShortDot, SparseDots, Tir, Value
+from deploykit.machines.isa.halves import Widening
+from deploykit.machines.isa.inner_loops import InnerLoop
 
 __all__ = ["PEAK_VECTORS", "Architecture", "CpuCheck", "Isa", "PeakLoops", "Tir", "Value", "for_each"]
 
@@ -26,7 +29,6 @@ class Architecture:
     tuning: str | None = None
     # More such features for some cores, where LLVM's own choice does not suit the kernels.
     core_features: Mapping[str, tuple[str, ...]] = field(default_factory=dict, hash=False)
-    in_order_cores: tuple[str, ...] = ()  # of an instruction set that is otherwise tuned for cores that reorder
     # Each way in which a kernel's assembly takes stack, with the bytes for a match.
     stack_uses: Mapping[str, Callable[[re.Match[str]], int]] = field(hash=False)
     hidden_stack: int = 0  # bytes that a call takes with no such instruction
@@ -102,6 +104,8 @@ class Isa:
     wide_dot: Dot | None = None  # times int16 activations, where that is faster than `dot` twice
     short_dot: ShortDot | None = None  # where adding in 16 bits is faster than `dot`
     sparse_dots: SparseDots | None = None
+    dot_loop: InnerLoop | None = None  # for `dot`, where LLVM's own order is slower
+    float_loop: InnerLoop | None = None  # the same for float32 weights
     faster: "Isa | None" = None  # set only while a kernel is built again, with that one's dot product
     float_sums: int  # how many vectors of float sums fit in registers, beside the operands
     sums_in_flight: int = 8  # independent sums that keep the multipliers busy: their latency times their number
@@ -124,20 +128,21 @@ class Isa:
     long_multiply: bool = True  # whether an instruction gives the upper half of two int32's product
     counts_zeros: bool = True  # whether an instruction counts an integer's leading zeros; if not, it has no vectors
     fused_multiply_add: bool = True  # without it, the product is rounded before it is added
-    widen_halves: Callable[[Tir, Value], Value] | None = None  # finite float16 to float32, where no instruction does it
+    widen_halves: Widening | None = None  # where LLVM's conversion is a call, or slow
+    # For some cores, other values of the fields that change neither the packing nor the sums of integers.
+    tunings: Mapping[str, Mapping[str, Any]] = field(default_factory=dict, hash=False)
 
     def in_fixed_point(self) -> "Isa":
         """With the arithmetic of a core that has no FPU, whose activations are all int16."""
         dot = self.wide_dot or PlainDot(sums=self.float_sums)
-        return replace(self, fixed_point=True, dot=dot, wide_dot=dot, short_dot=None)
+        return replace(self, fixed_point=True, dot=dot, wide_dot=dot, short_dot=None, dot_loop=None, tunings={})
 
     def without_fpu(self) -> "Isa":
         """For a core whose floats are calls to the compiler's helpers."""
         return replace(self.in_fixed_point(), fused_multiply_add=False, float_sums=4, tallest_tile=1)
 
     def tuned_for(self, cpu: str) -> "Isa":
-        """A core that issues in order has no load to spare, and needs LLVM to know every instruction."""
-        return replace(self, reloads_addends=False, staged_units=0) if cpu in self.architecture.in_order_cores else self
+        return replace(self, **self.tunings[cpu]) if cpu in self.tunings else self
 
     @property
     def identifier(self) -> str:

@@ -9,6 +9,7 @@ from deploykit.machines.cores import Op
 from deploykit.machines.isa.base import CpuCheck, Isa
 from deploykit.machines.isa.dots import Dot, ScalarDot, Tir, UnsignedDot, Value
 from deploykit.machines.isa.halves import widen_halves
+from deploykit.machines.isa.inner_loops import GatheredLoads, InterleavedLoads
 from deploykit.machines.isa.neon import ARMV7
 
 CORTEX_M = replace(
@@ -171,6 +172,7 @@ DSP_FPV4 = Isa(
     cpu_check=_fpu_check("mvfr[0] & 0xF0 /* single precision */"),
     lanes=1,
     dot=Smlad(sums=5),
+    dot_loop=GatheredLoads(),
     wide_dot=WideSmlad(sums=5),
     float_sums=20,
     fused_multiply_add=False,  # VFMA takes three cycles, and a multiply and an add take two
@@ -184,6 +186,7 @@ DSP_FPV5 = replace(
     name="dsp-fpv5",
     cpu="cortex-m7",
     assembler_features="+fp_armv8d16sp",
+    dot_loop=InterleavedLoads(),
     fused_multiply_add=True,
     number_maximum=True,
     core_condition=f"{_HAS_FPV4} && (__ARM_FPV5__ || __ARM_FEATURE_DIRECTED_ROUNDING)",
@@ -200,6 +203,7 @@ HELIUM = replace(
     cpu_check=_fpu_check("(mvfr[1] >> 8 & 0xF) >= 2 /* Helium with floats */"),
     lanes=4,
     dot=Vmladava(sums=1),
+    dot_loop=None,
     wide_dot=None,
     float_sums=5,
     fused_multiply_add=True,

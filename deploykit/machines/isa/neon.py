@@ -3,6 +3,8 @@
 import re
 
 from deploykit.machines.isa.base import PEAK_VECTORS, Architecture, CpuCheck, Isa, PeakLoops, for_each
+from deploykit.machines.isa.halves import widen_halves_in_neon
+from deploykit.machines.isa.inner_loops import SplitLoads
 from deploykit.machines.isa.neon_dots import (
     Armv7HalfwordsDot,
     HalfwordsDot,
@@ -29,7 +31,6 @@ AARCH64 = Architecture(
     spin_hint="yield",
     tuning=_TUNING,
     core_features={"cortex-a55": ("+disable-ldp",)},  # it issues in order, and a paired load holds up the multiplies
-    in_order_cores=("cortex-a55", "cortex-a510", "cortex-a520"),
     stack_uses={
         r"\[sp, #-(\d+)\]!": lambda found: int(found[1]),
         r"\tsub\t\w+, sp, #(\d+)(, lsl #12)?": lambda found: int(found[1]) << (12 if found[2] else 0),
@@ -99,6 +100,13 @@ def _armv7_loops() -> PeakLoops:
     )
 
 
+# A core that issues in order has no load to spare, and needs LLVM to know every instruction.
+_IN_ORDER = {"reloads_addends": False, "staged_units": 0}
+_A55 = {
+    **_IN_ORDER,
+    "dot_loop": SplitLoads("sdot {total}.4s, {weights}.16b, {x}.4b[{lane}]"),
+    "float_loop": SplitLoads("fmla {total}.4s, {weights}.4s, {x}.s[{lane}]"),
+}
 NEON_DOT = Isa(
     name="neon-dot",
     architecture=AARCH64,
@@ -119,6 +127,7 @@ NEON_DOT = Isa(
     pins_constants=True,
     reloads_addends=True,
     staged_units=128,
+    tunings={"cortex-a55": _A55, "cortex-a510": _IN_ORDER, "cortex-a520": _IN_ORDER},
 )
 NEON = Isa(
     name="neon",
@@ -160,6 +169,7 @@ ARMV7_NEON = Isa(
     unrolled_steps=4,
     by_lane=True,
     nan_minimum=True,
+    widen_halves=widen_halves_in_neon,
 )
 
 ISAS = (NEON_DOT, NEON, ARMV7_NEON)

@@ -118,8 +118,11 @@ class Aarch64(Disassembler):
 
     def op(self, instruction: Instruction) -> Op:
         op = super().op(instruction)
-        crosses = op in (Op.LOGIC, Op.SHUFFLE) and re.search(r"\b[wx]\d", instruction.operands)
-        return Op.TRANSFER if crosses else op
+        if op is Op.VECTOR_LOAD and re.match(r"[bhsd]\d+, \[", instruction.operands):
+            return Op.NARROW_LOAD
+        if op in (Op.LOGIC, Op.SHUFFLE) and re.search(r"\b[wx]\d", instruction.operands):
+            return Op.INSERT if re.match(r"v\d+\.\w\[", instruction.operands) else Op.TRANSFER
+        return op
 
     def size(self, instruction: Instruction, op: Op) -> int:
         mnemonic, operands = instruction[:2]
