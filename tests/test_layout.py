@@ -12,7 +12,7 @@ from deploykit.machines import ISAS
 PACKAGE = Path(__file__).parents[1] / "deploykit"
 # A package or module may import from those of a lower rank.
 ORDER = """
-    errors < __init__ symbolic machines < support < samples < accuracy < graph < formats recipe < passes
+    errors < toml_files < __init__ symbolic machines < support < samples < accuracy < graph < formats recipe < passes
     < decoding < frontends compiler < artifact < quantizer < harness < npu < commands < cli < __main__
 """
 RANKS = {package: rank for rank, packages in enumerate(ORDER.split("<"), 1) for package in packages.split()}

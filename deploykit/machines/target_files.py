@@ -1,7 +1,6 @@
 """Find and read target files: the ones that ship, and the user's own."""
 
 import subprocess
-import tomllib
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +11,9 @@ from deploykit.machines.isa import ISAS
 from deploykit.machines.local import native_keys
 from deploykit.machines.target import Target
 from deploykit.machines.zig import zig_folder
+from deploykit.toml_files import read_toml
 
 BUILTIN = Path(__file__).parent / "builtin"
-MAX_FILE_BYTES = 1 << 16
 _NATIVE = "native"
 _KEYS_OF_AN_ISA = ("cpu", "emulator", "faster_isas")
 _KEYS = {"base", *Target.model_fields} - {"name"}
@@ -75,12 +74,7 @@ def _check_cpu(target: Target, path: Path) -> None:
 
 def _read_keys(path: Path) -> dict[str, Any]:
     """The file's keys, over those of its base."""
-    if path.stat().st_size > MAX_FILE_BYTES:
-        raise DeploykitError(f"{path}: too large for a target file, which has up to {MAX_FILE_BYTES} bytes of TOML.")
-    try:
-        keys = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except (tomllib.TOMLDecodeError, UnicodeDecodeError, RecursionError) as cause:
-        raise DeploykitError(f"{path}: not a target file: {cause}. Save it as TOML, in UTF-8.") from cause
+    keys = read_toml(path)
     for key, value in keys.items():
         if key not in _KEYS:
             raise DeploykitError(f"{path}: unknown key {key!r}. {suggestion(key, _KEYS)}")
@@ -90,6 +84,11 @@ def _read_keys(path: Path) -> dict[str, Any]:
             keys[key] = [str(name).strip().lower() for name in value]
     base, bases = keys.pop("base", None), [*builtin_names(), _NATIVE]
     if base is None:
+        if not {"triple", "isa"} <= keys.keys():
+            raise DeploykitError(
+                f'{path}: it has no `base`. Name the nearest of `deploykit targets`, as in base = "cortex-m4", '
+                "or give both `triple` and `isa`."
+            )
         return keys
     if base not in bases:
         raise DeploykitError(f"{path}: unknown base {base!r}. {suggestion(str(base), bases)}")

@@ -1,7 +1,6 @@
 """Turn a recipe file, or a model and some flags, into a `Recipe` whose paths are absolute."""
 
 import re
-import tomllib
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +10,8 @@ from deploykit.recipe.defaults import RECIPE
 from deploykit.recipe.schema import Recipe, validated
 from deploykit.recipe.stages import STAGE_LISTS, TRANSFORMER_SUFFIXES, as_tables
 from deploykit.recipe.text import FILES
+from deploykit.toml_files import read_toml
 
-MAX_BYTES = 1 << 20
 PYTORCH_SUFFIXES = {".py", ".pt", ".pth", ".pt2", ".ptl", ".jit", ".ts", ".torchscript"}
 PYTORCH_SUFFIXES |= {".ckpt", ".safetensors", ".bin", ".tar"}
 _MEMBER = re.compile(r"(.+):(\w+(?:\.\w+)*)", re.DOTALL)
@@ -56,18 +55,7 @@ def names_a_module(source: str) -> bool:
 def _read(path: Path) -> dict[str, Any]:
     if not path.is_file():
         raise DeploykitError(f"{path} {'is not a file' if path.exists() else 'does not exist'}. Give a recipe.")
-    if path.stat().st_size > MAX_BYTES:
-        raise DeploykitError(f"{path} is over {MAX_BYTES >> 20} MiB, the limit for a recipe. Keep arrays in files.")
-    try:
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except UnicodeDecodeError as cause:
-        raise DeploykitError(f"{path} is not UTF-8 text. Save it as UTF-8.") from cause
-    except tomllib.TOMLDecodeError as cause:
-        raise DeploykitError(
-            f'{path} is not valid TOML: {cause}. Write `key = value`, text in "straight quotes", and / in paths.'
-        ) from cause
-    except RecursionError as cause:
-        raise DeploykitError(f"{path} nests its values too deeply. Flatten them.") from cause
+    return read_toml(path)
 
 
 def _resolved(keys: dict[str, Any], folder: Path) -> dict[str, Any]:

@@ -102,12 +102,13 @@ def test_a_recipe_as_windows_saves_it():
         ('"samples"', '""', "[data] calibration: it is empty"),
         ('"N", 1', "-1, 1", "[shape] x: -1 is no size"),
         ('"N", 1', "N, 1", "is not valid TOML: Invalid value (at line 4, column 6)"),
+        ("N = 50", "N =\xa050", r"in 'N =\xa050'. Write `key = value` with plain spaces"),
         ("N = 50", "N = 0", "[limit] N should be greater than or equal to 1, not 0."),
         ('model = "model.onnx"', "", "it names no model"),
         ('model = "model.onnx"', 'model = "model.onnx"\ndtype = 3', "dtype should be a table"),
         ("gain = 2", "gain = " + "[" * 5000, "nests its values too deeply"),
     ],
-    ids=range(15),
+    ids=range(16),
 )
 def test_a_mistyped_recipe(old, new, message):
     Path("deploy.toml").write_text(RECIPE.replace(old, new))
