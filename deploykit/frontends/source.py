@@ -74,6 +74,8 @@ def _example_interface(recipe: Recipe, inputs: tuple[Tensor, ...]) -> Interface:
     if stream and recipe.columns:  # a stretch of the table is example enough
         states, stream = (), None
     bounds = {size: (1, limit) for size, limit in recipe.limit.items()}
+    # Only the graph will show whether a table may have gaps, and the samples are checked against it then.
+    inputs = tuple(replace(tensor, takes_nan=True) for tensor in inputs)
     model = Interface(inputs, (), states, bounds, stream, recipe.sample_rate)
     return with_raw_samples(model, recipe) if inputs and _has_own_samples(recipe) else model
 

@@ -81,7 +81,7 @@ def cut_table(table: Arrays, model: Interface) -> Iterator[tuple[range, Callable
         return
     layouts = column_layouts(model)
     values = {
-        x: np.stack([numbers(table, name, x.tensor.dtype) for name in model.columns[x.tensor.name]], 1) for x in layouts
+        x: np.stack([numbers(table, name, x.tensor) for name in model.columns[x.tensor.name]], 1) for x in layouts
     }
     future = [x for x in layouts if x.tensor.name.lower().startswith(FUTURE) and isinstance(x.length, int)]
     past = [x for x in layouts if x not in future] or layouts

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from deploykit.errors import DeploykitError, suggestion
-from deploykit.samples.interface import Arrays
+from deploykit.samples.interface import Arrays, Tensor
 from deploykit.samples.text_files import read_text
 
 SUFFIXES = (".csv", ".tsv")
@@ -24,6 +24,7 @@ _SEPARATORS = "\x1f,;\t|"
 _MOST_TITLE_ROWS, _ROWS_FOR_A_NOTATION = 100, 1000
 _TOTAL = re.compile(r"(grand )?totals?:? *", re.IGNORECASE)  # starts a spreadsheet's last row
 _MISSING = ("nan", "None", "<NA>", "NaT")  # as a data frame's gaps print
+_GAPS = {"", "nan", "na", "n/a", "#n/a", "null"}  # as files mark a missing reading
 # A decimal mark, and the numbers that are written with it and perhaps with marks for thousands.
 _NOTATIONS = {
     decimal: re.compile(rf"[-+]?(\d*|[1-9]\d{{0,2}}([{thousands} ]\d{{3}})+)([{decimal}]\d*)?([eE][-+]?\d+)?")
@@ -108,14 +109,16 @@ def texts(table: Arrays, name: str) -> list[str]:
     return cells
 
 
-def numbers(table: Arrays, name: str, dtype: str) -> np.ndarray:
-    """A column, for an input of this type."""
+def numbers(table: Arrays, name: str, tensor: Tensor) -> np.ndarray:
+    """A column, for this input. A gap becomes NaN if the model tests for that."""
     cells = table[name := _column_named(table, name)]
     values = cells if cells.dtype.kind in "biuf" else _parsed(cells, table)
     with np.errstate(invalid="ignore", over="ignore"):
-        cast = values.astype(dtype)
-    if (wrong := np.flatnonzero(~np.isfinite(cast) if cast.dtype.kind == "f" else cast != values)).size:
-        raise _bad_cell(table, wrong[0], name, "number" if np.isnan(values[wrong[0]]) else dtype)
+        cast = values.astype(tensor.dtype)
+    is_float = cast.dtype.kind == "f"
+    for row in np.flatnonzero(~np.isfinite(cast) if is_float else cast != values).tolist():
+        if not (is_float and tensor.takes_nan and _as_cell(cells[row]).strip().lower() in _GAPS):
+            raise _bad_cell(table, row, name, "number" if np.isnan(values[row]) else tensor.dtype)
     return cast
 
 

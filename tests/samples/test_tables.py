@@ -1,4 +1,5 @@
 import re
+from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -126,6 +127,32 @@ def test_a_future_input_takes_the_rows_that_follow(tmp_path):
 def test_a_fault_is_named_with_its_place(tmp_path, text, interface, message):
     with pytest.raises(DeploykitError, match=rf"log \[1\]\.csv: .*{re.escape(message)}"):
         read(tmp_path, text, interface)
+
+
+def test_a_gap_is_nan_for_a_model_that_tests_for_it(tmp_path):
+    interface = replace(model(), inputs=(Tensor("x", "float32", (1, "T", 2), takes_nan=True),))
+    expected = np.where(ROWS == 5.25, np.nan, ROWS)[None, None]
+    for gap in ("", " ", "NaN", "NA", "#N/A"):
+        np.testing.assert_array_equal(read(tmp_path, CLEAN.replace(",5.25", f",{gap}"), interface), expected)
+    frame = pandas.DataFrame(expected[0, 0], columns=["load", "heat"])
+    np.testing.assert_array_equal([s.arrays["x"] for s in Samples(frame, interface)], expected)
+    for typo in ("5.2S", "inf"):
+        with pytest.raises(DeploykitError, match=f"holds '{typo}'"):
+            read(tmp_path, CLEAN.replace(",5.25", f",{typo}"), interface)
+
+
+def test_export_checks_a_table_with_gaps_or_names_the_first(tmp_path):
+    (tmp_path / "log.csv").write_text(CLEAN.replace(",5.25", ","))
+
+    def exported(nodes):
+        onnx.save(parse(f"m (float[1,5,2] x) => (float[1,5,2] y) {{ {nodes} }}"), tmp_path / "m.onnx")
+        keys = {"columns": ["load", "heat"], "data": {"calibration": tmp_path / "log.csv"}}
+        return deploykit.export(tmp_path / "m.onnx", tmp_path / "out.onnx", **keys)
+
+    assert (
+        exported("gap = IsNaN(x) zero = Constant <value_float = 0.0> () y = Where(gap, zero, x)").checked_samples == 2
+    )
+    assert any("(line 4), column 'Heat' is empty" in note for note in exported("y = Neg(x)").notes)
 
 
 def test_a_data_frame_is_a_table():
