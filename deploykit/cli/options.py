@@ -8,7 +8,7 @@ from typer import Argument, Option
 Artifact = Annotated[Path | None, Argument(help="The artifact's folder. Default: the newest in build/.")]
 Data = Annotated[
     Path | None,
-    Option(help="A folder with one .npz per sample, or one file. Default: the recipe's samples."),
+    Option(help="A folder of samples, or one file. Default: the recipe's samples."),
 ]
 Device = Annotated[
     str | None,

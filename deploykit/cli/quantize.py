@@ -21,7 +21,7 @@ def quantize(
         Path | None, Option("--output", "-o", help="The file to write. Default: NAME_int8.onnx beside the model.")
     ] = None,
     calibration: Annotated[
-        Path | None, Option(metavar="DATA", help="A folder with one .npz per sample. Default: the recipe's.")
+        Path | None, Option(metavar="DATA", help="A folder of samples, or one file. Default: the recipe's.")
     ] = None,
     min_snr: options.MinSnr = None,
     min_agreement: options.MinAgreement = None,
