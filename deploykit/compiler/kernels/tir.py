@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from deploykit.compiler.kernels import inline_llvm
 from deploykit.machines import Isa, Target
 from deploykit.support.isolation import without_importing
 
@@ -144,25 +145,13 @@ def addend(x: Value, value: float) -> Value:
     """`like`, for a constant that an instruction will overwrite with a sum. Its copy may be loaded for each use."""
     if not _ISA.get().reloads_addends or lanes_of(x) % 4:
         return pinned(x, value)
-    bits = np.array(value, element_of(x)).view(np.uint32).item()
-    name = f"addend_{bits:x}"
-    definition = f"""
-        @{name}_data = private constant <4 x i32> splat (i32 {bits}), align 16
-        define <4 x i32> @{name}() {{
-            %value = load volatile <4 x i32>, ptr @{name}_data, align 16
-            ret <4 x i32> %value
-        }}"""
-    return reinterpret(joined([call_llvm(name, definition, "int32x4") for _ in range(lanes_of(x) // 4)]), element_of(x))
+    load = inline_llvm.constant_load(np.array(value, element_of(x)).view(np.uint32).item())
+    return reinterpret(joined([call_llvm(*load, "int32x4") for _ in range(lanes_of(x) // 4)]), element_of(x))
 
 
 def keep_rolled() -> None:
     """Of the loop at hand. LLVM may otherwise unroll it with branches for the rest, which a short loop never repays."""
-    definition = """
-        define i32 @keep_rolled() {
-            call void asm sideeffect "", ""() memory(inaccessiblemem: readwrite) nounwind willreturn
-            ret i32 0
-        }"""
-    call_llvm("keep_rolled", definition, "int32")
+    call_llvm(*inline_llvm.UNROLLING_BARRIER, "int32")
 
 
 def and_then(first: Value, second: Value) -> Value:
