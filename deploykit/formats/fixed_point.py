@@ -18,6 +18,8 @@ FLOAT_BIAS, FRACTION_BITS = 127, 23
 INFINITY_BITS, _NAN_BITS, MAGNITUDE = 0x7F800000, 0x7FC00000, 0x7FFFFFFF
 # Where a number is one int64, its exponent is counted from the lowest, and a far higher one stands for NaN.
 _LOWEST_EXPONENT, NAN_EXPONENT = -(1 << 12), 1 << 20
+# Any number above the first exponent is infinite. One that starts at the second stays so, whatever floats multiply it.
+_HIGHEST_EXPONENT, INFINITE_EXPONENT = 256, 1 << 14
 _MOST_SLACK = 11  # so a product keeps 17 bits
 CONSTANT_BITS, _FIELD_BITS, _FIELD_BIAS = 22, 9, 160  # of a packed constant's mantissa, and of its exponent
 
@@ -41,6 +43,12 @@ class FixedPoint:
     slack: int  # how many of those a typical value leaves unused
     nan: Value  # negative if it is NaN
     bounded: bool = False  # whether its exponent is a constant, as a gate's is
+    finite: bool = False  # whether it is known to be, which saves the checks for infinity
+
+    @property
+    def infinite(self) -> Value:
+        """Negative if it is."""
+        return 0 if self.finite else _HIGHEST_EXPONENT - self.exponent
 
 
 class FixedArithmetic:
@@ -50,13 +58,13 @@ class FixedArithmetic:
     # Conversions
 
     def from_float(self, x: Value) -> FixedPoint:
-        """Infinity becomes 2^384, which no float's reciprocal brings back into range. A denormal becomes 0."""
+        """A denormal becomes 0."""
         tir = self.tir
         bits = tir.once(tir.reinterpret(x, "int32"))
         magnitude = tir.once(bits & MAGNITUDE)
         field = tir.once(magnitude >> FRACTION_BITS)
-        mantissa = self.choose(tir.equal(field, tir.like(field, 0)), 0, self.leading_bits(bits, FACTOR_BITS))
-        exponent = tir.once(field + (field + 1 & 256) - (FLOAT_BIAS + FACTOR_BITS - 1))
+        mantissa = self.choose(self.is_zero(field), 0, self.leading_bits(bits, FACTOR_BITS))
+        exponent = tir.once(field + (field + 1 >> 8) * INFINITE_EXPONENT - (FLOAT_BIAS + FACTOR_BITS - 1))
         return FixedPoint(self.signed(mantissa, bits), exponent, FACTOR_BITS, 1, INFINITY_BITS - magnitude)
 
     def from_constant(self, word: Value, bits: int) -> FixedPoint:
@@ -72,7 +80,7 @@ class FixedArithmetic:
         top, exponent = self._normal_magnitude(x)
         rounded = self.unsigned_shift(top, 7) + 1 >> 1  # its leading bit adds 1 to the exponent's field
         field = tir.once(exponent + (31 + FLOAT_BIAS - 1))
-        bits, is_zero = tir.Variable((field << FRACTION_BITS) + rounded), tir.equal(x.mantissa, tir.like(top, 0))
+        bits, is_zero = tir.Variable((field << FRACTION_BITS) + rounded), self.is_zero(x.mantissa)
         wrapped = tir.reinterpret(field | x.nan >> 31, "uint32")
         with tir.when(tir.in_any_lane(tir.logical_or(wrapped >= tir.like(wrapped, 254), is_zero))):
             bits.value = self.choose(field >= 254, INFINITY_BITS, bits.value)
@@ -121,7 +129,7 @@ class FixedArithmetic:
         if tir.lanes_of(x) > 1:
             return tir.once(tir.joined([self._leading_zeros(lane) for lane in tir.split(x, 1)]))
         shifted, zeros = tir.Variable(x), tir.Variable(tir.like(x, 0))
-        with tir.loop_while(tir.equal(shifted.value >> 28, tir.like(x, 0))):
+        with tir.loop_while(self.is_zero(shifted.value >> 28)):
             shifted.value, zeros.value = shifted.value << 4, zeros.value + 4
         return tir.once(
             zeros.value + (tir.like(x, 0b01_01_01_01_10_10_11_00) >> 2 * self.unsigned_shift(shifted.value, 28) & 3)
@@ -152,16 +160,19 @@ class FixedArithmetic:
             lambda: [a.mantissa + aligned(b, a, gap), a.exponent],
         )
         slack = max(bits - x.bits + x.slack for x in (a, b))
-        return FixedPoint(mantissa, exponent, bits, slack, a.nan | b.nan, a.bounded and b.bounded)
+        nan = a.nan | b.nan | (a.mantissa ^ b.mantissa) & a.infinite & b.infinite  # infinity less infinity
+        return FixedPoint(mantissa, exponent, bits, slack, nan, a.bounded and b.bounded, a.finite and b.finite)
 
     def multiply(self, a: FixedPoint, b: FixedPoint) -> FixedPoint:
         if a.slack + b.slack > _MOST_SLACK:
             a, b = (self.normalised(x) if x.slack > _MOST_SLACK // 2 else x for x in (a, b))
         a, b = (self.narrowed(x, FACTOR_BITS) for x in (a, b))
         mantissa, exponent = self.high_product(a.mantissa, b.mantissa), a.exponent + b.exponent + FACTOR_BITS
+        is_zero, nan = self.is_zero(mantissa), a.nan | b.nan
+        nan = self.choose(is_zero, nan | a.infinite | b.infinite, nan)  # infinity times 0
         if not (bounded := a.bounded and b.bounded):  # a large number times 0 must not swallow what is added to it
-            exponent = self.choose(self.tir.equal(mantissa, self.tir.like(mantissa, 0)), _LOWEST_EXPONENT, exponent)
-        return FixedPoint(mantissa, exponent, FACTOR_BITS, a.slack + b.slack, a.nan | b.nan, bounded)
+            exponent = self.choose(is_zero, _LOWEST_EXPONENT, exponent)
+        return FixedPoint(mantissa, exponent, FACTOR_BITS, a.slack + b.slack, nan, bounded)
 
     def scale(self, a: FixedPoint, short: FixedPoint) -> FixedPoint:
         """By a factor of SHORT_BITS. `a` keeps all its bits."""
@@ -186,6 +197,9 @@ class FixedArithmetic:
         return tir.logical_and(ordered, tir.maximum(*sizes) <= INFINITY_BITS)
 
     # Integers
+
+    def is_zero(self, x: Value) -> Value:
+        return self.tir.equal(x, self.tir.like(x, 0))
 
     def choose(self, condition: Value, a: Value, b: Value) -> Value:
         """`a` may be a Python number."""

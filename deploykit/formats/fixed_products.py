@@ -5,6 +5,7 @@ A row's scale is a power of two, so finding it takes no division and undoing it 
 """
 
 import math
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -135,8 +136,8 @@ class FixedPointProducts(IntegerFormat):
 
 
 def number_of(fixed: FixedArithmetic, result: Value) -> FixedPoint:
-    """From the word that `FixedPointProducts.result` gave."""
-    return fixed.from_word(result, MOST_BITS, _SUM_SLACK + 2)
+    """From the word that `FixedPointProducts.result` gave. Infinite activations have saturated by then."""
+    return replace(fixed.from_word(result, MOST_BITS, _SUM_SLACK + 2), finite=True)
 
 
 @cache

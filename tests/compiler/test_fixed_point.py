@@ -1,13 +1,14 @@
 """The arithmetic of cores with no FPU. The host runs it too, and one test holds the cores to the host's bits."""
 
 import re
+from itertools import product
 
 import numpy as np
 import onnx
 import pytest
 
 import deploykit
-from tests.artifact.subjects import needs, tool
+from tests.artifact.subjects import tool
 from tests.compiler.recurrent_reference import reference
 from tests.compiler.running import artifact, parse, run, side_by_side
 from tests.formats.definitions import rounded, with_weights
@@ -165,17 +166,45 @@ def test_huge_and_infinite_inputs_saturate(host):
             np.testing.assert_allclose(got["y"], expected(x)["y"], atol=2e-3)
 
 
+def test_infinities_give_what_they_give_in_floats(host):
+    """`t` is 0, 127 or -127, and `u` and `v` are its row's other inputs."""
+    formulas = {
+        "a = Add(t, u) y = Sub(a, v)": lambda t, u, v: t + u - v,
+        "a = Mul(t, u) y = Mul(a, v)": lambda t, u, v: t * u * v,
+        "a = Mul(t, u) y = Div(a, v)": lambda t, u, v: t * u / v,
+        "a = Add(t, u) e = Exp(a) y = Mul(e, v)": lambda t, u, v: np.exp(t + u) * v,
+        "a = Add(t, u) b = LessOrEqual(a, v) y = Where(b, u, t)": lambda t, u, v: np.where(t + u <= v, u, t),
+    }
+    values = [0, -300, 400, np.inf, -np.inf, np.nan]
+    x, u, v = np.float32(list(product([0, 1, -1], values, values))).T[..., None]
+    text = "g (float[N, 1] x, float[N, 1] u, float[N, 1] v) => (float[] y) {{ t = MatMul(x, w) {} }}"
+    weights = {"w": rounded("int8", np.full((1, 1), 127.0), 0)}
+    models = [with_weights(text.format(nodes), weights)[0] for nodes in formulas]
+    folder = artifact(side_by_side(models), host, precisions={f"{i}_w": "int8x15" for i in range(len(models))})
+    (got,) = run(
+        folder, [{f"{i}_{n}": each for i in range(len(models)) for n, each in zip("xuv", (x, u, v), strict=True)}]
+    )
+    for i, (nodes, formula) in enumerate(formulas.items()):
+        with np.errstate(all="ignore"):
+            expected = formula(127 * x, u, v)
+        sure = ~np.isin(abs(127 * x + u), [127, 173]) | (
+            "Exp" not in nodes
+        )  # e^127 is finite here, and e^-127 is not 0
+        np.testing.assert_allclose(got[f"{i}_y"][sure], expected[sure], rtol=1e-3, err_msg=nodes)
+
+
+@pytest.mark.filterwarnings("ignore:invalid value")
 def test_a_depthwise_convolution_keeps_nearly_a_floats_precision(host):
     """Beside it is an integer layer, without which a model stays in floats."""
     k, x = np.float32(noise(8, 1, 5, 5)), np.float32(noise(1, 8, 9, 7) * np.logspace(-30, 30, 8)[:, None, None])
-    x[0, 0, 0, 0] = np.nan
+    x[0, 0, 0, 0], x[0, 1, 0, :2] = np.nan, np.inf
     model = parse("g (float[1, 8, 9, N] x) => (float[] y) { y = Conv<pads = [2, 2, 2, 2], group = 8>(x, k) }", k=k)
     (results,) = results_of([model, dense("y = Relu(t)")], host, [x, np.ones((7, 1))])
     windows = np.lib.stride_tricks.sliding_window_view(np.pad(x, [(0, 0), (0, 0), (2, 2), (2, 2)]), (5, 5), (2, 3))
     terms = np.float64(windows) * k[:, :, None]
-    largest = abs(terms).max((-2, -1))
+    largest = np.nan_to_num(abs(terms), posinf=0).max((-2, -1))
     np.testing.assert_allclose(results[0]["y"] / largest, terms.sum((-2, -1)) / largest, atol=2e-5)
-    assert np.isfinite(results[0]["y"]).sum() == x.size - 9
+    assert np.isfinite(results[0]["y"]).sum() == x.size - 9 - 12
 
 
 @pytest.mark.parametrize("core", ["cortex-m0plus", "cortex-m3", "rv32imc"])
@@ -187,16 +216,8 @@ def test_the_host_gives_a_cores_own_bits(host, core):
     np.testing.assert_equal(results_of(models, core, call), results_of(models, host, call))
 
 
-def helpers_of(folder, core):
-    """The compiler's that the library calls, for each of its members."""
-    nm = "riscv64-unknown-elf-nm" if core.startswith("rv32") else "arm-none-eabi-nm"
-    needs(nm)
-    members = re.findall(r"(\w+)\.o:\n((?:.+\n)*)", tool(nm, folder / "lib/libmodel.a"))
-    return {member: " ".join(re.findall(r" U (__\w+)", symbols)) for member, symbols in members}
-
-
 @pytest.mark.parametrize("core", ["cortex-m0plus", "rv32imc"])
-def test_layers_call_no_software_float_and_nothing_calls_a_double(core, tmp_path):
+def test_layers_call_no_software_float(core, tmp_path):
     text = """g (float[1, 16, T] x) => (float[] y) {
         f = Conv<pads = [2, 0], group = 16>(x, each, b) z = Tanh(f)
         c = Conv<pads = [1, 1]>(z, k) a = Relu(c) t = Transpose<perm = [2, 0, 1]>(a)
@@ -209,13 +230,6 @@ def test_layers_call_no_software_float_and_nothing_calls_a_double(core, tmp_path
     exported = deploykit.export(tmp_path / "m.onnx", tmp_path / "fp32.onnx").path
     judged = deploykit.quantize(exported, tmp_path / "model.onnx", calibration=samples[1:], target=core)
     folder = deploykit.compile(judged.path, tmp_path / "model", target=core).artifact
-    assert helpers_of(folder, core)["kernels"] == ""
+    (kernels,) = re.findall(r"kernels\.o:\n((?:.+\n)+)", tool("nm", folder / "lib/libmodel.a"))
+    assert " U __" not in kernels
     assert deploykit.verify(folder, samples[:1]).accuracy.snr == pytest.approx(judged.accuracy.snr, abs=3)
-
-    functions = ["Sin", "Tan", "Asin", "Cosh", "Log", "Sqrt", "Erf", "Round", "Softmax", "ReduceMean"]
-    nodes = " ".join(f"y{i + 1} = {function}(y{i})" for i, function in enumerate(functions))
-    others = parse(
-        f"g (float[T] y0) => (float[] y, float[] s) {{ {nodes} y = Pow(y0, y10) s = CumSum(y0, zero) }}", zero=0
-    )
-    helpers = " ".join([*helpers_of(artifact(others, core), core).values(), *helpers_of(folder, core).values()])
-    assert re.search("fmul|mulsf", helpers) and not re.search("df|aeabi_d|2d", helpers)

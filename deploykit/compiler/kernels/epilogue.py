@@ -10,6 +10,8 @@ from deploykit.compiler.kernels import tir
 from deploykit.compiler.kernels.fixed_point import FixedPointStores
 from deploykit.compiler.kernels.scope import KernelScope, store_side_by_side
 from deploykit.compiler.kernels.tir import Array, Value
+from deploykit.formats.fixed_point import FixedArithmetic
+from deploykit.formats.fixed_products import number_of
 from deploykit.machines import Isa
 
 MOST_UNROLLED_GROUPS = 5
@@ -72,8 +74,9 @@ class Epilogue:
 
     def emit_in_fixed_point(self) -> None:
         """It is long, so it is written for one group."""
+        fixed = FixedArithmetic(tir, self.scope.isa)
         with tir.loop(self.height) as row, tir.loop(self.groups) as group:
-            own = [self._result(row, group, gate) for gate in range(self.product.layout.gates)]
+            own = [number_of(fixed, self._result(row, group, gate)) for gate in range(self.product.layout.gates)]
             FixedPointStores(self._at(row, group, 1), self.product.table, own).store(self.product.stores)
 
     def _at(self, row: Value, group: Value, count: int) -> KernelScope:

@@ -19,8 +19,13 @@ from deploykit.compiler.kernels import tir
 from deploykit.compiler.kernels.scope import KernelScope
 from deploykit.compiler.kernels.tir import Value
 from deploykit.formats import FORMATS, PanelLayout
-from deploykit.formats.fixed_point import FACTOR_BITS, MOST_BITS, NAN_EXPONENT, FixedArithmetic, FixedPoint
-from deploykit.formats.fixed_products import number_of
+from deploykit.formats.fixed_point import (
+    FACTOR_BITS,
+    INFINITE_EXPONENT,
+    MOST_BITS,
+    FixedArithmetic,
+    FixedPoint,
+)
 from deploykit.formats.integers import IntegerFormat
 from deploykit.machines import Isa
 from deploykit.symbolic.dims import high
@@ -138,16 +143,17 @@ class _Functions(FixedArithmetic):
         x = self.multiply(x, self.from_float(tir.constant(math.log2(math.e), "float32", tir.lanes_of(x.mantissa))))
         power = self.signed(self.magnitude_in(x, fraction_bits), x.mantissa)
         mantissa = self._interpolated("exp2", power & (1 << fraction_bits) - 1, fraction_bits)
-        return FixedPoint(mantissa, (power >> fraction_bits) + (1 - FACTOR_BITS), FACTOR_BITS, 1, x.nan)
+        mantissa = self.choose(power <= -(1 << MOST_BITS), 0, mantissa)
+        exponent = self.choose(power >= 1 << MOST_BITS, INFINITE_EXPONENT, (power >> fraction_bits) + (1 - FACTOR_BITS))
+        return FixedPoint(mantissa, exponent, FACTOR_BITS, 1, x.nan)
 
     def div(self, a: FixedPoint, b: FixedPoint) -> FixedPoint:
-        """Dividing by 0 gives infinity, or NaN for 0."""
+        """The reciprocal of 0 is infinite, and that of infinity is 0."""
         b, fraction_bits = self.normalised(b), FACTOR_BITS - 1
         size = self._interpolated("reciprocal", self.signed(b.mantissa, b.mantissa) & _ONE // 2 - 1, fraction_bits)
-        by_zero = tir.once(tir.equal(b.mantissa, tir.like(size, 0)))
-        exponent = self.choose(by_zero, 1 << 10, -fraction_bits - FACTOR_BITS - b.exponent)
-        nan = self.choose(tir.equal(a.mantissa | b.mantissa, tir.like(size, 0)), -1, b.nan)
-        return self.multiply(a, FixedPoint(self.signed(size, b.mantissa), exponent, FACTOR_BITS, 1, nan))
+        mantissa = self.choose(b.infinite < 0, 0, self.signed(size, b.mantissa))
+        exponent = self.choose(self.is_zero(b.mantissa), INFINITE_EXPONENT, -fraction_bits - FACTOR_BITS - b.exponent)
+        return self.multiply(a, FixedPoint(mantissa, exponent, FACTOR_BITS, 1, b.nan))
 
     mul, neg = FixedArithmetic.multiply, FixedArithmetic.negate
 
@@ -164,8 +170,7 @@ class _Functions(FixedArithmetic):
         return replace(self.select(self.sub(a, b).mantissa < 0, b, a), nan=a.nan | b.nan)
 
     def less(self, a: FixedPoint, b: FixedPoint, or_equal: bool = False) -> Value:
-        gap = self.sub(a, b)
-        return tir.logical_and(gap.mantissa < int(or_equal), gap.nan >= 0)
+        return tir.logical_and(self.sub(a, b).mantissa < int(or_equal), a.nan | b.nan >= 0)
 
 
 _OPERATIONS = {"add", "sub", "mul", "div", "neg", "abs", "min", "max", *_FUNCTIONS}
@@ -192,9 +197,9 @@ def with_table(scope: KernelScope, table: Load | None) -> KernelScope:
 class FixedPointStores:
     """One unit's stores, or one vector's. What depends on a total is computed in fixed point."""
 
-    def __init__(self, scope: KernelScope, table: Load | None, results: Sequence[Value]) -> None:
+    def __init__(self, scope: KernelScope, table: Load | None, totals: Sequence[FixedPoint]) -> None:
         self._scope, self._fixed = with_table(scope, table), _Functions(scope, table)
-        self._numbers: dict[Expr, FixedPoint] = {Total(i): number_of(self._fixed, x) for i, x in enumerate(results)}
+        self._numbers: dict[Expr, FixedPoint] = {Total(i): x for i, x in enumerate(totals)}
 
     def store(self, stores: Sequence[Store]) -> None:
         for store in stores:
@@ -236,8 +241,8 @@ def store_filtered(scope: KernelScope, nest: Nest, taps: Iterable[KernelScope]) 
     total, nan = (tir.Variable(tir.constant(0, dtype, scope.width)) for dtype in ("int64", "int32"))
     for tap in taps:
         product = fixed.multiply(*(fixed.from_float(tap.value(factor)) for factor in term.value.operands))
-        total.value = fixed.to_word(fixed.add(fixed.from_word(total.value, bits, 0), fixed.narrowed(product, bits)))
-        nan.value |= product.nan
-    result = fixed.from_word(total.value, MOST_BITS, 0)
-    result = replace(result, exponent=fixed.choose(nan.value < 0, NAN_EXPONENT, result.exponent))
-    FixedPointStores(scope, nest.table, [fixed.to_word(result)]).store(nest.stores)
+        so_far = fixed.add(fixed.from_word(total.value, bits, 0), fixed.narrowed(product, bits))
+        nan.value |= so_far.nan
+        total.value = fixed.to_word(so_far)
+    result = replace(fixed.from_word(total.value, MOST_BITS, MOST_BITS - bits + 2), nan=nan.value)
+    FixedPointStores(scope, nest.table, [result]).store(nest.stores)
