@@ -1,7 +1,9 @@
+import math
 import re
 import shutil
 import subprocess
 from functools import cache
+from itertools import product
 
 import numpy as np
 import onnx
@@ -191,7 +193,33 @@ def test_a_sum_of_everything_needs_no_vectors():
     assert got["y"] == 105
 
 
-def test_a_range_of_floats_needs_no_function_of_doubles():
-    model = parse("g (float stop, float step) => (float[N] y) { y = Range(one, stop, step) }", one=np.float32(1))
-    calls = [{"stop": np.float32(stop), "step": np.float32(0.5)} for stop in (2, 2.25, 0.75)]
-    assert [got["y"].tolist() for got in run(artifact(model, "cortex-m4"), calls)] == [[1, 1.5], [1, 1.5, 2], []]
+@pytest.mark.parametrize(("core", "abi"), [("cortex-m0plus", "soft"), ("cortex-m4", "hard"), ("rv32imc", "ilp32")])
+def test_a_firmware_links_no_double(core, abi, tmp_path):
+    """gcc's helpers between floats and 64-bit integers would bring them in."""
+    functions = ["Sin", "Tan", "Asin", "Cosh", "Log", "Sqrt", "Erf", "Round", "Softmax", "ReduceMean"]
+    chain = " ".join(f"y{i + 1} = {function}(y{i})" for i, function in enumerate(functions))
+    text = f"""g (float[N] y0, int64[N] n, uint64[N] u, float stop, float step)
+        => (float[] y, float[] of_n, float[] of_u, int64[] to_n, uint64[] to_u, float[] steps, float[] sums) {{
+        {chain} y = Pow(y0, y10)  sums = CumSum(y0, zero)  steps = Range(one, stop, step)
+        of_n = Cast<to = 1>(n)  of_u = Cast<to = 1>(u)  to_n = Cast<to = 7>(of_n)  to_u = Cast<to = 13>(of_u) }}"""
+    model = parse(text, zero=0, one=np.float32(1))
+    folder = artifact(model, core)
+    needs(gcc(core)[0])
+    options = ["-ffreestanding", "-nostdlib", "-Wl,-e,model_run,-u,model_run,--unresolved-symbols=ignore-all"]
+    tool(*gcc(core, abi), *options, folder / "lib/libmodel.a", "-lgcc", cwd=tmp_path)
+    symbols = tool("nm", tmp_path / "a.out")
+    assert "deploykit_sinf" in symbols and not re.findall(r"__\w*df\w*|__aeabi_(?:d|\w+2d)\w*", symbols)
+
+    random = np.random.default_rng(0)
+    n = np.int64(
+        [0, -1, 2**60 + 2**36, 2**60 + 2**36 + 1, -(2**63), *random.integers(-(2**62), 2**62, 62) >> range(62)]
+    )
+    u = abs(n).astype(np.uint64) + np.uint64(2**62) * (n % 2 == 1)
+    same = {"y0": np.ones(len(n), np.float32), "n": n, "u": u}
+    ranges = [(2, 0.5), (2.25, 0.5), (0.75, 0.5), (-3, -0.5), *product([2, 8, 11], [0.01, 0.1, 0.7, 1 / 3, -0.01])]
+    results = run(folder, [same | {"stop": np.float32(stop), "step": np.float32(step)} for stop, step in ranges])
+    counts = [max(math.ceil((stop - 1) / float(np.float32(step))), 0) for stop, step in ranges]
+    assert [len(got["steps"]) for got in results] == counts and results[1]["steps"].tolist() == [1, 1.5, 2]
+    for name, integers in (("n", n), ("u", u)):
+        np.testing.assert_array_equal(results[0][f"of_{name}"], floats := integers.astype(np.float32))
+        np.testing.assert_array_equal(results[0][f"to_{name}"], floats.astype(integers.dtype))

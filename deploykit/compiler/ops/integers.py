@@ -32,7 +32,8 @@ def integer_norm(emit: Emitter, x: LazyTensor, axes: Sequence[int]) -> LazyTenso
         raise DeploykitError(f"no integer holds the squares of {x.dtype}. Cast its input to int32 or float64")
 
     def root(total: Expr) -> Expr:
-        near = cast(sqrt(cast(total, "float64")), "uint64")  # float64 may have rounded up to the next square
+        rough = cast(sqrt(cast(total, "float32")), "uint64")
+        near = (rough + total / rough) / 2  # after one of Newton's steps, it is at most 1 too large
         return near - cast(near * near > total, "uint64")
 
     return emit.reduce("add", x.cast("uint64").map(lambda value: value * value), axes).map(root).cast(x.dtype)

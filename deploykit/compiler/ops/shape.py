@@ -6,9 +6,10 @@ from functools import reduce
 import numpy as np
 import onnx_ir as ir
 
-from deploykit.compiler.ir.expr import Const, apply, as_dim, cast, guard, integer, is_float
+from deploykit.compiler.ir.expr import Const, Expr, apply, as_dim, cast, guard, integer, is_float
 from deploykit.compiler.ir.tensor import LazyTensor, concatenate, replaced
 from deploykit.compiler.ops.elementwise import broadcast_shape
+from deploykit.compiler.ops.functions import equal
 from deploykit.compiler.walk import Node, constant, dtype_name, is_unbounded, operator
 from deploykit.errors import DeploykitError
 from deploykit.symbolic import dims
@@ -51,15 +52,25 @@ def steps(node: Node) -> LazyTensor:
     if first is not None and end is not None and isinstance(step, int) and step:
         count = ceil_div(end - first if step > 0 else first - end, abs(step))
     elif is_float(start.dtype):
-        span = cast(limit - start, "float64") / cast(delta, "float64")
-        whole = cast(span, "int64")  # a microcontroller's library has no `ceil` for float64
-        count = node.emit.integer(whole + cast(cast(whole, "float64") < span, "int64"))
+        count = _float_steps(node, limit - start, delta)
     else:
         distance, stride = cast(limit, "int64") - cast(start, "int64"), cast(delta, "int64")
         # Division truncates, so a remainder that points the way of the steps is one step more.
         rest = apply("rem", distance, stride)
         count = node.emit.integer(distance / stride + cast(apply("where", stride > 0, rest > 0, rest < 0), "int64"))
     return LazyTensor.of([node.extent(dims.most(count, 0))], lambda i: start + cast(integer(i[0]), start.dtype) * delta)
+
+
+def _float_steps(node: Node, distance: Expr, stride: Expr) -> Dim:
+    """Their quotient in float64, rounded up. A microcontroller has no doubles, so float32's is corrected to that."""
+    span = distance / stride
+    if span.dtype == "float64":
+        return node.emit.integer(cast(apply("ceil", span), "int64"))
+    rest, whole = apply("abs", apply("rem", distance, stride)), apply("ceil", span)
+    was_rounded_down = equal(whole, span) & (span > 0) & (rest > 0) & (rest + rest < apply("abs", stride))
+    count = node.emit.integer(cast(whole, "int64") + cast(was_rounded_down, "int64"))
+    node.emit.require((1 << 24) - count, "it has more steps than float32 can count. Count in integers, and cast")
+    return count
 
 
 @operator("EyeLike")

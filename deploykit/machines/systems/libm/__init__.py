@@ -1,4 +1,4 @@
-"""The float functions of libm, for systems whose own are missing, or differ from one toolchain to the next."""
+"""The float functions that kernels call, for systems whose own are missing, costly, or differ between toolchains."""
 
 import re
 from pathlib import Path
@@ -6,13 +6,23 @@ from pathlib import Path
 _FOLDER = Path(__file__).parent
 HEADERS = _FOLDER / "include"  # for a system whose C library zig lacks
 _FUNCTIONS = "fma|sqrt|floor|ceil|rint|trunc|fmod|sin|cos|sincos|tan|asin|acos|sinh|cosh"
+# Those of conversions.c, with the helpers of Arm and of RISC-V that each replaces.
+_CONVERSIONS = {
+    "float_of_int64": "__aeabi_l2f|__floatdisf",
+    "float_of_uint64": "__aeabi_ul2f|__floatundisf",
+    "int64_of_float": "__aeabi_f2lz|__fixsfdi",
+    "uint64_of_float": "__aeabi_f2ulz|__fixunssfdi",
+}
+_FILES = {"libm.c": f"({_FUNCTIONS})f", "conversions.c": "|".join(_CONVERSIONS)}
 
 
 def redirected(assembly: str, prefix: str = "") -> str:
-    """With its calls going to libm.c. `prefix` is what the object format puts before each name."""
+    """With its calls going to the files here. `prefix` is what the object format puts before each name."""
+    for own, helpers in _CONVERSIONS.items():
+        assembly = re.sub(rf"(?<=\t)({helpers})\b", f"deploykit_{own}", assembly)
     return re.sub(rf"(?<=\t){prefix}((?:{_FUNCTIONS})f)\b", rf"{prefix}deploykit_\1", assembly)
 
 
 def sources_for(kernels: str) -> dict[str, str]:
-    is_called = re.search(rf"deploykit_({_FUNCTIONS})f\b", kernels)
-    return {"libm.c": (_FOLDER / "libm.c").read_text(encoding="utf-8")} if is_called else {}
+    called = (file for file, names in _FILES.items() if re.search(rf"deploykit_({names})\b", kernels))
+    return {file: (_FOLDER / file).read_text(encoding="utf-8") for file in called}
