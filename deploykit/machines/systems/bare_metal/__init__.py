@@ -3,7 +3,7 @@
 Each architecture has a package here, with a subclass of `BareMetal` and four files:
 
     startup.c      from reset to `main`
-    core.h         the trap for semihosting, and the stack pointer
+    core.h         the trap for semihosting, the stack pointer, and whatever else needs assembly
     counter.c.j2   the runner's count of instructions
     cycles.c       its count of cycles, on a real board
 """
@@ -34,7 +34,7 @@ _TEXTS = {
     "example/CMakeLists.txt": "CMakeLists.txt",
     "example/toolchain.cmake": "toolchain.cmake",
 }
-_MIB = 1 << 20
+MIB = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -48,8 +48,8 @@ class EmulatedBoard:
     flash: int  # the board's largest memory stands in for it
     ram: int
     counter: int = 0  # the address of a timer that counts the board's clock, where the core has none
-    flash_bytes: int = 16 * _MIB
-    ram_bytes: int = 4 * _MIB
+    flash_bytes: int = 16 * MIB
+    ram_bytes: int = 4 * MIB
 
 
 class FirmwareElf(Elf):
@@ -110,7 +110,7 @@ class BareMetal(System):
             files[f"example/{copied.name}"] = copied.read_text(encoding="utf-8")
         (toolchain.folder / "memory.ld").write_text(parts.render("memory.ld", board=board))
         sources = {file: parts.render(file, board=board) for file in ("self_test.c", "model.c")}
-        objects = toolchain.compile_all(sources)
+        objects = toolchain.compile_all(sources, f"-I{self._own}")
         runner: list[str | Path] = [*self._runner_sources, *objects.values(), *parts.objects]
         options = [f"-I{folder}" for folder in (parts.runner, libm.HEADERS, *self.templates)]
         # The self-test is a member of its own, so a firmware that does not call it gets none of its data.

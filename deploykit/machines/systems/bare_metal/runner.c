@@ -44,7 +44,7 @@ static size_t room(void) { return (char *)(stack_top - STACK_WORDS) - unused; }
 /* Memory is given back by setting `unused` to what it was. */
 static void *allocate(uint64_t size) {
     unused += -(uintptr_t)unused % 64;
-    if (size > room()) fail("a call's tensors and workspace do not fit the board's RAM, which is 4 MB under qemu. Use shorter samples.");
+    if (size > room()) fail("a call's tensors and workspace do not fit the board's RAM. Use shorter samples.");
     return (unused += size) - size;
 }
 

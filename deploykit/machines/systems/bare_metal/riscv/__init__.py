@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from deploykit.machines.isa.riscv import RISCV32
-from deploykit.machines.systems.bare_metal import BareMetal, EmulatedBoard
+from deploykit.machines.systems.bare_metal import MIB, BareMetal, EmulatedBoard
 from deploykit.machines.systems.bare_metal.probe import DebuggedCore
 from deploykit.machines.systems.base import Port
 
@@ -21,7 +21,7 @@ def _port(isa: str, abi: str, zig_features: str) -> Port:
 def _board(core: str, cpu: str, gcc_options: str) -> EmulatedBoard:
     """`virt` has nothing but RAM. gcc for RISC-V often comes without a C library, so the example needs none."""
     machine, options = f"-M virt -bios none -cpu {cpu}", f"{gcc_options} -ffreestanding -nostdlib"
-    return EmulatedBoard(machine, core, options, 0x8000_0000, 0x8100_0000, 0x8200_0000)
+    return EmulatedBoard(machine, core, options, 0x8000_0000, 0x8001_0000, 0x8400_0000, 63 * MIB, 32 * MIB)
 
 
 class RiscV(BareMetal):

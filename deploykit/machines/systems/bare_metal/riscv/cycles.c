@@ -1,7 +1,5 @@
 /* The runner's clock on a real board: mcycle. */
-#include <stdint.h>
-
-#define WITH_CSRS(text) ".option push\n\t.option arch, +zicsr\n\t" text "\n\t.option pop"
+#include "core.h"
 
 void dk_catch_faults(void) {} /* startup.c does */
 
@@ -12,9 +10,4 @@ void dk_start_counter(void) {
                                ".balign 4\n1:\tcsrw mtvec, %0") : "=&r"(handler));
 }
 
-int64_t dk_now(void) {
-    uint32_t high, low, again;
-    __asm__ volatile(WITH_CSRS("1: csrr %0, mcycleh\n\tcsrr %1, mcycle\n\tcsrr %2, mcycleh\n\tbne %0, %2, 1b")
-                     : "=r"(high), "=r"(low), "=r"(again));
-    return (uint64_t)high << 32 | low;
-}
+int64_t dk_now(void) { return read_mcycle(); }

@@ -18,9 +18,8 @@ __attribute__((used, aligned(4))) static void fault(void) {
 }
 
 __attribute__((naked, section(".vectors"))) void reset(void) {
-    __asm__(".option push\n\t.option arch, +zicsr\n\t"
-            "la sp, stack_top\n\t"
-            "la t0, fault\n\tcsrw mtvec, t0\n\t"
-            "li t0, 1 << 13\n\tcsrs mstatus, t0\n\t" /* turns on the floating-point unit, if there is one */
-            "tail start\n\t.option pop");
+    __asm__(WITH_CSRS("la sp, stack_top\n\t"
+                      "la t0, fault\n\tcsrw mtvec, t0\n\t"
+                      "li t0, 1 << 13\n\tcsrs mstatus, t0\n\t" /* turns on the floating-point unit, if there is one */
+                      "tail start"));
 }
