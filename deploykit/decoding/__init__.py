@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 
-import onnx
 import onnx_ir as ir
 
 from deploykit.decoding.beam import beam_search
@@ -11,12 +10,15 @@ from deploykit.decoding.crf import Lookup, crf
 from deploykit.decoding.ctc import ctc
 from deploykit.decoding.forecast import forecast
 from deploykit.decoding.generation import PROMPT_LENGTH, greedy, sample
+from deploykit.decoding.interface import note_probabilities
 from deploykit.decoding.transducer import transducer
-from deploykit.errors import DeploykitError, stage
+from deploykit.errors import DeploykitError
 from deploykit.graph.build import make_names_unique
 from deploykit.graph.edit import prune, share_equal_weights
 from deploykit.graph.metadata import Metadata, is_exported
+from deploykit.passes.opsets import copy_at_opset
 from deploykit.recipe.decoding import Decode
+from deploykit.samples import Arrays
 
 # Each takes the recipe's model, then its other parts, then the table.
 _KINDS: dict[str, Callable[..., ir.Model]] = {
@@ -38,14 +40,21 @@ def check_can_stream(decode: Decode) -> None:
         )
 
 
-def compose(model: ir.Model, parts: Sequence[ir.Model], decode: Decode, lookup: Lookup | None = None) -> ir.Model:
-    """A new model that decodes. `parts` are `decode.parts`, loaded; all are normalized, and left alone."""
+def compose(
+    model: ir.Model, parts: Sequence[ir.Model], decode: Decode, lookup: Lookup | None = None, seen: Arrays | None = None
+) -> ir.Model:
+    """A new model that decodes. `parts` are `decode.parts`, loaded; all are normalized, and left alone.
+
+    `seen` holds the results of one run of the last of those models, which scores the tokens.
+    """
     if (metadata := Metadata.of(model)).state or metadata.stream:
         check_can_stream(decode)
     models = [model, *parts]
     opset = max(each.opset_imports[""] for each in models)
     build = partial(crf, lookup=lookup) if lookup and decode.kind == "crf" else _KINDS[decode.kind]
-    composed = build(*(_copy_at(each, opset) for each in models), decode)
+    copies = [copy_at_opset(each, opset) for each in models]
+    note_probabilities(copies[-1], seen or {})
+    composed = build(*copies, decode)
     composed.ir_version = max(each.ir_version for each in models)
     metadata = Metadata.of(composed) if is_exported(composed) else metadata
     for node in composed.graph.all_nodes():
@@ -60,10 +69,3 @@ def compose(model: ir.Model, parts: Sequence[ir.Model], decode: Decode, lookup: 
         metadata.may_be_empty.append(PROMPT_LENGTH)
     metadata.store(composed)
     return composed
-
-
-def _copy_at(model: ir.Model, opset: int) -> ir.Model:
-    if model.opset_imports[""] == opset:
-        return model.clone()
-    with stage(f"bringing the encoder and the decoder to opset {opset}"):
-        return ir.from_proto(onnx.version_converter.convert_version(ir.to_proto(model), opset))

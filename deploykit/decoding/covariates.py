@@ -5,21 +5,21 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from deploykit.decoding.interface import Dim, add_input, describe, find
+from deploykit.decoding.interface import add_input, describe, find
 from deploykit.errors import DeploykitError
 from deploykit.graph.build import Builder
-from deploykit.graph.shapes import dims
+from deploykit.graph.shapes import DeclaredDim, dims
 from deploykit.recipe.decoding import Decode, future_input
 
 
-def with_dim(shape: Sequence[Dim], axis: int, dim: Dim) -> list[Dim]:
+def with_dim(shape: Sequence[DeclaredDim], axis: int, dim: DeclaredDim) -> list[DeclaredDim]:
     return [*shape[:axis], dim, *shape[axis + 1 :]]
 
 
 class KnownFeatures:
     """The features of the history that are given for the future too. The model predicts the others, in their order."""
 
-    def __init__(self, source: ir.Value, history: list[Dim], decode: Decode) -> None:
+    def __init__(self, source: ir.Value, history: list[DeclaredDim], decode: Decode) -> None:
         self._known = [each for each in decode.covariates if isinstance(each, int)]
         self._history, self._decode = history, decode
         self._axis = max(set(range(len(history))) - {decode.time_axis}, default=0)
@@ -57,7 +57,9 @@ class KnownFeatures:
 class CovariateInput:
     """An input with a value for each of the history's frames or, beside a window, for the one that is predicted."""
 
-    def __init__(self, model: ir.Model, name: str, source: ir.Value, history: list[Dim], decode: Decode) -> None:
+    def __init__(
+        self, model: ir.Model, name: str, source: ir.Value, history: list[DeclaredDim], decode: Decode
+    ) -> None:
         self.value = find(model.graph.inputs, name, "covariates", "input of the model")
         self._decode, time, own = decode, decode.time_axis, dims(self.value)
         if self.value is source or name in decode.state:

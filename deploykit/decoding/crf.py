@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from deploykit.decoding.frames import NO_TOKEN, FoundTokens, Frames, at_tokens, backwards, count_of, trace_back
-from deploykit.decoding.interface import describe, find
+from deploykit.decoding.frames import NO_TOKEN, FoundTokens, Frames, at_tokens, backwards, trace_back
+from deploykit.decoding.interface import count_of, describe, find
 from deploykit.errors import DeploykitError
 from deploykit.graph.build import Builder
 from deploykit.graph.loops import LoopBuilder

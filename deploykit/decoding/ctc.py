@@ -4,7 +4,7 @@ import numpy as np
 import onnx_ir as ir
 
 from deploykit.decoding.frames import END, NO_TOKEN, FoundTokens, Frames, at_tokens, checked_blank
-from deploykit.decoding.interface import find, is_softmax, size_along
+from deploykit.decoding.interface import count_of, find, holds_probabilities
 from deploykit.decoding.prefixes import prefix_beam_search
 from deploykit.graph.build import Builder
 from deploykit.recipe.decoding import Decode
@@ -17,10 +17,10 @@ def ctc(model: ir.Model, decode: Decode) -> ir.Model:
     if isinstance(frames.features, int):
         blank = checked_blank(decode.blank, frames.features, logits)
     elif decode.blank < 0:
-        blank = frames.b.Add(frames.b.Squeeze(size_along(frames.b, logits, frames.feature_axis), [0]), blank)
+        blank = frames.b.Add(count_of(frames.b, logits, frames.feature_axis), blank)
 
     def log_probabilities(b: Builder, scores: ir.Value) -> ir.Value:
-        return b.LogSoftmax(b.Log(scores) if is_softmax(logits) else scores, axis=1)
+        return b.LogSoftmax(b.Log(scores) if holds_probabilities(logits) else scores, axis=1)
 
     def best_path(b: Builder, row: ir.Value) -> ir.Value:
         """A repeat may span two calls of a stream."""

@@ -5,12 +5,12 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from deploykit.decoding.interface import Dim, cast, describe, find, infer_afresh, is_softmax, may_match, size_along
+from deploykit.decoding.interface import cast, describe, find, holds_probabilities, infer_afresh, may_match, size_along
 from deploykit.decoding.step import StepModel
 from deploykit.errors import DeploykitError
 from deploykit.graph.build import Builder, replace
 from deploykit.graph.facts import Facts
-from deploykit.graph.shapes import dims
+from deploykit.graph.shapes import DeclaredDim, dims
 from deploykit.recipe.decoding import Decode
 
 
@@ -31,9 +31,9 @@ class Decoder(StepModel):
                 f"[decode] token: {describe(token)} is not one token's index for each row of the batch. "
                 "Give the step a token of shape [batch] or [batch, 1], or a one-hot row for each."
             )
-        self.batch: Dim = fixed
+        self.batch: DeclaredDim = fixed
         self.infer_shapes()
-        self._gives_probabilities = is_softmax(logits)
+        self._gives_probabilities = holds_probabilities(logits)
         self._classes = self._count_classes()
         if decode.end is not None and self._classes is not None and decode.end >= self._classes:
             raise DeploykitError(

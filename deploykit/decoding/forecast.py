@@ -5,20 +5,12 @@ import math
 import onnx_ir as ir
 
 from deploykit.decoding.covariates import CovariateInput, KnownFeatures, with_dim
-from deploykit.decoding.interface import (
-    Dim,
-    add_input,
-    add_output,
-    describe,
-    find,
-    free_axes,
-    size_along,
-)
+from deploykit.decoding.interface import add_input, add_output, count_of, describe, find, free_axes, size_along
 from deploykit.decoding.step import StepModel
 from deploykit.errors import DeploykitError
 from deploykit.graph.build import Builder
 from deploykit.graph.loops import LoopBuilder
-from deploykit.graph.shapes import dims
+from deploykit.graph.shapes import DeclaredDim, dims
 from deploykit.recipe.decoding import Decode
 
 HISTORY_LENGTH = "history_length"
@@ -49,7 +41,7 @@ def forecast(model: ir.Model, decode: Decode) -> ir.Model:
     index = body.Reshape(loop.index, [1])
     if decode.state:
         step.start_states(b, _batch(b, step, history, time))
-        last = b.Sub(b.Squeeze(size_along(b, history, time), [0]), 1)
+        last = b.Sub(count_of(b, history, time), 1)
         carried = loop.carry("frame", b.Gather(history, [0], axis=time), source.dtype)
         known = body.Gather(history, body.Min(index, last), axis=time)
         given = body.Where(body.Greater(loop.index, last), carried, known)
@@ -87,7 +79,7 @@ def _slid(b: Builder, window: ir.Value, frame: ir.Value, time: int) -> ir.Value:
     return b.Slice(b.Concat(window, frame, axis=time), [1], [2**62], [time])
 
 
-def _history_shape(model: ir.Model, source: ir.Value, decode: Decode) -> list[Dim]:
+def _history_shape(model: ir.Model, source: ir.Value, decode: Decode) -> list[DeclaredDim]:
     shape, time = dims(source), decode.time_axis
     batches = {dim for value in model.graph.inputs if value.name in decode.state for dim in dims(value)}
     if time < len(shape) and (not decode.state or (time in free_axes(source) and shape[time] not in batches)):
@@ -112,7 +104,7 @@ def _batch(b: Builder, step: StepModel, history: ir.Value, time: int) -> ir.Valu
     return size_along(b, history, dims(history).index(step.batch_name)) if axes else b.constant([1])
 
 
-def _predicts_every_frame(step: StepModel, history: list[Dim], time: int) -> bool:
+def _predicts_every_frame(step: StepModel, history: list[DeclaredDim], time: int) -> bool:
     """Whether the result has a frame for each of the window's, of which the last is the prediction."""
     given, frame = dims(step.result), with_dim(history, time, 1)
     whole = not step.states and len(given) == len(history) and given[time] in (history[time], None)

@@ -9,12 +9,13 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from deploykit.decoding.interface import Dim, cast, describe, find, infer_afresh, output_tokens, size_along
+from deploykit.decoding.interface import cast, count_of, describe, find, infer_afresh, output_tokens, size_along
 from deploykit.errors import DeploykitError
 from deploykit.graph.build import Builder
+from deploykit.graph.checks import checked
 from deploykit.graph.loops import LoopBuilder
 from deploykit.graph.metadata import Metadata
-from deploykit.graph.shapes import dims
+from deploykit.graph.shapes import DeclaredDim, dims
 from deploykit.recipe.decoding import Decode
 
 NO_TOKEN = NO_FRAME = -1
@@ -51,7 +52,7 @@ class Frames:
                 "[batch, time, classes], 0 for [time, batch, classes] or [time, classes], or 2 for time last."
             )
         *self._batch_axis, self.feature_axis = (axis for axis in range(len(shape)) if axis != time)
-        self._batch: Dim = shape[self._batch_axis[0]] if self._batch_axis else 1
+        self._batch: DeclaredDim = shape[self._batch_axis[0]] if self._batch_axis else 1
         self._count, self.features = shape[time], shape[self.feature_axis]
         if self.streams and isinstance(self._batch, int) and self._batch != 1:
             raise DeploykitError(
@@ -93,7 +94,7 @@ class Frames:
         rows = rows if self._batch_axis else b.Unsqueeze(rows, [0])
         wanted = ["tokens", *(name for name in ("frames", "scores") if getattr(self._decode, name))]
         if self.streams:
-            width: Dim = "new_tokens"
+            width: DeclaredDim = "new_tokens"
             length, *columns = self._new_tokens(search, rows, wanted)
         else:
             width = self._count if per_frame == 1 else None
@@ -139,22 +140,26 @@ class Frames:
         return b.Slice(row, [0], b.Gather(self._checked_lengths(self._lengths, rows), index, axis=0), [0])
 
     def _checked_lengths(self, given: ir.Value, rows: ir.Value) -> ir.Value:
-        """[batch, 1]. ONNX cannot raise an error, so a length that is no count of frames becomes a bad index."""
-        b, frames = self.b, self.b.Squeeze(size_along(self.b, rows, 1), [0])
-        if len(shape := dims(given)) == 2 and shape[1] != 1:  # a mask, laid out as the frames are
-            ones = b.Cast(b.Cast(given, to=ir.DataType.BOOL), to=ir.DataType.INT64)
-            given = b.ReduceSum(ones, [min(self._decode.time_axis, 1)])
+        """[batch, 1]. A length that is no count of frames fails the call."""
+        b, shape, frames = self.b, dims(given), count_of(self.b, rows, 1)
+        if len(shape) == 2 and (shape[1] != 1 or self._batch == 1 != shape[0]):
+            return self._lengths_of_mask(given, frames)
         lengths = b.Cast(given, to=ir.DataType.INT64)
         is_wrong = b.Or(b.Less(lengths, 0), b.Greater(lengths, frames))
         if given.dtype and given.dtype.is_floating_point():
             is_wrong = b.Or(is_wrong, b.Not(b.Equal(b.Floor(given), given)))
-        zeros = b.Gather([0], b.Cast(is_wrong, to=ir.DataType.INT64))
-        return b.Reshape(b.Add(lengths, zeros), [-1, 1])
+        return b.Reshape(checked(b, lengths, np.int64, is_wrong), [-1, 1])
 
-
-def count_of(b: Builder, rows: ir.Value) -> ir.Value:
-    """The size of the first axis, as a scalar."""
-    return b.Squeeze(size_along(b, rows, 0), [0])
+    def _lengths_of_mask(self, mask: ir.Value, frames: ir.Value) -> ir.Value:
+        """Its ones must be in front. It is laid out as the frames are, unless its shape shows otherwise."""
+        b, (first, second) = self.b, (dim or "?" for dim in dims(mask))
+        time_first = first == self._count or second == self._batch
+        if time_first == (second == self._count or first == self._batch):
+            time_first = self._decode.time_axis == 0
+        valid = b.Cast(b.Transpose(mask) if time_first else mask, to=ir.DataType.BOOL)
+        lengths = b.ReduceSum(b.Cast(valid, to=ir.DataType.INT64), [1])
+        misplaced = b.Cast(b.Xor(valid, b.Less(b.Range(0, frames, 1), lengths)), to=ir.DataType.INT64)
+        return checked(b, lengths, np.int64, b.Greater(b.ReduceSum(misplaced, [1]), 0))
 
 
 def backwards(b: Builder, rows: ir.Value, count: ir.Value) -> ir.Value:

@@ -4,7 +4,7 @@ import numpy as np
 import onnx_ir as ir
 
 from deploykit.decoding.decoder import Decoder
-from deploykit.decoding.interface import add_input, output_tokens, size_along
+from deploykit.decoding.interface import add_input, count_of, output_tokens, size_along
 from deploykit.decoding.noise import gumbel, key_of
 from deploykit.graph.build import Builder
 from deploykit.graph.loops import LoopBuilder
@@ -39,7 +39,7 @@ def sample(model: ir.Model, decode: Decode) -> ir.Model:
         prompt = b.Clip(prompt, -(2**31), 2**31 - 1)  # a token that is out of range must not wrap into it
     if decode.start is not None:
         prompt = b.Concat(b.Expand(decode.start, b.Concat(batch, [1], axis=0)), prompt, axis=1)
-    last = b.Sub(b.Squeeze(size_along(b, prompt, 1), [0]), 1)
+    last = b.Sub(count_of(b, prompt, 1), 1)
 
     loop = LoopBuilder(b)
     body = loop.body
@@ -58,7 +58,7 @@ def _draw(b: Builder, logits: ir.Value, top_k: int | None, temperature: ir.Value
 
     It needs no division, so 0 is greedy, and rounding changes a choice only where two tokens nearly tie.
     """
-    rows, classes = (b.Squeeze(size_along(b, logits, axis), [0]) for axis in (0, 1))
+    rows, classes = (count_of(b, logits, axis) for axis in (0, 1))
     if top_k is None:
         tokens = b.Range(0, classes, 1)
     else:

@@ -7,8 +7,8 @@ last token. Prefixes are told apart by a 62-bit hash, so a frame's work does not
 import numpy as np
 import onnx_ir as ir
 
-from deploykit.decoding.frames import count_of, trace_back
-from deploykit.decoding.interface import size_along
+from deploykit.decoding.frames import trace_back
+from deploykit.decoding.interface import count_of
 from deploykit.graph.build import Builder
 from deploykit.graph.loops import LoopBuilder
 
@@ -19,7 +19,7 @@ _PRIMES, _FACTORS = [2_147_483_647, 2_147_483_629], [889_516_851, 1_572_067_139]
 
 def prefix_beam_search(outer: Builder, scores: ir.Value, blank: int | ir.Value, beams: int) -> ir.Value:
     """From log-probabilities [frames, classes] to the token that the best text gains at each frame, or the blank."""
-    count, classes = count_of(outer, scores), outer.Squeeze(size_along(outer, scores, 1), [0])
+    count, classes = count_of(outer, scores), count_of(outer, scores, 1)
     every_class, every_beam = outer.Range(0, classes, 1), np.arange(beams, dtype=np.int64)
     loop = LoopBuilder(outer)
     b = loop.body

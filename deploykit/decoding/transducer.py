@@ -12,8 +12,8 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
-from deploykit.decoding.frames import END, FoundTokens, Frames, checked_blank, count_of
-from deploykit.decoding.interface import cast, describe, find, is_softmax
+from deploykit.decoding.frames import END, FoundTokens, Frames, checked_blank
+from deploykit.decoding.interface import cast, count_of, describe, find, holds_probabilities
 from deploykit.decoding.step import StepModel
 from deploykit.errors import DeploykitError
 from deploykit.graph.build import Builder, make_names_unique
@@ -92,7 +92,7 @@ class _Search:
         self.joiner.infer_shapes()
         if sum(dim != 1 for dim in dims(logits)) != 1 or (classes := _size(logits)) is None:
             raise DeploykitError(f"the joiner's {describe(logits)} is not one score for each class. Check its [shape].")
-        self._gives_probabilities = is_softmax(logits)
+        self._gives_probabilities = holds_probabilities(logits)
         self.blank = checked_blank(decode.blank, classes, logits)
 
         is_icefall = _ICEFALL in predictor.metadata_props

@@ -66,7 +66,7 @@ class Export:
             recipe, model, source = chain.recipe, stage.model, stage.source
             assert stage.check
             check, self.recipe, self.probes = stage.check, recipe, stage.check.probes
-            parts = self._parts(chain.opener, source, model)
+            parts, seen = self._parts(chain.opener, source, model)
             if recipe.loop:
                 model = self._dumped("loop", self._looped(model, recipe.loop))
             if recipe.stream and not recipe.loop:
@@ -78,7 +78,7 @@ class Export:
                 def lookup(key: str) -> np.ndarray:
                     return named_array(getattr(decode, key), source.weight, f"[decode] {key}")
 
-                model = self._dumped("decode", compose(model, parts, decode, lookup))
+                model = self._dumped("decode", compose(model, parts, decode, lookup, seen))
             if stands_around:
                 model, check = around_forecast(chain, stage, model, self.notes)
             declare_limits(model, recipe.limit)
@@ -100,10 +100,10 @@ class Export:
         self.refuse_unsupported(model)
         return model
 
-    def _parts(self, opener: Opener, source: Source, encoder: ir.Model) -> list[ir.Model]:
-        """The decoder's own models, each checked against its source."""
+    def _parts(self, opener: Opener, source: Source, encoder: ir.Model) -> tuple[list[ir.Model], Arrays]:
+        """The decoder's own models, each checked against its source, and one call's scores for the tokens."""
         if not (decode := self.recipe.decode) or not decode.parts:
-            return []
+            return [], self.probes[0].results
 
         def part(key: str, open_source: Callable[[], Source]) -> tuple[ir.Model, Arrays]:
             with naming(decode.parts[key]):
@@ -111,12 +111,14 @@ class Export:
                 return model, ExportCheck(model, own, self.notes).on_made_up_inputs()[0].results
 
         if decode.step:
-            return [part("step", lambda: opener.step(source, self.probes))[0]]
+            step, scores = part("step", lambda: opener.step(source, self.probes))
+            return [step], scores
         predicting, joining = opener.transducer_parts(source)
         predictor, results = part("predictor", lambda: predictor_source(predicting, decode))
         frames = self.probes[0].results[str(encoded_frames(encoder, decode).name)]
         prediction = results[str(prediction_of(predictor, decode).name)]
-        return [predictor, part("joiner", lambda: joiner_source(joining, decode, frames, prediction))[0]]
+        joiner, scores = part("joiner", lambda: joiner_source(joining, decode, frames, prediction))
+        return [predictor, joiner], scores
 
     @property
     def _skipped(self) -> list[Pass]:

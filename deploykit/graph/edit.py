@@ -13,6 +13,10 @@ def operator(node: ir.Node | None) -> str:
     return node.op_type if node is not None and node.domain in ("", "ai.onnx") else ""
 
 
+def by_name(values: Iterable[ir.Value]) -> dict[str, ir.Value]:
+    return {str(value.name): value for value in values}
+
+
 def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
     return node.attributes[name].value if name in node.attributes else default
 

@@ -8,8 +8,10 @@ import onnx_ir as ir
 from deploykit.errors import stage
 from deploykit.samples import Tensor
 
+DeclaredDim = int | str | None  # as a file declares it: a number, a dynamic dimension's name, or not known
 
-def dims(value: ir.Value) -> list[int | str | None]:
+
+def dims(value: ir.Value) -> list[DeclaredDim]:
     return [dim if isinstance(dim, int) else dim.value for dim in value.shape or ()]
 
 

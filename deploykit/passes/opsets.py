@@ -47,6 +47,13 @@ def within_opsets(model: ir.Model, oldest: int = OPSET) -> ir.Model:
     return converted
 
 
+def copy_at_opset(model: ir.Model, opset: int) -> ir.Model:
+    copy = within_opsets(model.clone(), opset)
+    for new, old in zip(copy.graph.outputs, model.graph.outputs, strict=True):
+        new.shape = old.shape  # a conversion forgets the names of the sizes
+    return copy
+
+
 def _without_declared_ranks(model: ir.Model) -> ir.Model:
     """A newer opset's inference finds ranks that an older one's did not, and rejects a wrongly declared one."""
     for graph in (model.graph, *model.graph.subgraphs()):

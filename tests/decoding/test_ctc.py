@@ -5,6 +5,7 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 
+import deploykit
 from deploykit.errors import DeploykitError
 from deploykit.graph.metadata import Metadata
 from deploykit.graph.reference import Reference
@@ -39,6 +40,52 @@ def test_a_length_that_is_no_count_of_frames_is_an_error(length):
     assert_decoded(reference.run({"scores": scores, "n": np.float32([4, 0])}), [[1, 2, 1, 2], []], 4, 0)
     with pytest.raises(DeploykitError, match="out of data bounds"):
         reference.run({"scores": scores, "n": np.float32([4, length])})
+
+
+@pytest.mark.parametrize("time_axis", [0, 1])
+def test_a_mask_whose_ones_are_not_in_front_is_an_error(time_axis):
+    axes = "B, T" if time_axis else "T, B"
+    model = ir.from_onnx_text(f"""<ir_version: 9, opset_import: ["": 17]>
+        net (float[{axes}, 3] scores, bool[{axes}] mask) => (float[{axes}, 3] logits) {{ logits = Relu(scores) }}""")
+    reference = Reference(composed(model, **CTC | {"time_axis": time_axis}, lengths="mask"))
+
+    def run(mask):
+        arrays = {"scores": np.eye(3, dtype=np.float32)[[[1, 2, 1, 2]] * 2], "mask": np.array([[1] * 4, mask], bool)}
+        return reference.run({name: np.moveaxis(x, 1, time_axis) for name, x in arrays.items()})
+
+    assert_decoded(run([1, 1, 0, 0]), [[1, 2, 1, 2], [1, 2]], 4, 0)
+    for mask in ([0, 0, 1, 1], [1, 0, 1, 0]):
+        with pytest.raises(DeploykitError, match="out of data bounds"):
+            run(mask)
+
+
+@pytest.mark.parametrize(("batch", "mask"), [("B", "B, T"), ("1", "1, T"), ("1", "T, 1")])
+def test_a_masks_shape_tells_its_axis_of_time(batch, mask):
+    model = ir.from_onnx_text(f"""<ir_version: 9, opset_import: ["": 17]>
+        net (float[T, {batch}, 3] x, int64[{mask}] mask) => (float[T, {batch}, 3] logits) {{ logits = Relu(x) }}""")
+    reference = Reference(composed(model, **CTC | {"time_axis": 0}, lengths="mask"))
+    ones = np.int64([1, 1, 1, 0]).reshape((4, 1) if mask[0] == "T" else (1, 4))
+    got = reference.run({"x": np.eye(3, dtype=np.float32)[[[1], [2], [1], [2]]], "mask": ones})
+    assert_decoded(got, [[1, 2, 1]], 4, 0)
+
+
+PROBABILITIES = {
+    "as Keras 2 writes them": """e = Exp(x) axes = Constant<value_ints = [-1]>() total = ReduceSum(e, axes)
+        logits = Div(e, total)""",
+    "from their logarithms": "logs = LogSoftmax(x) logits = Exp(logs)",
+    "within a loop": """logits = Scan<num_scan_inputs = 1, body = step (float[T, 3] row) => (float[T, 3] p) {
+        p = Softmax(row) }>(x)""",
+}
+
+
+@pytest.mark.parametrize("nodes", PROBABILITIES.values(), ids=PROBABILITIES)
+def test_probabilities_get_no_second_softmax(nodes, tmp_path):
+    text = f'<ir_version: 9, opset_import: ["": 17]> net (float[1, T, 3] x) => (float[1, T, 3] logits) {{ {nodes} }}'
+    ir.save(ir.from_onnx_text(text), tmp_path / "net.onnx")
+    exported = deploykit.export(tmp_path / "net.onnx", tmp_path / "decoder.onnx", decode=CTC | {"scores": True})
+    x = 3 * np.eye(3, dtype=np.float32)[[[1, 2, 1]]]
+    got = Reference(ir.load(exported.path)).run({"x": x})
+    np.testing.assert_allclose(got["scores"], log_softmax(x).max(2), rtol=1e-5)
 
 
 def test_logits_without_a_batch_are_one_row():

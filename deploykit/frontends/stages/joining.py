@@ -8,14 +8,14 @@ import onnx_ir as ir
 
 from deploykit.errors import DeploykitError
 from deploykit.frontends.source import Source
-from deploykit.frontends.stages.stage import Dim, Stage, describe, inline, resize, runs
+from deploykit.frontends.stages.stage import Stage, describe, inline, resize, runs
 from deploykit.graph.build import Builder, Names, all_values, make_names_unique
 from deploykit.graph.edit import prune
 from deploykit.graph.facts import Facts
 from deploykit.graph.metadata import Metadata
 from deploykit.graph.reference import Run
-from deploykit.graph.shapes import dims, size_names
-from deploykit.passes.opsets import within_opsets
+from deploykit.graph.shapes import DeclaredDim, dims, size_names
+from deploykit.passes.opsets import copy_at_opset
 from deploykit.samples import Arrays
 
 
@@ -25,7 +25,7 @@ def joined(first: Stage, second: Stage, stream: str | None = None) -> Stage:
     Where the second needs a fixed size, a dynamic dimension of the first's gets that number, unless it is `stream`.
     """
     opset = max(stage.model.opset_imports[""] for stage in (first, second))
-    first, second = (replace(stage, model=_copy_at(stage.model, opset)) for stage in (first, second))
+    first, second = (replace(stage, model=copy_at_opset(stage.model, opset)) for stage in (first, second))
     model, graph, later, shared = first.model, first.model.graph, second.model.graph, first.values
     inputs = {str(value.name): value for value in later.inputs}
     links = {name: name for name in inputs if name in shared and name not in second.state}
@@ -93,15 +93,8 @@ def _renamed(arrays: Arrays, names: Mapping[str, str]) -> Arrays:
     return {names[name]: array for name, array in arrays.items() if name in names}
 
 
-def _copy_at(model: ir.Model, opset: int) -> ir.Model:
-    copy = within_opsets(model.clone(), opset)
-    for new, old in zip(copy.graph.outputs, model.graph.outputs, strict=True):
-        new.shape = old.shape  # a conversion forgets the names of the sizes
-    return copy
-
-
 def _agree_on_sizes(first: ir.Model, second: ir.Model, links: Mapping[ir.Value, ir.Value], stream: str | None) -> None:
-    fixed: dict[Dim, Dim] = {}
+    fixed: dict[DeclaredDim, DeclaredDim] = {}
     for taken, given in links.items():
         pairs = list(zip(dims(given), dims(taken), strict=False))
         unequal = [(ours, theirs) for ours, theirs in pairs if isinstance(theirs, int) and ours != theirs]
@@ -122,7 +115,7 @@ def _agree_on_sizes(first: ir.Model, second: ir.Model, links: Mapping[ir.Value, 
     )
 
 
-def _misfit(given: ir.Value, taken: ir.Value, unequal: list[tuple[Dim, int]]) -> DeploykitError:
+def _misfit(given: ir.Value, taken: ir.Value, unequal: list[tuple[DeclaredDim, int]]) -> DeploykitError:
     if len(dims(given)) != len(dims(taken)) or any(size > 1 and size in dims(given) for _, size in unequal):
         advice = "Arrange the axes with a stage between them or, after `features`, with its `layout`."
     elif any(not isinstance(dim, int) for dim, _ in unequal):
@@ -142,7 +135,7 @@ def _tidy(model: ir.Model) -> None:
         for value in node.outputs:
             value.shape = value.shape if value in model.graph.outputs else None
     facts = Facts(model)
-    names: dict[object, Dim] = {symbol: name for name, symbol in facts.named.items()}
+    names: dict[object, DeclaredDim] = {symbol: name for name, symbol in facts.named.items()}
     for value in model.graph.outputs:
         if len(shape := facts[value].shape or ()) == len(declared := dims(value)):
             pairs = zip(shape, declared, strict=True)

@@ -10,10 +10,8 @@ from deploykit.frontends.source import Source
 from deploykit.graph.build import Builder, all_values
 from deploykit.graph.metadata import Metadata
 from deploykit.graph.reference import Run
-from deploykit.graph.shapes import dims
+from deploykit.graph.shapes import DeclaredDim, dims
 from deploykit.samples import Arrays
-
-Dim = int | str | None  # a number, a dynamic dimension's name, or a size that follows from others
 
 
 @dataclass(frozen=True)
@@ -65,7 +63,7 @@ def data_inputs(source: Source) -> dict[str, ir.Value]:
     return {str(value.name): value for value in source.model.graph.inputs if value.name not in source.recipe.state}
 
 
-def resize(model: ir.Model, sizes: Mapping[Dim, Dim]) -> None:
+def resize(model: ir.Model, sizes: Mapping[DeclaredDim, DeclaredDim]) -> None:
     """Give dynamic dimensions other names, or numbers."""
     for value in all_values(model.graph):
         if sizes.keys() & dims(value):

@@ -15,11 +15,11 @@ import onnx_ir as ir
 from deploykit.errors import DeploykitError, stage
 from deploykit.frontends.source import Source
 from deploykit.frontends.stages.saved_transformers import load_transformer
-from deploykit.frontends.stages.stage import Dim, describe
+from deploykit.frontends.stages.stage import describe
 from deploykit.frontends.stages.transformer_graphs import keeps_columns_apart, transformed
 from deploykit.graph.build import Builder, make_names_unique, new_model
 from deploykit.graph.facts import Facts, fixed
-from deploykit.graph.shapes import dims, with_inferred_shapes
+from deploykit.graph.shapes import DeclaredDim, dims, with_inferred_shapes
 from deploykit.recipe import Recipe, split_source
 from deploykit.recipe.stages import TRANSFORMER_SUFFIXES
 from deploykit.samples import Arrays
@@ -112,7 +112,7 @@ class Transformer:
         shape = dims(giver) if self.takes_any_width else self._resized(giver, takes, takes, "takes")
         return self._source(name := f"{giver.name}/given", str(giver.name), shape, {name: seen})
 
-    def _resized(self, neighbour: ir.Value, width: int, new: int, verb: str) -> list[Dim]:
+    def _resized(self, neighbour: ir.Value, width: int, new: int, verb: str) -> list[DeclaredDim]:
         *outer, last = dims(neighbour) or [1]
         if isinstance(last, int) and last != width:
             raise DeploykitError(
@@ -121,7 +121,7 @@ class Transformer:
             )
         return [*outer, new]
 
-    def _source(self, name: str, result: str, shape: list[Dim], example: Arrays) -> Source:
+    def _source(self, name: str, result: str, shape: list[DeclaredDim], example: Arrays) -> Source:
         model = new_model(type(self.estimator).__name__, _OPSET)
         b = Builder(model.graph)
         x = b.input(name, np.float32, [dim or f"size_{axis}" for axis, dim in enumerate(shape)])

@@ -7,10 +7,10 @@ import onnx_ir as ir
 
 from deploykit.errors import DeploykitError
 from deploykit.frontends.source import Source
-from deploykit.frontends.stages.stage import Dim, Stage, data_inputs, describe, resize, runs
+from deploykit.frontends.stages.stage import Stage, data_inputs, describe, resize, runs
 from deploykit.graph.build import Builder, make_names_unique, new_model
 from deploykit.graph.reference import Run, first_state
-from deploykit.graph.shapes import dims
+from deploykit.graph.shapes import DeclaredDim, dims
 from deploykit.recipe.stages import WindowKeys
 from deploykit.samples import Arrays
 
@@ -25,7 +25,7 @@ class Sliding:
     def fix_sizes(self, source: Source) -> None:
         """Give the window its size, and a batch the size 1."""
         value = data_inputs(source)[self.input]
-        sizes: dict[Dim, Dim] = {dim: 1 for dim in dims(value) if isinstance(dim, str)}
+        sizes: dict[DeclaredDim, DeclaredDim] = {dim: 1 for dim in dims(value) if isinstance(dim, str)}
         if self.size and (length := dims(value)[self.axis]) in sizes:
             sizes[length] = self.size
         resize(source.model, sizes)
