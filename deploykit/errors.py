@@ -35,6 +35,15 @@ def suggestion(word: str, known: Iterable[str]) -> str:
 
 
 @contextmanager
+def located(place: object) -> Iterator[None]:
+    """Start the message of any error with where it arose."""
+    try:
+        yield
+    except DeploykitError as error:
+        raise type(error)(f"{place}: {error}") from error
+
+
+@contextmanager
 def stage(doing: str) -> Iterator[None]:
     """Name the work in hand when a library fails inside it, as in `stage("simplifying the graph")`."""
     outer = _STAGE[:]

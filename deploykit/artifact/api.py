@@ -16,13 +16,14 @@ from deploykit.artifact import binding
 from deploykit.artifact.manifest import ManifestInterface, StateMember
 from deploykit.artifact.names import comment, identifiers
 from deploykit.artifact.text_tables import EncoderTables, Strings
-from deploykit.compiler.compiled import Compiled, SizeInfo, TensorInfo
+from deploykit.compiler.compiled import Compiled, SizeInfo, StateInfo, TensorInfo, c_type
 from deploykit.machines import Target
 from deploykit.machines.systems.base import SHARED_TEMPLATES, System
+from deploykit.support.units import shape_text
+from deploykit.symbolic.dims import round_up
 
 WORKSPACE_ALIGNMENT = 64
 LARGEST_STATIC_ARRAY = 1 << 31  # past this, a program no longer links
-_C_TYPES = {"float32": "float", "float64": "double", "bool": "uint8_t"}
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ class CTensor:
 
     @property
     def c_type(self) -> str:
-        return _C_TYPES.get(self.info.dtype, f"{self.info.dtype}_t")
+        return c_type(self.info.dtype)
 
     @property
     def count(self) -> int | None:
@@ -46,7 +47,7 @@ class CTensor:
 
     @property
     def summary(self) -> str:
-        return comment(f"{self.info.name!r}: {self.info.dtype} [{', '.join(map(str, self.info.shape))}]")
+        return comment(f"{self.info.name!r}: {self.info.dtype} {shape_text(self.info.shape)}")
 
 
 class Api:
@@ -55,17 +56,7 @@ class Api:
         self.threaded = compiled.threads > 1
         signature = compiled.signature
 
-        members, end = [], 0
-        for state in signature.states:
-            first = state.first
-            offset = end + -end % first.itemsize
-            members.append(
-                StateMember(
-                    name=state.name, output=state.output, dtype=first.dtype.name, shape=first.shape, offset=offset
-                )
-            )
-            end = offset + max(first.nbytes, first.itemsize)  # C has no empty arrays
-        self.state_bytes = end + -end % max((state.first.itemsize for state in signature.states), default=1)
+        members, self.state_bytes = _state_struct(signature.states)
         calls = samples.Interface.of_compiled(signature, stream)
         time_axes = {output.name: axis for output in calls.outputs if (axis := calls.time_axis(output)) is not None}
         self.interface = ManifestInterface(
@@ -173,6 +164,17 @@ class Api:
         system = self.target.system
         shared = {"api": self, "system": system, "name": self.name, "NAME": self.name.upper(), "version": __version__}
         return _templates(system).get_template(f"{template}.j2").render(shared | more)
+
+
+def _state_struct(states: Sequence[StateInfo]) -> tuple[list[StateMember], int]:
+    """Its members and its size, as C lays it out."""
+    members, end = [], 0
+    for state in states:
+        first = state.first
+        offset, dtype = round_up(end, first.itemsize), first.dtype.name
+        members.append(StateMember(name=state.name, output=state.output, dtype=dtype, shape=first.shape, offset=offset))
+        end = offset + max(first.nbytes, first.itemsize)  # C has no empty arrays
+    return members, round_up(end, max((state.first.itemsize for state in states), default=1))
 
 
 def _tensors(prefix: str, infos: Sequence[TensorInfo | StateMember]) -> list[CTensor]:

@@ -1,6 +1,5 @@
 """manifest.json: what an artifact is, how to call it, and the hashes of its files."""
 
-import hashlib
 import json
 import re
 from pathlib import Path
@@ -13,6 +12,7 @@ from deploykit.compiler.compiled import BufferInfo, SiteInfo, SizeInfo, TensorIn
 from deploykit.errors import DeploykitError
 from deploykit.machines import Target
 from deploykit.samples.text import Text
+from deploykit.support.files import file_hash
 
 FILE = "manifest.json"
 # Holds what `verify` needs. It need not ship.
@@ -134,7 +134,3 @@ def hash_files(folder: Path, *, for_verify: bool) -> dict[str, str]:
     return {
         path.as_posix(): file_hash(folder / path) for path in paths if (path.parts[0] == VERIFY_FOLDER) == for_verify
     }
-
-
-def file_hash(path: Path) -> str:
-    return hashlib.sha256(path.read_bytes()).hexdigest()

@@ -4,8 +4,9 @@ import re
 from pathlib import Path
 
 from deploykit.artifact import binding
-from deploykit.artifact.manifest import FILE, VERIFY_FOLDER, file_hash, recorded_name
+from deploykit.artifact.manifest import FILE, VERIFY_FOLDER, recorded_name
 from deploykit.errors import DeploykitError
+from deploykit.support.files import file_hash
 
 _LITTER = re.compile(r"(.*/)?(\.DS_Store|Thumbs\.db|__pycache__/.*)")
 # For files whose hashes are not known: a damaged manifest has none, and the first release's has none under verify/.

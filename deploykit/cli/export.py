@@ -9,6 +9,7 @@ from typer import Argument, Option
 from deploykit.cli.printing import say, show, table, warn
 from deploykit.cli.recipe_flags import with_recipe_flags
 from deploykit.support import units
+from deploykit.support.units import shape_text
 
 if TYPE_CHECKING:
     from deploykit.commands.export import Exported
@@ -36,7 +37,7 @@ def export(
 
 
 def tensor_rows(label: str, tensors: Iterable[Any]) -> list[list[str]]:
-    return [[label, tensor.name, f"{tensor.dtype}[{', '.join(map(str, tensor.shape))}]"] for tensor in tensors]
+    return [[label, tensor.name, f"{tensor.dtype}{shape_text(tensor.shape)}"] for tensor in tensors]
 
 
 def _for_people(result: "Exported") -> None:

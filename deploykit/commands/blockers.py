@@ -36,7 +36,7 @@ def _is_list(node: ir.Node) -> bool:
 def _other_refusals(model: ir.Model, known: list[str]) -> list[str]:
     """A supported operator may still have an attribute that is not. Each refused node is cut out, to find the next."""
     model, refusals = with_inferred_shapes(model.clone()), list[str]()
-    Metadata.of(model).model_copy(update={"state": {}}).store(model)  # a state's output may be cut away
+    Metadata.update(model, state={})  # a state's output may be cut away
     _cut_out(model.graph, " ".join(known))
     while model.graph.outputs and len(refusals) < MOST_WALKS:
         try:

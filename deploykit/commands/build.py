@@ -254,8 +254,8 @@ class _Stages:
         plan, target, (samples, _) = self.plan, artifact.manifest.target, artifact.samples(self._data)
         model = load_model(self.exported.path)
         try:
-            with progress.working("Compiling in fp32"), artifact.rebuilt(model, target) as twin:
-                benchmark = Bench(twin, plan.device, plan.seconds, with_peers=False).run(samples)
+            with progress.working("Compiling in fp32"), artifact.rebuilt(model, target) as in_fp32:
+                benchmark = Bench(in_fp32, plan.device, plan.seconds, with_peers=False).run(samples)
         except DeploykitError as error:
             self.notes.append(f"The fp32 model was not measured on {target.name}: {error}")
             return None

@@ -27,11 +27,11 @@ class Finding:
 
 def doctor() -> list[Finding]:
     checks: list[tuple[str, str, bool, Callable[[], object]]] = [
-        ("TVM", "compiling", True, partial(_version, "tvm", "deploykit")),
+        ("TVM", "compiling", True, partial(_version, "tvm")),
         ("zig", "linking", True, _zig),
-        ("ONNX Runtime", "reference results", True, partial(_version, "onnxruntime", "deploykit")),
-        ("onnxsim", "exporting", True, partial(_version, "onnxsim", "deploykit")),
-        ("PyTorch", "PyTorch models", False, partial(_version, "torch", "'deploykit[torch]'")),
+        ("ONNX Runtime", "reference results", True, partial(_version, "onnxruntime")),
+        ("onnxsim", "exporting", True, partial(_version, "onnxsim")),
+        ("PyTorch", "PyTorch models", False, partial(_version, "torch", '".[torch]"')),
         ("this CPU", "--target host", False, lambda: find_target("host").isa),
         *(
             (tool, needed_for, False, partial(_emulator, target))
@@ -50,14 +50,14 @@ def doctor() -> list[Finding]:
     return findings
 
 
-def _version(module: str, requirement: str) -> str:
+def _version(module: str, requirement: str = ".") -> str:
     """In a process of its own, since a broken native library can crash on import."""
     without_torch = "" if module == "torch" else "import sys; sys.modules['torch'] = None; "  # which is slow to load
     command = [sys.executable, "-P", "-c", f"{without_torch}import {module}; print({module}.__version__)"]
     done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
     if done.returncode:
         said = done.stderr.strip().splitlines() or [f"exit status {done.returncode}"]
-        raise DeploykitError(f"{said[-1]}. Install it: {sys.executable} -m pip install {requirement}")
+        raise DeploykitError(f"{said[-1]}. In deploykit's folder, run: {sys.executable} -m pip install {requirement}")
     return done.stdout.strip()
 
 

@@ -1,6 +1,5 @@
 """`deploykit export`: a recipe, an ONNX file or a PyTorch model in; one simplified, checked ONNX file out."""
 
-import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,8 +19,8 @@ from deploykit.graph.summary import RecurrentLayer, recurrent_layers
 from deploykit.recipe import Recipe, find_recipe, split_source
 from deploykit.recipe.defaults import EXPORTED
 from deploykit.samples import Tensor
-
-MOST_NODES_NAMED = 5
+from deploykit.support.files import seen_from
+from deploykit.support.units import listed
 
 
 @dataclass(frozen=True)
@@ -63,9 +62,7 @@ def export(
     model = work.run(module, example)
     metadata = Metadata.of(model)
     metadata.name, metadata.sample_rate = recipe.name or metadata.name, recipe.sample_rate or metadata.sample_rate
-    metadata.data = {
-        key: os.path.relpath(data.resolve(), path.resolve().parent) for key, data in recipe.data if data is not None
-    }
+    metadata.data = {key: seen_from(path, data) for key, data in recipe.data if data is not None}
     metadata.store(model)
     save_model(model, path)
 
@@ -104,8 +101,7 @@ def _check_output(path: Path, recipe: Recipe) -> None:
 
 def _refuse_unsupported(model: ir.Model) -> None:
     if nodes := unsupported_nodes(model):
-        rest = f"; and {len(nodes) - MOST_NODES_NAMED} more" if len(nodes) > MOST_NODES_NAMED else ""
         raise DeploykitError(
-            f"deploykit cannot compile {'; '.join(nodes[:MOST_NODES_NAMED])}{rest}. Write that part with the "
+            f"deploykit cannot compile {listed(nodes)}. Write that part with the "
             "operators in docs/operators.md, or cut it off with `outputs` and leave it to the app."
         )

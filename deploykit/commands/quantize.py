@@ -1,7 +1,5 @@
 """Round a model's weights to the fastest precisions that keep a budget."""
 
-import hashlib
-import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,9 +14,10 @@ from deploykit.machines import Target, find_target
 from deploykit.quantizer import ChosenPrecision, Outcome, quantize_model, quantize_unmeasured
 from deploykit.recipe.defaults import exported_model
 from deploykit.samples import Data
-from deploykit.support.units import counted, parse_size, percent, size
+from deploykit.support.files import file_hash, seen_from
+from deploykit.support.units import counted, listed, parse_size, percent, size
 
-FEWEST_JUDGED, MOST_NAMED = 4, 5
+FEWEST_JUDGED = 4
 
 
 @dataclass(frozen=True)
@@ -94,18 +93,8 @@ def quantize(
     if failures and stated:
         raise CheckFailed(_missed_budget(failures, would_keep))
 
-    def beside(place: Path) -> str:
-        return os.path.relpath(place.resolve(), path.resolve().parent)
-
-    metadata = Metadata.of(graph := outcome.model)
-    metadata.data = {key: beside(place) for key, place in data.items()}
-    metadata.source, metadata.source_sha256 = beside(source), hashlib.sha256(source.read_bytes()).hexdigest()
-    measured = accuracy and {"samples": accuracy.samples, "snr": accuracy.snr, "agreement": accuracy.agreement}
-    metadata.quantization = {"budget": budget.record(), "measured": measured}
-    metadata.store(graph)
-    save_model(graph, path)
-
-    notes += _notes(outcome, budget, bool(metadata.decode), target)
+    _save(outcome, path, source, data, budget)
+    notes += _notes(outcome, budget, target)
     if failures:
         notes.append(f"Expect `verify` to fail: {_missed_budget(failures, would_keep)}")
     return Quantized(
@@ -130,6 +119,20 @@ def check_max_size(max_size: str | int | None, target: Target) -> int | None:
     return None if max_size is None else parse_size(max_size, "--max-size")
 
 
+def _save(outcome: Outcome, path: Path, source: Path, data: dict[str, Path], budget: Budget) -> None:
+    """With what `verify` needs to find the fp32 model and the samples, and to judge it."""
+    accuracy = outcome.accuracy
+    measured = accuracy and {"samples": accuracy.samples, "snr": accuracy.snr, "agreement": accuracy.agreement}
+    Metadata.update(
+        outcome.model,
+        data={key: seen_from(path, place) for key, place in data.items()},
+        source=seen_from(path, source),
+        source_sha256=file_hash(source),
+        quantization={"budget": budget.record(), "measured": measured},
+    )
+    save_model(outcome.model, path)
+
+
 def _check_size(outcome: Outcome, most_bytes: int | None, target: Target) -> None:
     if most_bytes and (least := outcome.library_bytes or 0) > most_bytes:
         raise CheckFailed(
@@ -146,17 +149,17 @@ def _missed_budget(failures: Sequence[str], would_keep: str | None) -> str:
     )
 
 
-def _notes(outcome: Outcome, budget: Budget, sequences: bool, target: Target) -> Iterator[str]:
+def _notes(outcome: Outcome, budget: Budget, target: Target) -> Iterator[str]:
     total = sum(layer.weights for layer in outcome.layers)
     in_int8 = sum(layer.weights for layer in outcome.layers if FORMATS[layer.precision].bits <= 8)
     if outcome.library_bytes is None and outcome.at_fault and 2 * in_int8 < total:
         yield (
             f"The budget leaves only {percent(in_int8 / total)} of the weights in int8. At fault, the worst first: "
-            f"{_listed(outcome.at_fault)}. A looser budget gives a smaller, faster model."
+            f"{listed(outcome.at_fault)}. A looser budget gives a smaller, faster model."
         )
     elif outcome.not_worth_it and 2 * in_int8 < total:
         yield (
-            f"On {target.name}, int8 would make {_listed(outcome.not_worth_it)} neither faster nor usefully smaller, "
+            f"On {target.name}, int8 would make {listed(outcome.not_worth_it)} neither faster nor usefully smaller, "
             "so it is not used there. --max-size takes it all the same."
         )
     elif not in_int8 and outcome.library_bytes is None:
@@ -164,20 +167,16 @@ def _notes(outcome: Outcome, budget: Budget, sequences: bool, target: Target) ->
     if Metadata.of(outcome.model).compact_code:
         yield "To leave more of --max-size for the weights, layers take one frame at a time: less code, but slower."
     if outcome.unreached:
-        yield f"No calibration sample ran through {_listed(outcome.unreached)}, so accuracy there is unchecked."
+        yield f"No calibration sample ran through {listed(outcome.unreached)}, so accuracy there is unchecked."
     if outcome.accuracy is None:
         yield "Accuracy is unchecked: there were no calibration samples. Give some with --calibration."
         return
     yield from budget.warnings(outcome.accuracy)
     judged, enough = outcome.accuracy.samples, FEWEST_JUDGED
-    if sequences and budget.min_agreement is not None:
+    if Metadata.of(outcome.model).decode and budget.min_agreement is not None:
         enough = max(enough, round(0.5 / max(1 - budget.min_agreement, 1e-3)))
     if judged < enough:
         yield (
             f"Accuracy was judged on only {counted(judged, 'sample')}, too few to rely on. "
             f"Give at least {2 * enough} calibration samples: half are held back to judge with."
         )
-
-
-def _listed(names: tuple[str, ...]) -> str:
-    return ", ".join(names[:MOST_NAMED]) + (f" and {len(names) - MOST_NAMED} more" if len(names) > MOST_NAMED else "")

@@ -1,7 +1,7 @@
 """Save the calls that a model gets from the user's own code, and their results, as samples."""
 
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import wraps
 from pathlib import Path
@@ -12,6 +12,7 @@ import numpy as np
 from deploykit.errors import DeploykitError
 from deploykit.frontends.keras_listening import KerasListener
 from deploykit.frontends.keras_source import is_keras_model
+from deploykit.frontends.keras_to_onnx import overridden
 from deploykit.samples import saving_samples
 from deploykit.samples.recording import SampleRecording
 
@@ -27,8 +28,10 @@ def record(model: Any, folder: str | Path = "calibration", *, streams: bool = Tr
     back by the caller or kept by the model, each stream of calls is one sample. `streams=False` keeps calls apart.
     """
     listener = _listener(model, recording := SampleRecording())
+    # Unlike a forward hook, a stand-in sees any method's calls, and those of TorchScript too.
+    stand_in = wraps(getattr(listener.owner, listener.name))(lambda *given, **keywords: listener(*given, **keywords))
     with saving_samples(folder) as draft:
-        with listener.listening(Path(folder)), _replaced(listener.owner, listener.name, listener):
+        with listener.listening(Path(folder)), overridden(listener.owner, **{listener.name: stand_in}):
             yield
         if not recording:
             advice = "Give record the object, or the method of it, that your code calls."
@@ -74,16 +77,3 @@ class _SessionListener:
 
     def listening(self, folder: Path) -> AbstractContextManager[None]:
         return nullcontext()
-
-
-@contextmanager
-def _replaced(owner: Any, name: str, function: Callable[..., Any]) -> Iterator[None]:
-    """On this object alone. Unlike a forward hook, it sees any method's calls, and those of TorchScript too."""
-    method, own = getattr(owner, name), vars(owner).get(name)
-    vars(owner)[name] = wraps(method)(lambda *arguments, **keywords: function(*arguments, **keywords))
-    try:
-        yield
-    finally:
-        del vars(owner)[name]
-        if own is not None:
-            vars(owner)[name] = own

@@ -35,6 +35,10 @@ import numpy as np
 from deploykit.samples.text import Text
 
 
+def c_type(dtype: str) -> str:
+    return {"bool": "uint8_t", "float32": "float", "float64": "double"}.get(dtype, f"{dtype}_t")
+
+
 class Fault(IntEnum):
     SIZE = 1  # the dynamic dimensions do not fit the model or each other
     INDEX = 2  # a token, index or sequence length is out of range

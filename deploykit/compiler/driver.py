@@ -3,10 +3,12 @@
 import json
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial, reduce
+from typing import assert_never
 
 import jinja2
 import numpy as np
 
+from deploykit.compiler.compiled import c_type
 from deploykit.compiler.ir.expr import Buffer, Load
 from deploykit.compiler.ir.kernel import Function, as_function
 from deploykit.compiler.ir.program import (
@@ -19,6 +21,7 @@ from deploykit.compiler.ir.program import (
     Parallel,
     Repeat,
     Require,
+    Statement,
 )
 from deploykit.compiler.kernels.assembly import gains_from
 from deploykit.compiler.kernels.functions import index_type
@@ -35,7 +38,6 @@ _TEMPLATES = jinja2.Environment(
     trim_blocks=True,
     keep_trailing_newline=True,
 )
-_C_TYPES = {"bool": "uint8_t", "float32": "float", "float64": "double"}
 
 
 def slot_size(slot: WorkspaceSlot, name: Callable[[Symbol], str]) -> str:
@@ -100,7 +102,7 @@ class Driver:
         """Lines, indented by one level."""
         return (f"    {line}" for statement in block for line in self._lines(statement))
 
-    def _lines(self, statement: object) -> Iterator[str]:
+    def _lines(self, statement: Statement) -> Iterator[str]:
         match statement:
             case KernelCall():
                 # JSON leaves only printable ASCII, and without "*" or "?" nothing can end the comment.
@@ -109,8 +111,7 @@ class Driver:
                 yield f"DK_KERNEL({len(self.calls)}, {work}, {self.invocation(statement)});"
                 self.calls.append(statement)
             case Assign(symbol, Load() as place):
-                c_type = _C_TYPES.get(place.dtype, f"{place.dtype}_t")
-                yield f"{{ {c_type} value; memcpy(&value, {self.pointer(place)}, sizeof value);"
+                yield f"{{ {c_type(place.dtype)} value; memcpy(&value, {self.pointer(place)}, sizeof value);"
                 yield f"  {self.variable(symbol)} = min(max(value, {symbol.low}), {symbol.high}); }}"
             case Assign(symbol, value):
                 yield f"{self.variable(symbol)} = {self.formula(value)};"  # type: ignore[arg-type]
@@ -131,3 +132,5 @@ class Driver:
                 yield f"{{ void *const tensors[] = {{{pointers}}};"
                 yield f"  const int status = f.host->external(f.host->device, {region}, tensors);"
                 yield "  if (status != 0) return status; }"
+            case _:
+                assert_never(statement)

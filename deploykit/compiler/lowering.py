@@ -19,8 +19,8 @@ from deploykit.compiler.ir.tensor import LazyTensor
 from deploykit.compiler.tiling import DEFAULT_TILING, Tiling
 from deploykit.compiler.walk import OPERATORS, GraphWalk, dtype_name, operator_name
 from deploykit.errors import DeploykitError
+from deploykit.graph.elements import inputs_that_take_nan
 from deploykit.graph.metadata import Metadata
-from deploykit.graph.missing import inputs_that_take_nan
 from deploykit.symbolic import dims
 from deploykit.symbolic.dims import Dim, Symbol
 
@@ -133,7 +133,7 @@ class Lowering:
         checks = [statement.margin for statement in self.program.body if isinstance(statement, Require)]
         return tuple(_accepted(size, self.symbols[size.name], checks) for size in self.ranges)
 
-    def largest_tensor(self) -> int:
+    def most_elements(self) -> int:
         buffers = {buffer for statement in statements(self.program.body) for buffer in buffers_of(statement)}
         return max((dims.high(buffer.size) for buffer in buffers), default=0)
 
@@ -179,7 +179,7 @@ def lower(
         return [SizeInfo(n, int(n not in metadata.may_be_empty), limits.get(n, default)) for n in dict.fromkeys(names)]
 
     default, emitter = DEFAULT_LIMIT, partial(Emitter, lanes, threads, tiling, fixed_point)
-    while (lowering := Lowering(model, ranges(metadata.limits, default), emitter())).largest_tensor() > MOST_ELEMENTS:
+    while (lowering := Lowering(model, ranges(metadata.limits, default), emitter())).most_elements() > MOST_ELEMENTS:
         if (default := default // 16) < 16:
             raise DeploykitError("at its limits the model's tensors are too large for any memory. Lower [limit].")
     # Knowing that T is at least a window long, say, lets a second walk prove more and check less.

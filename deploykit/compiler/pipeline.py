@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import chain
 from pathlib import Path
+from typing import assert_never
 
 import onnx_ir as ir
 
@@ -12,8 +13,15 @@ from deploykit.compiler.budget import fit_tiles, largest_tensor, unlimited_sizes
 from deploykit.compiler.compiled import BufferInfo, Compiled, SiteInfo
 from deploykit.compiler.driver import Driver, slot_size
 from deploykit.compiler.ir.expr import Buffer
-from deploykit.compiler.ir.kernel import Nest, Products, Steps
-from deploykit.compiler.ir.program import DriverProgram, KernelCall, Parallel, blocks_of, buffers_of, statements
+from deploykit.compiler.ir.kernel import Nest, Products, Steps, TopK
+from deploykit.compiler.ir.program import (
+    DriverProgram,
+    KernelCall,
+    Parallel,
+    all_blocks,
+    buffers_of,
+    statements,
+)
 from deploykit.compiler.kernels.assembly import assemble
 from deploykit.compiler.kernels.c_source import write_c
 from deploykit.compiler.kernels.fixed_point import add_tables
@@ -65,7 +73,7 @@ def _with_slice(first: Compiled, second: Compiled) -> Compiled:
 
 def _one_row_at_a_time(program: DriverProgram) -> None:
     """Most of a product's code is its register tiles, which it has in several heights."""
-    for block in (program.body, *(inner for each in statements(program.body) for inner in blocks_of(each))):
+    for block in all_blocks(program.body):
         for place, call in enumerate(block):
             if isinstance(call, KernelCall) and isinstance(call.kernel, Products):
                 phases = tuple(replace(phase, chunk=1) for phase in call.kernel.phases)
@@ -142,11 +150,14 @@ def _site(call: KernelCall, constants: dict[Buffer, range]) -> SiteInfo:
     match call.kernel:
         case Steps(products=products):
             return SiteInfo(call.node, "recurrence", products[0].layout.precision if products else "fp32", held)
-        case Products(phases=[first, *_]):
+        case Products(phases=phases):
+            first = phases[0]
             return SiteInfo(call.node, "recurrence" if first.has_gates else "dense", first.layout.precision, held)
         case Nest(reduced=reduced):
             return SiteInfo(call.node, "reduction" if reduced else "map", "fp32", held)
-    return SiteInfo(call.node, "top-k", "fp32", held)
+        case TopK():
+            return SiteInfo(call.node, "top-k", "fp32", held)
+    assert_never(call.kernel)
 
 
 def _capacities_for(program: DriverProgram, sizes: Sequence[int]) -> list[int]:

@@ -37,6 +37,7 @@ from deploykit.compiler.ir.program import (
     KernelCall,
     Parallel,
     Repeat,
+    all_blocks,
     blocks_of,
     statements,
 )
@@ -201,7 +202,7 @@ def with_products(block: Block, change: Callable[[Product], Product]) -> Block:
 
 def fuse_steps(program: DriverProgram) -> None:
     """Make one kernel of each recurrence's loop, unless the driver has to check, branch or share out work inside it."""
-    for block in [program.body, *(inner for statement in statements(program.body) for inner in blocks_of(statement))]:
+    for block in all_blocks(program.body):
         for place, loop in enumerate(block):
             if isinstance(loop, Repeat) and loop.node and 0 < len(loop.body) <= MOST_FUSED_KERNELS:
                 kernels = [each.kernel for each in loop.body if isinstance(each, KernelCall)]

@@ -1,4 +1,4 @@
-"""The walk over an ONNX graph: each node's operator turns lazy tensors into lazy tensors."""
+"""The walk over an ONNX graph: each node's lowering writes its results as lazy tensors, in terms of its inputs."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from deploykit.compiler.emitter import Emitter
 from deploykit.compiler.ir.tensor import LazyTensor
 from deploykit.errors import DeploykitError
 from deploykit.formats import StoredWeight, read_weight
+from deploykit.graph.edit import is_used, operand
 from deploykit.graph.metadata import Metadata
 from deploykit.symbolic import dims
 from deploykit.symbolic.dims import UNBOUNDED, Dim
@@ -130,7 +131,7 @@ class Node:
         return [x for position in range(len(self.source.inputs)) if (x := self.optional(position))]
 
     def optional(self, position: int) -> LazyTensor | None:
-        value = self.source.inputs[position] if position < len(self.source.inputs) else None
+        value = operand(self.source, position)
         return None if value is None else self.walk.tensor(value)
 
     def __getitem__(self, position: int) -> LazyTensor:
@@ -140,7 +141,7 @@ class Node:
 
     def wants(self, position: int) -> bool:
         outputs = self.source.outputs
-        return position < len(outputs) and bool(outputs[position].uses() or outputs[position].is_graph_output())
+        return position < len(outputs) and is_used(outputs[position])
 
     def attribute(self, name: str, otherwise: Any = None) -> Any:
         """The node's value, else the standard's default, else `otherwise`."""

@@ -3,10 +3,10 @@
 import numpy as np
 import onnx_ir as ir
 
-from deploykit.decoding.frames import END, NO_TOKEN, FoundTokens, Frames, at_tokens, checked_blank
+from deploykit.decoding.frames import NO_TOKEN, FoundTokens, Frames, at_tokens, checked_blank
 from deploykit.decoding.interface import count_of, find, holds_probabilities
 from deploykit.decoding.prefixes import prefix_beam_search
-from deploykit.graph.build import Builder
+from deploykit.graph.build import PAST_END, Builder
 from deploykit.recipe.decoding import Decode
 
 
@@ -26,7 +26,7 @@ def ctc(model: ir.Model, decode: Decode) -> ir.Model:
         """A repeat may span two calls of a stream."""
         best, previous = b.ArgMax(row, axis=1, keepdims=0), frames.carry("previous", np.array([NO_TOKEN], np.int64))
         chain = b.Concat(previous, best, axis=0)
-        frames.hand_on(previous, b.Slice(chain, [-1], [END]))
+        frames.hand_on(previous, b.Slice(chain, [-1], [PAST_END]))
         return b.Where(b.Equal(best, b.Slice(chain, [0], [-1])), blank, best)
 
     def search(b: Builder, row: ir.Value) -> FoundTokens:

@@ -5,12 +5,12 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from deploykit.decoding.interface import cast, describe, find, holds_probabilities, infer_afresh, may_match, size_along
+from deploykit.decoding.interface import cast, describe, find, holds_probabilities, infer_afresh, size_along
 from deploykit.decoding.step import StepModel
 from deploykit.errors import DeploykitError
 from deploykit.graph.build import Builder, replace
 from deploykit.graph.facts import Facts
-from deploykit.graph.shapes import DeclaredDim, dims
+from deploykit.graph.shapes import DeclaredDim, dims, may_match
 from deploykit.recipe.decoding import Decode
 
 

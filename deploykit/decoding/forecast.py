@@ -8,8 +8,8 @@ from deploykit.decoding.covariates import CovariateInput, KnownFeatures, with_di
 from deploykit.decoding.interface import add_input, add_output, count_of, describe, find, free_axes, size_along
 from deploykit.decoding.step import StepModel
 from deploykit.errors import DeploykitError
-from deploykit.graph.build import Builder
-from deploykit.graph.loops import LoopBuilder
+from deploykit.graph.build import PAST_END, Builder
+from deploykit.graph.loops import LoopBuilder, time_to
 from deploykit.graph.shapes import DeclaredDim, dims
 from deploykit.recipe.decoding import Decode
 
@@ -58,10 +58,9 @@ def forecast(model: ir.Model, decode: Decode) -> ir.Model:
         loop.update(window, _slid(body, window, features.completed(body, frame, index), time))
         iterations = decode.steps
     bare = body.Squeeze(frame, [time])
-    ahead = b.Slice(loop.close(iterations, collect=[bare])[bare], [-decode.steps], [2**62], [0])
-    order = [*range(1, time + 1), 0, *range(time + 1, len(shape))]
+    ahead = b.Slice(loop.close(iterations, collect=[bare])[bare], [-decode.steps], [PAST_END], [0])
     forecast_shape = with_dim(features.predicted_shape, time, decode.steps)
-    add_output(b, "forecast", b.Transpose(ahead, perm=order), source.dtype, forecast_shape)
+    add_output(b, "forecast", b.Transpose(ahead, perm=time_to(time, len(shape))), source.dtype, forecast_shape)
     return composed
 
 
@@ -76,7 +75,7 @@ def _sliding(loop: LoopBuilder, covariate: CovariateInput, index: ir.Value, time
 
 
 def _slid(b: Builder, window: ir.Value, frame: ir.Value, time: int) -> ir.Value:
-    return b.Slice(b.Concat(window, frame, axis=time), [1], [2**62], [time])
+    return b.Slice(b.Concat(window, frame, axis=time), [1], [PAST_END], [time])
 
 
 def _history_shape(model: ir.Model, source: ir.Value, decode: Decode) -> list[DeclaredDim]:

@@ -19,7 +19,6 @@ from deploykit.graph.shapes import DeclaredDim, dims
 from deploykit.recipe.decoding import Decode
 
 NO_TOKEN = NO_FRAME = -1
-END = 2**62  # of a slice
 
 
 class FoundTokens(NamedTuple):
@@ -72,20 +71,12 @@ class Frames:
 
     def carry(self, name: str, first: np.ndarray) -> ir.Value:
         """A value that a stream keeps from call to call. Give its next value to `hand_on`."""
-        if not self.streams:
-            return self.b.constant(first)
-        state = self.b.input(name, first.dtype, first.shape)
-        if first.any():
-            state.const_value = ir.tensor(first, name=state.name)
-            self.b.graph.register_initializer(state)
-        return state
+        return self.b.state(name, first) if self.streams else self.b.constant(first)
 
     def hand_on(self, state: ir.Value, new: ir.Value) -> None:
         if self.streams:
-            output = self.b.Identity(new)
-            output.name, output.type, output.shape = self.b.names.fresh(f"{state.name}/next"), state.type, state.shape
-            self._state_outputs.append(output)
-            self._metadata.state[str(state.name)] = output.name
+            self._state_outputs.append(output := self.b.next_state(state, new))
+            self._metadata.state[str(state.name)] = str(output.name)
 
     def decode(self, search: Search, padding: int | ir.Value, per_frame: int = 1) -> ir.Model:
         """Add the outputs of a search that finds at most `per_frame` tokens in a frame."""

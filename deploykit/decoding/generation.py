@@ -4,6 +4,7 @@ import numpy as np
 import onnx_ir as ir
 
 from deploykit.decoding.decoder import Decoder
+from deploykit.decoding.frames import NO_TOKEN
 from deploykit.decoding.interface import add_input, count_of, output_tokens, size_along
 from deploykit.decoding.noise import gumbel, key_of
 from deploykit.graph.build import Builder
@@ -11,7 +12,6 @@ from deploykit.graph.loops import LoopBuilder
 from deploykit.recipe.decoding import Decode
 
 PROMPT_LENGTH = "prompt_length"
-_NO_TOKEN = -1
 
 
 def greedy(encoder: ir.Model, step: ir.Model, decode: Decode) -> ir.Model:
@@ -80,7 +80,7 @@ def _write(
 ) -> None:
     """Close the loop, writing each row's choice at `position` until it chooses `end`, and add the outputs."""
     b, body = loop.outer, loop.body
-    end = _NO_TOKEN if decode.end is None else decode.end
+    end = NO_TOKEN if decode.end is None else decode.end
     shape = b.Concat(batch, [decode.max_length], axis=0)
     tokens = loop.carry("tokens", b.Expand(end, shape), np.int64)
     length = loop.carry("length", b.Expand(0, batch), np.int64)

@@ -12,6 +12,7 @@ from deploykit.graph.facts import Facts
 from deploykit.graph.operators import MOVES
 from deploykit.graph.shapes import DeclaredDim, dims
 from deploykit.samples import Arrays
+from deploykit.support.units import shape_text
 
 _PROBABILITIES = "probabilities"
 
@@ -29,16 +30,7 @@ def free_axes(value: ir.Value) -> list[int]:
 
 
 def describe(value: ir.Value) -> str:
-    return f"{value.name!r} [{', '.join(str(dim or '?') for dim in dims(value))}]"
-
-
-def may_match(one: ir.Value, other: ir.Value) -> bool:
-    """Whether nothing that is known of two shapes tells them apart."""
-    if one.shape is None or other.shape is None:
-        return True
-    return len(one.shape) == len(other.shape) and not any(
-        isinstance(a, int) and isinstance(b, int) and a != b for a, b in zip(dims(one), dims(other), strict=True)
-    )
+    return f"{value.name!r} {shape_text(dims(value))}"
 
 
 def infer_afresh(model: ir.Model) -> Facts:

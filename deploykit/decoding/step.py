@@ -5,14 +5,14 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from deploykit.decoding.interface import describe, find, free_axes, infer_afresh, may_match, size_along
+from deploykit.decoding.interface import describe, find, free_axes, infer_afresh, size_along
 from deploykit.errors import DeploykitError
 from deploykit.graph.bodies import Vmap, hoist, split_joined_products
-from deploykit.graph.build import Builder, all_values, new_model
+from deploykit.graph.build import Builder, all_values, new_model_like
 from deploykit.graph.edit import prune
 from deploykit.graph.facts import Facts
 from deploykit.graph.loops import LoopBuilder
-from deploykit.graph.shapes import dims
+from deploykit.graph.shapes import dims, may_match
 
 
 class StepModel:
@@ -71,8 +71,7 @@ class StepModel:
 
     def surround(self) -> tuple[ir.Model, Builder]:
         """A new model for a step that has no encoder. The step's other inputs become its own."""
-        model = new_model(str(self._model.graph.name), self._model.opset_imports[""])
-        model.ir_version = self._model.ir_version
+        model = new_model_like(self._model)
         model.graph.inputs.extend(ir.val(value.name, value.dtype, value.shape) for value in self.others)
         self.given.update(zip(self.others, model.graph.inputs, strict=True))
         return model, Builder(model.graph, "decode/")

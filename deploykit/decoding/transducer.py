@@ -12,11 +12,12 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
-from deploykit.decoding.frames import END, FoundTokens, Frames, checked_blank
+from deploykit.decoding.frames import FoundTokens, Frames, checked_blank
 from deploykit.decoding.interface import cast, count_of, describe, find, holds_probabilities
 from deploykit.decoding.step import StepModel
 from deploykit.errors import DeploykitError
-from deploykit.graph.build import Builder, make_names_unique
+from deploykit.graph.build import PAST_END, Builder, make_names_unique
+from deploykit.graph.edit import by_name
 from deploykit.graph.loops import LoopBuilder
 from deploykit.graph.metadata import Metadata
 from deploykit.graph.reference import first_state
@@ -77,7 +78,7 @@ def joiner_names(inputs: Iterable[str], decode: Decode) -> tuple[str, str]:
 class _Search:
     def __init__(self, frames: Frames, predictor: ir.Model, joiner: ir.Model, decode: Decode) -> None:
         self._frames, self._decode = frames, decode
-        inputs = {str(value.name): value for value in predictor.graph.inputs}
+        inputs = by_name(predictor.graph.inputs)
         state = Metadata.of(predictor).state
         token = inputs[token_name(inputs.keys() - state.keys(), decode)]
         self.predictor = StepModel(predictor, token, prediction_of(predictor, decode), state)
@@ -86,7 +87,7 @@ class _Search:
             predictor.graph.initializers.pop(str(value.name), None)
         self.predictor.infer_shapes()
 
-        inputs = {str(value.name): value for value in joiner.graph.inputs}
+        inputs = by_name(joiner.graph.inputs)
         logits = _one_of(_results(joiner), decode.logits, "logits", "output of the joiner")
         self.joiner = StepModel(joiner, inputs[joiner_names(inputs, decode)[0]], logits, {})
         self.joiner.infer_shapes()
@@ -119,7 +120,7 @@ class _Search:
         found = b.Not(b.Equal(token, self.blank))
         for carried, update in states.items():
             loop.update(carried, b.Where(found, update, carried))
-        shifted = b.Concat(b.Slice(context, [1], [END]), b.Unsqueeze(token, [0]), axis=0)
+        shifted = b.Concat(b.Slice(context, [1], [PAST_END]), b.Unsqueeze(token, [0]), axis=0)
         loop.update(context, b.Where(found, shifted, context))
         loop.update(length, b.Add(length, b.Cast(found, to=ir.DataType.INT64)))
         now_said = b.Add(b.Where(b.Equal(place, frame), said, 0), 1)

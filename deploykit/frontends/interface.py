@@ -10,9 +10,10 @@ import onnx_ir as ir
 
 from deploykit.errors import DeploykitError, suggestion
 from deploykit.frontends.probes import Probe, observed_shape
-from deploykit.graph.build import Builder, Names, all_values
+from deploykit.graph.build import Builder, Names, all_values, set_data
+from deploykit.graph.edit import by_name
 from deploykit.graph.metadata import Metadata
-from deploykit.graph.shapes import dims, size_names
+from deploykit.graph.shapes import dims, rename_sizes, size_names
 from deploykit.recipe import Recipe
 from deploykit.samples import Arrays, first_arrays
 
@@ -31,22 +32,22 @@ def check_names(key: str, names: Iterable[str], known: Iterable[str], what: str)
 def choose_outputs(model: ir.Model, names: list[str]) -> None:
     """An inner value can become an output too."""
     graph = model.graph
-    values = {str(value.name): value for value in all_values(graph) if value.graph is graph}
-    check_names("outputs", [name for name in names if name not in values], _by_name(graph.outputs), "output")
+    values = by_name(value for value in all_values(graph) if value.graph is graph)
+    check_names("outputs", [name for name in names if name not in values], by_name(graph.outputs), "output")
     graph.outputs[:] = [values[name] for name in dict.fromkeys(names)]
 
 
 def fixed_values(model: ir.Model, recipe: Recipe) -> Arrays:
-    inputs = _by_name(model.graph.inputs)
+    inputs = by_name(model.graph.inputs)
     return {name: _array_for(inputs[name], x, f"[fix] {name}") for name, x in recipe.fix.items() if name in inputs}
 
 
 def fix_inputs(model: ir.Model, recipe: Recipe) -> None:
     """Turn [fix] inputs into constants, and so too weights that older exporters list as inputs."""
-    graph, inputs = model.graph, _by_name(model.graph.inputs)
+    graph, inputs = model.graph, by_name(model.graph.inputs)
     check_names("[fix]", recipe.fix, inputs, "input")
     for name, array in fixed_values(model, recipe).items():
-        _set_data(inputs[name], array)
+        set_data(inputs[name], array)
     for name, value in inputs.items():
         if value.const_value is not None and name not in recipe.state:
             graph.inputs.remove(value)
@@ -58,7 +59,7 @@ def shape_inputs(model: ir.Model, recipe: Recipe) -> list[str]:
 
     A state's sizes are 1 unless stated: a stream is one row.
     """
-    inputs = _by_name(model.graph.inputs)
+    inputs = by_name(model.graph.inputs)
     check_names("[shape]", recipe.shape.keys() - recipe.fix.keys(), inputs, "input")
     renamed = _renamed_sizes(inputs, recipe)
     states = [inputs[name] for name in recipe.state if name in inputs and name not in recipe.shape]
@@ -88,7 +89,7 @@ def shape_inputs(model: ir.Model, recipe: Recipe) -> list[str]:
 def declare_state(model: ir.Model, recipe: Recipe, weight: Callable[[str], np.ndarray | None]) -> None:
     """`weight` finds one of the source's weights by name."""
     graph = model.graph
-    inputs, outputs = _by_name(graph.inputs), _by_name(graph.outputs)
+    inputs, outputs = by_name(graph.inputs), by_name(graph.outputs)
     check_names("[state]", recipe.state, inputs, "input")
     check_names("[state]", recipe.state.values(), outputs, "output")
     check_names("[initial]", recipe.initial, recipe.state, "state")
@@ -97,7 +98,7 @@ def declare_state(model: ir.Model, recipe: Recipe, weight: Callable[[str], np.nd
             raise DeploykitError(f"state {name!r} has the dynamic dimension {sizes[0]}. Make it a number in [shape].")
     for name, given in recipe.initial.items():
         given = named_array(given, weight, f"[initial] {name}") if isinstance(given, str) else given
-        _set_data(inputs[name], _array_for(inputs[name], given, f"[initial] {name}"))
+        set_data(inputs[name], _array_for(inputs[name], given, f"[initial] {name}"))
     if recipe.state and inputs.keys() <= recipe.state.keys():
         raise DeploykitError("every input is in [state]. Keep one for the data, or generate with [decode].")
     if recipe.state and outputs.keys() <= set(recipe.state.values()):
@@ -106,7 +107,7 @@ def declare_state(model: ir.Model, recipe: Recipe, weight: Callable[[str], np.nd
         result = b.Identity(state)
         result.name, result.type, result.shape = b.names.fresh("output"), state.type, state.shape
         graph.outputs.insert(0, result)
-    Metadata.of(model).model_copy(update={"state": dict(recipe.state)}).store(model)
+    Metadata.update(model, state=dict(recipe.state))
 
 
 def named_array(name: str, weight: Callable[[str], np.ndarray | None], key: str) -> np.ndarray:
@@ -137,10 +138,8 @@ def declare_observed(model: ir.Model, probes: Sequence[Probe]) -> None:
     Where inference found no rank or no size for an output, it gets the one that the probes showed, for people to read.
     """
     has_state = bool(Metadata.of(model).state)
-    ones = {size: 1 for size in probes[0].sizes if has_state and all(probe.sizes[size] == 1 for probe in probes)}
-    for value in all_values(model.graph):
-        if ones.keys() & dims(value):
-            value.shape = ir.Shape([ones.get(str(dim), dim) for dim in dims(value)])
+    ones = [size for size in probes[0].sizes if has_state and all(probe.sizes[size] == 1 for probe in probes)]
+    rename_sizes(model, dict.fromkeys(ones, 1))
     for value in model.graph.outputs:
         if value.name in probes[0].results:
             seen, known = observed_shape(value.name, probes), dims(value)
@@ -201,13 +200,3 @@ def _array_for(value: ir.Value, given: Any, key: str) -> np.ndarray:
         raise DeploykitError(
             f"{key} does not fit the input, which is {wanted}. Give a number or such an array."
         ) from cause
-
-
-def _set_data(value: ir.Value, array: np.ndarray) -> None:
-    assert value.graph is not None
-    value.const_value = ir.tensor(array, name=value.name)
-    value.graph.register_initializer(value)
-
-
-def _by_name(values: Iterable[ir.Value]) -> dict[str, ir.Value]:
-    return {str(value.name): value for value in values}

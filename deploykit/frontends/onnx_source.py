@@ -16,7 +16,7 @@ from deploykit.graph.shapes import forget_shapes, tensors, with_inferred_shapes
 from deploykit.passes.baked_lengths import ADVICE, repair_baked_lengths
 from deploykit.passes.dynamic import is_dynamically_quantized
 from deploykit.passes.fixed_lengths import freed_sizes, refuse_fixed_lengths
-from deploykit.passes.foreign import move_squatters
+from deploykit.passes.foreign import move_to_runtime_domain
 from deploykit.passes.opsets import within_opsets
 from deploykit.passes.standardize import refuse_foreign_operators, standardize
 from deploykit.recipe import Recipe
@@ -52,7 +52,7 @@ def onnx_source(model: ir.Model, recipe: Recipe, is_step: bool = False) -> Sourc
             "results differ a little. The fp32 file that it was made from would be more accurate"
         )
     original = model.clone()
-    move_squatters(model)
+    move_to_runtime_domain(model)
     check_valid(model, raw=True)
     refuse_fixed_lengths(model, freed)
 

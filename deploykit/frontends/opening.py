@@ -8,6 +8,8 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
+import onnx_ir as ir
+
 from deploykit.errors import DeploykitError
 from deploykit.frontends.file_types import is_keras, is_pytorch, is_tflite, refuse_convertible
 from deploykit.frontends.keras_source import is_keras_model, keras_source
@@ -39,9 +41,11 @@ class Opener(ExitStack):
             from deploykit.frontends import pytorch
 
             return dict.fromkeys(pytorch.signature_of(network).parameters, ())
-        if Path(self._recipe.model).suffix.lower() != ".onnx":
-            return {}
-        return {str(value.name): dims(value) for value in load_model(self._recipe.model).graph.inputs}
+        return {str(value.name): dims(value) for value in self.onnx_file.graph.inputs} if self.onnx_file else {}
+
+    @cached_property
+    def onnx_file(self) -> ir.Model | None:
+        return load_model(self._recipe.model) if Path(self._recipe.model).suffix.lower() == ".onnx" else None
 
     @property
     def is_pytorch(self) -> bool:
@@ -56,7 +60,7 @@ class Opener(ExitStack):
         if is_keras_model(self._module):
             return keras_source(recipe, self._module, example)
         if not self.is_pytorch:
-            return _open_onnx(recipe)
+            return onnx_source(self.onnx_file.clone(), recipe) if self.onnx_file else _open_file(recipe)
         with working("Tracing"):
             network = self._opened_network()
             from deploykit.frontends import pytorch
@@ -85,7 +89,7 @@ class Opener(ExitStack):
         if decode.live_step is not None:
             raise DeploykitError('only a Keras model can be a live `step`. Name a method, as in step = "decode".')
         if _is_file(decode.step):
-            return _open_onnx(recipe, is_step=True)
+            return _open_file(recipe, is_step=True)
         network = self._sibling(decode.step)
         with working("Tracing the step"):
             from deploykit.frontends import pytorch
@@ -157,7 +161,7 @@ def naming(source: str) -> Iterator[None]:
         raise type(error)(f"{source}: {error}") from error
 
 
-def _open_onnx(recipe: Recipe, is_step: bool = False) -> Source:
+def _open_file(recipe: Recipe, is_step: bool = False) -> Source:
     if is_keras(recipe.model):
         return keras_source(recipe)
     if is_tflite(recipe.model):

@@ -24,7 +24,7 @@ from deploykit.frontends.opening import Opener, naming
 from deploykit.frontends.probes import CannotRun, Probe, Prober, source_limits
 from deploykit.frontends.raw_samples import declare_raw_samples
 from deploykit.frontends.source import Source
-from deploykit.frontends.stages import StageChain, around_forecast, with_stated_window
+from deploykit.frontends.stages import StageChain, around_forecast
 from deploykit.frontends.transducer import joiner_source, predictor_source
 from deploykit.graph.metadata import Metadata, SourceCheck, is_exported
 from deploykit.graph.reference import Reference, Run
@@ -56,10 +56,10 @@ class Export:
 
     def run(self, module: Any = None, example: Any = None) -> ir.Model:
         """`module` is a live PyTorch model that stands in for the recipe's, and `example` its inputs."""
-        self.recipe, decode = with_stated_window(self.recipe, self.notes), self.recipe.decode
+        chain = StageChain(self.recipe, module, example, self.prepared, self.notes)
+        self.recipe, decode = chain.recipe, chain.recipe.decode
         if decode and (self.recipe.stream or self.recipe.window):
             check_can_stream(decode)
-        chain = StageChain(self.recipe, module, example, self.prepared, self.notes)
         with naming(self.recipe.model), chain:
             stands_around = bool(decode and decode.kind == "forecast" and self.recipe.has_stages)
             stage = chain.model_alone() if stands_around else chain.whole()
@@ -87,7 +87,8 @@ class Export:
             check_valid(model)
             Reference(model)  # it must load
             alone = (chain.alone or stage).model
-            _store(check_on_samples(check, alone, undecoded, model, recipe, chain.opener.method), model)
+            source_check = check_on_samples(check, alone, undecoded, model, recipe, chain.opener.method)
+            Metadata.update(model, source_check=source_check)
         return model
 
     def prepared(self, source: Source, part: str = "") -> ir.Model:
@@ -170,7 +171,7 @@ def normalize(model: ir.Model, check: bool = True, note: Callable[[str], None] =
         note(text)
     if check and (reason := _unchecked(model, source)):
         note(f"the simplified graph was not checked against the file: {reason}")
-        _store(SourceCheck(unchecked=reason), model)
+        Metadata.update(model, source_check=SourceCheck(unchecked=reason))
     return model
 
 
@@ -183,7 +184,3 @@ def _unchecked(model: ir.Model, source: Source) -> str | None:
     except CannotRun as refusal:
         return f"it takes no made-up input: {refusal.__cause__} Run `deploykit export` with --example first"
     return None
-
-
-def _store(source_check: SourceCheck, model: ir.Model) -> None:
-    Metadata.of(model).model_copy(update={"source_check": source_check}).store(model)

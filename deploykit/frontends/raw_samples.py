@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from deploykit.errors import DeploykitError, suggestion
+from deploykit.errors import DeploykitError, located, suggestion
+from deploykit.frontends.interface import check_names
 from deploykit.graph.build import constant_of
 from deploykit.graph.edit import attribute, operands, operator
+from deploykit.graph.elements import uses_of_elements
 from deploykit.graph.interface import model_interface
 from deploykit.graph.metadata import Metadata
-from deploykit.graph.operators import MOVES
 from deploykit.recipe import Recipe
 from deploykit.recipe.decoding import Decode, future_input
 from deploykit.recipe.text import TextKeys, TokenList
@@ -21,6 +22,7 @@ from deploykit.samples import Interface, Tensor
 from deploykit.samples.rows import RowLayout, column_layouts
 from deploykit.samples.text import Text, TextRules, Tokenizer
 from deploykit.samples.text_files import Tokens, read_tokens
+from deploykit.support.units import shape_text
 
 _PADS = ("<pad>", "[pad]")
 
@@ -34,7 +36,7 @@ def declare_raw_samples(model: ir.Model, recipe: Recipe, scores: Sequence[Tensor
         _check_embeddings(tokenizer, model)
     columns = dict(interface.columns) or None
     text = None if interface.text == Text() else interface.text
-    Metadata.of(model).model_copy(update={"text": text, "columns": columns}).store(model)
+    Metadata.update(model, text=text, columns=columns)
 
 
 def with_raw_samples(model: Interface, recipe: Recipe) -> Interface:
@@ -80,8 +82,7 @@ def guessed_input(recipe: Recipe, name: str) -> Tensor:
 
 def _input(model: Interface, name: str, key: str) -> Tensor:
     inputs = {tensor.name: tensor for tensor in model.inputs}
-    if name not in inputs:
-        raise DeploykitError(f"{key} names {name!r}, which is no input of the model. {suggestion(name, inputs)}")
+    check_names(key, [name], inputs, "input")
     return inputs[name]
 
 
@@ -96,7 +97,7 @@ def _tokenizer(keys: TextKeys, model: Interface) -> Tokenizer:
     if not layout or (width > 1 and layout.features != len(tensor.shape) - 1) or tensor.dtype in ("bool", "float16"):
         raise DeploykitError(
             f"[text] gives {width} id(s) for each token, which do not fit the input {tensor.name!r}, {tensor.dtype} "
-            f"[{', '.join(map(str, tensor.shape))}]. Name the input of ids with `input`."
+            f"{shape_text(tensor.shape)}. Name the input of ids with `input`."
         )
     _check_range(max([*vocabulary.values(), *filter(None, marks.values()), (keys.buckets or 1) - 1]), tensor)
 
@@ -139,18 +140,14 @@ def _check_embeddings(tokenizer: Tokenizer, model: ir.Model) -> None:
 
 
 def _embedding_rows(ids: ir.Value) -> Iterator[int]:
-    for node, slot in ids.uses():
+    for node, slot in uses_of_elements(ids, alone=True):
         if operator(node) == "Gather" and slot == 1 and (table := constant_of(operands(node)[0])) is not None:
             yield table.shape[attribute(node, "axis", 0)]
-        elif slot == 0 and operator(node) in (*MOVES, "Cast"):
-            yield from _embedding_rows(node.outputs[0])
 
 
 def _read(key: str, given: TokenList) -> Tokens:
-    try:
+    with located(f"[text] {key}"):
         return read_tokens(given)
-    except DeploykitError as error:
-        raise DeploykitError(f"[text] {key}: {error}") from error
 
 
 def _vocabulary(given: TokenList, split: str) -> dict[str, int]:

@@ -10,8 +10,7 @@ from deploykit.errors import DeploykitError
 from deploykit.frontends.source import Source
 from deploykit.recipe import Recipe
 from deploykit.recipe.decoding import Decode
-
-Shape = list[int | str]
+from deploykit.recipe.schema import Shape
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,9 @@ from typing import Any, Self
 import numpy as np
 import onnx_ir as ir
 
+# A Slice's ends that lie beyond any axis.
+BEFORE_START, PAST_END = int(np.iinfo(np.int64).min), int(np.iinfo(np.int64).max)
+
 
 class Names:
     """Hands out names that nobody holds yet."""
@@ -67,6 +70,19 @@ class Builder:
         self.graph.inputs.append(value)
         return value
 
+    def state(self, name: str, first: np.ndarray) -> ir.Value:
+        """An input that a call hands on to the next. An initializer holds its first value, unless that is zeros."""
+        value = self.input(name, first.dtype, first.shape)
+        if first.any():
+            set_data(value, first)
+        return value
+
+    def next_state(self, state: ir.Value, new: ir.Value) -> ir.Value:
+        """`new`, named and declared as the output that feeds `state`."""
+        output = self.Identity(new)
+        output.name, output.type, output.shape = self.names.fresh(f"{state.name}/next"), state.type, state.shape
+        return output
+
     def constant(self, data: Any, name: str = "constant") -> ir.Value:
         array = np.asarray(data)
         if array.dtype == np.float64 and not isinstance(data, np.ndarray | np.generic):
@@ -78,21 +94,29 @@ class Builder:
         return value
 
     def op(
-        self, op_type: str, *inputs: Any, outputs: int = 1, name: str | None = None, domain: str = "", **attributes: Any
+        self,
+        op_type: str,
+        *inputs: Any,
+        outputs: int | None = None,
+        name: str | None = None,
+        domain: str = "",
+        **attributes: Any,
     ) -> Any:
-        """One value, or a tuple of several. An input or attribute of None is omitted."""
+        """One value or, if the number of `outputs` is stated, a tuple. An input or attribute of None is omitted."""
         values = [x if x is None or isinstance(x, ir.Value) else self.constant(x) for x in inputs]
         while values and values[-1] is None:  # an empty last input crashes some of ONNX Runtime's fusions
             values.pop()
         name = self.names.fresh(name or self.prefix + op_type)
-        results = [ir.Value(name=self.names.fresh(f"{name}:{index}")) for index in range(outputs)]
+        results = [
+            ir.Value(name=self.names.fresh(f"{name}:{index}")) for index in range(1 if outputs is None else outputs)
+        ]
         given = {key: value for key, value in attributes.items() if value is not None}
         node = ir.node(op_type, values, given, domain=domain, outputs=results, name=name)
         if self._anchor is None:
             self.graph.append(node)
         else:
             self.graph.insert_before(self._anchor, node)
-        return results[0] if outputs == 1 else tuple(results)
+        return results[0] if outputs is None else tuple(results)
 
     def finish(self, *outputs: ir.Value) -> ir.Graph:
         """Set the graph's outputs. ONNX wants each to be made by one of the graph's own nodes, and listed once."""
@@ -118,6 +142,13 @@ def new_model(name: str, opset: int = 17) -> ir.Model:
     return ir.Model(ir.Graph([], [], nodes=[], opset_imports={"": opset}, name=name), ir_version=10)
 
 
+def new_model_like(other: ir.Model) -> ir.Model:
+    """An empty one, into which the other's nodes can move."""
+    model = new_model(str(other.graph.name), other.opset_imports[""])
+    model.ir_version = other.ir_version
+    return model
+
+
 def replace(old: ir.Value, new: ir.Value) -> None:
     """Make everything that reads `old` read `new`. A graph's output keeps its name and its declared type."""
     for node, index in tuple(old.uses()):
@@ -130,6 +161,13 @@ def replace(old: ir.Value, new: ir.Value) -> None:
         for index, value in enumerate(graph.outputs):
             if value is old:
                 graph.outputs[index] = output
+
+
+def set_data(value: ir.Value, array: np.ndarray) -> None:
+    """Give one of a graph's inputs an initializer."""
+    assert value.graph is not None
+    value.const_value = ir.tensor(np.array(array, order="C"), name=value.name)
+    value.graph.register_initializer(value)
 
 
 def constant_of(value: ir.Value | None) -> np.ndarray | None:

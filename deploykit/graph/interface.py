@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
+from deploykit.graph.elements import inputs_that_take_nan
 from deploykit.graph.metadata import Metadata
-from deploykit.graph.missing import inputs_that_take_nan
 from deploykit.samples import Interface, Tensor
 from deploykit.samples.text import Text
 

@@ -37,7 +37,17 @@ class LoopBuilder:
         body = self.body.finish(running, *(self._next[variable] for variable in self._first), *collect)
         keys = [*self._first, *collect]
         results = self.outer.Loop(iterations, True, *self._first.values(), body=body, outputs=len(keys))
-        return dict(zip(keys, results if len(keys) > 1 else [results], strict=True))
+        return dict(zip(keys, results, strict=True))
+
+
+def make_scan_body(graph: ir.Graph, states: list[ir.Value], frames: list[ir.Value], outputs: list[ir.Value]) -> None:
+    """Of a model's graph. The Scan gives the states their first values, and `outputs` start with their next ones."""
+    for state in states:
+        graph.initializers.pop(str(state.name), None)
+        state.const_value = None
+    graph.inputs[:] = [*states, *frames]
+    graph.outputs.clear()
+    Builder(graph).finish(*outputs)
 
 
 def rebuild_loop(b: Builder, node: ir.Node, op_type: str, parts: ScanParts) -> None:

@@ -1,7 +1,7 @@
 """Made-up inputs that a model accepts: its tokens are in range, and its lengths fit its sequences."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import Self
@@ -9,11 +9,12 @@ from typing import Self
 import numpy as np
 import onnx_ir as ir
 
+from deploykit.graph.elements import uses_of_elements
 from deploykit.graph.interface import model_interface
 from deploykit.graph.metadata import Metadata
-from deploykit.graph.operators import MOVES, RECURRENT
+from deploykit.graph.operators import RECURRENT
 from deploykit.samples.collection import Samples
-from deploykit.samples.interface import Arrays, Interface, Tensor
+from deploykit.samples.interface import Arrays, Interface, Tensor, stacked
 from deploykit.symbolic.axes import is_batch
 
 # Operators whose second input indexes an axis of their first.
@@ -113,23 +114,8 @@ def random_samples(
     def call() -> Arrays:
         return {tensor.name: made_up(tensor, sizes, domains[tensor.name], style, random) for tensor in interface.inputs}
 
-    def stream() -> Arrays:
-        calls = [call() for _ in range(length)]
-        return {name: np.stack([each[name] for each in calls]) for name in calls[0]}
-
-    return Samples((stream() if interface.stacks_calls else call() for _ in range(count)), interface)
-
-
-def uses_of_elements(value: ir.Value) -> Iterator[tuple[ir.Node, int]]:
-    """Each node and input slot that the elements of `value` reach unchanged."""
-    pending, seen = [value], {value}
-    while pending:
-        for node, slot in pending.pop().uses():
-            yield node, slot
-            passes_first_on = node.op_type in MOVES or node.op_type in ("Cast", "Pad")
-            if node.op_type in ("Concat", "Where") or (passes_first_on and slot == 0):
-                pending += [output for output in node.outputs if output not in seen]
-                seen.update(node.outputs)
+    made = (stacked([call() for _ in range(length)]) if interface.stacks_calls else call() for _ in range(count))
+    return Samples(made, interface)
 
 
 def _extent(value: ir.Value | None, axis: int, sizes: Mapping[str, int]) -> int | None:

@@ -41,9 +41,9 @@ class Metadata(BaseModel):
     columns: dict[str, tuple[str, ...]] | None = None
     # State input -> the output that feeds it. An initializer of the input's name is its first value; else zeros.
     state: dict[str, str] = {}
-    # Run-time size -> its largest value.
+    # Dynamic dimension -> its largest value.
     limits: dict[str, int] = {}
-    # Run-time sizes that may be 0, such as a prompt's length. The others start at 1.
+    # Dynamic dimensions that may be 0, such as a prompt's length. The others start at 1.
     may_be_empty: list[str] = []
     # The size that a streamed model takes in chunks.
     stream: str | None = None
@@ -83,6 +83,10 @@ class Metadata(BaseModel):
                 f"{FORMAT_VERSION}. Upgrade deploykit."
             )
         return metadata
+
+    @classmethod
+    def update(cls, model: ir.Model, **fields: Any) -> None:
+        cls.of(model).model_copy(update=fields).store(model)
 
     def store(self, model: ir.Model) -> None:
         model.metadata_props[KEY] = self.model_dump_json(exclude_none=True)

@@ -12,10 +12,10 @@ from deploykit.graph.interface import model_interface
 from deploykit.graph.metadata import Metadata
 from deploykit.graph.session import Session
 from deploykit.graph.sums import with_sums_in_float64
+from deploykit.samples import Arrays
 from deploykit.samples.inference import Inference, Stream
 from deploykit.support.isolation import Isolated
 
-Arrays = dict[str, np.ndarray]
 Run = Callable[[Arrays], Arrays]
 # ONNX Runtime's messages hold its status code, and the C++ file and function that they come from.
 _SOURCE_LOCATIONS = re.compile(

@@ -1,11 +1,12 @@
 """Declared shapes are often wrong, and a simplifier would bake them in. Only the inputs' shapes are trusted."""
 
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Mapping
 
 import onnx
 import onnx_ir as ir
 
 from deploykit.errors import stage
+from deploykit.graph.build import all_values
 from deploykit.samples import Tensor
 
 DeclaredDim = int | str | None  # as a file declares it: a number, a dynamic dimension's name, or not known
@@ -26,6 +27,22 @@ def tensors(values: Iterable[ir.Value], but: Container[str | None] = ()) -> tupl
 
 def size_names(model: ir.Model) -> list[str]:
     return list(dict.fromkeys(dim for value in model.graph.inputs for dim in dims(value) if isinstance(dim, str)))
+
+
+def rename_sizes(model: ir.Model, sizes: Mapping[DeclaredDim, DeclaredDim]) -> None:
+    """Give dynamic dimensions other names, or numbers."""
+    for value in all_values(model.graph):
+        if sizes.keys() & dims(value):
+            value.shape = ir.Shape([sizes.get(dim, dim) for dim in dims(value)])
+
+
+def may_match(one: ir.Value, other: ir.Value) -> bool:
+    """Whether nothing that is known of two shapes tells them apart."""
+    if one.shape is None or other.shape is None:
+        return True
+    return len(one.shape) == len(other.shape) and not any(
+        isinstance(a, int) and isinstance(b, int) and a != b for a, b in zip(dims(one), dims(other), strict=True)
+    )
 
 
 def forget_shapes(model: ir.Model) -> None:

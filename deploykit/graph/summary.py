@@ -1,15 +1,19 @@
 """What there is to say about a graph at a glance: its layers, its cost and its likely states."""
 
 import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from difflib import SequenceMatcher
+from itertools import chain
 
 import onnx_ir as ir
 
+from deploykit.graph.bodies import dependents
 from deploykit.graph.build import constant_of
-from deploykit.graph.edit import ancestors, attribute, operand, operands, operator, reads, subgraphs
-from deploykit.graph.operators import CONVOLUTIONS, MOVES, RECURRENT
-from deploykit.graph.shapes import dims, size_names
+from deploykit.graph.edit import attribute, operands, operator, subgraphs
+from deploykit.graph.elements import uses_of_elements
+from deploykit.graph.operators import CONVOLUTIONS, RECURRENT
+from deploykit.graph.shapes import DeclaredDim, dims, may_match, size_names
 from deploykit.symbolic.axes import is_batch
 
 
@@ -44,7 +48,7 @@ def parameter_count(model: ir.Model) -> int:
 
 def multiply_adds(graph: ir.Graph) -> int:
     """Of one step: each dynamic dimension counts as 1, each loop runs once, and an `If` takes its dearer branch."""
-    return sum(_multiply_adds(node) for node in graph)
+    return sum(map(multiply_adds_of, graph))
 
 
 def batch_sizes(model: ir.Model) -> set[str]:
@@ -60,13 +64,14 @@ def batch_sizes(model: ir.Model) -> set[str]:
 def likely_states(model: ir.Model) -> dict[str, str]:
     """Inputs, each with the output of its own type and shape that depends on it and is most like it in name."""
     inputs, outputs = list(model.graph.inputs), list(model.graph.outputs)
+    reached = {x: dependents(model.graph, [x]) for x in inputs}
     pairs = [
         (SequenceMatcher(None, str(x.name).lower(), str(y.name).lower()).ratio() - (y is outputs[0]) / 10, x, y)
         for x in inputs
         if x.dtype is not None and x.dtype.is_floating_point() and len(inputs) > 1
         if x is not inputs[0] or _starts_a_layer(x)
         for y in outputs
-        if x.dtype == y.dtype and _may_have_one_shape(x, y) and _depends_on(y, x)
+        if x.dtype == y.dtype and len(dims(x)) == len(dims(y)) and may_match(x, y) and y in reached[x]
     ]
     states: dict[ir.Value, ir.Value] = {}
     for _, x, y in sorted(pairs, key=lambda pair: -pair[0]):
@@ -75,37 +80,28 @@ def likely_states(model: ir.Model) -> dict[str, str]:
     return {str(x.name): str(states[x].name) for x in inputs if x in states}
 
 
-def _multiply_adds(node: ir.Node) -> int:
-    inputs, kind = operands(node), operator(node).removesuffix("Integer")
+def multiply_adds_of(node: ir.Node, shape_of: Callable[[ir.Value], Sequence[DeclaredDim]] = dims) -> int:
+    def elements(value: ir.Value, axes: slice = slice(None)) -> int:
+        return math.prod(dim for dim in shape_of(value)[axes] if isinstance(dim, int))
+
+    inputs, result, kind = operands(node), node.outputs[0], operator(node).removesuffix("Integer")
     if kind in RECURRENT:
-        return _elements(inputs[0], slice(2)) * (_elements(inputs[1]) + _elements(inputs[2]))
+        return elements(inputs[0], slice(2)) * (elements(inputs[1]) + elements(inputs[2]))
     if kind in CONVOLUTIONS:
-        positions = node.outputs[0] if kind == "Conv" else inputs[0]
-        return _elements(positions, slice(1)) * _elements(positions, slice(2, None)) * _elements(inputs[1])
+        positions = result if kind == "Conv" else inputs[0]
+        return elements(positions, slice(1)) * elements(positions, slice(2, None)) * elements(inputs[1])
     if kind == "Gemm":
-        return _elements(node.outputs[0], slice(1)) * _elements(inputs[1])
+        return elements(result, slice(1)) * elements(inputs[1])
     if kind == "MatMul":
-        return _elements(node.outputs[0], slice(-1)) * _elements(inputs[1], slice(-2, None))
+        return elements(result, slice(-1)) * elements(inputs[1], slice(-2, None))
+    if kind == "Einsum":
+        terms = attribute(node, "equation").replace(" ", "").partition("->")[0].split(",")
+        # Letters are matched from the back, since an ellipsis mostly comes first.
+        pairs = (zip(term[::-1], shape_of(x)[::-1], strict=False) for term, x in zip(terms, inputs, strict=True))
+        sizes = {letter: n for letter, n in chain(*pairs) if letter != "." and isinstance(n, int) and n > 1}
+        return math.prod(sizes.values()) if inputs[1:] else 0
     return max(map(multiply_adds, subgraphs(node)), default=0)
 
 
-def _elements(value: ir.Value, axes: slice = slice(None)) -> int:
-    return math.prod(dim for dim in dims(value)[axes] if isinstance(dim, int))
-
-
-def _may_have_one_shape(x: ir.Value, y: ir.Value) -> bool:
-    return len(dims(x)) == len(dims(y)) and all(
-        a == b or not (isinstance(a, int) and isinstance(b, int)) for a, b in zip(dims(x), dims(y), strict=True)
-    )
-
-
 def _starts_a_layer(value: ir.Value) -> bool:
-    return any(
-        (operator(node) in RECURRENT and value in (operand(node, 5), operand(node, 6)))
-        or (operator(node) in (*MOVES, "Cast") and slot == 0 and any(map(_starts_a_layer, node.outputs)))
-        for node, slot in value.uses()
-    )
-
-
-def _depends_on(y: ir.Value, x: ir.Value) -> bool:
-    return x is y or any(x in reads(node) for node in ancestors([y], stop=lambda value: False))
+    return any(operator(node) in RECURRENT and slot in (5, 6) for node, slot in uses_of_elements(value, alone=True))

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from deploykit.graph.build import Builder, constant_of, new_model, replace
+from deploykit.graph.edit import reads
 from deploykit.graph.operators import RECURRENT, RESHAPES
 from deploykit.npu import rules
 
@@ -58,7 +59,7 @@ def _groups(graph: ir.Graph, movable: set[ir.Node]) -> Iterator[list[ir.Node]]:
     rounds: dict[ir.Node, int] = {}
     on_npu: set[ir.Node] = set()
     for node in graph:
-        sources = [source for source in _sources(node) if source in rounds]
+        sources = [source for value in reads(node) if (source := value.producer()) and source in rounds]
         may_join = node in movable or rules.is_link(node)
         rounds[node] = max((rounds[source] + (source in on_npu and not may_join) for source in sources), default=0)
         if node in movable or (may_join and any(s in on_npu and rounds[s] == rounds[node] for s in sources)):
@@ -72,12 +73,6 @@ def _groups(graph: ir.Graph, movable: set[ir.Node]) -> Iterator[list[ir.Node]]:
             else:
                 on_npu.remove(node)
     return (groups[number][::-1] for number in sorted(groups))
-
-
-def _sources(node: ir.Node) -> Iterator[ir.Node]:
-    """The nodes whose results this one reads, from inside its subgraphs too."""
-    for reader in ir.traversal.RecursiveGraphIterator([node]):  # type: ignore[arg-type]
-        yield from reader.predecessors()
 
 
 def _data(node: ir.Node) -> list[ir.Value]:
@@ -109,11 +104,11 @@ def _region_model(nodes: list[ir.Node], inputs: list[ir.Value], outputs: list[ir
     for index, node in enumerate(nodes):
         name = f"node{index}"
         if node.op_type in RESHAPES:
-            results = b.Reshape(copies[_data(node)[0]], rules.dims(node.outputs[0]), name=name)
+            results = b.Reshape(copies[_data(node)[0]], rules.dims(node.outputs[0]), outputs=1, name=name)
         else:
             operands = [copies[value] if value in copies else constant_of(value) for value in node.inputs]
             results = getattr(b, node.op_type)(*operands, outputs=len(node.outputs), name=name, **node.attributes)
-        copies.update(zip(node.outputs, results if isinstance(results, tuple) else [results], strict=True))
+        copies.update(zip(node.outputs, results, strict=True))
     b.finish(*(_reshaped(b, copies[value], rules.dims(value), _flat(value)) for value in outputs))
     for index, (copy, value) in enumerate(zip(model.graph.outputs, outputs, strict=True)):
         copy.name, copy.dtype, copy.shape = f"out{index}", ir.DataType.FLOAT, ir.Shape(_flat(value))
@@ -136,7 +131,7 @@ def _reshaped(b: Builder, value: ir.Value, shape: list[int | None], wanted: list
 
 def _call_region(b: Builder, index: int, nodes: list[ir.Node], inputs: list[ir.Value], outputs: Outputs) -> None:
     results = b.op("External", *inputs, outputs=len(outputs), domain="deploykit", name=f"npu{index}", region=index)
-    for origin, result in zip(outputs, results if isinstance(results, tuple) else [results], strict=True):
+    for origin, result in zip(outputs, results, strict=True):
         result.dtype, result.shape = ir.DataType.FLOAT, ir.Shape(rules.dims(origin))
         for old in outputs[origin]:
             new = result if old is origin else b.Reshape(result, rules.dims(old))

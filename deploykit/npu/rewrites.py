@@ -125,9 +125,8 @@ def _each_sequence(
         y = b.Where(b.Less(b.Unsqueeze(times, [1, 2]), b.Unsqueeze(ends, [1])), y, 0.0)
     else:
         h = b.Gather(rows, steps)
-    return b.ReverseSequence(y, ends) if cell.reverse else y, [h, b.Gather(rows, -1)][
-        : 1 + rules.keeps_cell_state(node)
-    ]
+    last = [h, b.Gather(rows, -1)] if rules.keeps_cell_state(node) else [h]
+    return b.ReverseSequence(y, ends) if cell.reverse else y, last
 
 
 def _padded_chunks(b: Builder, cell: CellWeights, x: ir.Value, states: States, frames: int) -> tuple[ir.Value, States]:

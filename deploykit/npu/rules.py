@@ -10,6 +10,7 @@ from deploykit import compiler
 from deploykit.graph.build import all_values, constant_of
 from deploykit.graph.edit import is_used, operand
 from deploykit.graph.operators import CONVOLUTIONS, DENSE, RECURRENT, RESHAPES, OperatorClass
+from deploykit.graph.summary import multiply_adds_of
 
 # Multiply-adds that one call of the NPU must do to earn its hand-over. A judgement: no board was timed.
 LEAST_WORK = 50_000
@@ -59,14 +60,7 @@ def products(graph: ir.Graph) -> list[ir.Node]:
 
 def work(node: ir.Node) -> int:
     """A product's multiply-adds, with dynamic dimensions at 1."""
-    x, weights = node.inputs[:2]
-    if node.op_type in RECURRENT:
-        return elements(x) // (dims(x)[-1] or 1) * (elements(weights) + elements(node.inputs[2]))
-    if node.op_type in DENSE:
-        inner = dims(x)[0 if node.attributes.get_int("transA", 0) else -1]
-        return elements(node.outputs[0]) * (inner or 1)
-    pixels = node.outputs[0] if node.op_type == "Conv" else x
-    return elements(pixels) * elements(weights) // (dims(weights)[0] or 1)
+    return multiply_adds_of(node, dims)
 
 
 def obstacle(node: ir.Node) -> str | None:

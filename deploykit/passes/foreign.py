@@ -17,11 +17,11 @@ from deploykit.passes.base import graph_pass
 from deploykit.passes.dynamic import is_dynamically_quantized, undo_dynamic_quantization
 from deploykit.passes.invariants import has_only_standard_operators
 from deploykit.passes.opsets import has_usual_opset
+from deploykit.support.units import listed
 
 RUNTIME = "com.microsoft"
-_MOST_NAMED = 3  # nodes of one kind, in a message
 # ONNX Runtime writes these into the standard's own domain, at opsets that lack them.
-_SQUATTERS = ("LayerNormalization", "SimplifiedLayerNormalization")
+_IN_WRONG_DOMAIN = ("LayerNormalization", "SimplifiedLayerNormalization")
 
 Expansion = Callable[[Builder, ir.Node, ir.Model], ir.Value | Sequence[ir.Value | None]]
 _EXPANSIONS: dict[tuple[str, str], Expansion] = {}
@@ -49,10 +49,14 @@ def is_expandable(node: ir.Node) -> bool:
     return (node.domain, node.op_type) in _EXPANSIONS
 
 
-def move_squatters(model: ir.Model) -> None:
+def move_to_runtime_domain(model: ir.Model) -> None:
     """Afterwards the graph is valid ONNX, though ONNX Runtime no longer knows these nodes."""
     for node in model.graph.all_nodes():
-        if not node.domain and node.op_type in _SQUATTERS and not onnx.defs.has(node.op_type, model.opset_imports[""]):
+        if (
+            not node.domain
+            and node.op_type in _IN_WRONG_DOMAIN
+            and not onnx.defs.has(node.op_type, model.opset_imports[""])
+        ):
             node.domain = RUNTIME
             model.opset_imports.setdefault(RUNTIME, 1)
 
@@ -61,12 +65,11 @@ def foreign_refusals(model: ir.Model) -> list[str]:
     """A sentence or two for each kind of operator that is neither standard nor expanded here."""
     kinds = defaultdict(list)
     for node in model.graph.all_nodes():
-        if is_foreign(node) and not is_expandable(node) and node.op_type not in _SQUATTERS:
+        if is_foreign(node) and not is_expandable(node) and node.op_type not in _IN_WRONG_DOMAIN:
             kinds[".".join(filter(None, [node.domain, node.op_type]))].append(repr(node.name))
     refusals = []
     for kind, names in kinds.items():
-        more = f" and {len(names) - _MOST_NAMED} more" * (len(names) > _MOST_NAMED)
-        subject = f"node {names[0]}" if len(names) == 1 else f"each of the nodes {', '.join(names[:_MOST_NAMED])}{more}"
+        subject = f"node {names[0]}" if len(names) == 1 else f"each of the nodes {listed(names, 3)}"
         refusals.append(f"{subject} is a {kind}, which is no standard ONNX operator. {_advice(kind)}")
     return refusals
 
@@ -97,8 +100,8 @@ def _expands(*names: str, domain: str = RUNTIME) -> Callable[[Expansion], Expans
     return register
 
 
-def _attributes(node: ir.Node, but: str = "activation") -> dict:
-    return {name: given for name, given in node.attributes.items() if not name.startswith(but)}
+def _attributes(node: ir.Node) -> dict:
+    return {name: given for name, given in node.attributes.items() if not name.startswith("activation")}
 
 
 def _plus(b: Builder, *terms: ir.Value | None) -> ir.Value:

@@ -6,10 +6,13 @@ import numpy as np
 import onnx_ir as ir
 
 from deploykit.errors import DeploykitError
-from deploykit.graph.build import Builder, make_names_unique, new_model
+from deploykit.graph.build import Builder, make_names_unique, new_model_like
+from deploykit.graph.edit import by_name
+from deploykit.graph.loops import make_scan_body
 from deploykit.graph.metadata import Metadata
-from deploykit.graph.reference import Arrays, Reference, Run, first_state
+from deploykit.graph.reference import Reference, Run, first_state
 from deploykit.graph.shapes import dims, size_names
+from deploykit.samples import Arrays
 
 
 def looped(step: ir.Model, size: str, streamed: bool) -> ir.Model:
@@ -19,22 +22,16 @@ def looped(step: ir.Model, size: str, streamed: bool) -> ir.Model:
         raise DeploykitError("`loop` repeats a step, so it needs [state]: each state input = its next value.")
     if size in size_names(step):
         raise DeploykitError(f"`loop` adds the size {size}, which the step has already. Leave it out of [shape].")
-    model = new_model(str(step.graph.name), step.opset_imports[""])
-    model.ir_version = step.ir_version
+    model = new_model_like(step)
     b, body = Builder(model.graph), step.graph.clone()
-    inputs, outputs = ({value.name: value for value in values} for values in (body.inputs, body.outputs))
+    inputs, outputs = by_name(body.inputs), by_name(body.outputs)
     states, updates = [inputs[name] for name in metadata.state], [outputs[name] for name in metadata.state.values()]
     frames = [value for value in body.inputs if value not in states]
     results = [value for value in body.outputs if value not in updates]
 
     sequences = [b.input(str(value.name), value.dtype, [size, *dims(value)]) for value in frames]
-    firsts = [_state_input(b, value) if streamed else _first(b, value, sequences) for value in states]
-    for value in states:
-        body.initializers.pop(str(value.name), None)
-        value.const_value = None
-    body.inputs[:] = [*states, *frames]
-    body.outputs.clear()
-    Builder(body).finish(*updates, *results)
+    firsts = [b.state(str(x.name), first_state(x)) if streamed else _first(b, x, sequences) for x in states]
+    make_scan_body(body, states, frames, [*updates, *results])
 
     scanned = b.Scan(*firsts, *sequences, body=body, num_scan_inputs=len(frames), outputs=len(body.outputs))
     for outer, inner in zip(scanned, [*updates, *results], strict=True):
@@ -49,7 +46,7 @@ def looped(step: ir.Model, size: str, streamed: bool) -> ir.Model:
 def stepped(step: ir.Model) -> Run:
     """What the looped model must give: the step's results, one call a frame."""
     reference, state = Reference(step), Metadata.of(step).state
-    inputs = {str(value.name): value for value in step.graph.inputs}
+    inputs = by_name(step.graph.inputs)
 
     def run(sample: Arrays) -> Arrays:
         sizes = {dim: n for name, x in sample.items() for dim, n in zip(dims(inputs[name]), x.shape[1:], strict=True)}
@@ -71,11 +68,3 @@ def _first(b: Builder, state: ir.Value, sequences: list[ir.Value]) -> ir.Value:
         shape.append([dim] if isinstance(dim, int) else b.Gather(b.Shape(sharers[0][0]), [sharers[0][1]]))
     first = b.constant(first_state(state), "first")
     return b.Expand(first, b.Concat(*shape, axis=0)) if shape else first
-
-
-def _state_input(b: Builder, state: ir.Value) -> ir.Value:
-    value = b.input(str(state.name), state.dtype, dims(state))
-    if state.const_value is not None:
-        value.const_value = ir.tensor(state.const_value.numpy(), name=value.name)
-        b.graph.register_initializer(value)
-    return value

@@ -76,8 +76,8 @@ def _scan_each_row(b: Builder, node: ir.Node) -> None:
         num_scan_inputs=attribute(node, "num_scan_inputs"),
         scan_input_directions=attribute(node, "directions"),
     )
-    body = row.finish(*results if len(node.outputs) > 1 else [results])
+    body = row.finish(*results)
     results = b.Scan(*inputs, outputs=len(node.outputs), body=body, num_scan_inputs=len(inputs))
-    for old, new in zip(node.outputs, results if len(node.outputs) > 1 else [results], strict=True):
+    for old, new in zip(node.outputs, results, strict=True):
         replace(old, new)
     remove(node)

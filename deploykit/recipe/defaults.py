@@ -1,11 +1,11 @@
 """Where commands look and write when they are given no paths."""
 
-import hashlib
 from pathlib import Path
 
 from deploykit.errors import DeploykitError
 from deploykit.graph.files import load_model
 from deploykit.graph.metadata import Metadata
+from deploykit.support.files import file_hash
 
 RECIPE = Path("deploy.toml")
 BUILD = Path("build")
@@ -22,6 +22,6 @@ def exported_model() -> Path:
 
 def latest_model() -> Path:
     """What a bare `deploykit quantize` wrote, if it came from the model that was exported last; else that model."""
-    digest = hashlib.sha256(exported_model().read_bytes()).hexdigest()
+    digest = file_hash(exported_model())
     current = QUANTIZED.is_file() and Metadata.of(load_model(QUANTIZED)).source_sha256 == digest
     return QUANTIZED if current else EXPORTED

@@ -8,6 +8,7 @@ import soundfile
 
 from deploykit.errors import DeploykitError
 from deploykit.samples.interface import Arrays, Interface, Tensor
+from deploykit.support.units import shape_text
 from deploykit.symbolic.axes import is_batch
 
 SUFFIXES = (".wav", ".flac")
@@ -96,7 +97,7 @@ def _laid_out(sound: np.ndarray, tensor: Tensor, interface: Interface) -> np.nda
     if not tensor.shape or math.prod(others) != channels:
         raise DeploykitError(
             f"it has {channels} channel(s), which do not fit the model's input {tensor.name!r} "
-            f"[{', '.join(map(str, tensor.shape))}]. Convert it, or give arrays if that input is no waveform."
+            f"{shape_text(tensor.shape)}. Convert it, or give arrays if that input is no waveform."
         )
     if not interface.stacks_calls:
         return np.moveaxis(sound.reshape(length, *others), 0, time)

@@ -73,7 +73,7 @@ def possible_axes(shapes: Sequence[Shape], guess: Axes) -> Iterator[Axes]:
     return iter(dict.fromkeys([guess, *alike, *islice(product(*choices), _MOST_CHOICES)]))
 
 
-def row_of(arrays: Mapping[str, np.ndarray], axes: Axes, index: int, keep_axis: bool = True) -> dict[str, np.ndarray]:
+def row_of(arrays: Mapping[str, np.ndarray], index: int, axes: Axes, keep_axis: bool = True) -> dict[str, np.ndarray]:
     cut = {
         name: np.asarray(x.take([index] if keep_axis else index, axis))
         for (name, x), axis in zip(arrays.items(), axes, strict=False)

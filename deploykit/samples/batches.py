@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Container, Iterator
 from dataclasses import replace
 from functools import lru_cache, partial
-from itertools import islice, product
+from itertools import product
 from typing import TypeAlias
 
 import numpy as np
@@ -36,26 +36,22 @@ def unbatched(source: SampleSource, interface: Interface) -> list[SampleSource]:
         whole, name = source.reader, interface.inputs[0].name
         source = replace(source, reader=lambda: _renamed(whole(), key, name))
         arrays = _renamed(arrays, key, name)
-    for (rows, row), (calls, call) in islice(_fitting_cuts(arrays, layout, interface), 1):
+    if not (cuts := next(_fitting_cuts(arrays, layout, interface), None)):
+        return [replace(source, advice=_advice(layout, interface))]
+    (rows, row), (calls, call) = cuts
+    if rows * calls == 1 and (pair := _two_samples(arrays, layout, interface)):
+        return pair
+    part, digits = ("row", len(str(rows * calls - 1))) if layout.stacked else ("part", 1)
 
-        def read(r: int, c: int, row: Callable = row, call: Callable = call) -> Arrays:
-            return call(row(_read_last(source), r), c)
+    def piece(number: int) -> SampleSource:
+        r, c = divmod(number, calls)
+        name, place = source.name, source.place
+        if rows * calls > 1:
+            name, place = f"{name}_{number:0{digits}}", f"{place}, {part} {number}"
+        recorded = _part(source, interface, r, rows, c if call is _call else None)
+        return SampleSource(name, place, lambda: call(row(_read_last(source), r), c), recorded=recorded)
 
-        pieces = list(product(range(rows), range(calls)))
-        if len(pieces) == 1 and (pair := _two_samples(arrays, layout, interface)):
-            return pair
-        if len(pieces) == 1:
-            names = [(source.name, source.place)]
-        else:
-            part, digits = ("row", len(str(len(pieces) - 1))) if layout.stacked else ("part", 1)
-            names = [(f"{source.name}_{n:0{digits}}", f"{source.place}, {part} {n}") for n in range(len(pieces))]
-        return [
-            SampleSource(
-                *name, partial(read, r, c), recorded=_part(source, interface, r, rows, c if call is _call else None)
-            )
-            for name, (r, c) in zip(names, pieces, strict=True)
-        ]
-    return [replace(source, advice=_advice(layout, interface))]
+    return list(map(piece, range(rows * calls)))
 
 
 def _fitting_cuts(arrays: Arrays, layout: SampleLayout, interface: Interface) -> Iterator[tuple[Cut, Cut]]:
@@ -107,14 +103,14 @@ def first_calls(source: SampleSource, states: Container[str]) -> list[Arrays]:
     if (layout := source.layout) is None:
         return [arrays]
     if layout.stacked:
-        first_row = row_of(arrays, tuple(-x.ndim if x.size else None for x in arrays.values()), 0)
+        first_row = row_of(arrays, 0, tuple(-x.ndim if x.size else None for x in arrays.values()))
         return [first_row] if layout.batch_axes else [arrays, first_row]
     arrays = _call(arrays, 0) if layout.stream else arrays
     zeros = {name: np.zeros(state.shape, state.dtype) for name, state in layout.state.items() if name in states}
     if not (layout.recorded and any(layout.batch_axes)):
-        return [row_of(arrays, layout.batch_axes, 0) | zeros]
+        return [row_of(arrays, 0, layout.batch_axes) | zeros]
     choices = possible_axes([x.shape for x in arrays.values()], layout.batch_axes)
-    return [row_of(arrays, axes, 0) | zeros for axes in choices]
+    return [row_of(arrays, 0, axes) | zeros for axes in choices]
 
 
 def _by_first_axis(arrays: Arrays, interface: Interface) -> Iterator[Cut]:
@@ -137,11 +133,7 @@ def _by_first_axis(arrays: Arrays, interface: Interface) -> Iterator[Cut]:
 def _rows(count: int, axes: Axes) -> Iterator[Cut]:
     """Without its axis, a row fits wherever the model has its batch."""
     for keep_axis in (False, True):
-        yield count, partial(_row, axes=axes, keep_axis=keep_axis)
-
-
-def _row(arrays: Arrays, index: int, axes: Axes, keep_axis: bool = True) -> Arrays:
-    return row_of(arrays, axes, index, keep_axis)
+        yield count, partial(row_of, axes=axes, keep_axis=keep_axis)
 
 
 def _by_row(arrays: Arrays, layout: SampleLayout, interface: Interface) -> Iterator[Cut]:
@@ -152,7 +144,7 @@ def _by_row(arrays: Arrays, layout: SampleLayout, interface: Interface) -> Itera
     axes = layout.batch_axes if from_loader else _surplus_axes(arrays, layout, interface)
     lengths = {x.shape[axis] for x, axis in zip(arrays.values(), axes, strict=False) if axis and -axis <= x.ndim}
     if len(lengths) == 1:
-        yield from _rows(min(lengths), axes) if from_loader else [(min(lengths), partial(_row, axes=axes))]
+        yield from _rows(min(lengths), axes) if from_loader else [(min(lengths), partial(row_of, axes=axes))]
     if from_loader:
         yield _WHOLE
 

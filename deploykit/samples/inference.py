@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TypeAlias
 
-from deploykit.errors import DeploykitError
+from deploykit.errors import located
 from deploykit.samples import Arrays, Interface, Sample, Samples
 from deploykit.support import progress
 
@@ -25,10 +25,8 @@ class Inference(ABC):
 
     def result_of(self, sample: Sample) -> Arrays:
         """As `run_sample`, with the sample named in a failure."""
-        try:
+        with located(sample.place):
             return self.run_sample(sample.arrays)
-        except DeploykitError as error:
-            raise type(error)(f"{sample.place}: {error}") from error
 
     @contextmanager
     def results(self, samples: Samples, description: str) -> Iterator[Iterable[tuple[Sample, Arrays]]]:

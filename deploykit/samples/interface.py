@@ -1,7 +1,7 @@
 """The form of a model's samples, and how one sample becomes calls."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -10,6 +10,7 @@ import numpy as np
 from deploykit.errors import DeploykitError
 from deploykit.samples.batch_axis import fits, with_batch_axis
 from deploykit.samples.text import Text
+from deploykit.support.units import shape_text
 
 Arrays = dict[str, np.ndarray]
 KINDS = {"f": "floats", "i": "integers", "u": "integers", "b": "booleans"}
@@ -31,7 +32,7 @@ class Interface:
     inputs: tuple[Tensor, ...]
     outputs: tuple[Tensor, ...]
     states: tuple[str, ...]
-    # Run-time size -> its least and largest value, where one is known.
+    # Dynamic dimension -> its least and largest value, where one is known.
     bounds: Mapping[str, tuple[int, int | None]]
     stream: str | None
     sample_rate: int | None = None
@@ -108,8 +109,7 @@ class Interface:
             if not fits(wanted, shape):
                 hint = " A sample is a whole stream, with a leading axis for the calls." * self.stacks_calls
                 raise DeploykitError(
-                    f"{tensor.name!r} has shape {list(shape)}, but the model takes "
-                    f"[{', '.join(map(str, wanted))}].{hint}"
+                    f"{tensor.name!r} has shape {list(shape)}, but the model takes {shape_text(wanted)}.{hint}"
                 )
             for size, length in zip(wanted, shape, strict=True):
                 if isinstance(size, str) and sizes.setdefault(size, length) != length:
@@ -169,6 +169,12 @@ class Interface:
                 f"the shape of {output.name!r} changes from call to call along two axes, so one array cannot hold it."
             )
         return np.concatenate(parts, varying[0]) if varying else np.stack(parts)
+
+
+def stacked(calls: Sequence[Arrays]) -> Arrays:
+    """With a leading axis for the calls: those arrays that every call has in one shape."""
+    steady = [name for name, x in calls[0].items() if all(name in c and c[name].shape == x.shape for c in calls)]
+    return {name: np.stack([call[name] for call in calls]) for name in steady}
 
 
 def _holds_plain_numbers(array: np.ndarray, wanted: np.dtype) -> bool:

@@ -11,7 +11,7 @@ import numpy as np
 
 from deploykit.samples.arguments import Argument, merged
 from deploykit.samples.batch_axis import axes_of_length
-from deploykit.samples.interface import Arrays
+from deploykit.samples.interface import Arrays, stacked
 from deploykit.samples.layout import FedBack, SampleLayout
 from deploykit.samples.results import PREFIX
 from deploykit.samples.sources import save_arrays
@@ -170,7 +170,7 @@ class SampleRecording:
             for run in runs[:-1] if len(runs) > 1 and len(runs[-1]) == 1 < len(runs[-2]) else runs:
                 inputs, results = zip(*run, strict=True)
                 # A sample starts from the first state, so it repeats the results only if the calls did too.
-                yield _stack(inputs), _stack(results) if start == reset and run is runs[0] else {}
+                yield stacked(inputs), stacked(results) if start == reset and run is runs[0] else {}
 
 
 def _reset_state(starts: list[tuple[int, ...]]) -> tuple[int, ...] | None:
@@ -185,9 +185,3 @@ def _less(arrays: Arrays, names: Container[str]) -> Arrays:
 
 def _shapes(arrays: Arrays) -> dict[str, tuple[int, ...]]:
     return {name: x.shape for name, x in arrays.items()}
-
-
-def _stack(calls: Sequence[Arrays]) -> Arrays:
-    """Those arrays that every call has in one shape."""
-    steady = [name for name, x in calls[0].items() if all(name in c and c[name].shape == x.shape for c in calls)]
-    return {name: np.stack([call[name] for call in calls]) for name in steady}

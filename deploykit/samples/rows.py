@@ -10,9 +10,10 @@ from typing import Self
 import numpy as np
 
 from deploykit.errors import DeploykitError
-from deploykit.samples.interface import Arrays, Interface, Tensor
+from deploykit.samples.interface import Arrays, Interface, Tensor, stacked
 from deploykit.samples.tables import column_names, numbers, texts
 from deploykit.samples.text import TEXT
+from deploykit.support.units import shape_text
 from deploykit.symbolic.axes import is_batch
 
 FUTURE = "future"  # starts the name of an input that takes the rows after the others'
@@ -62,7 +63,7 @@ def column_layouts(model: Interface) -> list[RowLayout]:
             if not (layout := RowLayout.of(tensor, len(names), model.stream)):
                 raise DeploykitError(
                     f"rows of the {len(names)} column(s) {list(names)} do not fit the input {tensor.name!r} "
-                    f"[{', '.join(map(str, tensor.shape))}]. Name a column for each of its features."
+                    f"{shape_text(tensor.shape)}. Name a column for each of its features."
                 )
             layouts.append(layout)
     return layouts
@@ -80,9 +81,7 @@ def cut_table(table: Arrays, model: Interface) -> Iterator[tuple[range, Callable
             yield range(row, row + 1), partial(dict, {TEXT: np.array(text)})
         return
     layouts = column_layouts(model)
-    values = {
-        x: np.stack([numbers(table, name, x.tensor) for name in model.columns[x.tensor.name]], 1) for x in layouts
-    }
+    values = {x: numbers(table, model.columns[x.tensor.name], x.tensor) for x in layouts}
     future = [x for x in layouts if x.tensor.name.lower().startswith(FUTURE) and isinstance(x.length, int)]
     past = [x for x in layouts if x not in future] or layouts
     ahead = max((int(x.length) for x in layouts if x not in past), default=0)
@@ -98,12 +97,8 @@ def cut_table(table: Arrays, model: Interface) -> Iterator[tuple[range, Callable
             arrays[layout.tensor.name] = layout.laid_out(rows[start : start + length])
         return arrays
 
-    def stream() -> Arrays:
-        calls = list(map(call, spans))
-        return {name: np.stack([each[name] for each in calls]) for name in calls[0]}
-
     if model.stacks_calls:
-        yield range(spans[-1].stop), stream
+        yield range(spans[-1].stop), lambda: stacked(list(map(call, spans)))
     else:
         yield from ((span, partial(call, span)) for span in spans)
 

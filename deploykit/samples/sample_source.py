@@ -8,11 +8,12 @@ from tokenize import TokenError
 
 from google.protobuf.message import DecodeError
 
-from deploykit.errors import DeploykitError
+from deploykit.errors import DeploykitError, located
 from deploykit.samples.interface import Arrays
 from deploykit.samples.layout import SampleLayout
 from deploykit.samples.results import RecordedResults
 
+MAX_SAMPLE_BYTES = 2 << 30
 DAMAGE = (
     ValueError,
     TypeError,
@@ -36,13 +37,15 @@ class SampleSource:
     recorded: RecordedResults | None = None
 
     def read(self) -> Arrays:
-        try:
-            return self.reader()
-        except DeploykitError as error:
-            raise DeploykitError(f"{self.place}: {error}") from error
-        except OSError as error:
-            raise DeploykitError(f"{self.place}: it cannot be read ({error.strerror or error}).") from error
-        except DAMAGE as error:
-            raise DeploykitError(
-                f"{self.place}: it is damaged, or not numpy's format ({error}). Save it again."
-            ) from error
+        with located(self.place):
+            try:
+                return self.reader()
+            except OSError as error:
+                raise DeploykitError(f"it cannot be read ({error.strerror or error}).") from error
+            except DAMAGE as error:
+                raise DeploykitError(f"it is damaged, or not numpy's format ({error}). Save it again.") from error
+
+
+def check_size(count: int) -> None:
+    if count > MAX_SAMPLE_BYTES:
+        raise DeploykitError(f"it holds {count:,} bytes, over the limit of {MAX_SAMPLE_BYTES:,}. Split it.")

@@ -21,13 +21,12 @@ from deploykit.samples.interface import Arrays, Interface
 from deploykit.samples.items import arrays_of, items_of, named, unnamed_arrays
 from deploykit.samples.layout import SampleLayout, is_our_sample
 from deploykit.samples.results import PREFIX, RecordedResults
-from deploykit.samples.sample_source import SampleSource
+from deploykit.samples.sample_source import SampleSource, check_size
 from deploykit.samples.tables_and_texts import as_inputs, tables_or_lines
 from deploykit.support.files import atomic_files
 from deploykit.support.spool import Spool
 
 Data = str | Path | Iterable[Any]
-MAX_SAMPLE_BYTES = 2 << 30
 MAX_SAMPLES = 1_000_000
 NO_SAMPLES = "there are no samples in the data. A generator can be read only once."
 ONNX_FOLDER = re.compile(r"test_data_set_\d+")
@@ -74,7 +73,7 @@ def read_npz(path: Path, results: bool = False) -> Arrays:
             members = {
                 name.removeprefix(PREFIX): m for name, m in members.items() if name.startswith(PREFIX) == results
             }
-        _check_size(sum(member.file_size for member in members.values()))
+        check_size(sum(member.file_size for member in members.values()))
         return {name: _read_array(archive.open(member), member.file_size) for name, member in members.items()}
 
 
@@ -121,7 +120,7 @@ def _with_layout(source: SampleSource, path: Path, inputs: Sequence[str]) -> Sam
 
 def _in_torch_file(path: Path, inputs: Sequence[str]) -> list[SampleSource]:
     """It holds one sample, one batch, or a list of either."""
-    read = partial(torch_files.read_tensors, path, MAX_SAMPLE_BYTES)
+    read = partial(torch_files.read_tensors, path)
     whole = SampleSource(path.stem, str(path), read)
     if _is_a_list_of_items(saved := whole.read(), inputs):
         sources = _in_memory(iter(saved), inputs)
@@ -157,7 +156,7 @@ def _read_npy(path: Path, inputs: Sequence[str]) -> Arrays:
 
 def _read_onnx_folder(path: Path, inputs: Sequence[str]) -> Arrays:
     files = sorted(path.glob("input_*.pb"), key=_natural_order)
-    _check_size(sum(file.stat().st_size for file in files))
+    check_size(sum(file.stat().st_size for file in files))
     tensors = [onnx.load_tensor(file) for file in files]
     if any(tensor.data_location == onnx.TensorProto.EXTERNAL for tensor in tensors):
         raise DeploykitError("a tensor keeps its values in another file. Save them inside it.")
@@ -174,16 +173,11 @@ def _read_array(file: IO[bytes], stored: int) -> np.ndarray:
         shape, _, dtype = header(file)
         if dtype.hasobject:
             raise DeploykitError("it holds a pickle, which could run code. Save plain numeric arrays.")
-        _check_size(claimed := math.prod(shape) * dtype.itemsize)
+        check_size(claimed := math.prod(shape) * dtype.itemsize)
         if claimed > stored:
             raise EOFError("it is cut short")
         file.seek(0)
         return form.read_array(file, allow_pickle=False)
-
-
-def _check_size(count: int) -> None:
-    if count > MAX_SAMPLE_BYTES:
-        raise DeploykitError(f"it holds {count:,} bytes, over the limit of {MAX_SAMPLE_BYTES:,}. Split it.")
 
 
 def _in_memory(data: Iterable[Any], inputs: Sequence[str]) -> list[SampleSource]:

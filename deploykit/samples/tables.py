@@ -109,10 +109,16 @@ def texts(table: Arrays, name: str) -> list[str]:
     return cells
 
 
-def numbers(table: Arrays, name: str, tensor: Tensor) -> np.ndarray:
-    """A column, for this input. A gap becomes NaN if the model tests for that."""
-    cells = table[name := _column_named(table, name)]
-    values = cells if cells.dtype.kind in "biuf" else _parsed(cells, table)
+def numbers(table: Arrays, names: Sequence[str], tensor: Tensor) -> np.ndarray:
+    """`[rows, columns]`, for this input. A gap becomes NaN if the model tests for that."""
+    cells = (cell for x in table.values() if x.dtype.kind in "OU" for cell in x[:_ROWS_FOR_A_NOTATION].flat)
+    usual_marks = _marks_shown(map(_plain, cells))
+    return np.stack([_column(table, _column_named(table, name), tensor, usual_marks) for name in names], 1)
+
+
+def _column(table: Arrays, name: str, tensor: Tensor, usual_marks: set[str]) -> np.ndarray:
+    cells = table[name]
+    values = cells if cells.dtype.kind in "biuf" else _parsed(cells, usual_marks)
     with np.errstate(invalid="ignore", over="ignore"):
         cast = values.astype(tensor.dtype)
     is_float = cast.dtype.kind == "f"
@@ -145,16 +151,14 @@ def _column_named(table: Arrays, name: str) -> str:
     return found[0]
 
 
-def _parsed(cells: np.ndarray, table: Arrays) -> np.ndarray:
+def _parsed(cells: np.ndarray, usual: set[str]) -> np.ndarray:
     """NaN stands for a cell that is no number. The column shows if 1.250 is over 1,000, or else the table does."""
-    others = (cell for x in table.values() if x.dtype.kind in "OU" for cell in x[:_ROWS_FOR_A_NOTATION].flat)
-    usual = _marks_shown(map(_plain, others))
     if "," not in usual:
         with suppress(ValueError):
             return cells.astype(np.float64)
     written = list(map(_plain, cells))
     if len(marks := _marks_shown(written) or usual) == 1:
-        mark = marks.pop()
+        (mark,) = marks
         bare = str.maketrans({",": None, ".": None, " ": None, mark: "."})
         written = [text.translate(bare) if _NOTATIONS[mark].fullmatch(text) else text for text in written]
     return np.array([_number(text) for text in written], np.float64)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from deploykit.errors import DeploykitError
+from deploykit.errors import DeploykitError, located
 from deploykit.samples import tables
 from deploykit.samples.interface import Arrays, Interface
 from deploykit.samples.items import arrays_of, text_of
@@ -44,19 +44,15 @@ def as_inputs(source: SampleSource, model: Interface) -> list[SampleSource]:
 
 def _cut(source: SampleSource, model: Interface) -> list[SampleSource]:
     table = source.read()
-    try:
+    with located(source.place):
         pieces = list(cut_table(table, model))
-    except DeploykitError as error:
-        raise DeploykitError(f"{source.place}: {error}") from error
     places = [f"rows {rows.start + 1} to {rows.stop}" if rows[1:] else f"row {rows.stop}" for rows, _ in pieces]
     return _parts_of(source, zip(places, [read for _, read in pieces], strict=True))
 
 
 def _lines(path: Path) -> list[SampleSource]:
-    try:
+    with located(path):
         lines = [(number, line) for number, line in enumerate(read_lines(path), 1) if line.strip()]
-    except DeploykitError as error:
-        raise DeploykitError(f"{path}: {error}") from error
     whole = SampleSource(path.stem, str(path), dict)
     return _parts_of(whole, ((f"line {number}", partial(arrays_of, line)) for number, line in lines))
 

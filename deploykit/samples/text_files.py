@@ -7,7 +7,7 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any
 
-from deploykit.errors import DeploykitError
+from deploykit.errors import DeploykitError, located
 from deploykit.samples.text import well_formed
 
 MAX_BYTES = 1 << 29
@@ -30,14 +30,12 @@ def read_tokens(given: Path | list[str] | dict[Any, Any]) -> Tokens:
     """Each token with its id, from a file or from what a JSON file would hold."""
     if not isinstance(given, Path):
         return _listed(given)
-    try:
-        if given.suffix.lower() != ".json":
-            return _listed(_from_lines(read_lines(given)))
-        return _listed(json.loads(read_text(given)))
-    except (ValueError, RecursionError) as cause:
-        raise DeploykitError(f"{given}: it is not valid JSON ({cause}). Save it again.") from cause
-    except DeploykitError as error:
-        raise DeploykitError(f"{given}: {error}") from error
+    with located(given):
+        try:
+            is_json = given.suffix.lower() == ".json"
+            return _listed(json.loads(read_text(given)) if is_json else _from_lines(read_lines(given)))
+        except (ValueError, RecursionError) as cause:
+            raise DeploykitError(f"it is not valid JSON ({cause}). Save it again.") from cause
 
 
 def read_text(path: Path) -> str:

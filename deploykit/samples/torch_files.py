@@ -11,6 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from deploykit.errors import DeploykitError
+from deploykit.samples.sample_source import check_size
 
 SUFFIXES = (".pt", ".pth")
 _STORAGES: dict[str, Any] = {
@@ -27,24 +28,23 @@ _STORAGES: dict[str, Any] = {
 }
 
 
-def read_tensors(path: Path, most_bytes: int) -> Any:
+def read_tensors(path: Path) -> Any:
     """Tensors come back as arrays, in the lists, tuples and dicts that held them."""
     if not zipfile.is_zipfile(path):
         raise DeploykitError("it is cut short, or torch.save of PyTorch 1.6 or newer did not write it. Save it again.")
     with zipfile.ZipFile(path) as archive:
-        if (count := sum(member.file_size for member in archive.infolist())) > most_bytes:
-            raise DeploykitError(f"it holds {count:,} bytes, over the limit of {most_bytes:,}. Split it.")
+        check_size(sum(member.file_size for member in archive.infolist()))
         try:
-            return _Unpickler(archive, most_bytes).load()
+            return _Unpickler(archive).load()
         except (pickle.UnpicklingError, LookupError, AttributeError, OverflowError) as error:
             raise DeploykitError(f"it is damaged, or torch.save did not write it ({error}). Save it again.") from error
 
 
 class _Unpickler(pickle.Unpickler):
-    def __init__(self, archive: zipfile.ZipFile, most_bytes: int) -> None:
+    def __init__(self, archive: zipfile.ZipFile) -> None:
         folder = archive.namelist()[0].partition("/")[0]
         super().__init__(archive.open(f"{folder}/data.pkl"))
-        self._storage, self._most_bytes = cache(lambda key: archive.read(f"{folder}/data/{key}")), most_bytes
+        self._storage = cache(lambda key: archive.read(f"{folder}/data/{key}"))
 
     def persistent_load(self, saved: Any) -> np.ndarray:
         _, kind, key, *_ = saved
@@ -70,6 +70,5 @@ class _Unpickler(pickle.Unpickler):
         if not storage.size and all(shape):  # numpy refuses a view that leaves any other buffer
             raise EOFError("a tensor has no values")
         view = np.ndarray(shape, storage.dtype, storage.view(np.uint8), offset * size, [n * size for n in strides])
-        if view.nbytes > self._most_bytes:
-            raise DeploykitError(f"a tensor holds {view.nbytes:,} bytes, over the limit of {self._most_bytes:,}.")
+        check_size(view.nbytes)
         return view.astype(np.float32) if view.dtype == _STORAGES["BFloat16Storage"] else view

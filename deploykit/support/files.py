@@ -1,5 +1,6 @@
 """Outputs appear whole or not at all, and never replace what deploykit did not make."""
 
+import hashlib
 import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -7,6 +8,15 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from deploykit.errors import DeploykitError
+
+
+def seen_from(file: Path, other: Path) -> str:
+    """The path by which a file names another, so that the two can move together."""
+    return os.path.relpath(other.resolve(), file.resolve().parent)
+
+
+def file_hash(path: Path) -> str:
+    return hashlib.sha256(path.read_bytes()).hexdigest()
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """Figures as people read them."""
 
 import re
+from collections.abc import Iterable, Sequence
 
 from deploykit.errors import DeploykitError
 
@@ -36,6 +37,15 @@ def figure(value: float) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def listed(names: Sequence[str], most: int = 5) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+
+
+def shape_text(shape: Iterable[object]) -> str:
+    """As in [1, T, 40]. A size that is not known is a question mark."""
+    return f"[{', '.join('?' if size is None else str(size) for size in shape)}]"
 
 
 def decibels(snr: float | None) -> str:

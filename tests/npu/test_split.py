@@ -22,7 +22,7 @@ def rejoined(parts):
         for inner in graph:
             operands = [copies.get(value) or constant_of(value) for value in inner.inputs]
             results = b.op(inner.op_type, *operands, outputs=len(inner.outputs), **inner.attributes)
-            copies.update(zip(inner.outputs, results if isinstance(results, tuple) else [results], strict=True))
+            copies.update(zip(inner.outputs, results, strict=True))
         for inner, y in zip(graph.outputs, node.outputs, strict=True):
             replace(y, b.Reshape(copies[inner], y.shape.numpy()))
         b.graph.remove(node, safe=True)

@@ -219,7 +219,8 @@ def _own_symbols(kernel: Kernel) -> list[Symbol]:
             return [kernel.steps.index, *(symbol for phase in kernel.phases for symbol in phase.symbols)]
         case Steps():
             return [kernel.loop.index, *(symbol for inner in kernel.kernels for symbol in _own_symbols(inner))]
-    return []
+        case TopK():
+            return []
 
 
 @dataclass(frozen=True)

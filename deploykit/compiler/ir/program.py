@@ -46,7 +46,7 @@ class Require:
 
 @dataclass(frozen=True)
 class Repeat:
-    """Run `body` up to `count` times, while `going` is not 0. Afterwards `index` holds the number of rounds."""
+    """Run `body` up to `count` times, while `going` is not 0. Afterwards `index` holds the number of iterations."""
 
     index: Symbol
     count: Dim
@@ -100,6 +100,11 @@ def statements(block: Block) -> Iterator[Statement]:
             yield from statements(inner)
 
 
+def all_blocks(block: Block) -> list[Block]:
+    """This one, and those nested in it."""
+    return [block, *(inner for statement in statements(block) for inner in blocks_of(statement))]
+
+
 def buffers_of(statement: Statement) -> list[Buffer]:
     """Those that the statement itself touches, without its blocks."""
     return [] if blocks_of(statement) else list(dict.fromkeys(read.buffer for read in loads_in(statement)))
@@ -121,5 +126,5 @@ def remove_dead_calls(program: DriverProgram) -> None:
             break
         waiting = still[::-1]
     dead = {id(call) for call in waiting}
-    for block in (program.body, *(inner for statement in flat for inner in blocks_of(statement))):
+    for block in all_blocks(program.body):
         block[:] = [statement for statement in block if id(statement) not in dead]

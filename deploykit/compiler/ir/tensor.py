@@ -17,8 +17,8 @@ from deploykit.compiler.ir.expr import Apply, Buffer, Const, Expr, cast, guard, 
 from deploykit.errors import DeploykitError
 from deploykit.symbolic import dims
 from deploykit.symbolic.dims import Atom, Dim, Symbol, high, product
+from deploykit.symbolic.sizes import Shape
 
-Shape = tuple[Dim, ...]
 MOST_FOLDED_ELEMENTS = 1 << 28
 
 

@@ -5,15 +5,15 @@ from collections.abc import Container, Sequence
 import onnx_ir as ir
 
 from deploykit.compiler.compiled import Fault
+from deploykit.compiler.distribution import set_by
 from deploykit.compiler.emitter import address
 from deploykit.compiler.ir.expr import Const, Expr, Load, as_dim, integer, margins_of
-from deploykit.compiler.ir.kernel import LoopRange, written_by
+from deploykit.compiler.ir.kernel import LoopRange
 from deploykit.compiler.ir.program import (
     Assign,
     Block,
     External,
     IfElse,
-    KernelCall,
     Repeat,
     Require,
     Statement,
@@ -25,11 +25,12 @@ from deploykit.compiler.recurrence import emit_recurrence
 from deploykit.compiler.walk import Node, dtype_name, is_unbounded, operator
 from deploykit.errors import DeploykitError
 from deploykit.graph.bodies import by_need_of_state
+from deploykit.graph.edit import unwrapped
 from deploykit.graph.operators import KERNELS
 from deploykit.symbolic import dims
 from deploykit.symbolic.dims import UNBOUNDED, Dim, Symbol, high, low
 
-MOST_ROUNDS = 1 << 23  # of a loop that nothing else bounds
+MOST_ITERATIONS = 1 << 23  # of a loop that nothing else bounds
 
 
 def _defined_in(block: Block) -> set[Symbol]:
@@ -71,8 +72,8 @@ def _either(a: Dim, b: Dim, blocks: tuple[Block, Block]) -> Dim:
     return size
 
 
-class Rounds:
-    """The body of a loop, and the values that it carries from round to round."""
+class LoopBody:
+    """The body of a loop, and the values that it carries from iteration to iteration."""
 
     def __init__(self, node: Node, firsts: Sequence[LazyTensor], count: Dim, images: Container[int] = ()) -> None:
         """The values at the places `images` are kept with their channels last."""
@@ -87,7 +88,7 @@ class Rounds:
             return self.node.walk.run(self.node.attribute("body"), inputs, groups)
 
     def steady(self, x: LazyTensor, free: int | None = None) -> LazyTensor:
-        """`x`, whose shape has to be the same in every round but for the axis `free`."""
+        """`x`, whose shape has to be the same in every iteration but for the axis `free`."""
         inner = _defined_in(self.block)
         shape = [
             n if axis == free else dims.substitute(dims.ceiling(n, inner), {self.index: 0})
@@ -98,10 +99,7 @@ class Rounds:
 
     def hoist_sizes(self) -> None:
         """Read and check before the loop those sizes that the body takes from data outside it."""
-        calls = [s for s in statements(self.block) if isinstance(s, KernelCall | External)]
-        written = {address(x).buffer for x in self.carried}.union(
-            *(written_by(s.kernel) if isinstance(s, KernelCall) else {x.buffer for x in s.outputs} for s in calls)
-        )
+        written = {address(x).buffer for x in self.carried} | set_by(self.block)
         inner, moved, kept = {self.index, *_defined_in(self.block)}, set[Symbol](), list[Statement]()
         for statement in self.block:
             match statement:
@@ -141,11 +139,10 @@ class Rounds:
 
 
 def _increment(before: ir.Value, after: ir.Value, first: LazyTensor) -> int | None:
-    """What each round adds to a carried value: 0 if it passes through, and a constant if it counts."""
-    while (source := after.producer()) and source.op_type == "Identity" and source.inputs[0]:
-        after = source.inputs[0]
-    if after is before:
+    """What each iteration adds to a carried value: 0 if it passes through, and a constant if it counts."""
+    if unwrapped(after) is before:
         return 0
+    source = unwrapped(after).producer()
     if source and source.op_type == "Add" and before in source.inputs and first.size == 1 and "int" in first.dtype:
         other = source.inputs[source.inputs[0] is before]
         step = ir.convenience.get_const_tensor(other) if other else None
@@ -154,25 +151,25 @@ def _increment(before: ir.Value, after: ir.Value, first: LazyTensor) -> int | No
     return None
 
 
-def _counted(first: LazyTensor, increment: int, rounds: Dim) -> LazyTensor:
-    return first.map(lambda start: integer(as_dim(start) + increment * rounds, first.dtype)) if increment else first  # type: ignore[operator]
+def _counted(first: LazyTensor, increment: int, iterations: Dim) -> LazyTensor:
+    return first.map(lambda start: integer(as_dim(start) + increment * iterations, first.dtype)) if increment else first  # type: ignore[operator]
 
 
-def _rounds_allowed(condition: Expr, rounds: Rounds) -> Dim | None:
-    """How many rounds pass until a condition on the counter fails."""
+def _iterations_allowed(condition: Expr, loop: LoopBody) -> Dim | None:
+    """How many iterations pass until a condition on the counter fails."""
     allowed: Dim = UNBOUNDED
     if (margins := margins_of(condition)) is None:
         return None
     for margin in margins:
-        pace = dims.stride(margin, rounds.index)
-        if not isinstance(pace, int) or pace >= 0 or dims.atoms_of(margin) & _defined_in(rounds.block):
+        pace = dims.stride(margin, loop.index)
+        if not isinstance(pace, int) or pace >= 0 or dims.atoms_of(margin) & _defined_in(loop.block):
             return None
-        allowed = dims.least(allowed, dims.most((margin - pace * rounds.index) // -pace + 2, 1))
+        allowed = dims.least(allowed, dims.most((margin - pace * loop.index) // -pace + 2, 1))
     return allowed
 
 
 @operator("Loop")
-def loop(node: Node) -> list[LazyTensor]:
+def repeat(node: Node) -> list[LazyTensor]:
     emit, body = node.emit, node.attribute("body")
     count = dims.clamp(emit.integers(given)[0], 0, UNBOUNDED) if (given := node.optional(0)) else UNBOUNDED
     tested = node.optional(1)
@@ -180,34 +177,34 @@ def loop(node: Node) -> list[LazyTensor]:
     firsts = [node[position] for position in range(2, len(node.source.inputs))]
     increments = [_increment(*ends) for ends in zip(body.inputs[2:], body.outputs[1:], firsts, strict=False)]
     firsts = [emit.computed(x) if step == 0 and x.reads_data else x for x, step in zip(firsts, increments, strict=True)]
-    most = max(MOST_ROUNDS, node.limit) if is_unbounded(count) else count
-    rounds = Rounds(node, [x for x, step in zip(firsts, increments, strict=True) if step is None], most)
+    most = max(MOST_ITERATIONS, node.limit) if is_unbounded(count) else count
+    loop = LoopBody(node, [x for x, step in zip(firsts, increments, strict=True) if step is None], most)
 
     def carried(after: Dim) -> list[LazyTensor]:
-        held = iter(rounds.carried)
+        held = iter(loop.carried)
         return [next(held) if s is None else _counted(x, s, after) for x, s in zip(firsts, increments, strict=True)]
 
     true = LazyTensor.full(tested.shape if tested else [], Const(True, "bool"))
-    condition, *results = rounds.run([LazyTensor.full([], integer(rounds.index)), true, *carried(rounds.index)])
+    condition, *results = loop.run([LazyTensor.full([], integer(loop.index)), true, *carried(loop.index)])
     nexts = [x for x, step in zip(results, increments, strict=False) if step is None]
     # The body's condition counts even where the node has none to start with, as it does in ONNX Runtime.
-    allowed = _rounds_allowed(condition.items()[0], rounds)
+    allowed = _iterations_allowed(condition.items()[0], loop)
     going: Dim = 1
     if allowed is not None:
         count = dims.least(count, allowed) * starting
     else:
         going = emit.define(starting, 0, 1)
-        with emit.inside(rounds.block):
-            rounds.block.append(Assign(going, emit.integers(condition)[0]))
+        with emit.inside(loop.block):
+            loop.block.append(Assign(going, emit.integers(condition)[0]))
     room = count
     if is_unbounded(count):  # its outputs need room, and no input may make it run for ever
         room = node.limit if results[len(firsts) :] else most
-        rounds.block.insert(0, Require(room - 1 - rounds.index, Fault.LIMIT))
+        loop.block.insert(0, Require(room - 1 - loop.index, Fault.LIMIT))
     else:
         emit.require(most - count, "it runs past its limit", Fault.LIMIT)
-    stacks = [rounds.stack(x, room) for x in results[len(firsts) :]]
-    rounds.close(nexts, count, going)
-    done = count if going == 1 and room == count else emit.define(rounds.index, 0, room)
+    stacks = [loop.stack(x, room) for x in results[len(firsts) :]]
+    loop.close(nexts, count, going)
+    done = count if going == 1 and room == count else emit.define(loop.index, 0, room)
     return [*carried(done), *(x.slice(0, 0, done) for x in stacks)]
 
 
@@ -227,26 +224,26 @@ def _scanned(node: Node) -> tuple[list[LazyTensor], list[LazyTensor], list[int],
 @operator("Scan")
 def scan(node: Node) -> list[LazyTensor]:
     firsts, sequences, axes, length = _scanned(node)
-    rounds = Rounds(node, firsts, length)
+    loop = LoopBody(node, firsts, length)
 
     def flags(name: str) -> list[int]:
         return list(node.attribute(name) or [0] * (len(sequences) + len(node.source.outputs)))
 
-    places = [length - 1 - rounds.index if reverse else rounds.index for reverse in flags("scan_input_directions")]
+    places = [length - 1 - loop.index if reverse else loop.index for reverse in flags("scan_input_directions")]
     frames = [x.pick(axis, place) for x, axis, place in zip(sequences, axes, places, strict=False)]
     body = node.attribute("body")
     node.walk.gates |= gates_of(body)
-    results = rounds.run([*rounds.carried, *frames], by_need_of_state(body, len(firsts)))
+    results = loop.run([*loop.carried, *frames], by_need_of_state(body, len(firsts)))
     outputs = []
     for x, axis, reverse in zip(
         results[len(firsts) :], flags("scan_output_axes"), flags("scan_output_directions"), strict=False
     ):
-        stacked = rounds.stack(x, length)
+        stacked = loop.stack(x, length)
         outputs.append((stacked.slice(0, length - 1, length, -1) if reverse else stacked).move_axis(0, axis))
-    rounds.carry(results[: len(firsts)])
-    states = {address(x).buffer for x in rounds.carried}
-    emit_recurrence(node.emit, LoopRange(rounds.index, length), rounds.block, states)
-    return [*rounds.carried, *outputs]
+    loop.carry(results[: len(firsts)])
+    states = {address(x).buffer for x in loop.carried}
+    emit_recurrence(node.emit, LoopRange(loop.index, length), loop.block, states)
+    return [*loop.carried, *outputs]
 
 
 def _feeds_a_window(history: ir.Value) -> bool:
@@ -265,19 +262,19 @@ def time_tiles(node: Node) -> list[LazyTensor]:
         return node.walk.run(node.attribute("body"), node.inputs)
     tiles = dims.ceil_div(length, size)
     carried = node.attribute("body").inputs[: len(firsts)]
-    rounds = Rounds(node, firsts, tiles, [place for place, value in enumerate(carried) if _feeds_a_window(value)])
-    start, longest = rounds.index * size, dims.least(length, size)
-    with emit.inside(rounds.block):
+    loop = LoopBody(node, firsts, tiles, [place for place, value in enumerate(carried) if _feeds_a_window(value)])
+    start, longest = loop.index * size, dims.least(length, size)
+    with emit.inside(loop.block):
         frames = emit.define(dims.least(length - start, size), 1, longest)
-    results = rounds.run([*rounds.carried, *(x.slice(a, start, frames) for x, a in zip(sequences, axes, strict=True))])
+    results = loop.run([*loop.carried, *(x.slice(a, start, frames) for x, a in zip(sequences, axes, strict=True))])
     outputs = []
     for x, axis in zip(results[len(firsts) :], node.attribute("scan_output_axes") or [0] * len(results), strict=False):
-        x = rounds.steady(x, axis := node.axis(x.rank, axis))
+        x = loop.steady(x, axis := node.axis(x.rank, axis))
         outputs.append(emit.allocate(replaced(x.shape, axis, length), x.dtype))
-        with emit.inside(rounds.block):
+        with emit.inside(loop.block):
             emit.store(outputs[-1].slice(axis, start, frames), emit.fitted(x, replaced(x.shape, axis, frames)))
-    rounds.close(results[: len(firsts)], tiles)
-    return [*rounds.carried, *outputs]
+    loop.close(results[: len(firsts)], tiles)
+    return [*loop.carried, *outputs]
 
 
 @operator("deploykit.External")

@@ -22,7 +22,7 @@ from deploykit.symbolic.dims import Dim, low
 
 
 def broadcast_shape(emit: Emitter, *shapes: tuple[Dim, ...]) -> list[Dim]:
-    """Only a fixed size of 1 stretches. Run-time sizes that meet have to be equal."""
+    """Only a fixed size of 1 stretches. Dynamic dimensions that meet have to be equal."""
     rank = max(map(len, shapes))
     columns = zip(*((1,) * (rank - len(shape)) + tuple(shape) for shape in shapes), strict=True)
     return [reduce(emit.same, [n for n in column if n != 1] or [1]) for column in columns]

@@ -11,8 +11,8 @@ import onnx_ir as ir
 from deploykit.frontends.probes import Sizes
 from deploykit.graph.build import all_values, constant_of
 from deploykit.graph.edit import attribute, find, operand, operands, operator, subgraphs
+from deploykit.graph.elements import uses_of_elements
 from deploykit.graph.facts import Facts
-from deploykit.graph.made_up import uses_of_elements
 from deploykit.graph.metadata import Metadata
 from deploykit.symbolic.axes import is_batch
 from deploykit.symbolic.dims import Dim, Least, Symbol, atoms_of

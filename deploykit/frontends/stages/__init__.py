@@ -6,6 +6,5 @@ slides another along a sequence. `chain` puts a recipe's stages in order.
 
 from deploykit.frontends.stages.chain import StageChain
 from deploykit.frontends.stages.forecasts import around_forecast
-from deploykit.frontends.stages.icefall import with_stated_window
 
-__all__ = ["StageChain", "around_forecast", "with_stated_window"]
+__all__ = ["StageChain", "around_forecast"]

@@ -15,14 +15,16 @@ from deploykit.frontends.interface import check_names
 from deploykit.frontends.opening import Opener, naming
 from deploykit.frontends.source import Source, read_example, without
 from deploykit.frontends.stages.features import WAVE, check_features_stream, features_source
+from deploykit.frontends.stages.icefall import with_stated_window
 from deploykit.frontends.stages.joining import joined
-from deploykit.frontends.stages.links import TIME, Link, Shape, label_of, less_the_lines_of, stage_link
+from deploykit.frontends.stages.links import TIME, Link, label_of, stage_link, without_inputs_of
 from deploykit.frontends.stages.stage import Stage, data_inputs
 from deploykit.frontends.stages.transformers import Transformer
 from deploykit.frontends.stages.windows import Sliding, implied_sliding, stated_sliding, windowed
 from deploykit.graph.metadata import Metadata
 from deploykit.graph.shapes import dims, size_names, tensors
 from deploykit.recipe import Recipe
+from deploykit.recipe.schema import Shape
 
 # Brings a source's graph to the exported form. The text starts the names of its phases.
 Prepare = Callable[[Source, str], ir.Model]
@@ -39,8 +41,10 @@ class StageChain(ExitStack):
 
     def __init__(self, recipe: Recipe, module: Any, example: Any, prepare: Prepare, notes: list[str]) -> None:
         super().__init__()
-        self.recipe, self._example, self._prepare, self._notes = recipe, example, prepare, notes
         self.opener = Opener(recipe, module)
+        if onnx_file := self.opener.onnx_file:
+            recipe = with_stated_window(recipe, onnx_file, notes)
+        self.recipe, self._example, self._prepare, self._notes = recipe, example, prepare, notes
         self.front: Stage | None = None  # all that comes before the model
         self.alone: Stage | None = None  # the model itself
         self._window = recipe.window  # until a stage has taken it
@@ -54,7 +58,7 @@ class StageChain(ExitStack):
             model = Link(self.recipe, stack.enter_context(self.opener))
             self.before, self.after = (self._places(key, stack) for key in ("before", "after"))
             others = [place.link for place in (*self.before, *self.after) if isinstance(place.link, Link)]
-            self._model = less_the_lines_of(model, others)
+            self._model = without_inputs_of(model, others)
             self.push(stack.pop_all())
         return self
 

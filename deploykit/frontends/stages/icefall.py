@@ -1,8 +1,7 @@
 """icefall's streaming encoders state their window in their metadata, where sherpa-onnx reads it."""
 
-from pathlib import Path
+import onnx_ir as ir
 
-from deploykit.graph.files import load_model
 from deploykit.graph.metadata import is_exported
 from deploykit.recipe import Recipe
 from deploykit.recipe.stages import WindowKeys
@@ -10,12 +9,8 @@ from deploykit.recipe.stages import WindowKeys
 _SIZE, _HOP = "T", "decode_chunk_len"
 
 
-def with_stated_window(recipe: Recipe, notes: list[str]) -> Recipe:
+def with_stated_window(recipe: Recipe, model: ir.Model, notes: list[str]) -> Recipe:
     """Each state's next value has its name after `new_`."""
-    path = Path(recipe.model)
-    if path.suffix.lower() != ".onnx" or not path.is_file():
-        return recipe
-    model = load_model(path)
     size, hop = (model.metadata_props.get(key, "") for key in (_SIZE, _HOP))
     if is_exported(model) or not (size.isdecimal() and hop.isdecimal() and int(size) and int(hop)):
         return recipe

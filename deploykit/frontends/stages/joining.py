@@ -8,13 +8,13 @@ import onnx_ir as ir
 
 from deploykit.errors import DeploykitError
 from deploykit.frontends.source import Source
-from deploykit.frontends.stages.stage import Stage, describe, inline, resize, runs
+from deploykit.frontends.stages.stage import Stage, describe, inline, runs
 from deploykit.graph.build import Builder, Names, all_values, make_names_unique
-from deploykit.graph.edit import prune
+from deploykit.graph.edit import by_name, prune
 from deploykit.graph.facts import Facts
 from deploykit.graph.metadata import Metadata
 from deploykit.graph.reference import Run
-from deploykit.graph.shapes import DeclaredDim, dims, size_names
+from deploykit.graph.shapes import DeclaredDim, dims, rename_sizes, size_names
 from deploykit.passes.opsets import copy_at_opset
 from deploykit.samples import Arrays
 
@@ -27,7 +27,7 @@ def joined(first: Stage, second: Stage, stream: str | None = None) -> Stage:
     opset = max(stage.model.opset_imports[""] for stage in (first, second))
     first, second = (replace(stage, model=copy_at_opset(stage.model, opset)) for stage in (first, second))
     model, graph, later, shared = first.model, first.model.graph, second.model.graph, first.values
-    inputs = {str(value.name): value for value in later.inputs}
+    inputs = by_name(later.inputs)
     links = {name: name for name in inputs if name in shared and name not in second.state}
     links[second.input] = first.output
     _agree_on_sizes(model, second.model, {inputs[own]: shared[name] for own, name in links.items()}, stream)
@@ -45,8 +45,7 @@ def joined(first: Stage, second: Stage, stream: str | None = None) -> Stage:
     results = [*inline(Builder(graph), later, {inputs[own]: shared[name] for own, name in links.items()}), *earlier]
     graph.outputs.extend(sorted(results, key=lambda value: value.name in state.values()))
     model.ir_version = max(model.ir_version, second.model.ir_version)
-    ours, theirs = Metadata.of(model), Metadata.of(second.model)
-    ours.model_copy(update={"state": state, "limits": theirs.limits | ours.limits}).store(model)
+    Metadata.update(model, state=state, limits=Metadata.of(second.model).limits | Metadata.of(model).limits)
     _tidy(model)
 
     def start(precise: bool) -> Run:
@@ -102,14 +101,14 @@ def _agree_on_sizes(first: ir.Model, second: ir.Model, links: Mapping[ir.Value, 
         if given.dtype != taken.dtype or len(dims(given)) != len(dims(taken)) or not is_free:
             raise _misfit(given, taken, unequal)
         fixed.update(unequal)
-    resize(first, fixed)
+    rename_sizes(first, fixed)
     # A name means the same in both only where a link says so, or where the second has an input of its own.
     bound = {
         theirs: ours for taken, given in links.items() for ours, theirs in zip(dims(given), dims(taken), strict=True)
     }
     own = {dim for value in second.graph.inputs if value not in links for dim in dims(value)}
     names = Names(size_names(first))
-    resize(
+    rename_sizes(
         second,
         {dim: bound[dim] or (names.fresh(dim) if dim in own else None) for dim in bound if isinstance(dim, str)},
     )

@@ -13,14 +13,12 @@ from deploykit.frontends.source import Source, read_example, without
 from deploykit.frontends.stages.stage import Stage
 from deploykit.graph.shapes import dims
 from deploykit.recipe import Recipe
-from deploykit.recipe.schema import Data, validated
+from deploykit.recipe.schema import Data, Shape, validated
 from deploykit.recipe.stages import WindowKeys
 
 _TABLES = ("shape", "dtype", "fix", "state", "initial")
 _KEYS = ("model", "weights", "weights_key", "args", "outputs", *_TABLES)
 TIME, FRAMES = "T", "frames"
-
-Shape = list[int | str]
 
 
 @dataclass
@@ -105,7 +103,7 @@ def stage_link(keys: Mapping[str, Any], whole: Recipe, stack: ExitStack) -> Link
     return Link(own.model_copy(update=lines), opener, stated)
 
 
-def less_the_lines_of(link: Link, others: Sequence[Link]) -> Link:
+def without_inputs_of(link: Link, others: Sequence[Link]) -> Link:
     """What the tables say of an input that only another stage has is not for the model."""
     if not others:
         return link

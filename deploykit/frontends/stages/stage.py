@@ -7,11 +7,13 @@ import onnx_ir as ir
 
 from deploykit.frontends.check import ExportCheck
 from deploykit.frontends.source import Source
-from deploykit.graph.build import Builder, all_values
+from deploykit.graph.build import Builder
+from deploykit.graph.edit import by_name
 from deploykit.graph.metadata import Metadata
 from deploykit.graph.reference import Run
-from deploykit.graph.shapes import DeclaredDim, dims
+from deploykit.graph.shapes import dims
 from deploykit.samples import Arrays
+from deploykit.support.units import shape_text
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,7 @@ class Stage:
     def values(self) -> dict[str, ir.Value]:
         """The inputs and outputs that are no state."""
         graph, states = self.model.graph, {*self.state, *self.state.values()}
-        return {str(value.name): value for value in (*graph.inputs, *graph.outputs) if value.name not in states}
+        return by_name(value for value in (*graph.inputs, *graph.outputs) if value.name not in states)
 
     def start(self, precise: bool = False) -> Run:
         """The source, as it is before a stream's first call."""
@@ -60,14 +62,7 @@ def runs(start: Callable[[bool], Run], *parts: Stage) -> dict:
 
 
 def data_inputs(source: Source) -> dict[str, ir.Value]:
-    return {str(value.name): value for value in source.model.graph.inputs if value.name not in source.recipe.state}
-
-
-def resize(model: ir.Model, sizes: Mapping[DeclaredDim, DeclaredDim]) -> None:
-    """Give dynamic dimensions other names, or numbers."""
-    for value in all_values(model.graph):
-        if sizes.keys() & dims(value):
-            value.shape = ir.Shape([sizes.get(dim, dim) for dim in dims(value)])
+    return by_name(value for value in source.model.graph.inputs if value.name not in source.recipe.state)
 
 
 def inline(b: Builder, graph: ir.Graph, given: Mapping[ir.Value, ir.Value]) -> list[ir.Value]:
@@ -89,4 +84,4 @@ def inline(b: Builder, graph: ir.Graph, given: Mapping[ir.Value, ir.Value]) -> l
 
 def describe(value: ir.Value) -> str:
     dtype = value.dtype.numpy().name if value.dtype else ""
-    return f"{dtype}[{', '.join(str(dim or '?') for dim in dims(value))}]"
+    return f"{dtype}{shape_text(dims(value))}"

@@ -1,16 +1,19 @@
 """Slide a stage that takes a fixed window along a sequence. The result is a graph of whole sequences, which streams."""
 
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
 from deploykit.errors import DeploykitError
 from deploykit.frontends.source import Source
-from deploykit.frontends.stages.stage import Stage, data_inputs, describe, resize, runs
-from deploykit.graph.build import Builder, make_names_unique, new_model
+from deploykit.frontends.stages.stage import Stage, data_inputs, describe, runs
+from deploykit.graph.build import Builder, make_names_unique, new_model_like
+from deploykit.graph.edit import by_name
+from deploykit.graph.loops import make_scan_body
 from deploykit.graph.reference import Run, first_state
-from deploykit.graph.shapes import DeclaredDim, dims
+from deploykit.graph.shapes import DeclaredDim, dims, rename_sizes
 from deploykit.recipe.stages import WindowKeys
 from deploykit.samples import Arrays
 
@@ -28,7 +31,7 @@ class Sliding:
         sizes: dict[DeclaredDim, DeclaredDim] = {dim: 1 for dim in dims(value) if isinstance(dim, str)}
         if self.size and (length := dims(value)[self.axis]) in sizes:
             sizes[length] = self.size
-        resize(source.model, sizes)
+        rename_sizes(source.model, sizes)
 
     def frames_of(self, window: np.ndarray, result: np.ndarray) -> int | None:
         """Of one window's result, or None if it has no axis for time. A last axis may hold classes."""
@@ -72,39 +75,14 @@ def unfolded(b: Builder, sequence: ir.Value, axis: int, size: int, hop: int) -> 
 def windowed(step: Stage, sliding: Sliding, length: str) -> Source:
     """`length` names the sequence's. Each result follows the last along time, and the states pass between windows."""
     name, axis, size, hop = sliding.input, sliding.axis, sliding.size, sliding.hop
-    model = new_model(str(step.model.graph.name), step.model.opset_imports[""])
-    model.ir_version = step.model.ir_version
-    b, body = Builder(model.graph), step.model.graph.clone()
-    inputs, outputs = ({str(value.name): value for value in values} for values in (body.inputs, body.outputs))
-    window, states, firsts = inputs[name], [inputs[state] for state in step.state], dict[str, np.ndarray]()
-    results = {own: value for own, value in outputs.items() if own not in step.state.values()}
-
-    shape = [*dims(window)[:axis], length, *dims(window)[axis + bool(size) :]]
-    sequence = b.input(name, window.dtype, shape)
+    inputs = by_name(step.model.graph.inputs)
+    firsts = {state: first_state(inputs[state]) for state in step.state}
     others = [own for own in inputs if own != name and own not in step.state]
-    for own in others:
-        inputs[own].replace_all_uses_with(b.input(own, inputs[own].dtype, dims(inputs[own])))
-    for state in states:
-        firsts[str(state.name)] = first_state(state)
-        body.initializers.pop(str(state.name), None)
-        state.const_value = None
-    body.inputs[:] = [*states, window]
-    body.outputs.clear()
-    Builder(body).finish(*(outputs[output] for output in step.state.values()), *results.values())
-
-    b.prefix = "window/"
-    sequence = unfolded(b, sequence, axis, size, hop) if size else sequence
-    axes = {own: min(axis, step.seen[own].ndim) for own in results}
-    joins = {own: bool(sliding.frames_of(step.seen[name], step.seen[own])) for own in results}
-    layout = {"scan_input_axes": [axis], "scan_output_axes": list(axes.values())}
-    scanned = b.Scan(*firsts.values(), sequence, body=body, num_scan_inputs=1, outputs=len(body.outputs), **layout)
-    for own, value in zip(results, scanned[len(states) :] if len(body.outputs) > 1 else [scanned], strict=True):
-        each = step.seen[own].shape
-        around = list(each[: axes[own]]), list(each[axes[own] + joins[own] :])
-        value = b.Reshape(value, [*around[0], -1, *around[1]]) if joins[own] else value
-        value.name, value.type, value.shape = own, results[own].type, ir.Shape([*around[0], None, *around[1]])
-        b.finish(value)
-    make_names_unique(model.graph)
+    results = {
+        own: _ResultAxis(min(axis, step.seen[own].ndim), bool(sliding.frames_of(step.seen[name], step.seen[own])))
+        for own in by_name(step.model.graph.outputs)
+        if own not in step.state.values()
+    }
 
     def start(precise: bool) -> Run:
         def run(feeds: Arrays) -> Arrays:
@@ -117,13 +95,46 @@ def windowed(step: Stage, sliding: Sliding, length: str) -> Source:
             if not made:
                 raise ValueError("it is shorter than a window")
             return {
-                own: (np.concatenate if joins[own] else np.stack)([each[own] for each in made], axes[own])
-                for own in results
+                own: (np.concatenate if time.exists else np.stack)([each[own] for each in made], time.axis)
+                for own, time in results.items()
             }
 
         return run
 
+    model = _scanned(step, sliding, length, others, results)
     recipe = step.source.recipe.model_copy(update={"state": {}, "initial": {}, "shape": {}, "stream": length})
     seen = step.seen[name] if size else np.expand_dims(step.seen[name], axis)
     example = step.source.example | {name: np.concatenate([seen] * (2 + 2 * hop // (size or 1)), axis)}
     return replace(step.source, model=model, recipe=recipe, example=example, notes=[], kept=(), **runs(start, step))
+
+
+class _ResultAxis(NamedTuple):
+    axis: int  # of time
+    exists: bool  # in one window's result already
+
+
+def _scanned(
+    step: Stage, sliding: Sliding, length: str, others: list[str], results: dict[str, _ResultAxis]
+) -> ir.Model:
+    """The step's graph in a Scan over the windows. Its `others` are inputs that all windows share."""
+    model, axis = new_model_like(step.model), sliding.axis
+    b, body = Builder(model.graph), step.model.graph.clone()
+    inputs, outputs = by_name(body.inputs), by_name(body.outputs)
+    window, states = inputs[sliding.input], [inputs[state] for state in step.state]
+    shape = [*dims(window)[:axis], length, *dims(window)[axis + bool(sliding.size) :]]
+    sequence, firsts = b.input(sliding.input, window.dtype, shape), list(map(first_state, states))
+    for own in others:
+        inputs[own].replace_all_uses_with(b.input(own, inputs[own].dtype, dims(inputs[own])))
+    make_scan_body(body, states, [window], [outputs[own] for own in (*step.state.values(), *results)])
+
+    b.prefix = "window/"
+    sequence = unfolded(b, sequence, axis, sliding.size, sliding.hop) if sliding.size else sequence
+    layout = {"scan_input_axes": [axis], "scan_output_axes": [time.axis for time in results.values()]}
+    scanned = b.Scan(*firsts, sequence, body=body, num_scan_inputs=1, outputs=len(body.outputs), **layout)
+    for (own, time), value in zip(results.items(), scanned[len(states) :], strict=True):
+        before, after = step.seen[own].shape[: time.axis], step.seen[own].shape[time.axis + time.exists :]
+        value = b.Reshape(value, [*before, -1, *after]) if time.exists else value
+        value.name, value.type, value.shape = own, outputs[own].type, ir.Shape([*before, None, *after])
+        b.finish(value)
+    make_names_unique(model.graph)
+    return model

@@ -18,6 +18,8 @@ from deploykit.graph.known import known
 from deploykit.graph.loops import LoopBuilder, time_to
 from deploykit.graph.operators import ELEMENTWISE, record_of
 
+Results = tuple[ir.Value, ...]
+
 
 class Vmap:
     def __init__(self, b: Builder, facts: Facts, batched: Mapping[ir.Value, ir.Value], rows: int | None = None) -> None:
@@ -29,17 +31,13 @@ class Vmap:
     def rows(self) -> int:
         return known(self._rows)
 
-    def apply(self, node: ir.Node) -> tuple[ir.Value, ...]:
+    def apply(self, node: ir.Node) -> Results:
         """The node's outputs for all rows. Raises `Unknown` if no rule covers this use of its operator."""
         if operator(node) in _RULES:
-            results = _RULES[node.op_type](self, node)
-        elif operator(node) in ELEMENTWISE:
-            results = _broadcast(self, node)
-        elif record_of(node).axis:
-            results = _shift_axes(self, node)
-        else:
-            results = _merge_rows(self, node)
-        return _several(results)
+            return _RULES[node.op_type](self, node)
+        if operator(node) in ELEMENTWISE:
+            return _broadcast(self, node)
+        return _shift_axes(self, node) if record_of(node).axis else _merge_rows(self, node)
 
     def add(self, node: ir.Node) -> None:
         """Append any node, for all rows. What no rule covers runs row by row, in a loop of its own."""
@@ -76,7 +74,7 @@ class Vmap:
         missing = list(range(1, 1 + rank - self.facts.rank(value)))
         return self.b.Unsqueeze(self.batched[value], missing) if missing else self.batched[value]
 
-    def like(self, node: ir.Node, *inputs: Any, **changes: Any) -> Any:
+    def like(self, node: ir.Node, *inputs: Any, **changes: Any) -> Results:
         attributes = {name: given.value for name, given in node.attributes.items()} | changes
         return self.b.op(node.op_type, *inputs, outputs=len(node.outputs), name=f"{node.name}/batched", **attributes)
 
@@ -91,7 +89,7 @@ class Vmap:
         x = b.Reshape(b.Unsqueeze(merged, [axis]), [*[0] * axis, self.rows, -1, *[0] * (rank - axis - 1)])
         return b.Transpose(x, perm=np.argsort(time_to(axis, rank + 1)).tolist()) if axis else x
 
-    def _row_by_row(self, node: ir.Node) -> tuple[ir.Value, ...]:
+    def _row_by_row(self, node: ir.Node) -> Results:
         loop = LoopBuilder(self.b)
         for reader in (node, *(inner for graph in subgraphs(node) for inner in graph.all_nodes())):
             for index, value in enumerate(reader.inputs):
@@ -103,10 +101,6 @@ class Vmap:
         return tuple(loop.close(self.rows, collect=node.outputs).values())
 
 
-def _several(results: Any) -> tuple[ir.Value, ...]:
-    return results if isinstance(results, tuple) else (results,)
-
-
 def _shifted(axes: Any) -> Any:
     """Axes that count from the front pass the new one. Those that count from the back stay."""
     if axes is None or np.size(axes) == 0:
@@ -114,18 +108,18 @@ def _shifted(axes: Any) -> Any:
     return (np.asarray(axes) + (np.asarray(axes) >= 0)).tolist()
 
 
-def _first_input(v: Vmap, node: ir.Node) -> Any:
+def _first_input(v: Vmap, node: ir.Node) -> Results:
     return v.like(node, v.only(node), *node.inputs[1:])
 
 
-def _broadcast(v: Vmap, node: ir.Node) -> Any:
+def _broadcast(v: Vmap, node: ir.Node) -> Results:
     if len(node.inputs) == 1:
         return _first_input(v, node)
     rank = max(map(v.facts.rank, node.inputs))
     return v.like(node, *(v.aligned(value, rank) for value in node.inputs))
 
 
-def _shift_axes(v: Vmap, node: ir.Node) -> Any:
+def _shift_axes(v: Vmap, node: ir.Node) -> Results:
     argument = known(record_of(node).axis)
     axes = _shifted(argument.stated(node, v.facts))
     inputs = [*map(v.for_all, operands(node))] if argument.of_all_inputs else [v.only(node), *node.inputs[1:]]
@@ -135,7 +129,7 @@ def _shift_axes(v: Vmap, node: ir.Node) -> Any:
     return v.like(node, *inputs)
 
 
-def _merge_rows(v: Vmap, node: ir.Node) -> Any:
+def _merge_rows(v: Vmap, node: ir.Node) -> Results:
     """Along an axis that passes through an operator, the rows are just more positions."""
     inputs, outputs = known(record_of(node).axes)(node, v.facts)
     inputs = [*inputs, *[()] * len(node.inputs)][: len(node.inputs)]
@@ -151,34 +145,34 @@ def _merge_rows(v: Vmap, node: ir.Node) -> Any:
         v.merge(x, labels.index(label)) if x and label in labels else x
         for x, labels in zip(node.inputs, inputs, strict=True)
     ]
-    results = zip(_several(v.like(node, *merged)), [*outputs, *outputs[-1:] * len(node.outputs)], strict=False)
+    results = zip(v.like(node, *merged), [*outputs, *outputs[-1:] * len(node.outputs)], strict=False)
     return tuple(v.unmerge(result, labels.index(label), len(labels)) for result, labels in results)
 
 
-def _gather(v: Vmap, node: ir.Node) -> Any:
+def _gather(v: Vmap, node: ir.Node) -> Results:
     if node.inputs[0] in v.batched:
         return _shift_axes(v, node)
     return _merge_rows(v, node) if attribute(node, "axis", 0) else v.like(node, node.inputs[0], v.only(node, 1))
 
 
-def _expand(v: Vmap, node: ir.Node) -> Any:
+def _expand(v: Vmap, node: ir.Node) -> Results:
     v.only(node)
     return v.like(node, v.aligned(node.inputs[0], v.facts.rank(node.outputs[0])), node.inputs[1])
 
 
-def _matmul(v: Vmap, node: ir.Node) -> Any:
+def _matmul(v: Vmap, node: ir.Node) -> Results:
     left, right = node.inputs
     if right not in v.batched and v.facts.rank(right) <= 2:
         return _first_input(v, node)
     return _merge_rows(v, node) if min(v.facts.rank(left), v.facts.rank(right)) < 2 else _broadcast(v, node)
 
 
-def _no_rule(v: Vmap, node: ir.Node) -> Any:
+def _no_rule(v: Vmap, node: ir.Node) -> Results:
     raise Unknown
 
 
 # The operators whose records do not say all: most have an argument with an entry for each axis.
-_RULES: dict[str, Callable[[Vmap, ir.Node], Any]] = {
+_RULES: dict[str, Callable[[Vmap, ir.Node], Results]] = {
     "Clip": _first_input,
     "PRelu": _first_input,
     "Expand": _expand,

@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from deploykit.graph.bodies import Vmap, dependents
-from deploykit.graph.build import Builder, make_names_unique, replace
+from deploykit.graph.build import BEFORE_START, Builder, make_names_unique, replace
 from deploykit.graph.edit import (
     CarriedValue,
     attribute,
@@ -61,7 +61,7 @@ def _fuse_scan(b: Builder, node: ir.Node, facts: Facts) -> None:
 
 
 def _reversed(b: Builder, sequence: ir.Value, backwards: int) -> ir.Value:
-    return b.Slice(sequence, [-1], [np.iinfo(np.int64).min], [0], [-1]) if backwards else sequence
+    return b.Slice(sequence, [-1], [BEFORE_START], [0], [-1]) if backwards else sequence
 
 
 def _transposed(b: Builder, value: ir.Value, order: list[int]) -> ir.Value:

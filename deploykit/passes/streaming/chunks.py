@@ -12,12 +12,11 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from deploykit.graph.build import Builder
+from deploykit.graph.build import PAST_END, Builder
 from deploykit.graph.facts import fixed
 from deploykit.graph.facts.rebuild import build_size
 from deploykit.passes.streaming.clock import FRAMES, Clock, history
 from deploykit.passes.streaming.mirrors import SYMMETRIC
-from deploykit.passes.streaming.sliding import END
 from deploykit.passes.streaming.timeline import Read, Timeline, copied_frames
 from deploykit.symbolic.dims import UNBOUNDED, Dim, Symbol, high, low, most, substitute
 
@@ -131,7 +130,7 @@ class Chunker(ABC):
         if not is_static:
             return self._gathered(b, frames, read, past, fill, len(shape))
         start, spare = past - before, source.clock.lead + before - read.clock.lead - window.span + 1
-        return b.Slice(frames, [start], [-spare or END], [axis]) if start or spare else frames
+        return b.Slice(frames, [start], [-spare or PAST_END], [axis]) if start or spare else frames
 
     def _with_history(
         self, b: Builder, chunk: ir.Value, read: Read, carried: ir.Value, past: int, is_static: bool
@@ -142,7 +141,7 @@ class Chunker(ABC):
         frames = b.Concat(old, chunk, axis=axis)
         if self.is_steady(clock):
             lead = clock.lead * fixed(read.source.block)
-            self.hand_on(carried, b.Slice(frames, [-past - lead], [-lead or END], [axis]))
+            self.hand_on(carried, b.Slice(frames, [-past - lead], [-lead or PAST_END], [axis]))
         else:
             new = b.Mul(self.count(clock), read.source.block)
             self.hand_on(carried, b.Gather(frames, b.Add(self.range(b, b.constant([past])), new), axis=axis))

@@ -5,13 +5,12 @@ from contextlib import suppress
 import numpy as np
 import onnx_ir as ir
 
-from deploykit.graph.build import Builder, replace
+from deploykit.graph.build import PAST_END, Builder, replace
 from deploykit.graph.edit import attribute, operand, operands, operator, prune, set_operand
 from deploykit.graph.facts import Facts, Unknown, fixed
 from deploykit.graph.facts.rebuild import build_sizes, can_build, read_shapes_from_inputs
 from deploykit.graph.operators import RECURRENT
 from deploykit.graph.operators.sliding import pad_windows, slice_windows
-from deploykit.passes.streaming.sliding import END
 from deploykit.symbolic.dims import Symbol, most
 from deploykit.symbolic.sizes import symbols
 
@@ -99,7 +98,7 @@ def _look_up_table(b: Builder, node: ir.Node, facts: Facts, length: Symbol) -> b
     if fixed(starts[place]) < 0 or not facts.is_nonnegative(ends[place]):
         return False
     positions = b.Range(starts[place], b.Squeeze(build_sizes(b, facts, [ends[place]]), [0]), window.step)
-    starts[place], ends[place] = 0, END
+    starts[place], ends[place] = 0, PAST_END
     steps = [1 if other == axis else each.step for other, each in slice_windows(node, facts).items()]
     bounds = (build_sizes(b, facts, sizes) for sizes in (starts, ends))
     table = b.Slice(node.inputs[0], *bounds, list(slice_windows(node, facts)), steps)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 import onnx_ir as ir
 
-from deploykit.graph.build import Builder, replace
+from deploykit.graph.build import PAST_END, Builder, replace
 from deploykit.graph.edit import attribute, operand, operands, scan_parts, set_attributes, set_operand
 from deploykit.graph.facts import fixed
 from deploykit.graph.facts.rebuild import build_sizes
@@ -14,7 +14,6 @@ from deploykit.graph.operators.sliding import kernels
 from deploykit.graph.sums import compensated_add
 from deploykit.passes.streaming.chunks import Chunker
 from deploykit.passes.streaming.mirrors import SYMMETRIC
-from deploykit.passes.streaming.sliding import END
 from deploykit.passes.streaming.timeline import CHUNK, SUMMARIES, ChunkPlan, Kind
 from deploykit.symbolic.dims import Dim
 from deploykit.symbolic.sizes import symbols
@@ -160,7 +159,6 @@ def _skip_placeholder(chunker: Chunker, b: Builder, node: ir.Node, plan: ChunkPl
     name, node.name = node.name, b.names.fresh(f"{node.name}/unless_idle")
     attributes = {key: node.attributes.pop(key) for key in list(node.attributes)}
     results = busy.Scan(*node.inputs, outputs=len(node.outputs), **attributes)
-    results = results if len(node.outputs) > 1 else [results]
     results[0].producer().name = name
     node.op_type = "If"
     node.resize_inputs(1)
@@ -180,13 +178,13 @@ def _cumulative(chunker: Chunker, b: Builder, node: ir.Node, plan: ChunkPlan) ->
     """The chunk is summed on its own, and then added to the total so far."""
     chunk, axis = operands(node)[0], plan.track.axis
     total = _Total(chunker, b, "total", chunk, plan)
-    start, end = (0, -1) if attribute(node, "exclusive", 0) else (1, END)
+    start, end = (0, -1) if attribute(node, "exclusive", 0) else (1, PAST_END)
     node.replace_input_with(0, terms := b.Concat(total.residual, chunk, axis=axis))
     terms.dtype = chunker.facts.dtype(chunk)
     set_attributes(node, exclusive=0)
 
     def finish(sums: ir.Value) -> ir.Value:
-        total.add(b.Slice(sums, [-1], [END], [axis]))
+        total.add(b.Slice(sums, [-1], [PAST_END], [axis]))
         return b.Add(total.old, b.Slice(sums, [start], [end], [axis]))
 
     _follow_with(b, node, finish)
@@ -235,13 +233,15 @@ def _summary(chunker: Chunker, b: Builder, node: ir.Node, plan: ChunkPlan) -> No
         case "first":
             new = b.Where(b.Equal(chunker.made(clock)[0], 0), b.Slice(chunk, [0], [1], [axis]), old)
         case "last":
-            new = b.Slice(chunk, [-1], [END], [axis])
+            new = b.Slice(chunk, [-1], [PAST_END], [axis])
         case "Max" | "Min":
             reduce = getattr(b, f"Reduce{plan.kind}")
             # The axes became an input in opset 18.
             new = b.op(
                 plan.kind, old, reduce(chunk, [axis]) if chunker.facts.opset >= 18 else reduce(chunk, axes=[axis])
             )
+        case _:
+            raise ValueError(f"{plan.kind} is no summary")
     new = chunker.unless_empty(b, clock, new, old)
     chunker.hand_on(old, new)
     node.replace_input_with(0, new)

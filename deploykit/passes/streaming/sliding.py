@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
+from deploykit.graph.build import PAST_END
 from deploykit.graph.edit import attribute, is_used, operand, operands, operator
 from deploykit.graph.facts import Unknown, fixed
 from deploykit.graph.known import known
@@ -16,7 +17,6 @@ from deploykit.symbolic.dims import Dim, ceil_div
 from deploykit.symbolic.geometry import SlidingWindow
 from deploykit.symbolic.sizes import exact_quotient
 
-END = int(np.iinfo(np.int64).max)
 # Resize's modes -> the frames on each side that an output may take from.
 _REACH = {"nearest": 1, "linear": 1, "cubic": 2}
 _EVEN_GRIDS = ("half_pixel", "pytorch_half_pixel", "half_pixel_symmetric", "asymmetric")
@@ -66,7 +66,7 @@ def _arguments(timeline: Timeline, node: ir.Node, windows: dict[int, SlidingWind
     if node.op_type == "Pad":
         return {1: [*befores, *afters]}
     shape = timeline.facts.shape(node.inputs[0])
-    ends = [END if after == 0 else shape[axis] + after for axis, after in zip(windows, afters, strict=True)]
+    ends = [PAST_END if after == 0 else shape[axis] + after for axis, after in zip(windows, afters, strict=True)]
     return {1: [-before for before in befores], 2: ends, 3: list(windows), 4: list(steps)}
 
 

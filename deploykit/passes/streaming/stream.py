@@ -39,7 +39,7 @@ def start_states_afresh(model: ir.Model) -> None:
         replace(value, b.constant(first_state(value), "first"))
         graph.inputs.remove(value)
     prune(graph)
-    metadata.model_copy(update={"state": {}}).store(model)
+    Metadata.update(model, state={})
 
 
 def make_streaming(model: ir.Model, size_name: str, flushes: bool = False) -> None:
@@ -227,12 +227,9 @@ class _Stream(Chunker):
             )
         data = self.facts[first].data if isinstance(first, ir.Value) else first
         dtype = self.facts.dtype(first).numpy() if isinstance(first, ir.Value) else first.dtype
-        carried = state = b.input(name, dtype, shape)
+        carried = state = b.state(name, np.full(list(map(fixed, shape)), 0 if data is None else data, dtype))
         if data is None:
             carried = b.Where(b.Equal(b.Squeeze(self.made(clock)[0], [0]), 0), first, state)
-        elif data.any():
-            state.const_value = ir.tensor(np.broadcast_to(data, list(map(fixed, shape))).copy(), name=state.name)
-            b.graph.register_initializer(state)
         self._inputs[carried] = state
         return carried
 
@@ -240,10 +237,6 @@ class _Stream(Chunker):
         self._next[self._inputs[carried]] = new
 
     def add_outputs(self, b: Builder) -> dict[str, str]:
-        pairs = {}
-        for state, new in self._next.items():
-            output = b.Identity(new)
-            output.name, output.type, output.shape = b.names.fresh(f"{state.name}/next"), state.type, state.shape
-            b.graph.outputs.append(output)
-            pairs[str(state.name)] = output.name
-        return pairs
+        outputs = {str(state.name): b.next_state(state, new) for state, new in self._next.items()}
+        b.graph.outputs.extend(outputs.values())
+        return {name: str(output.name) for name, output in outputs.items()}

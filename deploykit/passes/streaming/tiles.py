@@ -283,13 +283,10 @@ class _Tiles(Chunker):
         self, b: Builder, name: str, shape: Sequence[Dim], first: ir.Value | np.ndarray, clock: Clock
     ) -> ir.Value:
         if isinstance(first, ir.Value):
-            old = b.input(name, self.facts.dtype(first))
+            self.first[old := b.input(name, self.facts.dtype(first))] = first
         else:
-            old, first = (
-                b.input(name, first.dtype),
-                self.outer.Expand(first, build_sizes(self.outer, self.facts, shape)),
-            )
-        self.first[old] = first
+            old = b.input(name, first.dtype)
+            self.first[old] = self.outer.Expand(first, build_sizes(self.outer, self.facts, shape))
         return old
 
     def hand_on(self, carried: ir.Value, new: ir.Value) -> None:

@@ -37,7 +37,7 @@ def run_in_tiles(model, cuts, **feeds):
             for inner in body:
                 inputs, given = [values.get(x, x) for x in inner.inputs], dict(inner.attributes)
                 made = b.op(inner.op_type, *inputs, outputs=len(inner.outputs), **given)
-                values |= zip(inner.outputs, made if isinstance(made, tuple) else [made], strict=True)
+                values |= zip(inner.outputs, made, strict=True)
             carried = [values[value] for value in body.outputs[:count]]
             chunks.append([values[value] for value in body.outputs[count:]])
         axes = attribute(node, "scan_output_axes")

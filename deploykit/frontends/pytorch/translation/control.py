@@ -75,7 +75,7 @@ def _either(walk: "Walk", condition: ir.Value, sides: Sequence[Side], written: l
         inner = walk.inner(walk.scope.subgraph(name))
         graphs.append(inner.scope.finish(*side(inner), *(inner.read(root).value for root in written)))
     walk.scope.prefix, count = prefix, len(graphs[0].outputs)
-    results = _listed(walk.scope.If(condition, then_branch=graphs[0], else_branch=graphs[1], outputs=count))
+    results = list(walk.scope.If(condition, then_branch=graphs[0], else_branch=graphs[1], outputs=count))
     for root, value in zip(written, results[count - len(written) :], strict=True):
         walk.write(root, value)
     return results[: count - len(written)]
@@ -218,7 +218,7 @@ class Body:
         if is_used(self._index) or not scanned:
             scanned[_Scanned(g.Range(0, g.size(self._event.count), 1), 0, False)] = self._index
         body.inputs[:] = [*parameters, *scanned.values()]
-        return _listed(
+        return list(
             g.Scan(
                 *firsts,
                 *(each.sequence for each in scanned),
@@ -237,7 +237,7 @@ class Body:
         body.inputs[:] = [self._index, self._scope.input("going", np.bool_, []), *parameters]
         is_endless = dims.UNBOUNDED in map(abs, dims.terms_of(count).values())
         most = None if is_endless else g.size(count)
-        results = _listed(g.Loop(most, True, *firsts, body=body, outputs=len(body.outputs) - 1))
+        results = list(g.Loop(most, True, *firsts, body=body, outputs=len(body.outputs) - 1))
         for result, parameter in zip(results, parameters, strict=False):  # ONNX infers no rank, which a Scan needs
             result.type, result.shape = parameter.type, parameter.shape
         return results
@@ -310,7 +310,3 @@ def _zeros(walk: "Walk", event: Loop, like: Handle, *leading: Dim) -> ir.Value:
 
 def _initial(walk: "Walk", event: Loop, carried: Carried) -> ir.Value:
     return walk.handles[carried.initial] if carried.initial else _zeros(walk, event, carried.yielded.later)
-
-
-def _listed(results: Any) -> list[ir.Value]:
-    return list(results) if isinstance(results, tuple) else [results]

@@ -92,7 +92,9 @@ class Scope(Builder):
     def dtype(self) -> torch.dtype:
         return self.results[0].dtype
 
-    def op(self, op_type: str, *inputs: Any, outputs: int = 1, name: str | None = None, **attributes: Any) -> Any:
+    def op(
+        self, op_type: str, *inputs: Any, outputs: int | None = None, name: str | None = None, **attributes: Any
+    ) -> Any:
         values = [None if x is None else self.value(x) for x in inputs]
         name = name or self.prefix + op_type
         if op_type == "Identity" or any(isinstance(x, ir.Graph) for x in attributes.values()):

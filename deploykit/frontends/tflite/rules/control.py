@@ -26,7 +26,7 @@ def _while(op: Operation) -> list[Any]:
     graph = body.finish(goes_on(body, new), *(new[slot] for slot in changing))
     first = [op.inputs[slot] for slot in changing]
     last = op.b.Loop(None, goes_on(op.b, op.inputs), *first, body=graph, outputs=len(changing))
-    return _with(op.inputs, dict(zip(changing, _listed(last), strict=True)))
+    return _with(op.inputs, dict(zip(changing, last, strict=True)))
 
 
 @rule("IF")
@@ -37,7 +37,7 @@ def _if(op: Operation) -> list[ir.Value]:
 
     then, otherwise = branch(op.options.thenSubgraphIndex), branch(op.options.elseSubgraphIndex)
     flag = _flag(op.b, op.inputs[0], op.shape(0))
-    return _listed(op.b.If(flag, then_branch=then, else_branch=otherwise, outputs=len(op.operator.outputs)))
+    return list(op.b.If(flag, then_branch=then, else_branch=otherwise, outputs=len(op.operator.outputs)))
 
 
 def _flag(b: Builder, value: ir.Value, shape: list[int]) -> ir.Value:
@@ -46,10 +46,6 @@ def _flag(b: Builder, value: ir.Value, shape: list[int]) -> ir.Value:
 
 def _with(values: list[Any], changes: dict[int, ir.Value]) -> list[Any]:
     return [changes.get(slot, value) for slot, value in enumerate(values)]
-
-
-def _listed(results: ir.Value | tuple[ir.Value, ...]) -> list[ir.Value]:
-    return [results] if isinstance(results, ir.Value) else list(results)
 
 
 @rule("STABLEHLO_COMPOSITE")

@@ -6,10 +6,9 @@ import numpy as np
 import onnx_ir as ir
 
 from deploykit.frontends.tflite.operation import Index, Operation, rule
-from deploykit.graph.build import constant_of
+from deploykit.graph.build import BEFORE_START, PAST_END, constant_of
 from deploykit.graph.edit import operands, operator
 
-BEFORE_START, PAST_END = int(np.iinfo(np.int64).min), int(np.iinfo(np.int64).max)
 # Axis -> its start, end and step.
 Cuts = dict[int, tuple[Index, Index, int]]
 

@@ -1,6 +1,7 @@
 """Dense layers, convolutions and pools. The file keeps channels last, and ONNX keeps them second."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import onnx_ir as ir
@@ -8,6 +9,9 @@ from ai_edge_litert import schema_py_generated as schema
 
 from deploykit.frontends.tflite.operation import Operation, rule
 from deploykit.frontends.tflite.rules.elementwise import activated
+from deploykit.symbolic.dims import UNBOUNDED, Symbol
+from deploykit.symbolic.geometry import KernelAxis
+from deploykit.symbolic.sizes import symbols
 
 _CHANNELS_SECOND, _CHANNELS_LAST = [0, 3, 1, 2], [0, 2, 3, 1]
 
@@ -40,14 +44,13 @@ def _convolution(op: Operation) -> ir.Value:
     if channels < 0 and is_depthwise:
         channels = op.shape(1)[3] // op.options.depthMultiplier
     dilations = [op.options.dilationHFactor, op.options.dilationWFactor]
-    spans = [(size - 1) * dilation + 1 for size, dilation in zip(op.shape(1)[1:3], dilations, strict=True)]
     y = op.b.Conv(
         op.transposed(0, _CHANNELS_SECOND),
         op.transposed(1, [3, 0, 1, 2] if is_depthwise else _CHANNELS_SECOND),
         op.optional(2),
         group=channels if is_depthwise else max(channels // op.shape(1)[3], 1),
         dilations=dilations,
-        **_sliding(op, spans),
+        **_sliding(op, op.shape(1)[1:3], dilations),
     )
     return op.b.Transpose(activated(op, y), perm=_CHANNELS_LAST)
 
@@ -55,20 +58,21 @@ def _convolution(op: Operation) -> ir.Value:
 @rule("MAX_POOL_2D", "AVERAGE_POOL_2D")
 def _pool(op: Operation) -> ir.Value:
     kind = "MaxPool" if op.operator.kind == "MAX_POOL_2D" else "AveragePool"
-    spans = [op.options.filterHeight, op.options.filterWidth]
-    y = op.b.op(kind, op.transposed(0, _CHANNELS_SECOND), kernel_shape=spans, **_sliding(op, spans))
+    taps = [op.options.filterHeight, op.options.filterWidth]
+    y = op.b.op(kind, op.transposed(0, _CHANNELS_SECOND), kernel_shape=taps, **_sliding(op, taps))
     return op.b.Transpose(activated(op, y), perm=_CHANNELS_LAST)
 
 
-def _sliding(op: Operation, spans: Sequence[int]) -> dict[str, Any]:
+def _sliding(op: Operation, taps: Sequence[int], dilations: Sequence[int] = (1, 1)) -> dict[str, Any]:
+    """The padding is spelled out, unless it depends on a dynamic size."""
     strides = [op.options.strideH, op.options.strideW]
     if op.options.padding == schema.Padding.VALID:
         return {"strides": strides}
-    sizes = op.shape(0)[1:3]
-    if any(size < 0 and min(span, stride) > 1 for size, span, stride in zip(sizes, spans, strides, strict=True)):
-        return {"strides": strides, "auto_pad": "SAME_UPPER"}
-    totals = [max(span - 1 - (size - 1) % stride, 0) for size, span, stride in zip(sizes, spans, strides, strict=True)]
-    return {"strides": strides, "pads": [total // 2 for total in totals] + [total - total // 2 for total in totals]}
+    sizes = [Symbol(1, UNBOUNDED) if size < 0 else size for size in op.shape(0)[1:3]]
+    axes = map(partial(KernelAxis, auto_pad="SAME_UPPER"), taps, strides, dilations)
+    height, width = map(KernelAxis.padded, axes, sizes)
+    pads = [height.before, width.before, height.after, width.after]
+    return {"strides": strides} | ({"auto_pad": "SAME_UPPER"} if symbols(*pads) else {"pads": pads})
 
 
 @rule("TRANSPOSE_CONV")

@@ -6,8 +6,8 @@ from ai_edge_litert import schema_py_generated as schema
 
 from deploykit.frontends.tflite.operation import Operation, rule
 from deploykit.frontends.tflite.rules.elementwise import activated
-from deploykit.frontends.tflite.rules.indexing import BEFORE_START, written_row
-from deploykit.graph.build import constant_of
+from deploykit.frontends.tflite.rules.indexing import written_row
+from deploykit.graph.build import BEFORE_START, constant_of
 
 
 @rule("SHAPE")
