@@ -104,6 +104,7 @@ def _armv7_loops() -> PeakLoops:
 _IN_ORDER = {"reloads_addends": False, "staged_units": 0}
 _A55 = {
     **_IN_ORDER,
+    "pins_constants": False,  # a constant that is spilled costs more than one that is built again
     "dot_loop": SplitLoads("sdot {total}.4s, {weights}.16b, {x}.4b[{lane}]"),
     "float_loop": SplitLoads("fmla {total}.4s, {weights}.4s, {x}.s[{lane}]"),
 }
@@ -154,7 +155,7 @@ ARMV7_NEON = Isa(
     name="armv7-neon",
     architecture=ARMV7,
     cpu="cortex-a7",
-    features=("+neon", "+vfp4"),
+    features=("+neon", "+vfp4", "+use-misched"),  # LLVM's older scheduler finishes one sum at a time, and spills
     assembler_features="+neon+vfp4+hwdiv+hwdiv_arm",
     cpu_flags=("neon", "vfpv4", "idiva"),
     core_condition="__ARM_NEON && __ARM_FEATURE_FMA && __ARM_FEATURE_IDIV",
@@ -169,6 +170,7 @@ ARMV7_NEON = Isa(
     unrolled_steps=4,
     by_lane=True,
     nan_minimum=True,
+    loads_first=True,
     widen_halves=widen_halves_in_neon,
 )
 

@@ -9,7 +9,7 @@ from typing import ClassVar
 from deploykit.machines.cores import Op
 from deploykit.machines.isa.base import Architecture, CpuCheck, Isa
 from deploykit.machines.isa.dots import ColumnsDot, PlainDot, ScalarDot, ShortDot, Tir, Value
-from deploykit.machines.isa.halves import widen_halves
+from deploykit.machines.isa.halves import widen_halves, widen_halves_by_scaling
 
 LONGEST_VECTOR_BYTES = 128  # that the bound on the stack allows for. The results are right at any length
 _ARITHMETIC: dict[str, Callable[..., int]] = {
@@ -101,7 +101,7 @@ RVV = Isa(
     float_sums=5,
     sums_in_flight=2,
     unrolled_steps=2,
-    widen_halves=widen_halves,
+    widen_halves=widen_halves_by_scaling,
 )
 
 _SCALAR = ScalarDot(sums=16)
@@ -121,7 +121,7 @@ RV32IMAFC = Isa(
     tallest_tile=2,
     unrolled_steps=16,
     loads_first=True,
-    widen_halves=widen_halves,
+    widen_halves=widen_halves_by_scaling,
 )
 RV32IMC = replace(
     RV32IMAFC,
@@ -129,6 +129,7 @@ RV32IMC = replace(
     cpu="generic-rv32",
     features=("+m", "+c"),
     core_condition="__riscv_mul && __riscv_compressed",
+    widen_halves=widen_halves,  # a chip's own helpers for floats may flush denormals
 ).without_fpu()
 
 ISAS = (RVV, RV32IMAFC, RV32IMC)
