@@ -144,7 +144,9 @@ def formats_for(weight: Weight) -> list[Format]:
     return [
         format
         for format in FORMATS.values()
-        if all(map(format.accepts, weight.matrices.values())) and (format.for_tables or weight.matrices)
+        if all(map(format.accepts, weight.matrices.values()))
+        and (format.for_tables or weight.matrices)
+        and (format.bits > ENOUGH_BITS or not weight.is_gain)
     ]
 
 

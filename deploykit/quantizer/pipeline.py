@@ -50,7 +50,7 @@ class Outcome:
 
 def quantize_unmeasured(model: ir.Model, target: Target) -> Outcome:
     weights = find_weights(lower(model, fixed_point=target.instructions.fixed_point))
-    plan = {weight: unmeasured(weight) for weight in worth_rounding(weights, target)}
+    plan = {weight: unmeasured(weight) for weight in worth_rounding(weights, target) if not weight.is_gain}
     return Outcome(_stored(model, plan), tuple(_chosen(weight, plan.get(weight), None) for weight in weights))
 
 
@@ -71,7 +71,7 @@ def quantize_model(model: ir.Model, data: Data, budget: Budget, target: Target, 
             most_bytes, target.instructions, lambda plan, compact: library_bytes(_stored(model, plan, compact), target)
         )
 
-    floats = [weight for weight, option in found.plan.items() if option.stored.levels is None]
+    floats = [weight for weight, option in found.plan.items() if option.stored.levels is None and not weight.is_gain]
     not_worth_it = [weight for weight in floats if options.cheapest(weight).stored.levels is None]
     at_fault = sorted((w for w in floats if w not in not_worth_it), key=search.first_noise_share, reverse=True)
     shares = _error_shares(search, found)

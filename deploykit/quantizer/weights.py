@@ -24,6 +24,10 @@ from deploykit.passes.opsets import within_opsets
 # is lost in what the prices leave out, such as a small cell's gates.
 FASTER = 0.8
 NARROWEST_TABLE = 4  # each row's scale takes four bytes
+# Gains and offsets, as of a normalisation, count as weights from this many elements on, and all together only from
+# these many bytes and this share of the other weights at a byte each. That is the case in small models.
+FEWEST_GAINS, LEAST_GAIN_BYTES, LEAST_GAIN_SHARE = 128, 4096, 0.25
+_TAKES_GAINS = ("Add", "Sub", "Mul", "PRelu", "LayerNormalization")
 
 
 @dataclass(eq=False)
@@ -34,7 +38,8 @@ class Weight:
     values: np.ndarray
     uses: list[tuple[str, int]] = field(default_factory=list)  # a node's name and the position of its input
     matrices: dict[Buffer, Matrix] = field(default_factory=dict)
-    table: Buffer | None = None  # where an embedding reads it
+    table: Buffer | None = None  # where an embedding, or arithmetic element by element, reads it
+    is_gain: bool = False  # whether it is the latter, which leaves it a float
     alike: int = 1  # how many weights have its shape, and so probably share its kernel
 
     @cached_property
@@ -88,7 +93,19 @@ def find_weights(lowering: Lowering) -> list[Weight]:
                 if node.op_type == "Gather":
                     used(node, position, values).table = buffer
     shapes = Counter(weight.values.shape for weight in weights.values())
-    return [replace(weight, alike=shapes[weight.values.shape]) for weight in weights.values()]
+    found = [replace(weight, alike=shapes[weight.values.shape]) for weight in weights.values()]
+    gains = [gain for gain in _gains(lowering) if gain.table in live]
+    least = max(LEAST_GAIN_BYTES, LEAST_GAIN_SHARE * sum(weight.values.size for weight in found))
+    return found + gains if found and sum(gain.values.nbytes for gain in gains) >= least else found
+
+
+def _gains(lowering: Lowering) -> Iterator[Weight]:
+    for value, x in lowering.walk.tensors.items():
+        if value.const_value is None or x.dtype != "float32" or not isinstance(x.value, Load) or not value.uses():
+            continue
+        if value.const_value.size >= FEWEST_GAINS and all(node.op_type in _TAKES_GAINS for node, _ in value.uses()):
+            uses = [(str(node.name), position) for node, position in value.uses()]
+            yield Weight("{}:{}".format(*uses[0]), x.numpy(), uses, table=x.value.buffer, is_gain=True)
 
 
 def _tables(lowering: Lowering, folded_depths: set[int]) -> Iterator[tuple[Buffer, ir.Value]]:
@@ -118,11 +135,13 @@ def worth_rounding(weights: list[Weight], target: Target, smallest: bool = False
         ours, theirs = (sum(cost_of(p, m, target, 1, rows) for m in weight.matrices.values()) for p in ("int8", "fp32"))
         return ours < FASTER * theirs
 
-    able = list(filter(can_round, weights))
+    isa = target.instructions
+    has_halves = not (isa.fixed_point or isa.widen_halves)
+    able = [weight for weight in weights if can_round(weight) and (has_halves or not weight.is_gain)]
     gaining = [
         weight
         for weight in able
-        if weight.saved_bytes(FORMATS["int8"]) > 0
+        if weight.saved_bytes(FORMATS["fp16" if weight.is_gain else "int8"]) > 0
         or (not smallest and (is_faster(weight, 1) or is_faster(weight, ROWS_PER_PASS)))
     ]
     return gaining or able

@@ -121,6 +121,21 @@ def test_an_embedding_that_is_folded_into_its_projection_stays_as_it_is(tmp_path
     assert precisions(quantize(write(tmp_path / "m.onnx", text, **weights), calibration=samples)) == {"y": "int8"}
 
 
+@pytest.mark.slow
+def test_gains_that_are_much_of_a_small_model_become_halves_if_they_are_measured_to_fit(tmp_path):
+    random = np.random.default_rng(0)
+    text = """g (float[T, 24, 32] x) => (float[T, 24, 32] y) {
+        centred = Sub(x, mean) z = MatMul(centred, w) y = LayerNormalization<axis = 1>(z, gain, offset) }"""
+    weights = {name: random.normal(size=(24, 32)) for name in ("mean", "gain", "offset")}
+    weights |= {"mean": 1000 + weights["mean"], "w": random.normal(size=(32, 32))}
+    samples = [{"x": np.float32(weights["mean"] + random.normal(size=(3, 24, 32)))} for _ in range(8)]
+    model = write(tmp_path / "m.onnx", text, **weights)
+    result = quantize(model, calibration=samples)
+    assert [precisions(result)[name] for name in ("centred:1", "y:1", "y:2")] == ["fp32", "fp16", "fp16"]
+    assert worst_snr(result.source, compiled(result).run, samples[1::2]) == pytest.approx(result.accuracy.snr, abs=0.1)
+    assert "fp16" not in precisions(quantize(model)).values()
+
+
 def test_a_wide_recurrence_is_measured_as_it_runs(tmp_path):
     """It takes the two-step sweep, with a scale for each block of units."""
     random = np.random.default_rng(0)
