@@ -1,6 +1,5 @@
 """`deploykit export`."""
 
-from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -9,7 +8,6 @@ from typer import Argument, Option
 from deploykit.cli.printing import say, show, table, warn
 from deploykit.cli.recipe_flags import with_recipe_flags
 from deploykit.support import units
-from deploykit.support.units import shape_text
 
 if TYPE_CHECKING:
     from deploykit.commands.export import Exported
@@ -36,15 +34,17 @@ def export(
     show(export(source, output, dump=dump, data=data, **keys), _for_people)
 
 
-def tensor_rows(label: str, tensors: Iterable[Any]) -> list[list[str]]:
-    return [[label, tensor.name, f"{tensor.dtype}{shape_text(tensor.shape)}"] for tensor in tensors]
+def interface_rows(result: Any) -> list[list[str]]:
+    """Of anything with `inputs`, `outputs` and `state`."""
+    tensors = [*(("input", x) for x in result.inputs), *(("output", x) for x in result.outputs)]
+    rows = [[side, x.name, f"{x.dtype}{units.shape_text(x.shape)}"] for side, x in tensors]
+    return rows + [["state", name, f"from {output}"] for name, output in result.state.items()]
 
 
 def _for_people(result: "Exported") -> None:
     for note in result.notes:
         warn(f"{note}.")
-    rows = tensor_rows("input", result.inputs) + tensor_rows("output", result.outputs)
-    rows += [["state", name, f"from {output}"] for name, output in result.state.items()]
+    rows = interface_rows(result)
     if result.stream:
         delay = (
             f"a delay of {units.counted(result.delay, 'frame')}, so it needs a flush" if result.delay else "no delay"

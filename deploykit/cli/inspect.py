@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from deploykit.cli.export import tensor_rows
+from deploykit.cli.export import interface_rows
 from deploykit.cli.printing import say, show, table
 from deploykit.support import units
 
@@ -50,6 +50,4 @@ def _artifact(result: "ArtifactSummary") -> None:
 
 
 def _interface(result: "ModelSummary | ArtifactSummary") -> list[list[str]]:
-    rows = tensor_rows("input", result.inputs) + tensor_rows("output", result.outputs)
-    rows += [["state", name, f"from {output}"] for name, output in result.state.items()]
-    return rows + [["limit", size, f"{limit:,}"] for size, limit in result.limits.items()]
+    return interface_rows(result) + [["limit", size, f"{limit:,}"] for size, limit in result.limits.items()]

@@ -62,7 +62,8 @@ class Producer:
         if not self._add_stores(fused, replace(fused, value=value)):
             return None
         self.fused.append(fused)
-        return fused.slice(fused.rank - 1, 0, self.shape[-1]).reshape(in_order.shape).transpose(_inverse(order))
+        unpadded = fused.slice(fused.rank - 1, 0, self.shape[-1])
+        return unpadded.reshape(in_order.shape).transpose(np.argsort(order).tolist())
 
     def _add_stores(self, target: LazyTensor, x: LazyTensor) -> bool:
         added: list[Store] = []
@@ -136,10 +137,6 @@ def _place(x: LazyTensor, index: Shape) -> Load:
     place = x.at(index)
     assert isinstance(place, Load)
     return place
-
-
-def _inverse(order: list[int]) -> list[int]:
-    return np.argsort(order).tolist()
 
 
 def _calls(block: Block, start: int, stop: int) -> Iterator[tuple[Block, int, KernelCall]]:

@@ -131,26 +131,35 @@ class Frames:
         return b.Slice(row, [0], b.Gather(self._checked_lengths(self._lengths, rows), index, axis=0), [0])
 
     def _checked_lengths(self, given: ir.Value, rows: ir.Value) -> ir.Value:
-        """[batch, 1]. A length that is no count of frames fails the call."""
-        b, shape, frames = self.b, dims(given), count_of(self.b, rows, 1)
-        if len(shape) == 2 and (shape[1] != 1 or self._batch == 1 != shape[0]):
-            return self._lengths_of_mask(given, frames)
+        """[batch, 1]. A length that is no count of frames fails the call, as does a mask with a 0 before a 1."""
+        b, frames = self.b, count_of(self.b, rows, 1)
+        if (mask := self._as_mask(given)) is not None:
+            lengths = b.ReduceSum(b.Cast(mask, to=ir.DataType.INT64), [1])
+            misplaced = b.Cast(b.Xor(mask, b.Less(b.Range(0, frames, 1), lengths)), to=ir.DataType.INT64)
+            return checked(b, lengths, np.int64, b.Greater(b.ReduceSum(misplaced, [1]), 0))
         lengths = b.Cast(given, to=ir.DataType.INT64)
         is_wrong = b.Or(b.Less(lengths, 0), b.Greater(lengths, frames))
         if given.dtype and given.dtype.is_floating_point():
             is_wrong = b.Or(is_wrong, b.Not(b.Equal(b.Floor(given), given)))
         return b.Reshape(checked(b, lengths, np.int64, is_wrong), [-1, 1])
 
-    def _lengths_of_mask(self, mask: ir.Value, frames: ir.Value) -> ir.Value:
-        """Its ones must be in front. It is laid out as the frames are, unless its shape shows otherwise."""
-        b, (first, second) = self.b, (dim or "?" for dim in dims(mask))
-        time_first = first == self._count or second == self._batch
-        if time_first == (second == self._count or first == self._batch):
-            time_first = self._decode.time_axis == 0
-        valid = b.Cast(b.Transpose(mask) if time_first else mask, to=ir.DataType.BOOL)
-        lengths = b.ReduceSum(b.Cast(valid, to=ir.DataType.INT64), [1])
-        misplaced = b.Cast(b.Xor(valid, b.Less(b.Range(0, frames, 1), lengths)), to=ir.DataType.INT64)
-        return checked(b, lengths, np.int64, b.Greater(b.ReduceSum(misplaced, [1]), 0))
+    def _as_mask(self, given: ir.Value) -> ir.Value | None:
+        """As bool [batch, frames], unless it has one number for each row. Axes of 1 count for nothing."""
+        b, sizes = self.b, [dim or "?" for dim in dims(given) if dim != 1]
+        match sizes:
+            case [size] if self._batch == 1 and (size == self._count or isinstance(size, int) or dims(given)[1:]):
+                mask = b.Reshape(given, [1, -1])
+            case [first, second]:
+                time_first = first == self._count or second == self._batch
+                if time_first == (second == self._count or first == self._batch):  # its shape does not tell
+                    time_first = self._decode.time_axis == 0
+                ones = [axis for axis, dim in enumerate(dims(given)) if dim == 1]
+                mask = b.Transpose(b.Squeeze(given, ones) if ones else given, perm=[1, 0] if time_first else [0, 1])
+            case [] | [_]:
+                return None
+            case _:
+                raise DeploykitError(f"[decode] lengths: {describe(given)} is no length for each row, and no mask.")
+        return b.Cast(mask, to=ir.DataType.BOOL)
 
 
 def backwards(b: Builder, rows: ir.Value, count: ir.Value) -> ir.Value:

@@ -13,7 +13,6 @@ from deploykit.decoding.transducer import encoded_frames, prediction_of
 from deploykit.errors import DeploykitError
 from deploykit.frontends.check import ExportCheck, check_chunks, check_on_samples, check_results, check_valid
 from deploykit.frontends.interface import (
-    check_names,
     declare_limits,
     declare_observed,
     declare_state,
@@ -28,7 +27,7 @@ from deploykit.frontends.stages import StageChain, around_forecast
 from deploykit.frontends.transducer import joiner_source, predictor_source
 from deploykit.graph.metadata import Metadata, SourceCheck, is_exported
 from deploykit.graph.reference import Reference, Run
-from deploykit.graph.shapes import size_names, tensors
+from deploykit.graph.shapes import tensors
 from deploykit.passes.base import Pass
 from deploykit.passes.looping import looped, stepped
 from deploykit.passes.pipeline import run_passes
@@ -139,7 +138,6 @@ class Export:
 
     def _streamed(self, model: ir.Model, size: str, whole: Run) -> ir.Model:
         """`whole` runs the source."""
-        check_names("stream", [size], size_names(model), "dynamic dimension")
         probes = self.probes
         if state := Metadata.of(model).state:
             # The source was checked with states at random, and a stream starts from their first values.

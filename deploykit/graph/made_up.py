@@ -92,7 +92,6 @@ def random_samples(
     model: ir.Model,
     count: int = 4,
     length: int = 32,
-    seed: int = 0,
     interface: Interface | None = None,
     style: Style = Style.FULL,
     levels: Mapping[str, tuple[float, float]] | None = None,
@@ -101,7 +100,7 @@ def random_samples(
 
     `levels` has the mean and the standard deviation of any of the float inputs.
     """
-    interface, random = interface or model_interface(model), np.random.default_rng(seed)
+    interface, random = interface or model_interface(model), np.random.default_rng(0)
     sizes = {
         size: min(1 if is_batch(size) else length, limit or length) for size, (_, limit) in interface.bounds.items()
     }

@@ -81,16 +81,17 @@ def _on_disk(path: Path, inputs: Sequence[str], model: Interface | None) -> list
     if not path.exists():
         raise DeploykitError(f"{path} does not exist. Give a folder with one .npz file per sample.")
     paths = [path] if path.is_file() or _reader(path) else [p for p in path.iterdir() if not p.name.startswith(".")]
-    readers = {p: reader for p in sorted(paths, key=_natural_order) if (reader := _reader(p))}
+    paths.sort(key=_natural_order)
+    readers = {p: reader for p in paths if (reader := _reader(p))}
     if len(inputs) > 1 and set(readers.values()) != {_read_npy}:
         readers = {p: reader for p, reader in readers.items() if reader is not _read_npy}
-    sounds = [p for p in sorted(paths, key=_natural_order) if p.suffix.lower() in audio.SUFFIXES and p.is_file()]
+    sounds = [p for p in paths if p.suffix.lower() in audio.SUFFIXES and p.is_file()]
     if model and model.sample_rate:
         readers |= dict.fromkeys(sounds, lambda file, _: audio.read_audio(file, model))
     if not readers and (saved := [p for p in paths if p.suffix.lower() in torch_files.SUFFIXES and p.is_file()]):
         # Beside other samples, such a file is more likely the model's weights.
-        return [source for p in sorted(saved, key=_natural_order) for source in _in_torch_file(p, inputs)]
-    if not readers and model and (found := tables_or_lines(sorted(paths, key=_natural_order), path, model)):
+        return [source for p in saved for source in _in_torch_file(p, inputs)]
+    if not readers and model and (found := tables_or_lines(paths, path, model)):
         return found
     if sounds and not readers:
         raise DeploykitError(
@@ -107,10 +108,10 @@ def _on_disk(path: Path, inputs: Sequence[str], model: Interface | None) -> list
     sources = [SampleSource(p.stem, str(p), partial(reader, p, inputs)) for p, reader in readers.items()]
     if path.is_file() and path.suffix.lower() in (".npy", ".npz") and not SampleLayout.of_file(path):
         return [replace(sources[0], layout=SampleLayout.of(stacked=True))]
-    return [_with_layout(source, p, inputs) for source, p in zip(sources, readers, strict=True)]
+    return list(map(_with_layout, sources, readers))
 
 
-def _with_layout(source: SampleSource, path: Path, inputs: Sequence[str]) -> SampleSource:
+def _with_layout(source: SampleSource, path: Path) -> SampleSource:
     if path.suffix != ".npz" or (layout := SampleLayout.of_file(path)) is None:
         return source
     results = replace(source, reader=partial(read_npz, path, results=True))

@@ -2,7 +2,7 @@
 
 import pickle
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from tempfile import TemporaryFile
 from typing import Generic, TypeVar
 
@@ -10,13 +10,11 @@ T = TypeVar("T")
 
 
 class Spool(Generic[T]):
-    def __init__(self, items: Iterable[T] = ()) -> None:
+    def __init__(self) -> None:
         self._file = TemporaryFile(prefix="deploykit-")  # noqa: SIM115
         weakref.finalize(self, self._file.close)
         self._starts: list[int] = []
         self.bytes = 0
-        for item in items:
-            self.append(item)
 
     def append(self, item: T) -> None:
         self._starts.append(self._file.seek(self.bytes))

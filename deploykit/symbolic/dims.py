@@ -212,6 +212,11 @@ def ceil_div(x: Dim, divisor: Dim) -> Dim:
     return (x + divisor - 1) // divisor
 
 
+def truncated_div(x: Dim, divisor: Dim) -> Dim:
+    """Rounds towards zero, as C and ONNX do. The divisor is positive."""
+    return most(x, 0) // divisor - most(-x, 0) // divisor
+
+
 def round_up(x: int, multiple: int) -> int:
     return -(-x // multiple) * multiple
 

@@ -59,12 +59,12 @@ def test_a_mask_whose_ones_are_not_in_front_is_an_error(time_axis):
             run(mask)
 
 
-@pytest.mark.parametrize(("batch", "mask"), [("B", "B, T"), ("1", "1, T"), ("1", "T, 1")])
+@pytest.mark.parametrize(("batch", "mask"), [("B", "B, T"), ("B", "B, 1, T"), ("1", "1, T"), ("1", "T, 1"), ("1", "T")])
 def test_a_masks_shape_tells_its_axis_of_time(batch, mask):
     model = ir.from_onnx_text(f"""<ir_version: 9, opset_import: ["": 17]>
         net (float[T, {batch}, 3] x, int64[{mask}] mask) => (float[T, {batch}, 3] logits) {{ logits = Relu(x) }}""")
     reference = Reference(composed(model, **CTC | {"time_axis": 0}, lengths="mask"))
-    ones = np.int64([1, 1, 1, 0]).reshape((4, 1) if mask[0] == "T" else (1, 4))
+    ones = np.int64([1, 1, 1, 0]).reshape([4 if size == "T" else 1 for size in mask.split(", ")])
     got = reference.run({"x": np.eye(3, dtype=np.float32)[[[1], [2], [1], [2]]], "mask": ones})
     assert_decoded(got, [[1, 2, 1]], 4, 0)
 

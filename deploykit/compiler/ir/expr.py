@@ -281,7 +281,7 @@ def _on_dims(op: str, operands: list[Expr], dtype: str) -> Expr | None:
             if op in _ON_DIMS:
                 return _exactly(_ON_DIMS[op](a, b), dtype)
             if op in ("div", "rem") and whole and low(b) > 0:
-                toward_zero = dims.most(a, 0) // b - dims.most(-a, 0) // b
+                toward_zero = dims.truncated_div(a, b)
                 return _exactly(toward_zero if op == "div" else a - toward_zero * b, dtype)
     return None
 

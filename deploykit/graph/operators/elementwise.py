@@ -11,7 +11,7 @@ from deploykit.graph.edit import attribute
 from deploykit.graph.known import Known, Unknown
 from deploykit.graph.operators.classes import ELEMENTWISE, IDENTITY
 from deploykit.graph.operators.record import Axes, across, define, right_aligned
-from deploykit.symbolic.dims import Dim, least, low, most, product
+from deploykit.symbolic.dims import Dim, least, low, most, product, truncated_div
 from deploykit.symbolic.sizes import Shape, is_equal, is_less
 
 
@@ -34,16 +34,12 @@ def _cast(node: ir.Node, shape: Shape, data: Any) -> Any:
     return data
 
 
-def _toward_zero(size: Dim, divisor: Dim) -> Dim:
-    if low(divisor) < 1:
-        raise Unknown
-    return most(size, 0) // divisor - most(-size, 0) // divisor
-
-
 def _divide(node: ir.Node, shape: Shape, left: Any, right: Any) -> Any:
     if left.dtype.kind == "f":
         return left / right
-    return np.vectorize(_toward_zero, [object])(left.astype(object), right.astype(object))
+    if any(low(size) < 1 for size in right.astype(object).flat):
+        raise Unknown
+    return np.vectorize(truncated_div, [object])(left.astype(object), right.astype(object))
 
 
 def _remainder(node: ir.Node, shape: Shape, left: Any, right: Any) -> Any:

@@ -42,10 +42,10 @@ def start_states_afresh(model: ir.Model) -> None:
     Metadata.update(model, state={})
 
 
-def make_streaming(model: ir.Model, size_name: str, flushes: bool = False) -> None:
+def make_streaming(model: ir.Model, size_name: str) -> None:
     """Afterwards each call returns the frames that are new, and its other outputs cover all the frames so far.
 
-    If there is a delay, or a decoder that follows asks for `flushes`, a last call with an empty chunk returns the rest.
+    If there is a delay, a last call with an empty chunk returns the rest.
     """
     if size_name not in (names := size_names(model)):
         advice = (
@@ -56,22 +56,13 @@ def make_streaming(model: ir.Model, size_name: str, flushes: bool = False) -> No
     graph, b = model.graph, Builder(model.graph)
     facts = _prepared(model, b, size_name)
     least = bisect_left(range(LONG_RUN), True, lo=1, key=lambda frames: facts.runs_at({size_name: frames}))
-    try:
-        timeline, plans = _follow(graph, Timeline(facts, facts.named[size_name]))
-        delay = _delay(graph, timeline, plans, least)
-        if flushes := flushes or delay > 0:
-            timeline, plans = _follow(graph, Timeline(facts, facts.named[size_name], flushes=True))
-    except Obstacle as obstacle:
-        raise DeploykitError(
-            f"cannot stream along {size_name!r}: {obstacle.node.op_type} node {obstacle.node.name!r} "
-            f"{obstacle.reason}. Change that layer, or remove `stream` and pass whole sequences."
-        ) from None
+    timeline, plans, delay = _planned(graph, facts, size_name, least)
 
     outputs = list(graph.outputs)
     head = b.before(graph[0]) if len(graph) else b
     head.prefix = ""
     stream = _Stream(timeline, head, next(value for value in graph.inputs if value in timeline.tracks), least)
-    if flushes:
+    if delay:
         stream.pad_empty_chunks()
     for node, plan in plans.items():
         set_arguments(stream, b.before(node), node, plan)
@@ -81,12 +72,10 @@ def make_streaming(model: ir.Model, size_name: str, flushes: bool = False) -> No
             _blank_until_ready(b, stream, index, [plans[node].track.clock for node in reductions])
         _return_new_frames(b, stream, index, whole)
 
-    metadata = Metadata.of(model)
-    metadata.state, metadata.stream, metadata.delay = stream.add_outputs(b), size_name, delay
-    metadata.may_be_empty = [*metadata.may_be_empty, size_name] if flushes else metadata.may_be_empty
-    metadata.least_length = least
-    metadata.warm_up = max(track.clock.input_for(1) for track in timeline.tracks.values())
-    metadata.store(model)
+    warm_up = max(track.clock.input_for(1) for track in timeline.tracks.values())
+    may_be_empty = Metadata.of(model).may_be_empty + ([size_name] if delay else [])
+    Metadata.update(model, state=stream.add_outputs(b), stream=size_name, may_be_empty=may_be_empty)
+    Metadata.update(model, delay=delay, least_length=least, warm_up=warm_up)
     prune(graph)
     make_names_unique(graph)
     for value in (value for node in graph for value in node.outputs if not value.is_graph_output()):
@@ -102,6 +91,20 @@ def _prepared(model: ir.Model, b: Builder, size_name: str) -> Facts:
     respell_mirrors(b, facts, facts.named[size_name])
     prepare(b, facts)
     return Facts(model, long_run)
+
+
+def _planned(graph: ir.Graph, facts: Facts, size_name: str, least: int) -> tuple[Timeline, Plans, int]:
+    """With the delay. A stream that has one is planned again, to end in a flush."""
+    try:
+        timeline, plans = _follow(graph, Timeline(facts, facts.named[size_name]))
+        if delay := _delay(graph, timeline, plans, least):
+            timeline, plans = _follow(graph, Timeline(facts, facts.named[size_name], flushes=True))
+    except Obstacle as obstacle:
+        raise DeploykitError(
+            f"cannot stream along {size_name!r}: {obstacle.node.op_type} node {obstacle.node.name!r} "
+            f"{obstacle.reason}. Change that layer, or remove `stream` and pass whole sequences."
+        ) from None
+    return timeline, plans, delay
 
 
 def _follow(graph: ir.Graph, timeline: Timeline) -> tuple[Timeline, Plans]:

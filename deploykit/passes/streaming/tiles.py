@@ -74,7 +74,7 @@ def _stacks(graph: ir.Graph, facts: Facts, length: Dim) -> list[tuple[Timeline, 
     while True:
         timeline = Timeline(facts, length)
         stacks = _group(graph, _follow(graph, timeline, left_out))
-        stranded = {node for stack in stacks for node in _stranded(stack, timeline)}
+        stranded = {node for stack in stacks for node in _stranded(stack)}
         if not stranded:
             return [(timeline, stack) for stack in stacks if _saves_memory(stack)]
         left_out |= stranded
@@ -166,7 +166,7 @@ def _group(graph: ir.Graph, plans: Stack) -> list[Stack]:
     return list(stacks.values())
 
 
-def _stranded(stack: Stack, timeline: Timeline) -> list[ir.Node]:
+def _stranded(stack: Stack) -> list[ir.Node]:
     """Nodes whose frames would leave the stack padded, or merged with another axis, and histories without theirs."""
     histories = [n for n, plan in stack.items() if plan.kind == "history" and operands(n)[0].producer() not in stack]
     return histories + [
