@@ -1,7 +1,8 @@
 """Every private name of PyTorch's that deploykit uses, so that a new release has one file to be checked against."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from traceback import walk_stack
 from typing import Any
 from unittest.mock import patch
@@ -66,6 +67,11 @@ def decomposition_of(operator: Any) -> Callable[..., Any]:
     return torch._decomp.decomposition_table.get(operator, operator.decompose)
 
 
+def out_of_place(operator: Any) -> Any:
+    """`frac` for `frac_`."""
+    return getattr(getattr(torch.ops.aten, operator._opname.removesuffix("_")), operator._overloadname)
+
+
 def record_directly(operator: Any, number: int, operands: list[torch.Tensor], forms: Any) -> list[torch.Tensor]:
     """Add `operator(number, operands)` to the program, and give new tensors of those shapes and types as its results.
 
@@ -115,6 +121,13 @@ def without_bookkeeping() -> Iterator[None]:
         torch._dynamo.config.patch(do_not_emit_runtime_asserts=True),
     ):
         yield
+
+
+def around_hooks(module: torch.nn.Module, wrapper: Callable[..., Any]) -> AbstractContextManager[Any]:
+    """If the module has hooks, `wrapper(call, ...)` takes each call, and `call` runs them and `forward`."""
+    if not (module._forward_hooks or module._forward_pre_hooks):
+        return nullcontext()
+    return patch.object(module, "_call_impl", partial(wrapper, module._call_impl))
 
 
 def without_causal_guesses() -> AbstractContextManager[Any]:

@@ -72,6 +72,12 @@ class Dynamic(nn.Module):
             x.cummax(1),
             x.masked_scatter(x > 0, x.flip(1)),
             x[x > 0],
+            (gaps.max(1).indices, gaps.argmin(2), gaps.amin(2), functional.max_pool1d(gaps, 2)),
+            torch.stack([x[x > 9].median(), x[x > 0].median(), gaps[x > 0].median()]),
+            (x.clone().frac_(), (x[0].T @ x[0]).fill_diagonal_(2)),
+            (x[0, 0] * 9).long() ** torch.tensor([0, 3, 11, -1]),
+            functional.interpolate(x, scale_factor=2.1),
+            functional.interpolate(x[:, None, :1], scale_factor=(2.5, 1.1), mode="bilinear"),
             levels.max() + (levels & 0x3C) + (levels >> 2 | levels.flip(1)),
             torch.bucketize(x, torch.tensor([-1.0, 0.0, 0.5])),
             (x @ x.mT).diagonal(0, 1, 2),
@@ -86,6 +92,15 @@ class Dynamic(nn.Module):
 
 def test_operators_at_dynamic_sizes(captured):
     captured(Dynamic())
+
+
+class Bits(nn.Module):
+    def forward(self, x):
+        return x.view(torch.int32)
+
+
+def test_a_view_as_another_type_is_refused(refusal):
+    assert "bits as another type" in refusal(Bits(), shape={"x": [2]})
 
 
 class Lookups(nn.Module):
@@ -175,6 +190,7 @@ class ForGpu(nn.Module):
     def forward(self, x):
         first = torch.zeros(1, x.size(0), 3, device="cuda:0") + torch.cuda.FloatTensor([0.5])
         y = self.gru.cuda()(x.to(torch.device("cuda")), first.cuda())[0]
+        torch.cuda.synchronize()
         return y.type(torch.cuda.FloatTensor).to("cuda", torch.float32).cpu()
 
 

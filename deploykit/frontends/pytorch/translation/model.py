@@ -8,6 +8,7 @@ import onnx_ir as ir
 from deploykit.frontends.pytorch.capture.exporting import Capture
 from deploykit.frontends.pytorch.translation.aliases import refuse_lost_writes
 from deploykit.frontends.pytorch.translation.program import Program
+from deploykit.frontends.pytorch.translation.rules import rule_name
 from deploykit.frontends.pytorch.translation.scope import Scope, numpy_type, onnx_type
 from deploykit.frontends.pytorch.translation.walk import Walk
 from deploykit.graph.build import make_names_unique, new_model
@@ -16,6 +17,8 @@ from deploykit.graph.edit import prune
 from deploykit.passes.opsets import OPSET
 from deploykit.passes.standardize import IR_VERSION
 from deploykit.samples import Tensor
+
+_NAN_TESTS = {"isnan", "isfinite", "nan_to_num", "nansum", "nanmean", "nanmedian", "nanquantile", "fmax", "fmin"}
 
 
 def next_name(state: str) -> str:
@@ -28,7 +31,7 @@ def translated(capture: Capture, inputs: Sequence[Tensor], outputs: Sequence[str
     model.ir_version = IR_VERSION
     refuse_lost_writes(program, capture.states)
     states = [state for state in capture.states if state.parameter in program.live]
-    walk = Walk(program, g := Scope(model.graph, program.sizes))
+    walk = Walk(program, g := Scope(model.graph, program.sizes, _tests_for_nan(program)))
     for handle, tensor in zip(capture.inputs, inputs, strict=True):
         walk.handles[handle] = value = g.input(tensor.name, np.dtype(tensor.dtype), tensor.shape)
         for axis, size in enumerate(tensor.shape):
@@ -56,3 +59,8 @@ def translated(capture: Capture, inputs: Sequence[Tensor], outputs: Sequence[str
             value.name = own
     make_names_unique(model.graph)
     return model
+
+
+def _tests_for_nan(program: Program) -> bool:
+    calls = ((rule_name(step.action), step.operands) for step in program.steps_in(program.main))
+    return any(name in _NAN_TESTS or (name in ("eq", "ne") and given[:1] == given[1:]) for name, given in calls)

@@ -27,6 +27,7 @@ from deploykit.frontends.pytorch.events import (
 from deploykit.frontends.pytorch.internals import (
     TorchDispatchMode,
     decomposition_of,
+    out_of_place,
     schema_of,
     tree_leaves,
     tree_map_only,
@@ -120,13 +121,14 @@ class Program:
         """As PyTorch writes an operator with simpler ones: those steps, and the values that hold the results."""
         values = {id(value.example): value for value in step.operands}
         args, kwargs = positional(step.action, tree_map_only(Value, lambda x: x.plain.example, step.arguments))
-        function = decomposition_of(step.action)
+        wanted = [x.example for x in ([step.target] if step.target else step.results)]
         try:
-            with step.results[0].example.fake_mode, torch.inference_mode(), _Calls() as calls:
+            function = decomposition_of(out_of_place(step.action) if step.target else step.action)
+            with wanted[0].fake_mode, torch.inference_mode(), _Calls() as calls:
                 results = [calls.now(x) for x in tree_leaves(function(*args, **kwargs)) if isinstance(x, Tensor)]
         except Exception:  # such as one that needs a tensor's values
             return None
-        outlines = [[(x.dim(), x.dtype) for x in each] for each in (results, [x.example for x in step.results])]
+        outlines = [[(x.dim(), x.dtype) for x in each] for each in (results, wanted)]
         if outlines[0] != outlines[1] or any(action is step.action for action, *_ in calls.made):
             return None
 

@@ -55,9 +55,11 @@ def as_array(tensor: torch.Tensor) -> np.ndarray:
 class Scope(Builder):
     """It makes no node twice, and it keeps what is the same in every iteration outside the loop."""
 
-    def __init__(self, graph: ir.Graph, formulas: Sizes) -> None:
+    def __init__(self, graph: ir.Graph, formulas: Sizes, minds_nan: bool) -> None:
         super().__init__(graph)
         self.formulas, self.repeats = formulas, False
+        # ONNX leaves open whether a maximum skips NaN. Only a model that tests for NaN pays for settling that.
+        self.minds_nan = minds_nan
         self.outer: Scope | None = None
         # One number each: a vector for a symbol that is a tensor's size, and otherwise a scalar.
         self.vectors: ChainMap[Dim, ir.Value] = ChainMap()

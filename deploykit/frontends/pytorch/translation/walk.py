@@ -165,7 +165,7 @@ class Walk:
             return NotImplemented
 
     def _by_decomposition(self, step: Step) -> list[Operand]:
-        if step.target or not (found := self.program.decomposed(step)):
+        if not (found := self.program.decomposed(step)):
             raise Untranslatable(f"PyTorch's {rule_name(step.action)}")
         steps, results = found
         try:

@@ -88,13 +88,27 @@ def _div(g: Scope, x: Any, other: Any, rounding_mode: str | None = None, **_: An
 
 
 def _pow(g: Scope, x: Any, exponent: Any, **_: Any) -> Any:
-    if g.dtype.is_floating_point or not isinstance(exponent, int):
+    if g.dtype.is_floating_point:
         return g.Pow(g.cast(x), g.cast(exponent))
     # ONNX Runtime would take integers through float64, which neither wraps around nor holds 64 bits.
+    if not isinstance(exponent, int):
+        return _integer_power(g, g.cast(x), g.cast(exponent))
     result = g.cast(x) if exponent else g.filled(g.shape, 1)
     for bit in f"{exponent:b}"[1:]:
         result = g.Mul(result, result) if bit == "0" else g.Mul(g.Mul(result, result), g.cast(x))
     return result
+
+
+def _integer_power(g: Scope, base: Any, exponent: Any) -> Any:
+    """By squaring. Past the type's bits, the powers that do not overflow differ only by the exponent's parity."""
+    bits, one, two = torch.iinfo(g.dtype).bits, g.cast(1), g.cast(2)
+    rest = g.Min(g.Abs(exponent), g.Add(g.Mod(exponent, two), g.cast(bits - 2)))
+    result, square = one, base
+    for _ in range((bits - 1).bit_length()):
+        result = g.Mul(result, g.Where(g.Equal(g.Mod(rest, two), one), square, one))
+        square, rest = g.Mul(square, square), g.Div(rest, two)
+    is_fraction = g.And(g.Less(exponent, g.cast(0)), g.Not(g.Equal(g.Abs(base), one)))
+    return g.Where(is_fraction, g.cast(0), result)
 
 
 def _clamp(g: Scope, x: Operand, min: Any = None, max: Any = None, **_: Any) -> Any:

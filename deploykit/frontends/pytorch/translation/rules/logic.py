@@ -15,6 +15,7 @@ from deploykit.frontends.pytorch.translation.rules.adapters import (
     widened,
 )
 from deploykit.frontends.pytorch.translation.scope import Operand, Scope
+from deploykit.symbolic.sizes import symbols
 
 
 def alike(g: Scope, x: Any, y: Any) -> list[Operand]:
@@ -63,6 +64,14 @@ def where(g: Scope, condition: Any, self: Any = None, other: Any = None, **_: An
     if self is None:
         return NotImplemented
     return widened(_choice, _choice_of_bools)(g, condition, self=self, other=other)
+
+
+def _fill_diagonal(g: Scope, x: Operand, fill_value: Any, wrap: bool) -> Any:
+    """PyTorch asks which side is the longer, and its answer would bind a dynamic one."""
+    if x.rank != 2 or wrap or symbols(*x.shape):
+        return NotImplemented
+    rows, columns = (g.Range(0, g.size(size), 1) for size in x.shape)
+    return where(g, Operand(g.Equal(g.Unsqueeze(rows, [1]), columns), x.shape, BOOL), fill_value, x)
 
 
 # The exported opset has no operators on bits, so these are arithmetic.
@@ -154,6 +163,7 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(["lshift", "bitwise_left_shift"], widened(partial(_shift, True), promotes=True)),
     **dict.fromkeys(["rshift", "bitwise_right_shift"], widened(partial(_shift, False), promotes=True)),
     **dict.fromkeys(["ne", "not_equal"], lambda g, x, other, **_: typed(g, g.Not(g.Equal(*alike(g, x, other))), BOOL)),
+    "fill_diagonal": _fill_diagonal,
     "isfinite": lambda g, x: g.Not(g.Or(_test("IsNaN", g, x), _test("IsInf", g, x))),
     "isinf": partial(_test, "IsInf"),
     "isnan": partial(_test, "IsNaN"),

@@ -11,7 +11,7 @@ import torch
 
 from deploykit.frontends.pytorch.events import Operator
 from deploykit.frontends.pytorch.layers import Recurrence, write_recurrence
-from deploykit.frontends.pytorch.translation.rules.adapters import Rule, converted, widened
+from deploykit.frontends.pytorch.translation.rules.adapters import BOOL, Rule, converted, typed, widened
 from deploykit.frontends.pytorch.translation.rules.reductions import reduced, safe_softmax
 from deploykit.frontends.pytorch.translation.rules.shapes import swapped
 from deploykit.frontends.pytorch.translation.scope import Operand, Scope, Untranslatable, as_array
@@ -110,6 +110,9 @@ def _pool(
     else:
         attributes["count_include_pad"] = int(keys["count_include_pad"])
     pooled = _batched(g, x, rank, lambda batch: g.op(op_type, batch, **attributes))
+    if op_type == "MaxPool" and g.minds_nan:
+        gaps = _batched(g, x, rank, lambda batch: g.MaxPool(typed(g, g.IsNaN(batch), BOOL), **attributes))
+        pooled = g.Where(g.Greater(gaps, 0.0), math.nan, pooled)
     if len(g.results) == 1:
         return pooled
     # The positions have a node of their own, which is dropped unless they are read. ONNX counts across the channels.
@@ -171,19 +174,26 @@ def _linear_upsample(g: Scope, x: Operand, output_size: Any, align_corners: bool
     if not x.dtype.is_floating_point:
         raise Untranslatable("a linear interpolation of integers")
     coordinates = "align_corners" if align_corners else "half_pixel"
-    scales = np.array([1, 1, *keys["scale_factors"]], np.float32) if output_size is None else None
-    sizes = None if output_size is None else g.sizes(g.shape)
-    return g.Resize(x, None, scales, sizes, mode="linear", coordinate_transformation_mode=coordinates)
+    resized = partial(g.Resize, x, None, mode="linear", coordinate_transformation_mode=coordinates)
+    if output_size is not None:
+        return resized(None, g.sizes(g.shape))
+    # PyTorch copies an axis that keeps its size.
+    axes = zip(x.shape, g.shape, [1, 1, *keys["scale_factors"]], strict=True)
+    return resized(np.array([1 if old == new else scale for old, new, scale in axes], np.float32), None)
 
 
 def _nearest_upsample(g: Scope, x: Operand, **keys: Any) -> Any:
     """PyTorch multiplies each position by a float32 step. `Resize` divides, and so picks other frames at some sizes."""
     factors = [exact_quotient(new, old) for old, new in zip(x.shape, g.shape, strict=True)]
-    if all(isinstance(factor, int) for factor in factors):
+    scales = keys.get("scale_factors") or [None] * (x.rank - 2)
+    # Only the kernels for images ignore a scale that comes to the same size or to twice that.
+    ignored = (1, 2) if x.rank > 3 else ()
+    pairs = zip(factors[2:], scales, strict=True)
+    if all(isinstance(n, int) and (scale in (None, n) or n in ignored) for n, scale in pairs):
         attributes = {"mode": "nearest", "coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
         return g.Resize(x, None, np.array(factors, np.float32), **attributes)
     result = x.value
-    for axis, scale in enumerate(keys.get("scale_factors") or [None] * (x.rank - 2), 2):
+    for axis, scale in enumerate(scales, 2):
         old, new = x.shape[axis], g.shape[axis]
         step = np.float32(1 / scale) if scale else g.Div(g.cast(old, torch.float32), g.cast(new, torch.float32))
         positions = g.Mul(g.Cast(g.Range(0, g.size(new), 1), to=ir.DataType.FLOAT), step)

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from deploykit.frontends.pytorch.translation.rules.adapters import Rule, widened
-from deploykit.frontends.pytorch.translation.scope import Operand, Scope
+from deploykit.frontends.pytorch.translation.scope import Operand, Scope, Untranslatable
 from deploykit.symbolic.dims import Dim, most
 from deploykit.symbolic.sizes import symbols
 
@@ -28,8 +28,10 @@ RESHAPES = (
 _COPIES = "alias clone contiguous detach lift_fresh lift_fresh_copy positive real resolve_conj resolve_neg"
 
 
-def _reshape(g: Scope, x: Operand, size: Sequence[Dim] = (), shape: Sequence[Dim] = (), **_: Any) -> Any:
+def _reshape(g: Scope, x: Operand, size: Sequence[Dim] = (), shape: Sequence[Dim] = (), **keys: Any) -> Any:
     """The size that was left open stays open, since its formula is the longest."""
+    if keys.get("dtype", x.dtype) != x.dtype:
+        raise Untranslatable("a view of a tensor's bits as another type")
     given = list(size or shape)
     is_open = -1 in given and all(n == -1 or g.formulas.is_nonnegative(n - 1) for n in given)
     if is_open and sum(not isinstance(n, int) for n in g.shape) > 1:
@@ -64,7 +66,7 @@ def _movedim(g: Scope, x: Operand, source: Any, destination: Any) -> Any:
 
 
 def _expand(g: Scope, x: Operand, **_: Any) -> Any:
-    return g.expanded(x, g.shape)
+    return g.expanded(x, g.shape, x.dtype)
 
 
 def _broadcast_in_dim(g: Scope, x: Operand, shape: Any, broadcast_dimensions: Sequence[int]) -> Any:

@@ -32,9 +32,16 @@ def _kthvalue(g: Scope, x: Operand, k: Any, dim: int, keepdim: bool) -> Any:
 
 def _median(skips_nan: bool, g: Scope, x: Operand, dim: int | None = None, keepdim: bool = False) -> Any:
     """The lower of the two in the middle."""
+    if dim is None and 0 in x.shape:
+        return g.filled((), math.nan)
     if dim is None:
         flat = Operand(g.Reshape(x, [-1]), (dims.product(x.shape),), x.dtype)
-        return g.filled((), math.nan) if 0 in x.shape else _median(skips_nan, g, flat, 0)[0]
+        if not x.dtype.is_floating_point or g.formulas.is_nonnegative(flat.shape[0] - 1):
+            return _median(skips_nan, g, flat, 0)[0]
+        # A spare NaN is the median of a selection that is empty.
+        spare = Operand(g.Concat(flat, g.filled((1,), math.nan), axis=0), (flat.shape[0] + 1,), x.dtype)
+        middle, gaps = _median(True, g, spare, 0)[0], g.ReduceSum(typed(g, g.IsNaN(spare), BOOL, INT), keepdims=0)
+        return middle if skips_nan else g.Where(g.Greater(gaps, 1), g.cast(math.nan), middle)
     middle = (x.shape[dim] - 1) // 2
     if not x.dtype.is_floating_point:
         return _kthvalue(g, x, middle + 1, dim, keepdim)
