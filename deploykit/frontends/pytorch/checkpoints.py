@@ -25,6 +25,12 @@ _MAX_NESTING = 32
 _PACKED = {"_packed_params", "_all_weight_values"}  # where PyTorch's quantized layers keep their weights
 _WRAPPERS = {"module", "_orig_mod"}  # what DataParallel and torch.compile add to each name
 _EXTRA_STATE = "_extra_state"  # what `get_extra_state` gave
+# What a training script did to the model, by the names that this leaves.
+_TRAINING_STEPS = {
+    "activation_post_process": "calls prepare_qat on",
+    "parametrizations.": "parametrizes",
+    "weight_u": "calls spectral_norm on",
+}
 QUANTIZED = (
     "PyTorch has quantized this model, as quantize_dynamic does. "
     "Bring the float weights from before that step, and use `deploykit quantize`."
@@ -82,7 +88,8 @@ def _load(module: nn.Module, checkpoint: Checkpoint, under: str | None) -> Key:
     if prefix and not any(key[: len(prefix)] == prefix for key in checkpoint.entries):
         tops = {key[0] for key in checkpoint.entries if key}
         raise DeploykitError(f"{path} has no {under!r}, only {listed(tops)}. Mend `weights_key`.")
-    scoped = folded({key: tensor for key, tensor in saved.items() if key[: len(prefix)] == prefix}, names)
+    scoped = {key: tensor for key, tensor in saved.items() if key[: len(prefix)] == prefix}
+    scoped = folded(scoped, lambda key: any(plain(key[cut:]) in names for cut in range(len(key))))
     prefix = _best_prefix(scoped, names, path) or prefix
     found = {plain(key[len(prefix) :]): tensor for key, tensor in scoped.items() if key[: len(prefix)] == prefix}
     if is_module(checkpoint.entries.get(prefix)):  # it has no extra state apart from its attributes
@@ -117,12 +124,10 @@ def _check_fit(module: nn.Module, own: dict[Key, Any], found: dict[Key, Any], pa
     ]
     faults = {"Missing": missing, "Extra": extra, "Wrong shape": misshapen}
     if told := " ".join(f"{kind}: {listed(keys)}." for kind, keys in faults.items() if keys):
-        is_prepared = any("activation_post_process" in name for name in extra)
-        advice = "Name a function that makes the model and calls prepare_qat on it, as training did."
-        raise DeploykitError(
-            f"{path} does not fit {type(module).__name__}. {told} "
-            f"{advice if is_prepared else 'Check the class and its `args`.'}"
-        )
+        advice = "Check the class and its `args`."
+        if step := next((step for mark, step in _TRAINING_STEPS.items() if mark in " ".join(extra)), None):
+            advice = f"Name a function that makes the model and {step} it, as training did."
+        raise DeploykitError(f"{path} does not fit {type(module).__name__}. {told} {advice}")
 
 
 def _best_prefix(saved: Collection[Key], names: Collection[Key], path: Path) -> Key:

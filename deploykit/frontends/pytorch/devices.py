@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 from unittest.mock import patch
 
@@ -29,6 +29,30 @@ def _on_cpu(argument: Any) -> Any:
     if isinstance(argument, str | torch.device) and _GPU.fullmatch(str(argument)):
         return "cpu"
     return argument.replace("torch.cuda.", "torch.") if isinstance(argument, str) else argument
+
+
+@contextmanager
+def without_gpu() -> Iterator[None]:
+    """Code that picks a GPU, waits for it or loads a file onto it carries on where there is none."""
+    # PyTorch lists its functions by identity, so no two may share a stand-in.
+    stand_ins: list[tuple[Any, str, Any]] = [(torch, "set_default_device", lambda device: None)]
+    if not torch.cuda.is_available():
+        stand_ins += [
+            (torch.cuda, "current_device", lambda: 0),
+            (torch.cuda, "device", _AnyDevice),
+            (torch.cuda, "set_device", lambda device: None),
+            (torch.cuda, "synchronize", lambda device=None: None),
+            (torch.serialization, "default_restore_location", lambda storage, location: storage),
+        ]
+    with ExitStack() as patches:
+        for owner, name, stand_in in stand_ins:
+            patches.enter_context(patch.object(owner, name, stand_in))
+        yield
+
+
+class _AnyDevice(nullcontext[None]):
+    def __init__(self, device: Any) -> None:
+        super().__init__()
 
 
 class _OnCpu(TorchFunctionMode):

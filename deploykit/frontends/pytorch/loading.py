@@ -25,7 +25,7 @@ from deploykit.frontends.pytorch.checkpoints import (
     listed,
     read_torchscript,
 )
-from deploykit.frontends.pytorch.devices import on_cpu
+from deploykit.frontends.pytorch.devices import on_cpu, without_gpu
 from deploykit.frontends.pytorch.importing import imported_file, imported_module
 from deploykit.frontends.pytorch.quiet import muted
 from deploykit.frontends.pytorch.recorded_attributes import as_recorded
@@ -65,6 +65,7 @@ def opened(recipe: Recipe, live: Any = None) -> Iterator[Network]:
     with ExitStack() as stack:
         stack.enter_context(redirect_stdout(sys.stderr))  # what the user's code prints is no part of --json
         stack.enter_context(torch.random.fork_rng(devices=[]))
+        stack.enter_context(without_gpu())
         torch.default_generator.manual_seed(0)
         stack.callback(torch.set_default_dtype, torch.get_default_dtype())  # the user's file may set it on import
         checkpoint = Checkpoint.read(recipe.weights) if recipe.weights else None

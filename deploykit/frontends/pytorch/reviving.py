@@ -19,6 +19,7 @@ from deploykit.frontends.pytorch.arguments import Config
 from deploykit.frontends.pytorch.classes import is_the_models, loaded_class
 from deploykit.frontends.pytorch.pickles import Pickled, attributes_of, is_module, is_reference, read_pickle
 from deploykit.frontends.pytorch.structures import children, is_record, with_children
+from deploykit.frontends.pytorch.trained_forms import folded
 from deploykit.frontends.pytorch.unknown import UnknownLayer, UnknownValue
 
 EVERY_MODULES_OWN = frozenset(vars(nn.Module())) | {"_compiled_call_impl"}
@@ -65,6 +66,8 @@ class Reviver:
             stated = {name for name in vars(live) if live is module and name in but}
             for name in sorted(own.keys() - EVERY_MODULES_OWN - _WORKED_OUT - live._parameters.keys() - stated):
                 self.assign(live, name, own[name], _inside(path, name))
+            if own.get("_forward_pre_hooks"):
+                _refresh_weights(live)
             if isinstance(live, nn.RNNBase):
                 live._init_flat_weights()
         return module
@@ -78,7 +81,7 @@ class Reviver:
             for name, tensor in dict(own.get(table) or {}).items():
                 self._set_weight(module, table, name, tensor, _inside(place, name))
         layers = dict(own["_modules"])
-        if isinstance(module, nn.Sequential | nn.ModuleList) and list(layers) != list(module._modules):
+        if isinstance(module, nn.Sequential | nn.ModuleList | nn.ModuleDict) and list(layers) != list(module._modules):
             module._modules = {name: module._modules.get(name) for name in layers}  # they run in this order
         for name, layer in layers.items():
             if (layer := _unwrapped(layer)) is None or id(layer) in self._made:
@@ -113,7 +116,7 @@ class Reviver:
         tensors[name] = self._made[id(saved)] = tensor
 
     def assign(self, module: nn.Module, name: str, saved: Any, place: str) -> None:
-        current = getattr(module, name, None) if name in module._modules | module._buffers else vars(module).get(name)
+        current = plain_attribute(module, name, None)
         if are_alike(value := self.value(saved, place, current), current) and name in dir(module):
             return
         self.changes.append(Change(module, name, place, current))
@@ -217,6 +220,19 @@ class Reviver:
         )
 
 
+def plain_attribute(module: nn.Module, name: str, default: Any) -> Any:
+    """A layer, a buffer, or a value on the object or its class. No property is run."""
+    found = (module._modules | module._buffers | vars(module)).get(name, getattr(type(module), name, default))
+    return default if name not in vars(module) and hasattr(type(found), "__get__") else found
+
+
+def _refresh_weights(module: nn.Module) -> None:
+    """The weight that a hook left beside its parts is from before the optimizer's last step."""
+    parts = {(name,): x for name, x in (module._parameters | module._buffers).items() if x is not None}
+    weights = folded(parts, lambda key: key[0] in vars(module))
+    vars(module).update({name: weights[name,].detach() for (name,) in weights.keys() - parts.keys()})
+
+
 def are_alike(a: Any, b: Any) -> bool:
     """For plain data, live or as it was read."""
     if a is b or isinstance(a, UnknownValue) or isinstance(b, UnknownValue):
@@ -230,7 +246,7 @@ def are_alike(a: Any, b: Any) -> bool:
     if isinstance(a, np.ndarray) and isinstance(b, np.ndarray):
         return (a.shape, a.dtype) == (b.shape, b.dtype) and a.tobytes() == b.tobytes()
     if isinstance(a, dict) and isinstance(b, dict):
-        return a.keys() == b.keys() and all(are_alike(a[key], b[key]) for key in a)
+        return list(a) == list(b) and all(are_alike(a[key], b[key]) for key in a)
     if isinstance(a, list | tuple) and isinstance(b, list | tuple):
         return len(a) == len(b) and all(map(are_alike, a, b))
     return all(isinstance(x, int | float | str | bytes | set | torch.device) for x in (a, b)) and a == b

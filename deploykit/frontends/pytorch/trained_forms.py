@@ -1,6 +1,7 @@
 """Weights that training left in another form than the constructor's: pruned, normalised, lazy or observed."""
 
-from collections.abc import Collection, Mapping
+import re
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -11,21 +12,41 @@ from torch.nn.utils import prune
 Key = tuple[str, ...]
 
 
-def folded(saved: Mapping[Key, Any], names: Collection[Key]) -> dict[Key, Any]:
-    """With each weight that was saved in two parts as one, unless the model has those parts too."""
-    weights, own = dict(saved), {name[-2:] for name in names}
-    for suffixes, fold in ((("_orig", "_mask"), torch.mul), (("_v", "_g"), _weight_norm)):
-        for *place, last in [key for key in weights if key[-1].endswith(suffixes[0])]:
-            stem = last.removesuffix(suffixes[0])
-            keys = [(*place, stem + suffix) for suffix in suffixes]
-            is_wanted = any(name[-1] == stem for name in own) and not {keys[0][-2:], keys[0][-1:]} & own
-            if is_wanted and keys[1] in weights:
-                weights[*place, stem] = fold(*(weights.pop(key).float() for key in keys))
+def _weight_norm(direction: torch.Tensor, length: torch.Tensor) -> torch.Tensor:
+    return direction * length / direction.square().sum_to_size(length.shape).sqrt()
+
+
+_PRUNED, _HOOKED = ("{}_orig", "{}_mask"), ("{}_v", "{}_g")
+_PARAMETRIZED = "parametrizations.{}.original1", "parametrizations.{}.original0"
+# The names of a weight's two parts, what makes one of them, and PyTorch's other names for the same parts.
+_FORMS = (
+    (_PRUNED, torch.mul, _PRUNED),
+    (_HOOKED, _weight_norm, _PARAMETRIZED),
+    (_PARAMETRIZED, _weight_norm, _HOOKED),
+)
+
+
+def folded(saved: Mapping[Key, Any], has: Callable[[Key], bool]) -> dict[Key, Any]:
+    """With each weight that was saved in two parts as the model `has` it: whole, or in parts of either spelling."""
+    weights = dict(saved)
+    for form, fold, other in _FORMS:
+        pattern = re.compile(r"(.*\.|)" + form[0].format(r"(\w+)"))
+        for match in filter(None, [pattern.fullmatch(".".join(key)) for key in weights]):
+            whole, *keys = (tuple((match[1] + name.format(match[2])).split(".")) for name in ("{}", *form, *other))
+            parts, others = keys[:2], keys[2:]
+            if has(parts[0]) or parts[1] not in weights:
+                continue
+            if has(others[0]):
+                weights.update(zip(others, [weights.pop(key) for key in parts], strict=True))
+            elif has(whole) and _spreads_over(weights[parts[1]], weights[parts[0]]):
+                weights[whole] = fold(*(weights.pop(key).float() for key in parts))
     return weights
 
 
-def _weight_norm(direction: torch.Tensor, length: torch.Tensor) -> torch.Tensor:
-    return direction * length / direction.square().sum_to_size(length.shape).sqrt()
+def _spreads_over(factor: torch.Tensor, weight: torch.Tensor) -> bool:
+    """Unlike the factors of a product of low rank, which a parametrization would save under the same names."""
+    sizes = zip(factor.shape, weight.shape, strict=False)
+    return factor.ndim in (0, weight.ndim) and all(own in (1, size) for own, size in sizes)
 
 
 def make_room(module: nn.Module, saved: Mapping[str, torch.Tensor]) -> None:

@@ -95,6 +95,16 @@ class Late(Net):
     def forward(self, x):
         return (self.norm(super().forward(x)) + self.table.sum() + self.shift) ** self.power
 
+class Shifted(Net):
+    threshold = 0.5
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(2), persistent=False)
+
+    def forward(self, x):
+        return super().forward(x - self.mean) + self.threshold
+
 class Hooked(Net):
     def on_load_checkpoint(self, checkpoint):
         self.gain = checkpoint["fitted"]["gain"]
@@ -106,6 +116,23 @@ def prepared():
     net = Net()
     net.out.qconfig = torch.ao.quantization.get_default_qat_qconfig("x86")
     return torch.ao.quantization.prepare_qat(net)
+
+def normalised(spelling):
+    net = Net()
+    getattr(nn.utils, spelling, nn.utils).weight_norm(net.out)
+    return net
+
+def from_gpu():
+    torch.cuda.set_device(0)
+    torch.set_default_device("cuda")
+    net = Net().to(torch.cuda.current_device())
+    net.load_state_dict(torch.load("w.pt", map_location="cuda"))
+    return net
+
+def spectral():
+    net = Net()
+    nn.utils.parametrizations.spectral_norm(net.out)
+    return net
 
 def trained():
     net = Net()
@@ -208,6 +235,8 @@ CHECKPOINTS = {
     "one argument": ("Configured", {"hyper_parameters": SETTINGS | {"gain": 1.0}, "hparams_name": "hparams"}),
     "a namespace": ("Net", {"args": argparse.Namespace(**SETTINGS, epochs=3)}),
     "beside the weights": ("Net", SETTINGS),
+    "another name": ("Net", {"hyperparams": SETTINGS, "metrics": {"gain": 7}}),
+    "nested": ("Net", {"cfg": {"gain": 7, "model": {"init_args": SETTINGS}, "optim": {"gain": 8}}}),
 }
 
 
@@ -225,6 +254,13 @@ def test_values_beside_the_weights_reach_their_attributes(code):
     assert_close(result("default"), net(X))
     save(code, {"state_dict": net.state_dict(), "fitted": {"gain": net.gain}})
     assert_close(result("Hooked"), net(X))
+    net = code.Shifted()
+    net.mean, net.threshold = torch.tensor([1.0, 2.0]), 0.7
+    others = {"ema": {"shadow": list(net.parameters())}, "optimizer": {"state": [X]}}
+    save(code, {"model": net.state_dict(), "mean": np.float64([1, 2]), "threshold": 0.7, **others})
+    with loaded("Shifted") as network:
+        assert_close(network.module(X), net(X))
+        assert "also holds ema, which" in network.notes[-1]
 
 
 def test_args_overrule_the_checkpoint_and_a_setting_that_nothing_takes_is_refused(code):
@@ -243,6 +279,30 @@ def test_pruned_and_normalised_weights(code, whole):
     expected = net(X)
     save(code, net if whole else net.state_dict())
     assert_close(result("Net"), expected)
+
+
+@pytest.mark.parametrize("norm", [nn.utils.weight_norm, nn.utils.parametrizations.weight_norm])
+def test_either_spelling_of_weight_norm_loads_into_any_form(code, norm):
+    for weight in norm((net := code.Net()).out).parameters():
+        weight.data *= 2
+    save(code, net.state_dict())
+    for name, args in (("Net", []), ("normalised", ["hook"]), ("normalised", ["parametrizations"])):
+        assert_close(result(name, args=args), net(X))
+
+
+def test_a_hooks_weight_is_that_after_the_last_step_of_training(code):
+    (net := code.Fitted()).extra = [nn.utils.weight_norm(nn.Linear(2, 2))]
+    net.extra[0].weight_g.data *= 2
+    save(code, net)
+    with loaded("Fitted") as network:
+        assert_close(network.module.extra[0](X), net.extra[0](X))
+
+
+def test_another_parametrization_needs_the_function_that_applies_it(code):
+    save(code, (net := code.spectral()).state_dict())
+    with pytest.raises(DeploykitError, match="makes the model and parametrizes it"):
+        result("Net")
+    assert_close(result("spectral"), net.eval()(X))
 
 
 def test_tensors_that_got_their_shapes_from_the_data(code):
@@ -273,6 +333,7 @@ def test_an_untrained_model_is_exported_only_on_purpose(code, name):
 def test_a_function_that_loads_its_weights_needs_none(code):
     save(code, (net := code.Net()).state_dict())
     assert_close(result("trained", weights=None), net(X))
+    assert_close(result("from_gpu", weights=None), net(X))
 
 
 def test_random_values_that_a_state_dict_lacks_are_refused(code):
