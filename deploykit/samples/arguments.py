@@ -17,7 +17,8 @@ class Argument(BaseModel):
     | --- | --- | --- |
     | constant | None, a flag, a number or a string | Itself |
     | enum, torch | A member of an enum; a dtype or a device | Its name |
-    | input | A tensor, which the sample holds under `name` | |
+    | builtin | A slice, a range or a set | Its members, as JSON |
+    | input | A tensor or an array, which the sample holds under `name` | |
     | number | A number or a list of them that differs between calls. The sample holds it too | Its dtype |
     | unknown | Something that the model can take only if it never looks at it | Why it is not known |
     | refused | Something that no library can take | Why |
@@ -26,7 +27,7 @@ class Argument(BaseModel):
     model_config = ConfigDict(frozen=True, ser_json_inf_nan="constants")
 
     kind: Literal[
-        "constant", "enum", "torch", "input", "number", "unknown", "refused",
+        "constant", "enum", "torch", "builtin", "input", "number", "unknown", "refused",
         "tuple", "list", "dict", "named_tuple", "object",
     ]  # fmt: skip
     name: str  # as an input in this place is named: `x`, `state_0`, `batch.past`
@@ -83,6 +84,8 @@ def _merged(a: Argument, b: Argument) -> Argument:
     have_one_rank = (a.kind == "list") == (b.kind == "list") or "number" in (a.kind, b.kind)
     if have_one_rank and (dtype := _widest([a.number_type(), b.number_type()])):
         return a.replaced("number", dtype)
+    if a.kind == b.kind == "input" and a.type != b.type:  # a model that takes both is given tensors
+        a, b = (each.model_copy(update={"type": ""}) for each in (a, b))
     have_one_length = a.kind not in ("tuple", "list") or len(a.items) == len(b.items)
     if (a.kind, a.type) == (b.kind, b.type) and a.kind in (*CONTAINERS, "input") and have_one_length:
         either = {"optional": a.optional or b.optional, "instead": a.instead or b.instead}

@@ -1,6 +1,6 @@
 """A recording holds each call whole: its arguments of every kind, and its results."""
 
-from collections import namedtuple
+from collections import OrderedDict, namedtuple
 from dataclasses import dataclass
 from enum import Enum
 from pathlib import Path
@@ -369,3 +369,24 @@ def test_a_tuple_is_filled_up_with_none():
     reference = Reference(load_model(deploykit.export(net, "m.onnx", shape=shape).path))
     got = reference.run({"given_0": X[0].numpy(), "given_2": np.float32([3])})
     assert_allclose(got["output"], net((X[0], None, 3, None)).detach(), atol=1e-5)
+
+
+class Picky(Net):
+    def forward(self, x, frames, modes, table):
+        y = super().forward(torch.from_numpy(x).float())[:, frames]
+        return y * (2 if isinstance(modes, set) and "loud" in modes else 1) + sum(table.values())
+
+
+def test_arrays_slices_and_sets_are_passed_as_they_were():
+    with deploykit.record(net := Picky(), "calibration"):
+        expected = [net(x.double().numpy(), slice(1, None), {"loud"}, OrderedDict(values=3)) for x in X]
+    assert_gives(expected, net)
+
+
+def test_the_modules_own_hooks_count_once():
+    net = Net()
+    net.register_forward_pre_hook(lambda module, arguments: 2 * arguments[0])
+    net.register_forward_hook(lambda module, arguments, y: y + 1)
+    with deploykit.record(net, "calibration"):
+        expected = [net(x) for x in X]
+    assert_gives(expected, net)

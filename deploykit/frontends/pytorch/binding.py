@@ -63,7 +63,8 @@ class Binding:
             if isinstance(slot, Featureless):
                 shape = [given[slot.name].shape[axis] if n is None else n for axis, n in enumerate(slot.shape)]
                 return torch.zeros(shape, dtype=getattr(torch, slot.dtype))
-            return given[slot.name].tolist() if slot.plain else given[slot.name]
+            tensor = given[slot.name]
+            return tensor.tolist() if slot.plain else tensor.numpy() if slot.numpy else tensor
 
         bound = self._signature.bind_partial()
         bound.arguments.update(mapped(self._arranged, Slot, filled))

@@ -5,9 +5,10 @@ import inspect
 import traceback
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -16,6 +17,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from deploykit.errors import DeploykitError
 from deploykit.frontends.pytorch.binding import flat_results, signature_of
+from deploykit.frontends.pytorch.internals import around_hooks
 from deploykit.frontends.pytorch.loading import Network, unwrapped
 from deploykit.frontends.pytorch.recorded_arguments import described
 from deploykit.frontends.pytorch.recorded_attributes import AttributeLog
@@ -45,10 +47,15 @@ class Listener:
         self._signature, recording.method = signature_of(network), network.name
         self._attributes = AttributeLog(module, self.name)
         self._versions: set[tuple[int, ...]] = set()  # of the parameters, which training changes
-        self._hooks = ExitStack()
+        self._hooks, self._is_in_call = ExitStack(), False
         self.called_instead = ""  # another method that took tensors, while nothing was recorded
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        return self._heard(self._method, *arguments, **keywords)
+
+    def _heard(self, method: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+        if self._is_in_call:
+            return method(*arguments, **keywords)
         module, recording = self.owner, self._recording
         self._hooks.close()
         passed = self._signature.bind(*arguments, **keywords).arguments
@@ -56,7 +63,8 @@ class Listener:
         before, random_state = self._attributes.before(), torch.get_rng_state()
         with ExitStack() as stack:
             seen = [] if recording else stack.enter_context(batches_seen(module))
-            returned = self._method(*arguments, **keywords)
+            stack.enter_context(patch.object(self, "_is_in_call", True))
+            returned = method(*arguments, **keywords)
         if seen:
             recording.batch_axes = _batch_axes(given, seen[0])
         self._versions.add(tuple(x._version for x in module.parameters() if not x.is_inference()))
@@ -70,7 +78,9 @@ class Listener:
 
     @contextmanager
     def listening(self, folder: Path) -> Iterator[None]:
-        with ExitStack() as self._hooks:
+        # The module's own hooks are part of what is exported, so a call is heard before they run.
+        hooked = around_hooks(self.owner, self._heard) if self.name == "forward" else nullcontext()
+        with hooked, ExitStack() as self._hooks:
             self._hooks.enter_context(_before_each_layer(self.owner, self._note_caller))
             yield
         self._attributes.remember(folder, self._recording.first_attributes())

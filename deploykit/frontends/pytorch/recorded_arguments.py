@@ -1,7 +1,8 @@
 """Write a call's arguments down as data, and make them again. Nothing that a recording names is imported."""
 
+import json
 import sys
-from collections import namedtuple
+from collections import OrderedDict, namedtuple
 from collections.abc import Iterator, Mapping
 from enum import Enum
 from itertools import count
@@ -23,6 +24,8 @@ from deploykit.samples.items import as_array
 
 PACKED = "is a PackedSequence. Take a padded batch and its lengths, and pack them inside the model"
 _MOST_PARTS = 4096  # of one argument
+_ARRAY = "numpy:ndarray"
+_BUILTINS: dict[str, Any] = {cls.__name__: cls for cls in (slice, range, set, frozenset)}
 
 
 class _TooLarge(Exception):
@@ -45,7 +48,7 @@ def _described(name: str, key: Plain, value: Any, arrays: Arrays, parts: Iterato
     cls, items = type(value), None
     known: dict[str, Any] = {"type": "" if cls.__module__ == "builtins" else f"{cls.__module__}:{cls.__qualname__}"}
     if isinstance(value, torch.Tensor) or (isinstance(value, np.ndarray) and value.dtype.kind in "biufc"):
-        known, arrays[name] = {"kind": "input"}, as_array(value).copy()
+        known, arrays[name] = {"kind": "input", "type": _ARRAY * isinstance(value, np.ndarray)}, as_array(value).copy()
     elif isinstance(value, PackedSequence):
         known = {"kind": "refused", "value": PACKED}
     elif isinstance(value, Enum):
@@ -54,6 +57,8 @@ def _described(name: str, key: Plain, value: Any, arrays: Arrays, parts: Iterato
         known = {"kind": "constant", "value": value}
     elif isinstance(value, torch.dtype | torch.device):
         known |= {"kind": "torch", "value": str(value)}
+    elif (members := _members(value)) is not None:
+        known = {"kind": "builtin", "type": cls.__name__, "value": json.dumps(members)}
     elif (items := children(value)) is not None and all(type(key) in (str, int) for key in items):
         own = [_described(child_name(name, value, key), key, item, arrays, parts) for key, item in items.items()]
         known |= {"kind": _container_kind(value), "items": own}
@@ -63,6 +68,14 @@ def _described(name: str, key: Plain, value: Any, arrays: Arrays, parts: Iterato
     if argument.number_type():
         arrays[name] = np.array(value)
     return argument
+
+
+def _members(value: Any) -> list[Plain] | None:
+    """Of a slice, a range or a set, if they are plain."""
+    if type(value) not in _BUILTINS.values():
+        return None
+    members = [value.start, value.stop, value.step] if isinstance(value, slice | range) else sorted(value, key=repr)
+    return members if len(members) <= _MOST_PARTS and all(isinstance(x, Plain) for x in members) else None
 
 
 def _container_kind(value: Any) -> str:
@@ -83,11 +96,16 @@ def remade(argument: Argument, fixed: Mapping[str, Any], home: type) -> Any:
         case "constant":
             return argument.value
         case "input" | "number":
-            return Slot(argument.name, plain=argument.kind == "number")
+            return Slot(argument.name, plain=argument.kind == "number", numpy=argument.type == _ARRAY)
+        case "builtin" if make := _BUILTINS.get(argument.type):
+            members = json.loads(str(argument.value))
+            return make(*members) if make in (slice, range) else make(members)
         case "tuple":
             return torch.Size(items.values()) if cls is torch.Size else tuple(items.values())
         case "list":
             return list(items.values())
+        case "dict" if cls is OrderedDict:
+            return OrderedDict(items)
         case "dict" if not argument.type:
             return items
         case "dict":

@@ -18,6 +18,7 @@ class Slot:
 
     name: str
     plain: bool = False  # the method takes a Python number, or a list of them
+    numpy: bool = False  # the method takes an array
 
 
 @dataclasses.dataclass(frozen=True)
