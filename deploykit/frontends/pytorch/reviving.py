@@ -19,7 +19,7 @@ from deploykit.frontends.pytorch.arguments import Config
 from deploykit.frontends.pytorch.classes import is_the_models, loaded_class
 from deploykit.frontends.pytorch.pickles import Pickled, attributes_of, is_module, is_reference, read_pickle
 from deploykit.frontends.pytorch.structures import children, is_record, with_children
-from deploykit.frontends.pytorch.trained_forms import folded
+from deploykit.frontends.pytorch.trained_forms import Key, folded
 from deploykit.frontends.pytorch.unknown import UnknownLayer, UnknownValue
 
 EVERY_MODULES_OWN = frozenset(vars(nn.Module())) | {"_compiled_call_impl"}
@@ -228,7 +228,7 @@ def plain_attribute(module: nn.Module, name: str, default: Any) -> Any:
 
 def _refresh_weights(module: nn.Module) -> None:
     """The weight that a hook left beside its parts is from before the optimizer's last step."""
-    parts = {(name,): x for name, x in (module._parameters | module._buffers).items() if x is not None}
+    parts: dict[Key, Any] = {(name,): x for name, x in (module._parameters | module._buffers).items() if x is not None}
     weights = folded(parts, lambda key: key[0] in vars(module))
     vars(module).update({name: weights[name,].detach() for (name,) in weights.keys() - parts.keys()})
 
