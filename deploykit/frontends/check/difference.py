@@ -17,7 +17,7 @@ class Difference(NamedTuple):
     text: str
 
 
-class Result(NamedTuple):
+class Expected(NamedTuple):
     values: np.ndarray
     real: np.ndarray  # which of them are no masked scores, which would drown every other error
     size: float
@@ -41,7 +41,7 @@ def differences(
     """
     found = {}
     for name in expected[0] if expected else ():
-        results = [Result.of(call[name]) for call in expected]
+        results = [Expected.of(call[name]) for call in expected]
         least = max(float(np.median([result.size for result in results])), least_sizes.get(name, 0))
         found[name] = [
             _difference(ours, theirs[name], tolerance, max(ours.size, least))
@@ -50,7 +50,7 @@ def differences(
     return found
 
 
-def _difference(result: Result, got: np.ndarray, tolerance: float, size: float) -> Difference:
+def _difference(result: Expected, got: np.ndarray, tolerance: float, size: float) -> Difference:
     expected, usual = result.values, result.real
     if expected.shape != got.shape:
         return Difference(math.inf, f"has shape {list(got.shape)}, not {list(expected.shape)}")

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from deploykit.errors import CheckFailed, DeploykitError
-from deploykit.frontends.check.difference import Difference, Result, differences
+from deploykit.frontends.check.difference import Difference, Expected, differences
 from deploykit.frontends.check.original import Original
 from deploykit.graph.build import Builder, replace
 from deploykit.graph.edit import find, remove
@@ -80,7 +80,7 @@ class Judge:
 
     def fault(self, trial: Trial, expected: Sequence[Arrays], got: Sequence[Arrays]) -> Mismatch | None:
         """The first difference from the original's results that rounding does not explain."""
-        least_sizes = {name: Result.of(result).size for name, result in self.usual.items() if trial.extreme}
+        least_sizes = {name: Expected.of(result).size for name, result in self.usual.items() if trial.extreme}
         for name, step in self.original.steps.items():  # a result that was rounded may be off by one step
             least_sizes[name] = max(least_sizes.get(name, 0), (step or 0) / self.tolerance)
         found, moved = differences(expected, got, self.tolerance, least_sizes), dict[str, list[float]]()
