@@ -3,6 +3,8 @@
 import ast
 import re
 from collections import defaultdict
+from functools import cache
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import pytest
@@ -19,8 +21,18 @@ RANKS = {package: rank for rank, packages in enumerate(ORDER.split("<"), 1) for 
 FILES = sorted(PACKAGE.rglob("*.py"))
 
 
+@cache
+def parsed(path):
+    return ast.parse(path.read_text(encoding="utf-8"))
+
+
+@cache
 def imports(path):
-    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+    return list(imported_by(ast.walk(parsed(path))))
+
+
+def imported_by(nodes):
+    for node in nodes:
         if isinstance(node, ast.ImportFrom):
             yield from (f"{node.module}.{alias.name}".split(".") for alias in node.names)
         elif isinstance(node, ast.Import):
@@ -42,10 +54,20 @@ def test_no_stage_imports_a_later_one():
     assert backwards == []
 
 
+def test_no_modules_import_each_other_as_they_load():
+    files = {path.relative_to(PACKAGE.parent).with_suffix("").parts: path for path in FILES}
+    modules = {parts[:-1] if parts[-1] == "__init__" else parts: path for parts, path in files.items()}
+    needs = {
+        module: {name if name in modules else name[:-1] for name in map(tuple, imported_by(parsed(path).body))}
+        for module, path in modules.items()
+    }
+    TopologicalSorter(needs).prepare()  # raises CycleError, which names the modules
+
+
 def test_no_two_public_classes_share_a_name():
     homes = defaultdict(list)
     for path in FILES:
-        for node in ast.parse(path.read_text(encoding="utf-8")).body:
+        for node in parsed(path).body:
             if isinstance(node, ast.ClassDef) and not node.name.startswith("_"):
                 homes[node.name].append(str(path.relative_to(PACKAGE)))
     assert {name: files for name, files in homes.items() if len(files) > 1} == {}

@@ -27,8 +27,8 @@ Choice = BeforeValidator(_choice)
 Points = Annotated[int, Field(ge=1, le=MAX_POINTS)]
 Bins = Annotated[int, Field(ge=1, le=MAX_BINS)]
 Positive = Annotated[float, Field(gt=0)]
-Hertz = Annotated[float, Field(ge=0)]
-TopDb = Annotated[Hertz | None, Choice]
+NonNegative = Annotated[float, Field(ge=0)]
+TopDb = Annotated[NonNegative | None, Choice]
 MelNorm = Annotated[Literal["slaney"] | None, Choice]
 DctNorm = Annotated[Literal["ortho"] | None, Choice]
 WindowName = Annotated[Literal["hann", "hamming", "blackman", "bartlett", "boxcar"], Choice]
@@ -52,12 +52,12 @@ class KaldiKeys(Features):
     blackman_coeff: float = 0.42
     channel: Literal[-1, 0] = -1
     dither: Annotated[float, BeforeValidator(_no_dither)] = 0
-    energy_floor: Hertz = 1
+    energy_floor: NonNegative = 1
     frame_length: Positive = 25
     frame_shift: Positive = 10
     high_freq: float = 0
     htk_compat: bool = False
-    low_freq: Hertz = 20
+    low_freq: NonNegative = 20
     min_duration: float = Field(default=0, ge=0, le=0)
     num_mel_bins: Bins = 23
     preemphasis_coefficient: float = Field(default=0.97, ge=0, le=1)
@@ -96,7 +96,7 @@ class TorchaudioKeys(DecibelKeys):
     n_fft: Points = 400
     win_length: Points | None = None
     hop_length: Points | None = None
-    f_min: Hertz = 0
+    f_min: NonNegative = 0
     f_max: Positive | None = None
     pad: int = Field(default=0, ge=0, le=MAX_POINTS)
     n_mels: Bins = 128
@@ -135,7 +135,7 @@ class LibrosaKeys(DecibelKeys):
     pad_mode: PadMode = "constant"
     power: Positive = 2
     n_mels: Bins = 128
-    fmin: Hertz = 0
+    fmin: NonNegative = 0
     fmax: Positive | None = None
     htk: bool = False
     ref: Annotated[Positive | Literal["max"], Choice] = 1
@@ -152,7 +152,7 @@ class LibrosaMfcc(LibrosaKeys):
     n_mfcc: Bins = 20
     dct_type: Literal[1, 2, 3] = 2
     norm: DctNorm = "ortho"
-    lifter: Hertz = 0
+    lifter: NonNegative = 0
     mel_norm: MelNorm = "slaney"
 
 

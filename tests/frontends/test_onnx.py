@@ -271,7 +271,7 @@ def test_outputs_that_are_inputs_constants_or_twins(export, onnx_file):
         ({"state": {"h": "hn"}, "initial": {"h": [1, 2]}}, "[initial] h does not fit"),
         ({"fix": {"h": "three"}}, "[fix] h does not fit"),
         ({"limit": {"T": 5}}, "[limit] names 'T', which is no dynamic dimension"),
-        ({"stream": "T"}, "Name the time axis in [shape]"),
+        ({"stream": "T"}, "`stream` names 'T', but no input has a size of that name. Choose from: B."),
         ({"loop": "T"}, "needs [state]"),
         ({"args": {"hidden": 3}}, "`args` is for PyTorch sources"),
     ],
