@@ -11,7 +11,7 @@ import onnx_ir as ir
 from deploykit.decoding import check_can_stream, compose
 from deploykit.decoding.transducer import encoded_frames, prediction_of
 from deploykit.errors import DeploykitError
-from deploykit.frontends.check import ExportCheck, check_chunks, check_on_samples, check_results, check_valid
+from deploykit.frontends.check import ExportCheck, PartCheck, check_chunks, check_on_samples, check_results, check_valid
 from deploykit.frontends.interface import (
     declare_limits,
     declare_observed,
@@ -34,7 +34,6 @@ from deploykit.passes.pipeline import run_passes
 from deploykit.passes.simplify import simplify
 from deploykit.passes.streaming import make_streaming, start_states_afresh
 from deploykit.recipe import Recipe
-from deploykit.samples import Arrays
 from deploykit.support.files import atomic_file
 from deploykit.support.progress import working
 
@@ -65,7 +64,7 @@ class Export:
             recipe, model, source = chain.recipe, stage.model, stage.source
             assert stage.check
             check, self.recipe, self.probes = stage.check, recipe, stage.check.probes
-            parts, seen = self._parts(chain.opener, source, model)
+            parts, scorer = self._parts(chain.opener, source, model)
             if recipe.loop:
                 model = self._dumped("loop", self._looped(model, recipe.loop))
             if recipe.stream and not recipe.loop:
@@ -77,6 +76,7 @@ class Export:
                 def lookup(key: str) -> np.ndarray:
                     return named_array(getattr(decode, key), source.weight, f"[decode] {key}")
 
+                seen = (scorer or check).probes[0].results
                 model = self._dumped("decode", compose(model, parts, decode, lookup, seen))
             if stands_around:
                 model, check = around_forecast(chain, stage, model, self.notes)
@@ -86,7 +86,7 @@ class Export:
             check_valid(model)
             Reference(model)  # it must load
             alone = (chain.alone or stage).model
-            source_check = check_on_samples(check, alone, undecoded, model, recipe, chain.opener.method)
+            source_check = check_on_samples(check, alone, undecoded, model, recipe, chain.opener.method, scorer)
             Metadata.update(model, source_check=source_check)
         return model
 
@@ -100,25 +100,26 @@ class Export:
         self.refuse_unsupported(model)
         return model
 
-    def _parts(self, opener: Opener, source: Source, encoder: ir.Model) -> tuple[list[ir.Model], Arrays]:
-        """The decoder's own models, each checked against its source, and one call's scores for the tokens."""
+    def _parts(self, opener: Opener, source: Source, encoder: ir.Model) -> tuple[list[ir.Model], PartCheck | None]:
+        """The decoder's own models, each checked against its source, and the check of the one that scores tokens."""
         if not (decode := self.recipe.decode) or not decode.parts:
-            return [], self.probes[0].results
+            return [], None
 
-        def part(key: str, open_source: Callable[[], Source]) -> tuple[ir.Model, Arrays]:
+        def part(key: str, open_source: Callable[[], Source]) -> tuple[ir.Model, PartCheck]:
             with naming(decode.parts[key]):
                 model = self.prepared(own := open_source(), f"{key}-")
-                return model, ExportCheck(model, own, self.notes).on_made_up_inputs()[0].results
+                (check := PartCheck(model, own, self.notes)).on_made_up_inputs()
+                return model, check
 
         if decode.step:
-            step, scores = part("step", lambda: opener.step(source, self.probes))
-            return [step], scores
+            step, scorer = part("step", lambda: opener.step(source, self.probes))
+            return [step], scorer
         predicting, joining = opener.transducer_parts(source)
-        predictor, results = part("predictor", lambda: predictor_source(predicting, decode))
+        predictor, check = part("predictor", lambda: predictor_source(predicting, decode))
         frames = self.probes[0].results[str(encoded_frames(encoder, decode).name)]
-        prediction = results[str(prediction_of(predictor, decode).name)]
-        joiner, scores = part("joiner", lambda: joiner_source(joining, decode, frames, prediction))
-        return [predictor, joiner], scores
+        prediction = check.probes[0].results[str(prediction_of(predictor, decode).name)]
+        joiner, scorer = part("joiner", lambda: joiner_source(joining, decode, frames, prediction))
+        return [predictor, joiner], scorer
 
     @property
     def _skipped(self) -> list[Pass]:

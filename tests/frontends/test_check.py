@@ -4,6 +4,7 @@ Each source here is numpy, so that a test can make it differ from its graph.
 """
 
 import wave
+from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -12,7 +13,7 @@ import pytest
 
 import deploykit
 from deploykit.errors import CheckFailed
-from deploykit.frontends import Export
+from deploykit.frontends import Export, opening
 from deploykit.frontends.check import ExportCheck, check_on_samples
 from deploykit.frontends.source import Source
 from deploykit.recipe import Recipe
@@ -258,3 +259,35 @@ def test_a_step_is_checked_on_the_prompts_or_histories_of_its_loop(kind, onnx_fi
     decode, data = {"kind": kind, "state": {"h": "hn"}, **keys}, {"evaluation": tmp_path / "real.npz"}
     result = deploykit.export(onnx_file(text, w=normal(4, 4)), tmp_path / "out.onnx", decode=decode, data=data)
     assert (result.checked_samples, result.notes) == (1, ())
+
+
+@pytest.mark.parametrize(("part", "one_hot"), [("step", False), ("step", True), ("joiner", False)])
+def test_a_decoder_is_checked_on_what_its_encoder_gives(part, one_hot, onnx_file, tmp_path, normal, monkeypatch):
+    def saved(name, text):
+        return str(onnx_file(f"g {text}", w=normal(4, 4)).rename(tmp_path / f"{name}.onnx"))
+
+    def with_a_rare_fault(*arguments):
+        source = onnx_source(*arguments)
+
+        def run(feeds):
+            return {name: -y if np.any(feeds.get("m") == -777) else y for name, y in source.run(feeds).items()}
+
+        return replace(source, run=run)
+
+    rows = 1 if part == "step" else "T"
+    encoder = saved("encoder", f"(float[{rows}, 4] x) => (float[{rows}, 4] e) " + "{ e = Neg(x) }")
+    if part == "step":
+        token, read = ("float[1, 4]", "MatMul(t, w)") if one_hot else ("int64[1]", "Gather(w, t)")
+        text = f"({token} t, float[1, 4] m) => (float[1, 4] y) {{ v = {read}  y = Add(v, m) }}"
+        decode = {"token": "t", "logits": "y", "start": 0, "end": 1, "max_length": 3, "feed": {"m": "e"}}
+    else:
+        text = "(float[1, 4] m, float[1, 4] p) => (float[1, 4] y) { y = Add(m, p) }"
+        predictor = saved("predictor", "(int64[1] t) => (float[1, 4] p) { p = Gather(w, t) }")
+        decode = {"kind": "transducer", "predictor": predictor, "blank": 0, "time_axis": 0}
+    np.savez(tmp_path / "real.npz", x=np.float32([[777, 700, 710, 720]]))
+    keys = {"decode": decode | {part: saved(part, text)}, "data": {"evaluation": tmp_path / "real.npz"}}
+    assert deploykit.export(encoder, tmp_path / "out.onnx", **keys).checked_samples == 1
+    onnx_source = opening.onnx_source
+    monkeypatch.setattr(opening, "onnx_source", with_a_rare_fault)
+    with pytest.raises(CheckFailed, match=rf"in the {part}, on .*real\.npz"):
+        deploykit.export(encoder, tmp_path / "out.onnx", **keys)

@@ -7,6 +7,7 @@ from typing import Any
 import onnx_ir as ir
 
 from deploykit.errors import DeploykitError
+from deploykit.frontends.check.decoders import PartCheck
 from deploykit.frontends.check.recordings import MOST_SAMPLES, Recorded, compare_with_recordings
 from deploykit.frontends.check.source_check import ExportCheck
 from deploykit.graph.interface import model_interface
@@ -19,14 +20,22 @@ _FEW_SAMPLES = 8
 
 
 def check_on_samples(
-    check: ExportCheck, alone: ir.Model, undecoded: ir.Model, model: ir.Model, recipe: Recipe, method: str | None
+    check: ExportCheck,
+    alone: ir.Model,
+    undecoded: ir.Model,
+    model: ir.Model,
+    recipe: Recipe,
+    method: str | None,
+    scorer: PartCheck | None = None,
 ) -> SourceCheck:
     """The samples are those of the whole `model`. Only the graph before its decoding loop has a source.
 
-    `alone` is the recipe's own model, without its stages.
+    `alone` is the recipe's own model, without its stages. `scorer` is the check of a decoder's step or joiner.
     """
     sets = list(_readable_sets(recipe, model, check.notes))
     given, taken = sum(map(len, sets)), sum(check.on_samples(undecoded, samples, recipe) for samples in sets)
+    if scorer and recipe.decode and sets:
+        scorer.on_encoded(undecoded, sets[0], recipe.decode)
     if method is None and recipe.outputs:  # an inner tensor could pass for a module's result, which has no name
         method = "run"
     found = SourceCheck(samples=taken, method=method, fixed={name: _plain(x) for name, x in recipe.fix.items()})
