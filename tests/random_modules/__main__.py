@@ -17,15 +17,16 @@ parser.add_argument("--count", type=int, default=100)
 parser.add_argument(
     "--capture-only", action="store_true", help="run the captured graph in ONNX Runtime, which is quicker"
 )
+parser.add_argument("--small", action="store_true", help="modules of one or two variables, which are quicker")
 parser.add_argument("--show", action="store_true", help="only print the modules")
 options, outcomes = parser.parse_args(), Counter()
 for seed in options.seeds or range(options.start, options.start + options.count):
     if options.show:
-        print(Writer(seed).source())
+        print(Writer(seed, options.small).source())
         continue
     with tempfile.TemporaryDirectory() as folder:
         try:
-            check(seed, Path(folder), compiles=not options.capture_only)
+            check(seed, Path(folder), compiles=not options.capture_only, small=options.small)
             outcomes["right"] += 1
         except (Wrong, DeploykitError) as error:
             outcomes[outcome := "wrong" if isinstance(error, Wrong) else "refused"] += 1

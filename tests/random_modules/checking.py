@@ -20,9 +20,9 @@ class Wrong(AssertionError):
     pass
 
 
-def check(seed, folder, compiles=True):
+def check(seed, folder, compiles=True, small=False):
     """Raises `Wrong`, or DeploykitError if it is refused. Without `compiles`, the capture runs in ONNX Runtime."""
-    writer, path = Writer(seed), folder / f"random_{seed}.py"
+    writer, path = Writer(seed, small), folder / f"random_{seed}.py"
     path.write_text(writer.source())
     shape = {"x": [1, 4] if writer.form == "stream" else [1, "T", 4]}
     run = (_library if compiles else capture)(_made(path), shape, folder)
