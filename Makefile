@@ -6,6 +6,9 @@ SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 QEMU_PACKAGES := qemu-user libc6-arm64-cross libc6-armhf-cross libc6-riscv64-cross
 QEMU_LIBRARIES := $(patsubst %,/usr/%/lib,aarch64-linux-gnu arm-linux-gnueabihf riscv64-linux-gnu)
 PYTEST_OPTIONS ?= -q -n auto --dist loadfile
+# pytest gives each core a process of its own.
+export OMP_NUM_THREADS ?= 1
+export OPENBLAS_NUM_THREADS ?= 1
 TORCH_VERSIONS ?= 2.8.0 2.14.1
 
 .PHONY: demo test test-slow test-avx2 test-keras test-torch-versions lint qemu

@@ -13,6 +13,7 @@ import typer
 
 from deploykit import cli
 from tests.artifact.subjects import needs
+from tests.warm_start import warm_environment
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -30,20 +31,24 @@ TOOLS = {
 }
 
 
-def quick_or_slow(page):
-    return pytest.param(page, marks=[] if page == "README.md" else pytest.mark.slow)
+@pytest.fixture(scope="module")
+def warm():
+    with warm_environment() as environment:
+        yield environment
 
 
-@pytest.mark.parametrize("page", [quick_or_slow(page) for page, script in SCRIPTS.items() if script])
-def test_the_commands_work(page, tmp_path):
+@pytest.mark.slow
+@pytest.mark.parametrize("page", [page for page, script in SCRIPTS.items() if script])
+def test_the_commands_work(page, warm, tmp_path):
+    """The README's commands each start a Python of their own, as they do for a user."""
     needs(*(program for word, programs in TOOLS.items() if word in SCRIPTS[page] for program in programs))
     for folder in ("models", "calibration", "examples", "targets"):
         (tmp_path / folder).symlink_to(ROOT / folder)
-    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    cold = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     done = subprocess.run(
         ["bash", "-euxo", "pipefail", "-c", SCRIPTS[page]],
         cwd=tmp_path,
-        env=os.environ | {"PATH": path},
+        env=cold if page == "README.md" else warm,
         capture_output=True,
         text=True,
     )

@@ -121,7 +121,7 @@ def check(models, target, sizes):
 SIZES = [{"B": 1, "T": 1}, {"B": 2, "T": 5}, {"B": 1, "T": 16}, {"B": 3, "T": 67}]
 
 
-@pytest.mark.parametrize("target", ["host", "rk3588"])
+@pytest.mark.parametrize("target", ["host", pytest.param("rk3588", marks=pytest.mark.slow)])
 def test_operators_take_run_time_sizes(target):
     check(CASES, target, SIZES)
 

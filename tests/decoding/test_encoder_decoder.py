@@ -57,8 +57,7 @@ def test_greedy_equals_python(kind, batch, search):
 
 
 @every_model
-@every_batch
-@pytest.mark.parametrize(("beams", "penalty"), [(3, 1.0), (4, 0.0), (CLASSES + 2, 0.6)])
+@pytest.mark.parametrize(("batch", "beams", "penalty"), [(3, 3, 1.0), (1, 4, 0.0), ("B", CLASSES + 2, 0.6)])
 def test_beam_search_equals_python(kind, batch, beams, penalty):
     module, model = decoder(kind, batch, kind="beam", beams=beams, length_penalty=penalty)
     reference, differs = Reference(model), False

@@ -35,6 +35,7 @@ def evaluation_samples(name):
 
 
 # `build` holds the others to PyTorch itself, in test_builds.py.
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in NAMES if "decode" in find_task(name)().recipe])
 def test_a_decoder_matches_its_loop_in_python(name, built):
     task = find_task(name)()

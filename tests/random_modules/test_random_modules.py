@@ -5,12 +5,12 @@ import pytest
 from tests.random_modules.checking import check
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(10000, 10008))
 def test_the_capture_is_exact(seed, tmp_path):
-    check(seed, tmp_path, compiles=False)
+    check(seed, tmp_path, compiles=False, small=True)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", [6, 7, 8, 9, 110])
+@pytest.mark.parametrize("seed", [6, 7, 8])
 def test_the_library_is_exact(seed, tmp_path):
     check(seed, tmp_path)

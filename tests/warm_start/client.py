@@ -1,4 +1,4 @@
-"""Stands in for `python`: has the server run a script or a module, with this process's files, folder and environment."""
+"""Stands in for `python`. The server runs the program, with this process's files, folder and environment."""
 
 import json
 import os

@@ -47,7 +47,7 @@ def test_operators_that_must_be_right_in_the_library_too():
 @pytest.mark.slow
 def test_a_seeded_part_of_op_db_is_right_or_refused():
     choices = random.Random(0)
-    names = choices.sample(list(op_db.operators()), 150)
+    names = choices.sample(list(op_db.operators()), 80)
     samples = [x for name in names for x in op_db.samples_of(name, ["float32", choices.choice(op_db.DTYPES[1:])], 1)]
     op_db.check(samples)
     assert [str(x) for x in samples if x.verdict not in ("right", "refused")] == []

@@ -128,7 +128,9 @@ def test_names_are_kept_and_dequantized_weights_stay_outside():
     assert not {"DequantizeLinear", "Mul"} & set(inside(node))
 
 
-@pytest.mark.parametrize("name", ["every kind of output", "chomp", "merged with the batch"])
+@pytest.mark.parametrize(
+    "name", [pytest.param("every kind of output", marks=pytest.mark.slow), "chomp", "merged with the batch"]
+)
 def test_an_artifacts_workspace_does_not_grow_with_the_length(name, tmp_path):
     example, sizes = torch.from_numpy(noise(2, 9, 3)), []
     for limit in (1000, 100_000):
