@@ -13,6 +13,9 @@
 #if defined(__FAST_MATH__) || (defined(__FINITE_MATH_ONLY__) && __FINITE_MATH_ONLY__) || defined(__ASSOCIATIVE_MATH__)
 #error "This code needs float arithmetic as it is written. Compile it with -fno-fast-math."
 #endif
+#if FLT_EVAL_METHOD == 2
+#error "This code needs each result rounded to its own type, which the x87 does not do. Compile it with -mfpmath=sse."
+#endif
 /* C leaves these two to the compiler. */
 typedef char dk_integers_wrap_and_shift_with_their_sign[(int32_t)0xFFFFFFFEu >> 1 == -1 ? 1 : -1];
 
