@@ -19,6 +19,7 @@ from deploykit.compiler.kernels.tir import (
     vector,
 )
 from deploykit.machines import Isa
+from deploykit.machines.isa.halves import widen_halves
 
 _DOUBLE_SQRT_HALF_BITS = 0x3FE6A09E667F3BCD
 
@@ -99,6 +100,14 @@ def cast(x: Value, dtype: str) -> Value:
     if is_float(x) and "int" in dtype:  # a plain conversion of NaN is undefined, and could pass an index check
         return intrinsic(f"fpto{'u' if dtype[0] == 'u' else 's'}i.sat", x, dtype=vector(dtype, lanes_of(x)))
     return convert(x, dtype)
+
+
+def widened(halves: Value) -> Value:
+    """Any float16 as float32, where LLVM would call a helper that few systems have."""
+    bits = once(reinterpret(halves, "int16"))
+    wide = once(convert(bits, "int32"))
+    not_finite = reinterpret(wide << 13 | 0x7F800000, "float32")
+    return tir.select(tir.equal(wide & 0x7C00, like(wide, 0x7C00)), not_finite, widen_halves.convert(tir, bits))
 
 
 def _bitwise(logical: Callable[..., Value], bitwise: Callable[..., Value]) -> Callable[..., Value]:

@@ -11,7 +11,7 @@ from deploykit.compiler.ir.expr import Apply, Buffer, Const, Expr, Guard, Index,
 from deploykit.compiler.ir.kernel import Store
 from deploykit.compiler.kernels import tir
 from deploykit.compiler.kernels.elementary import extreme
-from deploykit.compiler.kernels.primitives import PRIMITIVES, cast
+from deploykit.compiler.kernels.primitives import PRIMITIVES, cast, widened
 from deploykit.compiler.kernels.tir import Array, Value
 from deploykit.machines import Isa
 from deploykit.symbolic import dims
@@ -90,6 +90,8 @@ class KernelScope:
                 return tir.convert(self.arrays[x.buffer][self._elements(x.offset)], x.dtype)
             case Guard():
                 return self._guarded(x)
+            case Apply(op="cast", operands=(halves,)) if halves.dtype == "float16" and self.isa.widen_halves:
+                return cast(widened(self._computed(halves)), x.dtype)
             case Apply(op="cast"):
                 return cast(self.value(x.operands[0]), x.dtype)
             case Apply(op="mul") if arguments := self._gated_tanh(x):

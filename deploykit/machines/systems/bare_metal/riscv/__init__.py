@@ -8,8 +8,8 @@ from deploykit.machines.systems.bare_metal import MIB, BareMetal, EmulatedBoard
 from deploykit.machines.systems.bare_metal.probe import DebuggedCore
 from deploykit.machines.systems.base import Port
 
-# What every C library has, and the helpers for floats and 64-bit integers that every compiler has.
-_HELPERS = re.compile(r"mem(cpy|move|set)|__[a-z]+[sd][fi][23]?")
+# What every C library has, and the helpers for floats and 64-bit integers that every compiler has. Not for halves.
+_HELPERS = re.compile(r"mem(cpy|move|set)|__(?!\w*hf)[a-z]+[sd][fi][23]?")
 
 
 def _port(isa: str, abi: str, zig_features: str) -> Port:
