@@ -21,6 +21,7 @@ from deploykit.graph.files import MAX_BYTES
 # A training checkpoint holds an optimizer's moments too.
 MAX_CHECKPOINT_BYTES = 4 * MAX_BYTES
 MAX_ENTRIES = 1_000_000
+HYPER_PARAMETERS = "hyper_parameters"  # Lightning's table of the constructor's arguments, which may be whole modules
 _MAX_NESTING = 32
 _PACKED = {"_packed_params", "_all_weight_values"}  # where PyTorch's quantized layers keep their weights
 _WRAPPERS = {"module", "_orig_mod"}  # what DataParallel and torch.compile add to each name
@@ -133,6 +134,7 @@ def _check_fit(module: nn.Module, own: dict[Key, Any], found: dict[Key, Any], pa
 def _best_prefix(saved: Collection[Key], names: Collection[Key], path: Path) -> Key:
     votes = Counter(key[:cut] for key in saved for cut in range(len(key)) if _starts_a_name(key[cut:], names))
     best = [prefix for prefix, count in votes.items() if count == max(votes.values())]
+    best = [prefix for prefix in best if prefix[:1] != (HYPER_PARAMETERS,)] or best
     if len(best) > 1 and () not in best:
         choices = " or ".join(f'"{".".join(prefix)}"' for prefix in best)
         raise DeploykitError(f"{path} holds {len(best)} sets of weights that fit. Set weights_key to {choices}.")

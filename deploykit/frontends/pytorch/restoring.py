@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from deploykit.errors import stage
-from deploykit.frontends.pytorch.checkpoints import Checkpoint, Key, listed, load_weights
+from deploykit.frontends.pytorch.checkpoints import HYPER_PARAMETERS, Checkpoint, Key, listed, load_weights
 from deploykit.frontends.pytorch.pickles import Pickled, is_module
 from deploykit.frontends.pytorch.reviving import EVERY_MODULES_OWN, Change, Reviver, plain_attribute
 from deploykit.frontends.pytorch.settings import PROGRESS, TABLE
@@ -39,6 +39,9 @@ def restore(module: nn.Module, checkpoint: Checkpoint, under: str | None, stated
     prefix = load_weights(module, checkpoint, under)
     if is_module(whole := checkpoint.entries.get(prefix)):
         reviver.fill(whole, module, but=stated)
+    elif is_module(argument := checkpoint.entries.get((HYPER_PARAMETERS, *prefix[1:]))):
+        reviver.fill(argument, module, but=stated)
+        load_weights(module, checkpoint, under)  # an argument's own may be from before training
     used = {name for name in top if prefix and name != prefix[0] and name not in stated and _is_for(module, name, top)}
     for name in sorted(used):
         wants_tensor = isinstance(plain_attribute(module, name, None), torch.Tensor)

@@ -10,18 +10,20 @@ from torch import nn
 
 from deploykit.errors import DeploykitError
 from deploykit.frontends.pytorch.arguments import Config
-from deploykit.frontends.pytorch.checkpoints import Checkpoint, Key
-from deploykit.frontends.pytorch.pickles import is_module
+from deploykit.frontends.pytorch.checkpoints import HYPER_PARAMETERS, Checkpoint, Key
+from deploykit.frontends.pytorch.pickles import attributes_of, is_module
 from deploykit.frontends.pytorch.reviving import Reviver, are_alike
 from deploykit.frontends.pytorch.structures import children
 
 # Where Lightning and people's own training scripts keep them.
-_MODEL, _LIGHTNING = re.compile("model|net|network"), "hyper_parameters"
+_MODEL = re.compile("model|net|network")
 TABLE = re.compile(
     rf"(({_MODEL.pattern}|init)_?)?((kw)?args|opts?|options|cfg|conf(ig(uration)?)?|settings|hps?"
     r"|(h|hyper_?)?param(eter)?s|meta(data)?|arch(itecture)?)"
 )
 _MAX_NESTING = 4
+# An optimizer, a scheduler and a gradient scaler have a `gamma`, a `threshold` or a `scale` of their own.
+_TRAINERS_STATE = {"param_groups", "base_lrs", "_last_lr", "_growth_tracker"}
 PROGRESS = re.compile(r"(.*_)?(epoch|step|iter(ation)?|loss|optimizer|scheduler|scaler|model|net|state|state_dict)")
 _FOR_TRAINING = re.compile(
     r"lr.*|.*(_lr|learning_rate|drop|decay|batch(?!_first|_?norm)|epoch|optim|sched|warmup|loss|seed|device|cuda|training).*"
@@ -40,10 +42,10 @@ def saved_arguments(checkpoint: Checkpoint, maker: Callable[..., Any], given: Ma
             found[name] = Config(value) if TABLE.fullmatch(name) and type(value) is dict else value
     takes_any = any(p.kind == p.VAR_KEYWORD for p in parameters.values())
     for table, settings in _tables(checkpoint, reviver, {name: p.default for name, p in named.items()}).items():
-        if table[0] == _LIGHTNING and isinstance(whole := saved.get("hparams_name"), str) and whole in named:
+        if table[0] == HYPER_PARAMETERS and isinstance(whole := saved.get("hparams_name"), str) and whole in named:
             found |= {} if table[1:] else {whole: Config(settings)}
         elif named.keys().isdisjoint(table):
-            is_for_it = takes_any and table == (_LIGHTNING,)
+            is_for_it = takes_any and table == (HYPER_PARAMETERS,)
             found |= {name: x for name, x in settings.items() if name in named or (is_for_it and name[:1] != "_")}
     stated = given.keys() if isinstance(given, Mapping) else list(parameters)[: len(given)]
     return {name: value for name, value in found.items() if name not in stated}
@@ -56,7 +58,7 @@ def check_settings(checkpoint: Checkpoint, module: nn.Module, settled: Container
         if name in settled or _FOR_TRAINING.fullmatch(name) or not isinstance(saved, bool | int | float | str):
             continue
         # A training script's options are about much more than the model.
-        parts = module.modules() if table == (_LIGHTNING,) else [module]
+        parts = module.modules() if table == (HYPER_PARAMETERS,) else [module]
         holders = [holder for part in parts for holder in (vars(part), vars(part).get("_hparams"))]
         own = [holder[name] for holder in holders if isinstance(holder, Mapping) and name in holder]
         own = [value for value in own if isinstance(value, bool | int | float | str)]
@@ -75,15 +77,22 @@ def _tables(checkpoint: Checkpoint, reviver: Reviver, defaults: dict[str, Any]) 
             is_item = isinstance(name, int) and not path  # of a tuple, as in torch.save((weights, args))
             is_table = isinstance(name, str) and (TABLE.fullmatch(name) or _MODEL.fullmatch(name))
             if (is_item or is_table) and not is_module(entry) and len(path) < _MAX_NESTING:
-                items = children(entry if path else reviver.value(entry, str(name), defaults)) or {}
+                # An object of a class that only the training script has is read by its attributes.
+                raw = (dict(entry) if isinstance(entry, dict) else {}) | attributes_of(entry)
+                if not _TRAINERS_STATE.isdisjoint(raw):
+                    continue
+                if (items := children(reviver.value(entry, str(name), defaults))) is None:
+                    items = {key: reviver.value(x, key, defaults.get(key)) for key, x in raw.items()}
                 may_be_weights = is_item or _MODEL.fullmatch(name) or name in ("params", "parameters")
                 items = {k: x for k, x in items.items() if not (may_be_weights and isinstance(x, torch.Tensor))}
                 yield (*path, str(name)), {key: x for key, x in items.items() if isinstance(key, str)}
-                yield from inside((*path, str(name)), items)
+                yield from inside((*path, str(name)), {key: raw.get(key, x) for key, x in items.items()})
 
     saved = checkpoint.saved
     tables = dict(inside((), children(saved) or {})) if isinstance(saved, dict | tuple | list) else {}
-    order = sorted(tables, key=lambda path: (path[0] == _LIGHTNING, any(map(_MODEL.match, path)), len(path), path))
+    order = sorted(
+        tables, key=lambda path: (path[0] == HYPER_PARAMETERS, any(map(_MODEL.match, path)), len(path), path)
+    )
     return {path: tables[path] for path in order if tables[path]}
 
 

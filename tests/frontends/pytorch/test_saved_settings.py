@@ -109,6 +109,14 @@ class Hooked(Net):
     def on_load_checkpoint(self, checkpoint):
         self.gain = checkpoint["fitted"]["gain"]
 
+class Wrapper(nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, x):
+        return self.model(x) if isinstance(self.model, Net) else x
+
 def default():
     return Net()
 
@@ -245,6 +253,20 @@ def test_the_constructor_gets_the_checkpoints_settings(code, kind):
     name, settings = CHECKPOINTS[kind]
     net = code.Net(5, "relu", 2 if name == "Net" else 1)
     save(code, {"state_dict": net.state_dict(), **settings})
+    assert_close(result(name), net(X))
+
+
+def test_settings_in_a_class_of_the_training_scripts_own(code):
+    code.Options = type("Options", (), {"__module__": "__main__"})
+    vars(options := code.Options()).update(SETTINGS)
+    save(code, ((net := code.Net(5, "relu", 2)).state_dict(), options, {"base_lrs": [0.1], "gain": 7}))
+    assert_close(result("Net"), net(X))
+
+
+@pytest.mark.parametrize("name", ["Wrapper", "Net"])
+def test_a_module_among_lightnings_arguments_gives_its_settings_and_not_its_weights(code, name):
+    net, untrained = code.Wrapper(code.Net(4, "relu", 2)), code.Net(4, "relu", 2)
+    save(code, {"state_dict": net.state_dict(), "hyper_parameters": {"model": untrained}})
     assert_close(result(name), net(X))
 
 
