@@ -116,6 +116,8 @@ def _fault(want, got):
 def _awkward(op, dtype):
     """PyTorch's samples are small numbers. These are the ends of the type, each with each."""
     kind = type(op).__name__
+    if "polynomial" in op.name:  # PyTorch would take a step for each degree
+        return []
     if dtype.is_floating_point:
         values = [0, 1, -1, 0.1, 0.5, -2.5, 1e-9, 30, torch.inf, -torch.inf, torch.nan]
     elif dtype not in (torch.bool, torch.complex64) and "pow" not in op.name:  # a power would overflow
