@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from difflib import SequenceMatcher
-from itertools import chain
 
 import onnx_ir as ir
 
@@ -94,12 +93,13 @@ def multiply_adds_of(node: ir.Node, shape_of: Callable[[ir.Value], Sequence[Decl
         return elements(result, slice(1)) * elements(inputs[1])
     if kind == "MatMul":
         return elements(result, slice(-1)) * elements(inputs[1], slice(-2, None))
-    if kind == "Einsum":
-        terms = attribute(node, "equation").replace(" ", "").partition("->")[0].split(",")
-        # Letters are matched from the back, since an ellipsis mostly comes first.
-        pairs = (zip(term[::-1], shape_of(x)[::-1], strict=False) for term, x in zip(terms, inputs, strict=True))
-        sizes = {letter: n for letter, n in chain(*pairs) if letter != "." and isinstance(n, int) and n > 1}
-        return math.prod(sizes.values()) if inputs[1:] else 0
+    if kind == "Einsum" and len(inputs) == 2:  # each element of the result sums over the letters that it lacks
+        given, arrow, kept = attribute(node, "equation").replace(" ", "").partition("->")
+        kept = kept if arrow else [letter for letter in given if given.count(letter) == 1]
+        before, _, after = given.partition(",")[0].partition("...")
+        letters = [*enumerate(before), *enumerate(after, -len(after))]
+        summed = (slice(axis, axis + 1 or None) for axis, letter in letters if letter not in kept)
+        return elements(result) * math.prod(elements(inputs[0], each) for each in summed)
     return max(map(multiply_adds, subgraphs(node)), default=0)
 
 
