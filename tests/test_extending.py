@@ -59,7 +59,7 @@ class Q12(FloatFormat):
     def pack(self, matrix):
         return super().pack(replace(matrix, weight=StoredWeight(matrix.weight.values / self.STEP)))
 
-    def close(self, total, sums, panel, block, vector, run):
+    def close(self, total, sums, row, panel, block, vector, run):
         return total + sums[0] * float(self.STEP)
 
 

@@ -1,6 +1,6 @@
 """Weight formats. One class holds each format's ONNX form, rounding, packing, arithmetic and cost."""
 
-from deploykit.formats import block_sparse, floats, int4, int8, int8_acc16  # noqa: F401  (each registers its own)
+from deploykit.formats import block_sparse, floats, int4, int8, int8_acc16, int8_grouped  # noqa: F401  (they register)
 from deploykit.formats.base import DepthStep, Row, WeightFormat
 from deploykit.formats.matrix import Matrix, PanelLayout
 from deploykit.formats.registry import (

@@ -12,7 +12,7 @@ for each row and vector:
         sums = start(row, run)
         for step in run:
             sums = multiply(sums, activations(row, step), weights(panel, block, vector, step))
-        total = close(total, sums, panel, block, vector, run)
+        total = close(total, sums, row, panel, block, vector, run)
     result = result(panel, vector, rescale(row, total), field(panel, "bias", vector))
 """
 
@@ -263,7 +263,7 @@ class WeightFormat(ABC):
 
     @abstractmethod
     def close(
-        self, total: Value, sums: list[Value], panel: PointerLike, block: Value, vector: int, run: Value
+        self, total: Value, sums: list[Value], row: Row, panel: PointerLike, block: Value, vector: int, run: Value
     ) -> Value:
         """`total` with one more run's sums."""
 

@@ -218,7 +218,8 @@ class BlockSparse(Int8Weights):
                     positions = [part * self.vectors_together + each for each in range(self.vectors_together)]
                     for (line, place), sums in self._sums(rows, own, positions).items():
                         totals, vector = held[line], vector_of(positions[place])
-                        tir.store(totals, vector, self.close(totals[vector], sums, panel, block, vector, run))
+                        total = self.close(totals[vector], sums, rows[line], panel, block, vector, run)
+                        tir.store(totals, vector, total)
         return [[totals[vector] for vector in range(layout.vectors)] for totals in held]
 
     def _number(self, panel: PointerLike, name: str, position: Value) -> Value:

@@ -87,7 +87,7 @@ class FloatFormat(TiledFormat):
         return [self.tir.fma(weights, x, sums[0])]
 
     def close(
-        self, total: Value, sums: list[Value], panel: PointerLike, block: Value, vector: int, run: Value
+        self, total: Value, sums: list[Value], row: Row, panel: PointerLike, block: Value, vector: int, run: Value
     ) -> Value:
         return total + sums[0]
 

@@ -7,7 +7,7 @@ and a weight takes 4.25 bits. In ONNX it is a blocked `DequantizeLinear` by the 
 import numpy as np
 import onnx_ir as ir
 
-from deploykit.formats.base import DepthStep, PointerLike
+from deploykit.formats.base import DepthStep, PointerLike, Row
 from deploykit.formats.integers import CHUNK, IntegerFormat, read_factors, write_factors
 from deploykit.formats.matrix import Matrix, PanelLayout
 from deploykit.formats.registry import weight_format
@@ -131,7 +131,7 @@ class Int4(IntegerFormat):
         return self.operand(tir.reinterpret(own, "int8"))
 
     def close(
-        self, total: Value, sums: list[Value], panel: PointerLike, block: Value, vector: int, run: Value
+        self, total: Value, sums: list[Value], row: Row, panel: PointerLike, block: Value, vector: int, run: Value
     ) -> Value:
         factors = self.field(panel, "factors", (block * self.runs + run) * self.layout.vectors + vector)
         return total + self.dot.finish_times(self.tir, sums, self.tir.convert(factors, "int32"))

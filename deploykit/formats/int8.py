@@ -112,7 +112,6 @@ class Int8x15(Int8Weights):
     def __init__(self, layout: PanelLayout, isa: Isa) -> None:
         super().__init__(layout, isa, isa.wide_dot or isa.dot, self.RUN_DEPTH)
         self.planes = 1 if isa.wide_dot else 2
-        assert self.planes * self.dot.activation_bytes >= 2, f"{isa.name} needs a wide dot product"
         self.most_sums //= self.planes
         self.inner_loop = None if isa.wide_dot else isa.dot_loop
 
@@ -157,7 +156,7 @@ class Int8x15(Int8Weights):
         return [each for own, plane in planes for each in self.dot.multiply(self.tir, own, plane, weights)]
 
     def close(
-        self, total: Value, sums: list[Value], panel: PointerLike, block: Value, vector: int, run: Value
+        self, total: Value, sums: list[Value], row: Row, panel: PointerLike, block: Value, vector: int, run: Value
     ) -> Value:
         low, *high = (self.dot.finish(self.tir, own) for own in self._by_plane(sums))
         return total + self.tir.convert(low + (high[0] << 7) if high else low, self.tir.element_of(total))

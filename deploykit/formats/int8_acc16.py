@@ -12,6 +12,7 @@ An instruction set with a real dot product scales the activations in the same wa
 """
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -22,11 +23,11 @@ from deploykit.formats.registry import weight_format
 from deploykit.formats.stored import Positions
 from deploykit.machines import Isa
 from deploykit.machines.cores import Core, Mix, Op, mixed
-from deploykit.machines.isa.dots import Tir, Value
+from deploykit.machines.isa.dots import ShortDot, Tir, Value
 from deploykit.symbolic.dims import round_up
 
 RUN_DEPTH = 32
-LARGEST_SUM = 2**15 - 1
+LARGEST_SUM, TOP_LEVEL = 2**15 - 1, 127
 # Rounding moves each of 16 activations by up to a half, and their norm by up to 2. The rest covers float32's error.
 ROUNDING_NORM = 2.01
 
@@ -45,9 +46,10 @@ def _plus_next_but_one(tir: Tir, x: Value) -> Value:
     return x + tir.shuffle([x], [lane ^ 2 for lane in range(tir.lanes_of(x))])
 
 
-@weight_format
-class Int8Acc16(Int8Weights):
-    name, for_tables = "int8acc16", False
+class ShortSums(Int8Weights):
+    """The weights' side of the bounds, and the pieces from which a format finds the activations' side."""
+
+    for_tables = False
     least_peak = 2.0**-48  # the squares that vanish beside this one's are too small to matter
 
     @classmethod
@@ -60,18 +62,21 @@ class Int8Acc16(Int8Weights):
         return steps[:-1].reshape(values.shape)
 
     @classmethod
-    def row_peaks(cls, rows: np.ndarray) -> np.ndarray:
+    def bounds(cls, rows: np.ndarray) -> np.ndarray:
+        """For each element of `[rows, depth]`: the largest of itself, its pair's sum and its sum's weighted norm."""
         padded = np.pad(rows, [(0, 0), (0, -rows.shape[1] % 4)])
         pairs = padded + padded[:, np.arange(padded.shape[1]) ^ 2]
-        weighted = _norms(rows) * (cls.top_activation / (math.sqrt(LARGEST_SUM) - ROUNDING_NORM))
-        return super().row_peaks(np.hstack([rows, pairs, weighted], dtype=np.float32))
+        weighted = _norms(rows) * (TOP_LEVEL / (math.sqrt(LARGEST_SUM) - ROUNDING_NORM))
+        return np.abs([rows, pairs[:, : rows.shape[1]], weighted]).max(axis=0).astype(np.float32)
 
-    def __init__(self, layout: PanelLayout, isa: Isa) -> None:
-        if isa.short_dot:
-            super().__init__(layout, isa, isa.short_dot, RUN_DEPTH)
+    @classmethod
+    def row_peaks(cls, rows: np.ndarray) -> np.ndarray:
+        return super().row_peaks(cls.bounds(rows))
+
+    def __init__(self, layout: PanelLayout, isa: Isa, *arithmetic: Any) -> None:
+        super().__init__(layout, isa, *arithmetic)
+        if isinstance(self.dot, ShortDot):
             self.unrolled_steps = self.run_steps
-        else:
-            super().__init__(layout, isa, isa.dot)
         self._bound_offset = 4 * layout.blocks * layout.block_depth
         self.header_bytes = round_up(self._bound_offset + 4, 64)
 
@@ -91,7 +96,42 @@ class Int8Acc16(Int8Weights):
         blocks = self.by_step(matrix.take(matrix.weight.levels), 1, self.layout.block_depth)
         allowed = LARGEST_SUM / max(_norms(blocks).max(), 1) - ROUNDING_NORM
         columns = super().pack_header(matrix).ljust(self._bound_offset, b"\0")
-        return columns + np.float32(self.top_activation / allowed).tobytes()
+        return columns + np.float32(TOP_LEVEL / allowed).tobytes()
+
+    def extremes(self, x: Value, lanes: int) -> tuple[Value, Value]:
+        """The bits of a run's largest activations, and of its pairs' largest sums. Each lane keeps its parity."""
+        tir = self.tir
+        peaks, pairs = (tir.fold(tir.maximum, self.magnitude_bits(v), lanes) for v in (x, _plus_next_but_one(tir, x)))
+        return peaks, pairs
+
+    def with_pairs(self, peaks: Value, pairs: Value) -> Value:
+        """Opposite infinities add up to NaN, which only a NaN among the activations should give."""
+        tir = self.tir
+        infinity = self.magnitude_bits(tir.constant(math.inf, "float32", tir.lanes_of(pairs)))
+        return tir.maximum(peaks, tir.minimum(pairs, infinity))
+
+    def squares(self, x: Value) -> Value:
+        """The bits of a run's squared norms: even, odd, even, odd. Every instruction set adds them in one order."""
+        tir = self.tir
+        first, second = tir.split(x, RUN_DEPTH // 2)
+        sums = tir.once(tir.fold(tir.add, tir.fused(first, first, second * second), 4))
+        return tir.reinterpret(_plus_next_but_one(tir, sums), "int32")
+
+    def with_norm(self, peak: Value, square: Value) -> Value:
+        """The larger of a peak and a weighted norm, as bits. Where squares overflow, four peaks bound the norm."""
+        tir = self.tir
+        norms = tir.intrinsic("sqrt", tir.reinterpret(square, "float32")), tir.reinterpret(peak, "float32") * 4.0
+        norm = tir.reinterpret(tir.minimum(*(tir.reinterpret(each, "int32") for each in norms)), "float32")
+        weighted = norm * tir.splat((self.header + self._bound_offset).read(1, "float32"), tir.lanes_of(peak))
+        return tir.maximum(peak, tir.reinterpret(weighted, "int32"))
+
+
+@weight_format
+class Int8Acc16(ShortSums):
+    name = "int8acc16"
+
+    def __init__(self, layout: PanelLayout, isa: Isa) -> None:
+        super().__init__(layout, isa, *((isa.short_dot, RUN_DEPTH) if isa.short_dot else (isa.dot,)))
 
     def peak_bits(self, row: Row, block: Value) -> Value:
         """The largest of any activation, any pair's sum, and any weighted norm."""
@@ -103,21 +143,8 @@ class Int8Acc16(Int8Weights):
         squares = tir.Variable(tir.constant(0, "int32", max(short, 2)))
         for run, count in tir.pieces(self.layout.block_depth, RUN_DEPTH):
             x = self.scaled(row, block, run * RUN_DEPTH, count, RUN_DEPTH)
-            for held, values in ((peaks, x), (pairs, _plus_next_but_one(tir, x))):
-                held.value = largest(held.value, tir.fold(largest, self.magnitude_bits(values), lanes))
-            # These floats are added in one order on every instruction set.
-            first, second = tir.split(x, RUN_DEPTH // 2)
-            sums = _plus_next_but_one(tir, tir.once(tir.fold(tir.add, tir.fused(first, first, second * second), 4)))
-            even_and_odd = tir.shuffle([sums], range(max(short, 2)))
-            squares.value = largest(squares.value, tir.reinterpret(even_and_odd, "int32"))
-        # Opposite infinities add up to NaN, which only a NaN among the activations should give.
-        infinity = self.magnitude_bits(tir.constant(math.inf, "float32", lanes))
-        peaks.value = largest(peaks.value, tir.minimum(pairs.value, infinity))
-        peak, square = (
-            tir.once(tir.across_lanes(largest, tir.fold(largest, x.value, short))) for x in (peaks, squares)
-        )
-        # Four times the peak bounds the norm too, where the squares overflow.
-        norms = tir.intrinsic("sqrt", tir.reinterpret(square, "float32")), tir.reinterpret(peak, "float32") * 4.0
-        norm = tir.reinterpret(tir.minimum(*(tir.reinterpret(each, "int32") for each in norms)), "float32")
-        weighted = norm * tir.splat((self.header + self._bound_offset).read(1, "float32"), short)
-        return largest(peak, tir.reinterpret(weighted, "int32"))
+            for held, values in zip((peaks, pairs), self.extremes(x, lanes), strict=True):
+                held.value = largest(held.value, values)
+            squares.value = largest(squares.value, tir.shuffle([self.squares(x)], range(max(short, 2))))
+        vectors = self.with_pairs(peaks.value, pairs.value), squares.value
+        return self.with_norm(*(tir.once(tir.across_lanes(largest, tir.fold(largest, x, short))) for x in vectors))

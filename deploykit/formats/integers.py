@@ -3,6 +3,7 @@
 A row's slot holds its levels as the dot product wants them, the first value of each run's sums, and its scale.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import reduce
 from typing import ClassVar
@@ -185,18 +186,24 @@ class IntegerFormat(TiledFormat):
         halves = 2 if isinstance(self.dot, ShortDot) else 1
         for run, run_depth in tir.pieces(self.layout.block_depth, self.run_depth):
             excess = tir.Variable(tir.constant(0, "int32", max(self.isa.lanes, halves)))
+            to_levels = self.rounding(row, run, gain)
             for chunk, count in tir.pieces(run_depth, CHUNK):
                 column = run * self.run_depth + chunk * CHUNK
                 bits = tir.reinterpret(self.scaled(row, block, column, count, CHUNK), "int32") & kept_bits
-                shifted = tir.fused(tir.reinterpret(bits, "float32"), gain, tir.addend(gain, ROUNDER))
-                levels = tir.once(tir.reinterpret(shifted, "int32") - ROUNDER_BITS)
-                self.store_levels(row, column, levels)
+                self.store_levels(row, column, levels := to_levels(tir.reinterpret(bits, "float32")))
                 if (more := self.excess(levels)) is not None:
                     excess.value += tir.fold(tir.add, more, tir.lanes_of(excess.value))
             if more is not None:
                 first = 0 - tir.fold(tir.add, excess.value, halves)
                 self._first_sum(row, run).write(tir.convert(first, f"int{32 // halves}"))
         self._corrects = more is not None
+
+    def rounding(self, row: Row, run: Value, gain: Value) -> Callable[[Value], Value]:
+        """What turns each chunk of a run's activations into levels."""
+        tir = self.tir
+        return lambda x: tir.once(
+            tir.reinterpret(tir.fused(x, gain, tir.addend(gain, ROUNDER)), "int32") - ROUNDER_BITS
+        )
 
     def scaled(self, row: Row, block: Value, column: Value, count: int, width: int) -> Value:
         """`count` activations times their columns' scales, and then zeros up to `width`."""
@@ -262,7 +269,7 @@ class IntegerFormat(TiledFormat):
         return self.dot.multiply(self.tir, sums, x, weights)
 
     def close(
-        self, total: Value, sums: list[Value], panel: PointerLike, block: Value, vector: int, run: Value
+        self, total: Value, sums: list[Value], row: Row, panel: PointerLike, block: Value, vector: int, run: Value
     ) -> Value:
         return total + self.dot.finish(self.tir, sums)
 

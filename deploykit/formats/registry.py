@@ -1,6 +1,8 @@
 """The formats by name, and what a weight's or a matrix's precision means for it."""
 
 from collections.abc import Mapping
+from dataclasses import replace
+from statistics import fmean
 from typing import TypeVar
 
 import numpy as np
@@ -60,11 +62,11 @@ def cost_of(
     rows: float,
     between: Mapping[float, float] | None = None,
 ) -> float:
-    """`WeightFormat.cost`, on the target's core."""
+    """`WeightFormat.cost`, on the target's core. Where it may find a faster dot product, half of all machines do."""
     isa = target.instructions
-    return format_for(FORMATS[precision].layout_for(matrix, isa.lanes), isa).cost(
-        target.core_model, passes, rows, between
-    )
+    layout = FORMATS[precision].layout_for(matrix, isa.lanes)
+    isas = [isa, *(replace(isa, faster=faster) for faster in target.all_instructions[1:2])]
+    return fmean(format_for(layout, each).cost(target.core_model, passes, rows, between) for each in isas)
 
 
 def read_weight(value: ir.Value, values: np.ndarray, precision: str) -> StoredWeight:

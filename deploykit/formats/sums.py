@@ -81,8 +81,8 @@ class _Tile:
         totals = {pair: tir.Variable(format.no_total()) for pair in self.pairs}
         for run, steps in tir.pieces(format.steps, format.run_steps):
             for (row, vector), sums in self._run(run, steps).items():
-                total = totals[row, vector]
-                total.value = format.close(total.value, sums, self.panel, self.block, self.vectors[vector], run)
+                total, place = totals[row, vector], (self.panel, self.block, self.vectors[vector], run)
+                total.value = format.close(total.value, sums, self.rows[row], *place)
         vectors = range(len(self.vectors))
         return [[totals[row, vector].value for vector in vectors] for row in range(len(self.rows))]
 

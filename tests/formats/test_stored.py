@@ -128,6 +128,20 @@ def test_costs_follow_the_instruction_set_and_the_size():
     assert cheapest("avx512-vnni", 1024, DENSE_FORMATS) == "int4"
 
 
+def test_a_format_that_takes_no_faster_dot_product_costs_more_where_there_may_be_one():
+    def ratio(target):
+        prices = [cost_of(name, lstm_matrix(128), find_target(target), 1, 48) for name in ("int8grouped", "int8acc16")]
+        return prices[0] / prices[1]
+
+    assert ratio("x86-64-v3") < 1.05 and ratio("x86-64") > 1.05
+
+
+def test_a_scale_for_each_group_keeps_quiet_activations_beside_a_loud_one():
+    x = np.float32(np.random.default_rng(0).normal(size=(50, 256)) * ([30] + [1] * 255))
+    grouped, plain = (np.square(FORMATS[name].round_activations(x) - x).sum() for name in ("int8grouped", "int8"))
+    assert grouped < plain / 8
+
+
 def test_a_price_counts_all_that_a_step_reads():
     target, matrix = find_target("rk3588"), lstm_matrix(128)
     alone, crowded = (

@@ -173,3 +173,11 @@ class EvenColumnsFirst(ShortDot):
     def store_activations(self, tir: Tir, levels: Value) -> Value:
         order = [first + column for first in range(0, 16, 4) for column in (0, 2, 1, 3)]
         return tir.shuffle([tir.convert(levels, "int8")], order)
+
+
+class ScalingDot(ShortDot):
+    """It widens its sums by a multiplication, which can take any factor."""
+
+    @abstractmethod
+    def finish_scaled(self, tir: Tir, sums: list[Value], factors: Value) -> Value:
+        """`finish`, where the int32 `factors` holds an int16 for the even columns' sums, and one for the odd."""

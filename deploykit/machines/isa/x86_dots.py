@@ -3,7 +3,7 @@
 from typing import ClassVar
 
 from deploykit.machines.cores import Op
-from deploykit.machines.isa.dots import Dot, EvenColumnsFirst, Tir, Value
+from deploykit.machines.isa.dots import Dot, EvenColumnsFirst, ScalingDot, Tir, Value
 
 
 def _add_byte_pairs(tir: Tir, unsigned: Value, signed: Value) -> Value:
@@ -111,7 +111,7 @@ class PairsDot(Dot):
         return [sums[0] + _add_halfword_pairs(tir, weights, tir.reinterpret(x, "int16"))]
 
 
-class ShortBytesDot(EvenColumnsFirst):
+class ShortBytesDot(EvenColumnsFirst, ScalingDot):
     """One multiply and one addition for each step."""
 
     mix: ClassVar = {Op.PRODUCT: 1, Op.LOGIC: 1}
@@ -123,6 +123,9 @@ class ShortBytesDot(EvenColumnsFirst):
 
     def finish(self, tir: Tir, sums: list[Value]) -> Value:
         return _add_halfword_pairs(tir, sums[0], 1)
+
+    def finish_scaled(self, tir: Tir, sums: list[Value], factors: Value) -> Value:
+        return _add_halfword_pairs(tir, sums[0], *self.start(tir, factors, tir.lanes_of(sums[0]) // 2))
 
     def finish_times(self, tir: Tir, sums: list[Value], factors: Value) -> Value:
         halves = tir.reinterpret(factors, "int16")
