@@ -8,10 +8,12 @@ for each block tells its place in the run. The kernel takes a round of 16 column
     header | panels: constants, and where each list starts | each round's weights | each round's places
 
 A block that is as wide as a step of the dot product finds its activations where the row was prepared. Those of
-narrower blocks are first gathered there, list by list, from a plain copy of the row's levels.
+narrower blocks are first gathered there, list by list, from a plain copy of the row's levels. Where blocks of 4
+columns fill only part of a vector, `_looked_up` picks their activations from registers.
 """
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -22,13 +24,15 @@ from deploykit.formats.int8 import Int8, Int8Weights, Int8x15
 from deploykit.formats.matrix import Matrix, PanelLayout
 from deploykit.formats.registry import weight_format
 from deploykit.formats.sparsity import ROUND, diagonal_of, in_blocks, stored_blocks
-from deploykit.formats.sums import MOST_CHAINS, accumulate, end_step, merged
+from deploykit.formats.sums import MOST_CHAINS, Totals, accumulate, end_step, merged
 from deploykit.machines import Isa
 from deploykit.machines.cores import Mix, Op, mixed
 from deploykit.machines.isa.dots import PlainDot, ScalarDot, Value
 from deploykit.symbolic.dims import round_up
 
 _PLACES_IN_A_RUN = 256
+_WORD = 4  # activations. With a look-up, a vector holds a whole round of as many units
+_PREFETCHED = 1024  # bytes ahead. A core's own prefetcher falls behind among so many short loops
 
 
 class _List(NamedTuple):
@@ -79,6 +83,9 @@ class BlockSparse(Int8Weights):
         self.vectors_together = min(self.strip_vectors, 1 << max(self.most_sums, 1).bit_length() - 1)
         # Where a strip fills only part of a vector, several steps lie side by side in it.
         self.steps_together = isa.lanes // layout.lanes if isa.sparse_dots and not isa.fixed_point else 1
+        self.look_up = isa.sparse_dots.look_up if isa.sparse_dots and self.steps_together > 1 else None
+        if not (pattern.width == self.dot.depth == _WORD and layout.block_depth >= _WORD * isa.lanes):
+            self.look_up = None
         self.plain_type = "int16" if self.top_activation > 127 or isa.fixed_point else "int8"
 
     @classmethod
@@ -162,6 +169,7 @@ class BlockSparse(Int8Weights):
         panels["starts"][..., 0] = np.c_[np.r_[0, ends[:-1, -1]], ends]
         panels["places"] = self._weights_offset + weights.size
         front = self.pack_header(matrix).ljust(self.header_bytes, b"\0") + panels.tobytes()
+        places = np.pad(places, (0, self.isa.lanes if self.look_up else 0))  # the last look-up reads a whole vector
         return front.ljust(self._weights_offset, b"\0") + weights.tobytes() + places.astype(np.uint8).tobytes()
 
     def _lists(self, levels: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -178,6 +186,8 @@ class BlockSparse(Int8Weights):
         by_round = blocks[lists, places].reshape(-1, ROUND // width, height, width).swapaxes(1, 2)
         by_step = by_round.reshape(-1, self.strip_vectors, layout.lanes, ROUND // self.dot.depth, self.dot.depth)
         weights = self.dot.order_weights(np.moveaxis(by_step, 3, 1)) if len(by_step) else by_step
+        if self.look_up:
+            weights = weights.reshape(-1, ROUND // width, height // _WORD, _WORD * width).swapaxes(1, 2)
         return weights, places, counts * width // ROUND
 
     # Arithmetic
@@ -194,6 +204,8 @@ class BlockSparse(Int8Weights):
 
     @property
     def most_rows(self) -> int:
+        if self.look_up:
+            return self.most_sums * _WORD // self.layout.lanes
         return max(self.most_sums // self.vectors_together, 1) if self.isa.lanes > 1 else 1
 
     def totals(self, panel: PointerLike, rows: Sequence[Row], block: Value = 0) -> list[list[Value]]:
@@ -216,7 +228,8 @@ class BlockSparse(Int8Weights):
                     self._gather(row, own)
                 with tir.loop(self.strip_vectors // self.vectors_together) as part:
                     positions = [part * self.vectors_together + each for each in range(self.vectors_together)]
-                    for (line, place), sums in self._sums(rows, own, positions).items():
+                    found = self._looked_up(rows, own) if self.look_up else self._sums(rows, own, positions)
+                    for (line, place), sums in found.items():
                         totals, vector = held[line], vector_of(positions[place])
                         total = self.close(totals[vector], sums, rows[line], panel, block, vector, run)
                         tir.store(totals, vector, total)
@@ -242,7 +255,8 @@ class BlockSparse(Int8Weights):
     def _places(self, own: _List, round: Value) -> list[Value]:
         """Of one round's blocks, counted in blocks from the row's first column."""
         tir, count = self.tir, ROUND // self.pattern.width
-        size = min(count, 4) if self.isa.lanes > 1 else 1  # beside vectors, shifts cost less than loads
+        # Beside vectors, shifts cost less than loads. A core with `sparse_dots` has the ports for two loads in four.
+        size = min(count, 2 if self.isa.sparse_dots else 4) if self.isa.lanes > 1 else 1
         words = ((own.places + (round * count + each)).read(1, f"uint{8 * size}") for each in range(0, count, size))
         shifted = (word >> tir.like(word, 8 * each) for word in map(tir.once, words) for each in range(size))
         first = own.run * (self.run_depth // self.pattern.width)
@@ -258,7 +272,7 @@ class BlockSparse(Int8Weights):
             levels = tir.convert(tir.reinterpret(tir.once(tir.joined(words)), self.plain_type), "int32")
             super().store_levels(row, round * ROUND, tir.once(levels))
 
-    def _sums(self, rows: Sequence[Row], own: _List, positions: Sequence[Value]) -> dict[tuple[int, int], list[Value]]:
+    def _sums(self, rows: Sequence[Row], own: _List, positions: Sequence[Value]) -> Totals:
         """For each row and each of a strip's vectors at `positions`: the accumulators after one list."""
         tir, together = self.tir, self.steps_together
         size = together * self.layout.lanes * self.dot.depth
@@ -269,8 +283,7 @@ class BlockSparse(Int8Weights):
         with tir.loop(own.rounds) as round:
             if self.isa.sparse_dots:
                 tir.keep_rolled()
-            packed = self.header + (self._weights_offset + (own.first + round) * (self.pattern.height * ROUND))
-            steps = self._steps(own, round)
+            packed, steps = self._weights_of(own, round), self._steps(own, round)
             for number in range(len(steps) // together):
                 places = (packed + (number * self.strip_vectors + position) * size for position in positions)
                 weights = [self.operand(self.read_in_parts(place, size, "int8", self.dot.loads)) for place in places]
@@ -283,6 +296,36 @@ class BlockSparse(Int8Weights):
             pair: [tir.fold(tir.add, each, tir.lanes_of(each) // together) for each in sums]
             for pair, sums in totals.items()
         }
+
+    def _weights_of(self, own: _List, round: Value) -> PointerLike:
+        return self.header + (self._weights_offset + (own.first + round) * (self.pattern.height * ROUND))
+
+    def _looked_up(self, rows: Sequence[Row], own: _List) -> Totals:
+        """`_sums`, with no load for each block. A look-up finds a word for each lane: several rounds' worth."""
+        assert self.look_up is not None
+        tir, lanes, blocks, parts = self.tir, self.isa.lanes, ROUND // _WORD, self.layout.lanes // _WORD
+        rounds, size = lanes // blocks, _WORD * lanes
+        firsts, starts = [row.slot + own.run * self.run_depth for row in rows], range(0, self.run_depth, size)
+        tables = [[tir.once((first + start).read(lanes, "int32")) for start in starts] for first in firsts]
+        sums = [[tir.Variable(tir.constant(0, "int32", lanes)) for _ in range(parts)] for _ in rows]
+        with tir.loop(tir.divide(own.rounds + (rounds - 1), tir.index(rounds))) as group, ExitStack() as conditions:
+            tir.keep_rolled()
+            places = tir.once(tir.convert((own.places + group * lanes).read(lanes, "uint8"), "int32"))
+            found = [tir.once(self.look_up(tir, table, places)) for table in tables]
+            for each in range(rounds):
+                if each:
+                    conditions.enter_context(tir.when(group * rounds + each < own.rounds))
+                spread = [each * blocks + lane // _WORD for lane in range(lanes)]
+                activations = [tir.once(tir.shuffle([words], spread)) for words in found]
+                for part in range(parts):
+                    packed = self._weights_of(own, group * rounds + each) + part * size
+                    (packed + _PREFETCHED).prefetch()
+                    weights = self.operand(packed.read(size, "int8"))
+                    for line, x in zip(sums, activations, strict=True):
+                        accumulate(self, [line[part]], x, weights)
+        by_block = np.arange(parts * lanes).reshape(parts, blocks, _WORD).swapaxes(0, 1).ravel().tolist()
+        totals = (tir.shuffle([each.value for each in line], by_block) for line in sums)
+        return {(row, 0): [tir.fold(tir.add, total, self.layout.lanes)] for row, total in enumerate(totals)}
 
     def _side_by_side(self, row: Row, steps: Sequence[DepthStep]) -> Value:
         """The steps' activations, each in its own lanes."""

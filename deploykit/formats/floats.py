@@ -117,6 +117,11 @@ class Fp16(FloatFormat):
     def accepts(cls, matrix: Matrix) -> bool:
         return bool(np.isfinite(matrix.weight.values).all())
 
+    def __init__(self, layout: PanelLayout, isa: Isa) -> None:
+        super().__init__(layout, isa)
+        if isa.halves_tile:
+            self.tall_tile, self.most_sums = isa.halves_tile, self.most_sums - isa.halves_tile[1]
+
     @property
     def weights_mix(self) -> Mix:
         widening = self.isa.widen_halves.mix if self.isa.widen_halves else {Op.CONVERT: 1}

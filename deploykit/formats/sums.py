@@ -28,9 +28,10 @@ class TiledFormat(WeightFormat):
 
     @property
     def most_rows(self) -> int:
-        if self.tall_tile and self.layout.vectors % self.tall_tile[1] == 0:
+        whole = max(self.most_sums // self.layout.vectors, 1)
+        if self.tall_tile and (self.layout.vectors % self.tall_tile[1] == 0 or 2 * whole < self.tall_tile[0]):
             return self.tall_tile[0]
-        return max(self.most_sums // self.layout.vectors, 1)
+        return whole
 
     def totals(self, panel: PointerLike, rows: Sequence[Row], block: Value = 0) -> list[list[Value]]:
         tir, vectors = self.tir, self.layout.vectors
@@ -41,8 +42,8 @@ class TiledFormat(WeightFormat):
         # The registers hold the sums of only some vectors, so the others follow in a loop.
         together = self.tall_tile[1] if self.tall_tile else 1
         held = [tir.registers(vectors, tir.type_of(self.no_total())) for _ in rows]
-        with tir.loop(vectors // together) as part:
-            own = [part * together + each for each in range(together)]
+        for part, count in tir.pieces(vectors, together):
+            own = [part * together + each for each in range(count)]
             for totals, line in zip(held, _Tile(self, panel, rows, block, own).totals(), strict=True):
                 for vector, total in zip(own, line, strict=True):
                     tir.store(totals, vector, total)

@@ -108,6 +108,9 @@ def test_products_follow_their_definition_and_no_sum_overflows(isa):
     layers += [ordinary(random, precision, 3, 9, rows=4) for precision in TOP_LEVELS]
     layers += [worst_case(random, precision, 2100, 127) for precision in TOP_LEVELS]
     layers += [worst_case(random, "int8acc16", 2100, largest) for largest in (1, 45, 100)]
+    layers += [worst_case(random, "int8grouped", 8192, 45)]
+    if ISAS[isa].halves_tile:  # five vectors take a tall tile's two at a time, and then one
+        layers += [ordinary(random, precision, 20, 40, rows=7) for precision in ("int8x15", "fp16")]
     check(INSTRUCTION_SETS[isa], layers)
 
 

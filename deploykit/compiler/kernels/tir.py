@@ -291,6 +291,10 @@ class Pointer:
         address = T.reinterpret("uint64", self.address)
         T.evaluate(T.call_llvm_intrin("void", "llvm.assume", T.EQ(address & T.uint64(3), T.uint64(0))))
 
+    def prefetch(self) -> None:
+        """Into the first cache. The address need not be valid."""
+        T.evaluate(T.call_llvm_intrin("void", "llvm.prefetch", self.address, 0, 3, 1))
+
     def read(self, count: int, dtype: str) -> Value:
         elements = count * tvm.DataType(dtype).bits // tvm.DataType(self._dtype).bits
         return reinterpret(self.array[run(_constant_last(self.start), elements)], dtype)

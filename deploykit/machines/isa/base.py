@@ -108,6 +108,7 @@ class Isa:
     float_loop: InnerLoop | None = None  # the same for float32 weights
     faster: "Isa | None" = None  # set only while a kernel is built again, with that one's dot product
     float_sums: int  # how many vectors of float sums fit in registers, beside the operands
+    halves_tile: tuple[int, int] | None = None  # as `Dot.tall_tile`, where widened float16 leaves no room for those
     sums_in_flight: int = 8  # independent sums that keep the multipliers busy: their latency times their number
     tallest_tile: int = 8  # the most rows that share one load of weights
     unrolled_steps: int = 1  # along the depth, in a product's inner loop

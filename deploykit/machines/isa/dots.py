@@ -6,6 +6,7 @@ instruction set.
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
@@ -142,6 +143,8 @@ class SparseDots(NamedTuple):
     dot: Dot
     wide_dot: Dot
     for_seven_bits: Dot  # for weights from -64 to 64
+    # Gives the int32 at each of a vector's places in a table of vectors, where that is faster than a load for each.
+    look_up: Callable[[Tir, Sequence[Value], Value], Value] | None = None
 
 
 class LaneDot(Dot):

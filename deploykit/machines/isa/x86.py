@@ -10,6 +10,7 @@ from deploykit.machines.isa.x86_dots import (
     ShortBytesDot,
     SignsDot,
     VnniDot,
+    look_up,
 )
 
 X86_64 = Architecture(
@@ -89,7 +90,7 @@ AVX512_VNNI = Isa(
     peak_loops=_peak_loops("zmm", 64, r"vpdpbusd @14, @15, @\i"),
     lanes=16,
     dot=VnniDot(sums=25),
-    sparse_dots=_SPARSE_VNNI,
+    sparse_dots=_SPARSE_VNNI._replace(look_up=look_up),
     staged_units=64,
     float_sums=25,
 )
@@ -110,6 +111,7 @@ AVX_VNNI = Isa(
     sparse_dots=_SPARSE_VNNI,
     staged_units=64,
     float_sums=12,
+    halves_tile=(6, 2),
 )
 AVX512 = Isa(
     name="avx512",
@@ -125,7 +127,7 @@ AVX512 = Isa(
     dot=BytesDot(sums=20),
     wide_dot=PairsDot(sums=20),
     short_dot=ShortBytesDot(sums=12),
-    sparse_dots=_SPARSE,
+    sparse_dots=_SPARSE._replace(look_up=look_up),
     staged_units=64,
     float_sums=25,
 )
@@ -145,6 +147,7 @@ AVX2 = Isa(
     sparse_dots=_SPARSE,
     staged_units=64,
     float_sums=12,
+    halves_tile=(6, 2),
 )
 
 ISAS = (AVX512_VNNI, AVX_VNNI, AVX512, AVX2)

@@ -1,5 +1,6 @@
 """The integer dot products of x86-64, on 128 to 512 bits."""
 
+from collections.abc import Sequence
 from typing import ClassVar
 
 from deploykit.machines.cores import Op
@@ -23,6 +24,15 @@ def _add_halfword_pairs(tir: Tir, a: Value, b: Value) -> Value:
 def _add_byte_fours(tir: Tir, total: Value, unsigned: Value, signed: Value) -> Value:
     """`vpdpbusd`, which needs VNNI."""
     return tir.intrinsic(f"x86.avx512.vpdpbusd.{8 * tir.lanes_of(signed)}", total, unsigned, signed)
+
+
+def look_up(tir: Tir, table: Sequence[Value], places: Value) -> Value:
+    """On 512 bits. `vpermi2d` picks from two vectors, and the places' higher bits pick among its results."""
+    if len(table) <= 2:
+        return tir.intrinsic("x86.avx512.vpermi2var.d.512", table[0], places, table[-1])
+    half = 1 << (len(table) - 1).bit_length() - 1
+    is_low = tir.equal(places & 16 * half, tir.like(places, 0))
+    return tir.select(is_low, look_up(tir, table[:half], places), look_up(tir, table[half:], places))
 
 
 class VnniDot(Dot):
