@@ -62,7 +62,8 @@ class Int4(IntegerFormat):
 
     @classmethod
     def accepts(cls, matrix: Matrix) -> bool:
-        return matrix.takes_integers and matrix.positions.shape[-1] <= DEEPEST
+        """Its groups of scales would break a symmetry."""
+        return matrix.takes_integers and matrix.positions.shape[-1] <= DEEPEST and not matrix.symmetry
 
     @classmethod
     def grid(cls, values: np.ndarray, positions: Positions, columns: np.ndarray | None = None) -> Grid:

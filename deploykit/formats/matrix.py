@@ -70,11 +70,19 @@ class Matrix:
     blocks: int = 1  # along each side, for the two-step sweep
     taps: int = 1  # of a convolution whose kernel takes its rows a pixel at a time
     fixed_point: bool = False  # whether its core has no FPU, where integers pay however few its units are
+    # Of filters that are symmetric (1) or antisymmetric (-1), `positions` has only the first half of the taps.
+    symmetry: int = 0
 
     def take(self, elements: np.ndarray) -> np.ndarray:
         """Arrange an array that broadcasts to the weight's shape as the matrix."""
         flat = np.broadcast_to(elements, self.weight.values.shape).ravel()
         return np.append(flat, flat.dtype.type(0))[self.positions]
+
+    @property
+    def mirrored(self) -> np.ndarray:
+        """With a `symmetry`: for each of `positions`, that of the tap which is as far from the filter's other end."""
+        taps = self.weight.values[0].size
+        return self.positions + (taps - 1 - 2 * (self.positions % taps))
 
     @property
     def takes_integers(self) -> bool:

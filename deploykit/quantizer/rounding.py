@@ -57,7 +57,7 @@ def _equaliser(weight: Weight, inputs: Sequence[InputStatistics]) -> np.ndarray:
         loudness[positions] = np.maximum(loudness[positions], each.peaks)
     w = largest_along(np.abs(weight.values), weight.channels, 0)
     shared = tuple(axis for axis, extent in enumerate(w.shape) if extent == 1)
-    x = loudness[:-1].reshape(weight.values.shape).max(shared, keepdims=True)
+    x = _mirrored(weight, loudness[:-1], signed=False).reshape(weight.values.shape).max(shared, keepdims=True)
     if not x.any() or not w.any():
         return np.ones_like(w)
     x, w = x / x.max(), w / w.max()
@@ -87,7 +87,15 @@ def _gptq_levels(
             held = (values[positions] != 0).astype(np.float32)  # a hole stays 0, and so does a pruned weight
             bounds = grid.lowest * held, grid.highest * held
             levels[positions] = gptq(values[positions], steps[positions], bounds, gram, damping)
-    return levels[:-1].reshape(weight.values.shape)
+    return _mirrored(weight, levels[:-1], signed=True).reshape(weight.values.shape)
+
+
+def _mirrored(weight: Weight, elements: np.ndarray, signed: bool) -> np.ndarray:
+    """Fill in the second half of each symmetric filter, which no matrix holds."""
+    for matrix in weight.matrices.values():
+        if matrix.symmetry:
+            elements[matrix.mirrored] = elements[matrix.positions] * (matrix.symmetry if signed else 1)
+    return elements
 
 
 def gptq(

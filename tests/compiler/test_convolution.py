@@ -57,6 +57,17 @@ CASES = {
     "batched matmul, broadcast": graph("B,1,6,T", "y = MatMul(w, x)", w=normal(1, 3, 9, 6)),
     "wide softmax": graph("B,T,1100", "y = Softmax(x)"),
 }
+
+
+def filter_bank(taps, *signs):
+    """Sixteen filters for each sign, whose second half mirrors the first."""
+    halves = [weights(16, 1, taps) for _ in signs]
+    return np.concatenate([w + np.float32(sign) * w[..., ::-1] for w, sign in zip(halves, signs, strict=True)])
+
+
+BANKS = {"sines and cosines": filter_bank(41, -1, 1), "symmetric filters": filter_bank(32, 1)}
+for name, bank in BANKS.items():
+    CASES[name] = graph("B,1,T", "y = Conv<strides = [3], pads = [20, 20]>(x, w, b)", w=bank, b=normal(len(bank)))
 CASES["residual"] = graph(
     "B,T,24", "m = MatMul(x, w) a = Add(m, b) r = Add(a, x) y = Relu(r)", w=weights(24, 24), b=normal(24)
 )
@@ -93,6 +104,12 @@ def test_constant_weights_take_the_product_kernel(case):
     kernels = kernels_of(CASES[case])
     assert any(isinstance(kernel, Products) for kernel in kernels)
     assert not any(kernel.terms for kernel in kernels if not isinstance(kernel, Products))
+
+
+@pytest.mark.parametrize("case", BANKS)
+def test_symmetric_filters_take_half_the_multiplications(case):
+    depths = {kernel.phases[0].layout.depth for kernel in kernels_of(CASES[case]) if isinstance(kernel, Products)}
+    assert depths == {(BANKS[case].shape[-1] + 1) // 2}
 
 
 def quantized(x, top):

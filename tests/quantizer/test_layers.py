@@ -145,3 +145,18 @@ def test_a_wide_recurrence_is_measured_as_it_runs(tmp_path):
     result = quantize(write(tmp_path / "m.onnx", text, **weights), calibration=samples)
     assert precisions(result) == {"y:W": "int8", "y:R": "int8"}
     assert worst_snr(result.source, compiled(result).run, samples[1::2]) == pytest.approx(result.accuracy.snr, abs=0.1)
+
+
+def test_symmetric_filters_stay_so_however_they_are_rounded(tmp_path):
+    """Their kernel reads one half, and ONNX Runtime both. The sound is a random walk, so that GPTQ is used."""
+    random = np.random.default_rng(0)
+    first = random.normal(size=(96, 1, 255)) * np.hanning(255)
+    w = first + np.repeat([1, -1], 48)[:, None, None] * first[..., ::-1]
+    text = "g (float[1, 1, T] x) => (float[1, 96, U] y) { y = Conv<strides = [5]>(x, w) }"
+    source = write(tmp_path / "m.onnx", text, w=w)
+    samples = [{"x": np.float32(random.normal(size=(1, 1, 2000)).cumsum(2))} for _ in range(6)]
+    result = quantize(source, tmp_path / "q.onnx", calibration=samples[2:])
+    assert "compensated" in result.layers[0].rounding
+    for run in (in_onnxruntime(result.path), compiled(result).run):
+        assert worst_snr(source, run, samples[:2]) > 25
+    assert sum(site.weight_bytes for site in read_manifest(tmp_path / "q").sites) < 0.7 * w.size

@@ -2,7 +2,8 @@
 
 - a stencil, where an output reads one channel: depthwise layers, and first layers with a small window;
 - a product over the taps, where pixels have enough channels: each pixel is quantized once, for all windows;
-- a product over patches (im2col), where they have few, or where windows do not overlap;
+- a product over patches (im2col), where they have few, or where windows do not overlap. Symmetric filters take
+  half of each patch;
 - a plain reduction, where the weights are not constant.
 
 A transposed convolution is a plain one that computes `stride` outputs at each position.
@@ -20,6 +21,7 @@ from deploykit.compiler.ops.fourier_basis import fourier_product
 from deploykit.compiler.ops.linear import Arrangement, grouped_matrices
 from deploykit.compiler.ops.product import GroupedProduct, multiply
 from deploykit.compiler.ops.stencil import Stencil
+from deploykit.compiler.ops.symmetric_filters import folded, halved_filters
 from deploykit.compiler.ops.windows import WindowAxis, padded, patches, stated_geometry, window_of
 from deploykit.compiler.walk import Node, operator
 from deploykit.formats import Matrix
@@ -64,6 +66,8 @@ def _correlate(
     else:
         views = patches(emit, image, window).reshape([product(places), taps, len(matrices), channels])
         rows = views.move_axis(2, 1).reshape([product(places), len(matrices), taps * channels])
+        if groups * inputs == 1 and (halves := halved_filters(matrices[0])):
+            matrices, rows = halves, folded(rows.pick(1, 0), halves)
         result = multiply(emit, matrices, rows).reshape([*places, groups * units])
     return result if bias and bias.is_constant else _plus(emit, result, bias)
 
