@@ -18,6 +18,7 @@ def ctc(model: ir.Model, decode: Decode) -> ir.Model:
         blank = checked_blank(decode.blank, frames.features, logits)
     elif decode.blank < 0:
         blank = frames.b.Add(count_of(frames.b, logits, frames.feature_axis), blank)
+    logits = frames.skip_softmax()  # it keeps the order of the classes, and there may be thousands
 
     def log_probabilities(b: Builder, scores: ir.Value) -> ir.Value:
         return b.LogSoftmax(b.Log(scores) if holds_probabilities(logits) else scores, axis=1)

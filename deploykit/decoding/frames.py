@@ -13,6 +13,7 @@ from deploykit.decoding.interface import cast, count_of, describe, find, infer_a
 from deploykit.errors import DeploykitError
 from deploykit.graph.build import Builder
 from deploykit.graph.checks import checked
+from deploykit.graph.edit import operands, operator
 from deploykit.graph.loops import LoopBuilder
 from deploykit.graph.metadata import Metadata
 from deploykit.graph.shapes import DeclaredDim, dims
@@ -68,6 +69,16 @@ class Frames:
             raise DeploykitError("[decode] lengths has no meaning with `stream`, whose frames all count. Remove it.")
         graph = self._model.graph
         return find([*graph.outputs, *graph.inputs], self._decode.lengths, "lengths", "output or input of the model")
+
+    def skip_softmax(self) -> ir.Value:
+        """What the search reads from now on: the input of a last softmax over the features, or else the source."""
+        node = self._source.producer()
+        while node is not None and operator(node) == "Identity":
+            node = operands(node)[0].producer()
+        axes = self.feature_axis, self.feature_axis - len(self._batch_axis) - 2
+        if node and operator(node) in ("Softmax", "LogSoftmax") and node.attributes.get_int("axis", -1) in axes:
+            self._source = operands(node)[0]
+        return self._source
 
     def carry(self, name: str, first: np.ndarray) -> ir.Value:
         """A value that a stream keeps from call to call. Give its next value to `hand_on`."""

@@ -7,6 +7,7 @@ import pytest
 
 import deploykit
 from deploykit.errors import DeploykitError
+from deploykit.graph.edit import prune
 from deploykit.graph.metadata import Metadata
 from deploykit.graph.reference import Reference
 from tests.decoding.toys import acoustic, assert_decoded, best_path, composed, log_softmax, python_prefix_search
@@ -86,6 +87,16 @@ def test_probabilities_get_no_second_softmax(nodes, tmp_path):
     x = 3 * np.eye(3, dtype=np.float32)[[[1, 2, 1]]]
     got = Reference(ir.load(exported.path)).run({"x": x})
     np.testing.assert_allclose(got["scores"], log_softmax(x).max(2), rtol=1e-5)
+
+
+@pytest.mark.parametrize(("axis", "is_kept"), [(2, False), (-1, False), (1, True)])
+def test_a_last_softmax_is_skipped_only_if_it_is_over_the_classes(axis, is_kept):
+    model = ir.from_onnx_text(f"""<ir_version: 9, opset_import: ["": 17]> net (float[1, T, 3] x)
+        => (float[1, T, 3] logits) {{ p = Softmax<axis = {axis}>(x) logits = Identity(p) }}""")
+    decoder, x = composed(model, **CTC), np.float32([[[0, 5, 4], [0, 9, 1]]])
+    prune(decoder.graph)
+    assert any(node.op_type == "Softmax" for node in decoder.graph) == is_kept
+    assert_decoded(Reference(decoder).run({"x": x}), [[2, 1] if is_kept else [1]], 2, 0)
 
 
 def test_logits_without_a_batch_are_one_row():
