@@ -26,8 +26,8 @@ SLOWER_BYTES = 4000
 TIME_PER_DECIBEL = 0.01
 # Unless there is a limit on size, bits below these are worth nothing: a model is small enough at a byte a weight.
 ENOUGH_BITS = 8
-# So such a format has to save this share of the whole model's time, in all the weights that it speeds up.
-USEFUL_TIME = 0.05
+# So such formats, which lose many decibels, have to save this share of the whole model's time.
+USEFUL_TIME = 0.25
 # A cleverer rounding has to leave at most this share of a plainer one's noise.
 MEASURABLY_LESS = 0.9
 LEAST_ERROR = 1e-15  # only the original weights have none
@@ -40,6 +40,10 @@ class Option:
     cycles: float  # on the target, for the fitted samples
     bytes: int  # as the search counts them
     local_error: float  # the noise in its own products, over their signal
+
+    @property
+    def is_coarse(self) -> bool:
+        return format_of(self.stored).bits < ENOUGH_BITS
 
 
 class Options:
@@ -119,7 +123,7 @@ class Options:
                 yield format
 
     def _needlessly_coarse(self) -> list[Format]:
-        """The formats of under a byte a weight that hardly speed up the model as a whole."""
+        """The formats of under a byte a weight that could not speed up the model as a whole enough."""
         saved = dict.fromkeys((format for format in FORMATS.values() if format.bits < ENOUGH_BITS), 0.0)
         for cycles in self._cycles.values():
             finer = min(time for format, time in cycles.items() if format not in saved)

@@ -1,13 +1,11 @@
 """Pick one option for each weight. Noise, time and bytes all add up over the weights, so this is arithmetic alone."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
-# A move that is only wanted for a wider margin has to remove this share of the noise, or it is not worth its time.
-LEAST_GAIN = 0.03
 # Under a limit on size, a plan may have this share more noise for each time that it saves the fastest plan's time.
 NOISE_PER_TIME = 0.03
 _SIZE_STEPS = 4096
@@ -74,6 +72,17 @@ def cheapest(menu: Menu, limit: float, margins: Sequence[Margin] = ()) -> np.nda
     return plan
 
 
+def cheapest_avoiding(
+    options: np.ndarray, useful_time: float, menu: Menu, limit: float, margins: Sequence[Margin] = ()
+) -> np.ndarray:
+    """`cheapest`, but the `options` that are marked are taken only if they save the share `useful_time` of the time."""
+    plan = cheapest(menu, limit, margins)
+    if not total(options, plan):
+        return plan
+    without = cheapest(replace(menu, cost=menu.cost + options * menu.cost.sum()), limit, margins)
+    return plan if total(menu.cycles, plan) <= (1 - useful_time) * total(menu.cycles, without) else without
+
+
 def _meet(menu: Menu, plan: np.ndarray, limit: float) -> None:
     """Take the move that removes most noise for its cost, until the noise is within the limit."""
     while True:
@@ -95,10 +104,9 @@ def _widen(menu: Menu, plan: np.ndarray, wanted: float, most_cycles: float, most
         gains, cycles = _gains(menu, plan, wanted), _changes(menu.cycles, plan)
         spent, size = total(menu.cycles, plan), _changes(menu.bytes, plan)
         affordable = (cycles <= max(most_cycles - spent, 0)) & (size <= max(most_bytes - total(menu.bytes, plan), 0))
-        # Many small moves may be worth as much as one large one, so a move may also remove as much as it costs.
-        telling = gains >= min(excess, LEAST_GAIN * noise.max())
-        thrifty = (gains > 0) & (gains >= noise.max() * _changes(menu.cost, plan))
-        if not _take_best(plan, _per_cost(gains, menu, plan), affordable & (telling | thrifty)):
+        # A move that does not reach the margin has to remove as large a share of the noise as it adds to the cost.
+        pays = (gains > 0) & (gains >= np.minimum(excess, noise.max() * _changes(menu.cost, plan)))
+        if not _take_best(plan, _per_cost(gains, menu, plan), affordable & pays):
             return
 
 

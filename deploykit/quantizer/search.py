@@ -9,8 +9,8 @@ import numpy as np
 from deploykit.formats import format_of
 from deploykit.machines import Isa
 from deploykit.quantizer.judge import Check, NoiseJudge
-from deploykit.quantizer.options import MEASURABLY_LESS, Option, Options, unmeasured
-from deploykit.quantizer.plans import Margin, Menu, cheapest
+from deploykit.quantizer.options import MEASURABLY_LESS, USEFUL_TIME, Option, Options, unmeasured
+from deploykit.quantizer.plans import Margin, Menu, cheapest_avoiding
 from deploykit.quantizer.sizing import Fit, most_accurate_fit
 from deploykit.quantizer.survey import survey
 from deploykit.quantizer.trials import TrialModel
@@ -158,8 +158,9 @@ class Search:
         return ratio.clip(LEAST_CORRECTION, MOST_CORRECTION)
 
     def _choose(self, correction: np.ndarray) -> Plan:
-        menu = self._menu()
-        return self._plan(cheapest(replace(menu, noise=menu.noise * correction), self._limit, MARGINS))
+        menu, is_coarse = self._menu(), self._table(lambda _, option: option.is_coarse)
+        menu = replace(menu, noise=menu.noise * correction)
+        return self._plan(cheapest_avoiding(is_coarse, USEFUL_TIME, menu, self._limit, MARGINS))
 
     def _menu(self) -> Menu:
         cycles, sizes = self._table(lambda _, option: option.cycles), self._table(lambda _, option: option.bytes)

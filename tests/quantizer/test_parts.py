@@ -5,7 +5,7 @@ from itertools import product
 import numpy as np
 import pytest
 
-from deploykit.quantizer.plans import Margin, Menu, cheapest, most_accurate, total
+from deploykit.quantizer.plans import Margin, Menu, cheapest, cheapest_avoiding, most_accurate, total
 from deploykit.quantizer.rounding import gptq
 from deploykit.quantizer.survey import survey
 
@@ -52,6 +52,21 @@ def test_accuracy_that_costs_no_bytes_and_little_time_is_taken():
     menu = Menu(np.array([[[0.5], [0.05]], [[0.1], [0.01]]]), cycles, size, cycles / 101 + size / 101)
     assert list(cheapest(menu, 1)) == [0, 0]
     assert list(cheapest(menu, 1, [Margin(0.01, time=0.03, bytes=0)])) == [1, 0]
+
+
+def test_a_margin_that_is_out_of_reach_buys_only_accuracy_that_is_worth_its_time():
+    """Each upgrade adds a tenth to the time. One removes a fifth of the noise, and the other a twentieth."""
+    cycles, noise = np.array([[1, 2], [1, 2], [8, 8.0]]), np.array([[0.2, 0], [0.05, 0], [0.75, 0.75]])
+    menu = Menu(noise[..., None], cycles, np.ones((3, 2)), cycles / 10)
+    assert list(cheapest(menu, 1, [Margin(0.2, time=0.25, bytes=0)])) == [1, 0, 0]
+
+
+@pytest.mark.parametrize(("time", "plan"), [(0.4, [0, 1]), (0.6, [1, 1])])
+def test_a_coarse_format_has_to_speed_up_the_whole_plan(time, plan):
+    """Only the first of two equal weights can bear it."""
+    cycles = np.array([[time, 1], [time, 1]])
+    menu = Menu(np.array([[[0.5], [0]], [[2], [0]]]), cycles, np.ones((2, 2)), cycles)
+    assert list(cheapest_avoiding(np.array([[1, 0], [1, 0]]), 0.25, menu, 1)) == plan
 
 
 def test_under_a_size_the_plan_fits_and_is_nearly_the_most_accurate():
