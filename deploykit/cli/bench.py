@@ -113,7 +113,7 @@ def _estimate(result: "Benchmark", estimate: "Estimate") -> None:
     if estimate.real_time and estimate.needed_megahertz:
         share, needed = figure(100 * estimate.real_time), figure(estimate.needed_megahertz)
         say(f"That is {share}% of real time, which takes {needed} MHz.", "yellow" * (estimate.real_time > 1))
-    if estimate.traced < 0.9:
+    if 0 < estimate.traced < 0.9:
         say(f"{estimate.traced:.0%} of it was traced, and the rest is scaled from that.", "dim")
 
 

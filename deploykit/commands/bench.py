@@ -1,5 +1,7 @@
 """Measure an artifact's speed and memory."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -13,10 +15,11 @@ from deploykit.harness.profile import Profile, profile_of
 from deploykit.harness.provenance import Provenance
 from deploykit.harness.time_budget import TimeBudget, TimeCheck
 from deploykit.harness.timing import Timing, Work, onnxruntime_name, time_onnxruntime
-from deploykit.harness.traces import CannotTrace, Tracer
+from deploykit.harness.traces import CannotTrace, Tracer, tracing_emulator
 from deploykit.harness.verify_bundle import VerifyBundle
 from deploykit.machines import find_target, host_isas
-from deploykit.machines.local import host_core
+from deploykit.machines.local import host_core, is_other_machine
+from deploykit.machines.tracing import stand_in
 from deploykit.samples import Data, Samples
 from deploykit.support import progress
 
@@ -24,6 +27,7 @@ MAX_SECONDS = 3600
 # Timed samples are all held in memory, on the board too.
 TIMED_SAMPLES = 64
 COUNTED_SAMPLES = 4  # a count or an estimate has no noise to average out
+BUDGET_PASSES = 3  # over the samples, so that one disturbed call fails no budget
 
 
 @dataclass(frozen=True)
@@ -109,15 +113,20 @@ class Bench:
     always_estimates: bool = False
     with_peers: bool = True  # whether to time ONNX Runtime, and a host build of what cannot be timed here
     on_host: Speed | None = None  # the same graph's speed on the host, if that has been measured already
+    least_passes: int = 1
     _notes: list[str] = field(default_factory=list, init=False)
 
     def run(self, data: Data | None, budget: TimeBudget | None = None) -> Benchmark:
         samples, called = self.chosen.samples(data)
         if budget:
             budget.check_model(samples.interface.sample_rate)
-        target = self.chosen.manifest.target
-        result = self._counted(samples, called) if target.system.counts_instructions else self._timed(samples, called)
-        return replace(result, time_check=self._checked(budget, result, samples)) if budget else result
+        bench = replace(self, least_passes=BUDGET_PASSES) if budget and not budget.of_real_time else self
+        result = bench._measured(samples, called)
+        return replace(result, time_check=bench._checked(budget, result, samples)) if budget else result
+
+    def _measured(self, samples: Samples, called: str) -> Benchmark:
+        counts = self.chosen.manifest.target.system.counts_instructions
+        return self._counted(samples, called) if counts else self._timed(samples, called)
 
     def _counted(self, samples: Samples, called: str) -> Benchmark:
         """A firmware counts its own instructions, or on a board its cycles, and measures its stack."""
@@ -136,7 +145,7 @@ class Bench:
                 speed = Speed(place, False, 1, timing, None, None, None, None)
         else:
             counts = Counts.counted(place, figures, kernels)
-            estimate = estimate and estimate.for_counts(counts.instructions, counts.most_instructions)
+            estimate = estimate and estimate.for_counts(counts.instructions, counts.most_instructions, work)
         memory, notes = _memory(chosen, figures["workspace"], figures["stack"]), tuple(self._notes)
         return Benchmark(
             chosen.folder, target.name, called, work, memory, speed, notes, counts, estimate, cycles=cycles
@@ -154,18 +163,26 @@ class Bench:
             native = target.system.runner_is_c
             peer = bundle if native and not is_board(device) else None
             profiles = self.profile and native and target.instructions.peak_loops is not None
-            speed, workspace = _speed(chosen, device, peer, samples, work, self.seconds, profiles)
+            speed, workspace = _speed(chosen, device, peer, samples, work, self.seconds, profiles, self.least_passes)
             if self.profile and not profiles:
                 notes.append(
                     f"There is no profile for {target.name}. Compile for the host to see which layers cost most."
                 )
             if target.system.ships_source:
                 speed = replace(speed, host_build=True)
-                notes += [elsewhere, "The code's size and its stack are this machine's. Your compiler's will differ."]
+                notes.append(
+                    f"There is no estimate, since deploykit knows neither your core nor its compiler. {elsewhere}"
+                )
+                notes.append("The code's size and its stack are this machine's. Your compiler's will differ.")
+            elif device is None and is_other_machine(target):
+                speed, estimate = replace(speed, host_build=True), self._estimated(samples, None)
+                notes.append(
+                    f"{target.name} states another core or clock. If this is that machine, add --device local."
+                )
             elif self.always_estimates or (is_board(device) and not target.npu):
                 estimate = self._estimated(samples, speed.place)
         elif target.npu:
-            notes.append(f"The NPU's simulator does not keep time. {elsewhere}")
+            notes.append(f"The NPU's simulator does not keep time, and there is no estimate for an NPU. {elsewhere}")
         else:
             if can_run(target, device):
                 with chosen.program(device) as program:
@@ -175,6 +192,7 @@ class Bench:
                 notes.append(elsewhere)
             else:
                 notes.append(f"Nothing on this machine runs {target.name} code. {elsewhere}")
+                estimate = self._estimated(samples, None)
             speed = self._host_build(bundle, samples, work)
         if speed and self.with_peers and not speed.onnxruntime and not is_board(device) and target.system.runner_is_c:
             notes.append("The artifact holds no fp32 model, so ONNX Runtime was not timed.")
@@ -198,31 +216,49 @@ class Bench:
         manifest, target = self.chosen.manifest, self.chosen.manifest.target
         is_here = measured_on and measured_on.kind == "host" and not target.core
         core = (host_core() if is_here else None) or target.core_model
+        clock = max((each.megahertz for each in measured_on.clocks), default=0) if measured_on else 0
+        megahertz, samples = clock or target.megahertz or core.megahertz, samples.spread(COUNTED_SAMPLES)
         try:
-            if target.npu:
-                raise CannotTrace("deploykit has no model of an NPU's speed.")
-            clock = max((each.megahertz for each in measured_on.clocks), default=0) if measured_on else 0
-            with progress.working("Estimating"):
-                tracer, megahertz = Tracer(self.chosen.folder, manifest), clock or target.megahertz or core.megahertz
-                estimate = estimate_calls(tracer, samples.spread(COUNTED_SAMPLES), core, megahertz)
+            with progress.working("Estimating"), self._tracer() as tracer:
+                estimate = estimate_calls(tracer, samples, core, megahertz, target.instructions)
         except CannotTrace as cause:
             self._notes.append(f"There is no estimate: {cause}")
             return None
+        if (traced := tracer.manifest.target.isa) != target.isa:
+            self._notes.append(f"qemu cannot run {target.isa} code, so the estimate is scaled from that for {traced}.")
         if manifest.threads > 1:
             self._notes.append(f"The estimate is for one thread, where the library takes {manifest.threads}.")
         if target.faster_isas:
             self._notes.append(f"The estimate is for the kernels that {tracer.emulator.description} chooses.")
         return estimate if self.profile else replace(estimate, kernels=())
 
+    @contextmanager
+    def _tracer(self) -> Iterator[Tracer]:
+        chosen, target = self.chosen, self.chosen.manifest.target
+        if target.npu:
+            raise CannotTrace("deploykit has no model of an NPU's speed.")
+        if not (other := stand_in(target)):
+            yield Tracer(chosen.folder, chosen.manifest)
+            return
+        tracing_emulator(other)
+        if not (chosen.folder / VERIFY_FOLDER).exists():
+            raise CannotTrace(f"for {target.name} it takes the artifact's {VERIFY_FOLDER} folder, which is missing.")
+        with chosen.rebuilt(VerifyBundle(chosen.folder).compiled_model(), other) as twin:
+            yield Tracer(twin.folder, twin.manifest)
+
     def _checked(self, budget: TimeBudget, result: Benchmark, samples: Samples) -> TimeCheck:
-        """A measurement counts before an estimate. A call's time is that of the largest sample."""
-        if not budget.of_real_time and len(samples) > 1 and (result.own_speed or result.estimate):
-            result = Bench(self.chosen, self.device, self.seconds, with_peers=False).run(_largest(samples))
+        """A measurement counts before an estimate. A call's time is the slowest, the largest sample's included."""
+        runs, was_all = [result], len(samples) <= (TIMED_SAMPLES if result.own_speed and not result.cycles else 1)
+        if not budget.of_real_time and not was_all and (result.own_speed or result.estimate):
+            again = replace(self, profile=False, always_estimates=False, with_peers=False, on_host=None)
+            runs.append(again.run(_largest(samples)))
         if speed := result.own_speed:
-            return budget.judged(speed.deploykit.median, speed.deploykit.real_time, f"on the {speed.place.kind}")
+            slowest = max(run.speed.deploykit.slowest for run in runs if run.speed)
+            return budget.judged(slowest, speed.deploykit.real_time, f"on the {speed.place.kind}")
         if estimate := result.estimate:
+            slowest = max(run.estimate.most_cycles for run in runs if run.estimate) / estimate.megahertz / 1e6
             source = f"by estimate, on a {estimate.core} at {estimate.megahertz:g} MHz"
-            return budget.judged(estimate.most_cycles / estimate.megahertz / 1e6, estimate.real_time, source)
+            return budget.judged(slowest, estimate.real_time, source, self.chosen.manifest.threads - 1)
         return budget.unchecked(f"{result.target} can be neither timed nor estimated here")
 
 
@@ -250,11 +286,15 @@ def _speed(
     work: Work,
     seconds: float,
     profile: bool,
+    least_passes: int = 1,
 ) -> tuple[Speed, int]:
     """The speed, and the bytes of workspace that the samples needed."""
     threads = timed.manifest.threads
     with timed.program(device) as program, progress.working("Timing"):
         figures = program.measure("bench", samples, seconds)
+        if figures["calls"] < least_passes * work.calls:
+            longer = least_passes * work.calls * figures["mean_ns"] / 1e9
+            figures = program.measure("bench", samples, min(longer, MAX_SECONDS))
         place = program.device.place
         kernels = profile_of(program.measure("profile", samples, seconds), timed.manifest.sites) if profile else None
     ours, theirs = Timing.of(figures, work), None

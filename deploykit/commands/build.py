@@ -210,7 +210,7 @@ class _Stages:
         made: dict[Hashable, Quantized] = {}
         by_target = {}
         for target in plan.targets:
-            if (key := (target.isa, target.core_model) if plan.max_size is None else target.name) not in made:
+            if (key := (target.instructions, target.core_model) if plan.max_size is None else target.name) not in made:
                 path = model.with_name(f"{QUANTIZED.stem}_{target.name}.onnx" if made else QUANTIZED.name)
                 made[key] = quantize(
                     model, path, calibration=calibration, target=target, max_size=plan.max_size, **plan.budget
@@ -281,7 +281,7 @@ def _with_time(verification: Verification, check: TimeCheck) -> Verification:
         over_budget=verification.over_budget or check.verdict == "FAIL",
         failures=verification.failures + (check.finding,) * (check.verdict == "FAIL"),
         unchecked=verification.unchecked + (check.finding,) * (check.verdict == "UNCHECKED"),
-        budget=f"{verification.budget}, {check.budget}",
+        budget=f"{verification.budget}, {check.budget}" if check.verdict != "UNCHECKED" else verification.budget,
     )
 
 

@@ -3,15 +3,17 @@
 import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from itertools import islice
 from typing import Self
 
 import numpy as np
 
 from deploykit.compiler.compiled import SiteInfo
-from deploykit.formats import FORMATS, PanelLayout, format_for
-from deploykit.harness.timing import steps_in
+from deploykit.formats import FORMATS, PanelLayout, WeightFormat, format_for
+from deploykit.formats.block_sparse import BlockSparse
+from deploykit.harness.timing import Work, steps_in
 from deploykit.harness.traces import Executed, Listing, TracedCall, Tracer, Visit
 from deploykit.machines import Isa
 from deploykit.machines.cores import Core, reuse_distances
@@ -23,6 +25,9 @@ from deploykit.support.units import counted
 # What is listed of a stream, and of all samples, is bounded by its work, so that every run gives the same figures.
 MOST_CALLS, STREAM_WORK, ALL_WORK = 256, 2e7, 4e8
 PRODUCTS = ("dense", "recurrence")  # the kinds of kernel that read a matrix
+# A firmware's instructions are all counted. Those of a kind of kernel that the trace did not reach are taken to need
+# this many times the mean cycles, which covers the slowest product.
+UNTRACED_CYCLES = 1.25
 
 
 @dataclass(frozen=True)
@@ -36,6 +41,10 @@ class KernelEstimate:
     instructions: int
     multiply_adds: int
 
+    def scaled(self, factor: float) -> Self:
+        counts = {name: round(getattr(self, name) * factor) for name in ("cycles", "instructions", "multiply_adds")}
+        return replace(self, **counts)
+
 
 @dataclass(frozen=True)
 class Estimate:
@@ -46,37 +55,53 @@ class Estimate:
     cycles: int
     most_cycles: int  # of the slowest call
     megahertz: float
-    seconds: float
-    steps_per_second: float
     wait_states: int | None  # of flash, on a core that runs from it
     instructions: int
     most_instructions: int
-    traced: float  # the share of the cycles that a trace gave. The rest is scaled from those, by the work
-    real_time: float | None  # for sound: the share of its duration that the calls take
-    needed_megahertz: float | None  # the clock at which that share is 1
+    traced: float  # the share of the cycles that a trace of its own code gave. The rest is scaled from a trace
+    steps_per_call: float
+    sound_per_call: float  # seconds; 0 unless the model takes a waveform
     kernels: tuple[KernelEstimate, ...]  # the costliest first; empty without a profile
 
-    def for_counts(self, instructions: int, most_instructions: int) -> Self:
+    seconds: float = field(init=False)
+    steps_per_second: float = field(init=False)
+    real_time: float | None = field(init=False)  # for sound: the share of its duration that the calls take
+    needed_megahertz: float | None = field(init=False)  # the clock at which that share is 1
+
+    def __post_init__(self) -> None:
+        seconds = self.cycles / self.megahertz / 1e6
+        real_time = seconds / self.sound_per_call if self.sound_per_call else None
+        object.__setattr__(self, "seconds", seconds)
+        object.__setattr__(self, "steps_per_second", self.steps_per_call / seconds)
+        object.__setattr__(self, "real_time", real_time)
+        object.__setattr__(self, "needed_megahertz", real_time and real_time * self.megahertz)
+
+    def for_counts(self, instructions: int, most_instructions: int, work: Work) -> Self:
         """The same cycles for each instruction, for calls of which all were counted."""
         scale = instructions / self.instructions
         return replace(
             self,
+            work=work.description,
             cycles=round(self.cycles * scale),
-            most_cycles=max(self.most_cycles, round(self.cycles * most_instructions / self.instructions)),
-            seconds=round(self.cycles * scale) / self.megahertz / 1e6,
+            most_cycles=round(
+                max(self.most_cycles / self.most_instructions, self.cycles / self.instructions) * most_instructions
+            ),
             instructions=instructions,
             most_instructions=most_instructions,
-            kernels=tuple(replace(each, cycles=round(each.cycles * scale)) for each in self.kernels),
+            steps_per_call=work.steps_per_call,
+            sound_per_call=work.sound_per_call,
+            kernels=tuple(each.scaled(scale) for each in self.kernels),
         )
 
 
-def estimate_calls(tracer: Tracer, samples: Samples, core: Core, megahertz: float) -> Estimate:
+def estimate_calls(tracer: Tracer, samples: Samples, core: Core, megahertz: float, isa: Isa | None = None) -> Estimate:
+    """With `isa`, the traced code stands in for the same model's on that instruction set."""
     manifest, interface = tracer.manifest, samples.interface
     listed = list(_listed(tracer, samples))
     wanted = list(_with_new_calls(listed))
     expected = [each for _, listings in wanted for each in listings]
     traced = tracer.traced([stream for stream, _ in wanted], expected, core)
-    rates = _Rates(manifest.sites, manifest.target.instructions, core)
+    rates = _Rates(manifest.sites, core, manifest.target.instructions, isa or manifest.target.instructions)
     for listing, call in zip(expected, traced, strict=False):
         rates.add(listing, call)
 
@@ -86,22 +111,18 @@ def estimate_calls(tracer: Tracer, samples: Samples, core: Core, megahertz: floa
     by_site = np.mean([costs[listing] for listing in listings], axis=0)
     instructions, cycles, _, _, from_trace = totals.mean(axis=0).tolist()
     calls = [call for stream, _ in listed for call in stream]
-    sound = np.mean([sound_seconds(call, interface) for call in calls])
-    seconds = cycles / megahertz / 1e6
     return Estimate(
         core=core.name,
         work=f"{counted(len(calls), 'call')} of {counted(len(listed), 'sample')}",
         cycles=round(cycles),
         most_cycles=round(totals[:, 1].max()),
         megahertz=megahertz,
-        seconds=round(cycles) / megahertz / 1e6,
-        steps_per_second=float(np.mean([steps_in(call, interface) for call in calls]) / seconds),
         wait_states=manifest.target.wait_states if core.flash_line else None,
         instructions=round(instructions),
         most_instructions=round(totals[:, 0].max()),
-        traced=round(from_trace / cycles, 6),
-        real_time=float(seconds / sound) if sound else None,
-        needed_megahertz=float(cycles / sound / 1e6) if sound else None,
+        traced=0 if rates.stands_in else round(from_trace / cycles, 6),
+        steps_per_call=float(np.mean([steps_in(call, interface) for call in calls])),
+        sound_per_call=float(np.mean([sound_seconds(call, interface) for call in calls])),
         kernels=_kernels(manifest.sites, by_site[:-1], cycles),
     )
 
@@ -131,45 +152,66 @@ def _with_new_calls(listed: Iterable[tuple[Stream, list[Listing]]]) -> Iterator[
 class _Rates:
     """What a visit executes: what its like did in the trace or else, by its work, what its site or its kind did."""
 
-    def __init__(self, sites: Sequence[SiteInfo], isa: Isa, core: Core) -> None:
-        self._sites, self._isa, self._core = sites, isa, core
+    def __init__(self, sites: Sequence[SiteInfo], core: Core, traced_isa: Isa, isa: Isa) -> None:
+        self._sites, self._core, self._traced_isa, self.isa = sites, core, traced_isa, isa
+        self.stands_in = isa.name != traced_isa.name
         self._visits: dict[Visit, Executed] = {}
         self._drivers: dict[Listing, Executed] = {}
         # Instructions, cycles and work: of each site, of each kind of kernel, and under None of all.
         self._sums = defaultdict[Hashable, np.ndarray](lambda: np.zeros(3))
         self._code: dict[int, float] = {}
-        self._all = np.ones(2)  # instructions and cycles
+        # Instructions and cycles, with the visit in which the trace ends: of each kind and precision, and of all.
+        self._paces = defaultdict[tuple[str, str] | None, np.ndarray](lambda: np.ones(2))
 
     def add(self, listing: Listing, call: TracedCall) -> None:
-        self._all += call.whole[:2]
+        self._paces[None] += call.whole[:2]
         if call.driver:
             self._drivers[listing] = call.driver
+        elif len(call.kernels) < len(listing):
+            site = self._sites[listing[len(call.kernels)].site]
+            self._paces[site.kind, site.precision] += (np.array(call.whole) - np.sum(call.kernels, axis=0))[:2]
         for visit, executed in zip(listing, call.kernels, strict=False):
-            self._visits[visit], self._code[visit.site] = executed, executed.code
-            for key in (visit.site, self._sites[visit.site].kind, None):
+            self._visits[visit], self._code[visit.site], site = executed, executed.code, self._sites[visit.site]
+            self._paces[site.kind, site.precision] += executed[:2]
+            for key in (visit.site, site.kind, None):
                 self._sums[key] += executed.instructions, executed.cycles, visit.work
 
     def is_traced(self, visit: Visit) -> bool:
         return visit in self._visits
 
     def of(self, visit: Visit) -> Executed:
-        if visit in self._visits:
-            return self._visits[visit]
+        executed, site = self._visits.get(visit) or self._scaled(visit), self._sites[visit.site]
+        if not self.stands_in:
+            return executed
+        if _is_product(visit, site):
+            scale = self._price(visit, site, self.isa) / self._price(visit, site, self._traced_isa)
+        else:  # wider vectors seldom speed these up
+            scale = max(self._traced_isa.lanes / self.isa.lanes, 1)
+        return Executed(executed.instructions * scale, executed.cycles * scale, executed.code)
+
+    def _scaled(self, visit: Visit) -> Executed:
         site = self._sites[visit.site]
         key = next((key for key in (visit.site, site.kind, None) if key in self._sums), None)
         instructions, cycles, work = self._sums.get(key, np.ones(3))
-        if key != visit.site and visit.multiply_adds and site.weight_bytes and site.kind in PRODUCTS:
-            cycles, work = self._price(visit, site), visit.work
+        if key != visit.site and _is_product(visit, site):
+            cycles, work = self._price(visit, site, self._traced_isa), visit.work
         if key != visit.site:
-            instructions = cycles * self._all[0] / self._all[1]
+            instructions = cycles / self._cycles_per_instruction(site)
         return Executed(instructions * visit.work / work, cycles * visit.work / work, self._code.get(visit.site, 0))
 
-    def _price(self, visit: Visit, site: SiteInfo) -> float:
-        """The quantizer's, for a square matrix of as many bytes."""
-        side, lanes = math.sqrt(8 * site.weight_bytes / FORMATS[site.precision].bits), self._isa.lanes
-        layout = PanelLayout(site.precision, math.ceil(side), math.ceil(side / (4 * lanes)), 4, 1, lanes)
-        passes, rows = visit.bytes / site.weight_bytes, visit.multiply_adds / (layout.depth * layout.units)
-        return format_for(layout, self._isa).cost(replace(self._core, caches=()), passes, rows)
+    def _cycles_per_instruction(self, site: SiteInfo) -> float:
+        is_traced = (site.kind, site.precision) in self._paces
+        instructions, cycles = self._paces[(site.kind, site.precision) if is_traced else None]
+        return cycles / instructions * (1 if is_traced or not self._core.flash_line else UNTRACED_CYCLES)
+
+    def _price(self, visit: Visit, site: SiteInfo, isa: Isa) -> float:
+        """The quantizer's."""
+        format = _square_like(site, isa)
+        passes, rows = (
+            visit.bytes / site.weight_bytes,
+            visit.multiply_adds / (format.layout.depth * format.layout.units),
+        )
+        return format.cost(replace(self._core, caches=()), passes, rows)
 
     def of_driver(self, listing: Listing) -> Executed:
         if listing in self._drivers or not self._drivers:
@@ -189,7 +231,7 @@ def _costs(listing: Listing, rates: _Rates, sites: Sequence[SiteInfo], core: Cor
     for visit, own, data_between, code_between in zip(
         listing, executed, reuse_distances(order, constants), reuse_distances(order, code), strict=True
     ):
-        loading = _loading(visit, sites[visit.site], data_between, core)
+        loading = _loading(visit, sites[visit.site], data_between, core, rates.isa)
         cycles = core.overlapped(own.cycles, loading) + core.fetching(own.code, own.code + code_between)
         traced = cycles * rates.is_traced(visit)
         costs[visit.site] += own.instructions, cycles, cycles - own.cycles, visit.multiply_adds, traced
@@ -198,11 +240,30 @@ def _costs(listing: Listing, rates: _Rates, sites: Sequence[SiteInfo], core: Cor
     return costs
 
 
-def _loading(visit: Visit, site: SiteInfo, between: float, core: Core) -> float:
-    """The weights' first pass follows the other kernels, and any more follow each other."""
+def _is_product(visit: Visit, site: SiteInfo) -> bool:
+    return bool(visit.multiply_adds and site.weight_bytes and site.kind in PRODUCTS)
+
+
+@lru_cache(maxsize=1024)
+def _square_like(site: SiteInfo, isa: Isa) -> WeightFormat:
+    """A square matrix of as many bytes. A pruned one counts as a smaller, dense one."""
+    own = FORMATS[site.precision]
+    precision = own.trial_kernel if issubclass(own, BlockSparse) else own.name
+    side = math.sqrt(8 * site.weight_bytes / own.bits)
+    return format_for(PanelLayout(precision, math.ceil(side), math.ceil(side / (4 * isa.lanes)), 4, 1, isa.lanes), isa)
+
+
+def _loading(visit: Visit, site: SiteInfo, between: float, core: Core, isa: Isa) -> float:
+    """The weights' first pass follows the other kernels, and any more follow each other.
+
+    Within a pass, each tile of rows reads a panel again, which costs where no cache holds it.
+    """
     first = min(visit.bytes, site.weight_bytes)
-    if site.kind in PRODUCTS:
-        return core.loading(first, first + between) + core.loading(visit.bytes - first, first)
+    if _is_product(visit, site):
+        format = _square_like(site, isa)
+        by_tiles = visit.multiply_adds * format.bits / 8 / min(format.most_rows, isa.tallest_tile)
+        again = core.loading(max(by_tiles - visit.bytes, 0), format.panel.itemsize)
+        return core.loading(first, first + between) + core.loading(visit.bytes - first, first) + again
     # Other tensors were written just before, and lie in RAM, which has no wait states.
     return core.loading(first, first + between) + core.loading(visit.bytes - first, visit.bytes) * (not core.flash_line)
 

@@ -21,6 +21,7 @@ class Work:
     """What is timed. A step is one position along the longest dynamic dimension or, where there is none, one call."""
 
     description: str
+    calls: int
     steps_per_call: float
     sound_per_call: float  # seconds; 0 unless the model takes a waveform
 
@@ -38,7 +39,7 @@ class Work:
             parts.append(f"{name} = {least:,}" + f" to {most:,}" * (most > least))
             if not is_batch(name):
                 totals.append(sum(size[name] * size["calls"] for size in sizes))
-        return cls(", ".join(parts), max(totals, default=calls) / calls, sum(sounds) / calls)
+        return cls(", ".join(parts), calls, max(totals, default=calls) / calls, sum(sounds) / calls)
 
     def share_of_real_time(self, seconds_per_call: float) -> float | None:
         return seconds_per_call / self.sound_per_call if self.sound_per_call else None
@@ -56,6 +57,7 @@ class Timing:
     calls: int
     median: float
     p99: float
+    slowest: float  # the longest of each call's own medians
     steps_per_second: float
     real_time: float | None  # for sound: the share of its duration that the calls take
 
@@ -63,12 +65,14 @@ class Timing:
     def of(cls, figures: dict[str, Any], work: Work) -> Self:
         """From the program's own figures."""
         median, p99, mean = (max(figures[f"{key}_ns"], 1) / 1e9 for key in ("median", "p99", "mean"))
-        return cls(figures["calls"], median, p99, work.steps_per_call / mean, work.share_of_real_time(mean))
+        slowest = figures.get("slowest_ns", 0) / 1e9 or p99  # an earlier deploykit's program does not give it
+        return cls(figures["calls"], median, p99, slowest, work.steps_per_call / mean, work.share_of_real_time(mean))
 
     @classmethod
     def of_calls(cls, times: Sequence[float], work: Work) -> Self:
         """From each one's nanoseconds."""
         figures = {"median_ns": np.median(times), "p99_ns": np.percentile(times, 99), "mean_ns": np.mean(times)}
+        figures["slowest_ns"] = np.max(times)
         return cls.of({key: float(value) for key, value in figures.items()} | {"calls": len(times)}, work)
 
 

@@ -65,15 +65,20 @@ class CannotTrace(DeploykitError):
     pass
 
 
+def tracing_emulator(target: Target) -> Emulator:
+    try:
+        emulator = target.system.emulator(target)
+    except DeploykitError as error:
+        raise CannotTrace(str(error)) from error
+    if not can_log(emulator):
+        raise CannotTrace(f"it takes a trace from qemu, which cannot run {target.name}'s code.")
+    return emulator
+
+
 class Tracer:
     def __init__(self, artifact: Path, manifest: Manifest) -> None:
-        self.manifest, self._program, target = manifest, artifact.absolute() / manifest.runner, manifest.target
-        try:
-            self.emulator = target.system.emulator(target)
-        except DeploykitError as error:
-            raise CannotTrace(str(error) if target.instructions.emulated else _no_qemu(target)) from error
-        if not can_log(self.emulator):
-            raise CannotTrace(_no_qemu(target))
+        self.manifest, self._program = manifest, artifact.absolute() / manifest.runner
+        self.emulator = tracing_emulator(manifest.target)
 
     def listed(self, stream: Stream, most_work: float) -> list[Listing]:
         """The first calls, until they have done so much work."""
@@ -127,10 +132,6 @@ class Tracer:
 
 def _takes_steps(visit: Visit, site: SiteInfo) -> bool:
     return site.kind == "recurrence" and visit.bytes >= 2 * site.weight_bytes
-
-
-def _no_qemu(target: Target) -> str:
-    return f"it takes a trace from qemu, which cannot run {target.name}'s {target.isa} code."
 
 
 def _failure(status: int, errors: IO[bytes]) -> DeploykitError:

@@ -52,6 +52,12 @@ def host_core() -> Core | None:
     return next((core for core in CORES.values() if core.identity and re.fullmatch(core.identity, identity)), None)
 
 
+def is_other_machine(target: Target) -> bool:
+    """Whether it states a core or a clock that is not this machine's, as far as that is known."""
+    core = host_core()
+    return bool(core and target.name != "host" and (target.megahertz or target.core not in (None, core.name)))
+
+
 def runs_natively(target: Target) -> bool:
     return target.system.ships_source or (target.system in host().systems and target.isa in host_isas())
 

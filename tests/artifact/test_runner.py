@@ -60,6 +60,7 @@ def test_bench_takes_whole_passes(tagger):
     timing = json.loads(run_program(tagger, "--cores", "0,999", "bench", "-", "0.01", samples=samples).stdout)
     assert timing["calls"] % 3 == 0
     assert 0 < timing["min_ns"] <= timing["median_ns"] <= timing["p99_ns"]
+    assert timing["min_ns"] <= timing["slowest_ns"]
 
 
 @pytest.mark.parametrize("target", ["host", "x86-64-v3", "rk3588", "aarch64", "armv7"])

@@ -1,5 +1,7 @@
 import re
 import subprocess
+from dataclasses import replace
+from datetime import timedelta
 from functools import cache
 
 import numpy as np
@@ -9,12 +11,16 @@ import pytest
 import deploykit
 from deploykit import DeploykitError
 from deploykit.commands.artifacts import Artifact
+from deploykit.commands.bench import Bench
 from deploykit.harness import traces
 from deploykit.harness.estimate import estimate_calls
 from deploykit.harness.time_budget import TimeBudget
-from deploykit.machines import find_target
+from deploykit.machines import find_target, local
 from deploykit.machines.cores import CORES
 from tests import graphs
+from tests.compiler.running import artifact, side_by_side
+from tests.formats.definitions import rounded
+from tests.formats.test_products import Dense, feeds_of, precisions_of
 
 RATE, UNITS = 48_000, 24
 
@@ -74,9 +80,49 @@ def test_a_call_that_overflows_the_log_is_scaled_from_what_fits(pedal, monkeypat
     assert scaled.traced < 0.5 < whole.traced and scaled.cycles == pytest.approx(whole.cycles, rel=0.05)
 
 
-def test_sound_gets_its_share_of_real_time_and_the_clock_that_it_needs(pedal):
-    estimate = deploykit.bench(pedal("cortex-m4"), [sound(48)]).estimate
-    assert estimate.real_time == pytest.approx(estimate.seconds / 0.001, rel=0.01)
+@pytest.mark.slow
+def test_kernels_that_the_log_does_not_reach_are_not_taken_to_be_faster(monkeypatch):
+    random = np.random.default_rng(0)
+    shapes = {"int8x15": (16, 2048), "fp32": (32, 2048), "int8sparse": (128, 128)}
+    values = {precision: random.normal(size=shape) for precision, shape in shapes.items()}
+    values["int8sparse"] *= np.kron(random.random((32, 16)) < 0.25, np.ones((4, 8)))
+    layers = [Dense(random, rounded(precision, each, 0), rows=24) for precision, each in values.items()]
+    folder = artifact(side_by_side([each.model for each in layers]), "cortex-m4", precisions=precisions_of(layers))
+    whole = deploykit.bench(folder, [feeds_of(layers)]).estimate
+    monkeypatch.setattr(traces, "MOST_LOG_BYTES", 5_000_000)
+    scaled = deploykit.bench(folder, [feeds_of(layers)], profile=True).estimate
+    assert {kernel.precision for kernel in scaled.kernels} == set(shapes)
+    assert scaled.traced < 0.3 and whole.traced == 1 and 1 <= scaled.cycles / whole.cycles < 1.3
+
+
+def test_code_that_qemu_cannot_run_is_scaled_from_a_stand_in(pedal, tmp_path):
+    (tmp_path / "wide.toml").write_text('base = "x86-64-v3"\nisa = "avx512-vnni"')
+    folder = deploykit.compile(pedal(None), tmp_path / "wide", target=tmp_path / "wide.toml").artifact
+    result = Bench(Artifact.at(folder), None, 0.01, always_estimates=True, with_peers=False).run([sound(30)])
+    narrow = estimated(pedal("x86-64-v3"), [sound(30)], result.estimate.core)
+    assert result.estimate.traced == 0 and narrow.cycles / 3 < result.estimate.cycles < 1.2 * narrow.cycles
+    assert "the estimate is scaled from that for avx2" in " ".join(result.notes)
+
+
+def test_this_machine_s_time_is_not_that_of_a_target_with_another_clock(pedal, monkeypatch):
+    monkeypatch.setattr(local, "host_core", lambda: CORES["znver3"])
+    chosen = Artifact.at(pedal("x86-64-v3"))
+    slow = chosen.manifest.target.model_copy(update={"megahertz": 1})
+    bench = Bench(Artifact(chosen.folder, chosen.manifest.model_copy(update={"target": slow})), None, 0.01)
+    result = replace(bench, with_peers=False).run([sound(30)], TimeBudget.stated("100%"))
+    assert not result.own_speed and result.time_check.verdict == "FAIL" and "at 1 MHz" in result.time_check.finding
+
+
+def test_one_thread_s_estimate_fails_no_budget_that_all_threads_might_keep():
+    verdicts = [TimeBudget.stated("10ms").judged(ms / 1e3, None, "", idle_threads=3).verdict for ms in (9, 39, 41)]
+    assert verdicts == ["PASS", "UNCHECKED", "FAIL"]
+
+
+def test_sound_gets_its_share_of_real_time_and_the_clock_that_it_needs(pedal, monkeypatch):
+    monkeypatch.setattr("deploykit.harness.estimate.ALL_WORK", 0)  # only one sample is traced, and all are counted
+    estimate = deploykit.bench(pedal("cortex-m4"), [sound(10), sound(14), sound(120)]).estimate
+    assert estimate.real_time == pytest.approx(estimate.seconds / 0.001)
+    assert estimate.steps_per_second == pytest.approx(48 / estimate.seconds)
     assert estimate.needed_megahertz == pytest.approx(estimate.real_time * 168)
     assert estimate.real_time > 1
 
@@ -101,12 +147,14 @@ def test_a_share_of_real_time_needs_a_sample_rate(plain, cli):
     assert "FAIL  time; budget: 1 ns a call" in cli("bench", plain, "--max-time", "1ns", "--seconds", 0.01, status=1)
 
 
-@pytest.mark.parametrize("given", ["0.25ms", " 250 US", "250µs", "250μs", ".00025 s", 0.00025])
-def test_the_spellings_of_a_time(given):
-    assert TimeBudget.stated(given).most == pytest.approx(250e-6)
+def test_the_spellings_of_a_time():
+    texts = ["0.25ms", " 250 US", "250µs", "250μs", ".00025 s", "2.5e-4", "0.25 msec", "250 microseconds a call"]
+    for given in [*texts, 0.00025, np.float32(0.00025), timedelta(microseconds=250)]:
+        assert TimeBudget.stated(given) == TimeBudget(pytest.approx(250e-6), False), given
+    assert TimeBudget.stated("50 % of real time") == TimeBudget.stated("50%") == TimeBudget(0.5, True)
 
 
-@pytest.mark.parametrize("given", ["", "0ms", "-1ms", "fast", "8 MHz", "1,5ms", float("nan")])
+@pytest.mark.parametrize("given", ["", "0ms", "-1ms", "fast", "8 MHz", "1,5ms", "8m", True, float("nan")])
 def test_what_is_no_time_is_refused(given):
     with pytest.raises(DeploykitError, match="such as 8ms"):
         TimeBudget.stated(given)

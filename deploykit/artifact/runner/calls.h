@@ -49,6 +49,7 @@ void dk_require(int status);
 typedef struct {
     size_t calls;
     double median, p99, least, mean; /* nanoseconds for a call */
+    double slowest;                  /* the longest of each call's own medians */
 } dk_timing;
 
 dk_timing dk_bench(dk_calls calls, double seconds);

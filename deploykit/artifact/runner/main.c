@@ -89,8 +89,9 @@ int main(int count, char **words) {
         dk_start();
         const dk_timing timing = dk_bench(dk_read_calls(words[2]), seconds(words[3]));
         dk_printf("{\"calls\": %zu, \"median_ns\": %.0f, \"p99_ns\": %.0f, \"min_ns\": %.0f, \"mean_ns\": %.1f, "
-                  "\"workspace\": %zu}\n",
-                  timing.calls, timing.median, timing.p99, timing.least, timing.mean, dk_session.workspace_size);
+                  "\"slowest_ns\": %.0f, \"workspace\": %zu}\n",
+                  timing.calls, timing.median, timing.p99, timing.least, timing.mean, timing.slowest,
+                  dk_session.workspace_size);
     } else if (count == 4 && !strcmp(words[1], "profile")) {
         dk_start();
         dk_profile(dk_read_calls(words[2]), seconds(words[3]));

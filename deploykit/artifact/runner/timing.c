@@ -48,6 +48,17 @@ static int ascending(const void *a, const void *b) {
     return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
 }
 
+static double slowest_call(const double *times, size_t calls, size_t passes) {
+    double *own = dk_allocate(passes * sizeof *own), slowest = 0;
+    for (size_t call = 0; call < calls; call++) {
+        for (size_t pass = 0; pass < passes; pass++) own[pass] = times[pass * calls + call];
+        qsort(own, passes, sizeof *own, ascending);
+        if (own[(passes - 1) / 2] > slowest) slowest = own[(passes - 1) / 2];
+    }
+    dk_free(own);
+    return slowest;
+}
+
 dk_timing dk_bench(dk_calls calls, double seconds) {
     double *times = dk_allocate((MAX_TIMINGS + calls.count) * sizeof *times), total = 0;
     size_t count = 0;
@@ -56,8 +67,9 @@ dk_timing dk_bench(dk_calls calls, double seconds) {
     do
         for (size_t i = 0; i < calls.count; i++) total += times[count++] = time_call(&calls.items[i], DK_AS_SHIPPED);
     while (since(start) < seconds * 1e9 && count < MAX_TIMINGS);
+    const double slowest = slowest_call(times, calls.count, count / calls.count);
     qsort(times, count, sizeof *times, ascending);
-    const dk_timing timing = {count, times[count / 2], times[count * 99 / 100], times[0], total / count};
+    const dk_timing timing = {count, times[count / 2], times[count * 99 / 100], times[0], total / count, slowest};
     dk_free(times);
     return timing;
 }

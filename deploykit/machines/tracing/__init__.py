@@ -2,5 +2,6 @@
 
 from deploykit.machines.tracing.pipeline import replay
 from deploykit.machines.tracing.qemu_log import Trace, can_log, logging_to, read_log
+from deploykit.machines.tracing.stand_in import stand_in
 
-__all__ = ["Trace", "can_log", "logging_to", "read_log", "replay"]
+__all__ = ["Trace", "can_log", "logging_to", "read_log", "replay", "stand_in"]
