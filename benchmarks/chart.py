@@ -36,7 +36,7 @@ def _panel(left: int, title: str, rows: list[Row]) -> Iterator[str]:
     yield _text(left, TOP - 10, title, bold=True)
     for number, row in enumerate(rows):
         top = TOP + ROW * number
-        yield _text(left, top + BAR + 4, row.name)
+        yield _text(left, top + BAR + 4, row.workload.name)
         for index, (precision, (colour, _)) in enumerate(SERIES.items()):
             (gain, peer), y = row.gain(precision), top + (BAR + 1) * index
             yield _bar(zero, y, gain * scale, colour)

@@ -1,20 +1,31 @@
 """Results as Markdown."""
 
-import platform
-import re
 from collections import defaultdict
 from collections.abc import Sequence
 from importlib.metadata import version
-from pathlib import Path
 from statistics import geometric_mean
 
 from benchmarks.compare import Result, Row
 from benchmarks.engines import ENGINES
-from deploykit.accuracy import Accuracy
-from deploykit.support.units import duration
+from deploykit.machines import find_target, host
+from deploykit.support.units import decibels, figure, percent, size
 
-PRECISIONS = ("int8", "fp32")
-EXACT_SNR = 90
+PRODUCTS = list(dict.fromkeys(engine.product for engine in ENGINES))
+PACKAGES = {
+    "LiteRT": "ai-edge-litert",
+    "onnx2tf": "onnx2tf",
+    "ONNX Runtime": "onnxruntime",
+    "OpenVINO": "openvino",
+    "ncnn": "ncnn",
+    "PyTorch": "torch",
+}
+# Each is deploykit's precision, and the one peer that it meets, if not all.
+GAINS = {
+    "int8 over the fastest peer": ("int8", None),
+    "fp32 over the fastest in fp32": ("fp32", None),
+    "int8 over LiteRT": ("int8", "LiteRT"),
+    "int8 over ONNX Runtime": ("int8", "ONNX Runtime"),
+}
 
 
 def table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
@@ -22,47 +33,58 @@ def table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
 
 
 def machine() -> str:
-    cpu = re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text())
-    versions = ", ".join(f"{name} {version(name)}" for name in ("onnxruntime", "openvino", "ncnn", "torch"))
-    return f"Measured on the host, {cpu[1] if cpu else platform.machine()}, with {versions}."
+    versions = ", ".join(f"{name} {version(package)}" for name, package in PACKAGES.items())
+    return f"Measured on one core of {host().cpu_name()} ({find_target('host').isa}), with {versions}."
 
 
-def comparison(rows: list[Row]) -> str:
-    """Times and accuracies, then the gains over the fastest peers, then why some peers have no time."""
-    names = [engine.name for engine in ENGINES if any(engine.name in row.results for row in rows)]
-    lines = [
-        [row.name, *(_cell(row.results.get(name)) for name in names), *(f"{row.gain(p)[0]:.1f}x" for p in PRECISIONS)]
-        for row in rows
-    ]
-    headings = ["", *names, *(f"{precision} gain" for precision in PRECISIONS)]
-    against = {
-        "int8 over the fastest peer": [row.gain("int8")[0] for row in rows],
-        "fp32 over the fastest fp32 peer": [row.gain("fp32")[0] for row in rows],
-        "int8 over ONNX Runtime's faster mode": [_over_onnxruntime(row) for row in rows],
-    }
-    gains = [[label, f"{geometric_mean(values):.2f}x", f"{min(values):.2f}x"] for label, values in against.items()]
-    parts = [table(headings, lines), table(["deploykit's speed", "Geometric mean", "Least"], gains), _failures(rows)]
-    return "\n\n".join(filter(None, parts))
+def summary(parts: dict[str, list[Row]]) -> str:
+    lines = [[title, *(_gains(rows, *meeting) for meeting in GAINS.values())] for title, rows in parts.items()]
+    return table(["Geometric mean (and least)", *GAINS], lines)
 
 
-def _over_onnxruntime(row: Row) -> float:
-    theirs = min(result.seconds for result in row.results.values() if result.engine.product == "ONNX Runtime")
-    return theirs / row.results["deploykit int8"].seconds
+def _gains(rows: list[Row], precision: str, product: str | None) -> str:
+    gains = [row.gain(precision, product)[0] for row in rows if product not in row.failures]
+    among = f", on {len(gains)}" * (len(gains) < len(rows))
+    return f"{geometric_mean(gains):.1f}x ({min(gains):.1f}x){among}" if gains else "-"
 
 
-def _cell(result: Result | None) -> str:
-    return "-" if result is None else with_accuracy(duration(result.seconds), result.accuracy)
+def times(rows: list[Row]) -> str:
+    """Then why some peers have no time."""
+    products = [product for product in PRODUCTS if any(product not in row.failures for row in rows)]
+    lines = []
+    for row in rows:
+        cells = ["-" if product in row.failures else _times(row, product) for product in products]
+        lines.append([row.workload.name, *cells, f"{row.gain('int8')[0]:.1f}x / {row.gain('fp32')[0]:.1f}x"])
+    return "\n\n".join(filter(None, [table(["µs, int8 / fp32", *products, "Gain"], lines), _failures(rows)]))
 
 
-def with_accuracy(figure: str, accuracy: Accuracy) -> str:
-    if accuracy.snr is None:
-        return figure if accuracy.agreement == 1 else f"{figure} ({accuracy.agreement:.1%})"
-    return figure if accuracy.snr >= EXACT_SNR else f"{figure} ({accuracy.snr:.0f} dB)"
+def _times(row: Row, product: str) -> str:
+    results = (row.result(product, fp32) for fp32 in (False, True))
+    return " / ".join(figure(result.seconds * 1e6) if result else "-" for result in results)
 
 
 def _failures(rows: list[Row]) -> str:
     names = defaultdict(list)
     for row in rows:
-        for engine, fault in row.failures.items():
-            names[engine, fault].append(row.name)
-    return "\n".join(f"- {engine}, on {', '.join(names[engine, fault])}: {fault}" for engine, fault in sorted(names))
+        for product, fault in row.failures.items():
+            names[product, fault].append(row.workload.name)
+    return "\n".join(
+        f"- {product}, on {', '.join(names[product, fault])}: {fault}." for product, fault in sorted(names)
+    )
+
+
+def accuracies(rows: list[Row]) -> str:
+    products = ("deploykit", "LiteRT", "ONNX Runtime", "OpenVINO")
+    lines = [
+        [row.workload.name, size(row.workload.onnx().stat().st_size)]
+        + [_accuracy(row.result(product, fp32=False)) for product in products]
+        for row in rows
+    ]
+    return table(["Accuracy, and size", "fp32 file", *products], lines)
+
+
+def _accuracy(result: Result | None) -> str:
+    if result is None:
+        return "-"
+    kept = percent(result.accuracy.agreement) if result.accuracy.snr is None else decibels(result.accuracy.snr)
+    return kept if result.size is None else f"{kept}, {result.size:.2f}"

@@ -1,9 +1,9 @@
 import time
 from collections.abc import Callable, Sequence
 
-ROUNDS = 16
-TURN_SECONDS = 0.015
-JOB_SECONDS = 3.0  # a job that has had this long sits out, so that the slowest peers do not set the run's length
+ROUNDS = 12
+TURN_SECONDS = 0.003
+JOB_SECONDS = 0.4  # a job that has had this long sits out, so that the slowest peers do not set the run's length
 
 
 def best_times(jobs: Sequence[Callable[[], object]], rounds: int = ROUNDS) -> list[float]:

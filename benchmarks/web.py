@@ -6,9 +6,7 @@ import json
 import subprocess
 from pathlib import Path
 
-from onnxruntime.quantization import QuantType, quantize_dynamic
-
-import deploykit
+from benchmarks.engines.onnxruntime import exported_file
 from benchmarks.workloads import Workload, layer_workload, recipe_workloads
 from deploykit.machines import host
 from deploykit.samples import Arrays
@@ -22,19 +20,7 @@ ENGINES = ("deploykit int8", "deploykit fp32", "onnxruntime-web int8", "onnxrunt
 
 
 def module(workload: Workload, precision: str) -> Path:
-    folder, model = workload.folder / "artifacts" / f"wasm32-{precision}", workload.onnx()
-    if precision == "int8" and not (model := workload.folder / "int8-wasm32.onnx").exists():
-        deploykit.quantize(workload.onnx(), model, calibration=workload.recipe.data.calibration, target="wasm32")
-    if not folder.exists():
-        deploykit.compile(model, folder, target="wasm32", name="model")
-    return folder / "js/model.js"
-
-
-def peer_int8(workload: Workload) -> Path:
-    if not (path := workload.folder / "ort-int8-exported.onnx").exists():
-        products, subgraphs = ["LSTM", "MatMul", "Gemm"], {"EnableSubgraph": True}
-        quantize_dynamic(workload.onnx(), path, products, weight_type=QuantType.QInt8, extra_options=subgraphs)
-    return path
+    return workload.artifact(precision, target="wasm32") / "js/model.js"
 
 
 def as_json(arrays: Arrays) -> dict[str, dict]:
@@ -45,7 +31,7 @@ def times(workload: Workload, packages: Path) -> dict[str, float]:
     job = {
         "packages": f"{packages}/",
         "modules": {f"deploykit {precision}": str(module(workload, precision)) for precision in ("int8", "fp32")},
-        "graphs": {"onnxruntime-web int8": str(peer_int8(workload)), "onnxruntime-web fp32": str(workload.onnx())},
+        "graphs": {f"onnxruntime-web {p}": str(exported_file(workload, p)) for p in ("int8", "fp32")},
         "calls": [as_json(call) for call in workload.first_steps[:TIMED_CALLS]],
         "first_state": as_json(workload.first_state),
         "state": workload.metadata.state,
@@ -63,7 +49,7 @@ def row(workload: Workload, packages: Path) -> list[str]:
     seconds, ours = times(workload, packages), module(workload, "int8")
     gain = min(seconds[engine] for engine in ENGINES[2:]) / seconds[ENGINES[0]]
     runtime = [packages / "node_modules/onnxruntime-web/dist" / file for file in PEER_FILES]
-    downloads = download(ours, ours.with_suffix(".wasm")), download(*runtime, peer_int8(workload))
+    downloads = download(ours, ours.with_suffix(".wasm")), download(*runtime, exported_file(workload, "int8"))
     return [workload.name, *(duration(seconds[engine]) for engine in ENGINES), f"{gain:.1f}x", *downloads]
 
 

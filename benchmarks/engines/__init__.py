@@ -4,16 +4,15 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-import deploykit
-from benchmarks.engines import ncnn, onnxruntime, openvino, pytorch
-from benchmarks.engines.runner import Runner
+from benchmarks.engines import artifact, litert, ncnn, onnxruntime, openvino, pytorch
+from benchmarks.engines.runner import Loaded
 from benchmarks.workloads import Workload
 
 
 class Engine(NamedTuple):
     product: str
     precision: str
-    settings: dict[str, Callable[[Workload], Runner]]  # all are timed, and the fastest is shown
+    settings: dict[str, Callable[[Workload], Loaded]]  # all are timed, and the fastest is shown
 
     @property
     def name(self) -> str:
@@ -24,29 +23,17 @@ class Engine(NamedTuple):
         return self.product != "deploykit"
 
 
-def artifact(workload: Workload, precision: str, threads: int = 1) -> Runner:
-    model = deploykit.load(workload.artifact(precision, threads))
-    if not workload.metadata.state:
-        return lambda calls: [model.run(feeds) for feeds in calls]
-    stream = model.stream()
-    finish = stream.flush if workload.samples.interface.flushes else stream.step
-
-    def run(calls: list) -> list:
-        stream.reset()
-        return [*map(stream.step, calls[:-1]), finish(calls[-1])]
-
-    return run
-
-
-def _engines(product: str, precisions: tuple[str, ...], *settings: Callable[..., Runner]) -> list[Engine]:
+def _engines(product: str, precisions: tuple[str, ...], *settings: Callable[..., Loaded]) -> list[Engine]:
     return [Engine(product, p, {s.__name__: partial(s, precision=p) for s in settings}) for p in precisions]
 
 
+# A product's fp32 comes first: a setting that fails there is not tried with fewer bits.
 ENGINES = [
-    *_engines("deploykit", ("int8", "fp32"), artifact),
-    *_engines("ONNX Runtime", ("int8", "fp32"), onnxruntime.exported_graph, onnxruntime.source_graph),
-    *_engines("OpenVINO", ("default", "fp32"), openvino.free_shapes, openvino.fixed_shapes),
-    *_engines("ncnn", ("int8",), ncnn.own_layer),
+    *_engines("deploykit", ("fp32", "int8"), artifact.compiled),
+    *_engines("LiteRT", ("fp32", "int8"), litert.unrolled, litert.fused),
+    *_engines("ONNX Runtime", ("fp32", "int8"), onnxruntime.exported_graph, onnxruntime.source_graph),
+    *_engines("OpenVINO", ("fp32", "default"), openvino.fixed_shapes),
     *_engines("ncnn", ("fp32",), ncnn.from_onnx, ncnn.from_pytorch, ncnn.own_layer),
-    *_engines("PyTorch", ("int8", "fp32"), pytorch.eager, pytorch.eager_without_onednn),
+    *_engines("ncnn", ("int8",), ncnn.own_layer),
+    *_engines("PyTorch", ("fp32", "int8"), pytorch.eager, pytorch.eager_without_onednn),
 ]

@@ -1,28 +1,25 @@
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
 from onnxruntime import InferenceSession, SessionOptions
 from onnxruntime.quantization import QuantType, quantize_dynamic
 
-from benchmarks.engines.runner import Runner, carrying_state
+from benchmarks.engines.runner import Loaded, Runner, carrying_state, idle_onnx
 from benchmarks.workloads import Workload
 
 
-def exported_graph(workload: Workload, precision: str) -> Runner:
+def exported_graph(workload: Workload, precision: str) -> Loaded:
     """deploykit's export: simplified, with cells fused, and with any decoding loop inside the graph."""
-    session = _session(exported_file(workload, precision))
-    outputs = workload.outputs
-    return carrying_state(lambda feeds: session.run(outputs, feeds), workload)
+    return _loaded(exported_file(workload, precision), workload, {})
 
 
-def source_graph(workload: Workload, precision: str) -> Runner:
+def source_graph(workload: Workload, precision: str) -> Loaded:
     """The file that the model's makers wrote, in case our export does not suit this engine."""
     recipe = workload.recipe
     if not recipe.model.endswith(".onnx") or recipe.decode or recipe.stream or recipe.loop:
         raise ValueError("the source is not one ONNX graph with the same interface")
-    session = _session(_file(Path(recipe.model), precision, workload.folder / "ort-int8-source.onnx"))
-    outputs, fixed = workload.outputs, {name: np.array(value) for name, value in recipe.fix.items()}
-    return carrying_state(lambda feeds: session.run(outputs, feeds | fixed), workload)
+    return _loaded(_file(Path(recipe.model), precision, workload.folder / "ort-int8-source.onnx"), workload, recipe.fix)
 
 
 def exported_file(workload: Workload, precision: str) -> Path:
@@ -36,7 +33,13 @@ def _file(path: Path, precision: str, quantized: Path) -> Path:
     return quantized if precision == "int8" else path
 
 
-def _session(path: Path) -> InferenceSession:
+def _loaded(path: Path, workload: Workload, fixed: Mapping[str, object]) -> Loaded:
+    return Loaded(_runner(path, workload, fixed), _runner(idle_onnx(workload), workload, {}), path)
+
+
+def _runner(path: Path, workload: Workload, fixed: Mapping[str, object]) -> Runner:
     options = SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 4
-    return InferenceSession(path, options)
+    session, outputs = InferenceSession(path, options), workload.outputs
+    arrays = {name: np.array(value) for name, value in fixed.items()}
+    return carrying_state(lambda feeds: session.run(outputs, feeds | arrays), workload)

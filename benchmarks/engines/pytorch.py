@@ -1,9 +1,10 @@
 import warnings
+from collections.abc import Callable
 from operator import attrgetter
 
 import torch
 
-from benchmarks.engines.runner import Runner, carrying_state
+from benchmarks.engines.runner import Loaded, Runner, carrying_state
 from benchmarks.workloads import Workload
 from deploykit.frontends.pytorch import Network, opened
 from deploykit.samples import Arrays
@@ -19,13 +20,24 @@ def source_network(workload: Workload) -> Network:
         return network
 
 
-def eager(workload: Workload, precision: str, onednn: bool = True) -> Runner:
+def eager(workload: Workload, precision: str, onednn: bool = True) -> Loaded:
     network = source_network(workload)
     module = network.module
     if precision == "int8":
         with warnings.catch_warnings(action="ignore"):  # deprecated
             module = torch.ao.quantization.quantize_dynamic(module)
-    method, names = attrgetter(network.method)(module), list(workload.examples[0])
+    constants = tuple(map(torch.tensor, workload.expected.example.values()))
+    methods = attrgetter(network.method)(module), lambda *_: constants
+    return Loaded(*(_runner(method, workload, onednn) for method in methods))
+
+
+def eager_without_onednn(workload: Workload, precision: str) -> Loaded:
+    """oneDNN repacks the weights on every call, which a short call does not repay."""
+    return eager(workload, precision, onednn=False)
+
+
+def _runner(method: Callable, workload: Workload, onednn: bool) -> Runner:
+    names = list(workload.example)
 
     def call(feeds: Arrays) -> list:
         results = method(*[torch.from_numpy(feeds[name]) for name in names])
@@ -39,8 +51,3 @@ def eager(workload: Workload, precision: str, onednn: bool = True) -> Runner:
         return run(calls)
 
     return run_with_settings
-
-
-def eager_without_onednn(workload: Workload, precision: str) -> Runner:
-    """oneDNN repacks the weights on every call, which a short call does not repay."""
-    return eager(workload, precision, onednn=False)

@@ -1,1 +1,0 @@
-"""Figures for Arm cores that need no board."""

@@ -1,0 +1,1 @@
+"""Bring a model to the best form for LiteRT, with no TensorFlow."""
