@@ -24,15 +24,15 @@ class CapturedGraph:
 
 
 def graph_of(request: Request) -> CapturedGraph:
-    """If no attempt works, the first refusal says the most."""
-    refusals = []
+    """If no attempt works, the first refusal says the most, unless it was of a numpy array that another could hold."""
+    refusals: list[BaseException] = []
     for attempt, findings in _attempts(request):
         try:
             capture = captured(attempt, findings)
             with stage("writing the captured program as ONNX"):
                 model = translated(capture, request.inputs, request.outputs)
         except (Refused, DeploykitError) as refusal:
-            refusals.append(refusal)
+            refusals.insert(0 if findings.holds_arrays else len(refusals), refusal)
             continue
         unchecked = dict.fromkeys(line for line in capture.recording.unchecked if line)
         notes = [f"a stream never has its whole input, so it leaves out the check in {line}" for line in unchecked]
@@ -46,6 +46,8 @@ def _attempts(request: Request) -> Iterator[tuple[Request, Findings]]:
     yield replace(request, limits={}), (findings := Findings())
     if findings.has_changed_array:
         yield replace(request, limits={}), Findings(holds_arrays=True)
+    if findings.has_listed_record:
+        yield replace(request, limits={}), Findings(holds_records=True)
     if findings.has_rolled_fixed_length:
         yield replace(request, limits={}), Findings(rolls_fixed_lengths=False)
     if request.limits.keys() & request.example.keys():

@@ -84,8 +84,8 @@ def _loaded(
     module = unwrapped(module)
     if is_quantized(module):
         raise DeploykitError(QUANTIZED)
-    if not _is_float32_on_cpu(module):
-        module.cpu().float()
+    if not _is_float32_on_cpu(module) and not _is_float32_on_cpu(module.cpu()):
+        module.float()
     if checkpoint is None:
         return Network(module.eval(), method, [])
     stated = {*taken, *(recipe.args if isinstance(recipe.args, dict) else ())}
@@ -234,5 +234,6 @@ def unwrapped(module: nn.Module) -> nn.Module:
 
 
 def _is_float32_on_cpu(module: nn.Module) -> bool:
-    tensors = [*module.parameters(), *module.buffers()]
+    """A float64 buffer beside float32 weights is meant to be one, such as a running sum."""
+    tensors = [*module.parameters(), *(x for x in module.buffers() if x.dtype != torch.float64 or not x.is_cpu)]
     return all(x.is_cpu and (x.dtype == torch.float32 or not x.is_floating_point()) for x in tensors)

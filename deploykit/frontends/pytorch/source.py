@@ -113,11 +113,7 @@ def source_of(call: Call, prober: Prober, recipe: Recipe, names: list[str], note
     call.kept = [index for index, name in enumerate(names) if name != DROPPED]
     outputs = [names[index] for index in call.kept]
     probes = prober.probes()
-    if not all(map(_are_close, probes[0].results.values(), call.run(probes[0].feeds))):
-        raise DeploykitError(
-            "it gives other results for the same inputs, so it draws random numbers or keeps a state where it cannot "
-            "be followed. Take the random numbers as an input, or keep the state in an attribute."
-        )
+    is_repeatable = all(map(_are_close, probes[0].results.values(), call.run(probes[0].feeds)))
     feeds = [probes[0].feeds, {name: x / 2 if x.dtype.kind == "f" else x for name, x in probes[0].feeds.items()}]
     try:
         call.loaded.settle_weights([partial(call.run_on, each) for each in feeds])
@@ -127,6 +123,11 @@ def source_of(call: Call, prober: Prober, recipe: Recipe, names: list[str], note
     # At the largest sizes, no length inside the model is 0 or 1, which PyTorch would take for granted.
     sizes = {name: max(probe.sizes[name] for probe in probes) for name in probes[0].sizes}
     graph = graph_of(Request(call, prober.inputs, outputs, sizes, source_limits(recipe), recipe.stream))
+    if not is_repeatable:  # the capture has had its chance to name the line
+        raise DeploykitError(
+            "it gives other results for the same inputs, so it draws random numbers or keeps a state where it cannot "
+            "be followed. Take the random numbers as an input, or keep the state in an attribute."
+        )
     kept, given = {state.name: next_name(state.name) for state in graph.states}, recipe.initial
     notes = [*notes, *graph.notes]
     if kept:

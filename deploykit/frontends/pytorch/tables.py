@@ -1,5 +1,6 @@
 """Each kind of mutable Python object as a table of slots, to read and assign past the object's own checks."""
 
+import argparse
 import queue
 import sys
 from collections import UserDict, UserList, deque
@@ -28,7 +29,8 @@ class OwnRecord:
     """One of the capture's own objects, whose attributes are followed as those of the user's objects are."""
 
 
-_RECORDS = (OwnRecord, SimpleNamespace, Spectrum, torch.distributions.Distribution, queue.Queue, UserDict, UserList)
+_NAMESPACES = (SimpleNamespace, argparse.Namespace)
+_RECORDS = (OwnRecord, *_NAMESPACES, Spectrum, torch.distributions.Distribution, queue.Queue, UserDict, UserList)
 
 
 class Global:
@@ -235,6 +237,13 @@ def fill(container: Any, contents: dict[Any, Any]) -> None:
     for key, value in contents.items():
         if key not in now or now[key] is not value:
             table[key] = value
+
+
+def made_with(kind: type, contents: dict[Any, Any]) -> Any:
+    """An object of a record class, which no constructor has seen."""
+    record: Any = (SimpleNamespace if issubclass(kind, SimpleNamespace) else object).__new__(kind)
+    fill(record, contents)
+    return record
 
 
 @_by_class

@@ -4,9 +4,10 @@ import array
 import gc
 import io
 import random
+import sys
 import weakref
 import zlib
-from collections import defaultdict, deque
+from collections import UserDict, UserList, defaultdict, deque
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from enum import Enum
@@ -30,7 +31,10 @@ CONSTANTS += (torch.dtype, torch.device)  # type: ignore[assignment]
 # Most values, told by one look-up.
 _LEAVES = {NoneType, bool, int, float, str, Tensor, nn.Parameter, FakeTensor, *SYMBOLIC}
 # They read a container as it is at the time, so no copy may take its place.
-_READERS = (enumerate, zip, *map(type, (iter([]), reversed([]), {}.keys(), {}.values(), {}.items())))
+_READERS = (enumerate, zip, *map(type, (iter([]), reversed([]), {}.keys(), {}.values(), {}.items(), vars(int))))
+# What changes inside the objects of these standard modules is a cache or an output, and bears on no result.
+_INERT = {"builtins", "contextlib", "functools", "logging", "pathlib", "typing", "_io"}
+_DEEPEST_OUTLINE = 4
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 _LARGEST_COPIED = 1 << 22  # bytes of a numpy array. A change to a larger one is seen, but cannot be undone
 
@@ -108,6 +112,8 @@ class Snapshot:
                 self.wiring[key] = _wiring(value)
             elif (attributes := _attributes_beside_items(value)) is not None:
                 self._owners[id(attributes)] = value
+            if isinstance(value, UserDict | UserList):  # whose methods are not followed, and so would miscount
+                self.fingerprints[key] = len(value.data)
             found[:0] = [(x, (key, name), (key, name)) for name, x in contents.items() if type(x) not in _LEAVES]
         elif (fingerprint := _fingerprint(value)) is not None:
             self.fingerprints[key] = fingerprint
@@ -146,6 +152,11 @@ class Snapshot:
         for key, contents in self.contents.items():
             yield from (((key, name), tensor) for name, value in contents.items() for tensor in inside(value))
 
+    def list_items(self) -> Iterator[Any]:
+        """The containers among them."""
+        lists = (contents for key, contents in self.contents.items() if isinstance(self.objects[key], SEQUENCES))
+        return (item for contents in lists for item in contents.values() if self.is_container(item))
+
     def is_container(self, value: Any) -> bool:
         """Whether a copy of it can be made from its slots."""
         if id(value) not in self.contents:
@@ -175,10 +186,10 @@ class Snapshot:
         theirs = other.fingerprints
         return [self.objects[key] for key, ours in self.fingerprints.items() if theirs.get(key, ours) != ours]
 
-    def dicts_in(self, other: "Snapshot") -> list[tuple[dict[Any, Any], dict[Any, Any]]]:
-        """The contents of each dict that both hold."""
+    def dicts_in(self, other: "Snapshot") -> list[tuple[Any, dict[Any, Any], dict[Any, Any]]]:
+        """Each dict that both hold, with its contents in each."""
         shared = [key for key in self.contents if isinstance(self.objects[key], dict) and key in other.contents]
-        return [(self.contents[key], other.contents[key]) for key in shared]
+        return [(self.objects[key], self.contents[key], other.contents[key]) for key in shared]
 
     def rewired(self, other: "Snapshot") -> list[Any]:
         return [self.objects[key] for key, ours in self.wiring.items() if other.wiring.get(key, ours) != ours]
@@ -189,7 +200,7 @@ class Snapshot:
             value = self.objects[key]
             if key in self.fingerprints:
                 _undo(value, self.fingerprints[key])
-            elif not _are_identical(self.contents[key], contents_of(value) or {}):
+            if key in self.contents and not _are_identical(self.contents[key], contents_of(value) or {}):
                 fill(value, self.contents[key])
             if key in self.wiring and _wiring(value) != self.wiring[key]:
                 _rewire(value, self.wiring[key])
@@ -308,7 +319,8 @@ def _hidden_in(value: Any) -> list[tuple[str, Any]]:
         own = vars(value)
         hooks = [hook for name in _HOOKS for hook in own.get(name, {}).values()]
         return [*_classes([type(value)]), *(("", x) for x in (own.get("forward"), *hooks))]
-    return [*_classes([type(value)]), ("", _attributes_beside_items(value))]
+    keys = [("", key) for key in value if type(key) not in _LEAVES] if isinstance(value, dict | set) else []
+    return [*_classes([type(value)]), ("", _attributes_beside_items(value)), *keys]
 
 
 def _attributes_beside_items(value: Any) -> dict[str, Any] | None:
@@ -349,7 +361,19 @@ def _fingerprint(value: Any) -> Any:
     if isinstance(value, Iterator) and not isinstance(value, io.IOBase):
         with suppress(TypeError, NotImplementedError):  # it cannot be pickled
             return _shallow(value.__reduce__())
+    if isinstance(value, io.BytesIO | io.StringIO):
+        return value.closed or value.tell()
+    module = type(value).__module__.partition(".")[0]
+    if module in sys.stdlib_module_names and module not in _INERT and not isinstance(value, type):
+        return _outline(getattr(value, "__dict__", None) or gc.get_referents(value), _DEEPEST_OUTLINE)
     return None
+
+
+def _outline(value: Any, depth: int) -> Any:
+    """Of the insides of an object whose methods are not followed."""
+    if depth and isinstance(value, (tuple, dict, set, *SEQUENCES)):
+        return [_outline(part, depth - 1) for part in (value.items() if isinstance(value, dict) else value)]
+    return repr(value) if isinstance(value, CONSTANTS) else id(value)
 
 
 def _shallow(state: Any) -> Any:

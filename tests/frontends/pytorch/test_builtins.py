@@ -175,7 +175,7 @@ class Sequences(nn.Module):
         return x
 
     def goes_through_a_set(self, x):
-        votes = x[0, 0].long().tolist()
+        votes = x[0, 0].tolist()
         return x * max(set(votes), key=votes.count)  # here
 
 

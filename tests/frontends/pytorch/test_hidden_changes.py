@@ -140,7 +140,8 @@ class Refused(Base):
         if is_loud(x):
             self.ring.append([0, 1])
         if self.ring:
-            self.ring[-1][1] += 1  # here
+            span = self.ring[-1]
+            span[1] += 1  # here
         return x + (self.ring[-1][1] if self.ring else 0)
 
     def clone(self, x):

@@ -47,7 +47,7 @@ class Base(nn.Module):
         self.n, self.seconds, self.flag, self.mode, self.last = 0, 0.0, False, "idle", None
         self.ring, self.items, self.window, self.table = deque(maxlen=9), [], Window(maxlen=3), {}
         self.least, self.level, self.counts, self.array = sys.maxsize, math.nan, defaultdict(int), np.zeros(3)
-        self.frames, self.cap = torch.zeros(0, 4), torch.tensor(5.0)
+        self.frames, self.cap, self.gains = torch.zeros(0, 4), torch.tensor(5.0), iter([1, 2])
 
 
 class Streams(Base):
@@ -256,9 +256,6 @@ def test_at_many_lengths(captured, name):
 
 
 class Refused(Base):
-    def _frames(self):
-        yield from self.ring
-
     def _passes_finally(self, x):
         try:
             if is_loud(x):
@@ -283,10 +280,7 @@ class Refused(Base):
         return x * sum(places)
 
     def iterator(self, x):
-        self.ring.append(x)
-        for _ in self._frames():  # here
-            x = x + 1
-        return x
+        return x * next(self.gains) if x.max() > 1000 else x  # here
 
     def share(self, x):
         self.items.append(x)
@@ -323,7 +317,7 @@ def test_it_is_refused(refusal, word):
 class Lengths(nn.Module):
     def __init__(self):
         super().__init__()
-        self.positions, self.seconds = torch.arange(20.0), torch.zeros((), dtype=torch.float64)
+        self.positions = torch.arange(20.0)
 
     def squeezes(self, x):
         frames = x.squeeze()  # here
@@ -347,9 +341,8 @@ class Lengths(nn.Module):
             self.positions += torch.arange(x.size(1))
         return x + self.positions[: x.size(1), None]
 
-    def counts_in_float64(self, x):
-        self.seconds = self.seconds + 0.1  # here
-        return x + (self.seconds >= 1.0)
+    def cancels_in_float64(self, x):
+        return (x.double() + 1e7 - 1e7).float()  # here
 
 
 @pytest.mark.parametrize(
@@ -369,14 +362,14 @@ def test_what_only_some_lengths_show(refusal, export, faulty, advice, mended, ke
 
 class Iterators(nn.Module):
     def twice(self, x):
-        peaks = (frame.max() for frame in x[0])  # here
-        return sum(peaks) + sum(peaks)
+        peaks = (frame.max() for frame in x[0])
+        return (lambda items: sum(items) + sum(items))(peaks)  # here
 
     def in_a_loop(self, x):
         total = 0
-        pairs = enumerate(x[0])  # here
+        pairs = enumerate(x[0])
         for _ in range(2):
-            for index, frame in pairs:
+            for index, frame in pairs:  # here
                 total = total + index * frame
         return total
 
@@ -400,8 +393,8 @@ def test_a_list_may_be_reused(captured):
 
 
 def test_a_failed_check_names_the_float64_line(refusal):
-    said = refusal(method := Lengths().counts_in_float64, shape=FRAME)
-    assert "in call 10" in said and place(method) in said and "Python float" in said
+    said = refusal(method := Lengths().cancels_in_float64, shape=FRAME)
+    assert place(method) in said and "float64" in said
 
 
 def test_a_failed_check_names_the_line_that_first_runs(refusal):

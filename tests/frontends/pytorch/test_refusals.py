@@ -92,20 +92,6 @@ class Faulty(nn.Module):
                 break
         return frame
 
-    def branches_in_a_generator(self, x):
-        def frames():
-            if x.sum() > 0:  # here
-                yield -x
-            yield x
-
-        return sum(frames())
-
-    def branches_in_a_function(self, x):
-        def frames():
-            return [-x, x] if x.sum() > 0 else [x]
-
-        return sum(frames())
-
     def needs_a_number(self, x):
         return x * len("*" * x.size(1))  # here
 
@@ -135,7 +121,6 @@ def place(method):
         ("draws_now_and_then", "draws at random", "never_forces"),
         ("names_by_a_size", "Use the value itself", "picks_by_a_size"),
         ("catches_from_a_loop", "`break`", "breaks"),
-        ("branches_in_a_generator", "Return a list", "branches_in_a_function"),
     ],
 )
 def test_the_line_and_the_way_out(refusal, captured, faulty, advice, mended):

@@ -7,14 +7,15 @@ import torch
 from torch import Tensor
 
 from deploykit.frontends.pytorch.capture.closing import Carry, Closing
-from deploykit.frontends.pytorch.capture.items import Column, Item, as_item
+from deploykit.frontends.pytorch.capture.items import Column, Item, read_item
 from deploykit.frontends.pytorch.capture.recording import RestartCapture, fits_a_tensor
 from deploykit.frontends.pytorch.capture.symbolic_lists import SymbolicList, is_symbolic, length_of, unreadable
-from deploykit.frontends.pytorch.capture.values import Undefined
+from deploykit.frontends.pytorch.capture.trees import tree_flatten, tree_leaves, tree_map
+from deploykit.frontends.pytorch.capture.values import Choice, Undefined
 from deploykit.frontends.pytorch.capture.variants import Leaf
 from deploykit.frontends.pytorch.capture.windows import view
 from deploykit.frontends.pytorch.events import Handle, Window
-from deploykit.frontends.pytorch.internals import tree_flatten, tree_leaves, tree_map, tree_unflatten
+from deploykit.frontends.pytorch.internals import tree_unflatten
 from deploykit.frontends.pytorch.variables import CONSTANTS, Path, Snapshot, is_same
 from deploykit.symbolic import dims
 from deploykit.symbolic.dims import Dim
@@ -63,7 +64,8 @@ class Appended(Carry):
         count = len(self.firsts) * closing.count if self.is_steady else self._carry_count(closing)
         self._pass_latest(closing)
         firsts, laters = self.firsts[self.order], self.laters[self.order]
-        if self.is_steady and len(firsts) == 1:
+        has_choice = any(isinstance(x, Choice) for x in tree_leaves([firsts, laters]))
+        if self.is_steady and len(firsts) == 1 and not has_choice:
             return [*self.old, self._one_each(closing, firsts[0], laters[0])][self.order]
         return [*self.old, self._several_each(closing, firsts, laters, count)][self.order]
 
@@ -142,7 +144,7 @@ class Appended(Carry):
             return item if isinstance(like, Tensor) else item.item()
 
         def at(step: Dim) -> Any:
-            return as_item(tree_unflatten([row(*pair, step) for pair in zip(stacks, laters, strict=True)], structure))
+            return read_item([row(*pair, step) for pair in zip(stacks, laters, strict=True)], structure)
 
         if not ragged:
             run = SymbolicList(closing.count, at, lambda: tree_unflatten(stacks, structure))

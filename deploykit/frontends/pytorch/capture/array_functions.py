@@ -21,7 +21,7 @@ from deploykit.frontends.pytorch.capture.constants import leaves, mapped
 from deploykit.frontends.pytorch.capture.lifting import lifted_through_lists
 from deploykit.frontends.pytorch.capture.lists import held
 from deploykit.frontends.pytorch.capture.mathematics import OF_DOUBLES, log, log2
-from deploykit.frontends.pytorch.capture.numbers import is_measured, rounded, whole
+from deploykit.frontends.pytorch.capture.numbers import as_numpys, is_measured, rounded, whole
 from deploykit.frontends.pytorch.capture.objects import is_run_time
 from deploykit.frontends.pytorch.capture.recording import NUMBERS, boxed, form, recording, refusal
 from deploykit.frontends.pytorch.capture.sequences import sum_in_order
@@ -55,7 +55,7 @@ def _applied(function: Any, *args: Any, **kwargs: Any) -> Any:
     if not isinstance(result, Tensor) or (hands_back and any(isinstance(x, Tensor) for x in args)):
         return result
     is_of_numbers = not result.dim() and not any(isinstance(x, Array | Tensor) for x in given)
-    return result.item() if is_of_numbers else wrapped(result)
+    return as_numpys(result.item()) if is_of_numbers else wrapped(result)
 
 
 def _are_sizes(args: Any, in_a_list: bool) -> bool:
@@ -198,6 +198,21 @@ def _where(condition: Tensor, x: Any, y: Any) -> Tensor:
     return torch.where(condition.bool(), _tensor(x).to(dtype), _tensor(y).to(dtype))
 
 
+def _average(x: Tensor, axis: Any = None, weights: Any = None) -> Tensor:
+    if weights is None:
+        return _METHODS["mean"](x, axis)
+    if (shares := _floats(_tensor(weights))).dim() != x.dim():
+        shares = shares.reshape(-1, *[1] * (x.dim() - 1 - axis % x.dim()))
+    return _METHODS["sum"](x * shares, axis) / _METHODS["sum"](shares.expand_as(x), axis)
+
+
+def _interpolated(x: Tensor, xp: Any, fp: Any) -> Tensor:
+    knots, values, x = (each.double() * boxed(1.0) for each in (_tensor(xp), _tensor(fp), x))
+    left = ((x.unsqueeze(-1) >= knots).sum(-1) - 1).clamp(0, knots.shape[0] - 2).flatten()
+    x0, x1, y0, y1 = (each[left + step].reshape(x.shape) for each in (knots, values) for step in (0, 1))
+    return torch.where(x >= x1, y1, torch.where(x <= x0, y0, y0 + (y1 - y0) / (x1 - x0) * (x - x0)))
+
+
 def _concatenate(arrays: Any, axis: int = 0) -> Tensor:
     if is_symbolic(arrays):
         return torch.cat(_tensor(arrays).unbind(), axis)
@@ -297,10 +312,13 @@ _FUNCTIONS: dict[Any, Callable[..., Any]] = {
     np.append: lambda x, values: _concatenate([x.flatten(), _tensor(values).flatten()]),
     np.array: _converted,
     np.asarray: lambda x, dtype=None: _converted(x, dtype, copy=False),
+    np.average: _average,
     np.concatenate: _concatenate,
     np.count_nonzero: _reduction(lambda x: (x != 0).sum(-1)),
     np.diff: lambda x, n=1, axis=-1: x.diff(n, axis),
     np.expand_dims: lambda x, axis: x.unsqueeze(axis),
+    np.interp: _interpolated,
+    np.linalg.norm: lambda x, *, axis=None: _METHODS["sum"](_floats(x).square(), axis).sqrt(),
     np.median: _reduction(_median),
     np.ndarray.fill: lambda x, value: Array(x).__setitem__(..., value),
     np.ndarray.flatten: lambda x: x.flatten().clone(),
@@ -308,6 +326,7 @@ _FUNCTIONS: dict[Any, Callable[..., Any]] = {
     np.ndarray.reshape: lambda x, *shape: x.reshape(*shape),
     np.ndarray.tolist: lambda x: Tensor.tolist(x),
     np.percentile: partial(_quantile, 100),
+    np.ptp: _reduction(lambda x: x.amax(-1) - x.amin(-1)),
     np.quantile: partial(_quantile, 1),
     np.reshape: lambda x, shape: x.reshape(shape),
     np.roll: lambda x, shift, axis=None: x.roll(shift, axis),

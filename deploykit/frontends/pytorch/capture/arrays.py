@@ -31,7 +31,7 @@ class Array(OwnRecord, NDArrayOperatorsMixin):
 
     @property
     def dtype(self) -> np.dtype:
-        return np.dtype(str(self.tensor.dtype).removeprefix("torch."))
+        return np.dtype(str(unwrapped(self).dtype).removeprefix("torch."))
 
     @property
     def shape(self) -> tuple[Any, ...]:
@@ -40,7 +40,7 @@ class Array(OwnRecord, NDArrayOperatorsMixin):
 
     @property
     def ndim(self) -> int:
-        return self.tensor.dim()
+        return unwrapped(self).dim()
 
     @property
     def size(self) -> Any:
@@ -142,7 +142,7 @@ def from_numpy(array: Any) -> Tensor:
     if isinstance(array, Array | Tensor):
         return unwrapped(array)
     if array.dtype == object:  # an array times a run-time number
-        return torch.tensor(array.tolist())
+        return torch.stack([boxed(x) for x in array.flat]).reshape(array.shape)
     current, memory = recording(), _memory_of(array)
     kept = [x for x in current.snapshot([]).objects.values() if isinstance(x, np.ndarray)]
     constant = current.stand_in(current.constants.call(torch.tensor, np.array(array)))

@@ -5,6 +5,7 @@ error, it is kept in a variable of that `try`, and all that is left of its body 
 """
 
 import dis
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,6 +14,7 @@ from typing import Any, Literal, Self
 import torch
 
 from deploykit.frontends.pytorch.capture.conditions import require_that, truth
+from deploykit.frontends.pytorch.capture.following import is_rewritten
 from deploykit.frontends.pytorch.capture.merging import Merge, Side
 from deploykit.frontends.pytorch.capture.recording import Construct, recording, refusal
 from deploykit.frontends.pytorch.capture.values import cases_of, give_up_altered, narrowed
@@ -22,6 +24,7 @@ from deploykit.frontends.pytorch.variables import Snapshot
 from deploykit.frontends.pytorch.watching import watching
 
 _TORCH = Path(torch.__file__).parent
+_STAND_INS = re.compile(r"DataDependent|'(Sym(Int|Float|Bool)|SymbolicList|Choice|Undefined|Once|Range|Array)'")
 
 
 class Decided:
@@ -60,6 +63,7 @@ class Traced(Construct):
         self._event = Branch(self.recording.send(condition))
         self._outer, self._assumed = self.recording.region, self.recording.sizes.assumed
         self._ends: list[Side | BaseException] = []
+        self._older_copies, self._copies = len(self.recording.copies), list[Any]()
 
     def then(self) -> bool:
         self.start = self.recording.snapshot(self.scopes)
@@ -91,6 +95,8 @@ class Traced(Construct):
             if give_up_altered(self.start, variables, self.line):
                 variables = current.snapshot(self.scopes)
             self._ends.append(Side(current.region, current.sizes.assumed, variables))
+            self._copies += [x for x in current.copies[self._older_copies :] if id(x[0]) in variables.objects]
+        del current.copies[self._older_copies :]  # the other side may change what this one has copied
         current.open.remove(self)
         current.region, current.sizes.assumed = self._outer, self._assumed
         return True
@@ -109,6 +115,7 @@ class Traced(Construct):
             self._survive(otherwise, ~self._condition.node.expr)
         else:
             raise otherwise
+        self.recording.copies += self._copies
         if not self.is_remainder:
             _guard_remainder()
 
@@ -238,7 +245,8 @@ def is_models_own(error: BaseException) -> bool:
     last = _last_frame(error)
     code = last.tb_frame.f_code
     is_pythons = isinstance(error, ZeroDivisionError) or (isinstance(error, TypeError) and "'NoneType'" in str(error))
-    return is_users(code.co_filename) and (is_pythons or code.co_code[last.tb_lasti] == dis.opmap["RAISE_VARARGS"])
+    is_raised = code.co_code[last.tb_lasti] == dis.opmap["RAISE_VARARGS"]
+    return (is_users(code.co_filename) or is_rewritten(code)) and (is_pythons or is_raised)
 
 
 def end_remainders(error: BaseException | None) -> BaseException | None:
@@ -280,11 +288,18 @@ def _guard_remainder() -> None:
             remainder.then()
 
 
+def is_of_a_stand_in(error: BaseException) -> bool:
+    """Whether Python or PyTorch complains of something that the capture has put in a value's place."""
+    return bool(_STAND_INS.search(f"{type(error).__name__} {error}"))
+
+
 def _is_genuine(error: Any) -> bool:
     """Whether PyTorch would raise it with real tensors too."""
-    if is_models_own(error) or isinstance(
-        error, LookupError | AttributeError | NameError | ImportError | StopIteration
-    ):
+    if is_models_own(error):
+        return True
+    if is_of_a_stand_in(error):
+        return False
+    if isinstance(error, LookupError | AttributeError | NameError | ImportError | StopIteration):
         return True
     return not Path(_last_frame(error).tb_frame.f_code.co_filename).is_relative_to(_TORCH)
 

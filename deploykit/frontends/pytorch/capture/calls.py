@@ -1,11 +1,13 @@
 """What runs when the user's code calls something."""
 
+import inspect
+import itertools
 import math
 from collections import deque
 from collections.abc import Callable
 from enum import EnumType
 from functools import partial
-from types import BuiltinMethodType, FunctionType, MethodType
+from types import BuiltinMethodType, FunctionType, MethodType, MethodWrapperType
 from typing import Any
 
 import torch
@@ -13,7 +15,8 @@ from torch import Tensor, nn
 
 from deploykit.frontends.pytorch.capture import keys, lists, searching
 from deploykit.frontends.pytorch.capture.branches import models_own
-from deploykit.frontends.pytorch.capture.following import followed
+from deploykit.frontends.pytorch.capture.following import followed, is_always_followed
+from deploykit.frontends.pytorch.capture.iterators import generating, taken
 from deploykit.frontends.pytorch.capture.library import LIBRARY
 from deploykit.frontends.pytorch.capture.lifting import (
     defined,
@@ -32,17 +35,18 @@ from deploykit.frontends.pytorch.capture.objects import (
     stand_in_if_impure,
 )
 from deploykit.frontends.pytorch.capture.recording import recording, refusal
-from deploykit.frontends.pytorch.capture.sequences import listed
+from deploykit.frontends.pytorch.capture.sequences import chained, listed
 from deploykit.frontends.pytorch.capture.symbolic_lists import is_symbolic
-from deploykit.frontends.pytorch.capture.values import Choice, Undefined
+from deploykit.frontends.pytorch.capture.values import Choice, Undefined, refuse_unordered
 from deploykit.frontends.pytorch.internals import TAKES_ONLY_REAL_LISTS
 from deploykit.frontends.pytorch.tables import SEQUENCES, is_record_class
 from deploykit.frontends.pytorch.user_code import is_users
 from deploykit.frontends.pytorch.variables import SYMBOLIC, Snapshot
 
 _IN_THE_CALLERS_FRAME = (super, locals, globals, vars, eval, exec)
-_ONLY_STORE = (dict, partial, slice)
+_ONLY_STORE = (partial, slice)
 _RECURRENT = (nn.RNN, nn.GRU, nn.LSTM, nn.RNNCell, nn.GRUCell, nn.LSTMCell)
+_BOUND = (MethodType, BuiltinMethodType, MethodWrapperType)
 _BY_KEY = ("get", "pop", "setdefault")
 
 
@@ -62,6 +66,8 @@ def callee(function: Any) -> Any:
         return partial(_cached, function)
     if function is setattr:
         return lambda owner, name, value: lifted(lambda name: setattr(assignable(owner, name), name, value), name)
+    if function is dict:
+        return _dict
     if isinstance(function, partial):
         return partial(callee(function.func), *function.args, **function.keywords)
     if is_for_people(function):
@@ -72,16 +78,29 @@ def callee(function: Any) -> Any:
         return partial(_native, function, LIBRARY[id(function)])
     if TAKES_ONLY_REAL_LISTS and _is_torch_operator(function):
         return partial(lifted_through_lists, function)
-    if isinstance(function, MethodType | BuiltinMethodType) and (method := _method(function)) is not None:
+    if isinstance(function, _BOUND) and (method := _method(function)) is not None:
         return method
     if isinstance(function, FunctionType):
         if function.__code__.co_name in ("decorate_context", "decorate_autocast"):  # torch.no_grad() and its like
             return callee(function.__wrapped__)  # type: ignore[attr-defined]
+        if (function.__code__.co_filename, function.__code__.co_name) in recording().findings.stepped:
+            return partial(generating, function) if inspect.isgeneratorfunction(function) else followed(function)
+        if is_always_followed(function):
+            return function
         if is_users(function.__code__.co_filename):
             return followed(function)
     elif isinstance(call := vars(type(function)).get("__call__"), FunctionType):
         return MethodType(callee(call), function)
     return function if _takes_anything(function) else partial(_native, function, function)
+
+
+def _dict(*args: Any, **kwargs: Any) -> Any:
+    def made(*sources: Any) -> Any:
+        for source in (x for x in sources if type(x) is not dict):
+            refuse_unordered(source)
+        return dict(*sources, **kwargs)
+
+    return lifted(made, *map(taken, args))
 
 
 def _member(kind: Any, value: Any, *args: Any, **kwargs: Any) -> Any:
@@ -108,6 +127,10 @@ def _method(function: Any) -> Any:
     owner, name = function.__self__, function.__name__
     if isinstance(owner, type) and issubclass(owner, torch.autograd.Function) and name == "apply":
         return partial(_applied, owner)
+    if owner is itertools.chain:  # from_iterable
+        return lambda sequences: lifted(chained, sequences)
+    if isinstance(owner, tuple) and name == "_replace":
+        return function
     if isinstance(function, MethodType):
         return MethodType(callee(function.__func__), owner)
     if isinstance(owner, Tensor):
@@ -118,7 +141,9 @@ def _method(function: Any) -> Any:
         return partial(_of_sequence, function)
     if isinstance(owner, dict):
         return partial(_of_dict, function)
-    return partial(formatted, function) if isinstance(owner, str) else None
+    if isinstance(owner, str):
+        return lambda *args, **kwargs: formatted(function, *map(taken, args), **kwargs)
+    return None
 
 
 def _is_torch_operator(function: Any) -> bool:
@@ -143,11 +168,14 @@ def _native(function: Any, run: Callable[..., Any], /, *args: Any, **kwargs: Any
         args = (*args[:2], *map(with_zeros_for_none, args[2:]))
         kwargs = {name: with_zeros_for_none(x) if name == "hx" else x for name, x in kwargs.items()}
 
+    if run is function:
+        args = tuple(taken(x, is_early=True) for x in args)
+
     def call(*args: Any, **kwargs: Any) -> Any:
         for argument in (*args, *kwargs.values()):
             if isinstance(argument, Undefined):
                 return argument._passed_on() if function in (float, int, round, abs, max, min) else argument._refuse()
-            if run is function and is_symbolic(argument):
+            if run is function and (is_symbolic(argument) if is_numeric else _holds_a_run(argument)):
                 name = getattr(function, "__name__", "a function")
                 raise refusal(f"gives `{name}` a list whose length is only known at run time. Use torch.stack on it.")
         tables = [argument for argument in args if isinstance(argument, dict)] if function is not isinstance else []
@@ -157,12 +185,17 @@ def _native(function: Any, run: Callable[..., Any], /, *args: Any, **kwargs: Any
     return (lifted_through_lists if is_numeric else lifted)(call, *args, **kwargs)
 
 
+def _holds_a_run(value: Any) -> bool:
+    parts = value.values() if isinstance(value, dict) else value if isinstance(value, (tuple, *SEQUENCES)) else ()
+    return is_symbolic(value) or any(map(_holds_a_run, parts))
+
+
 def _of_sequence(method: Any, /, *args: Any, **kwargs: Any) -> Any:
     sequence, name = method.__self__, method.__name__
     if name in ("extend", "extendleft"):
+        args = (listed(args[0]),)
         if isinstance(args[0], Choice):
             return lifted(_of_sequence, method, *args)
-        args = (listed(args[0]),)
     if name in ("pop", "popleft") and len(sequence) == 0:
         raise models_own(IndexError("pop from an empty sequence"))
     if name in searching.METHODS and (name == "sort" or _compares_run_time_values(sequence, *args)):

@@ -16,6 +16,7 @@ import torch
 from deploykit.frontends.pytorch.capture.conditions import require
 from deploykit.frontends.pytorch.capture.recording import recording
 from deploykit.frontends.pytorch.capture.sizes import WIDEST, Either, ceiling
+from deploykit.frontends.pytorch.capture.timers import Computed, computed, unchanged
 from deploykit.frontends.pytorch.capture.variants import Leaf
 from deploykit.frontends.pytorch.watching import watching
 from deploykit.symbolic import dims
@@ -26,6 +27,7 @@ _MOST_STATES = 2400  # a window must be full after half as many calls
 _HUGE = 1 << 24  # stands for a size that has no bound
 _MOST_REVISIONS = 3
 _MOST_OUTCOMES = 200
+Steps = dict[Any, tuple[Any, Any]]  # of each number: its first value and its next, as a `Dim` or as `Computed`
 
 
 class Transition(NamedTuple):
@@ -43,7 +45,13 @@ def revise_capacities(
 ) -> bool:
     """Whether any has changed. `index` counts a loop's iterations, and `unsteady` gives the symbols that vary."""
     sizes, changed = recording().sizes, False
-    steps = {_symbol(x.parameter): (sizes.dim(x.first), sizes.dim(x.next)) for x in transitions if _is_integer(x.leaf)}
+    steps, timers = Steps(), Steps()
+    for x in (x for x in transitions if x.leaf.is_number):
+        if x.leaf.dtype == torch.float64:
+            timers[_symbol(x.parameter)] = computed(unchanged, x.first), computed(unchanged, x.next)
+        else:
+            steps[_symbol(x.parameter)] = sizes.dim(x.first), sizes.dim(x.next)
+    steps |= {} if index is None else {index: (1, index + 1)}
     for each in transitions:
         filling = each.leaf.filling
         if filling is None or not filling.can_be_bounded or filling.revisions > _MOST_REVISIONS + 1:
@@ -54,7 +62,7 @@ def revise_capacities(
         count, (first, length, *initial) = _symbol(each.parameter), (ceiling(n, unsteady) for n in lengths)
         most = _bound(reduce(dims.most, [first, length, *initial])) if filling.capacity is None else None
         if most is None:
-            most = _most_held(count, steps if index is None else steps | {index: (1, index + 1)}, not filling.revisions)
+            most = _most_held(count, steps, timers, not filling.revisions)
         # A formula that took the capacity for granted may seem to grow for ever.
         if most is None and filling.revisions < _MOST_REVISIONS:
             most = _bound(max(sizes.bounds(n)[1] for n in lengths))
@@ -69,6 +77,9 @@ def revise_capacities(
             most = None if filling.revisions > _MOST_REVISIONS else most  # one that is still too small is no bound
             changed |= most != filling.capacity
             filling.capacity, filling.revisions = most, filling.revisions + (most != filling.capacity)
+    for filling in (x.leaf.filling for x in transitions if x.leaf.filling and not changed):
+        changed |= filling.capacity is None and filling.wanted > filling.kept
+        filling.kept = filling.wanted
     return changed
 
 
@@ -107,29 +118,44 @@ def _formulas_in(definition: Any) -> list[Dim]:
     return [definition.condition, *(x for x, _ in definition.sides)] if isinstance(definition, Either) else [definition]
 
 
-def _most_held(count: Symbol, steps: dict[Any, tuple[Dim, Dim]], is_first_guess: bool) -> int | None:
-    """Best is a bound that holds whatever the other integers are. A list that a counter empties has none."""
+def _most_held(count: Symbol, steps: Steps, timers: Steps, is_first_guess: bool) -> int | None:
+    """Best is a bound that holds whatever the other numbers are. A list that a counter or a timer empties has none."""
     with watching(None):
         alone = _longest(count, {count: steps[count]}) if is_first_guess else None
-        return _longest(count, steps) if alone is None else alone
+        if alone is not None:
+            return alone
+        # Once there is a capacity, what the timers do not bound seems to need one item more than that.
+        found = [_longest(count, each) for each in (steps, steps | timers)[: 1 + bool(timers)]]
+        return min((most for most in found if most is not None), default=None)
 
 
-def _longest(count: Symbol, steps: dict[Any, tuple[Dim, Dim]]) -> int | None:
-    """None if it keeps growing. It searches the states that the integers can reach, the longest first."""
+def _computation(symbol: Symbol) -> Computed | None:
+    """How Python's floats decide it."""
+    sizes = recording().sizes
+    if (expression := sizes.expressions.get(symbol)) is None or symbol in sizes.definitions:
+        return None
+    return sizes.computed.get(expression) if expression.is_Symbol else Computed(unchanged, (expression,))
+
+
+def _longest(count: Symbol, steps: Steps) -> int | None:
+    """None if it keeps growing. It searches the states that the numbers can reach, the longest first."""
     sizes, related, pending, formulas = recording().sizes, [], [count], list[Dim]()
     for symbol in pending:
         related += [symbol] * (symbol in steps)
         own = steps.get(symbol) or _formulas_in(sizes.definitions.get(symbol, _upper(symbol)))
-        pending += sorted(symbols(*own).difference(pending), key=str)
+        computations = [x for x in (*own, _computation(symbol)) if isinstance(x, Computed)]
+        own = [x for x in own if not isinstance(x, Computed)]
+        inputs = symbols(*own, *(sizes.of_expression(x) for each in computations for x in each.free_symbols()))
+        pending += sorted(inputs.difference(pending), key=str)
         formulas += own
     firsts, nexts = zip(*(steps[symbol] for symbol in related), strict=True)
     trials = cache(lambda symbol: _trials(symbol, formulas))
     seen = set(_outcomes(firsts, {}, trials))
-    queue, longest, has_shrunk = sorted((-state[0], state) for state in seen), 0, False
+    queue, longest, has_shrunk = sorted(map(_longest_first, seen)), 0, False
     for visit in range(_MOST_STATES):
         if not queue:
             return longest
-        _, state = heapq.heappop(queue)
+        *_, state = heapq.heappop(queue)
         if state[0] > longest and (visit > _MOST_STATES // 2 or state[0] >= _HUGE >> 4):
             return None
         longest = max(longest, state[0])
@@ -137,8 +163,12 @@ def _longest(count: Symbol, steps: dict[Any, tuple[Dim, Dim]]) -> int | None:
         has_shrunk |= any(following[0] < state[0] for following in outcomes)
         for following in outcomes - seen:
             seen.add(following)
-            heapq.heappush(queue, (-following[0], following))
+            heapq.heappush(queue, _longest_first(following))
     return longest if has_shrunk else None
+
+
+def _longest_first(state: tuple[Any, ...]) -> tuple[Any, ...]:
+    return -state[0], [-math.inf if x is None else x for x in state], state
 
 
 def _upper(symbol: Symbol) -> Dim:
@@ -174,12 +204,17 @@ def _outcomes(formulas: Sequence[Dim], given: dict[Any, int], trials: Callable[[
             pending += [values | {symbol: value} for value in {min(x, most) for x in trials(symbol)}]
 
 
-def _value(size: Dim, values: dict[Any, int]) -> int:
+def _value(size: Dim | Computed, values: dict[Any, Any]) -> Any:
+    """A float that the data decides is None."""
     match size:
+        case Computed():
+            return size.value(lambda symbol: _of_symbol(symbol, values))
         case int():
             return size
         case Symbol():
             if size not in values:
+                if (made := _computation(size)) and (number := _value(made, values)) is not None:
+                    return values.setdefault(size, int(number))
                 if (definition := recording().sizes.definitions.get(size)) is None:
                     raise _Undecided(size, _value(_upper(size), values))
                 most = recording().sizes.ceilings.get(size, UNBOUNDED)
@@ -192,15 +227,21 @@ def _value(size: Dim, values: dict[Any, int]) -> int:
     return sum(factor * math.prod(_value(atom, values) for atom in atoms) for atoms, factor in size.terms.items())
 
 
+def _of_symbol(symbol: Any, values: dict[Any, Any]) -> Any:
+    size: Any = recording().sizes.of_expression(symbol)
+    if symbol.is_integer:
+        return _value(size, values)
+    if size not in values:
+        made = _computation(size)
+        values[size] = made and _value(made, values)
+    return values[size]
+
+
 def _defined(definition: Any, values: dict[Any, int]) -> int:
     if not isinstance(definition, Either):
         return _value(definition, values)
     value, most = definition.sides[not _value(definition.condition, values)]
     return min(_value(value, values), most)
-
-
-def _is_integer(leaf: Leaf) -> bool:
-    return leaf.is_number and leaf.dtype != torch.float64
 
 
 def _symbol(parameter: Any) -> Any:

@@ -46,6 +46,18 @@ class Desugarer(ast.NodeTransformer):
         check.test = node.test
         return check if __debug__ else parsed("pass", node)
 
+    def visit_Expr(self, node: ast.Expr) -> ast.AST:
+        """In a generator that is stepped through, a `break` of the loop that takes its items is its own `return`."""
+        if not isinstance(node.value, ast.Yield | ast.YieldFrom):
+            return node
+        step = parsed("if (yield): pass\nelse: return", node)
+        if isinstance(node.value, ast.Yield):
+            step.test = node.value
+            return step
+        loop = parsed(f"for {(item := self._fresh('item'))} in _: pass", node)
+        loop.iter, loop.body, step.test.value = node.value.value, [step], name(item)
+        return loop
+
     def visit_For(self, node: ast.For | ast.While) -> Block:
         self.generic_visit(node)
         if not node.orelse:
@@ -122,6 +134,29 @@ class Desugarer(ast.NodeTransformer):
             branch.body, branch.orelse = case.body, chain
             chain = [binding, branch] if own else [branch]
         return [assignment(subject, node.subject, node), *chain]
+
+
+def without_walruses(block: Block, declared: set[str]) -> Block:
+    """A part of `and`, `or` or `a if b else c` may run inside a lambda, whose `:=` would assign its own variable."""
+    assigned: dict[str, ast.stmt] = {}
+
+    class Lowering(ast.NodeTransformer):
+        depth = 0
+
+        def visit(self, node: ast.AST) -> Any:
+            if isinstance(node, SCOPES):
+                return node
+            may_wait = isinstance(node, ast.BoolOp | ast.IfExp)
+            self.depth += may_wait
+            self.generic_visit(node)
+            self.depth -= may_wait
+            if not isinstance(node, ast.NamedExpr) or not self.depth or node.target.id in declared:
+                return node
+            assigned[node.target.id] = parsed(f"{node.target.id}: ...", node)  # which keeps it a local variable
+            return ask("assigned", node, thunk(ast.copy_location(name(node.target.id), node)), node.value)
+
+    lowered = [Lowering().visit(statement) for statement in block]
+    return [*assigned.values(), *lowered]
 
 
 def _test_of(pattern: ast.pattern, subject: str, bindings: list[str]) -> str | None:

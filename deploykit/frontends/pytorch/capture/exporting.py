@@ -77,6 +77,8 @@ class Capture:
 
 def captured(request: Request, findings: Findings) -> Capture:
     roots = request.call.loaded.roots
+    if request.call.floats == torch.float64:  # the whole model is, and its layers are not to be
+        findings.keeps_float64 = False
     with held_as_pairs(roots), held_as_tensors(roots if findings.holds_arrays else []):
         return _captured(request, findings)
 
@@ -96,12 +98,11 @@ def _captured(request: Request, findings: Findings) -> Capture:
             fixed = [x for x in loops if getattr(x, "fixed_length", None) and x.line not in findings.unrolled]
             if _follow_unseen(capture):
                 continue
-            if fixed:  # the shortest is the likeliest to count layers
-                findings.unrolled.add(min(fixed, key=lambda loop: loop.fixed_length).line)
-                continue
-            if isinstance(failure, Refused):
-                raise
-            raise Refused(_explained(failure, capture.recording)) from failure
+            refused = failure if isinstance(failure, Refused) else Refused(_explained(failure, capture.recording))
+            if not fixed:
+                raise refused from (failure.__cause__ if refused is failure else failure)
+            # The shortest is the likeliest to count layers.
+            findings.unrolled[min(fixed, key=lambda loop: loop.fixed_length).line] = refused
     raise Refused("it changes what it keeps in ever new ways. Give each attribute its final shape in the constructor.")
 
 

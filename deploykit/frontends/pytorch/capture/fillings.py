@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,8 +10,9 @@ from torch import Tensor
 
 from deploykit.frontends.pytorch.capture.conditions import require
 from deploykit.frontends.pytorch.capture.items import Column, Item
+from deploykit.frontends.pytorch.capture.lists import indexed
 from deploykit.frontends.pytorch.capture.recording import recording
-from deploykit.frontends.pytorch.capture.symbolic_lists import SymbolicList, length_of, unreadable
+from deploykit.frontends.pytorch.capture.symbolic_lists import SymbolicList, forgotten, length_of, unreadable
 from deploykit.frontends.pytorch.capture.values import Composite, built
 from deploykit.frontends.pytorch.capture.variants import Carrier, Leaf, Variant
 from deploykit.frontends.pytorch.capture.windows import padded, view
@@ -64,10 +66,11 @@ class Cached(Variant):
 
 
 class Filling(Variant):
-    """Its length varies. Until a capacity is found, only that length is kept, and its contents cannot be read."""
+    """Its length varies. Without a capacity only that length is kept, and the end of a list, if that is read."""
 
     capacity: Dim | None = None
     least = revisions = 0  # of its length, and of the capacity
+    kept = wanted = 0  # of its last items, while it has no capacity
 
     @property
     def can_be_bounded(self) -> bool:
@@ -151,12 +154,12 @@ class FillingList(Filling):
     def __init__(self, like: Any, item: Item | None, is_mixed: bool, is_shared: bool = False) -> None:
         """`item` is None while it has been empty, or if its items `is_mixed`."""
         self.like, self.item, self._is_mixed = Composite(like, {}), item, is_mixed
-        self._is_shared = is_shared
+        self._is_shared, self._is_endless = is_shared, False
         self.capacity = like.maxlen if isinstance(like, deque) and item else None
 
     @property
     def can_be_bounded(self) -> bool:
-        return self.item is not None and getattr(self.like.like, "maxlen", None) is None
+        return self.item is not None and not self._is_endless and getattr(self.like.like, "maxlen", None) is None
 
     def fits(self, tree: Any) -> bool:
         if not isinstance(tree, Composite) or not self.like.is_like(tree.like) or tree.is_shared > self._is_shared:
@@ -176,36 +179,47 @@ class FillingList(Filling):
         return FillingList(tree.like, None if is_mixed else item, is_mixed, self._is_shared or tree.is_shared)
 
     def leaves(self) -> list[Leaf]:
-        columns = self.item.columns if self.item and self.capacity is not None else ()
+        room = self.kept if self.capacity is None else self.capacity
+        columns = self.item.columns if self.item and (self.kept or self.capacity is not None) else ()
         suffixes = [f"_{place}" if columns[1:] else "" for place in range(len(columns))]
-        stacks = [
-            Leaf(name, (self.capacity or 0, *x.shape), x.dtype) for name, x in zip(suffixes, columns, strict=True)
-        ]
+        stacks = [Leaf(name, (room, *x.shape), x.dtype) for name, x in zip(suffixes, columns, strict=True)]
         return [self._count(), *stacks]
 
     def flattened(self, tree: Any) -> list[Any]:
-        stacks = self.item.stacks(_items(tree)) if self.item and self.capacity is not None else []
-        return [recording().sizes.number(length_of(_items(tree))), *(self._in_room(stack, 0) for stack in stacks)]
+        items, stacks = _items(tree), []
+        if (front := forgotten(items)) and front.keeps_last and self.capacity is None:
+            self._is_endless |= front.keeps_last(0)  # a loop adds to a state that has been found to be
+        if self.item and self.capacity is not None:
+            stacks = [self._in_room(stack, 0) for stack in self.item.stacks(items)]
+        elif self.item and self.kept:
+            last = self.item.stacks(indexed(items, slice(-self.kept, None)))
+            stacks = [recording().may_alias(padded(stack, 0, self.kept), stack) for stack in last]
+        return [recording().sizes.number(length_of(items)), *stacks]
 
     def value(self, leaves: Iterator[Any], carrier: Carrier) -> Any:
-        container = built(Composite(self.like.like, {0: self._run(leaves, carrier)}))
+        container = built(Composite(self.like.like, dict(enumerate(self._runs(leaves, carrier)))))
         if self._is_shared:
             carrier.note_shared(container)
         return container
 
-    def _run(self, leaves: Iterator[Any], carrier: Carrier) -> SymbolicList:
-        current, count = recording(), next(leaves)
+    def _runs(self, leaves: Iterator[Any], carrier: Carrier) -> list[SymbolicList]:
+        sizes = recording().sizes
+        count = sizes.dim(next(leaves))
         if self.item is None:
             reason = (
                 f"`{carrier.name}`, a list whose length changes {carrier.between}, and whose items are not all alike. "
                 "Keep tensors of one fixed shape in it, or numbers."
             )
-            return unreadable(current.sizes.dim(count), reason)
-        forms = [([count, *map(current.sizes.number, x.shape)], x.dtype) for x in self.item.columns]
-        stacks = [
-            current.unavailable(self._unbounded(carrier), x) if self.capacity is None else next(leaves) for x in forms
-        ]
-        return self.item.run(stacks, current.sizes.dim(count))
+            return [unreadable(count, reason)]
+        if self.capacity is not None:
+            return [self.item.run([next(leaves) for _ in self.item.columns], count)]
+        kept = sizes.least(count, self.kept)
+        front = replace(self.item.unavailable(count - kept, self._unbounded(carrier)), keeps_last=self._keeps_last)
+        return [front, self.item.run([next(leaves) for _ in self.item.columns], kept)] if self.kept else [front]
+
+    def _keeps_last(self, count: int) -> bool:
+        self.wanted = max(self.wanted, count)
+        return max(count, 1) <= self.kept
 
 
 def _has_values(x: Tensor) -> bool:

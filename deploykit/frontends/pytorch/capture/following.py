@@ -21,9 +21,12 @@ def is_rewritten(code: CodeType) -> bool:
     return id(code) in _rewritten
 
 
-def followed(function: Any) -> FunctionType:
-    """The function, with its loops, branches and calls in the hands of the capture. Itself if it has no source."""
-    if (code := rewritten_code(function.__code__, function.__globals__)) is None:
+def followed(function: Any, is_stepped: bool = False) -> FunctionType:
+    """The function, with its loops, branches and calls in the hands of the capture. Itself if it has no source.
+
+    A generator that `is_stepped` is for `loops` alone to run.
+    """
+    if (code := rewritten_code(function.__code__, function.__globals__, is_stepped)) is None:
         return function
     cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
     closure = tuple(cells[name] if name in cells else CellType() for name in code.co_freevars)
@@ -34,7 +37,16 @@ def followed(function: Any) -> FunctionType:
 
 def always_followed(function: Callable[..., Any]) -> Callable[..., Any]:
     """One of deploykit's functions, whose own loops and calls are captured as the user's are."""
-    return lambda *args, **kwargs: followed(function)(*args, **kwargs)
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        return followed(function)(*args, **kwargs)
+
+    return run
+
+
+def is_always_followed(function: FunctionType) -> bool:
+    """Or was defined inside a function that is followed."""
+    return function.__code__ is call.__code__ or is_rewritten(function.__code__)
 
 
 @always_followed
@@ -43,14 +55,17 @@ def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     return function(*args, **kwargs)
 
 
-def rewritten_code(code: CodeType, namespace: dict[str, Any] | None = None) -> CodeType | None:
-    if is_rewritten(code):
+def rewritten_code(
+    code: CodeType, namespace: dict[str, Any] | None = None, is_stepped: bool = False
+) -> CodeType | None:
+    if is_rewritten(code) and not is_stepped:
         return code
-    return _rewritten_code(code, code.co_filename, "".join(linecache.getlines(code.co_filename, namespace)))
+    source = "".join(linecache.getlines(code.co_filename, namespace))
+    return _rewritten_code(code, code.co_filename, source, is_stepped)
 
 
 @lru_cache(1024)
-def _rewritten_code(code: CodeType, file: str, source: str) -> CodeType | None:
+def _rewritten_code(code: CodeType, file: str, source: str, is_stepped: bool) -> CodeType | None:
     found = [x for x in _definitions(source).get((code.co_firstlineno, code.co_name), []) if _holds(x, code)]
     if not found:
         return None
@@ -61,10 +76,10 @@ def _rewritten_code(code: CodeType, file: str, source: str) -> CodeType | None:
         definition = function
     definition.decorator_list = []
     # The outer function declares the free variables. The class gives `super()` and private names their meaning.
-    *outer, _ = ["_", *code.co_qualname.split(".")]
-    classes = [name for name, after in itertools.pairwise([*outer, ""]) if "<" not in name + after]
+    *outer, _ = code.co_qualname.split(".")
+    classes = ["_", *(name for name, after in itertools.pairwise([*outer, ""]) if "<" not in name + after)]
     factory = parsed(f"def factory({', '.join(code.co_freevars)}):\n class {classes[-1]}: pass")
-    factory.body[0].body = [_Placeholders().visit(Rewriter().visit(definition))]
+    factory.body[0].body = [_Placeholders().visit(Rewriter(definition if is_stepped else None).visit(definition))]
     # The function may name its own class, which is a global and not this one.
     if classes[-1] not in code.co_freevars:
         factory.body.insert(0, ast.Global([classes[-1]]))

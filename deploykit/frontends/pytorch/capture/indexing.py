@@ -10,6 +10,7 @@ from torch import Tensor
 from deploykit.frontends.pytorch.capture.branches import is_in_try, raise_unless
 from deploykit.frontends.pytorch.capture.recording import recording
 from deploykit.frontends.pytorch.capture.sizes import both
+from deploykit.frontends.pytorch.capture.symbolic_lists import Range
 from deploykit.frontends.pytorch.capture.windows import position, sliced, view
 from deploykit.frontends.pytorch.events import Window
 from deploykit.frontends.pytorch.internals import is_traced
@@ -51,7 +52,8 @@ def _is_array_or_bool(index: Any) -> bool:
 def _windowed(x: Tensor, index: Any) -> tuple[Tensor, tuple[Any, ...] | None]:
     """The view that the slices and positions choose, and what is left to index it with, if anything."""
     is_spread = isinstance(index, list) and any(isinstance(part, slice | list | None) for part in index)
-    parts = [_as_index(part) for part in (index if isinstance(index, tuple) or is_spread else [index])]
+    is_spread |= isinstance(index, tuple) and not isinstance(index, Range)
+    parts = [_as_index(part) for part in (index if is_spread else [index])]
     spare = x.dim() - sum(map(_axes_taken, parts))
     widths = [spare if part is Ellipsis else _axes_taken(part) for part in parts]
     # A position at run time goes first, so that a loop sees which row is meant.

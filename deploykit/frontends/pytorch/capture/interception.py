@@ -3,6 +3,7 @@
 import re
 import sys
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from deploykit.frontends.pytorch.capture import (
     complex_functions,
+    doubles,
     fourier,
     functions,
     grouping,
@@ -27,7 +29,7 @@ from deploykit.frontends.pytorch.capture.constants import leaves, mapped
 from deploykit.frontends.pytorch.capture.guards import Guards
 from deploykit.frontends.pytorch.capture.library import HIGHER_ORDER
 from deploykit.frontends.pytorch.capture.lifting import lifted_through_lists
-from deploykit.frontends.pytorch.capture.recording import Recording, refusal, users_line
+from deploykit.frontends.pytorch.capture.recording import Recording, form, refusal, users_line
 from deploykit.frontends.pytorch.capture.squeezing import Squeezes
 from deploykit.frontends.pytorch.capture.symbolic_lists import SymbolicList
 from deploykit.frontends.pytorch.capture.values import ARITHMETIC, Choice, refuse_undefined
@@ -49,7 +51,8 @@ _AUGMENTED = {"add_", "sub_", "mul_", "div_", "pow_", "remainder_", "floor_divid
 _AUGMENTED |= {f"__i{name}__" for name in ARITHMETIC}
 # These fail rather than give an empty result, so a loop over their frames has at least one trip.
 _NEVER_EMPTY = re.compile("conv|pool|stft|unfold|interpolate")
-_IN_FLOAT32 = "computes in float64, where the graph has float32. Keep a timer or a phase in a Python float."
+_IN_FLOAT32 = "computes in float64, where the graph has float32. Write it so that float32 is enough."
+_DRAWS = re.compile("rand(n|int|perm)?(_like)?|bernoulli|multinomial|normal|poisson")
 _JOINS = re.compile("(con)?cat(enate)?|[hv]stack")
 _MAY_COPY = {"reshape", "reshape_as", "flatten", "ravel"}
 _IGNORED = {"requires_grad=", "retain_grad", "register_hook", "_assert_tensor_metadata"}
@@ -129,8 +132,12 @@ class Interception(TorchFunctionMode):
             result = self._recorded(function, args, kwargs)
             with self:
                 self._guards.check()
-        if getattr(result, "dtype", None) == torch.float64 and is_users(sys._getframe(1).f_code.co_filename):
-            current.doubts.append((users_line(), _IN_FLOAT32))
+        if doubles.is_double(result) and is_users(sys._getframe(1).f_code.co_filename):
+            self._note_double(name)
+        if _DRAWS.fullmatch(name):
+            reason = f"the result of {users_line()}, which draws random numbers. Take them as an input."
+            with self:
+                return current.unavailable(reason, form(result))
         mixing.note_call(name, operands, result)
         if is_direct:
             self._squeezes.note_call(name, args, kwargs, operands, result)
@@ -140,7 +147,7 @@ class Interception(TorchFunctionMode):
             for target in tree_leaves(leaves(kwargs["out"]) if kwargs.get("out") is not None else operands[0]):
                 if not is_complex(target):  # whose parts are written one by one
                     current.constants.forget(target)
-        elif name not in HIGHER_ORDER and "rand" not in name and current.region is region:
+        elif name not in HIGHER_ORDER and current.region is region:
             current.constants.note(function, args, kwargs, result)
         if name in _MAY_COPY and is_direct and is_traced(result):
             with self:
@@ -149,6 +156,13 @@ class Interception(TorchFunctionMode):
             for x in leaves(result):
                 current.sizes.assume(*(current.sizes.dim(size) - 1 for size in x.shape))
         return result
+
+    def _note_double(self, name: str) -> None:
+        current = self._recording
+        if name.startswith("cum") or any(hasattr(construct, "index") for construct in current.open):
+            doubles.note_accumulation()
+        if not current.findings.keeps_float64:
+            current.doubts.append((users_line(), _IN_FLOAT32))
 
     def _is_older(self, tensor: Tensor) -> bool:
         """Than the call, or than a branch or loop that is open. A list's item may be."""
@@ -168,6 +182,8 @@ class Interception(TorchFunctionMode):
             stand_in, replacing = lambda *args, **kwargs: complex_functions.applied(name, args, kwargs), ""
         elif name in _STAND_INS and self._replacing[-1:] != [name]:
             stand_in, replacing = _STAND_INS[name], "" if name in (*HIGHER_ORDER, "tolist", "tensor") else name
+        elif self._recording.findings.keeps_float64 and doubles.needs_float32(name, given):
+            stand_in, replacing = partial(doubles.in_float32, function, name), name
         else:
             return NotImplemented
         for x in () if _JOINS.fullmatch(name) else given:  # the stand-in may only look at its size

@@ -1,19 +1,22 @@
 """Lists whose items are all alike, held as one stack for each tensor or number in an item."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
+from functools import reduce
 from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
 
 from deploykit.frontends.pytorch.capture.recording import Refused, boxed, fits_a_tensor, form, recording
-from deploykit.frontends.pytorch.capture.symbolic_lists import SymbolicList
-from deploykit.frontends.pytorch.capture.values import cases_of, one_of
+from deploykit.frontends.pytorch.capture.sizes import either
+from deploykit.frontends.pytorch.capture.symbolic_lists import SymbolicList, length_of
+from deploykit.frontends.pytorch.capture.trees import is_users_record, tree_flatten, tree_leaves
+from deploykit.frontends.pytorch.capture.values import cases_of, narrowed, one_of
 from deploykit.frontends.pytorch.capture.windows import view
 from deploykit.frontends.pytorch.events import Region, Window
-from deploykit.frontends.pytorch.internals import register_pytree_node, tree_flatten, tree_leaves, tree_unflatten
+from deploykit.frontends.pytorch.internals import register_pytree_node, tree_unflatten
 from deploykit.frontends.pytorch.spectra import Spectrum
 from deploykit.frontends.pytorch.tables import contents_of
 from deploykit.symbolic.dims import Dim
@@ -23,7 +26,7 @@ def as_item(value: Any) -> Any:
     """Stacks hold what is in it, and would not see a change to one of its lists or dicts."""
     if not isinstance(value, Tensor | Spectrum) and (contents := contents_of(value)) is not None:
         cause = (
-            "changes a list or dict that is an item of a list of dynamic length. "
+            "changes a list, a dict or an object that is an item of a list of dynamic length. "
             "Replace the whole item, as in `spans[-1] = (start, end)`."
         )
         recording().note_copy(value, cause)
@@ -33,6 +36,12 @@ def as_item(value: Any) -> Any:
     for part in value if isinstance(value, tuple) else ():
         as_item(part)
     return value
+
+
+def read_item(leaves: list[Any], structure: Any) -> Any:
+    item = as_item(tree_unflatten(leaves, structure))
+    recording().read_items[id(item)] = item
+    return item
 
 
 class Column(NamedTuple):
@@ -76,10 +85,35 @@ def _tag(label: Any) -> int:
 
 
 @dataclass(frozen=True)
+class _Optional:
+    """The stacks of items that may be None, which hold zeros where they are."""
+
+    are_present: Tensor
+    stacks: Any = None
+
+
+register_pytree_node(
+    _Optional,
+    lambda each: ([x for x in (each.are_present, each.stacks) if x is not None], None),
+    lambda parts, _: _Optional(*parts),
+)
+
+
+@dataclass(frozen=True)
 class Item:
-    structure: Any
-    columns: tuple[Column, ...]
-    labels: tuple[frozenset[int], ...]  # for each column of strings or enums, the tags that it may hold
+    structure: Any  # None while each has been None
+    parts: tuple[Column, ...]
+    labels: tuple[frozenset[int], ...]  # for each part that is a string or an enum, the tags that it may hold
+    may_be_none: bool = False
+
+    @property
+    def columns(self) -> tuple[Column, ...]:
+        return (*self.parts, *[Column((), torch.bool, True)] * self.may_be_none)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether its stacks can be computed with."""
+        return not self.may_be_none and not any(self.labels)
 
     @staticmethod
     def of(values: Sequence[Any]) -> "Item | None":
@@ -88,44 +122,75 @@ class Item:
         for value in values:
             try:
                 with recording().inside(Region()):  # only a trial
-                    parts, structure = tree_flatten(value.at(0) if isinstance(value, SymbolicList) else value)
+                    item = Item._of_one(value.at(0) if isinstance(value, SymbolicList) else value)
             except Refused:
                 return None
-            if not parts or not all(fits_a_tensor(part) or _is_label(part) for part in parts):
-                return None
-            labels = [frozenset() if fits_a_tensor(x) else frozenset(_tag(y) for _, y in cases_of(x)) for x in parts]
-            item = Item(structure, tuple(Column.of(x if fits_a_tensor(x) else 0) for x in parts), tuple(labels))
-            if (found := item.joined(found or item)) is None:
+            if item is None or (found := item.joined(found or item)) is None:
                 return None
         return found
 
+    @staticmethod
+    def _of_one(value: Any) -> "Item | None":
+        is_present, value = _apart_from_none(value)
+        if is_present is False:
+            return Item(None, (), (), True)
+        parts, structure = tree_flatten(value)
+        recording().findings.has_listed_record |= any(map(is_users_record, parts))
+        if not parts or not all(fits_a_tensor(part) or _is_label(part) for part in parts):
+            return None
+        labels = [frozenset() if fits_a_tensor(x) else frozenset(_tag(y) for _, y in cases_of(x)) for x in parts]
+        columns = [Column.of(x if fits_a_tensor(x) else 0) for x in parts]
+        return Item(structure, tuple(columns), tuple(labels), is_present is not True)
+
     def joined(self, other: "Item") -> "Item | None":
+        if self.structure is None or other.structure is None:
+            return replace(other if self.structure is None else self, may_be_none=True)
         if self.structure != other.structure or list(map(bool, self.labels)) != list(map(bool, other.labels)):
             return None
-        columns = [a.joined(b) for a, b in zip(self.columns, other.columns, strict=True)]
+        parts = [a.joined(b) for a, b in zip(self.parts, other.parts, strict=True)]
         labels = tuple(a | b for a, b in zip(self.labels, other.labels, strict=True))
-        return None if None in columns else Item(self.structure, tuple(filter(None, columns)), labels)
+        may_be_none = self.may_be_none or other.may_be_none
+        return None if None in parts else Item(self.structure, tuple(filter(None, parts)), labels, may_be_none)
 
     def stacks(self, values: Sequence[Any]) -> list[Tensor]:
-        current, stacks = recording(), []
-        parts = [tree_leaves(x.whole() if isinstance(x, SymbolicList) else as_item(x)) for x in values]
-        for place, column in enumerate(self.columns):
-            rows = [_boxed(each[place], column.dtype) for each in parts]
-            rows = [
-                row if isinstance(x, SymbolicList) else row.unsqueeze(0) for x, row in zip(values, rows, strict=True)
-            ]
-            stack = torch.cat(rows) if rows else self.zeros(0)[place]
-            stacks.append(current.may_alias(stack, *rows))
-        return stacks
+        if not values:
+            return self.zeros(0)
+        columns = zip(*map(self._rows, values), strict=True)
+        return [recording().may_alias(torch.cat(rows), *rows) for rows in columns]
+
+    def _rows(self, value: Any) -> list[Tensor]:
+        """The stacks of one item, or of a run."""
+        count = length_of([value])
+        if not isinstance(value, SymbolicList):
+            is_present, some = _apart_from_none(value)
+            present = boxed(is_present).unsqueeze(0) if self.may_be_none else None
+        elif isinstance(some := value.whole(), _Optional):
+            present, some = some.are_present, some.stacks
+        else:
+            present = None
+        if some is None:
+            rows = self.zeros(count)[:-1]
+        else:
+            parts = tree_leaves(some if isinstance(value, SymbolicList) else as_item(some))
+            rows = [_boxed(part, column.dtype) for part, column in zip(parts, self.parts, strict=True)]
+            rows = rows if isinstance(value, SymbolicList) else [row.unsqueeze(0) for row in rows]
+        return [*rows, ~self.zeros(count)[-1] if present is None else present] if self.may_be_none else rows
 
     def whole(self, stacks: Sequence[Tensor]) -> Any:
         """The stacks in the form of one item."""
-        parts = [_Tags(stack) if tags else stack for stack, tags in zip(stacks, self.labels, strict=True)]
-        return tree_unflatten(parts, self.structure)
+        parts = [_Tags(stack) if tags else stack for stack, tags in zip(stacks, self.labels, strict=False)]
+        some = None if self.structure is None else tree_unflatten(parts, self.structure)
+        return _Optional(stacks[-1], some) if self.may_be_none else some
 
     def zeros(self, length: Dim) -> list[Tensor]:
         number = recording().sizes.number
         return [torch.zeros([number(n) for n in (length, *x.shape)], dtype=x.dtype) for x in self.columns]
+
+    def unavailable(self, length: Dim, reason: str) -> SymbolicList:
+        """A run that is refused if a result depends on its items."""
+        number = recording().sizes.number
+        forms = [([number(n) for n in (length, *x.shape)], x.dtype) for x in self.columns]
+        return self.run([recording().unavailable(reason, each) for each in forms], length)
 
     def run(self, stacks: Sequence[Tensor], length: Dim) -> SymbolicList:
         """The first rows of the stacks."""
@@ -133,10 +198,19 @@ class Item:
         def at(index: Dim) -> Any:
             rows = [view(stack, Window(0, index)) for stack in stacks]
             values = [row.item() if column.is_number else row for row, column in zip(rows, self.columns, strict=True)]
-            values = [_label(x, tags) if tags else x for x, tags in zip(values, self.labels, strict=True)]
-            return as_item(tree_unflatten(values, self.structure))
+            parts = [_label(x, tags) if tags else x for x, tags in zip(values, self.labels, strict=False)]
+            item = None if self.structure is None else read_item(parts, self.structure)
+            return one_of([(values[-1], item), (torch.sym_not(values[-1]), None)]) if self.may_be_none else item
 
         return SymbolicList(length, at, lambda: self.whole([view(x, Window(0, 0, length)) for x in stacks]))
+
+
+def _apart_from_none(value: Any) -> tuple[Any, Any]:
+    """Whether it is other than None, and what it is then."""
+    others = [(holds, each) for holds, each in cases_of(value) if each is not None]
+    if len(others) == len(cases_of(value)):
+        return True, narrowed(value)
+    return (reduce(either, [holds for holds, _ in others]), one_of(others)) if others else (False, None)
 
 
 def _boxed(part: Any, dtype: torch.dtype) -> Tensor:

@@ -1,47 +1,89 @@
-"""Iterators that a function reads more than once.
+"""Iterators over what is only known at run time.
 
-Over a dynamic length an iterator becomes a list, which would give its items again where Python's has used them up.
+Python makes an iterator's items one by one, and only once. A `for` loop gets them so, from a generator whose own loops
+and branches stay open while the loop's body runs. Anything else takes them all at once, as a list.
 """
 
-import ast
-import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Generator, Iterator
+from functools import partial
+from types import FunctionType
+from typing import Any, NamedTuple, NoReturn
 
-from deploykit.frontends.pytorch.capture.syntax import ask, within
+from deploykit.frontends.pytorch.capture.following import always_followed, call, followed
+from deploykit.frontends.pytorch.capture.recording import recording, refusal
+from deploykit.frontends.pytorch.capture.values import cases_of, narrowed
+from deploykit.frontends.pytorch.tables import OwnRecord
+from deploykit.frontends.pytorch.user_code import is_users
 
-_MAKERS = {"chain", "enumerate", "filter", "islice", "map", "pairwise", "reversed", "zip"}
-
-
-def guard_reused_iterators(function: ast.FunctionDef) -> None:
-    for node in list(within(function)):
-        if isinstance(node, ast.Assign) and _makes_iterator(node.value) and _is_reused(node, function):
-            maker = [copy.deepcopy(node.value.func)] if isinstance(node.value, ast.Call) else []
-            node.value = ask("reused_iterator", node.value, node.value, *maker)
+Steps = Generator[Any, Any, Any]  # after each item it is sent whether to go on
 
 
-def _makes_iterator(value: ast.expr) -> bool:
-    called = getattr(value, "func", None)
-    if isinstance(called, ast.Attribute) and getattr(called.value, "id", "") == "itertools":
-        return called.attr in _MAKERS
-    return isinstance(value, ast.GeneratorExp) or getattr(called, "id", "") in _MAKERS
+class Lazy(NamedTuple):
+    """Items that are yet to be made."""
+
+    steps: Callable[[], Steps]
+    items: Callable[[], list[Any]] | None = None  # a quicker way to all of them
 
 
-def _is_reused(assignment: ast.Assign, function: ast.FunctionDef) -> bool:
-    match assignment.targets:
-        case [ast.Tuple() | ast.List()]:
-            return False
-        case [ast.Name(name)]:
-            reads = set(_reads(name, function))
-            loops = (x for x in ast.walk(function) if isinstance(x, ast.For | ast.While))
-            repeated = (line for x in loops if assignment not in ast.walk(x) for line in x.body)
-            return len(reads) > 1 or any(reads.intersection(ast.walk(line)) for line in repeated)
-    return True
+class OwnCollection(OwnRecord):
+    """One whose `__iter__` gives a `Once`."""
 
 
-def _reads(name: str, function: ast.FunctionDef) -> Iterator[ast.AST]:
-    """Apart from those by `next`, which takes its item out of the list too."""
-    calls = (x for x in ast.walk(function) if isinstance(x, ast.Call))
-    stepped = {argument for x in calls if getattr(x.func, "id", "") == "next" for argument in x.args[:1]}
-    for node in ast.walk(function):
-        if isinstance(node, ast.Name) and node.id == name and isinstance(node.ctx, ast.Load) and node not in stepped:
-            yield node
+class Once(OwnRecord):
+    def __init__(self, source: Any) -> None:
+        self.source = source  # a sequence or a `Lazy`, and None after it has been read
+
+    def read(self) -> Any:
+        source, self.source = narrowed(self.source), None
+        if any(each is None for _, each in cases_of(source)):
+            raise refusal("reads an iterator that may have been read before. Put `list(...)` around it.")
+        return source
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(taken(self))
+
+    def __next__(self) -> NoReturn:
+        raise refusal("hands an iterator over run-time values to code that cannot be followed. Hand it `list(...)`.")
+
+
+def generating(function: Any, /, *args: Any, **kwargs: Any) -> Once:
+    """A call of a generator function."""
+    return Once(Lazy(partial(followed(function, is_stepped=True), *args, **kwargs)))
+
+
+def made_from(sequence: Any, items_for: Callable[[Any], list[Any]]) -> Once:
+    """A generator expression, which is given as a function from any of the sequence's items to its own."""
+    return Once(generating(_item_by_item, sequence, items_for).source._replace(items=partial(items_for, sequence)))
+
+
+def _item_by_item(sequence: Any, items_for: Callable[[Any], list[Any]]) -> Iterator[Any]:
+    for item in sequence:
+        yield from items_for([item])
+
+
+def opened(value: Any) -> Any:
+    """What its own `__iter__` gives, if it has one."""
+    own = getattr(type(value), "__iter__", None)
+    is_own = isinstance(value, OwnCollection) or (isinstance(own, FunctionType) and is_users(own.__code__.co_filename))
+    return call(own, value) if is_own else value
+
+
+def taken(value: Any, is_early: bool = False) -> Any:
+    """The items of a `Once`. It `is_early` if Python would make some of them later, or never."""
+    if not isinstance(value, Once):
+        return value
+    if not isinstance(source := value.read(), Lazy):
+        return source
+    make = source.items or partial(_listed, Once(source))
+    return early(make) if is_early else make()
+
+
+@always_followed
+def _listed(items: Once) -> list[Any]:
+    return [item for item in items]  # noqa: C416
+
+
+def early(make: Callable[[], Any]) -> Any:
+    return recording().without_effects(
+        make, "changes a variable inside a generator that may be left early. Use `for`, with `break`."
+    )

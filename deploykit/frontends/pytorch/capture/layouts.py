@@ -55,7 +55,7 @@ class Record(Variant):
     def _has_keys_of(self, tree: Any) -> bool:
         is_alike = isinstance(tree, Composite) and self.like.is_like(tree.like)
         if is_alike and isinstance(tree.like, dict):
-            note_order(tree.items, self.layouts)
+            note_order(tree.like, tree.items, self.layouts)
         return is_alike and tree.items.keys() == self.layouts.keys()
 
     def fits(self, tree: Any) -> bool:

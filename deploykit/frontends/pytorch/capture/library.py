@@ -1,6 +1,7 @@
 """Stand-ins for the functions that the user's code calls and that no torch function mode sees."""
 
 import copy
+import dataclasses
 from collections import deque
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -13,7 +14,16 @@ from torch.nn.utils import rnn
 from torch.utils.checkpoint import checkpoint
 
 from deploykit.frontends.pytorch import packing
-from deploykit.frontends.pytorch.capture import array_functions, lists, mathematics, objects, recurrent, searching
+from deploykit.frontends.pytorch.capture import (
+    array_functions,
+    lists,
+    mathematics,
+    objects,
+    queues,
+    recurrent,
+    searching,
+    sets,
+)
 from deploykit.frontends.pytorch.capture.arrays import from_numpy
 from deploykit.frontends.pytorch.capture.conditions import require
 from deploykit.frontends.pytorch.capture.following import always_followed
@@ -75,7 +85,9 @@ _LIBRARY: dict[Any, Callable[..., Any]] = {
     **SEQUENCES,
     **array_functions.FUNCTIONS,
     **mathematics.FUNCTIONS,
+    **queues.FUNCTIONS,
     **searching.FUNCTIONS,
+    **sets.FUNCTIONS,
     **{kind: partial(constructed, dtype) for kind, dtype in TENSOR_TYPES.items()},
     **{kind.forward: partial(recurrent.layer, kind.forward) for kind in (nn.RNN, nn.GRU, nn.LSTM)},
     **objects.FUNCTIONS,
@@ -83,6 +95,7 @@ _LIBRARY: dict[Any, Callable[..., Any]] = {
     deque: lambda iterable=(), maxlen=None: lists.made_deque(listed(iterable), maxlen),
     copy.copy: lambda value: copy.copy(value),
     copy.deepcopy: _deepcopy,
+    dataclasses.replace: lambda record, /, **changes: dataclasses.replace(record, **changes),
     checkpoint: always_followed(_checkpoint),
     FakeTensor.tolist: Tensor.tolist,  # its own would go through the items one by one
     **dict.fromkeys([nn.Module.cuda, nn.Module.cpu], lambda module, *args, **kwargs: module),
@@ -96,6 +109,6 @@ _LIBRARY: dict[Any, Callable[..., Any]] = {
     torch.from_numpy: from_numpy,
     **dict.fromkeys(_MODES, lambda *args, **kwargs: nullcontext()),
     # Code that asks this would take a path meant for another exporter, and not the one that it is checked against.
-    torch.compiler.is_compiling: lambda: False,
+    **dict.fromkeys([torch.compiler.is_compiling, torch.compiler.is_exporting], lambda: False),
 }
 LIBRARY = {id(function): stand_in for function, stand_in in _LIBRARY.items()}

@@ -2,13 +2,13 @@
 
 import operator
 from collections.abc import Callable
-from functools import partialmethod
+from functools import partial, partialmethod
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
-from deploykit.frontends.pytorch.capture.branches import choose, models_own
+from deploykit.frontends.pytorch.capture.branches import choose, is_of_a_stand_in, models_own
 from deploykit.frontends.pytorch.capture.conditions import truth
 from deploykit.frontends.pytorch.capture.recording import recording, refusal
 from deploykit.frontends.pytorch.capture.values import ARITHMETIC, COMPARISONS, Case, Choice, narrowed, refuse_unordered
@@ -22,18 +22,22 @@ def for_each_case(choice: Any, body: Callable[[Any], Any], forced: bool = False)
     """The merged results. A placeholder, such as None, that the body cannot take makes the call fail."""
 
     def run(value: Any) -> Any:
-        try:
-            return body(value)
-        except Exception as error:
-            if _is_placeholder(value):
-                models_own(error)
-            raise
+        return _on_case(value, body, value)
 
     def first_of(cases: list[Case]) -> Any:
         (holds, value), *rest = cases
         return choose(holds, lambda: run(value), lambda: first_of(rest), forced) if rest else run(value)
 
     return first_of(choice._cases()) if isinstance(choice, Choice) else body(choice)
+
+
+def _on_case(value: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    try:
+        return function(*args, **kwargs)
+    except Exception as error:
+        if _is_placeholder(value) and (value is None or not is_of_a_stand_in(error)):
+            models_own(error)
+        raise
 
 
 def lifted(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -53,7 +57,9 @@ def _lifted(function: Callable[..., Any], arguments: Any, through: tuple[type, .
 
     def call(value: Any) -> Any:
         given = [_replaced(x, choice, defined(value), through) for x in args]
-        return _lifted(function, (given, {k: _replaced(x, choice, value, through) for k, x in kwargs.items()}), through)
+        keys = {key: _replaced(x, choice, value, through) for key, x in kwargs.items()}
+        # The call may fail under the branch of another choice.
+        return _lifted(partial(_on_case, None, function) if value is None else function, (given, keys), through)
 
     return for_each_case(choice, call)
 

@@ -13,9 +13,11 @@ from deploykit.frontends.pytorch.capture.items import Column, Item, as_item
 from deploykit.frontends.pytorch.capture.recording import RestartCapture, boxed, recording, refusal, users_line
 from deploykit.frontends.pytorch.capture.sizes import both, is_whole
 from deploykit.frontends.pytorch.capture.symbolic_lists import (
+    Range,
     SymbolicList,
     backwards,
     counted,
+    forgotten,
     is_long,
     is_symbolic,
     length_of,
@@ -23,14 +25,16 @@ from deploykit.frontends.pytorch.capture.symbolic_lists import (
     spread,
     stacked,
 )
+from deploykit.frontends.pytorch.capture.trees import tree_leaves
 from deploykit.frontends.pytorch.capture.values import MOST_CASES, one_of
 from deploykit.frontends.pytorch.capture.windows import position, view, window
 from deploykit.frontends.pytorch.events import Window
-from deploykit.frontends.pytorch.internals import tree_leaves, tree_unflatten
+from deploykit.frontends.pytorch.internals import tree_unflatten
 from deploykit.frontends.pytorch.spectra import Spectrum
 from deploykit.frontends.pytorch.tables import SEQUENCES, fill
 from deploykit.symbolic.dims import Dim, atoms_of
 
+_MOST_KEPT = 1 << 16  # items at the end of a list that grows without end
 _MOST_CHOSEN = 4 * MOST_CASES  # items of a list, of which a run-time index replaces one
 
 CHANGES_WHAT_IT_WALKS = "changes a list that a loop has yet to go through. Build a new list, or loop over a `range`."
@@ -103,7 +107,7 @@ class Preallocated:
             view(stack, Window(0, index)).copy_(boxed(part, stack.dtype))
 
     def _item_of(self, *values: Any) -> Item:
-        if (item := Item.of(values)) is not None and not any(item.labels):
+        if (item := Item.of(values)) is not None and item.is_plain:
             return item
         if isinstance(self._length, int):
             self._recording.findings.plain_lists.add(self._line)
@@ -153,12 +157,14 @@ def item_at(sequence: list[Any], index: Dim) -> Any:
     # The last items are looked for from the end, since a run before them may be empty.
     if isinstance(back := total - index, int) and 0 < back <= len(sequence) and not is_symbolic(sequence[-back:]):
         return sequence[-back]
+    if _is_in_the_kept_end(sequence, index):
+        return item_at(sequence[1:], index - sequence[0].length)
     for item in sequence:
         end = start + length_of([item])
         if sizes.is_nonnegative(index - start) and (end == total or sizes.is_nonnegative(end - index - 1)):
             return item.at(index - start) if isinstance(item, SymbolicList) else item
         start = end
-    if (alike := Item.of(sequence)) is not None and (is_symbolic(sequence) or not any(alike.labels)):
+    if (alike := Item.of(sequence)) is not None and (is_symbolic(sequence) or alike.is_plain):
         return alike.run(alike.stacks(sequence), total).at(index)
     if is_symbolic(sequence):
         next(item for item in sequence if isinstance(item, SymbolicList)).at(0)  # it may say more
@@ -167,20 +173,27 @@ def item_at(sequence: list[Any], index: Dim) -> Any:
     return one_of((sizes.number(index) == place, item) for place, item in enumerate(sequence))
 
 
+def _is_in_the_kept_end(items: list[Any], index: Dim) -> bool:
+    if (front := forgotten(items)) is None or front.keeps_last is None:
+        return False
+    most = recording().sizes.bounds(length_of(items) - index)[1]
+    return most <= _MOST_KEPT and front.keeps_last(most)
+
+
 def unroll_loops_of(index: Dim) -> None:
     """A loop of fixed length whose index picks among Python objects, such as layers, is better unrolled."""
     current = recording()
     for loop in current.open:
         if getattr(loop, "fixed_length", None) and getattr(loop, "index", None) in atoms_of(index):
-            current.findings.unrolled.add(loop.line)
+            current.findings.unrolled[loop.line] = None
             raise RestartCapture
 
 
 def indexed(sequence: Any, index: Any) -> Any:
     items = list(sequence)
     if not isinstance(index, slice):
-        return item_at(items, _position(items, index))
-    return (tuple if isinstance(sequence, tuple) else list)(_sliced(items, index))
+        return item_at(items, place_in(items, index))
+    return next((kind for kind in (Range, tuple) if isinstance(sequence, kind)), list)(_sliced(items, index))
 
 
 def _sliced(items: list[Any], index: slice) -> Sequence[Any]:
@@ -189,17 +202,19 @@ def _sliced(items: list[Any], index: slice) -> Sequence[Any]:
     assert run is not None and chosen.length is not None
     if index.step in (None, 1):  # such as `states[1:]`, which leaves a first state out
         starts = [length_of(items[:count]) for count in range(len(items) + 1)]
-        if chosen.start in starts and (end := chosen.start + chosen.length) in starts:
+        if chosen.start in starts and (end := chosen.start + chosen.length) in starts[2 if forgotten(items) else 0 :]:
             return items[starts.index(chosen.start) : len(starts) - 1 - starts[::-1].index(end)]
-    sizes = recording().sizes
-    return spread(run.part(Window(0, chosen.start, sizes.pinned(sizes.most(chosen.length, 0)), chosen.step)))
+    sizes, start = recording().sizes, chosen.start
+    if chosen.step > 0 and _is_in_the_kept_end(items, start):
+        run, start = as_symbolic(items[1:]) or run, start - items[0].length
+    return spread(run.part(Window(0, start, sizes.pinned(sizes.most(chosen.length, 0)), chosen.step)))
 
 
 def assign(sequence: Any, index: Any, value: Any) -> None:
     items = list(sequence)
     if isinstance(index, slice):
         return _splice(sequence, index, list(value))
-    at, number = _position(items, index), recording().sizes.number
+    at, number = place_in(items, index), recording().sizes.number
     for loop in recording().open:
         is_walked = any(each is sequence for each in getattr(loop, "walked", ()))
         if is_walked and not recording().sizes.is_nonnegative(loop.index - at):  # type: ignore[attr-defined]
@@ -234,7 +249,7 @@ def _refuse_copies(sequence: Any) -> None:
 
 def delete(sequence: Any, index: Any) -> None:
     if not isinstance(index, slice):
-        at, number = _position(list(sequence), index), recording().sizes.number
+        at, number = place_in(list(sequence), index), recording().sizes.number
         index = slice(number(at), number(at + 1))
     _splice(sequence, index, [])
 
@@ -257,7 +272,7 @@ def _refill(sequence: Any, items: list[Any], keeps_last: bool = True) -> None:
     fill(sequence, dict(enumerate(items if most is None or len(items) <= most else [as_symbolic(items)])))
 
 
-def _position(items: list[Any], index: Any) -> Dim:
+def place_in(items: list[Any], index: Any) -> Dim:
     sizes, length = recording().sizes, length_of(items)
     at = position(index, length)
     if not sizes.is_nonnegative(at) or not sizes.is_nonnegative(length - at - 1):

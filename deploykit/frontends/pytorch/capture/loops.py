@@ -8,7 +8,7 @@ change.
 
 import gc
 import itertools
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -22,6 +22,7 @@ from deploykit.frontends.pytorch.capture.carries import Plan
 from deploykit.frontends.pytorch.capture.closing import Closing
 from deploykit.frontends.pytorch.capture.conditions import require_that, truth
 from deploykit.frontends.pytorch.capture.counting import Counting
+from deploykit.frontends.pytorch.capture.iterators import Lazy, Once, Steps, early, opened
 from deploykit.frontends.pytorch.capture.lifting import for_each_case, has_unsure_keys, with_keys
 from deploykit.frontends.pytorch.capture.lists import CHANGES_WHAT_IT_WALKS, as_symbolic
 from deploykit.frontends.pytorch.capture.recording import Construct, RestartCapture, recording, refusal, users_line
@@ -37,6 +38,7 @@ from deploykit.frontends.pytorch.capture.values import (
     MOST_CASES,
     UNUSED,
     Choice,
+    Undefined,
     give_up_altered,
     narrowed,
     refuse_unordered,
@@ -45,7 +47,7 @@ from deploykit.frontends.pytorch.events import Handle, Loop, Region
 from deploykit.frontends.pytorch.internals import is_traced, tree_leaves
 from deploykit.frontends.pytorch.spectra import Spectrum
 from deploykit.frontends.pytorch.tables import SEQUENCES
-from deploykit.frontends.pytorch.variables import Snapshot, variables_of
+from deploykit.frontends.pytorch.variables import MISSING, Snapshot, variables_of
 from deploykit.symbolic import dims
 from deploykit.symbolic.dims import UNBOUNDED, Dim, Symbol
 
@@ -58,6 +60,8 @@ _LIST_ITERATORS: tuple[type, ...] = type(iter([])), type(reversed([]))
 def iterations(sequence: Any, going: str = "", temporaries: tuple[str, ...] = ()) -> Iterator[Any]:
     """The items for a `for` loop. The variable `going` turns False at a `break`."""
     line, sequence = users_line(), _iterable(sequence)
+    if isinstance(sequence, Lazy):
+        return _stepped(sequence.steps(), going, temporaries)
     if isinstance(sequence, Choice):
         return _of_each_case(sequence, going, temporaries)
     is_indexed = isinstance(sequence, torch.Tensor | Spectrum | range) or is_symbolic(sequence)
@@ -71,7 +75,8 @@ def iterations(sequence: Any, going: str = "", temporaries: tuple[str, ...] = ()
 def repeats(test: Callable[[], Any], going: str, temporaries: tuple[str, ...] = ()) -> Iterator[None]:
     """The iterations of a `while` loop."""
     line, findings, cell = users_line(), recording().findings, _cells().get(going)
-    test = partial(_without_effects, test, line)
+    cause = "changes a variable in its test. Write `while True:`, and leave it with `break`."
+    test = partial(recording().without_effects, test, cause, line)
 
     def unrolled() -> Iterator[None]:
         for done in itertools.count():
@@ -80,8 +85,9 @@ def repeats(test: Callable[[], Any], going: str, temporaries: tuple[str, ...] = 
                 return
             is_many = line not in findings.unrolled and done >= LONGEST_UNROLLED and is_long(done + 1)
             if is_many or (holds is not True and (done >= _FEW or not _is_nearly_over(holds, line))):
-                if line in findings.rolled | findings.unrolled:
-                    raise refusal("is a `while` loop whose body cannot stay a loop. Use `for`, with `break`.", line)
+                if line in findings.rolled or line in findings.unrolled:
+                    cause = "is a `while` loop whose body cannot stay a loop. Use `for`, with `break`."
+                    raise findings.unrolled.get(line) or refusal(cause, line)
                 findings.rolled.add(line)
                 raise RestartCapture
             is_last = False
@@ -93,20 +99,11 @@ def repeats(test: Callable[[], Any], going: str, temporaries: tuple[str, ...] = 
                 return
 
     holds = truth(test())
-    if line in findings.rolled - findings.unrolled or not (isinstance(holds, bool) or _is_nearly_over(holds, line)):
+    if line in findings.rolled - findings.unrolled.keys() or not (
+        isinstance(holds, bool) or _is_nearly_over(holds, line)
+    ):
         return Rolled(None, test, going, temporaries).iterations()
     return unrolled()
-
-
-def _without_effects(test: Callable[[], Any], line: str) -> Any:
-    """A test is evaluated more often than Python would."""
-    current = recording()
-    before, writes = current.snapshot(current.scopes), current.constants.writes.copy()
-    holds, after = test(), current.snapshot(current.scopes)
-    written = (current.constants.writes - writes).keys() & {current.constants.key(x) for _, x in before.tensors()}
-    if written or any(before.differences(after)) or before.altered(after):
-        raise refusal("changes a variable in its test. Write `while True:`, and leave it with `break`.", line)
-    return holds
 
 
 def _is_nearly_over(holds: Any, line: str) -> bool:
@@ -115,14 +112,6 @@ def _is_nearly_over(holds: Any, line: str) -> bool:
     if line in recording().findings.brief:
         return True
     return any(sizes.data_in(x) and sizes.bounds(x)[1] < _FEW for x in sizes.margins(holds.node.expr) or ())
-
-
-def mapped(run: SymbolicList, function: Callable[[Any], Any]) -> list[Any]:
-    results: list[Any] = []
-    with recording().scope(lambda: results):
-        for item in Rolled(run, None, "", ()).iterations():
-            results.append(function(item))
-    return results
 
 
 def guarded(test: Any) -> Iterator[None]:
@@ -135,8 +124,10 @@ def guarded(test: Any) -> Iterator[None]:
 
 
 def _iterable(sequence: Any) -> Any:
+    if isinstance(sequence := opened(sequence), Once):
+        sequence = sequence.read()
     if isinstance(sequence, Choice):
-        for_each_case(sequence, lambda case: iter(case) and None)  # None fails the call
+        for_each_case(sequence, lambda case: isinstance(case, Iterable) or iter(case) is None)  # None fails the call
     refuse_unordered(sequence := narrowed(sequence))
     if isinstance(sequence, Array):
         return (sequence.rows(),)
@@ -154,19 +145,42 @@ def _of_each_case(choice: Choice, going: str, temporaries: tuple[str, ...]) -> I
     sides.merge()
 
 
+def _stepped(steps: Steps, going: str, temporaries: tuple[str, ...]) -> Iterator[Any]:
+    """The loop's body runs inside the loops and branches that the generator has open."""
+    current, scope, cells = recording(), recording().scopes[-1], _cells()
+    goes_on: Any = None
+    while True:
+        try:
+            item = steps.send(goes_on)
+        except StopIteration:
+            return
+        with current.scope(scope):
+            yield item
+        goes_on = True
+        if going in cells:
+            goes_on, cells[going].cell_contents = cells[going].cell_contents, True
+        for name in cells.keys() & temporaries:
+            cells[name].cell_contents = UNUSED
+
+
 def _unrolled(sequence: Any, going: Any) -> Iterator[Any]:
-    doubtful, walked = 0, _lists_under(sequence)
-    for item in sequence:
+    doubtful, walked, rest = 0, _lists_under(sequence), iter(sequence)
+    following = partial(next, rest, MISSING)
+    while (item := early(following) if doubtful and rest is sequence else following()) is not MISSING:
         if isinstance(item, SymbolicList):
             raise refusal("takes the items of a list of dynamic length from an iterator. Loop over the list itself.")
         for _ in guarded(going is None or going.cell_contents):
             yield item
         if (goes_on := going is None or truth(going.cell_contents)) is False:
-            return
+            break
         if any(map(is_symbolic, walked)):
             raise refusal(CHANGES_WHAT_IT_WALKS)
         if (doubtful := doubtful + (goes_on is not True)) > MOST_GUARDED:
             raise refusal("is a long loop over Python objects that a run-time value ends. Loop over a `range`.")
+    if doubtful and rest is sequence:
+        variables = recording().snapshot(recording().scopes)
+        for slot in filter(None, variables.holders.get(id(rest), ())):
+            variables.put(slot, Undefined("an iterator that a loop has left at a run-time place. Use an index."))
 
 
 def _lists_under(sequence: Any) -> list[Any]:
@@ -242,6 +256,8 @@ class Rolled(Construct):
         if self._test and self._most != UNBOUNDED and not self._counting.ends_at(self.later.goes_on, self._most - 1):
             guesses[self.line] = UNBOUNDED
             raise RestartCapture
+        if self._test and self.first.goes_on is True and self.later.goes_on is True:
+            raise refusal("is a loop that never ends by itself. Give it a `break`, or loop over a `range`.", self.line)
         closing = self._close()
         plan.leave(closing)
         for cell in self._temporaries:
@@ -307,11 +323,12 @@ class Rolled(Construct):
                 sizes.assume(self._most - 1, self._most - 1 - self.index)
                 enter()
                 self.start = start = self._snapshot()
-                if self._test and isinstance(holds := self._test(), torch.SymBool):
+                if isinstance(holds := self._test() if self._test else True, torch.SymBool):
                     sizes.assume_that(holds.node.expr)
                 if self._going:
                     self._going.cell_contents = True
-                yield self._run.at(self.index) if self._run else None
+                if holds is not False:  # as it is when the first iteration has left nothing to work on
+                    yield self._run.at(self.index) if self._run else None
                 if give_up_altered(start, end := self._snapshot(), self.line):
                     end = self._snapshot()
                 if any(self._changes_length(each, start, end) for each in self.walked):

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from deploykit.frontends.pytorch.capture.branches import raise_unless
 from deploykit.frontends.pytorch.capture.conditions import truth
-from deploykit.frontends.pytorch.capture.numbers import check_divisor, is_measured, rounded, whole
+from deploykit.frontends.pytorch.capture.numbers import check_divisor, divided, is_measured, is_numpys, rounded, whole
 from deploykit.frontends.pytorch.capture.recording import boxed, recording, refusal
 from deploykit.frontends.pytorch.capture.sizes import both, either
 from deploykit.frontends.pytorch.tables import is_record_class
@@ -129,8 +129,8 @@ def _fmod(x: Any, y: Any) -> Any:
 
 
 def _divmod(a: Any, b: Any) -> Any:
-    check_divisor(b, is_whole=not any(isinstance(x, float | torch.SymFloat) for x in (a, b)))
-    return a // b, a % b
+    check_divisor(b)
+    return divided(a, b)
 
 
 def _round(number: Any, ndigits: Any = None) -> Any:
@@ -156,7 +156,7 @@ def _isclose(a: Any, b: Any, *, rel_tol: float = 1e-9, abs_tol: float = 0.0) -> 
 _positive = partial(_within, lambda x: x <= 0)
 _NUMBERS: dict[Any, Callable[..., Any]] = {
     int: _to_whole(torch.sym_int),
-    float: torch.sym_float,
+    float: lambda x: boxed(x).item() if is_numpys(x) else torch.sym_float(x),
     round: _round,
     divmod: _divmod,
     **{getattr(math, name): partial(_through_tensors, name) for name in OF_DOUBLES},

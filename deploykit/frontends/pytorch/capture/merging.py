@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -12,7 +12,8 @@ from deploykit.frontends.pytorch.capture.conditions import truth
 from deploykit.frontends.pytorch.capture.items import Column, Item
 from deploykit.frontends.pytorch.capture.recording import Construct, boxed, fits_a_tensor
 from deploykit.frontends.pytorch.capture.sizes import WIDEST, Assumptions, Either, both, ceiling, either, is_whole
-from deploykit.frontends.pytorch.capture.symbolic_lists import SymbolicList, length_of, unreadable
+from deploykit.frontends.pytorch.capture.symbolic_lists import SymbolicList, forgotten, length_of, unreadable
+from deploykit.frontends.pytorch.capture.timers import chosen
 from deploykit.frontends.pytorch.capture.values import (
     UNUSED,
     Choice,
@@ -118,7 +119,7 @@ class Merge:
             if not a.is_like(b.like) or isinstance(a.like, tuple):
                 return a.is_like(b.like) and len(a.items) == len(b.items)
             if isinstance(a.like, dict):
-                note_order(a.items, b.items)
+                note_order(a.like, a.items, b.items)
             if not a.is_sequence or are_aligned(a.items.values(), b.items.values()):
                 return True
             if a.items and b.items and all(isinstance(x, int) for x in (*a.items.values(), *b.items.values())):
@@ -161,7 +162,8 @@ class Merge:
             return self._sequences(a, b)
         else:
             pairs = {key: (a.items.get(key, MISSING), b.items.get(key, MISSING)) for key in a.items | b.items}
-        return Composite(like.like, {key: self.merged(*pair) for key, pair in pairs.items()})
+        is_shared = any(x is not UNUSED and x.is_shared for x in (a, b))
+        return Composite(like.like, {key: self.merged(*pair) for key, pair in pairs.items()}, is_shared)
 
     def _tails(self, a: Any, b: Any) -> tuple[list[Any], list[list[Any]], Item | None]:
         """The items that two lists start with, the rest of each, and what those are like."""
@@ -175,6 +177,9 @@ class Merge:
 
     def _sequences(self, a: Any, b: Any) -> Composite:
         """Lists whose lengths may differ."""
+        fronts = [None if x is UNUSED else forgotten(list(x.items.values())) for x in (a, b)]
+        if fronts[0] is not fronts[1]:
+            return self._with_forgotten(fronts, a, b)
         (common, tails, item), like = self._tails(a, b), (b if a is UNUSED else a).like
         lengths = [length_of(tail) for tail in tails]
         length = self._sizes.dim(self._size(*map(self._sizes.number, lengths)))
@@ -199,6 +204,22 @@ class Merge:
             for x, y, column in zip(*stacks, item.columns, strict=True)
         ]
         return Composite(like, dict(enumerate([*common, item.run(merged, length)])))
+
+    def _with_forgotten(self, fronts: list[SymbolicList | None], *lists: Any) -> Composite:
+        """Of a list that grows without end, which one side may have emptied."""
+        item = Item.of(list(filter(None, fronts)))
+        length = self._sizes.dim(self._size(*(self._sizes.number(x.length) if x else 0 for x in fronts)))
+        reason = "a list that grows with no bound. Keep only its last items, as `deque(maxlen=n)` and `[-n:]` do."
+        front = replace(
+            item.unavailable(length, reason) if item else unreadable(length, reason),
+            keeps_last=lambda count: min(x.keeps_last(count) for x in fronts if x and x.keeps_last),
+        )
+        rests = [
+            Composite(x.like, dict(enumerate(list(x.items.values())[1:]))) if has_front else x
+            for has_front, x in zip(fronts, lists, strict=True)
+        ]
+        rest = self._sequences(*rests)
+        return Composite(rest.like, dict(enumerate([front, *rest.items.values()])))
 
     def _tensor(self, a: Any, b: Any) -> Tensor:
         if (known := self._without_branch(a, b)) is not None:
@@ -294,7 +315,7 @@ class Merge:
         sizes, dtype = self._sizes, torch.promote_types(Column.of(a).dtype, Column.of(b).dtype)
         tensor = self._received(a, b, [], dtype)
         if dtype == torch.float64:
-            return tensor.item()
+            return sizes.note_computed(tensor.item(), chosen, self._condition, a, b)
         ends, values = [], [sizes.dim(a), sizes.dim(b)]
         for place, value in enumerate(values):
             with self._inside(place):

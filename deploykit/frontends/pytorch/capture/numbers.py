@@ -12,16 +12,18 @@ from unittest.mock import patch
 import torch
 
 from deploykit.frontends.pytorch.capture.branches import raise_unless
-from deploykit.frontends.pytorch.capture.conditions import require, truth
+from deploykit.frontends.pytorch.capture.conditions import truth
 from deploykit.frontends.pytorch.capture.lists import repeated
 from deploykit.frontends.pytorch.capture.logic import kind
 from deploykit.frontends.pytorch.capture.recording import NUMBERS, boxed, recording
+from deploykit.frontends.pytorch.capture.timers import unchanged
 from deploykit.frontends.pytorch.capture.values import COMPARISONS
 from deploykit.frontends.pytorch.capture.windows import view
 from deploykit.frontends.pytorch.events import Window
 from deploykit.frontends.pytorch.user_code import is_users
 from deploykit.frontends.pytorch.variables import SYMBOLIC
 from deploykit.frontends.pytorch.watching import watching
+from deploykit.symbolic import dims
 
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")
 _BITWISE = ("and", "or", "xor")
@@ -39,9 +41,25 @@ def python_arithmetic() -> Iterator[None]:
             for name in (*_BITWISE, *(f"r{name}" for name in _BITWISE)):
                 method = partial(_bitwise, name.removeprefix("r"), getattr(symbolic, f"__{name}__", None))
                 patches.enter_context(patch.object(symbolic, f"__{name}__", _as_method(method), create=True))
-            patches.enter_context(patch.object(symbolic, "item", lambda number: number, create=True))  # as numpy's have
+            for name, member in _MEMBERS.items():
+                patches.enter_context(patch.object(symbolic, name, member, create=True))
+        patches.enter_context(patch.object(torch.SymInt, "__invert__", lambda number: -1 - number, create=True))
         patches.enter_context(patch.object(torch.SymFloat, "is_integer", lambda number: number % 1 == 0))
         yield
+
+
+def _bit_count(number: Any) -> Any:
+    sizes = recording().sizes
+    places = max(abs(end) for end in sizes.bounds(sizes.dim(number))).bit_length()
+    powers = torch.tensor([1 << place for place in range(min(places, 63))], dtype=torch.int64)
+    return recording().item((boxed(number, torch.int64).abs() // powers % 2).sum(), 0, len(powers))
+
+
+_MEMBERS: dict[str, Callable[..., Any]] = {
+    "__pos__": lambda number: whole(number),
+    "bit_count": _bit_count,
+    "item": lambda number: number,  # as numpy's have
+}
 
 
 def _as_method(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -66,8 +84,14 @@ def _operation(name: str, original: Any, *operands: Any) -> Any:
     is_wide = any(as_wide(x) is not x for x in operands)
     if is_wide and (has_float or plain in ("truediv", *COMPARISONS)):
         return getattr(operator, plain)(*map(as_wide, in_order))
+    if plain not in COMPARISONS and has_float and any(map(is_numpys, operands)):
+        return as_numpys(_in_float64(plain, in_order))
     if plain in ("truediv", "floordiv", "mod") and not is_ours:
-        check_divisor(in_order[1], plain != "truediv" and not has_float)
+        check_divisor(in_order[1])
+        if plain != "truediv" and not has_float and _has_either_sign(in_order[1]):
+            return divided(*in_order)[plain == "mod"]
+        if plain != "truediv" and not has_float:
+            operands = (in_order[0], _never_zero(in_order[1]))[:: 1 if name == plain else -1]
     if has_float and (plain in ("floordiv", "mod") or any(isinstance(x, float) and math.isnan(x) for x in operands)):
         return _in_float64(plain, in_order)
     operands = tuple(map(rounded, operands))
@@ -80,7 +104,7 @@ def _operation(name: str, original: Any, *operands: Any) -> Any:
     if is_wide and plain in ("add", "sub", "mul", "neg") and isinstance(result, torch.SymInt):
         current.powers[result.node.expr] = getattr(operator, plain)(*map(as_wide, in_order))
     may_be_nan = isinstance(result, torch.SymBool) and any(not x.is_integer for x in result.node.expr.free_symbols)
-    return boxed(result).item() if may_be_nan else result
+    return _as_new_symbol(result) if may_be_nan else result
 
 
 def _is_rearranged(result: Any, operands: tuple[Any, ...]) -> bool:
@@ -94,7 +118,13 @@ def _is_rearranged(result: Any, operands: tuple[Any, ...]) -> bool:
 
 
 def _in_float64(name: str, operands: tuple[Any, ...]) -> Any:
-    return getattr(operator, name)(*(boxed(x, torch.float64) for x in operands)).item()
+    function = getattr(operator, name)
+    result = function(*(boxed(x, torch.float64) for x in operands)).item()
+    return recording().sizes.note_computed(result, function, *operands)
+
+
+def _as_new_symbol(number: Any) -> Any:
+    return recording().sizes.note_computed(boxed(number).item(), unchanged, number)
 
 
 def _is_count(number: Any) -> bool:
@@ -136,11 +166,41 @@ def is_measured(number: Any) -> bool:
     return isinstance(number, torch.SymFloat) and any(not x.is_integer for x in number.node.expr.free_symbols)
 
 
-def check_divisor(divisor: Any, is_whole: bool) -> None:
+def check_divisor(divisor: Any) -> None:
     if isinstance(divisor, SYMBOLIC):
         raise_unless(divisor != 0, ZeroDivisionError("division by zero"))
-        if is_whole and truth(divisor < 0) is not True:  # the algebra of sizes takes a divisor of one sign
-            require(divisor > 0)
+
+
+def _has_either_sign(number: Any) -> bool:
+    return isinstance(number, torch.SymInt) and truth(number >= 0) is not True and truth(number < 0) is not True
+
+
+def _never_zero(divisor: Any) -> Any:
+    """Of one sign. A formula may be worked out ahead of the branch that rules 0 out."""
+    if not isinstance(divisor, torch.SymInt) or not dims.low(size := recording().sizes.dim(divisor)) <= 0 <= dims.high(
+        size
+    ):
+        return divisor
+    return torch.sym_max(divisor, 1) if truth(divisor >= 0) is True else torch.sym_min(divisor, -1)
+
+
+def divided(a: Any, b: Any) -> tuple[Any, Any]:
+    """`divmod`, by what is not 0. The algebra of sizes takes a divisor of one sign."""
+    if isinstance(a, float | torch.SymFloat) or not _has_either_sign(b):
+        return a // _never_zero(b), a % _never_zero(b)
+    quotient = torch.div(boxed(a, torch.int64), boxed(b), rounding_mode="floor").item()
+    return quotient, a - quotient * b
+
+
+def as_numpys(number: Any) -> Any:
+    """A float that numpy has made gives inf or NaN where Python's own would raise an error."""
+    if isinstance(number, torch.SymFloat):
+        recording().numpy_floats[id(number)] = number
+    return number
+
+
+def is_numpys(number: Any) -> bool:
+    return id(number) in recording().numpy_floats
 
 
 def simplified(number: Any) -> Any:
@@ -151,7 +211,7 @@ def simplified(number: Any) -> Any:
 def rounded(number: Any) -> Any:
     """A new symbol in place of a formula that Python would have rounded by now."""
     is_formula = isinstance(number, torch.SymFloat) and not recording().sizes.is_exact(number)
-    return boxed(number).item() if is_formula else number
+    return _as_new_symbol(number) if is_formula else number
 
 
 def whole(number: Any) -> Any:

@@ -8,7 +8,9 @@ import time
 import uuid
 import warnings
 from collections.abc import Callable
+from enum import Enum
 from functools import partial
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -16,15 +18,19 @@ import torch
 from torch import Tensor
 
 from deploykit.frontends.pytorch.capture.arrays import Array
+from deploykit.frontends.pytorch.capture.iterators import Once
 from deploykit.frontends.pytorch.capture.lifting import lifted, with_attribute
-from deploykit.frontends.pytorch.capture.recording import recording, refusal, users_line
+from deploykit.frontends.pytorch.capture.recording import described, recording, refusal, users_line
+from deploykit.frontends.pytorch.capture.symbolic_lists import Range
 from deploykit.frontends.pytorch.capture.values import Undefined, cases_of
 from deploykit.frontends.pytorch.internals import is_traced
 from deploykit.frontends.pytorch.spectra import Spectrum
-from deploykit.frontends.pytorch.tables import SEQUENCES
+from deploykit.frontends.pytorch.tables import SEQUENCES, Global
+from deploykit.frontends.pytorch.user_code import is_library
 from deploykit.frontends.pytorch.variables import SYMBOLIC, StandIn
 
-_PLAIN = {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False, Array: np.zeros(0)}
+_PLAIN: dict[type, Any] = {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False, Array: np.zeros(0)}
+_PLAIN |= {Range: range(0), Once: (x for x in range(0))}
 _GLOBAL_GENERATORS = (random.random.__self__, np.random.random.__self__)  # type: ignore[attr-defined]
 _CLOCKS = [
     getattr(time, name + unit) for name in ("time", "perf_counter", "monotonic", "process_time") for unit in ("", "_ns")
@@ -61,6 +67,14 @@ class _Uniform(Undefined):
     __le__, __ge__ = __lt__, __gt__
 
 
+class _Binary(Undefined):
+    """`bin(history)`, whose ones are counted."""
+
+    def __init__(self, number: Any) -> None:
+        super().__init__(f"text that {users_line()} makes from a run-time value. Use the value itself.")
+        self.count = lambda digit: number.bit_count() if digit == "1" else self._refuse()
+
+
 def stand_in_if_impure(function: Any) -> Callable[..., Any] | None:
     """For a function that draws a random number or reads a clock."""
     owner, name = getattr(function, "__self__", None), getattr(function, "__name__", "")
@@ -87,10 +101,19 @@ def is_for_people(function: Any) -> bool:
 
 
 def assignable(owner: Any, name: str) -> Any:
-    """What is to be given that attribute."""
-    if not hasattr(Tensor, name) and any(isinstance(each, Tensor) for _, each in cases_of(owner)):
-        raise refusal("gives a tensor an attribute of its own. Keep that beside the tensor, in the module.")
+    """What is to be given that attribute. A snapshot must be able to see it there."""
+    for _, each in cases_of(owner):
+        if isinstance(each, Tensor) and not hasattr(Tensor, name):
+            raise refusal("gives a tensor an attribute of its own. Keep that beside the tensor, in the module.")
+        if isinstance(each, Enum) or (isinstance(each, ModuleType) and _is_unwatched(each, name)):
+            raise refusal(f"assigns an attribute of {described(each)}. Keep it in an attribute of the model.")
     return owner
+
+
+def _is_unwatched(module: ModuleType, name: str) -> bool:
+    """A library's settings, such as `cudnn.enabled`, are no state."""
+    places = [x for _, x in recording().roots if isinstance(x, Global)]
+    return not is_library(module.__name__) and not any(x.namespace is vars(module) and x.name == name for x in places)
 
 
 def _by_type(test: Callable[..., Any], value: Any, *rest: Any) -> Any:
@@ -105,6 +128,12 @@ def _type(value: Any, *rest: Any) -> type:
     return type(value, *rest) if rest else _by_type(lambda x: Tensor if is_traced(x) else type(x), value)
 
 
+def _id(value: Any) -> Any:
+    if id(value) in recording().received or recording().is_copy(value) or isinstance(value, SYMBOLIC):
+        return Undefined(f"the `id` that {users_line()} takes, which a branch or a call decides. Keep a flag.")
+    return id(value)
+
+
 def _of_attribute(builtin: Callable[..., Any], owner: Any, name: str, *rest: Any) -> Any:
     if builtin is hasattr and (isinstance(owner, SYMBOLIC) or id(owner) in recording().promoted):
         return _by_type(hasattr, owner, name)
@@ -115,7 +144,9 @@ FUNCTIONS: dict[Any, Callable[..., Any]] = {
     isinstance: partial(_by_type, isinstance),
     torch.is_tensor: partial(_by_type, torch.is_tensor),
     np.isscalar: partial(_by_type, np.isscalar),
+    bin: lambda number: _Binary(number) if isinstance(number, SYMBOLIC) else bin(number),
     type: _type,
+    id: _id,
     **{builtin: partial(_of_attribute, builtin) for builtin in (getattr, hasattr, delattr)},
     **{builtin: partial(formatted, builtin) for builtin in (str, repr, format)},
 }

@@ -1,7 +1,7 @@
 """One capture in progress, and the markers that it leaves in torch.export's program."""
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -38,6 +38,10 @@ from deploykit.symbolic.dims import UNBOUNDED, Dim, minima_in
 
 Form = tuple[Sequence[Any], torch.dtype]  # a tensor's shape and type
 NUMBERS = (bool, int, float, *SYMBOLIC)
+SHARED_ITEM = (
+    "writes into an item of a list of dynamic length, which another variable or list may hold too. "
+    "Replace the whole item, as in `spans[-1] = (start, end)`."
+)
 _current: ContextVar["Recording"] = ContextVar("recording")
 
 
@@ -54,16 +58,21 @@ class Findings:
     """What earlier attempts at a capture have learned. Loops and lists go by their lines."""
 
     rolled: set[str] = field(default_factory=set)  # loops that start on plain values, but must be rolled
-    unrolled: set[str] = field(default_factory=set)
+    unrolled: dict[str, Refused | None] = field(default_factory=dict)  # with what refused each as a loop
     brief: set[str] = field(default_factory=set)  # `while` loops that have been seen to end after one iteration
     most_iterations: dict[str, int] = field(default_factory=dict)  # of `while` loops: a guess, until each has ended
     wrong_guesses: set[tuple[str, str, type]] = field(default_factory=set)  # a loop, a variable, and a `Carry`
-    unordered_keys: set[Any] = field(default_factory=set)  # of dicts, in which a branch decides their places
+    unordered_keys: set[Any] = field(default_factory=set)  # each with a kind of dict, where a branch decides its place
     plain_lists: set[str] = field(default_factory=set)  # `[None] * n`, whose items no one tensor can hold
     called_unseen: set[CodeType] = field(default_factory=set)  # the user's code that runs with no call in sight
+    stepped: set[tuple[str, str]] = field(default_factory=set)  # by file and name: generators that branch at run time
     tags: dict[tuple[type, Any], int] = field(default_factory=dict)  # of the strings and enums that lists hold
     has_changed_array: bool = False
     holds_arrays: bool = False  # whether numpy's are held as tensors, so that they can change
+    keeps_float64: bool | None = None  # as `doubles` explains. None until that is settled
+    has_listed_record: bool = False
+    holds_records: bool = False  # whether the user's objects in lists are taken apart, as `trees` explains
+    changes_items: str = ""  # a line that writes into an item of a list of dynamic length
     keeps_numbers_apart: bool = False  # from tensors, as `mixing` explains
     rolls_fixed_lengths: bool = True
     has_rolled_fixed_length: bool = False
@@ -117,18 +126,20 @@ class Recording:
         self.zeros_unless: dict[int, tuple[Tensor, Any]] = {}
         self.received: dict[int, Tensor] = {}  # each stands for whichever tensor a branch, a loop or a call left
         self.items: dict[int, Tensor] = {}  # each stands for a row of the stack that holds a list
+        self.read_items: dict[int, Any] = {}  # the containers that have been made from such rows
         self.promoted: dict[int, Any] = {}  # each stands for values of several Python types
         self.computed: set[int] = set()  # those of them that may stand for the result of Python's float arithmetic
         self.decides_on_promoted = self.passes_on_computed = False
         self.places: dict[int, tuple[Tensor, Region, Dim]] = {}  # what `argmax` gave, and the most that it can be
         self.repeats: dict[int, tuple[Tensor, Tensor]] = {}  # what `expand` or `repeat` gave, and from what
+        self.numpy_floats: dict[int, Any] = {}  # each stands for a float64 of numpy's
         self.powers: dict[Any, Any] = {}  # by an integer's expression: a float that holds it past 64 bits too
         self.doubts: list[tuple[str, str]] = []  # each line where the graph may depart from PyTorch, and why
         self.constants = Constants()
         self.gathering: list[list[Any]] = []  # the results so far of each comprehension that is running
         self.walked: list[tuple[str, Any]] = []  # the lists that each line has taken the items of
         self.undoing = ExitStack()
-        self._copies: list[tuple[Any, Any, str]] = []
+        self.copies: list[tuple[Any, Any, str]] = []
         self._snapshots = WeakSet[Snapshot]()
         self._stand_ins: dict[int, tuple[Tensor, Tensor]] = {}
         self._place: Place | None = None
@@ -158,13 +169,13 @@ class Recording:
 
     def note_copy(self, container: Any, cause: str) -> None:
         """It stands for another container, or another for it. So a change to it is refused, for that cause."""
-        self._copies.append((container, contents_of(container), cause))
+        self.copies.append((container, contents_of(container), cause))
 
     def is_copy(self, value: Any) -> bool:
-        return any(value is container for container, _, _ in self._copies)
+        return any(value is container for container, _, _ in self.copies)
 
     def check_copies(self) -> None:
-        for container, contents, cause in self._copies:
+        for container, contents, cause in self.copies:
             now = contents_of(container) or {}
             if now.keys() != contents.keys() or any(now[key] is not item for key, item in contents.items()):
                 raise refusal(cause)
@@ -174,7 +185,22 @@ class Recording:
         cells = [cell for scope in scopes for cell in variables_of(scope)]
         with watching(None):
             self._snapshots.add(snapshot := Snapshot([*self.roots, *cells], ignored))
+        if self.findings.changes_items and any(self._has_other_names(x, snapshot) for x in snapshot.list_items()):
+            raise refusal(SHARED_ITEM, self.findings.changes_items)
         return snapshot
+
+    def without_effects(self, function: Callable[[], Any], cause: str, line: str | None = None) -> Any:
+        """For code that runs here more often than Python would run it."""
+        before, writes = self.snapshot(self.scopes), self.constants.writes.copy()
+        result, after = function(), self.snapshot(self.scopes)
+        written = (self.constants.writes - writes).keys() & {self.constants.key(x) for _, x in before.tensors()}
+        changed = [path for path in before.differences(after) if not isinstance(before.objects[path[0]], Iterator)]
+        if written or changed or not all(isinstance(x, Iterator) for x in before.altered(after)):
+            raise refusal(cause, line)
+        return result
+
+    def _has_other_names(self, item: Any, snapshot: Snapshot) -> bool:
+        return not snapshot.is_owned(item) or id(item) in self.read_items
 
     @contextmanager
     def scope(self, closure: Any) -> Iterator[None]:

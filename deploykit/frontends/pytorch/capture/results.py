@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from deploykit.frontends.pytorch.binding import flat_results
@@ -48,4 +49,4 @@ def output(result: Any) -> Tensor:
         raise refusal("returns a list whose length is only known at run time. Return torch.stack of it.")
     if not isinstance(result, Tensor):
         raise refusal("returns a complex tensor, which ONNX does not have. Return torch.view_as_real of it.")
-    return result
+    return result.float() if result.dtype == torch.float64 and recording().findings.keeps_float64 else result

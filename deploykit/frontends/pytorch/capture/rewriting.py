@@ -11,7 +11,8 @@
                                       _own_2.merge()
 
 The body runs inside `_runtime_.scope`, with a lambda that names every variable. Through its closure, the runtime reads
-and assigns them. A generator is paused in the middle of its statements, so only its expressions are followed.
+and assigns them. Any code may pause a generator in the middle of its statements, so only its expressions are followed,
+unless `loops` is to step through it.
 """
 
 import ast
@@ -19,8 +20,7 @@ import copy
 import itertools
 from typing import Any
 
-from deploykit.frontends.pytorch.capture.desugaring import Desugarer
-from deploykit.frontends.pytorch.capture.iterators import guard_reused_iterators
+from deploykit.frontends.pytorch.capture.desugaring import Desugarer, without_walruses
 from deploykit.frontends.pytorch.capture.jumps import without_breaks, without_returns
 from deploykit.frontends.pytorch.capture.syntax import (
     LOOPS,
@@ -40,13 +40,12 @@ from deploykit.frontends.pytorch.capture.syntax import (
 RESULT = "_result_"
 _MOST_BLOCKS = 12  # Python allows 20 of `with`, `try` and loops inside each other
 _COMPARISONS = {ast.Eq: "equal", ast.NotEq: "unequal", ast.Is: "identical", ast.In: "contained"}
-_STOPPING_EARLY = ("any", "all", "next")
 _NEGATED = {ast.IsNot: ast.Is, ast.NotIn: ast.In}
 
 
 class Rewriter(ast.NodeTransformer):
-    def __init__(self) -> None:
-        self._serials = itertools.count(1)
+    def __init__(self, stepped: ast.FunctionDef | None) -> None:
+        self._stepped, self._serials = stepped, itertools.count(1)
         self._temporaries: dict[int, tuple[str, ...]] = {}
         self._in_generator, self._depth = False, 0
 
@@ -59,15 +58,17 @@ class Rewriter(ast.NodeTransformer):
         return node
 
     def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST:
-        outer, self._in_generator, self._depth = (self._in_generator, self._depth), is_generator(node), 0
-        guard_reused_iterators(node)
+        outer = self._in_generator, self._depth
+        self._in_generator, self._depth = is_generator(node) and node is not self._stepped, 0
         if self._in_generator:
             node.body = self._block(node.body)
         else:
             declarations = _take_declarations(node)
+            declared = {x for each in declarations for x in each.names}
             node.body = Desugarer(self._fresh).block(node.body)
+            node.body = without_walruses(node.body, declared)
             ast.fix_missing_locations(node)
-            self._temporaries |= _temporaries(node, {x for each in declarations for x in each.names})
+            self._temporaries |= _temporaries(node, declared)
             body = self._block(without_returns(node.body, RESULT, self._fresh))
             scope = parsed(f"with _: {RESULT} = {RUNTIME}.UNUSED", node)
             scope.body += [*body, parsed(f"return {RESULT}", node)]
@@ -102,6 +103,10 @@ class Rewriter(ast.NodeTransformer):
             return self._decided(node)
         return self._loop(node, "repeats", ast.Name(self._fresh("own"), ast.Store()), thunk(self._test(node.test)))
 
+    def visit_YieldFrom(self, node: ast.YieldFrom) -> ast.AST:
+        node.value = ask("plain", node, self.visit(node.value))
+        return node
+
     def visit_Assert(self, node: ast.Assert) -> ast.AST:
         """In a generator."""
         return ast.copy_location(ast.Expr(ask("require", node, self._test(node.test))), node)
@@ -110,8 +115,12 @@ class Rewriter(ast.NodeTransformer):
         self.generic_visit(node)
         target = node.targets[0]
         if isinstance(target, ast.Tuple | ast.List) and not isinstance(node.value, ast.Tuple):
-            is_counted = not node.targets[1:] and not any(isinstance(x, ast.Starred) for x in target.elts)
-            node.value = ask("unpacked", node, node.value, ast.Constant(len(target.elts) if is_counted else None))
+            star = next((n for n, x in enumerate(target.elts) if isinstance(x, ast.Starred)), None)
+            if node.targets[1:]:
+                node.value = ask("plain", node, node.value)
+                return node
+            node.value = ask("unpacked", node, node.value, ast.Constant(len(target.elts)), ast.Constant(star))
+            target.elts = [x.value if isinstance(x, ast.Starred) else x for x in target.elts]
         return node
 
     def visit_AugAssign(self, node: ast.AugAssign) -> Any:
@@ -139,7 +148,6 @@ class Rewriter(ast.NodeTransformer):
         return ask("gathered", node, ask("start_gathering", node), node)
 
     def visit_GeneratorExp(self, node: ast.GeneratorExp) -> ast.AST:
-        """Over a dynamic length, or with a filter, it is a list."""
         if not can_wait(node):
             return self._plain_comprehension(node)
         sequence, own = node.generators[0].iter, self._fresh("own")
@@ -160,15 +168,20 @@ class Rewriter(ast.NodeTransformer):
     visit_SetComp = visit_DictComp = _plain_comprehension
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
-        items = node.args[0] if node.args and getattr(node.func, "id", "") in _STOPPING_EARLY else None
-        may_skip_effects = isinstance(items, ast.GeneratorExp) and can_wait(items)
         self.generic_visit(node)
-        if may_skip_effects:
-            generated: Any = node.args[0]
-            generated.args[2] = ask("without_effects", generated, generated.args[2])
         if not _is_ours(getattr(node.func, "value", None)):
             node.func = ask("callee", node.func, node.func)
         return node
+
+    def visit_List(self, node: ast.List | ast.Tuple) -> ast.AST:
+        self.generic_visit(node)
+        stars: Any = tuple(isinstance(x, ast.Starred) for x in node.elts)
+        if not any(stars) or not isinstance(node.ctx, ast.Load):
+            return node
+        parts = [x.value if isinstance(x, ast.Starred) else x for x in node.elts]
+        return ask("displayed", node, type(node)([], ast.Load()), ast.Constant(stars), *parts)
+
+    visit_Tuple = visit_List
 
     def visit_keyword(self, node: ast.keyword) -> ast.AST:
         self.generic_visit(node)
@@ -181,7 +194,7 @@ class Rewriter(ast.NodeTransformer):
         return node
 
     def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
-        self.generic_visit(node)
+        self._visit_parts(node)
         if isinstance(node.ctx, ast.Store):
             node.value = ask("assignable", node, node.value, ast.Constant(node.attr))
         if not isinstance(node.ctx, ast.Load) or node.attr.startswith("__") or _is_ours(node.value):
@@ -189,9 +202,16 @@ class Rewriter(ast.NodeTransformer):
         return ask("attribute", node, node.value, ast.Constant(node.attr))
 
     def visit_Subscript(self, node: ast.Subscript) -> ast.AST:
-        self.generic_visit(node)
+        self._visit_parts(node)
         node.value = ask("indexable", node, node.value)
         return node
+
+    def _visit_parts(self, node: ast.Attribute | ast.Subscript) -> None:
+        """`spans[-1][1] = t` changes an item."""
+        self.generic_visit(node)
+        if isinstance(node.ctx, ast.Store) and isinstance(node.value, ast.Subscript):
+            indexable: Any = node.value.value
+            indexable.func.attr = "with_changing_items"
 
     def visit_BinOp(self, node: ast.BinOp) -> ast.AST:
         is_repeat = isinstance(node.op, ast.Mult) and isinstance(node.left, ast.List)
@@ -201,9 +221,9 @@ class Rewriter(ast.NodeTransformer):
             return ask("formatted", node, ast.Attribute(node.left, "__mod__", ast.Load()), node.right)
         if isinstance(node.op, ast.BitOr):
             node.right = ask("merged_in", node, node.right)
-        if isinstance(node.op, ast.Add):
-            return ask("extended", node, node)
-        return ask("repeated", node, node.left, node.right) if is_repeat else node
+        if is_repeat:
+            return ask("repeated", node, node.left, node.right)
+        return ask("extended", node, node) if isinstance(node.op, ast.Add | ast.Mult) else node
 
     def visit_JoinedStr(self, node: ast.JoinedStr) -> ast.AST:
         fields, values = [x for x in node.values if isinstance(x, ast.FormattedValue)], {}

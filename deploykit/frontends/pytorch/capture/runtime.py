@@ -1,10 +1,14 @@
 """What rewritten code calls in place of Python's own syntax."""
 
+import inspect
+import itertools
 import operator
+import sys
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from functools import reduce
+from types import CodeType, GeneratorType
 from typing import Any
 
 import numpy as np
@@ -15,8 +19,10 @@ from deploykit.frontends.pytorch.capture import keys, lists, searching, sizes
 from deploykit.frontends.pytorch.capture.arrays import Array, from_numpy, refuse_write
 from deploykit.frontends.pytorch.capture.branches import Attempt, branch, choose, cleaned_up, models_own, raise_unless
 from deploykit.frontends.pytorch.capture.calls import callee
+from deploykit.frontends.pytorch.capture.changing import item_to_change
 from deploykit.frontends.pytorch.capture.conditions import require, truth
 from deploykit.frontends.pytorch.capture.constants import leaves
+from deploykit.frontends.pytorch.capture.iterators import Once, made_from, opened, taken
 from deploykit.frontends.pytorch.capture.lifting import (
     for_each_case,
     has_unsure_keys,
@@ -27,13 +33,14 @@ from deploykit.frontends.pytorch.capture.lifting import (
 from deploykit.frontends.pytorch.capture.lists import repeated
 from deploykit.frontends.pytorch.capture.loops import guarded, iterations, repeats
 from deploykit.frontends.pytorch.capture.objects import assignable, formatted, is_run_time
-from deploykit.frontends.pytorch.capture.recording import NUMBERS, form, recording, refusal
+from deploykit.frontends.pytorch.capture.recording import NUMBERS, RestartCapture, form, recording, refusal
 from deploykit.frontends.pytorch.capture.sequences import length, listed
-from deploykit.frontends.pytorch.capture.symbolic_lists import SymbolicList, is_long, is_symbolic
+from deploykit.frontends.pytorch.capture.symbolic_lists import Range, SymbolicList, is_long, is_symbolic
 from deploykit.frontends.pytorch.capture.values import (
     UNUSED,
     Choice,
     cases_of,
+    is_unordered,
     narrowed,
     refuse_undefined,
     refuse_unordered,
@@ -68,6 +75,7 @@ __all__ = [
     "truth",
 ]
 _INDEXED = (tuple, *SEQUENCES, nn.ModuleList, nn.ParameterList)
+_ENDLESS = (GeneratorType, itertools.count, itertools.cycle, itertools.repeat)  # for all that is known
 _KEYED = (dict, nn.ModuleDict, nn.ParameterDict)
 
 
@@ -78,26 +86,55 @@ def scope(closure: Any) -> AbstractContextManager[None]:
     return recording().scope(closure)
 
 
+def assigned(variable: Any, value: Any) -> Any:
+    """`:=`, of the variable that a lambda names."""
+    ((_, cell),) = variables_of(variable)
+    cell.cell_contents = value
+    return value
+
+
 def decided(test: Any) -> bool:
     if not isinstance(holds := truth(test), bool):
+        _step_through(sys._getframe(1).f_code)
         raise refusal("branches on a run-time value inside a generator. Return a list from a plain function.")
     return holds
 
 
 def plain(value: Any) -> Any:
     """For Python's own `for`."""
-    value = narrowed(listed(value) if isinstance(value, Tensor) else value)
+    value = narrowed(listed(value) if isinstance(value, Tensor) else taken(opened(value), is_early=True))
     refuse_unordered(value)
     if isinstance(value, Choice) or is_symbolic(value) or (isinstance(value, dict) and has_unsure_keys(value)):
+        _step_through(sys._getframe(1).f_code)
         raise refusal(
             "takes apart what is only known at run time, in a way that cannot be followed. Use `for` and `if`."
         )
     return value
 
 
+def _step_through(code: CodeType) -> None:
+    """Next time, if it is a generator."""
+    stepped, key = recording().findings.stepped, (code.co_filename, code.co_name)
+    if code.co_flags & inspect.CO_GENERATOR and key not in stepped:
+        stepped.add(key)
+        raise RestartCapture
+
+
 def merged_in(value: Any) -> Any:
     """What `**` or `|` takes the items of."""
-    return plain(value) if isinstance(value, dict) and has_unsure_keys(value) else value
+    changes_kind = is_unordered(value) and type(value) is not dict
+    return plain(value) if changes_kind or (isinstance(value, dict) and has_unsure_keys(value)) else value
+
+
+def displayed(empty: Any, stars: tuple[bool, ...], *parts: Any) -> Any:
+    """`[*items, item]`, or such a tuple."""
+
+    def joined(*sequences: Any) -> Any:
+        return type(empty)(item for each in sequences for item in (each if is_symbolic(each) else plain(each)))
+
+    return lifted(
+        joined, *(listed(part) if is_starred else [part] for is_starred, part in zip(stars, parts, strict=True))
+    )
 
 
 def matched(subject: Any) -> Any:
@@ -117,28 +154,25 @@ def is_sequence(subject: Any, count: int) -> Any:
     return lifted(fits, subject)
 
 
-def unpacked(value: Any, count: int | None) -> Any:
-    """`a, b = value`"""
-    if isinstance(value, Choice):
-        return for_each_case(value, lambda case: _counted(unpacked(case, count), count))
-    if count is None or not is_symbolic(items := listed(value)):
-        return plain(value)
-    raise_unless(length(items) == count, ValueError("too many or too few values to unpack"))
-    return [lists.indexed(items, index) for index in range(count)]
-
-
-def _counted(items: Any, count: int | None) -> tuple[Any, ...]:
-    if len(items := tuple(items)) != count and count is not None:
-        raise models_own(ValueError("too many or too few values to unpack"))
-    return items
+def unpacked(value: Any, count: int, star: int | None) -> tuple[Any, ...]:
+    """`a, b = value`. The target at the place `star` gets a list of the items that the others leave."""
+    if isinstance(value := listed(value), Choice):
+        return for_each_case(value, lambda case: unpacked(case, count, star))
+    items = list(value if is_symbolic(value) else plain(value))
+    fits = length(items) == count if star is None else length(items) >= count - 1
+    raise_unless(fits, ValueError("too many or too few values to unpack"))
+    if star is None:
+        return tuple(indexable(items)[place] for place in range(count))
+    places = [*range(star), slice(star, star + 1 - count or None), *range(star + 1 - count, 0)]
+    return tuple(indexable(items)[place] for place in places)
 
 
 class _Subscripted:
-    def __init__(self, subject: Any) -> None:
-        self._subject = subject
+    def __init__(self, subject: Any, item_at: Callable[[Any, Any], Any] = lists.indexed) -> None:
+        self._subject, self._item_at = subject, item_at
 
     def __getitem__(self, index: Any) -> Any:
-        return lifted(_subscript, self._subject, index, operator.getitem, lists.indexed)
+        return lifted(_subscript, self._subject, index, operator.getitem, self._item_at)
 
     def __setitem__(self, index: Any, item: Any) -> None:
         lifted(_subscript, self._subject, index, operator.setitem, lists.assign, [item])
@@ -150,6 +184,8 @@ class _Subscripted:
 
 def _subscript(subject: Any, index: Any, native: Any, symbolic: Any, items: Any = ()) -> Any:
     if isinstance(subject, _KEYED):
+        if items and "__builtins__" in subject:
+            raise refusal("assigns a variable through `globals()`. Declare it with `global`.")
         key = keys.plain(index, subject, may_add=bool(items) or isinstance(subject, defaultdict))
         return lifted(_at_key, subject, key, native, items)
     if isinstance(subject, np.ndarray) and is_run_time((leaves(index), items)):
@@ -183,8 +219,12 @@ def indexable(subject: Any) -> Any:
     return _Subscripted(subject) if isinstance(subject, (Choice, str, np.ndarray, *_INDEXED, *_KEYED)) else subject
 
 
+def with_changing_items(subject: Any) -> Any:
+    return _Subscripted(subject, item_to_change) if isinstance(subject, (Choice, *SEQUENCES)) else indexable(subject)
+
+
 def extended(value: Any) -> Any:
-    """What `+` or `+=` gave. They take a deque's run for one item, and so overfill it."""
+    """What `+`, `+=` or `*` gave. They take a deque's run for one item, and so overfill it."""
     if any(isinstance(each, deque) and is_symbolic(each) for _, each in cases_of(value)):
         lifted(lists.METHODS["extend"], value, [])
     return value
@@ -207,37 +247,13 @@ def gathered(*_: Any) -> list[Any]:
 
 
 def generated(sequence: Any, lazy: Callable[[Any], Any], eager: Callable[[Any], Any], is_simple: bool) -> Any:
-    """A generator expression. One that may branch or loop at run time gives a list."""
-    sequence = listed(sequence) if isinstance(sequence, Array) else sequence
+    """A generator expression. One that is not simple has a filter or an inner loop."""
+    sequence = listed(sequence) if isinstance(sequence, Array) else opened(sequence)
     is_tensor = isinstance(sequence, Tensor) or (isinstance(sequence, range) and is_long(len(sequence)))
-    if is_tensor or isinstance(sequence, Choice) or is_symbolic(sequence):
-        return eager(sequence)
-    if is_simple or not isinstance(sequence, (range, *_INDEXED)):
-        return lazy(sequence)
-    return items if is_symbolic(items := eager(sequence)) else iter(items)
-
-
-def reused_iterator(items: Any, maker: Any = map) -> Any:
-    """`maker` may be the user's own `filter` or `chain`, and `reversed` of a tensor is a tensor in Python too."""
-    if isinstance(maker, type) and issubclass(maker, Iterator) and not isinstance(items, Iterator | Tensor):
-        raise refusal("makes an iterator over a dynamic length, which may be reused. Put `list(...)` around it.")
-    return items
-
-
-def without_effects(eager: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    """For `any`, `all` and `next`, which would not have made all the items of that list."""
-
-    def checked(sequence: Any) -> Any:
-        current = recording()
-        before, written = current.snapshot(current.scopes), set(current.constants.written)
-        items = eager(sequence)
-        kept = {current.constants.key(x) for x in leaves(before.contents) if isinstance(x, Tensor)}
-        has_written = kept & (current.constants.written.keys() - written)
-        if has_written or any(before.differences(current.snapshot(current.scopes))):
-            raise refusal("changes a variable inside a generator that may stop early. Use `for`, with `break`.")
-        return items
-
-    return checked
+    is_unsure = isinstance(sequence, Choice | Once) or (isinstance(sequence, dict) and has_unsure_keys(sequence))
+    if is_tensor or is_unsure or is_symbolic(sequence) or not (is_simple or isinstance(sequence, _ENDLESS)):
+        return made_from(sequence, eager)
+    return lazy(sequence)
 
 
 def both(value: Any, *rest: Callable[[], Any]) -> Any:
@@ -286,9 +302,13 @@ def _asked(test: Callable[[Any, Any], Any], a: Any, b: Any) -> Any:
 
 def _equal(a: Any, b: Any) -> Any:
     """Python would ask each pair of items in two sequences for a bool."""
+    if isinstance(a, Range) != isinstance(b, Range):
+        a, b = (Range(x) if isinstance(x, range) else x for x in (a, b))
     if unsure := [x for x in (a, b) if isinstance(x, dict) and has_unsure_keys(x)]:
         return with_keys(unsure[0], list(unsure[0]), lambda: _equal(a, b))
-    kinds = [next((kind for kind in (tuple, *SEQUENCES) if isinstance(x, kind)), None) for x in (a, b)]
+    kinds = [next((kind for kind in (Range, tuple, *SEQUENCES) if isinstance(x, kind)), None) for x in (a, b)]
+    if Range in kinds and kinds[0] is not kinds[1]:
+        return False
     if kinds[0] is None or kinds[0] is not kinds[1]:
         is_mixed = isinstance(a, SYMBOLIC) != isinstance(b, SYMBOLIC)
         return False if is_mixed and any(x is None or isinstance(x, str) for x in (a, b)) else a == b
@@ -342,7 +362,7 @@ def contained(item: Any, container: Any) -> Any:
 
 
 def _contained(item: Any, container: Any) -> Any:
-    if is_symbolic(container):
+    if is_symbolic(container := taken(container, is_early=True)):
         return searching.METHODS["count"](container, item) > 0
     if isinstance(container, Tensor | Array):
         return truth((container == item).any())

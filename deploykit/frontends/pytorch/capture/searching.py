@@ -5,11 +5,9 @@ Most are plain Python, whose loops and branches are captured as the user's are.
 
 import bisect
 import statistics
-from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import partial, reduce
-from operator import itemgetter
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,6 +17,7 @@ from deploykit.frontends.pytorch.capture.branches import choose, raise_unless
 from deploykit.frontends.pytorch.capture.conditions import truth
 from deploykit.frontends.pytorch.capture.following import always_followed
 from deploykit.frontends.pytorch.capture.items import Item
+from deploykit.frontends.pytorch.capture.iterators import opened, taken
 from deploykit.frontends.pytorch.capture.lifting import lifted
 from deploykit.frontends.pytorch.capture.mixing import note_either
 from deploykit.frontends.pytorch.capture.numbers import as_wide, is_measured, simplified
@@ -28,13 +27,13 @@ from deploykit.frontends.pytorch.capture.sequences import holds_tensors, length,
 from deploykit.frontends.pytorch.capture.sizes import both, either, is_whole
 from deploykit.frontends.pytorch.capture.symbolic_lists import is_symbolic, rows, spread, stacked
 from deploykit.frontends.pytorch.capture.values import cases_of
-from deploykit.frontends.pytorch.tables import OwnRecord, fill
+from deploykit.frontends.pytorch.tables import fill
 
 
 def _are_scalars(items: Any) -> bool:
     """Whether one tensor can hold them, so that no loop is needed."""
     item = Item.of(items)
-    if item is None or not item.structure.is_leaf() or any(item.labels):
+    if item is None or not item.structure.is_leaf() or not item.is_plain:
         return False
     return all(n == 1 for n in item.columns[0].shape)
 
@@ -109,17 +108,26 @@ def _extreme_of_two(is_greatest: bool, a: Any, b: Any) -> Any:
         result = _extreme_of_two(is_greatest, torch.sym_float(as_wide(a)), torch.sym_float(as_wide(b)))
         return torch.sym_int(result) if not is_greatest and is_whole(a) and is_whole(b) else result
     if is_measured(a) or is_measured(b):
-        return _extreme_tensor(is_greatest, boxed(a, torch.float64), boxed(b, torch.float64)).item()
+        result = _extreme_tensor(is_greatest, boxed(a, torch.float64), boxed(b, torch.float64)).item()
+        recording().sizes.note_computed(result, max if is_greatest else min, a, b)
+        return _of_either_type(result, a, b)
     if not is_run_time((a, b)):
         return max(a, b) if is_greatest else min(a, b)
     if all(isinstance(x, bool | torch.SymBool) for x in (a, b)):
         return either(a, b) if is_greatest else both(a, b)
     result = (torch.sym_max if is_greatest else torch.sym_min)(*(x * 1 for x in (a, b)))
-    return simplified(result) if isinstance(result, torch.SymInt) else result
+    return simplified(result) if isinstance(result, torch.SymInt) else _of_either_type(result, a, b)
+
+
+def _of_either_type(result: Any, a: Any, b: Any) -> Any:
+    """`max(0, x)` is an int where it is 0."""
+    if isinstance(result, torch.SymFloat) and result is not a and result is not b and (is_whole(a) or is_whole(b)):
+        recording().promoted[id(result)] = result
+    return result
 
 
 def _quantifier(of_rows: Any, of_two: Any, empty: bool, items: Any) -> Any:
-    if isinstance(items, Tensor) or is_symbolic(items := listed(items)):
+    if isinstance(items, Tensor) or is_symbolic(items := listed(taken(opened(items), is_early=True))):
         return of_rows(items if isinstance(items, Tensor) else stacked(items)).item()
     result, rest, is_over = empty, iter(items), False
 
@@ -176,60 +184,6 @@ def _index(items: Any, value: Any, *bounds: Any) -> Any:
     return recording().item(found.long().argmax(), 0, sizes.most(sizes.dim(length(items)) - 1, 0))
 
 
-@always_followed
-def _firsts(items: Any) -> list[Any]:
-    """Each value once, in the order in which they first come."""
-    return [item for place, item in enumerate(items) if items.index(item) == place]
-
-
-class _Distinct(OwnRecord):
-    """A `set` of run-time values. It can only be counted, since its order would depend on their hashes."""
-
-    def __init__(self, items: list[Any]) -> None:
-        self._items = items
-
-    def __len__(self) -> Any:
-        return length(_firsts(self._items))
-
-    def _refuse(self, *_: Any) -> NoReturn:
-        raise refusal(
-            "uses a set or a Counter of run-time values for more than counting. Use the list itself, as in "
-            "`max(votes, key=votes.count)`."
-        )
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):  # what a library asks of any object
-            raise AttributeError(name)
-        self._refuse()
-
-    def __contains__(self, value: Any) -> Any:
-        return _count(self._items, value) > 0
-
-    __iter__ = __eq__ = __le__ = __ge__ = __and__ = __or__ = __sub__ = __setitem__ = _refuse
-
-
-class _Tally(_Distinct):
-    """A `Counter` of run-time values."""
-
-    def __getitem__(self, value: Any) -> Any:
-        return _count(self._items, value)
-
-    def most_common(self, n: int | None = None) -> list[Any]:
-        values = self._items if n == 1 else _firsts(self._items)
-        pairs = _each(lambda value: (value, _count(self._items, value)), values)
-        if n == 1:
-            return choose(pairs, lambda: [_extreme(max, pairs, key=itemgetter(1))], list)
-        return lists.indexed(_sorted(pairs, key=itemgetter(1), reverse=True), slice(n))
-
-
-def _gathered(kind: type, stand_in: type, items: Any = (), /, **kwargs: Any) -> Any:
-    if isinstance(items, dict):
-        return kind(items, **kwargs)
-    items = list(listed(items))
-    is_plain = not is_run_time([x for x in items if not isinstance(x, Tensor)])  # a tensor goes by its identity
-    return kind(items, **kwargs) if is_plain else stand_in(items)
-
-
 def _mode(data: Any) -> Any:
     raise_unless(items := list(listed(data)), statistics.StatisticsError("no mode for empty data"))
     return _extreme(max, items, key=items.count)
@@ -251,9 +205,7 @@ FUNCTIONS: dict[Any, Callable[..., Any]] = {
     any: partial(_quantifier, torch.any, either, False),
     max: partial(_extreme, max),
     min: partial(_extreme, min),
-    set: partial(_gathered, set, _Distinct),
     sorted: _sorted,
-    Counter: partial(_gathered, Counter, _Tally),
     statistics.mode: _mode,
     **{function: partial(_bisection, function) for function in (bisect.bisect_left, bisect.bisect_right)},
 }

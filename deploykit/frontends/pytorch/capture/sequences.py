@@ -15,11 +15,12 @@ from deploykit.frontends.pytorch.capture.arrays import Array, unwrapped
 from deploykit.frontends.pytorch.capture.branches import choose, raise_unless
 from deploykit.frontends.pytorch.capture.conditions import require
 from deploykit.frontends.pytorch.capture.following import always_followed, call, followed
+from deploykit.frontends.pytorch.capture.iterators import Lazy, Once, generating, opened, taken
+from deploykit.frontends.pytorch.capture.lifting import lifted
 from deploykit.frontends.pytorch.capture.lists import as_symbolic, held
-from deploykit.frontends.pytorch.capture.loops import mapped
 from deploykit.frontends.pytorch.capture.objects import is_run_time
 from deploykit.frontends.pytorch.capture.recording import NUMBERS, recording, refusal
-from deploykit.frontends.pytorch.capture.symbolic_lists import SymbolicList, is_symbolic, length_of, spread
+from deploykit.frontends.pytorch.capture.symbolic_lists import Range, SymbolicList, is_symbolic, length_of, spread
 from deploykit.frontends.pytorch.spectra import Spectrum
 from deploykit.frontends.pytorch.tables import is_record_class
 from deploykit.frontends.pytorch.variables import SYMBOLIC
@@ -43,6 +44,7 @@ def _is_run_time(sequence: Any) -> bool:
 
 
 def listed(sequence: Any) -> Any:
+    sequence = taken(opened(sequence))
     is_stack = isinstance(sequence, Tensor | Spectrum | Array)
     return spread(run) if is_stack and (run := _run_of(sequence)) is not None else sequence
 
@@ -66,7 +68,25 @@ def counting(*bounds: Any) -> Any:
     if dims.low(step) < 0 <= dims.high(step):
         require(sizes.number(step) > 0)
     span, stride = (start - stop, -step) if dims.high(step) < 0 else (stop - start, step)
-    return spread(symbolic_lists.counted(start, sizes.most(dims.ceil_div(span, stride), 0), step))
+    return Range(spread(symbolic_lists.counted(start, sizes.most(dims.ceil_div(span, stride), 0), step)))
+
+
+def _as_iterator(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """The functions here give lists, where Python's give iterators."""
+    made = lifted(function, *(taken(opened(x), is_early=True) for x in args), **kwargs)
+    return made if isinstance(made, Iterator | Tensor) else Once(made)
+
+
+def _numbered(iterable: Any, start: Any = 0) -> Any:
+    if isinstance(iterable := opened(iterable), Once) and isinstance(iterable.source, Lazy):
+        return generating(_counting_up, iterable, start)
+    return _as_iterator(_enumerate, iterable, start)
+
+
+def _counting_up(items: Any, number: Any) -> Iterator[tuple[Any, Any]]:
+    for item in items:
+        yield number, item
+        number = number + 1
 
 
 def _enumerate(iterable: Any, start: Any = 0) -> Any:
@@ -110,18 +130,26 @@ def _reversed(sequence: Any) -> Any:
     if isinstance(sequence, Tensor):
         return sequence.flip(0)
     if isinstance(sequence, range | Array):
-        return sequence[::-1]
-    return symbolic_lists.backwards(sequence) if is_symbolic(sequence) else reversed(sequence)
+        return Once(sequence[::-1])
+    return Once(symbolic_lists.backwards(sequence)) if is_symbolic(sequence) else reversed(sequence)
 
 
 def _map(function: Callable[..., Any], *sequences: Any) -> Any:
-    if not any(map(_is_run_time, sequences)) or not is_symbolic(rows := _zip(*sequences)):
-        return map(partial(call, function), *map(listed, sequences))
-    return mapped(rows[0], lambda row: call(function, *row))
+    sequences = tuple(map(opened, sequences))
+    if not any(isinstance(x, Once) or _is_run_time(x) for x in sequences):
+        return map(partial(call, function), *sequences)
+    if sequences[1:]:
+        return _applying(lambda row: call(function, *row), _as_iterator(_zip, *sequences))
+    return _applying(function, *sequences)
+
+
+@always_followed
+def _applying(function: Callable[[Any], Any], items: Any) -> Any:
+    return (function(item) for item in items)
 
 
 def _filter(test: Any, items: Any) -> Any:
-    return filter(test and partial(call, test), items) if isinstance(items, Iterator) else _passing(test or bool, items)
+    return _passing(test or bool, items)
 
 
 @always_followed
@@ -192,33 +220,60 @@ def _pairwise(items: Any) -> Any:
 
 
 def _chain(*sequences: Any) -> Any:
-    if not any(map(_is_run_time, sequences)):
-        return itertools.chain(*sequences)
-    return [item for each in sequences for item in listed(each)]
+    return chained(sequences) if any(map(_is_run_time, sequences)) else itertools.chain(*sequences)
+
+
+@always_followed
+def chained(sequences: Any) -> Any:
+    return (item for each in sequences for item in each)
+
+
+def _groupby(items: Any, key: Any = None) -> Any:
+    if not is_run_time(items := items if isinstance(items, Iterator) else list(listed(items))):
+        return itertools.groupby(items, key and partial(call, key))
+    return _groups(items, key)
+
+
+@always_followed
+def _groups(items: list[Any], key: Any) -> Any:
+    keys = [key(item) for item in items] if key else items
+    starts = [place for place in range(len(keys)) if place == 0 or keys[place] != keys[place - 1]]
+    return ((keys[start], iter(items[start:end])) for start, end in itertools.pairwise([*starts, len(keys)]))
+
+
+def _while_passing(test: Any, items: Any) -> Iterator[Any]:
+    for item in items:
+        if not test(item):
+            return
+        yield item
 
 
 def _iter(sequence: Any, *sentinel: Any) -> Any:
-    if is_symbolic(sequence := listed(sequence)):
-        raise refusal("steps through a dynamic length by hand. Use `for`, or an index.")
-    return iter(sequence, *sentinel)
+    if isinstance(sequence := opened(sequence), Once):
+        return sequence
+    return Once(items) if is_symbolic(items := listed(sequence)) else iter(items, *sentinel)
 
 
-def _next(items: Any, *default: Any) -> Any:
-    """A generator expression with a run-time filter has given a list."""
-    if not isinstance(items, list):
-        return next(items, *default)
+def _next(iterator: Any, *default: Any) -> Any:
+    if not isinstance(iterator, Once):
+        if id(iterator) in recording().snapshot([]).objects:
+            raise refusal("steps an iterator that outlives the call. Keep a counter, and index a list with it.")
+        return next(iterator, *default)
+    iterator.source = lifted(lambda items: list(listed(items)), taken(iterator, is_early=True))
     if not default:
-        raise_unless(items, StopIteration())
-    return choose(items, lambda: lists.METHODS["pop"](items, 0), lambda: default[0])
+        raise_unless(iterator.source, StopIteration())
+    return choose(iterator.source, lambda: lifted(lists.METHODS["pop"], iterator.source, 0), lambda: default[0])
 
 
 SEQUENCES: dict[Any, Callable[..., Any]] = {
-    enumerate: _enumerate,
+    enumerate: _numbered,
     filter: _filter,
     iter: _iter,
-    itertools.chain: _chain,
-    itertools.islice: _islice,
-    itertools.pairwise: _pairwise,
+    itertools.chain: partial(_as_iterator, _chain),
+    itertools.groupby: partial(_as_iterator, _groupby),
+    itertools.islice: partial(_as_iterator, _islice),
+    itertools.pairwise: partial(_as_iterator, _pairwise),
+    itertools.takewhile: partial(generating, _while_passing),
     len: length,
     list: lambda items=(): list(listed(items)),
     map: _map,
@@ -228,5 +283,5 @@ SEQUENCES: dict[Any, Callable[..., Any]] = {
     reversed: _reversed,
     sum: _sum,
     tuple: lambda items=(): tuple(listed(items)),
-    zip: _zip,
+    zip: partial(_as_iterator, _zip),
 }

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from deploykit.frontends.pytorch.capture.logic import can_hold, kind
+from deploykit.frontends.pytorch.capture.timers import Computed, computed
 from deploykit.frontends.pytorch.variables import SYMBOLIC
 from deploykit.symbolic import dims
 from deploykit.symbolic.dims import UNBOUNDED, Dim, Least, Quotient, Symbol
@@ -49,6 +50,7 @@ class Sizes:
         self.data: set[Any] = set()  # PyTorch's symbols for what was read from a tensor, and is no size
         self.definitions: dict[Any, Dim | Either] = {}  # of those that stand for a formula, for a guess at their range
         self.ceilings: dict[Dim, Dim] = {}  # of the sizes that operators and loops leave, for that guess too
+        self.computed: dict[Any, Computed] = {}  # by PyTorch's symbol, of those that floats decide, for that guess too
         self.free: frozenset[Any] = frozenset()  # all of PyTorch's symbols so far
         self._symbols: dict[Any, Symbol] = {}
         self._numbers: dict[Dim, torch.SymInt] = {}
@@ -58,6 +60,12 @@ class Sizes:
         for symbol in number.node.expr.free_symbols:
             self._symbol(symbol, least, most)
         return self.dim(number)
+
+    def note_computed(self, result: Any, function: Callable[..., Any], *numbers: Any) -> Any:
+        """Of a number that has just been read from a tensor."""
+        for symbol in result.node.expr.free_symbols if isinstance(result, SYMBOLIC) else ():
+            self.computed[symbol] = computed(function, *numbers)
+        return result
 
     def knows(self, expression: Any) -> bool:
         """Whether it has seen each of its symbols."""

@@ -17,7 +17,7 @@ from torch import Tensor
 from deploykit.frontends.pytorch.capture.capacity import Transition, check_growth, revise_capacities
 from deploykit.frontends.pytorch.capture.layouts import Layout
 from deploykit.frontends.pytorch.capture.merging import tree_at
-from deploykit.frontends.pytorch.capture.recording import RestartCapture, boxed, recording
+from deploykit.frontends.pytorch.capture.recording import RestartCapture, boxed, recording, refusal
 from deploykit.frontends.pytorch.capture.values import Undefined, give_up_altered
 from deploykit.frontends.pytorch.capture.variants import Carrier, Leaf
 from deploykit.frontends.pytorch.events import Handle
@@ -72,6 +72,9 @@ class KeptState:
             nexts = self.layouts[path].flattened(self._tree(path, end))
             for (leaf, first, parameter, handle), value in zip(entered, nexts, strict=True):
                 transitions.append((path, Transition(leaf, first, parameter, value), handle))
+        for container, _, cause in current.copies:  # the next call would change what this one has copied
+            if any(path[0] == id(container) for path in self.layouts):
+                raise refusal(f"leaves a call that {cause}")
         if revise_capacities([each for _, each, _ in transitions], symbols):
             raise RestartCapture
         for _, each, _ in transitions:

@@ -11,10 +11,11 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from deploykit.frontends.pytorch.capture.following import always_followed
 from deploykit.frontends.pytorch.capture.recording import boxed, recording, refusal
+from deploykit.frontends.pytorch.capture.trees import tree_map
 from deploykit.frontends.pytorch.capture.windows import view
 from deploykit.frontends.pytorch.events import Window
-from deploykit.frontends.pytorch.internals import tree_map
 from deploykit.frontends.pytorch.tables import SEQUENCES
 from deploykit.frontends.pytorch.variables import StandIn
 from deploykit.symbolic import dims
@@ -32,6 +33,8 @@ class SymbolicList(StandIn):
     joined: Callable[[int], Tensor | None] = lambda axis: None
     put: Callable[[Dim, Any], None] | None = None
     source: "SymbolicList | None" = None  # of which it is a part
+    # If it is the front of a list that grows without end: whether that many of the list's last items are kept.
+    keeps_last: Callable[[int], bool] | None = None
 
     def __post_init__(self) -> None:
         recording().has_stand_ins = True
@@ -53,9 +56,7 @@ class SymbolicList(StandIn):
         """All items, stacked."""
         if self.stacked:
             return self.stacked()
-        from deploykit.frontends.pytorch.capture.loops import mapped  # which makes runs in its turn
-
-        (collected,) = mapped(self, lambda item: item)
+        (collected,) = _collected([self])
         if not collected.stacked:
             raise refusal("stacks items that differ in shape. Pad them to one size inside the loop.")
         return collected.stacked()
@@ -67,6 +68,15 @@ class SymbolicList(StandIn):
         return SymbolicList(
             chosen.length, lambda n: self.at(chosen.start + chosen.step * n), stacked, source=self.source or self
         )
+
+
+class Range(tuple[Any, ...]):
+    """A `range` whose bounds are only known at run time."""
+
+
+@always_followed
+def _collected(runs: list[SymbolicList]) -> list[Any]:
+    return [item for item in runs]  # noqa: C416
 
 
 def unreadable(length: Dim, reason: str) -> SymbolicList:
@@ -109,6 +119,12 @@ def items(run: SymbolicList) -> list[Any]:
 
 def is_symbolic(sequence: Any) -> bool:
     return isinstance(sequence, (tuple, *SEQUENCES)) and any(isinstance(item, SymbolicList) for item in sequence)
+
+
+def forgotten(sequence: Sequence[Any]) -> SymbolicList | None:
+    """Its first run, if no tensor holds the items of that."""
+    first = sequence[0] if sequence else None
+    return first if isinstance(first, SymbolicList) and first.keeps_last else None
 
 
 def length_of(sequence: Sequence[Any]) -> Dim:

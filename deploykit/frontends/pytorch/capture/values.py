@@ -13,7 +13,7 @@ from deploykit.frontends.pytorch.capture.conditions import truth
 from deploykit.frontends.pytorch.capture.recording import RestartCapture, described, recording, refusal, users_line
 from deploykit.frontends.pytorch.capture.sizes import both, either
 from deploykit.frontends.pytorch.internals import is_traced
-from deploykit.frontends.pytorch.tables import SEQUENCES, fill
+from deploykit.frontends.pytorch.tables import SEQUENCES, fill, made_with
 from deploykit.frontends.pytorch.variables import CONSTANTS, MISSING, Snapshot, StandIn, is_same, like_tuple
 
 Case = tuple[Any, Any]  # a bool or a SymBool, and the value where that holds
@@ -155,7 +155,7 @@ def tree_of(value: Any, snapshot: Snapshot, is_new: Callable[[Any], bool] = lamb
         return value
     if depth > _DEEPEST:
         return Undefined(f"containers that are nested over {_DEEPEST} deep. Keep their tensors in a flat list.")
-    contents = snapshot.contents_of(value) or {}
+    contents, is_shared = snapshot.contents_of(value) or {}, is_shared or recording().is_copy(value)
     return Composite(value, {key: tree_of(x, snapshot, is_new, depth + 1) for key, x in contents.items()}, is_shared)
 
 
@@ -168,8 +168,12 @@ def built(tree: Any) -> Any:
     items = {key: built(item) for key, item in tree.items.items() if item is not MISSING}
     if isinstance(tree.like, tuple):
         return like_tuple(tree.like, items.values())
-    container = copy.copy(tree.like) if isinstance(tree.like, (dict, *SEQUENCES)) else object.__new__(type(tree.like))
-    fill(container, items)
+    if isinstance(tree.like, (dict, *SEQUENCES)):
+        fill(container := copy.copy(tree.like), items)
+    else:
+        container = made_with(type(tree.like), items)
+    if tree.is_shared:
+        recording().note_copy(container, "changes what a list or another variable may hold too. Give each a copy.")
     return container
 
 
@@ -179,21 +183,26 @@ def are_same(a: Any, b: Any) -> bool:
         return is_same(a, b)
     is_alike = a.is_like(b.like) and a.items.keys() == b.items.keys()
     if is_alike and isinstance(a.like, dict):
-        note_order(a.items, b.items)
+        note_order(a.like, a.items, b.items)
     return is_alike and all(are_same(item, b.items[key]) for key, item in a.items.items())
 
 
-def note_order(one: dict[Any, Any], other: dict[Any, Any]) -> None:
+def note_order(like: Any, one: dict[Any, Any], other: dict[Any, Any]) -> None:
     """One dict will stand for both. Keys that they have in different orders must not be gone through."""
     pairs = zip([key for key in one if key in other], [key for key in other if key in one], strict=True)
     known = recording().findings.unordered_keys
-    if not (moved := {key for key, theirs in pairs if key != theirs}) <= known:
+    if not (moved := {(type(like), key) for key, theirs in pairs if key != theirs}) <= known:
         known |= moved
         raise RestartCapture
 
 
+def is_unordered(table: Any) -> bool:
+    known = recording().findings.unordered_keys
+    return isinstance(table, dict) and sum((type(table), key) in known for key in table) > 1
+
+
 def refuse_unordered(table: Any) -> None:
-    if isinstance(table, dict) and len(recording().findings.unordered_keys & table.keys()) > 1:
+    if is_unordered(table):
         raise refusal("goes through a dict whose order is only known at run time. Give it all its keys at the start.")
 
 

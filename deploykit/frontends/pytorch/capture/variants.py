@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from deploykit.frontends.pytorch.capture.doubles import is_double, note_accumulation
 from deploykit.frontends.pytorch.capture.items import Column
 from deploykit.frontends.pytorch.capture.recording import boxed, fits_a_tensor, recording
 from deploykit.frontends.pytorch.capture.sizes import WIDEST
@@ -119,7 +120,8 @@ class Plain(Variant):
         return [tree if self.column.is_number else boxed(tree, self.column.dtype)]
 
     def value(self, leaves: Iterator[Any], carrier: Carrier) -> Any:
-        value = next(leaves)
+        if is_double(value := next(leaves)):
+            note_accumulation()
         if self.is_promoted:
             recording().promoted[id(value)] = value
         return value

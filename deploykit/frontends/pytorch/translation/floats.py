@@ -13,14 +13,14 @@ if TYPE_CHECKING:
 
 
 def python_floats(program: "Program", capture: Capture) -> list["Value"]:
-    """The float64 values that are linked to a boxed number with no conversion on the way."""
+    """The float64 values that are linked to a boxed number with no conversion on the way. All, as `doubles` has it."""
     groups: list[list[Any]] = [[state.parameter, state.next] for state in capture.states]
     pending: list[Any] = []
     for step in (step for steps in program.regions.values() for step in steps):
         groups.append([x for x in (*step.operands, *step.results) if x.example.dtype == torch.float64])
+        if capture.recording.findings.keeps_float64 or isinstance(step.action, Number):
+            pending += groups[-1]
         match step.action:
-            case Number():
-                pending += groups[-1]
             case Send(handle) | Receive(handle):
                 groups[-1].append(handle)
             case Branch(merged=merged):
