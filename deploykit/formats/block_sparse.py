@@ -12,7 +12,7 @@ narrower blocks are first gathered there, list by list, from a plain copy of the
 columns fill only part of a vector, `_looked_up` picks their activations from registers.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import NamedTuple
@@ -186,8 +186,8 @@ class BlockSparse(Int8Weights):
         by_round = blocks[lists, places].reshape(-1, ROUND // width, height, width).swapaxes(1, 2)
         by_step = by_round.reshape(-1, self.strip_vectors, layout.lanes, ROUND // self.dot.depth, self.dot.depth)
         weights = self.dot.order_weights(np.moveaxis(by_step, 3, 1)) if len(by_step) else by_step
-        if self.look_up:
-            weights = weights.reshape(-1, ROUND // width, height // _WORD, _WORD * width).swapaxes(1, 2)
+        if self.look_up:  # unit by unit, so that the vector's quarters all take the same activations
+            weights = by_round.reshape(-1, _WORD, height // _WORD, ROUND).swapaxes(1, 2)
         return weights, places, counts * width // ROUND
 
     # Arithmetic
@@ -212,14 +212,15 @@ class BlockSparse(Int8Weights):
         tir, layout = self.tir, self.layout
         held = [tir.registers(layout.vectors, tir.type_of(self.no_total())) for _ in rows]
         places = self.header + self._number(panel, "places", 0)
-        with tir.loop(self.strips // layout.gates) as stack, tir.loop(layout.gates) as gate:
 
-            def vector_of(position: Value) -> Value:
-                return tir.index((stack * self.strip_vectors + position) * layout.gates + gate)
+        def vector_of(stack: Value, gate: Value, position: Value) -> Value:
+            return tir.index((stack * self.strip_vectors + position) * layout.gates + gate)
 
+        for stack, gate in self._strips(unrolled=bool(self.isa.sparse_dots) and len(rows) == 1):
             with tir.loop(self.strip_vectors) as position:
+                vector = vector_of(stack, gate, position)
                 for row, totals in zip(rows, held, strict=True):
-                    tir.store(totals, vector_of(position), self._beside_blocks(panel, row, block, vector_of(position)))
+                    tir.store(totals, vector, self._beside_blocks(panel, row, block, vector))
             with tir.loop(self.runs) as run:
                 number = (block * self.strips + stack * layout.gates + gate) * self.runs + run
                 first, end = (self._number(panel, "starts", number + each) for each in (0, 1))
@@ -230,10 +231,19 @@ class BlockSparse(Int8Weights):
                     positions = [part * self.vectors_together + each for each in range(self.vectors_together)]
                     found = self._looked_up(rows, own) if self.look_up else self._sums(rows, own, positions)
                     for (line, place), sums in found.items():
-                        totals, vector = held[line], vector_of(positions[place])
+                        totals, vector = held[line], vector_of(stack, gate, positions[place])
                         total = self.close(totals[vector], sums, rows[line], panel, block, vector, run)
                         tir.store(totals, vector, total)
         return [[totals[vector] for vector in range(layout.vectors)] for totals in held]
+
+    def _strips(self, unrolled: bool) -> Iterator[tuple[Value, Value]]:
+        """Each strip of a panel: its place among those of its gate, and that gate. Unrolled, short lists overlap."""
+        tir, gates = self.tir, self.layout.gates
+        if unrolled:
+            yield from (divmod(strip, gates) for strip in range(self.strips))
+            return
+        with tir.loop(self.strips // gates) as stack, tir.loop(gates) as gate:
+            yield stack, gate
 
     def _number(self, panel: PointerLike, name: str, position: Value) -> Value:
         return self.tir.once(self.tir.convert(self.field(panel, name, position), self.tir.index_type()))
@@ -307,25 +317,30 @@ class BlockSparse(Int8Weights):
         rounds, size = lanes // blocks, _WORD * lanes
         firsts, starts = [row.slot + own.run * self.run_depth for row in rows], range(0, self.run_depth, size)
         tables = [[tir.once((first + start).read(lanes, "int32")) for start in starts] for first in firsts]
-        sums = [[tir.Variable(tir.constant(0, "int32", lanes)) for _ in range(parts)] for _ in rows]
+        zero, chains = tir.constant(0, "int32", lanes), 2 if len(rows) == 1 else 1
+        sums = [[[tir.Variable(zero) for _ in range(parts)] for _ in range(chains)] for _ in rows]
         with tir.loop(tir.divide(own.rounds + (rounds - 1), tir.index(rounds))) as group, ExitStack() as conditions:
-            tir.keep_rolled()
             places = tir.once(tir.convert((own.places + group * lanes).read(lanes, "uint8"), "int32"))
             found = [tir.once(self.look_up(tir, table, places)) for table in tables]
             for each in range(rounds):
                 if each:
                     conditions.enter_context(tir.when(group * rounds + each < own.rounds))
-                spread = [each * blocks + lane // _WORD for lane in range(lanes)]
+                spread = [each * blocks + lane % blocks for lane in range(lanes)]
                 activations = [tir.once(tir.shuffle([words], spread)) for words in found]
                 for part in range(parts):
                     packed = self._weights_of(own, group * rounds + each) + part * size
                     (packed + _PREFETCHED).prefetch()
                     weights = self.operand(packed.read(size, "int8"))
                     for line, x in zip(sums, activations, strict=True):
-                        accumulate(self, [line[part]], x, weights)
-        by_block = np.arange(parts * lanes).reshape(parts, blocks, _WORD).swapaxes(0, 1).ravel().tolist()
-        totals = (tir.shuffle([each.value for each in line], by_block) for line in sums)
-        return {(row, 0): [tir.fold(tir.add, total, self.layout.lanes)] for row, total in enumerate(totals)}
+                        accumulate(self, [line[each % chains][part]], x, weights)
+        return {(row, 0): [self._by_unit(merged(tir, line))] for row, line in enumerate(sums)}
+
+    def _by_unit(self, sums: Sequence[Value]) -> Value:
+        """Add each unit's four neighbouring lanes. The vectors take turns to give a unit, so shuffles are short."""
+        tir, lanes = self.tir, np.arange(len(sums) * self.isa.lanes).reshape(len(sums), -1, 2, 2)
+        low, high = (tir.shuffle(sums, half.ravel().tolist()) for half in lanes.transpose(2, 1, 0, 3))
+        pairs = tir.once(tir.reinterpret(low + high, "int64"))
+        return tir.convert(pairs + (pairs >> 32), "int32")
 
     def _side_by_side(self, row: Row, steps: Sequence[DepthStep]) -> Value:
         """The steps' activations, each in its own lanes."""
