@@ -92,6 +92,10 @@ class KernelScope:
                 return self._guarded(x)
             case Apply(op="cast", operands=(halves,)) if halves.dtype == "float16" and self.isa.widen_halves:
                 return cast(widened(self._computed(halves)), x.dtype)
+            case Apply(op="cast", operands=(Index(dim=dim),), dtype="int32") if dim == self.lane:
+                # Narrowing a whole vector of indices would take many shuffles.
+                first = tir.splat(tir.convert(self.first_lane.index(dim), x.dtype), self.width)
+                return first + tir.convert(tir.run(0, self.width), x.dtype)
             case Apply(op="cast"):
                 return cast(self.value(x.operands[0]), x.dtype)
             case Apply(op="mul") if arguments := self._gated_tanh(x):
