@@ -1,11 +1,7 @@
 """ONNX in; kernels, packed weights and a C driver out. Only `compile_graph` needs TVM, and imports it when called."""
 
-import os
 from importlib import import_module
 from typing import Any
-
-# Beside an older PyTorch, importing TVM would compile a C++ bridge to it, which deploykit has no use for.
-os.environ.setdefault("TVM_FFI_DISABLE_TORCH_C_DLPACK", "1")
 
 _HOMES = {
     "compile_graph": "pipeline",

@@ -34,13 +34,17 @@ def collect_garbage_rarely() -> None:
 
 @contextmanager
 def without_importing(module: str) -> Iterator[None]:
-    """For a library that imports `module` if it can, for a feature that deploykit does not use."""
-    if hidden := module not in sys.modules:
-        sys.modules[module] = None  # type: ignore[assignment]
+    """For a library that imports `module` if it can, for a feature that deploykit does not use.
+
+    One that is loaded is hidden too: TVM would compile a C++ bridge to an older PyTorch.
+    """
+    loaded, sys.modules[module] = sys.modules.get(module), None  # type: ignore[assignment]
     try:
         yield
     finally:
-        if hidden:
+        if loaded:
+            sys.modules[module] = loaded
+        else:
             del sys.modules[module]
 
 
