@@ -145,6 +145,7 @@ class WeightFormat(ABC):
 
         height = min(self.most_rows, self.isa.tallest_tile)
         tiles = max(sweeps * math.ceil(rows / (sweeps or 1) / height) if share == 1 else sweeps, rows / height)
+        loading += (tiles - sweeps) * core.loading(size, self.panel.itemsize)  # each tile reads its panel again
         activations = rows / (layout.vectors if self.most_sums > 1 else 1)
         step = mixed((self.step_mix, rows), (self.weights_mix, tiles), (self.activations_mix, activations))
         steps = layout.panels * layout.vectors * layout.blocks * self.steps

@@ -24,7 +24,7 @@ def assemble(functions: Mapping[Function, str], target: Target, faster: Isa | No
 
     With `faster`, they take its dot product, and still read weights that are packed for the target's own.
     """
-    isa = replace(target.instructions.tuned_for(target.cpu), faster=faster)
+    isa = replace(target.instructions, faster=faster)
     tuned = target.with_isa(faster) if faster else target
     named = progress.track(functions.items(), "Generating kernels", len(functions))
     return [target.system.objects.kernel(generate(f, isa, tuned), _PLACEHOLDER, symbol) for f, symbol in named]

@@ -136,7 +136,7 @@ class Isa:
     def in_fixed_point(self) -> "Isa":
         """With the arithmetic of a core that has no FPU, whose activations are all int16."""
         dot = self.wide_dot or PlainDot(sums=self.float_sums)
-        return replace(self, fixed_point=True, dot=dot, wide_dot=dot, short_dot=None, dot_loop=None, tunings={})
+        return replace(self, fixed_point=True, dot=dot, wide_dot=dot, short_dot=None, dot_loop=None)
 
     def without_fpu(self) -> "Isa":
         """For a core whose floats are calls to the compiler's helpers."""
