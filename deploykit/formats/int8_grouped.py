@@ -15,7 +15,7 @@ import numpy as np
 from deploykit.formats.base import PointerLike, Row
 from deploykit.formats.int8 import Int8x15
 from deploykit.formats.int8_acc16 import LARGEST_SUM, RUN_DEPTH, TOP_LEVEL, ShortSums
-from deploykit.formats.integers import CHUNK, IntegerFormat
+from deploykit.formats.integers import CHUNK, ROUNDER, ROUNDER_BITS, IntegerFormat
 from deploykit.formats.matrix import Matrix, PanelLayout
 from deploykit.formats.registry import weight_format
 from deploykit.machines import Isa
@@ -88,7 +88,10 @@ class Int8Grouped(ShortSums, Int8x15):
         # The gain of a row that holds infinity is so small that all its factors are 1.
         bounds = at_most(self._bounds(row, run).read(4, "int32"), float(np.finfo(np.float32).max))
         needed = at_most(self.magnitude_bits(bounds * (gain * (1 / TOP_LEVEL))), LARGEST_FACTOR - 1)
-        factors = tir.once(tir.convert(needed, "int32") + 1)
+        # The next integer above, with no conversion: qemu 7 can abort at RISC-V's.
+        shifted = tir.once((needed := tir.once(needed)) + ROUNDER)
+        nearest = tir.once(tir.reinterpret(shifted, "int32") - ROUNDER_BITS)
+        factors = tir.once(tir.select(tir.less(needed, shifted - ROUNDER), nearest, nearest + 1))
         gains = tir.once(gain / tir.convert(factors, "float32"))
         to_levels = super().rounding(row, run, tir.joined([gains] * (CHUNK // 4)))
         if not isinstance(self.dot, ScalingDot):
