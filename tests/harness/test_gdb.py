@@ -151,6 +151,16 @@ def test_it_verifies_and_counts_cycles(library, data, core):
     assert 0 < result.memory.stack_measured <= result.memory.stack
 
 
+@pytest.mark.slow
+def test_build_reports_the_cycles(data, tmp_path):
+    onnx.save(graphs.step_model(), tmp_path / "step.onnx")
+    with qemu("rv32imc") as port:
+        keys = {"target": "rv32imc", "device": f"gdb://127.0.0.1:{port}", "state": {"h": "hn"}}
+        result = deploykit.build(tmp_path / "step.onnx", tmp_path / "build", data=data, fp32=True, **keys)
+    cycles = result.targets[0].benchmark.cycles
+    assert result.passed and f"{cycles.median:,} cycles" in result.report.read_text(encoding="utf-8")
+
+
 def test_a_board_is_timed_from_ram_and_its_flash_is_left_alone(library, data, probe, capsys):
     relay, device = probe()
     result = deploykit.bench(library("cortex-m4"), data, device=device, max_time="1s")
