@@ -1,4 +1,4 @@
-"""The files by which build systems know a firmware's artifact. Of those systems, only CMake itself runs in the tests."""
+"""The files by which build systems know a firmware's artifact. Of those systems, only CMake runs in the tests."""
 
 import json
 import re
