@@ -200,10 +200,10 @@ def test_a_firmware_links_no_double(core, abi, tmp_path):
     chain = " ".join(f"y{i + 1} = {function}(y{i})" for i, function in enumerate(functions))
     text = f"""g (float[N] y0, int64[N] n, uint64[N] u, float stop, float step)
         => (float[] y, float[] of_n, float[] of_u, int64[] to_n, uint64[] to_u, float[] steps, float[] sums) {{
-        {chain} y = Pow(y0, y10)  sums = CumSum(y0, zero)  steps = Range(one, stop, step)
+        {chain} y = Pow(y0, y10)  sums = CumSum(y0, zero)  steps = Range(first, stop, step)
         of_n = Cast<to = 1>(n)  of_u = Cast<to = 1>(u)  to_n = Cast<to = 7>(of_n)  to_u = Cast<to = 13>(of_u) }}"""
-    model = parse(text, zero=0, one=np.float32(1))
-    folder = artifact(model, core)
+    first = float(np.float32(0.3))
+    folder = artifact(parse(text, zero=0, first=np.float32(first)), core)
     needs(gcc(core)[0])
     options = ["-ffreestanding", "-nostdlib", "-Wl,-e,model_run,-u,model_run,--unresolved-symbols=ignore-all"]
     tool(*gcc(core, abi), *options, folder / "lib/libmodel.a", "-lgcc", cwd=tmp_path)
@@ -216,10 +216,12 @@ def test_a_firmware_links_no_double(core, abi, tmp_path):
     )
     u = abs(n).astype(np.uint64) + np.uint64(2**62) * (n % 2 == 1)
     same = {"y0": np.ones(len(n), np.float32), "n": n, "u": u}
-    ranges = [(2, 0.5), (2.25, 0.5), (0.75, 0.5), (-3, -0.5), *product([2, 8, 11], [0.01, 0.1, 0.7, 1 / 3, -0.01])]
+    ranges = [(2, 0.5), (0.25, 0.5), (-3, -0.5), *product([2, 8, 11], [0.01, 0.1, 0.7, 1 / 3, -0.01])]
     results = run(folder, [same | {"stop": np.float32(stop), "step": np.float32(step)} for stop, step in ranges])
-    counts = [max(math.ceil((stop - 1) / float(np.float32(step))), 0) for stop, step in ranges]
-    assert [len(got["steps"]) for got in results] == counts and results[1]["steps"].tolist() == [1, 1.5, 2]
+    counts = [max(math.ceil((stop - first) / float(np.float32(step))), 0) for stop, step in ranges]
+    assert [len(got["steps"]) for got in results] == counts and results[0]["steps"] == pytest.approx(
+        [0.3, 0.8, 1.3, 1.8]
+    )
     for name, integers in (("n", n), ("u", u)):
         np.testing.assert_array_equal(results[0][f"of_{name}"], floats := integers.astype(np.float32))
         np.testing.assert_array_equal(results[0][f"to_{name}"], floats.astype(integers.dtype))

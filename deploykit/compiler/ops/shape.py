@@ -9,7 +9,7 @@ import onnx_ir as ir
 from deploykit.compiler.ir.expr import Const, Expr, apply, as_dim, cast, guard, integer, is_float
 from deploykit.compiler.ir.tensor import LazyTensor, concatenate, replaced
 from deploykit.compiler.ops.elementwise import broadcast_shape
-from deploykit.compiler.ops.functions import equal
+from deploykit.compiler.ops.functions import where
 from deploykit.compiler.walk import Node, constant, dtype_name, is_unbounded, operator
 from deploykit.errors import DeploykitError
 from deploykit.symbolic import dims
@@ -52,7 +52,7 @@ def steps(node: Node) -> LazyTensor:
     if first is not None and end is not None and isinstance(step, int) and step:
         count = ceil_div(end - first if step > 0 else first - end, abs(step))
     elif is_float(start.dtype):
-        count = _float_steps(node, limit - start, delta)
+        count = _float_steps(node, start, limit, delta)
     else:
         distance, stride = cast(limit, "int64") - cast(start, "int64"), cast(delta, "int64")
         # Division truncates, so a remainder that points the way of the steps is one step more.
@@ -61,15 +61,19 @@ def steps(node: Node) -> LazyTensor:
     return LazyTensor.of([node.extent(dims.most(count, 0))], lambda i: start + cast(integer(i[0]), start.dtype) * delta)
 
 
-def _float_steps(node: Node, distance: Expr, stride: Expr) -> Dim:
-    """Their quotient in float64, rounded up. A microcontroller has no doubles, so float32's is corrected to that."""
-    span = distance / stride
-    if span.dtype == "float64":
-        return node.emit.integer(cast(apply("ceil", span), "int64"))
-    rest, whole = apply("abs", apply("rem", distance, stride)), apply("ceil", span)
-    was_rounded_down = equal(whole, span) & (span > 0) & (rest > 0) & (rest + rest < apply("abs", stride))
-    count = node.emit.integer(cast(whole, "int64") + cast(was_rounded_down, "int64"))
-    node.emit.require((1 << 24) - count, "it has more steps than float32 can count. Count in integers, and cast")
+def _float_steps(node: Node, start: Expr, limit: Expr, delta: Expr) -> Dim:
+    """As ONNX Runtime counts them in float64. A microcontroller has no doubles, so float32's errors are carried."""
+    if start.dtype == "float64":
+        return node.emit.integer(cast(apply("ceil", (limit - start) / delta), "int64"))
+    start, limit, stride = (where(delta < 0, -x, x) for x in (start, limit, delta))
+    distance = limit - start
+    rounded_limit = distance + start
+    error = (limit - rounded_limit) - (start + (distance - rounded_limit))  # of the distance, by Knuth's TwoSum
+    rest = apply("rem", distance, stride)
+    rest = where(rest + rest > stride, rest - stride, rest)  # past the nearest whole step, exactly
+    nearest = cast(apply("round", (distance - rest) / stride), "int64")
+    count = node.emit.integer(nearest + cast(rest + error > 0, "int64"))
+    node.emit.require((1 << 22) - count, "it has more steps than float32 can count. Count in integers, and cast")
     return count
 
 
