@@ -60,6 +60,8 @@ class BlockSparse(Int8Weights):
         assert pattern is not None
         if lanes == 1 and pattern.width >= 4:  # the registers hold no more sums, so taller blocks would only add code
             pattern = replace(pattern, height=4)
+        if pattern.height < lanes == ROUND and pattern.width > _WORD:  # a look-up is faster than two loads
+            pattern = replace(pattern, width=_WORD)
         own_lanes, panel_units = min(lanes, pattern.height), max(pattern.height, lanes)
         panels, groups = -(-units // panel_units), panel_units // own_lanes
         dense = replace(matrix, blocks=1).layout(cls.name, lanes)
