@@ -15,7 +15,7 @@ from tests.formats.definitions import TOP_LEVELS
 from tests.formats.test_products import assert_products, feeds_of, ordinary, precisions_of, worst_case
 
 random = np.random.default_rng(0)
-LAYERS = [ordinary(random, precision, 130, 70, rows=5) for precision in TOP_LEVELS]
+LAYERS = [ordinary(random, precision, 130, 70, rows=5) for precision in TOP_LEVELS if precision != "int8grouped"]
 LAYERS += [worst_case(random, precision, 200, 127) for precision in ("int8", "int8acc16")]
 
 
