@@ -1,0 +1,1 @@
+"""Figures for Arm cores that need no board."""
