@@ -88,7 +88,7 @@ class Int8Grouped(ShortSums, Int8x15):
         # The gain of a row that holds infinity is so small that all its factors are 1.
         bounds = at_most(self._bounds(row, run).read(4, "int32"), float(np.finfo(np.float32).max))
         needed = at_most(self.magnitude_bits(bounds * (gain * (1 / TOP_LEVEL))), LARGEST_FACTOR - 1)
-        # The next integer above, with no conversion: qemu 7 can abort at RISC-V's.
+        # The next integer above, with no conversion, which is slow on RISC-V.
         shifted = tir.once((needed := tir.once(needed)) + ROUNDER)
         nearest = tir.once(tir.reinterpret(shifted, "int32") - ROUNDER_BITS)
         factors = tir.once(tir.select(tir.less(needed, shifted - ROUNDER), nearest, nearest + 1))

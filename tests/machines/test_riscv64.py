@@ -8,6 +8,7 @@ import deploykit
 from deploykit.machines import emulator_command, find_target
 from deploykit.machines.isa.riscv import LONGEST_VECTOR_BYTES, RISCV64
 from tests import graphs
+from tests.compiler import running
 
 
 @pytest.fixture(scope="module")
@@ -44,3 +45,14 @@ def test_the_stack_has_room_for_large_frames_and_long_vectors():
     large = "\taddi\tsp, sp, -2032\n\tsd\tra, 8(sp)\n\tlui\ta0, 2\n\taddi\ta0, a0, -16\n\tsub\tsp, sp, a0\n"
     vectors = "\tcsrr\ta2, vlenb\n\tli\ta3, 46\n\tmul\ta2, a2, a3\n\tsub\tsp, sp, a2\n\tandi\tsp, sp, -64\n"
     assert RISCV64.stack_bytes(large + vectors) == 2032 + 8176 + 46 * LONGEST_VECTOR_BYTES + 64
+
+
+def test_floats_are_truncated_to_integers_of_each_width_and_later_sums_round_to_nearest():
+    model = running.parse(
+        """g (float[64] x) => (int8[64] a, int32[64] b, int64[64] c, float[64] y) {
+            a = Cast<to=3>(x)  b = Cast<to=6>(x)  c = Cast<to=7>(x)  whole = Cast<to=1>(b)  y = Add(whole, x)
+        }"""
+    )
+    x = np.float32(np.linspace(-100, 100, 64))
+    (got,) = running.run(running.artifact(model, "riscv64"), [{"x": x}])
+    np.testing.assert_equal(got, {"a": np.int8(x), "b": np.int32(x), "c": np.int64(x), "y": np.trunc(x) + x})

@@ -39,4 +39,4 @@ def gains_from(function: Function, isa: Isa, faster: Isa) -> bool:
 def generate(function: Function, isa: Isa, target: Target) -> str:
     """The key on disk is all that TVM is given, so it cannot miss a change to the code that builds kernels."""
     built, llvm = build(function, isa, _PLACEHOLDER), tir.llvm_target(target)
-    return cached(tir.fingerprint(built, llvm), lambda: tir.to_assembly(built, llvm))
+    return isa.amend_assembly(cached(tir.fingerprint(built, llvm), lambda: tir.to_assembly(built, llvm)))

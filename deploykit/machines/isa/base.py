@@ -130,6 +130,7 @@ class Isa:
     counts_zeros: bool = True  # whether an instruction counts an integer's leading zeros; if not, it has no vectors
     fused_multiply_add: bool = True  # without it, the product is rounded before it is added
     widen_halves: Widening | None = None  # where LLVM's conversion is a call, or slow
+    amend_assembly: Callable[[str], str] = str  # replaces instructions that LLVM cannot be told to avoid
     # For some cores, other values of the fields that change neither the packing nor the sums of integers.
     tunings: Mapping[str, Mapping[str, Any]] = field(default_factory=dict, hash=False)
 

@@ -84,6 +84,12 @@ _HAS_VECTORS = r"""
                      : "=r"(setting), "=r"(length));
     return setting >= 0 && length >= 16;"""
 
+
+def _truncating_by_mode(assembly: str) -> str:
+    """qemu 7, which Debian 12 has, aborts at the conversions that name their rounding. Kernels run in mode 0."""
+    return re.sub(r"(?m)^(\tvf[nw]?cvt)\.rtz(.*)$", r"\tfsrmi\t1\n\1\2\n\tfsrmi\t0", assembly)
+
+
 # A vector of 16 floats is a group of four registers, of which the first 512 bits are used however long they are.
 RVV = Isa(
     name="rvv",
@@ -101,6 +107,7 @@ RVV = Isa(
     float_sums=5,
     sums_in_flight=2,
     unrolled_steps=2,
+    amend_assembly=_truncating_by_mode,
     widen_halves=widen_halves_by_scaling,
 )
 
