@@ -29,7 +29,7 @@ from deploykit.frontends.pytorch.capture.constants import leaves, mapped
 from deploykit.frontends.pytorch.capture.guards import Guards
 from deploykit.frontends.pytorch.capture.library import HIGHER_ORDER
 from deploykit.frontends.pytorch.capture.lifting import lifted_through_lists
-from deploykit.frontends.pytorch.capture.recording import Recording, form, refusal, users_line
+from deploykit.frontends.pytorch.capture.recording import Recording, boxed, form, refusal, users_line
 from deploykit.frontends.pytorch.capture.squeezing import Squeezes
 from deploykit.frontends.pytorch.capture.symbolic_lists import SymbolicList
 from deploykit.frontends.pytorch.capture.values import ARITHMETIC, Choice, refuse_undefined
@@ -49,6 +49,7 @@ _IN_PLACE = re.compile(r"[a-z].*[^_]_|__i(add|sub|mul|truediv|floordiv|mod|pow|a
 _REARRANGES = {"t_", "transpose_", "swapaxes_", "swapdims_", "squeeze_", "unsqueeze_", "resize_", "as_strided_"}
 _AUGMENTED = {"add_", "sub_", "mul_", "div_", "pow_", "remainder_", "floor_divide_"}
 _AUGMENTED |= {f"__i{name}__" for name in ARITHMETIC}
+_TAKES_FLAGS = re.compile("(__[ri]?)?(add|mul)_*")  # for a symbolic one, PyTorch 2.8 needs a tensor
 # These fail rather than give an empty result, so a loop over their frames has at least one trip.
 _NEVER_EMPTY = re.compile("conv|pool|stft|unfold|interpolate")
 _IN_FLOAT32 = "computes in float64, where the graph has float32. Write it so that float32 is enough."
@@ -112,6 +113,9 @@ class Interception(TorchFunctionMode):
                 "file. Write it with torch's functions, in a plain function in a .py file."
             )
         refuse_undefined((args, kwargs))
+        if _TAKES_FLAGS.fullmatch(name) and isinstance(args[-1], torch.SymBool):
+            with self:
+                return function(*args[:-1], boxed(args[-1]), **kwargs)
         if _IN_PLACE.fullmatch(name) and current.constants.leaves_a_weight_as_it_is(function, args, kwargs):
             return args[0]
         if name in _REARRANGES and self._is_older(args[0]):
