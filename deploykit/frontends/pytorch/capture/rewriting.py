@@ -23,7 +23,6 @@ from typing import Any
 from deploykit.frontends.pytorch.capture.desugaring import Desugarer, without_walruses
 from deploykit.frontends.pytorch.capture.jumps import without_breaks, without_returns
 from deploykit.frontends.pytorch.capture.syntax import (
-    LOOPS,
     RUNTIME,
     Block,
     ask,
@@ -36,6 +35,7 @@ from deploykit.frontends.pytorch.capture.syntax import (
     thunk,
     within,
 )
+from deploykit.frontends.pytorch.capture.temporaries import temporaries_of
 
 RESULT = "_result_"
 _MOST_BLOCKS = 12  # Python allows 20 of `with`, `try` and loops inside each other
@@ -68,7 +68,7 @@ class Rewriter(ast.NodeTransformer):
             node.body = Desugarer(self._fresh).block(node.body)
             node.body = without_walruses(node.body, declared)
             ast.fix_missing_locations(node)
-            self._temporaries |= _temporaries(node, declared)
+            self._temporaries |= temporaries_of(node, declared)
             body = self._block(without_returns(node.body, RESULT, self._fresh))
             scope = parsed(f"with _: {RESULT} = {RUNTIME}.UNUSED", node)
             scope.body += [*body, parsed(f"return {RESULT}", node)]
@@ -307,40 +307,3 @@ def _take_declarations(function: ast.FunctionDef) -> list[Any]:
         for block in blocks_of(statement):
             block[:] = [parsed("pass", each) if each in found else each for each in block]
     return found
-
-
-def _temporaries(function: ast.FunctionDef, outer: set[str]) -> dict[int, tuple[str, ...]]:
-    """By each loop's line: the variables that it assigns before it reads them, and that nothing reads later."""
-    loops = [node for node in within(function) if isinstance(node, LOOPS)]
-    fresh = {loop: _assigned_first(loop) - outer for loop in loops}
-    inside = {loop: {node for part in loop.body for node in ast.walk(part)} for loop in loops}
-    reads = _reads(function)
-    own = {}
-    for loop in loops:
-        others = [other for other in loops if loop not in inside[other]]
-        outlive = {x.id for x in reads if not any(x in inside[other] and x.id in fresh[other] for other in others)}
-        own[loop] = fresh[loop] - outlive
-    return {
-        loop.lineno: tuple(sorted(own[loop].union(*(own[inner] for inner in loops if inner in inside[loop]))))
-        for loop in loops
-    }
-
-
-def _assigned_first(loop: ast.For | ast.While) -> set[str]:
-    fresh = _assigned(loop.target) if isinstance(loop, ast.For) else set()
-    read: set[str] = set()
-    for statement in loop.body:
-        read |= {each.id for each in _reads(statement)}
-        for target in statement.targets if isinstance(statement, ast.Assign) else ():
-            fresh |= _assigned(target) - read
-    return fresh
-
-
-def _assigned(node: ast.AST) -> set[str]:
-    return {x.id for x in ast.walk(node) if isinstance(x, ast.Name) and isinstance(x.ctx, ast.Store)}
-
-
-def _reads(node: ast.AST) -> list[ast.Name]:
-    nodes = list(ast.walk(node))
-    updated = {x.target for x in nodes if isinstance(x, ast.AugAssign)}
-    return [x for x in nodes if isinstance(x, ast.Name) and (isinstance(x.ctx, ast.Load) or x in updated)]
