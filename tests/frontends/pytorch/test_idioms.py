@@ -60,6 +60,14 @@ class Streams(Base):
             self.items.clear()
         return sum(self.items[-3:], x) + len(self.items)
 
+    def tuple_and_list_that_fill(self, x):
+        self.last = (*(self.last or ()), x)[-4:]
+        if len(self.items) < 3:
+            self.items.append(x)
+        elif is_loud(x):
+            self.items = []
+        return sum(self.last) + sum(self.items)
+
     def window_with_none_in_it(self, x):
         self.window.append(None if is_loud(x) else x)
         oldest, *_ = self.window
@@ -75,6 +83,14 @@ class Streams(Base):
         self.ring.items.append(self.queue.get() if self.queue.full() else x * 0)
         self.queue.put(x)
         return sum(self.ring) + sum(self.ring.items * 2)
+
+    def unpacks_none_only_at_first(self, x):
+        y = x
+        if x.max() > 5:
+            first, second = self.last
+            y = first - second
+        self.last = x, x * 2
+        return y
 
     def divisors(self, x):
         self.n += 1

@@ -76,7 +76,7 @@ register_pytree_node(_Tags, lambda tags: ([tags.stack], None), lambda parts, _: 
 
 
 def _is_label(value: Any) -> bool:
-    return all(isinstance(x, str | Enum) and not isinstance(x, int | float) for _, x in cases_of(value))
+    return all(isinstance(x, str | Enum | None) and not isinstance(x, int | float) for _, x in cases_of(value))
 
 
 def _tag(label: Any) -> int:
@@ -103,7 +103,7 @@ register_pytree_node(
 class Item:
     structure: Any  # None while each has been None
     parts: tuple[Column, ...]
-    labels: tuple[frozenset[int], ...]  # for each part that is a string or an enum, the tags that it may hold
+    labels: tuple[frozenset[int], ...]  # for each part that is a string, an enum or None, the tags that it may hold
     may_be_none: bool = False
 
     @property

@@ -9,6 +9,7 @@ from functools import partial
 from types import FunctionType
 from typing import Any, NamedTuple, NoReturn
 
+from deploykit.frontends.pytorch.capture.branches import models_own
 from deploykit.frontends.pytorch.capture.following import always_followed, call, followed
 from deploykit.frontends.pytorch.capture.recording import recording, refusal
 from deploykit.frontends.pytorch.capture.values import cases_of, narrowed
@@ -66,6 +67,13 @@ def opened(value: Any) -> Any:
     own = getattr(type(value), "__iter__", None)
     is_own = isinstance(value, OwnCollection) or (isinstance(own, FunctionType) and is_users(own.__code__.co_filename))
     return call(own, value) if is_own else value
+
+
+def not_none(sequence: Any) -> Any:
+    """A state that starts as None may be gone through on a path that the first call cannot take."""
+    if sequence is None:
+        raise models_own(TypeError("'NoneType' object is not iterable"))
+    return sequence
 
 
 def taken(value: Any, is_early: bool = False) -> Any:

@@ -22,7 +22,7 @@ from deploykit.frontends.pytorch.capture.carries import Plan
 from deploykit.frontends.pytorch.capture.closing import Closing
 from deploykit.frontends.pytorch.capture.conditions import require_that, truth
 from deploykit.frontends.pytorch.capture.counting import Counting
-from deploykit.frontends.pytorch.capture.iterators import Lazy, Once, Steps, early, opened
+from deploykit.frontends.pytorch.capture.iterators import Lazy, Once, Steps, early, not_none, opened
 from deploykit.frontends.pytorch.capture.lifting import for_each_case, has_unsure_keys, with_keys
 from deploykit.frontends.pytorch.capture.lists import CHANGES_WHAT_IT_WALKS, as_symbolic
 from deploykit.frontends.pytorch.capture.recording import Construct, RestartCapture, recording, refusal, users_line
@@ -128,7 +128,7 @@ def _iterable(sequence: Any) -> Any:
         sequence = sequence.read()
     if isinstance(sequence, Choice):
         for_each_case(sequence, lambda case: isinstance(case, Iterable) or iter(case) is None)  # None fails the call
-    refuse_unordered(sequence := narrowed(sequence))
+    refuse_unordered(sequence := not_none(narrowed(sequence)))
     if isinstance(sequence, Array):
         return (sequence.rows(),)
     is_unsure = isinstance(sequence, dict) and has_unsure_keys(sequence)

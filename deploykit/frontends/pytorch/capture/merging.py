@@ -116,7 +116,8 @@ class Merge:
         if a is UNUSED or b is UNUSED or are_same(a, b):
             return True
         if isinstance(a, Composite) and isinstance(b, Composite):
-            if not a.is_like(b.like) or isinstance(a.like, tuple):
+            has_run = any(isinstance(x, SymbolicList) for x in (*a.items.values(), *b.items.values()))
+            if not a.is_like(b.like) or (isinstance(a.like, tuple) and not has_run):
                 return a.is_like(b.like) and len(a.items) == len(b.items)
             if isinstance(a.like, dict):
                 note_order(a.like, a.items, b.items)
@@ -124,9 +125,7 @@ class Merge:
                 return True
             if a.items and b.items and all(isinstance(x, int) for x in (*a.items.values(), *b.items.values())):
                 return False  # such as shapes
-            return any(isinstance(x, SymbolicList) for x in (*a.items.values(), *b.items.values())) or bool(
-                self._tails(a, b)[2]
-            )
+            return has_run or bool(self._tails(a, b)[2])
         if not fits_a_tensor(a) or not fits_a_tensor(b):
             return False
         one, other = Column.of(a), Column.of(b)
@@ -181,6 +180,8 @@ class Merge:
         if fronts[0] is not fronts[1]:
             return self._with_forgotten(fronts, a, b)
         (common, tails, item), like = self._tails(a, b), (b if a is UNUSED else a).like
+        if not any(tails):
+            return Composite(like, dict(enumerate(common)))
         lengths = [length_of(tail) for tail in tails]
         length = self._sizes.dim(self._size(*map(self._sizes.number, lengths)))
         if item is None:

@@ -165,7 +165,10 @@ class Rewriter(ast.NodeTransformer):
             each.iter = ask("plain", each.iter, each.iter)
         return node
 
-    visit_SetComp = visit_DictComp = _plain_comprehension
+    visit_DictComp = _plain_comprehension
+
+    def visit_SetComp(self, node: ast.SetComp) -> ast.AST:
+        return ask("as_set", node, self.visit(ast.copy_location(ast.ListComp(node.elt, node.generators), node)))
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
         self.generic_visit(node)

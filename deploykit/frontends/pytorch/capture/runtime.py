@@ -22,7 +22,7 @@ from deploykit.frontends.pytorch.capture.calls import callee
 from deploykit.frontends.pytorch.capture.changing import item_to_change
 from deploykit.frontends.pytorch.capture.conditions import require, truth
 from deploykit.frontends.pytorch.capture.constants import leaves
-from deploykit.frontends.pytorch.capture.iterators import Once, made_from, opened, taken
+from deploykit.frontends.pytorch.capture.iterators import Once, made_from, not_none, opened, taken
 from deploykit.frontends.pytorch.capture.lifting import (
     for_each_case,
     has_unsure_keys,
@@ -103,7 +103,7 @@ def decided(test: Any) -> bool:
 def plain(value: Any) -> Any:
     """For Python's own `for`."""
     value = narrowed(listed(value) if isinstance(value, Tensor) else taken(opened(value), is_early=True))
-    refuse_unordered(value)
+    refuse_unordered(not_none(value))
     if isinstance(value, Choice) or is_symbolic(value) or (isinstance(value, dict) and has_unsure_keys(value)):
         _step_through(sys._getframe(1).f_code)
         raise refusal(
@@ -244,6 +244,10 @@ def gather(item: Any) -> None:
 def gathered(*_: Any) -> list[Any]:
     recording().scopes.pop()
     return recording().gathering.pop()
+
+
+def as_set(items: list[Any]) -> Any:
+    return callee(set)(items)
 
 
 def generated(sequence: Any, lazy: Callable[[Any], Any], eager: Callable[[Any], Any], is_simple: bool) -> Any:

@@ -200,6 +200,12 @@ def _bisection(original: Any, items: Any, value: Any, *args: Any, **kwargs: Any)
     return _bisect(original is bisect.bisect_right, items, value)
 
 
+@always_followed
+def _insort(place_of: Any, items: Any, value: Any, *args: Any, **kwargs: Any) -> None:
+    key = kwargs.get("key")
+    items.insert(place_of(items, key(value) if key else value, *args, **kwargs), value)
+
+
 FUNCTIONS: dict[Any, Callable[..., Any]] = {
     all: partial(_quantifier, torch.all, both, True),
     any: partial(_quantifier, torch.any, either, False),
@@ -207,6 +213,8 @@ FUNCTIONS: dict[Any, Callable[..., Any]] = {
     min: partial(_extreme, min),
     sorted: _sorted,
     statistics.mode: _mode,
+    bisect.insort_left: partial(_insort, bisect.bisect_left),
+    bisect.insort_right: partial(_insort, bisect.bisect_right),
     **{function: partial(_bisection, function) for function in (bisect.bisect_left, bisect.bisect_right)},
 }
 # For a list, a tuple or a deque, where it or what is looked for holds a run-time value.

@@ -14,7 +14,7 @@ from deploykit.frontends.pytorch.capture.recording import RestartCapture, descri
 from deploykit.frontends.pytorch.capture.sizes import both, either
 from deploykit.frontends.pytorch.internals import is_traced
 from deploykit.frontends.pytorch.tables import SEQUENCES, fill, made_with
-from deploykit.frontends.pytorch.variables import CONSTANTS, MISSING, Snapshot, StandIn, is_same, like_tuple
+from deploykit.frontends.pytorch.variables import CONSTANTS, MISSING, Snapshot, StandIn, is_same, is_stretch, like_tuple
 
 Case = tuple[Any, Any]  # a bool or a SymBool, and the value where that holds
 UNUSED = object()  # in a variable that nothing reads before it is assigned
@@ -137,7 +137,8 @@ class Composite:
 
     @property
     def is_sequence(self) -> bool:
-        return isinstance(self.like, SEQUENCES)
+        """Whether its length may vary."""
+        return isinstance(self.like, SEQUENCES) or type(self.like) is tuple or any(map(is_stretch, self.items.values()))
 
     def is_like(self, other: Any) -> bool:
         return type(self.like) is type(other) and (not isinstance(other, deque) or self.like.maxlen == other.maxlen)
