@@ -99,7 +99,7 @@ def _loss(accuracy: Accuracy) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--cores", nargs="+", choices=CORES, default=list(CORES))
-    parser.add_argument("--layers", nargs="*", default=["LSTM-32", "LSTM-128", "LSTM-256", "GRU-128"])
+    parser.add_argument("--layers", nargs="*", default=["LSTM-32", "LSTM-128", "GRU-128"])
     parser.add_argument("--recipes", type=Path, default=Path("models"), help="holds NAME/deploy.toml for each model")
     parser.add_argument("--models", nargs="*", metavar="NAME", help="only these of the recipes")
     parser.add_argument("--root", type=Path, default=Path("build/benchmarks/arm64"), help="what root.sh made")
