@@ -41,12 +41,17 @@ def shared_table():
     return {"calls": 0}
 
 
+def in_the_type_of(tensor):
+    return torch.full_like(tensor, 1.5)
+
+
 class Base(nn.Module):
     def __init__(self):
         super().__init__()
         self.n, self.seconds, self.flag, self.mode, self.last = 0, 0.0, False, "idle", None
         self.ring, self.items, self.window, self.table = deque(maxlen=9), [], Window(maxlen=3), {}
         self.least, self.level, self.counts, self.array = sys.maxsize, math.nan, defaultdict(int), np.zeros(3)
+        self.total = torch.tensor(0.0)
         self.frames, self.cap, self.gains = torch.zeros(0, 4), torch.tensor(5.0), iter([1, 2])
 
 
@@ -158,6 +163,29 @@ class Streams(Base):
         (places := torch.zeros(4, dtype=torch.int64))[0] = self.seconds
         return x + places + torch.tensor(self.seconds, dtype=torch.int64)
 
+    def int_or_float(self, x):
+        y = x + in_the_type_of(torch.tensor(self.n + 1)) + 2 * in_the_type_of(torch.full((4,), self.n))
+        self.n = self.n + 0.5 if is_loud(x) else 0
+        return y
+
+    def int_or_float_by_max(self, x):
+        return x + in_the_type_of(torch.tensor(max(0, x.sum().item())))
+
+    def sum_of_bytes(self, x):
+        self.ring.append((x > 0).to(torch.uint8) * 200)
+        return sum(self.ring).float()
+
+    def joined_in_place(self, x):
+        torch.cat([x[0, :1], x[0, 2:]], out=(y := torch.empty(3)))
+        torch.stack([y, -y], out=(z := torch.empty(2, 3)))
+        return z
+
+    def flag_as_an_index(self, x):
+        y = x.clone()
+        y[is_loud(x)] = 2
+        y[:, bool(x.sum() > 0)] *= 3
+        return y + x[is_loud(x)].sum(0)
+
     def fails_only_at_first(self, x):
         y = sum(self.items) / len(self.items) + self.items[-1] - self.last if is_loud(x) else x
         self.items, self.last = [x], x * 2
@@ -246,6 +274,13 @@ class Sequences(nn.Module):
         mask = np.triu(np.ones((1, x.size(1), x.size(1))), k=1).astype("uint8")
         return (torch.from_numpy(mask) == 0).float() @ x + x.new().resize_as_(x).fill_(2)
 
+    def short_runs_dropped(self, x):
+        flags = []
+        for is_on, group in itertools.groupby((x[0, :, 0] > 0).tolist()):
+            count = len(list(group))
+            flags += [is_on and count > 1] * count
+        return torch.tensor(flags)
+
     def share_of_the_length(self, x):
         return torch.arange(x.size(1) * 9) < x.size(1) * 9 * 0.3
 
@@ -253,6 +288,23 @@ class Sequences(nn.Module):
 @pytest.mark.parametrize("name", names(Sequences))
 def test_at_many_lengths(captured, name):
     captured(getattr(Sequences(), name), (1, "T", 4), [(1, length) for length in (1, 2, 3, 7, 10, 20)])
+
+
+@pytest.mark.slow
+def test_a_list_that_a_counter_empties_across_chunks():
+    class Net(Base):
+        def forward(self, x):
+            y = x[:, 0]
+            for frame in x.unbind(1):
+                self.items.append(frame)
+                self.n += 1
+                if self.n % 5 == 0:
+                    y, self.items = y + sum(self.items), []
+            return y
+
+    chunks, eager = torch.randn(1, 40, 4).split([1, 2, 3, 13, 4, 1, 16], 1), Net()
+    for x, got in zip(chunks, capture(Net(), FRAMES)([{"x": x.numpy()} for x in chunks]), strict=True):
+        np.testing.assert_allclose(got["output"], eager(x), atol=1e-5)
 
 
 class Refused(Base):
@@ -298,6 +350,12 @@ class Refused(Base):
         if x.max() > 1000:
             shared_table()["calls"] += 1  # here
         return x * shared_table()["calls"]
+
+    def clone(self, x):
+        if is_loud(x):
+            self.cap.data = self.total.data  # here
+        self.total += x.sum()
+        return x + self.cap
 
     def passes(self, x):
         try:  # here
@@ -386,6 +444,43 @@ class Iterators(nn.Module):
 def test_a_reused_iterator_is_refused(refusal, name):
     said = refusal(method := getattr(Iterators(), name), shape=FRAMES)
     assert place(method) in said and "list(...)" in said
+
+
+class Fading(nn.Module):
+    """The loop changes what the generator reads."""
+
+    def __init__(self, wrapped):
+        super().__init__()
+        self.wrapped = wrapped
+
+    def forward(self, x):
+        gain, total = 1.0, 0
+        for y in self.wrapped(map(lambda frame: frame * gain, x[0])):  # noqa: C417
+            total, gain = total + y, gain / 2
+        return total
+
+
+def _first_three(items):
+    return itertools.islice(items, 3)
+
+
+def _paired(items):
+    return (item for _, item in zip(range(3), items, strict=False))
+
+
+def _flattened(items):
+    return (value for item in items for value in item)
+
+
+@pytest.mark.parametrize("wrapped", [itertools.chain, _first_three, _paired])
+def test_items_that_would_be_made_early_are_refused(refusal, wrapped):
+    said = refusal(Fading(wrapped), shape=FRAMES)
+    assert f"{__file__}:" in said and "`for` loops" in said and "list(...)" in said
+
+
+@pytest.mark.parametrize("wrapped", [iter, list, _flattened])
+def test_items_that_are_made_when_python_makes_them(captured, wrapped):
+    captured(Fading(wrapped), (1, "T", 4), [(1, 1), (1, 5)])
 
 
 def test_a_list_may_be_reused(captured):

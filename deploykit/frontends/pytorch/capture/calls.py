@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from deploykit.frontends.pytorch.capture import keys, lists, searching
 from deploykit.frontends.pytorch.capture.branches import models_own
 from deploykit.frontends.pytorch.capture.following import followed, is_always_followed
-from deploykit.frontends.pytorch.capture.iterators import generating, taken
+from deploykit.frontends.pytorch.capture.iterators import Once, from_early_items, generating, taken
 from deploykit.frontends.pytorch.capture.library import LIBRARY
 from deploykit.frontends.pytorch.capture.lifting import (
     defined,
@@ -168,8 +168,8 @@ def _native(function: Any, run: Callable[..., Any], /, *args: Any, **kwargs: Any
         args = (*args[:2], *map(with_zeros_for_none, args[2:]))
         kwargs = {name: with_zeros_for_none(x) if name == "hx" else x for name, x in kwargs.items()}
 
-    if run is function:
-        args = tuple(taken(x, is_early=True) for x in args)
+    if run is function and any(isinstance(x, Once) for x in args):
+        return from_early_items(partial(_native, function, run, **kwargs), *args)
 
     def call(*args: Any, **kwargs: Any) -> Any:
         for argument in (*args, *kwargs.values()):

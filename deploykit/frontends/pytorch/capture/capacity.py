@@ -18,6 +18,7 @@ from deploykit.frontends.pytorch.capture.recording import recording
 from deploykit.frontends.pytorch.capture.sizes import WIDEST, Either, ceiling
 from deploykit.frontends.pytorch.capture.timers import Computed, computed, unchanged
 from deploykit.frontends.pytorch.capture.variants import Leaf
+from deploykit.frontends.pytorch.variables import SYMBOLIC
 from deploykit.frontends.pytorch.watching import watching
 from deploykit.symbolic import dims
 from deploykit.symbolic.dims import UNBOUNDED, Dim, Least, Quotient, Symbol
@@ -40,10 +41,22 @@ class Transition(NamedTuple):
     initial: Any = None  # what a loop starts from, if its first iteration can be any other
 
 
+def note_first_value(leaf: Leaf, parameter: Any, first: Any) -> None:
+    """Of a leaf of the state."""
+    if leaf.is_number and isinstance(parameter, SYMBOLIC) and (leaf.filling is None or leaf.filling.spans_calls):
+        recording().first_values[_symbol(parameter)] = first
+
+
 def revise_capacities(
-    transitions: Sequence[Transition], unsteady: Callable[[Dim], set[Any]], index: Symbol | None = None
+    transitions: Sequence[Transition],
+    unsteady: Callable[[Dim], set[Any]],
+    index: Symbol | None = None,
+    initials: Sequence[Any] = (),
 ) -> bool:
-    """Whether any has changed. `index` counts a loop's iterations, and `unsteady` gives the symbols that vary."""
+    """Whether any has changed. `unsteady` gives the symbols that vary.
+
+    `index` counts a loop's iterations, and `initials` are the values before it of all that it changes.
+    """
     sizes, changed = recording().sizes, False
     steps, timers = Steps(), Steps()
     for x in (x for x in transitions if x.leaf.is_number):
@@ -60,27 +73,39 @@ def revise_capacities(
         if filling.capacity is not None and all(sizes.is_nonnegative(filling.capacity - n) for n in lengths):
             continue
         count, (first, length, *initial) = _symbol(each.parameter), (ceiling(n, unsteady) for n in lengths)
-        most = _bound(reduce(dims.most, [first, length, *initial])) if filling.capacity is None else None
+        most = as_bound(reduce(dims.most, [first, length, *initial])) if filling.capacity is None else None
+        if most is None and _at_first_call([each.initial]):
+            most = _most_held(count, steps, timers, False, _at_first_call(initials))
+            initial = initial if most is None else []
         if most is None:
-            most = _most_held(count, steps, timers, not filling.revisions)
+            most = _most_held(count, steps, timers, not filling.revisions, {})
         # A formula that took the capacity for granted may seem to grow for ever.
         if most is None and filling.revisions < _MOST_REVISIONS:
-            most = _bound(max(sizes.bounds(n)[1] for n in lengths))
+            most = as_bound(max(sizes.bounds(n)[1] for n in lengths))
         # What an inner loop leaves has no formula, and may have a bound once it starts from one.
         if most is None and not filling.revisions and count not in symbols(*_alternatives(lengths[1])):
             most = first if isinstance(first, int) and sizes.data_in(lengths[1]) else None
         if most is None and index is not None:  # each iteration adds only so much
             growth = reduce(dims.most, [ceiling(n - count, unsteady) for n in _alternatives(lengths[1])])
-            most = _bound(first + dims.most(growth, 0) * index.upper)
-        most = None if most is None else _bound(reduce(dims.most, initial, most))
+            most = as_bound(first + dims.most(growth, 0) * index.upper)
+        most = None if most is None else as_bound(reduce(dims.most, initial, most))
         if most is None or filling.capacity is None or not sizes.is_nonnegative(filling.capacity - most):
             most = None if filling.revisions > _MOST_REVISIONS else most  # one that is still too small is no bound
             changed |= most != filling.capacity
             filling.capacity, filling.revisions = most, filling.revisions + (most != filling.capacity)
+        # A counter that empties it inside a loop is in step with its length, which no single call shows.
+        if index is None and filling.capacity is None and filling.revisions and not filling.spans_calls:
+            filling.spans_calls, filling.revisions, changed = True, 0, True
     for filling in (x.leaf.filling for x in transitions if x.leaf.filling and not changed):
         changed |= filling.capacity is None and filling.wanted > filling.kept
         filling.kept = filling.wanted
     return changed
+
+
+def _at_first_call(values: Sequence[Any]) -> dict[Any, Any]:
+    """The first value of each of them that is a number in the state."""
+    firsts, own = recording().first_values, [x for x in values if isinstance(x, SYMBOLIC) and x.node.expr.free_symbols]
+    return {symbol: firsts[symbol] for symbol in map(_symbol, own) if symbol in firsts}
 
 
 def check_growth(transition: Transition) -> None:
@@ -92,7 +117,7 @@ def check_growth(transition: Transition) -> None:
             require(abs(transition.next) < WIDEST // most)
 
 
-def _bound(size: Dim) -> Dim | None:
+def as_bound(size: Dim) -> Dim | None:
     """None if nothing but the range of an integer limits it."""
     constants = [abs(factor) for part in (size, *_parts(size)) for factor in dims.terms_of(part).values()]
     return size if max(constants, default=0) < UNBOUNDED >> 8 else None
@@ -118,14 +143,14 @@ def _formulas_in(definition: Any) -> list[Dim]:
     return [definition.condition, *(x for x, _ in definition.sides)] if isinstance(definition, Either) else [definition]
 
 
-def _most_held(count: Symbol, steps: Steps, timers: Steps, is_first_guess: bool) -> int | None:
+def _most_held(count: Symbol, steps: Steps, timers: Steps, is_first_guess: bool, given: dict[Any, Any]) -> int | None:
     """Best is a bound that holds whatever the other numbers are. A list that a counter or a timer empties has none."""
     with watching(None):
-        alone = _longest(count, {count: steps[count]}) if is_first_guess else None
+        alone = _longest(count, {count: steps[count]}, given) if is_first_guess else None
         if alone is not None:
             return alone
         # Once there is a capacity, what the timers do not bound seems to need one item more than that.
-        found = [_longest(count, each) for each in (steps, steps | timers)[: 1 + bool(timers)]]
+        found = [_longest(count, each, given) for each in (steps, steps | timers)[: 1 + bool(timers)]]
         return min((most for most in found if most is not None), default=None)
 
 
@@ -137,7 +162,7 @@ def _computation(symbol: Symbol) -> Computed | None:
     return sizes.computed.get(expression) if expression.is_Symbol else Computed(unchanged, (expression,))
 
 
-def _longest(count: Symbol, steps: Steps) -> int | None:
+def _longest(count: Symbol, steps: Steps, given: dict[Any, Any]) -> int | None:
     """None if it keeps growing. It searches the states that the numbers can reach, the longest first."""
     sizes, related, pending, formulas = recording().sizes, [], [count], list[Dim]()
     for symbol in pending:
@@ -150,7 +175,7 @@ def _longest(count: Symbol, steps: Steps) -> int | None:
         formulas += own
     firsts, nexts = zip(*(steps[symbol] for symbol in related), strict=True)
     trials = cache(lambda symbol: _trials(symbol, formulas))
-    seen = set(_outcomes(firsts, {}, trials))
+    seen = set(_outcomes(firsts, dict(given), trials))
     queue, longest, has_shrunk = sorted(map(_longest_first, seen)), 0, False
     for visit in range(_MOST_STATES):
         if not queue:
@@ -159,7 +184,7 @@ def _longest(count: Symbol, steps: Steps) -> int | None:
         if state[0] > longest and (visit > _MOST_STATES // 2 or state[0] >= _HUGE >> 4):
             return None
         longest = max(longest, state[0])
-        outcomes = set(_outcomes(nexts, dict(zip(related, state, strict=True)), trials))
+        outcomes = set(_outcomes(nexts, given | dict(zip(related, state, strict=True)), trials))
         has_shrunk |= any(following[0] < state[0] for following in outcomes)
         for following in outcomes - seen:
             seen.add(following)

@@ -230,7 +230,8 @@ class Plan:
         if not again:
             loop.before = Region()
             transitions = [each for carry in new.values() for each in carry.transitions()]
-            again = revise_capacities(transitions, loop.inner_symbols, loop.index)
+            initials = [carry.initial for carry in new.values()] + [each.initial for each in transitions]
+            again = revise_capacities(transitions, loop.inner_symbols, loop.index, initials)
         # A concatenation is found anew from each iteration that runs.
         self._carries = {path: old[path] if again and isinstance(x, Concatenated) else x for path, x in new.items()}
         return again

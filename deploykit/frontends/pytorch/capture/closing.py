@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from deploykit.frontends.pytorch.capture.capacity import Transition
+from deploykit.frontends.pytorch.capture.capacity import Transition, as_bound
 from deploykit.frontends.pytorch.capture.items import Column
 from deploykit.frontends.pytorch.capture.recording import boxed, form, refusal
 from deploykit.frontends.pytorch.capture.sizes import ceiling
@@ -130,7 +130,7 @@ class Closing:
         longest = dims.most(*(ceiling(n, self.loop.inner_symbols) for n in lengths))
         if self._only_last_is_short(*lengths):
             longest = dims.substitute(lengths[1], {self.loop.index: 0})
-        return None if isinstance(longest, int) and longest >= dims.UNBOUNDED >> 8 else longest
+        return as_bound(longest)
 
     def _repeated(self, first: Tensor, later: Tensor, axis: int, backwards: bool) -> Tensor:
         def row(x: Any) -> Tensor:

@@ -4,6 +4,7 @@ import dis
 import gc
 import math
 import warnings
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -85,11 +86,11 @@ def captured(request: Request, findings: Findings) -> Capture:
 
 def _captured(request: Request, findings: Findings) -> Capture:
     """A loop of fixed length that cannot stay a loop is unrolled."""
-    states = KeptState(), KeptState()  # a layout that holds a number as a tensor cannot part them again
+    states = defaultdict[Any, KeptState](KeptState)  # a layout that holds two types as one cannot part them again
     for _ in range(_MOST_ATTEMPTS):
         capture = Capture(Recording(findings))
         try:
-            _export(capture, request, states[findings.keeps_numbers_apart])
+            _export(capture, request, states[findings.keeps_numbers_apart, findings.keeps_kinds_of_number_apart])
             return capture
         except RestartCapture:
             continue

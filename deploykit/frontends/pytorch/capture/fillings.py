@@ -70,6 +70,7 @@ class Filling(Variant):
 
     capacity: Dim | None = None
     least = revisions = 0  # of its length, and of the capacity
+    spans_calls = False  # whether a loop that fills it is played through from the first call on, as over one stream
     kept = wanted = 0  # of its last items, while it has no capacity
 
     @property

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from deploykit.frontends.pytorch.capture.branches import is_in_try, raise_unless
-from deploykit.frontends.pytorch.capture.recording import recording
+from deploykit.frontends.pytorch.capture.recording import boxed, recording
 from deploykit.frontends.pytorch.capture.sizes import both
 from deploykit.frontends.pytorch.capture.symbolic_lists import Range
 from deploykit.frontends.pytorch.capture.windows import position, sliced, view
@@ -66,6 +66,8 @@ def _windowed(x: Tensor, index: Any) -> tuple[Tensor, tuple[Any, ...] | None]:
             x, part = sliced(x, axis, part.start, part.stop, part.step), slice(None)
         elif part is None:
             x, part = x.unsqueeze(axis), slice(None)
+        elif isinstance(part, torch.SymBool) or (isinstance(part, Tensor) and _axes_taken(part) == 0):
+            x, part = x.unsqueeze(axis), boxed(part).reshape(1)  # a new axis, which is empty if the flag is False
         elif _is_position(part):
             x = select(x, axis, part)
             continue
@@ -83,6 +85,6 @@ def _as_index(part: Any) -> Any:
 
 
 def _axes_taken(part: Any) -> int:
-    if part is None or part is Ellipsis or isinstance(part, bool):
+    if part is None or part is Ellipsis or isinstance(part, bool | torch.SymBool):
         return 0
     return part.dim() if isinstance(part, Tensor) and part.dtype == torch.bool else 1

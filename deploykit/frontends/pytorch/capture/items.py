@@ -64,6 +64,11 @@ class Column(NamedTuple):
         may_mix = forced or not recording().findings.keeps_numbers_apart
         return tensor if may_mix and torch.can_cast(number.dtype, tensor.dtype) else None
 
+    def in_one_variable(self, other: "Column", forced: bool = False) -> "Column | None":
+        """A variable, unlike a stack, can hold an int and a float as two cases."""
+        are_apart = self.is_number and other.is_number and recording().findings.keeps_kinds_of_number_apart
+        return None if are_apart and self != other and not forced else self.joined(other, forced)
+
 
 @dataclass(frozen=True)
 class _Tags:

@@ -16,6 +16,7 @@ of value that may differ. Any other object is either one of a few, told apart by
 import re
 from collections.abc import Iterator
 from dataclasses import replace
+from fractions import Fraction
 from types import MethodType
 from typing import Any
 
@@ -27,6 +28,7 @@ from deploykit.errors import DeploykitError
 from deploykit.frontends.pytorch.capture.fillings import Cached, FillingList, FillingTensor
 from deploykit.frontends.pytorch.capture.items import Column
 from deploykit.frontends.pytorch.capture.lifting import for_each_case
+from deploykit.frontends.pytorch.capture.mixing import is_promoted_number
 from deploykit.frontends.pytorch.capture.recording import recording
 from deploykit.frontends.pytorch.capture.symbolic_lists import SymbolicList
 from deploykit.frontends.pytorch.capture.values import (
@@ -162,7 +164,7 @@ class Layout:
         elif isinstance(value, Composite):
             self._add_container(value, carrier)
         elif isinstance(value, SYMBOLIC):
-            self.variants.append(Plain(Column.of(value), is_signed_number(value)))
+            self.variants.append(Plain(Column.of(value), is_signed_number(value), is_promoted_number(value)))
         elif self._can_be_told_apart(value, carrier):
             self.variants.append(Fixed(value))
         else:
@@ -174,7 +176,9 @@ class Layout:
 
     def _can_be_told_apart(self, value: Any, carrier: Carrier) -> bool:
         """An object that is made anew each time is not, the second time."""
-        is_constant = isinstance(value, (*CONSTANTS, Undefined)) and not isinstance(value, np.number | complex)
+        is_constant = isinstance(value, (*CONSTANTS, Undefined)) and not isinstance(
+            value, np.number | complex | Fraction
+        )
         is_method = isinstance(value, MethodType) and carrier.is_lasting(value.__self__)
         if is_constant or is_method or value is MISSING or carrier.is_lasting(value):
             return len(self.variants) < MOST_CASES

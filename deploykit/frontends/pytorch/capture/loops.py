@@ -22,7 +22,7 @@ from deploykit.frontends.pytorch.capture.carries import Plan
 from deploykit.frontends.pytorch.capture.closing import Closing
 from deploykit.frontends.pytorch.capture.conditions import require_that, truth
 from deploykit.frontends.pytorch.capture.counting import Counting
-from deploykit.frontends.pytorch.capture.iterators import Lazy, Once, Steps, early, not_none, opened
+from deploykit.frontends.pytorch.capture.iterators import Lazy, Once, Steps, early, not_none, opened, refuse_outdated
 from deploykit.frontends.pytorch.capture.lifting import for_each_case, has_unsure_keys, with_keys
 from deploykit.frontends.pytorch.capture.lists import CHANGES_WHAT_IT_WALKS, as_symbolic
 from deploykit.frontends.pytorch.capture.recording import Construct, RestartCapture, recording, refusal, users_line
@@ -59,6 +59,17 @@ _LIST_ITERATORS: tuple[type, ...] = type(iter([])), type(reversed([]))
 
 def iterations(sequence: Any, going: str = "", temporaries: tuple[str, ...] = ()) -> Iterator[Any]:
     """The items for a `for` loop. The variable `going` turns False at a `break`."""
+    items = _iterations(sequence := opened(sequence), going, temporaries)
+    return _while_up_to_date(sequence, items) if id(sequence) in recording().made_early else items
+
+
+def _while_up_to_date(sequence: Any, items: Iterator[Any]) -> Iterator[Any]:
+    for item in items:
+        refuse_outdated(sequence)
+        yield item
+
+
+def _iterations(sequence: Any, going: str, temporaries: tuple[str, ...]) -> Iterator[Any]:
     line, sequence = users_line(), _iterable(sequence)
     if isinstance(sequence, Lazy):
         return _stepped(sequence.steps(), going, temporaries)
@@ -124,7 +135,7 @@ def guarded(test: Any) -> Iterator[None]:
 
 
 def _iterable(sequence: Any) -> Any:
-    if isinstance(sequence := opened(sequence), Once):
+    if isinstance(sequence, Once):
         sequence = sequence.read()
     if isinstance(sequence, Choice):
         for_each_case(sequence, lambda case: isinstance(case, Iterable) or iter(case) is None)  # None fails the call

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from deploykit.frontends.pytorch.capture.branches import raise_unless
 from deploykit.frontends.pytorch.capture.conditions import truth
+from deploykit.frontends.pytorch.capture.mixing import is_promoted_number
 from deploykit.frontends.pytorch.capture.numbers import check_divisor, divided, is_measured, is_numpys, rounded, whole
 from deploykit.frontends.pytorch.capture.recording import boxed, recording, refusal
 from deploykit.frontends.pytorch.capture.sizes import both, either
@@ -156,7 +157,7 @@ def _isclose(a: Any, b: Any, *, rel_tol: float = 1e-9, abs_tol: float = 0.0) -> 
 _positive = partial(_within, lambda x: x <= 0)
 _NUMBERS: dict[Any, Callable[..., Any]] = {
     int: _to_whole(torch.sym_int),
-    float: lambda x: boxed(x).item() if is_numpys(x) else torch.sym_float(x),
+    float: lambda x: boxed(x, torch.float64).item() if is_numpys(x) or is_promoted_number(x) else torch.sym_float(x),
     round: _round,
     divmod: _divmod,
     **{getattr(math, name): partial(_through_tensors, name) for name in OF_DOUBLES},

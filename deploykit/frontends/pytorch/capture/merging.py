@@ -10,6 +10,7 @@ from torch import Tensor
 
 from deploykit.frontends.pytorch.capture.conditions import truth
 from deploykit.frontends.pytorch.capture.items import Column, Item
+from deploykit.frontends.pytorch.capture.mixing import is_promoted_number
 from deploykit.frontends.pytorch.capture.recording import Construct, boxed, fits_a_tensor
 from deploykit.frontends.pytorch.capture.sizes import WIDEST, Assumptions, Either, both, ceiling, either, is_whole
 from deploykit.frontends.pytorch.capture.symbolic_lists import SymbolicList, forgotten, length_of, unreadable
@@ -130,7 +131,7 @@ class Merge:
             return False
         one, other = Column.of(a), Column.of(b)
         if one.is_number or other.is_number:
-            return one.joined(other, self._forced) is not None
+            return one.in_one_variable(other, self._forced) is not None
         if len(one.shape) != len(other.shape):
             return False
         # A size of 1 broadcasts, and a dynamic dimension does not.
@@ -283,11 +284,12 @@ class Merge:
                 return like
             spare = {torch.bool: False, torch.int64: 0, torch.float64: 0.0}[Column.of(like).dtype]
             a, b = (spare, b) if a is UNUSED else (a, spare)
-            return self._opaque(a, b)
-        if all(isinstance(x, bool | torch.SymBool) for x in (a, b)):
+            result = self._opaque(a, b)
+        elif all(isinstance(x, bool | torch.SymBool) for x in (a, b)):
             return self._bool(a, b)
-        result = self._size(a, b) if is_whole(a) and is_whole(b) else self._opaque(a, b)
-        if Column.of(a).dtype != Column.of(b).dtype:
+        else:
+            result = self._size(a, b) if is_whole(a) and is_whole(b) else self._opaque(a, b)
+        if Column.of(a).dtype != Column.of(b).dtype or is_promoted_number(a) or is_promoted_number(b):
             self._recording.promoted[id(result)] = result
         return result
 

@@ -15,6 +15,7 @@ from deploykit.frontends.pytorch.capture.branches import raise_unless
 from deploykit.frontends.pytorch.capture.conditions import truth
 from deploykit.frontends.pytorch.capture.lists import repeated
 from deploykit.frontends.pytorch.capture.logic import kind
+from deploykit.frontends.pytorch.capture.mixing import is_promoted_number, may_be_int
 from deploykit.frontends.pytorch.capture.recording import NUMBERS, boxed, recording
 from deploykit.frontends.pytorch.capture.timers import unchanged
 from deploykit.frontends.pytorch.capture.values import COMPARISONS
@@ -67,6 +68,13 @@ def _as_method(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _operation(name: str, original: Any, *operands: Any) -> Any:
+    result = _result(name, original, *operands)
+    if "truediv" not in name and any(map(is_promoted_number, operands)) and all(map(may_be_int, operands)):
+        recording().promoted |= {id(result): result} if isinstance(result, torch.SymFloat) else {}
+    return result
+
+
+def _result(name: str, original: Any, *operands: Any) -> Any:
     current = recording()
     if name in ("mul", "rmul") and isinstance(operands[1], list) and not current.in_operator:
         return repeated(operands[1], operands[0])
@@ -76,7 +84,7 @@ def _operation(name: str, original: Any, *operands: Any) -> Any:
         name not in ("eq", "ne") or not all(isinstance(x, bool | torch.SymBool) for x in operands)
     ):
         return getattr(whole(operands[0]), f"__{name}__")(*map(whole, operands[1:]))
-    is_ours = not is_users(sys._getframe(2).f_code.co_filename)
+    is_ours = not is_users(sys._getframe(3).f_code.co_filename)
     if name in ("rpow", "rlshift") and isinstance(base := operands[1], int) and _is_count(operands[0]):
         return _power(base, operands[0]) if name == "rpow" else base * _power(2, operands[0])
     has_float, plain = any(isinstance(x, float | torch.SymFloat) for x in operands), name.removeprefix("r")

@@ -74,6 +74,7 @@ class Findings:
     holds_records: bool = False  # whether the user's objects in lists are taken apart, as `trees` explains
     changes_items: str = ""  # a line that writes into an item of a list of dynamic length
     keeps_numbers_apart: bool = False  # from tensors, as `mixing` explains
+    keeps_kinds_of_number_apart: bool = False  # bools, ints and floats
     rolls_fixed_lengths: bool = True
     has_rolled_fixed_length: bool = False
 
@@ -138,6 +139,9 @@ class Recording:
         self.constants = Constants()
         self.gathering: list[list[Any]] = []  # the results so far of each comprehension that is running
         self.walked: list[tuple[str, Any]] = []  # the lists that each line has taken the items of
+        # By an iterator's id: tests of whether anything has changed that its items, made early, may depend on.
+        self.made_early: dict[int, tuple[Any, list[Callable[[], bool]]]] = {}
+        self.first_values: dict[Any, Any] = {}  # of the numbers in the state, by their symbols
         self.undoing = ExitStack()
         self.copies: list[tuple[Any, Any, str]] = []
         self._snapshots = WeakSet[Snapshot]()
@@ -191,13 +195,22 @@ class Recording:
 
     def without_effects(self, function: Callable[[], Any], cause: str, line: str | None = None) -> Any:
         """For code that runs here more often than Python would run it."""
-        before, writes = self.snapshot(self.scopes), self.constants.writes.copy()
-        result, after = function(), self.snapshot(self.scopes)
-        written = (self.constants.writes - writes).keys() & {self.constants.key(x) for _, x in before.tensors()}
-        changed = [path for path in before.differences(after) if not isinstance(before.objects[path[0]], Iterator)]
-        if written or changed or not all(isinstance(x, Iterator) for x in before.altered(after)):
+        has_changed, result = self.watch(lambda: self.snapshot(self.scopes)), function()
+        if has_changed():
             raise refusal(cause, line)
         return result
+
+    def watch(self, take_snapshot: Callable[[], Snapshot]) -> Callable[[], bool]:
+        """Gives a test of whether any of that has changed since now. Iterators may move on."""
+        before, writes = take_snapshot(), self.constants.writes.copy()
+
+        def has_changed() -> bool:
+            after = take_snapshot()
+            written = (self.constants.writes - writes).keys() & {self.constants.key(x) for _, x in before.tensors()}
+            changed = [*(before.objects[path[0]] for path in before.differences(after)), *before.altered(after)]
+            return bool(written) or not all(isinstance(x, Iterator) for x in changed)
+
+        return has_changed
 
     def _has_other_names(self, item: Any, snapshot: Snapshot) -> bool:
         return not snapshot.is_owned(item) or id(item) in self.read_items

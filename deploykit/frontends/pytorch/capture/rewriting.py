@@ -153,11 +153,9 @@ class Rewriter(ast.NodeTransformer):
         sequence, own = node.generators[0].iter, self._fresh("own")
         node.generators[0].iter = ast.copy_location(name(own), sequence)
         eager = self.visit(ast.copy_location(ast.ListComp(*copy.deepcopy((node.elt, node.generators))), node))
-        is_simple = not node.generators[1:] and not node.generators[0].ifs
+        is_nested, has_filter = (ast.Constant(bool(x)) for x in (node.generators[1:], node.generators[0].ifs))
         lazy = self._plain_comprehension(node)
-        return ask(
-            "generated", node, self.visit(sequence), thunk(lazy, own), thunk(eager, own), ast.Constant(is_simple)
-        )
+        return ask("generated", node, self.visit(sequence), thunk(lazy, own), thunk(eager, own), is_nested, has_filter)
 
     def _plain_comprehension(self, node: Any) -> Any:
         self.generic_visit(node)

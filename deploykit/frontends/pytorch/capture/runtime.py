@@ -250,13 +250,20 @@ def as_set(items: list[Any]) -> Any:
     return callee(set)(items)
 
 
-def generated(sequence: Any, lazy: Callable[[Any], Any], eager: Callable[[Any], Any], is_simple: bool) -> Any:
-    """A generator expression. One that is not simple has a filter or an inner loop."""
+def generated(
+    sequence: Any, lazy: Callable[[Any], Any], eager: Callable[[Any], Any], is_nested: bool, has_filter: bool
+) -> Any:
+    """A generator expression."""
     sequence = listed(sequence) if isinstance(sequence, Array) else opened(sequence)
     is_tensor = isinstance(sequence, Tensor) or (isinstance(sequence, range) and is_long(len(sequence)))
     is_unsure = isinstance(sequence, Choice | Once) or (isinstance(sequence, dict) and has_unsure_keys(sequence))
-    if is_tensor or is_unsure or is_symbolic(sequence) or not (is_simple or isinstance(sequence, _ENDLESS)):
-        return made_from(sequence, eager)
+    if (
+        is_tensor
+        or is_unsure
+        or is_symbolic(sequence)
+        or ((is_nested or has_filter) and not isinstance(sequence, _ENDLESS))
+    ):
+        return made_from(sequence, eager, is_nested)
     return lazy(sequence)
 
 

@@ -19,7 +19,7 @@ from deploykit.frontends.pytorch.capture.following import always_followed
 from deploykit.frontends.pytorch.capture.items import Item
 from deploykit.frontends.pytorch.capture.iterators import opened, taken
 from deploykit.frontends.pytorch.capture.lifting import lifted
-from deploykit.frontends.pytorch.capture.mixing import note_either
+from deploykit.frontends.pytorch.capture.mixing import may_be_int, note_either
 from deploykit.frontends.pytorch.capture.numbers import as_wide, is_measured, simplified
 from deploykit.frontends.pytorch.capture.objects import is_run_time
 from deploykit.frontends.pytorch.capture.recording import NUMBERS, as_tensor, boxed, recording, refusal
@@ -100,7 +100,7 @@ def _extreme_tensor(is_greatest: bool, a: Any, b: Any) -> Tensor:
 
 
 def _extreme_of_two(is_greatest: bool, a: Any, b: Any) -> Any:
-    if isinstance(a, Tensor) != isinstance(b, Tensor) and recording().findings.keeps_numbers_apart:
+    if _are_kept_apart(a, b):
         return choose(b > a if is_greatest else b < a, lambda: b, lambda: a)
     if isinstance(a, Tensor) or isinstance(b, Tensor):
         return _extreme_tensor(is_greatest, a, b)
@@ -119,9 +119,16 @@ def _extreme_of_two(is_greatest: bool, a: Any, b: Any) -> Any:
     return simplified(result) if isinstance(result, torch.SymInt) else _of_either_type(result, a, b)
 
 
+def _are_kept_apart(a: Any, b: Any) -> bool:
+    findings = recording().findings
+    if isinstance(a, Tensor) or isinstance(b, Tensor):
+        return findings.keeps_numbers_apart and isinstance(a, Tensor) != isinstance(b, Tensor)
+    return findings.keeps_kinds_of_number_apart and may_be_int(a) != may_be_int(b)
+
+
 def _of_either_type(result: Any, a: Any, b: Any) -> Any:
     """`max(0, x)` is an int where it is 0."""
-    if isinstance(result, torch.SymFloat) and result is not a and result is not b and (is_whole(a) or is_whole(b)):
+    if isinstance(result, torch.SymFloat) and result is not a and result is not b and (may_be_int(a) or may_be_int(b)):
         recording().promoted[id(result)] = result
     return result
 

@@ -15,11 +15,11 @@ from deploykit.frontends.pytorch.capture.arrays import Array, unwrapped
 from deploykit.frontends.pytorch.capture.branches import choose, raise_unless
 from deploykit.frontends.pytorch.capture.conditions import require
 from deploykit.frontends.pytorch.capture.following import always_followed, call, followed
-from deploykit.frontends.pytorch.capture.iterators import Lazy, Once, generating, opened, taken
+from deploykit.frontends.pytorch.capture.iterators import Lazy, Once, early, from_early_items, generating, opened, taken
 from deploykit.frontends.pytorch.capture.lifting import lifted
 from deploykit.frontends.pytorch.capture.lists import as_symbolic, held
 from deploykit.frontends.pytorch.capture.objects import is_run_time
-from deploykit.frontends.pytorch.capture.recording import NUMBERS, recording, refusal
+from deploykit.frontends.pytorch.capture.recording import NUMBERS, boxed, recording, refusal
 from deploykit.frontends.pytorch.capture.symbolic_lists import Range, SymbolicList, is_symbolic, length_of, spread
 from deploykit.frontends.pytorch.spectra import Spectrum
 from deploykit.frontends.pytorch.tables import is_record_class
@@ -73,8 +73,12 @@ def counting(*bounds: Any) -> Any:
 
 def _as_iterator(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """The functions here give lists, where Python's give iterators."""
-    made = lifted(function, *(taken(opened(x), is_early=True) for x in args), **kwargs)
-    return made if isinstance(made, Iterator | Tensor) else Once(made)
+
+    def make(*sequences: Any) -> Any:
+        made = lifted(function, *sequences, **kwargs)
+        return made if isinstance(made, Iterator | Tensor) else Once(made)
+
+    return from_early_items(make, *map(opened, args))
 
 
 def _numbered(iterable: Any, start: Any = 0) -> Any:
@@ -121,7 +125,7 @@ def _taken(items: Iterator[Any], most: int) -> list[Any]:
         if isinstance(step, int):
             return [symbolic_lists.counted(start, most, step)]
         raise refusal("counts in floats beside a dynamic length. Use `enumerate`, and scale its index.")
-    if len(taken := list(itertools.islice(items, min(most, _MOST_TAKEN + 1)))) > _MOST_TAKEN:
+    if len(taken := early(partial(list, itertools.islice(items, min(most, _MOST_TAKEN + 1))))) > _MOST_TAKEN:
         raise refusal("pairs a dynamic length with an iterator that may have no end. Use `enumerate`, and an index.")
     return taken
 
@@ -176,7 +180,7 @@ def _sample(item: Any) -> Any:
 def _sum(iterable: Any, /, start: Any = 0) -> Any:
     if isinstance(iterable, Tensor) or is_symbolic(iterable := listed(iterable)):
         if isinstance(iterable, Tensor) or holds_tensors(iterable) or not isinstance(start, NUMBERS):
-            total = reduced(iterable, lambda stack: stack.sum(0))
+            total = reduced(iterable, _sum_of_rows)
             return total if isinstance(start, int) and start == 0 else start + total
     else:
         iterable = list(iterable)
@@ -184,6 +188,11 @@ def _sum(iterable: Any, /, start: Any = 0) -> Any:
         if not (_COMPENSATES and is_numeric and any(isinstance(x, torch.SymFloat) for x in iterable)):
             return sum(iterable, start)
     return reduced([start, *iterable], lambda stack: sum_in_order(stack, _COMPENSATES))
+
+
+def _sum_of_rows(stack: Any) -> Any:
+    """`+` keeps a narrow integer type, which `Tensor.sum` widens."""
+    return stack.sum(0).to(stack.dtype) if isinstance(stack, Tensor) and stack.dtype != torch.bool else stack.sum(0)
 
 
 def sum_in_order(numbers: Tensor, compensates: bool) -> Tensor:
@@ -238,7 +247,13 @@ def _groupby(items: Any, key: Any = None) -> Any:
 def _groups(items: list[Any], key: Any) -> Any:
     keys = [key(item) for item in items] if key else items
     starts = [place for place in range(len(keys)) if place == 0 or keys[place] != keys[place - 1]]
-    return ((keys[start], iter(items[start:end])) for start, end in itertools.pairwise([*starts, len(keys)]))
+    spans, count = itertools.pairwise([*starts, len(keys)]), len(keys)
+    return ((keys[start], iter(items[_up_to(count, start) : _up_to(count, end)])) for start, end in spans)
+
+
+def _up_to(most: Any, place: Any) -> Any:
+    """Numbers lose their bounds in a list, and what a loop makes of each group needs one."""
+    return recording().item(boxed(place), 0, recording().sizes.dim(most)) if isinstance(place, SYMBOLIC) else place
 
 
 def _while_passing(test: Any, items: Any) -> Iterator[Any]:
@@ -259,7 +274,12 @@ def _next(iterator: Any, *default: Any) -> Any:
         if id(iterator) in recording().snapshot([]).objects:
             raise refusal("steps an iterator that outlives the call. Keep a counter, and index a list with it.")
         return next(iterator, *default)
-    iterator.source = lifted(lambda items: list(listed(items)), taken(iterator, is_early=True))
+
+    def refilled(items: Any) -> Once:
+        iterator.source = lifted(lambda items: list(listed(items)), items)
+        return iterator
+
+    from_early_items(refilled, iterator)
     if not default:
         raise_unless(iterator.source, StopIteration())
     return choose(iterator.source, lambda: lifted(lists.METHODS["pop"], iterator.source, 0), lambda: default[0])

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from deploykit.frontends.pytorch.capture.capacity import Transition, check_growth, revise_capacities
+from deploykit.frontends.pytorch.capture.capacity import Transition, check_growth, note_first_value, revise_capacities
 from deploykit.frontends.pytorch.capture.layouts import Layout
 from deploykit.frontends.pytorch.capture.merging import tree_at
 from deploykit.frontends.pytorch.capture.recording import RestartCapture, boxed, recording, refusal
@@ -52,6 +52,8 @@ class KeptState:
             handles = [Handle() for _ in leaves]
             parameters = [leaf.received(handle) for leaf, handle in zip(leaves, handles, strict=True)]
             self._entered[path] = list(zip(leaves, firsts, parameters, handles, strict=True))
+            for leaf, first, parameter, _ in self._entered[path]:
+                note_first_value(leaf, parameter, first)
         for path, entered in self._entered.items():
             loaded.put(path, self.layouts[path].value((each[2] for each in entered), self._carrier(path)))
         for path, undefined in self._given_up.items():

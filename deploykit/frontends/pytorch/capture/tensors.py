@@ -96,7 +96,7 @@ def _set_data(x: Tensor, data: Tensor) -> None:
     _replace_variables(
         lambda y: y is not x and key(y) == key(x), Tensor.clone, "the `.data` of a tensor that has views"
     )
-    x.copy_(data)
+    recording().may_alias(x.copy_(data), data)
 
 
 def _resize(x: Tensor, *shape: Any) -> Any:
@@ -157,6 +157,16 @@ def _stack(tensors: Any, dim: int = 0, axis: int | None = None) -> Any:
     if not is_symbolic(tensors):
         return NotImplemented
     return symbolic_lists.stacked(tensors).movedim(0, dim if axis is None else axis).clone()
+
+
+def _with_out(join: Callable[..., Any], name: str, *args: Any, out: Tensor | None = None, **kwargs: Any) -> Any:
+    if out is None:
+        return join(*args, **kwargs)
+    if (result := join(*args, **kwargs)) is NotImplemented:
+        result = getattr(torch, name)(*args, **kwargs)
+    if recording().sizes.shape(out) != recording().sizes.shape(result):
+        raise refusal("may give its `out` another shape. Assign the result to the variable.")
+    return out.copy_(result)
 
 
 def _refuse_none_at_all(tensors: Any) -> None:
@@ -249,6 +259,8 @@ def _factory(original: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Any:
     return original(*map(clamped, args), **kwargs) if is_in_branch else NotImplemented
 
 
+_JOINS: dict[str, Callable[..., Any]] = {"stack": _stack, "hstack": _hstack, "vstack": _vstack}
+_JOINS |= dict.fromkeys(["cat", "concat", "concatenate"], _cat)
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     "__getitem__": indexing.get_item,
     "__setitem__": indexing.set_item,
@@ -258,7 +270,6 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "contiguous": _contiguous,
     "data": Tensor.detach,
     "data=": _set_data,
-    "hstack": _hstack,
     "item": _item,
     "narrow": windows.narrow,
     "new": lambda x, *args, **kwargs: constructed(x.dtype, *args),
@@ -268,18 +279,16 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "resize_as_": lambda x, other: _resize(x, other.shape),
     "select": indexing.select,
     "slice": windows.sliced,
-    "stack": _stack,
     "tensor": tensor,
     "tolist": _tolist,
     "type": _type,
     "unbind": _unbind,
     "view": _view,
     "view_as": lambda x, other: x.reshape(other.shape),
-    "vstack": _vstack,
     "allclose": lambda x, *args, **kwargs: torch.isclose(x, *args, **kwargs).all().item(),
     "equal": _equal,
     **{name: partial(_of_some, name) for name in ("amax", "amin", "argmax", "argmin", "max", "min")},
-    **dict.fromkeys(["cat", "concat", "concatenate"], _cat),
+    **{name: partial(_with_out, join, name) for name, join in _JOINS.items()},
     **dict.fromkeys(["split", "split_with_sizes"], _split),
     **{name: partial(_factory, getattr(torch, name)) for name in ("zeros", "ones", "empty")},
     **{f"new_{name}": partial(_new, getattr(torch, name)) for name in ("zeros", "ones", "empty", "full")},

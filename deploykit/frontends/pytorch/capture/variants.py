@@ -9,6 +9,7 @@ from torch import Tensor
 
 from deploykit.frontends.pytorch.capture.doubles import is_double, note_accumulation
 from deploykit.frontends.pytorch.capture.items import Column
+from deploykit.frontends.pytorch.capture.mixing import is_promoted_number
 from deploykit.frontends.pytorch.capture.recording import boxed, fits_a_tensor, recording
 from deploykit.frontends.pytorch.capture.sizes import WIDEST
 from deploykit.frontends.pytorch.capture.values import Undefined
@@ -97,21 +98,21 @@ class Fixed(Variant):
 class Plain(Variant):
     """A tensor of one shape, or a number."""
 
-    def __init__(self, column: Column, is_signed: bool) -> None:
+    def __init__(self, column: Column, is_signed: bool, is_promoted: bool = False) -> None:
         self.column, self._is_signed = column, is_signed
-        self.is_promoted = False  # whether it stands for several of Python's types
+        self.is_promoted = is_promoted  # whether it stands for several of Python's types
 
     def fits(self, tree: Any) -> bool:
-        if not fits_a_tensor(tree) or self.column.joined(column := Column.of(tree)) != self.column:
+        if not fits_a_tensor(tree) or self.column.in_one_variable(column := Column.of(tree)) != self.column:
             return False
-        return (column == self.column or self.is_promoted) and (self._is_signed or not is_signed_number(tree))
+        is_of_its_type = column == self.column and not is_promoted_number(tree)
+        return (is_of_its_type or self.is_promoted) and (self._is_signed or not is_signed_number(tree))
 
     def widened(self, tree: Any, carrier: Carrier) -> Variant | None:
-        if not fits_a_tensor(tree) or (column := self.column.joined(Column.of(tree))) is None:
+        if not fits_a_tensor(tree) or (column := self.column.in_one_variable(Column.of(tree))) is None:
             return None
-        wider = Plain(column, self._is_signed or is_signed_number(tree))
-        wider.is_promoted = self.is_promoted or Column.of(tree) != self.column
-        return wider
+        is_promoted = self.is_promoted or Column.of(tree) != self.column or is_promoted_number(tree)
+        return Plain(column, self._is_signed or is_signed_number(tree), is_promoted)
 
     def leaves(self) -> list[Leaf]:
         return [Leaf("", *self.column, least=-WIDEST if self._is_signed else 0)]
