@@ -82,6 +82,7 @@ def test_python_needs_numpy_alone(built, tmp_path):
     np.testing.assert_allclose(printed, demand[-3:], atol=1e-4)
 
 
+@pytest.mark.slow
 def test_c_prints_spoken_digits_from_a_pipe(built, tmp_path):
     folder, task = built("transducer"), Transducer()
     sources = [ROOT / "examples/c/digits.c", f"-I{folder}/include", folder / "lib/libtransducer.a", "-lm"]

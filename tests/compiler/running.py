@@ -56,12 +56,6 @@ SLOW_INSTRUCTION_SETS = [
     pytest.param(isa, marks=[] if target in ("host", "rk3588") else pytest.mark.slow)
     for isa, target in INSTRUCTION_SETS.items()
 ]
-# For code that all instruction sets share. Each that is left out has the lanes and the arithmetic of another.
-UNLIKE_INSTRUCTION_SETS = [
-    case
-    for case in SLOW_INSTRUCTION_SETS
-    if not case.marks or case.values[0] not in ("dsp-fpv5", "rv32imafc", "armv7-m", "avx-vnni", "avx512")
-]
 # Its first link builds musl, which takes over a minute.
 SLOW_ANDROID = pytest.param("android-arm64", marks=pytest.mark.slow)
 

@@ -8,7 +8,7 @@ from deploykit.compiler.ir.kernel import Products
 from deploykit.compiler.ir.program import KernelCall, statements
 from deploykit.compiler.lowering import lower
 from deploykit.machines import ISAS
-from tests.compiler.running import INSTRUCTION_SETS, UNLIKE_INSTRUCTION_SETS, artifact, run, side_by_side
+from tests.compiler.running import INSTRUCTION_SETS, SLOW_INSTRUCTION_SETS, artifact, run, side_by_side
 from tests.compiler.test_operators import check, graph, ints, normal
 
 NUMBERS = {name: np.float32(value) for name, value in {"zero": 0, "three": 3, "six": 6}.items()}
@@ -118,7 +118,7 @@ def quantized(x, top):
     return np.rint(np.float64(x) * (np.float32(top) / peak)) * (np.float64(peak) / top)
 
 
-@pytest.mark.parametrize("isa", UNLIKE_INSTRUCTION_SETS)
+@pytest.mark.parametrize("isa", SLOW_INSTRUCTION_SETS)
 def test_integer_convolutions_follow_their_definition(isa):
     """A pixel has a scale of its own. Where the weights' scales differ from tap to tap, a whole patch has one."""
     random, channels, units = np.random.default_rng(0), 21, 24

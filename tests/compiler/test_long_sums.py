@@ -7,7 +7,7 @@ import pytest
 from deploykit.graph.metadata import Metadata
 from deploykit.graph.reference import Reference
 from deploykit.passes.streaming import make_streaming
-from tests.compiler.running import INSTRUCTION_SETS, UNLIKE_INSTRUCTION_SETS, artifact, parse, run, run_streams
+from tests.compiler.running import INSTRUCTION_SETS, SLOW_INSTRUCTION_SETS, artifact, parse, run, run_streams
 
 SUMS = """g (float[T] x, float[N, 3] w, float[N, 40] z) => (float[T] running, float[N, 3] columns, float[] all,
     float[] mean, float[] rows) {
@@ -23,7 +23,7 @@ def terms(*shape):
     return x
 
 
-@pytest.mark.parametrize("isa", UNLIKE_INSTRUCTION_SETS)
+@pytest.mark.parametrize("isa", SLOW_INSTRUCTION_SETS)
 def test_whole_sums_do_not_drift(isa):
     folder = artifact(parse(SUMS, **CONSTANTS), INSTRUCTION_SETS[isa], limits={"T": 1 << 17, "N": 1 << 14})
     calls = [{"x": terms(t), "w": terms(n, 3), "z": terms(n, 40)[::-1].copy()} for t, n in ((100_003, 9_001), (1, 1))]

@@ -8,7 +8,7 @@ import pytest
 
 from deploykit.machines import ISAS
 from tests.compiler.recurrent_reference import ACTIVATIONS, DEFAULTS, reference
-from tests.compiler.running import INSTRUCTION_SETS, UNLIKE_INSTRUCTION_SETS, artifact, run, side_by_side
+from tests.compiler.running import INSTRUCTION_SETS, SLOW_INSTRUCTION_SETS, artifact, run, side_by_side
 
 GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
 INPUTS = ["X", "W", "R", "B", "lengths", "h0", "c0", "P"]
@@ -96,7 +96,7 @@ def check_layers(target, seed, threads=1, sizes=(1, 3, 17, 130), ops=tuple(GATES
                     np.testing.assert_allclose(results[f"{i}_{name}"], want, rtol=1e-4, atol=2e-5, err_msg=about)
 
 
-@pytest.mark.parametrize("isa", UNLIKE_INSTRUCTION_SETS)
+@pytest.mark.parametrize("isa", SLOW_INSTRUCTION_SETS)
 def test_random_layers_match_float64(isa):
     sizes = (1, 3, 9) if ISAS[isa].fixed_point else (1, 3, 17, 130)  # software floats are slow
     check_layers(INSTRUCTION_SETS[isa], seed=list(INSTRUCTION_SETS).index(isa), sizes=sizes)

@@ -9,11 +9,11 @@ from deploykit.compiler.ir.program import KernelCall, statements
 from deploykit.compiler.lowering import lower
 from deploykit.graph.metadata import Metadata
 from deploykit.machines import ISAS
-from tests.compiler.running import INSTRUCTION_SETS, UNLIKE_INSTRUCTION_SETS, artifact, run, side_by_side
+from tests.compiler.running import INSTRUCTION_SETS, SLOW_INSTRUCTION_SETS, artifact, run, side_by_side
 from tests.compiler.test_recurrent import Layer, check_layers
 from tests.formats.definitions import product, rounded, with_weights
 
-WITH_SWEEPS = [case for case in UNLIKE_INSTRUCTION_SETS if not ISAS[case.values[0]].fixed_point]
+WITH_SWEEPS = [case for case in SLOW_INSTRUCTION_SETS if not ISAS[case.values[0]].fixed_point]
 
 
 def swept_layouts(model, precisions):

@@ -49,6 +49,7 @@ def test_greedy_from_two_methods_of_one_module(built):
 
 
 @pytest.mark.parametrize(("kind", "batch"), [(Attentive, "B"), (Odd, 1)])
+@pytest.mark.slow
 def test_beam_search_from_two_files(built, tmp_path, kind, batch):
     module, paths = seeded(kind), [tmp_path / "encoder.onnx", tmp_path / "step.onnx"]
     for graph, path in zip(module.graphs(batch), paths, strict=True):

@@ -68,6 +68,7 @@ def keys(shapes, covariates):
         ("target", {"x": [1, PAST, 1], "calendar": [1, 2]}),
     ],
 )
+@pytest.mark.slow
 def test_a_table_gives_the_history_and_the_known_future(method, shapes, tmp_path):
     pandas = pytest.importorskip("pandas", reason="needs pandas")
     apart = "calendar" in shapes

@@ -15,6 +15,7 @@ FOLDER = Path(__file__).with_name("keras")
 WHOLE = ["lstm", "gru", "backwards", "masked_lstm", "masked_gru", "masked_bilstm", "masked_bigru"]
 
 
+@pytest.mark.slow
 def test_whole_sequences_through_one_real_artifact(export, tmp_path):
     joined, feeds, expected = None, {}, {}
     for name in WHOLE:

@@ -97,6 +97,7 @@ def test_results_are_those_of_a_local_run_with_one_login(board, plain, project, 
     assert board.log.read_text().count("Accepted publickey") == 1
 
 
+@pytest.mark.slow
 def test_a_build_is_verified_and_timed_on_the_board(board, project, tmp_path):
     result = deploykit.build(project / "deploy.toml", tmp_path / "out", fp32=True, device=board.address, seconds=0.01)
     (built,) = result.targets

@@ -13,6 +13,7 @@ FUNCTIONS = {
 
 
 @pytest.mark.parametrize("target", ["cortex-m4", "cortex-m55", "rv32imc", "wasm32", "windows-x86-64", "macos-arm64"])
+@pytest.mark.slow
 def test_the_functions_of_libm_are_the_librarys_own(target):
     random = np.random.default_rng(0)
     x = np.float32([*ANGLES, 1, -1, 2.5, -1.5, 88, *random.normal(0, 10 ** random.uniform(-1, 1.5, 400))])

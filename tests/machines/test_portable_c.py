@@ -73,6 +73,7 @@ def by_gcc(folder, scratch, feeds, like, *options):
 @pytest.mark.parametrize(
     ("int8", "options"), [(False, ["-std=gnu99", "-fsigned-char"]), (True, ["-funsigned-char"])], ids=["fp32", "int8"]
 )
+@pytest.mark.slow
 def test_a_model_runs_under_the_sanitizers(tagger_for, tmp_path, int8, options):
     feeds = tagger_inputs(5)
     ((wanted,),) = run_samples(tagger_for("host", int8), [[feeds]])

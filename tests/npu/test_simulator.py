@@ -56,6 +56,7 @@ def test_a_layer_runs_on_the_npu_in_fp16(kind, artifacts):
     assert 45 < result.accuracy.snr < 90  # fp16's error: over 90 dB, the simulator would not have been asked
 
 
+@pytest.mark.slow
 def test_plain_operators_take_the_place_of_the_npu_s_own_layer(artifacts, tmp_path):
     result = deploykit.compile(artifacts / "LSTM.onnx", tmp_path / "plain", target="rk3588-npu", npu_plain_ops=True)
     assert result.npu["share"] == 1 and not placed(result.npu, "LSTM")

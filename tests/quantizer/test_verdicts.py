@@ -15,6 +15,7 @@ def random():
     return np.random.default_rng(0)
 
 
+@pytest.mark.slow
 def test_a_size_never_lowers_the_bar(tmp_path, random, capsys):
     source, output = dense(tmp_path / "m.onnx", random.normal(size=(256, 256))), tmp_path / "q.onnx"
     for part in ("calibration", "evaluation"):

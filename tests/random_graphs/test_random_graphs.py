@@ -18,6 +18,7 @@ def test_random_networks_match_onnx_runtime(isa):
 
 
 @pytest.mark.parametrize("seed", [323, 1884], ids=["a stream in int4", "a projection inside the two-step sweep"])
+@pytest.mark.slow
 def test_networks_that_need_rare_paths(seed):
     assert check([seed]) == []
 
