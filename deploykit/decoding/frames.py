@@ -13,7 +13,7 @@ from deploykit.decoding.interface import cast, count_of, describe, find, infer_a
 from deploykit.errors import DeploykitError
 from deploykit.graph.build import Builder
 from deploykit.graph.checks import checked
-from deploykit.graph.edit import operands, operator
+from deploykit.graph.edit import operands, operator, unwrapped
 from deploykit.graph.loops import LoopBuilder
 from deploykit.graph.metadata import Metadata
 from deploykit.graph.shapes import DeclaredDim, dims
@@ -72,9 +72,7 @@ class Frames:
 
     def skip_softmax(self) -> ir.Value:
         """What the search reads from now on: the input of a last softmax over the features, or else the source."""
-        node = self._source.producer()
-        while node is not None and operator(node) == "Identity":
-            node = operands(node)[0].producer()
+        node = unwrapped(self._source).producer()
         axes = self.feature_axis, self.feature_axis - len(self._batch_axis) - 2
         if node and operator(node) in ("Softmax", "LogSoftmax") and node.attributes.get_int("axis", -1) in axes:
             self._source = operands(node)[0]

@@ -3,7 +3,6 @@
 The inputs are made up, unless the user asks for their own to be kept.
 """
 
-import hashlib
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -23,6 +22,7 @@ from deploykit.graph.reference import Reference
 from deploykit.harness.replays import MAX_SAMPLES, Replay, made_up_replays, real_replays
 from deploykit.samples import Arrays, Interface, Sample, Samples, save_arrays
 from deploykit.samples.sources import SampleSource, read_npz
+from deploykit.support.files import file_hash
 
 NOTES, FP32_GRAPH, QUANTIZED_GRAPH, SAMPLES, RESULTS = "kept.json", "fp32.onnx", "quantized.onnx", "samples", "results"
 # In a graph from another tool, these turn a difference in the last bit into a whole step.
@@ -179,7 +179,7 @@ def fp32_source(metadata: Metadata, model_path: Path) -> ir.Model:
     path = model_path.parent / (metadata.source or "")
     if not path.is_file():
         raise DeploykitError(f"its fp32 file ({metadata.source}) was not beside {model_path.name}")
-    if hashlib.sha256(path.read_bytes()).hexdigest() != metadata.source_sha256:
+    if file_hash(path) != metadata.source_sha256:
         raise DeploykitError(f"its fp32 file ({metadata.source}) had changed since it was quantized")
     return read_model(path, check=False)
 

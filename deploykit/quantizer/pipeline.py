@@ -99,7 +99,7 @@ def _likely_kernels(weight: Weight, target: Target) -> list[str]:
 
 def _stored(model: ir.Model, plan: Plan, compact_code: bool = False) -> ir.Model:
     model = with_weights(model, {weight: option.stored for weight, option in plan.items()})
-    Metadata.of(model).model_copy(update={"compact_code": compact_code}).store(model)
+    Metadata.update(model, compact_code=compact_code)
     return model
 
 

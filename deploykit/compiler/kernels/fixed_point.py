@@ -14,7 +14,7 @@ import numpy as np
 
 from deploykit.compiler.ir.expr import Apply, Buffer, Const, Expr, Guard, Load, Total
 from deploykit.compiler.ir.kernel import Nest, Product, Products, Steps, Store, Term, leaves
-from deploykit.compiler.ir.program import DriverProgram, KernelCall, blocks_of, statements
+from deploykit.compiler.ir.program import DriverProgram, KernelCall, all_blocks
 from deploykit.compiler.kernels import tir
 from deploykit.compiler.kernels.scope import KernelScope
 from deploykit.compiler.kernels.tir import Value
@@ -107,7 +107,7 @@ def add_tables(program: DriverProgram) -> None:
         return part
 
     if any(isinstance(leaf, PanelLayout) and is_integer(leaf) for leaf in leaves(program.body, (PanelLayout,))):
-        for block in (program.body, *(inner for each in statements(program.body) for inner in blocks_of(each))):
+        for block in all_blocks(program.body):
             block[:] = [replace(s, kernel=given(s.kernel)) if isinstance(s, KernelCall) else s for s in block]
 
 

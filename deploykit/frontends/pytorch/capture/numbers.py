@@ -185,9 +185,10 @@ def _has_either_sign(number: Any) -> bool:
 
 def _never_zero(divisor: Any) -> Any:
     """Of one sign. A formula may be worked out ahead of the branch that rules 0 out."""
-    if not isinstance(divisor, torch.SymInt) or not dims.low(size := recording().sizes.dim(divisor)) <= 0 <= dims.high(
-        size
-    ):
+    if not isinstance(divisor, torch.SymInt):
+        return divisor
+    size = recording().sizes.dim(divisor)
+    if not dims.low(size) <= 0 <= dims.high(size):
         return divisor
     return torch.sym_max(divisor, 1) if truth(divisor >= 0) is True else torch.sym_min(divisor, -1)
 
