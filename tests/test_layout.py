@@ -54,6 +54,18 @@ def test_no_stage_imports_a_later_one():
     assert backwards == []
 
 
+def test_the_capture_builds_on_its_earlier_folders():
+    order = ["rewriting", "tracing", "values", "branching", "python", "carrying", "operators"]
+    backwards = [
+        (path.name, ".".join(name))
+        for place, folder in enumerate(order)
+        for path in (PACKAGE / "frontends/pytorch/capture" / folder).glob("*.py")
+        for name in imports(path)
+        if name[3:4] == ["capture"] and name[4] not in order[: place + 1]
+    ]
+    assert backwards == []
+
+
 def test_no_modules_import_each_other_as_they_load():
     files = {path.relative_to(PACKAGE.parent).with_suffix("").parts: path for path in FILES}
     modules = {parts[:-1] if parts[-1] == "__init__" else parts: path for parts, path in files.items()}

@@ -17,7 +17,7 @@ from deploykit.samples import saving_samples
 from deploykit.samples.recording import SampleRecording
 
 if TYPE_CHECKING:
-    from deploykit.frontends.pytorch.listening import Listener
+    from deploykit.frontends.pytorch.recordings.listening import Listener
 
 
 @contextmanager
@@ -53,7 +53,7 @@ def _listener(model: Any, recording: SampleRecording) -> "Listener | KerasListen
         raise DeploykitError(
             f"a {type(model).__name__} cannot be recorded. Give an nn.Module, a Keras model or an InferenceSession."
         )
-    from deploykit.frontends.pytorch.listening import Listener
+    from deploykit.frontends.pytorch.recordings.listening import Listener
 
     return Listener(model, recording)
 

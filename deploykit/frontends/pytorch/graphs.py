@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 import onnx_ir as ir
 
 from deploykit.errors import DeploykitError, stage
+from deploykit.frontends.pytorch.capture.carrying.state import StateTensor
 from deploykit.frontends.pytorch.capture.exporting import Request, captured
-from deploykit.frontends.pytorch.capture.recording import Findings, Refused
-from deploykit.frontends.pytorch.capture.state import StateTensor
+from deploykit.frontends.pytorch.capture.tracing.findings import Findings, Precaution, Refused
 from deploykit.frontends.pytorch.translation import next_name, translated
 from deploykit.graph.edit import ancestors, prune, reads
 
@@ -32,7 +32,7 @@ def graph_of(request: Request) -> CapturedGraph:
             with stage("writing the captured program as ONNX"):
                 model = translated(capture, request.inputs, request.outputs)
         except (Refused, DeploykitError) as refusal:
-            refusals.insert(0 if findings.holds_arrays else len(refusals), refusal)
+            refusals.insert(0 if Precaution.ARRAYS_AS_TENSORS in findings.precautions else len(refusals), refusal)
             continue
         unchecked = dict.fromkeys(line for line in capture.recording.unchecked if line)
         notes = [f"a stream never has its whole input, so it leaves out the check in {line}" for line in unchecked]
@@ -44,12 +44,9 @@ def graph_of(request: Request) -> CapturedGraph:
 def _attempts(request: Request) -> Iterator[tuple[Request, Findings]]:
     """A graph that does not rely on [limit] needs no check of it."""
     yield replace(request, limits={}), (findings := Findings())
-    if findings.has_changed_array:
-        yield replace(request, limits={}), Findings(holds_arrays=True)
-    if findings.has_listed_record:
-        yield replace(request, limits={}), Findings(holds_records=True)
-    if findings.has_rolled_fixed_length:
-        yield replace(request, limits={}), Findings(rolls_fixed_lengths=False)
+    for precaution in Precaution:
+        if precaution in findings.might_help:
+            yield replace(request, limits={}), Findings({precaution})
     if request.limits.keys() & request.example.keys():
         yield request, Findings()
 

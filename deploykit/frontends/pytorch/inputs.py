@@ -20,12 +20,12 @@ from deploykit.frontends.interface import check_names
 from deploykit.frontends.probes import CannotRun, Prober
 from deploykit.frontends.pytorch.binding import owner, signature_of
 from deploykit.frontends.pytorch.calling import Call
-from deploykit.frontends.pytorch.listening import batches_seen
+from deploykit.frontends.pytorch.checkpoints.untrained import attributes_reached
 from deploykit.frontends.pytorch.loading import Network
-from deploykit.frontends.pytorch.recorded_arguments import PACKED, refusal, remade
+from deploykit.frontends.pytorch.recordings.arguments import PACKED, refusal, remade
+from deploykit.frontends.pytorch.recordings.listening import batches_seen
 from deploykit.frontends.pytorch.structures import Featureless, Slot, flattened, mapped
 from deploykit.frontends.pytorch.unknown import UnknownValue
-from deploykit.frontends.pytorch.untrained import attributes_reached
 from deploykit.frontends.source import read_examples, recorded_arguments
 from deploykit.recipe import Recipe
 from deploykit.samples import Arrays, Tensor

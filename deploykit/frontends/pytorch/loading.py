@@ -17,7 +17,7 @@ from torch import nn
 
 from deploykit.errors import DeploykitError, stage, suggestion
 from deploykit.frontends.pytorch.arguments import called
-from deploykit.frontends.pytorch.checkpoints import (
+from deploykit.frontends.pytorch.checkpoints.files import (
     QUANTIZED,
     Checkpoint,
     is_quantized,
@@ -25,19 +25,19 @@ from deploykit.frontends.pytorch.checkpoints import (
     listed,
     read_torchscript,
 )
-from deploykit.frontends.pytorch.devices import on_cpu, without_gpu
-from deploykit.frontends.pytorch.importing import imported_file, imported_module
-from deploykit.frontends.pytorch.quiet import muted
-from deploykit.frontends.pytorch.recorded_attributes import as_recorded
-from deploykit.frontends.pytorch.restoring import restore
-from deploykit.frontends.pytorch.reviving import Change
-from deploykit.frontends.pytorch.settings import check_settings, saved_arguments
-from deploykit.frontends.pytorch.untrained import (
+from deploykit.frontends.pytorch.checkpoints.restoring import restore
+from deploykit.frontends.pytorch.checkpoints.reviving import Change
+from deploykit.frontends.pytorch.checkpoints.settings import check_settings, saved_arguments
+from deploykit.frontends.pytorch.checkpoints.untrained import (
     attributes_reached,
     random_attributes,
     random_parameters,
     unsaved_tensors,
 )
+from deploykit.frontends.pytorch.devices import on_cpu, without_gpu
+from deploykit.frontends.pytorch.importing import imported_file, imported_module
+from deploykit.frontends.pytorch.quiet import muted
+from deploykit.frontends.pytorch.recordings.attributes import as_recorded
 from deploykit.frontends.pytorch.user_code import explained
 from deploykit.recipe import Recipe, names_a_module, split_source
 

@@ -15,7 +15,7 @@ _PROPERTIES = {"T", "mT", "H", "mH", "data"}
 
 
 class Spectrum:
-    """A complex tensor. `capture/complex_functions.py` has what can be done with one."""
+    """A complex tensor. `capture/operators/complex_functions.py` has what can be done with one."""
 
     real: Tensor
     imag: Tensor
@@ -49,7 +49,9 @@ class Spectrum:
         return iter(self.method("unbind"))
 
     def method(self, name: str, *args: Any, **kwargs: Any) -> Any:
-        from deploykit.frontends.pytorch.capture.complex_functions import applied  # which makes these in its turn
+        from deploykit.frontends.pytorch.capture.operators.complex_functions import (
+            applied,  # which makes these in its turn
+        )
 
         return applied(name, (self, *args), kwargs)
 

@@ -8,10 +8,12 @@ from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import is_dataclass
 from enum import Enum
+from fractions import Fraction
 from functools import cache
-from types import CellType, FunctionType, MemberDescriptorType, SimpleNamespace
+from types import CellType, FunctionType, MemberDescriptorType, NoneType, SimpleNamespace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -20,6 +22,8 @@ from deploykit.frontends.pytorch.user_code import is_library, is_users
 
 _by_class: Callable[[Any], Callable[[type], Any]] = cache
 Table = MutableMapping[Any, Any]
+CONSTANTS = (NoneType, bool, int, float, complex, str, bytes, Enum, Fraction, range, slice, frozenset, np.generic)
+CONSTANTS += (torch.dtype, torch.device)  # type: ignore[assignment]
 SEQUENCES = (list, deque)  # they have no table, and are read and filled whole
 _EVERY_MODULES_OWN = {*vars(nn.Module()), "forward", "_flat_weights", "_flat_weights_names", "_flat_weight_refs"}
 _EVERY_MODULES_OWN -= {"training"}

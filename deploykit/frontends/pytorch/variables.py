@@ -1,42 +1,38 @@
 """Everything that a piece of Python can change, at one moment: all that can be reached from its variables."""
 
-import array
 import gc
-import io
-import random
-import sys
 import weakref
-import zlib
 from collections import UserDict, UserList, defaultdict, deque
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from contextlib import suppress
 from enum import Enum
-from fractions import Fraction
 from functools import cached_property, partial
-from types import BuiltinMethodType, FunctionType, GeneratorType, MethodType, NoneType
+from types import BuiltinMethodType, FunctionType, MethodType, NoneType
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from deploykit.frontends.pytorch.fingerprints import fingerprint_of, undo
 from deploykit.frontends.pytorch.internals import FakeTensor
-from deploykit.frontends.pytorch.tables import SEQUENCES, contents_of, fill, is_record_class, is_users_class, table_of
+from deploykit.frontends.pytorch.tables import (
+    CONSTANTS,
+    SEQUENCES,
+    contents_of,
+    fill,
+    is_record_class,
+    is_users_class,
+    table_of,
+)
 
 # The id of a mutable object, then one of its keys, and then keys into what that slot holds. With no key, a whole list.
 Path = tuple[Any, ...]
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
-CONSTANTS = (NoneType, bool, int, float, complex, str, bytes, Enum, Fraction, range, slice, frozenset, np.generic)
-CONSTANTS += (torch.dtype, torch.device)  # type: ignore[assignment]
 # Most values, told by one look-up.
 _LEAVES = {NoneType, bool, int, float, str, Tensor, nn.Parameter, FakeTensor, *SYMBOLIC}
 # They read a container as it is at the time, so no copy may take its place.
 _READERS = (enumerate, zip, *map(type, (iter([]), reversed([]), {}.keys(), {}.values(), {}.items(), vars(int))))
-# What changes inside the objects of these standard modules is a cache or an output, and bears on no result.
-_INERT = {"builtins", "contextlib", "functools", "logging", "pathlib", "typing", "_io"}
-_DEEPEST_OUTLINE = 4
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks")
-_LARGEST_COPIED = 1 << 22  # bytes of a numpy array. A change to a larger one is seen, but cannot be undone
 
 
 class _Missing:
@@ -115,7 +111,7 @@ class Snapshot:
             if isinstance(value, UserDict | UserList):  # whose methods are not followed, and so would miscount
                 self.fingerprints[key] = len(value.data)
             found[:0] = [(x, (key, name), (key, name)) for name, x in contents.items() if type(x) not in _LEAVES]
-        elif (fingerprint := _fingerprint(value)) is not None:
+        elif (fingerprint := fingerprint_of(value)) is not None:
             self.fingerprints[key] = fingerprint
         else:
             return found
@@ -199,7 +195,7 @@ class Snapshot:
         for key in self.objects if objects is None else objects:
             value = self.objects[key]
             if key in self.fingerprints:
-                _undo(value, self.fingerprints[key])
+                undo(value, self.fingerprints[key])
             if key in self.contents and not _are_identical(self.contents[key], contents_of(value) or {}):
                 fill(value, self.contents[key])
             if key in self.wiring and _wiring(value) != self.wiring[key]:
@@ -341,57 +337,6 @@ def _referent(weak: Any) -> Any:
 
 def _classes(kinds: Iterable[type]) -> list[tuple[str, Any]]:
     return [(kind.__name__, kind) for kind in kinds if is_users_class(kind)]
-
-
-def _fingerprint(value: Any) -> Any:
-    """Something that changes whenever the object does, or None if it is not known to change."""
-    if isinstance(value, np.ndarray):
-        return value.tobytes() if value.nbytes <= _LARGEST_COPIED else zlib.crc32(value.tobytes())
-    if isinstance(value, bytearray | array.array):
-        return bytes(value)
-    if isinstance(value, set):
-        return frozenset(value)
-    if isinstance(value, GeneratorType):
-        frame = value.gi_frame
-        return [frame.f_lasti, *map(id, frame.f_locals.values())] if frame else []
-    if isinstance(value, random.Random):
-        return value.getstate()
-    if isinstance(value, np.random.Generator | np.random.RandomState):
-        return repr(value.bit_generator.state if isinstance(value, np.random.Generator) else value.get_state())
-    if isinstance(value, Iterator) and not isinstance(value, io.IOBase):
-        with suppress(TypeError, NotImplementedError):  # it cannot be pickled
-            return _shallow(value.__reduce__())
-    if isinstance(value, io.BytesIO | io.StringIO):
-        return value.closed or value.tell()
-    module = type(value).__module__.partition(".")[0]
-    if module in sys.stdlib_module_names and module not in _INERT and not isinstance(value, type):
-        return _outline(getattr(value, "__dict__", None) or gc.get_referents(value), _DEEPEST_OUTLINE)
-    return None
-
-
-def _outline(value: Any, depth: int) -> Any:
-    """Of the insides of an object whose methods are not followed."""
-    if depth and isinstance(value, (tuple, dict, set, *SEQUENCES)):
-        return [_outline(part, depth - 1) for part in (value.items() if isinstance(value, dict) else value)]
-    return repr(value) if isinstance(value, CONSTANTS) else id(value)
-
-
-def _shallow(state: Any) -> Any:
-    if isinstance(state, tuple | list):
-        return [_shallow(part) for part in state]
-    return state if isinstance(state, int | float | str) else _fingerprint(state) if isinstance(state, Iterator) else 0
-
-
-def _undo(value: Any, fingerprint: Any) -> None:
-    if not isinstance(fingerprint, bytes | frozenset) or _fingerprint(value) == fingerprint:
-        return
-    if isinstance(value, np.ndarray):
-        value[...] = np.frombuffer(fingerprint, value.dtype).reshape(value.shape)  # type: ignore[arg-type]
-    elif isinstance(value, set):
-        value.clear()
-        value.update(fingerprint)
-    else:
-        value[:] = array.array(value.typecode, fingerprint) if isinstance(value, array.array) else fingerprint
 
 
 def _with(container: Any, keys: Path, value: Any) -> Any:

@@ -26,7 +26,7 @@ from deploykit.frontends import pytorch
 from deploykit.frontends.pytorch import user_code
 from deploykit.frontends.pytorch.calling import Call
 from deploykit.frontends.pytorch.capture.exporting import Request, captured
-from deploykit.frontends.pytorch.capture.recording import Findings, Refused
+from deploykit.frontends.pytorch.capture.tracing.findings import Findings, Refused
 from deploykit.frontends.pytorch.translation import translated
 from deploykit.recipe import Recipe
 from deploykit.samples import Tensor

@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 import deploykit
-from deploykit.frontends.pytorch.capture import sequences
+from deploykit.frontends.pytorch.capture.python import sequences
 from tests.frontends.pytorch.test_hidden_changes import is_loud
 from tests.frontends.pytorch.test_refusals import place
 from tests.frontends.pytorch.test_values import Phase, assert_same_stream, names
@@ -400,7 +400,7 @@ class Lengths(nn.Module):
         return x + self.positions[: x.size(1), None]
 
     def cancels_in_float64(self, x):
-        return (x.double() + 1e7 - 1e7).float()  # here
+        return (x.double() + 1e7 - 1e7).float()
 
 
 @pytest.mark.parametrize(
@@ -487,9 +487,17 @@ def test_a_list_may_be_reused(captured):
     captured(Iterators().listed, (1, "T", 4), [(1, 1), (1, 5)])
 
 
-def test_a_failed_check_names_the_float64_line(refusal):
-    said = refusal(method := Lengths().cancels_in_float64, shape=FRAME)
-    assert place(method) in said and "float64" in said
+def test_a_float64_tensor_keeps_its_bits(captured):
+    captured(Lengths().cancels_in_float64)
+
+
+def test_a_failed_check_names_the_line_of_a_float64_model(refusal):
+    class Net(nn.Linear):
+        def forward(self, x):
+            return x + 1e7 - 1e7  # here
+
+    said = refusal(Net(4, 4).double(), shape=FRAME)
+    assert place(Net.forward) in said and "float64" in said
 
 
 def test_a_failed_check_names_the_line_that_first_runs(refusal):

@@ -13,12 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from deploykit.frontends.pytorch.capture import keys, lists, searching
-from deploykit.frontends.pytorch.capture.branches import models_own
-from deploykit.frontends.pytorch.capture.following import followed, is_always_followed
-from deploykit.frontends.pytorch.capture.iterators import Once, from_early_items, generating, taken
-from deploykit.frontends.pytorch.capture.library import LIBRARY
-from deploykit.frontends.pytorch.capture.lifting import (
+from deploykit.frontends.pytorch.capture.branching.branches import models_own
+from deploykit.frontends.pytorch.capture.branching.lifting import (
     defined,
     for_each_case,
     has_unsure_keys,
@@ -27,17 +23,21 @@ from deploykit.frontends.pytorch.capture.lifting import (
     with_keys,
     with_zeros_for_none,
 )
-from deploykit.frontends.pytorch.capture.objects import (
+from deploykit.frontends.pytorch.capture.library import LIBRARY
+from deploykit.frontends.pytorch.capture.python import keys, lists, searching
+from deploykit.frontends.pytorch.capture.python.iterators import Once, from_early_items, generating, taken
+from deploykit.frontends.pytorch.capture.python.objects import (
     assignable,
     formatted,
     is_for_people,
     is_run_time,
     stand_in_if_impure,
 )
-from deploykit.frontends.pytorch.capture.recording import recording, refusal
-from deploykit.frontends.pytorch.capture.sequences import chained, listed
-from deploykit.frontends.pytorch.capture.symbolic_lists import is_symbolic
-from deploykit.frontends.pytorch.capture.values import Choice, Undefined, refuse_unordered
+from deploykit.frontends.pytorch.capture.python.sequences import chained, listed
+from deploykit.frontends.pytorch.capture.rewriting.following import followed, is_always_followed
+from deploykit.frontends.pytorch.capture.tracing.recording import recording, refusal
+from deploykit.frontends.pytorch.capture.values.choices import Choice, Undefined, refuse_unordered
+from deploykit.frontends.pytorch.capture.values.symbolic_lists import is_symbolic
 from deploykit.frontends.pytorch.internals import TAKES_ONLY_REAL_LISTS
 from deploykit.frontends.pytorch.tables import SEQUENCES, is_record_class
 from deploykit.frontends.pytorch.user_code import is_users

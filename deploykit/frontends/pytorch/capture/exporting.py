@@ -18,18 +18,19 @@ from torch import nn
 
 from deploykit.frontends.pytorch.calling import Call
 from deploykit.frontends.pytorch.capture import runtime, script
-from deploykit.frontends.pytorch.capture.arrays import held_as_tensors
 from deploykit.frontends.pytorch.capture.calls import adopt, callee
-from deploykit.frontends.pytorch.capture.complex_functions import held_as_pairs
-from deploykit.frontends.pytorch.capture.conditions import require
-from deploykit.frontends.pytorch.capture.following import is_rewritten, rewritten_code
-from deploykit.frontends.pytorch.capture.guards import Guards
-from deploykit.frontends.pytorch.capture.interception import Interception
-from deploykit.frontends.pytorch.capture.mixing import check_decisions
-from deploykit.frontends.pytorch.capture.numbers import python_arithmetic
-from deploykit.frontends.pytorch.capture.recording import Findings, Recording, Refused, RestartCapture, refusal
+from deploykit.frontends.pytorch.capture.carrying.state import KeptState, StateTensor
+from deploykit.frontends.pytorch.capture.operators.complex_functions import held_as_pairs
+from deploykit.frontends.pytorch.capture.operators.interception import Interception
+from deploykit.frontends.pytorch.capture.python.arrays import held_as_tensors
+from deploykit.frontends.pytorch.capture.python.numbers import python_arithmetic
 from deploykit.frontends.pytorch.capture.results import output, settled
-from deploykit.frontends.pytorch.capture.state import KeptState, StateTensor
+from deploykit.frontends.pytorch.capture.rewriting.following import is_rewritten, rewritten_code
+from deploykit.frontends.pytorch.capture.tracing.conditions import require
+from deploykit.frontends.pytorch.capture.tracing.findings import Findings, Precaution, Refused, RestartCapture
+from deploykit.frontends.pytorch.capture.tracing.guards import Guards
+from deploykit.frontends.pytorch.capture.tracing.recording import Recording, refusal
+from deploykit.frontends.pytorch.capture.values.mixing import check_decisions
 from deploykit.frontends.pytorch.events import Handle
 from deploykit.frontends.pytorch.internals import (
     is_traced,
@@ -78,9 +79,7 @@ class Capture:
 
 def captured(request: Request, findings: Findings) -> Capture:
     roots = request.call.loaded.roots
-    if request.call.floats == torch.float64:  # the whole model is, and its layers are not to be
-        findings.keeps_float64 = False
-    with held_as_pairs(roots), held_as_tensors(roots if findings.holds_arrays else []):
+    with held_as_pairs(roots), held_as_tensors(roots if Precaution.ARRAYS_AS_TENSORS in findings.precautions else []):
         return _captured(request, findings)
 
 
@@ -88,9 +87,9 @@ def _captured(request: Request, findings: Findings) -> Capture:
     """A loop of fixed length that cannot stay a loop is unrolled."""
     states = defaultdict[Any, KeptState](KeptState)  # a layout that holds two types as one cannot part them again
     for _ in range(_MOST_ATTEMPTS):
-        capture = Capture(Recording(findings))
+        capture = Capture(Recording(findings, keeps_float64=request.call.floats != torch.float64))
         try:
-            _export(capture, request, states[findings.keeps_numbers_apart, findings.keeps_kinds_of_number_apart])
+            _export(capture, request, states[frozenset(findings.precautions)])
             return capture
         except RestartCapture:
             continue

@@ -14,22 +14,23 @@ from torch.nn.utils import rnn
 from torch.utils.checkpoint import checkpoint
 
 from deploykit.frontends.pytorch import packing
-from deploykit.frontends.pytorch.capture import (
+from deploykit.frontends.pytorch.capture.branching.lifting import with_keys
+from deploykit.frontends.pytorch.capture.operators import recurrent
+from deploykit.frontends.pytorch.capture.operators.higher_order import HIGHER_ORDER
+from deploykit.frontends.pytorch.capture.operators.tensors import TENSOR_TYPES, constructed
+from deploykit.frontends.pytorch.capture.python import (
     array_functions,
     lists,
     mathematics,
     objects,
     queues,
-    recurrent,
     searching,
     sets,
 )
-from deploykit.frontends.pytorch.capture.arrays import from_numpy
-from deploykit.frontends.pytorch.capture.conditions import require
-from deploykit.frontends.pytorch.capture.following import always_followed
-from deploykit.frontends.pytorch.capture.lifting import with_keys
-from deploykit.frontends.pytorch.capture.sequences import SEQUENCES, listed
-from deploykit.frontends.pytorch.capture.tensors import TENSOR_TYPES, constructed
+from deploykit.frontends.pytorch.capture.python.arrays import from_numpy
+from deploykit.frontends.pytorch.capture.python.sequences import SEQUENCES, listed
+from deploykit.frontends.pytorch.capture.rewriting.following import always_followed
+from deploykit.frontends.pytorch.capture.tracing.conditions import require
 from deploykit.frontends.pytorch.internals import ASSERTIONS, FakeTensor, tree_leaves
 from deploykit.frontends.pytorch.variables import SYMBOLIC, Snapshot
 
@@ -38,30 +39,6 @@ _MODES = torch.autocast, torch.cuda.amp.autocast, torch.cpu.amp.autocast, torch.
 
 def _checkpoint(function: Callable[..., Any], *args: Any, use_reentrant: Any = None, **kwargs: Any) -> Any:
     return function(*args, **kwargs)
-
-
-def _cond(pred: Any, true_fn: Callable[..., Any], false_fn: Callable[..., Any], operands: Any = ()) -> Any:
-    return true_fn(*operands) if pred else false_fn(*operands)
-
-
-def _while_loop(cond_fn: Callable[..., Any], body_fn: Callable[..., Any], carried: Any, others: Any = ()) -> Any:
-    while cond_fn(*carried, *others):
-        carried = tuple(body_fn(*carried, *others))
-    return carried
-
-
-def _scan(combine_fn: Callable[..., Any], init: Any, xs: Any, others: Any = ()) -> Any:
-    """As a program holds it: flat lists, along the first axis."""
-    carried, steps = list(init), []
-    for t in range(len(xs[0])):
-        results = list(combine_fn(*carried, *[x[t] for x in xs], *others))
-        carried = results[: len(init)]
-        steps.append(tuple(results[len(init) :]))
-    return [*carried, *[torch.stack(column) for column in zip(*steps, strict=True)]]
-
-
-def _in_grad_mode(enabled: bool, function: Callable[..., Any], *args: Any) -> Any:
-    return function(*args)
 
 
 def _register_buffer(module: nn.Module, name: str, *args: Any, **kwargs: Any) -> None:
@@ -75,12 +52,6 @@ def _deepcopy(value: Any, *memo: Any) -> Any:
     return copy.deepcopy(value, copies)
 
 
-HIGHER_ORDER = {
-    "cond": always_followed(_cond),
-    "scan": always_followed(_scan),
-    "while_loop": always_followed(_while_loop),
-    "wrap_with_set_grad_enabled": always_followed(_in_grad_mode),
-}
 _LIBRARY: dict[Any, Callable[..., Any]] = {
     **SEQUENCES,
     **array_functions.FUNCTIONS,

@@ -6,10 +6,9 @@ import torch
 from torch import Tensor
 
 from deploykit.frontends.pytorch.binding import flat_results
-from deploykit.frontends.pytorch.capture.lifting import as_one_tensor
-from deploykit.frontends.pytorch.capture.recording import recording, refusal
-from deploykit.frontends.pytorch.capture.symbolic_lists import SymbolicList
-from deploykit.frontends.pytorch.capture.values import (
+from deploykit.frontends.pytorch.capture.branching.lifting import as_one_tensor
+from deploykit.frontends.pytorch.capture.tracing.recording import recording, refusal
+from deploykit.frontends.pytorch.capture.values.choices import (
     Choice,
     Composite,
     built,
@@ -18,6 +17,7 @@ from deploykit.frontends.pytorch.capture.values import (
     refuse_undefined,
     tree_of,
 )
+from deploykit.frontends.pytorch.capture.values.symbolic_lists import SymbolicList
 
 
 def settled(returned: Any) -> Any:
@@ -49,4 +49,4 @@ def output(result: Any) -> Tensor:
         raise refusal("returns a list whose length is only known at run time. Return torch.stack of it.")
     if not isinstance(result, Tensor):
         raise refusal("returns a complex tensor, which ONNX does not have. Return torch.view_as_real of it.")
-    return result.float() if result.dtype == torch.float64 and recording().findings.keeps_float64 else result
+    return result.float() if result.dtype == torch.float64 and recording().keeps_float64 else result

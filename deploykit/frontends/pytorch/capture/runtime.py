@@ -15,28 +15,36 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from deploykit.frontends.pytorch.capture import keys, lists, searching, sizes
-from deploykit.frontends.pytorch.capture.arrays import Array, from_numpy, refuse_write
-from deploykit.frontends.pytorch.capture.branches import Attempt, branch, choose, cleaned_up, models_own, raise_unless
-from deploykit.frontends.pytorch.capture.calls import callee
-from deploykit.frontends.pytorch.capture.changing import item_to_change
-from deploykit.frontends.pytorch.capture.conditions import require, truth
-from deploykit.frontends.pytorch.capture.constants import leaves
-from deploykit.frontends.pytorch.capture.iterators import Once, made_from, not_none, opened, taken
-from deploykit.frontends.pytorch.capture.lifting import (
+from deploykit.frontends.pytorch.capture.branching.branches import (
+    Attempt,
+    branch,
+    choose,
+    cleaned_up,
+    models_own,
+    raise_unless,
+)
+from deploykit.frontends.pytorch.capture.branching.lifting import (
     for_each_case,
     has_unsure_keys,
     lifted,
     with_attribute,
     with_keys,
 )
-from deploykit.frontends.pytorch.capture.lists import repeated
-from deploykit.frontends.pytorch.capture.loops import guarded, iterations, repeats
-from deploykit.frontends.pytorch.capture.objects import assignable, formatted, is_run_time
-from deploykit.frontends.pytorch.capture.recording import NUMBERS, RestartCapture, form, recording, refusal
-from deploykit.frontends.pytorch.capture.sequences import length, listed
-from deploykit.frontends.pytorch.capture.symbolic_lists import Range, SymbolicList, is_long, is_symbolic
-from deploykit.frontends.pytorch.capture.values import (
+from deploykit.frontends.pytorch.capture.calls import callee
+from deploykit.frontends.pytorch.capture.carrying.loops import guarded, iterations, repeats
+from deploykit.frontends.pytorch.capture.python import keys, lists, searching
+from deploykit.frontends.pytorch.capture.python.arrays import Array, from_numpy, refuse_write
+from deploykit.frontends.pytorch.capture.python.changing import item_to_change
+from deploykit.frontends.pytorch.capture.python.iterators import Once, made_from, not_none, opened, taken
+from deploykit.frontends.pytorch.capture.python.lists import repeated
+from deploykit.frontends.pytorch.capture.python.objects import assignable, formatted, is_run_time
+from deploykit.frontends.pytorch.capture.python.sequences import length, listed
+from deploykit.frontends.pytorch.capture.tracing import sizes
+from deploykit.frontends.pytorch.capture.tracing.conditions import require, truth
+from deploykit.frontends.pytorch.capture.tracing.constants import leaves
+from deploykit.frontends.pytorch.capture.tracing.findings import RestartCapture
+from deploykit.frontends.pytorch.capture.tracing.recording import NUMBERS, form, recording, refusal
+from deploykit.frontends.pytorch.capture.values.choices import (
     UNUSED,
     Choice,
     cases_of,
@@ -45,18 +53,11 @@ from deploykit.frontends.pytorch.capture.values import (
     refuse_undefined,
     refuse_unordered,
 )
+from deploykit.frontends.pytorch.capture.values.symbolic_lists import Range, SymbolicList, is_long, is_symbolic
 from deploykit.frontends.pytorch.internals import is_traced
-from deploykit.frontends.pytorch.tables import SEQUENCES, contents_of, is_record_class
+from deploykit.frontends.pytorch.tables import CONSTANTS, SEQUENCES, contents_of, is_record_class
 from deploykit.frontends.pytorch.user_code import is_users
-from deploykit.frontends.pytorch.variables import (
-    CONSTANTS,
-    MISSING,
-    SYMBOLIC,
-    Snapshot,
-    StandIn,
-    may_be_missing,
-    variables_of,
-)
+from deploykit.frontends.pytorch.variables import MISSING, SYMBOLIC, Snapshot, StandIn, may_be_missing, variables_of
 
 __all__ = [
     "UNUSED",

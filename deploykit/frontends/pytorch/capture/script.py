@@ -12,13 +12,13 @@ import torch
 from torch import Tensor
 
 from deploykit.frontends.pytorch.capture import runtime
-from deploykit.frontends.pytorch.capture.branches import branch, models_own
+from deploykit.frontends.pytorch.capture.branching.branches import branch, models_own
+from deploykit.frontends.pytorch.capture.branching.lifting import lifted, lifted_through_lists
 from deploykit.frontends.pytorch.capture.calls import callee
-from deploykit.frontends.pytorch.capture.conditions import truth
-from deploykit.frontends.pytorch.capture.lifting import lifted, lifted_through_lists
-from deploykit.frontends.pytorch.capture.recording import NUMBERS, as_tensor, recording, refusal
-from deploykit.frontends.pytorch.capture.sizes import both, either
-from deploykit.frontends.pytorch.capture.values import UNUSED
+from deploykit.frontends.pytorch.capture.tracing.conditions import truth
+from deploykit.frontends.pytorch.capture.tracing.recording import NUMBERS, as_tensor, recording, refusal
+from deploykit.frontends.pytorch.capture.tracing.sizes import both, either
+from deploykit.frontends.pytorch.capture.values.choices import UNUSED
 from deploykit.frontends.pytorch.internals import schema_of
 from deploykit.frontends.pytorch.tables import attributes_of
 from deploykit.symbolic.dims import UNBOUNDED

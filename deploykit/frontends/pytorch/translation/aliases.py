@@ -9,8 +9,8 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from deploykit.frontends.pytorch.capture.recording import Refused
-from deploykit.frontends.pytorch.capture.state import StateTensor
+from deploykit.frontends.pytorch.capture.carrying.state import StateTensor
+from deploykit.frontends.pytorch.capture.tracing.findings import Refused
 from deploykit.frontends.pytorch.events import Branch, Loop, MayAlias, Receive, Region
 from deploykit.frontends.pytorch.internals import storage_of
 from deploykit.frontends.pytorch.translation.program import Program, Step, Value

@@ -18,7 +18,7 @@ def python_floats(program: "Program", capture: Capture) -> list["Value"]:
     pending: list[Any] = []
     for step in (step for steps in program.regions.values() for step in steps):
         groups.append([x for x in (*step.operands, *step.results) if x.example.dtype == torch.float64])
-        if capture.recording.findings.keeps_float64 or isinstance(step.action, Number):
+        if capture.recording.keeps_float64 or isinstance(step.action, Number):
             pending += groups[-1]
         match step.action:
             case Send(handle) | Receive(handle):

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from deploykit.frontends.pytorch.capture.logic import kind
-from deploykit.frontends.pytorch.capture.mathematics import LOG_ERROR
+from deploykit.frontends.pytorch.capture.python.mathematics import LOG_ERROR
+from deploykit.frontends.pytorch.capture.tracing.logic import kind
 from deploykit.frontends.pytorch.translation.scope import Scope, Untranslatable
 
 _COMPARISONS = {

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from deploykit.frontends.pytorch.capture.exporting import Capture
-from deploykit.frontends.pytorch.capture.recording import MARK, Refused
+from deploykit.frontends.pytorch.capture.tracing.findings import Refused
+from deploykit.frontends.pytorch.capture.tracing.recording import MARK
 from deploykit.frontends.pytorch.events import (
     Branch,
     Constant,

@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 import torch
 
-from deploykit.frontends.pytorch.capture.sizes import Sizes
+from deploykit.frontends.pytorch.capture.tracing.sizes import Sizes
 from deploykit.graph.build import Builder
 from deploykit.graph.facts.rebuild import build_size
 from deploykit.symbolic.dims import Dim, Formula, Symbol

@@ -9,7 +9,8 @@ import numpy as np
 import onnx_ir as ir
 import torch
 
-from deploykit.frontends.pytorch.capture.recording import Refused, form
+from deploykit.frontends.pytorch.capture.tracing.findings import Refused
+from deploykit.frontends.pytorch.capture.tracing.recording import form
 from deploykit.frontends.pytorch.events import (
     Bind,
     Branch,

@@ -1,0 +1,1 @@
+"""Run both sides of a branch, and merge what they leave."""

@@ -1,0 +1,311 @@
+"""An `if` on a dynamic dimension or a tensor's value. Both sides run, and what they leave different is merged.
+
+A side that raises an error becomes a check, which gives the call an error status. If a `try` of the model's catches the
+error, it is kept in a variable of that `try`, and all that is left of its body runs under one more branch.
+"""
+
+import dis
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import torch
+
+from deploykit.frontends.pytorch.capture.branching.merging import Merge, Side
+from deploykit.frontends.pytorch.capture.rewriting.following import is_rewritten
+from deploykit.frontends.pytorch.capture.tracing.conditions import require_that, truth
+from deploykit.frontends.pytorch.capture.tracing.recording import Construct, recording, refusal
+from deploykit.frontends.pytorch.capture.values.choices import cases_of, give_up_altered, narrowed
+from deploykit.frontends.pytorch.events import Branch, Region
+from deploykit.frontends.pytorch.user_code import is_users
+from deploykit.frontends.pytorch.variables import Snapshot
+from deploykit.frontends.pytorch.watching import watching
+
+_TORCH = Path(torch.__file__).parent
+_STAND_INS = re.compile(r"DataDependent|'(Sym(Int|Float|Bool)|SymbolicList|Choice|Undefined|Once|Range|Array)'")
+
+
+class Decided:
+    def __init__(self, taken: bool) -> None:
+        self._taken = taken
+
+    def then(self) -> bool:
+        return self._taken
+
+    def otherwise(self) -> bool:
+        return not self._taken
+
+    def merge(self) -> None:
+        pass
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *_: Any) -> Literal[False]:
+        return False
+
+
+class _Pending(Exception):
+    """Leaves code that cannot run, since an error is surely on its way to a `try`."""
+
+
+class Traced(Construct):
+    """Call `then` and `otherwise`, each inside a `with` of this that also runs the side. Then call `merge`."""
+
+    start: Snapshot
+
+    def __init__(self, condition: torch.SymBool, forced: bool = False) -> None:
+        super().__init__()
+        self.is_remainder = False  # of a `try`, so that it ends when the construct around it does
+        self._condition, self._forced = condition, forced
+        self._event = Branch(self.recording.send(condition))
+        self._outer, self._assumed = self.recording.region, self.recording.sizes.assumed
+        self._ends: list[Side | BaseException] = []
+        self._older_copies, self._copies = len(self.recording.copies), list[Any]()
+
+    def then(self) -> bool:
+        self.start = self.recording.snapshot(self.scopes)
+        self._enter(self._event.then, self._condition.node.expr)
+        return True
+
+    def otherwise(self) -> bool:
+        if not self._ends:  # Python allows only so many nested blocks, so the innermost sides have no `with`
+            self.__exit__(None, None, None)
+        self.start.restore()
+        self._enter(self._event.otherwise, ~self._condition.node.expr)
+        return True
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> bool:
+        return self.end_side(end_remainders(error))
+
+    def end_side(self, error: BaseException | None) -> bool:
+        """False for an error that is not the model's."""
+        current = self.recording
+        if error is not None and not (is_models_own(error) and current.open[-1] is self):
+            return False
+        if error is not None and not isinstance(error, _Pending) and not _hand_to_a_try(error):
+            self._ends.append(error)
+        else:
+            variables = current.snapshot(self.scopes)
+            if give_up_altered(self.start, variables, self.line):
+                variables = current.snapshot(self.scopes)
+            self._ends.append(Side(current.region, current.sizes.assumed, variables))
+            self._copies += [x for x in current.copies[self._older_copies :] if id(x[0]) in variables.objects]
+        del current.copies[self._older_copies :]  # the other side may change what this one has copied
+        current.open.remove(self)
+        current.region, current.sizes.assumed = self._outer, self._assumed
+        return True
+
+    def merge(self) -> None:
+        if not self._ends[1:]:
+            self.__exit__(None, None, None)
+        then, otherwise = self._ends
+        if isinstance(then, Side) and isinstance(otherwise, Side):
+            self.recording.mark(self._event)
+            with watching(None):
+                Merge(self, self._event, self._condition, (then, otherwise), self._forced).apply(self.start)
+        elif isinstance(then, Side):
+            self._survive(then, self._condition.node.expr)
+        elif isinstance(otherwise, Side):
+            self._survive(otherwise, ~self._condition.node.expr)
+        else:
+            raise otherwise
+        self.recording.copies += self._copies
+        if not self.is_remainder:
+            _guard_remainder()
+
+    def _enter(self, region: Region, condition: Any) -> None:
+        self.recording.open.append(self)
+        self.recording.region = region
+        self.recording.sizes.assume_that(condition)
+
+    def _survive(self, side: Side, condition: Any) -> None:
+        side.variables.restore()
+        require_that(condition, self.line)
+        side.region.inlined_in, self.recording.sizes.assumed = self._outer, side.assumed
+
+
+class Attempt(Construct):
+    """The body of a `try`. Afterwards `caught` says whether each of its handlers is to run."""
+
+    def __init__(self, *handlers: Callable[[], Any]) -> None:
+        self._handlers = handlers
+        error: Any = None
+
+        def assign(value: Any) -> None:
+            nonlocal error
+            error = value
+
+        self.assign, self._read = assign, lambda: error
+        self._scope = recording().scope(self._read)
+
+    @property
+    def error(self) -> Any:
+        return narrowed(self._read())
+
+    def __enter__(self) -> Self:
+        self._scope.__enter__()
+        super().__init__()
+        self.recording.open.append(self)
+        return self
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> bool:
+        error = end_remainders(error)
+        self._scope.__exit__(None, None, None)
+        if error is not None and not isinstance(error, Exception):
+            return False
+        is_caught = error is not None and self.handler_of(error) is not None
+        if is_caught and (self.recording.open[-1] is not self or not _is_genuine(error)):
+            raise refusal("catches an error that the capture may have caused. Test with `if`.", self.line) from error
+        self.recording.open.remove(self)
+        if is_caught:
+            self.assign(error)
+        elif error is not None and not (isinstance(error, _Pending) and self.is_running() is not True):
+            return False
+        _guard_remainder()
+        return True
+
+    def handler_of(self, error: Any) -> int | None:
+        is_real = isinstance(error, Exception) and not isinstance(error, _Pending)
+        return next((n for n, kinds in enumerate(self._handlers) if is_real and isinstance(error, kinds())), None)
+
+    def caught(self, handler: int) -> Any:
+        return self._holds(lambda error: self.handler_of(error) == handler)
+
+    def is_running(self) -> Any:
+        return self._holds(lambda error: error is None)
+
+    def _holds(self, test: Callable[[Any], bool]) -> Any:
+        holds: Any = False
+        for condition, error in cases_of(self._read()):
+            holds = (condition if holds is False else holds | condition) if test(error) else holds
+        return truth(holds)
+
+
+def branch(test: Any, forced: bool = False) -> Decided | Traced:
+    condition = truth(test)
+    return Decided(condition) if isinstance(condition, bool) else Traced(condition, forced)
+
+
+def choose(test: Any, then: Callable[[], Any], otherwise: Callable[[], Any], forced: bool = False) -> Any:
+    """`then() if test else otherwise()`"""
+    if isinstance(condition := truth(test), bool):
+        return then() if condition else otherwise()
+    value = None
+    with recording().scope(lambda: value):
+        sides = Traced(condition, forced)
+        with sides:
+            sides.then()
+            value = then()
+        with sides:
+            sides.otherwise()
+            value = otherwise()
+        sides.merge()
+    return value
+
+
+def models_own(error: Exception) -> Exception:
+    """Mark an error as one that the model would raise in PyTorch too."""
+    error.is_models_own = True  # type: ignore[attr-defined]
+    return error
+
+
+def raise_unless(condition: Any, error: Exception) -> None:
+    """An error of Python's own, such as that of an index past a list's end."""
+
+    def fail() -> None:
+        raise models_own(error)
+
+    choose(condition, lambda: None, fail)
+
+
+@contextmanager
+def cleaned_up() -> Iterator[None]:
+    """The body of a `with` or a `finally`, whose last step an error that is handed to a `try` would skip."""
+    (current := recording()).cleanups.append(len(current.open))
+    try:
+        yield
+    finally:
+        current.cleanups.pop()
+
+
+def is_in_try() -> bool:
+    return any(isinstance(construct, Attempt) for construct in recording().open)
+
+
+def is_models_own(error: BaseException) -> bool:
+    """Whether a `raise` or an `assert` in the user's code made it, or Python did, of a None or a zero there."""
+    if isinstance(error, _Pending) or hasattr(error, "is_models_own"):
+        return True
+    last = _last_frame(error)
+    code = last.tb_frame.f_code
+    is_pythons = isinstance(error, ZeroDivisionError) or (isinstance(error, TypeError) and "'NoneType'" in str(error))
+    is_raised = code.co_code[last.tb_lasti] == dis.opmap["RAISE_VARARGS"]
+    return (is_users(code.co_filename) or is_rewritten(code)) and (is_pythons or is_raised)
+
+
+def end_remainders(error: BaseException | None) -> BaseException | None:
+    """Close the branches that guard what was left of the innermost construct. Gives the error if that still stands."""
+    current = recording()
+    while current.open and isinstance(top := current.open[-1], Traced) and top.is_remainder:
+        if not top.end_side(error):
+            break
+        error = None
+        top.otherwise()
+        top.end_side(None)
+        top.merge()
+    return error
+
+
+def _hand_to_a_try(error: BaseException) -> bool:
+    crosses_a_loop, current = False, recording()
+    for depth, construct in reversed(list(enumerate(current.open))):
+        if isinstance(construct, Attempt) and construct.handler_of(error) is not None:
+            if crosses_a_loop:
+                raise refusal("catches an error from inside a run-time loop. Leave it with `break`.", construct.line)
+            if any(depth < inside for inside in current.cleanups):
+                raise refusal("catches an error that passes a `finally` or a `with`. Test with `if`.", construct.line)
+            construct.assign(error)
+            return True
+        crosses_a_loop |= hasattr(construct, "index")
+    return False
+
+
+def _guard_remainder() -> None:
+    """What follows runs only if no error is on its way to a `try`."""
+    current = recording()
+    for attempt in [construct for construct in current.open if isinstance(construct, Attempt)]:
+        if (is_running := attempt.is_running()) is False:
+            raise _Pending
+        if is_running is not True:
+            scopes, remainder = current.open[-1].scopes, Traced(is_running)
+            remainder.scopes, remainder.is_remainder = scopes, True
+            remainder.then()
+
+
+def is_of_a_stand_in(error: BaseException) -> bool:
+    """Whether Python or PyTorch complains of something that the capture has put in a value's place."""
+    return bool(_STAND_INS.search(f"{type(error).__name__} {error}"))
+
+
+def _is_genuine(error: Any) -> bool:
+    """Whether PyTorch would raise it with real tensors too."""
+    if is_models_own(error):
+        return True
+    if is_of_a_stand_in(error):
+        return False
+    if isinstance(error, LookupError | AttributeError | NameError | ImportError | StopIteration):
+        return True
+    return not Path(_last_frame(error).tb_frame.f_code.co_filename).is_relative_to(_TORCH)
+
+
+def _last_frame(error: BaseException) -> Any:
+    last: Any = error.__traceback__
+    while last.tb_next:
+        last = last.tb_next
+    return last

@@ -1,0 +1,201 @@
+"""Whatever is done to a `Choice` is done to each of its cases, under a branch."""
+
+import operator
+from collections.abc import Callable
+from functools import partial, partialmethod
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from deploykit.frontends.pytorch.capture.branching.branches import choose, is_of_a_stand_in, models_own
+from deploykit.frontends.pytorch.capture.tracing.conditions import truth
+from deploykit.frontends.pytorch.capture.tracing.recording import recording, refusal
+from deploykit.frontends.pytorch.capture.values.choices import (
+    ARITHMETIC,
+    COMPARISONS,
+    Case,
+    Choice,
+    narrowed,
+    refuse_unordered,
+)
+from deploykit.frontends.pytorch.tables import CONSTANTS, SEQUENCES, fill, table_of
+from deploykit.frontends.pytorch.variables import MISSING, like_tuple, may_be_missing
+
+_MOST_UNSURE_KEYS = 4
+
+
+def for_each_case(choice: Any, body: Callable[[Any], Any], forced: bool = False) -> Any:
+    """The merged results. A placeholder, such as None, that the body cannot take makes the call fail."""
+
+    def run(value: Any) -> Any:
+        return _on_case(value, body, value)
+
+    def first_of(cases: list[Case]) -> Any:
+        (holds, value), *rest = cases
+        return choose(holds, lambda: run(value), lambda: first_of(rest), forced) if rest else run(value)
+
+    return first_of(choice._cases()) if isinstance(choice, Choice) else body(choice)
+
+
+def _on_case(value: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    try:
+        return function(*args, **kwargs)
+    except Exception as error:
+        if _is_placeholder(value) and (value is None or not is_of_a_stand_in(error)):
+            models_own(error)
+        raise
+
+
+def lifted(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """The call, with no Choice among its arguments."""
+    return _lifted(function, (args, kwargs), ())
+
+
+def lifted_through_lists(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Nor in the tuples and lists there, which the function must not change."""
+    return _lifted(function, (args, kwargs), (tuple, list))
+
+
+def _lifted(function: Callable[..., Any], arguments: Any, through: tuple[type, ...]) -> Any:
+    args, kwargs = arguments
+    if (choice := _first_choice((*args, *kwargs.values()), through)) is None:
+        return function(*args, **kwargs)
+
+    def call(value: Any) -> Any:
+        given = [_replaced(x, choice, defined(value), through) for x in args]
+        keys = {key: _replaced(x, choice, value, through) for key, x in kwargs.items()}
+        # The call may fail under the branch of another choice.
+        return _lifted(partial(_on_case, None, function) if value is None else function, (given, keys), through)
+
+    return for_each_case(choice, call)
+
+
+def defined(value: Any) -> Any:
+    if value is MISSING:
+        raise NameError("a variable that was never assigned is used")
+    return value
+
+
+def with_keys(container: Any, keys: list[Any] | None, body: Callable[[], Any]) -> Any:
+    """Run the body with each of those keys, or all, surely set or surely unset."""
+    if keys is None:
+        refuse_unordered(container)
+    if not recording().has_choices:
+        return body()
+    table = table_of(container) or {}
+    unsure = [key for key in (table if keys is None else keys) if key in table and may_be_missing(table[key])]
+    if not unsure:
+        return body()
+    if len(unsure) > _MOST_UNSURE_KEYS:
+        raise refusal("goes through a dict whose keys are only known at run time. Give it all its keys at the start.")
+
+    def settled(value: Any) -> Any:
+        contents = {key: value if key == unsure[0] else item for key, item in table.items()}
+        fill(container, {key: item for key, item in contents.items() if item is not MISSING})
+        try:
+            return with_keys(container, unsure[1:], body)
+        except (KeyError, AttributeError) as error:
+            raise models_own(error) from None
+
+    return for_each_case(table[unsure[0]], settled)
+
+
+def with_attribute(owner: Any, name: str, body: Callable[[], Any]) -> Any:
+    """The same for an attribute, which may be its class's."""
+    own = getattr(owner, "__dict__", owner) if isinstance(owner, (dict, *SEQUENCES)) else owner
+    return with_keys(own, [name], lambda: with_keys(type(owner), [name], body))
+
+
+def has_unsure_keys(table: dict[Any, Any]) -> bool:
+    return recording().has_choices and any(map(may_be_missing, table.values()))
+
+
+def as_one_tensor(value: Any) -> Any:
+    """For where a Choice among tensors can be put off no longer."""
+    return for_each_case(value, defined, forced=True)
+
+
+def with_zeros_for_none(state: Any) -> Any:
+    """The state of one of PyTorch's recurrent layers, to which None means zeros."""
+    cases = narrowed(state)._cases() if isinstance(narrowed(state), Choice) else []
+    others = [value for _, value in cases if value is not None]
+    parts = others[0] if len(others) == 1 and isinstance(others[0], tuple | list) else others
+    if len(others) != 1 or not all(isinstance(part, Tensor) for part in parts):
+        return state
+
+    def zeros() -> Any:
+        made = [torch.zeros(part.shape, dtype=part.dtype) for part in parts]
+        return made[0] if parts is others else tuple(made)
+
+    return for_each_case(state, lambda value: zeros() if value is None else value if parts is others else tuple(value))
+
+
+def _is_placeholder(value: Any) -> bool:
+    if isinstance(value, Tensor):
+        return recording().constants.is_known(value)
+    return (
+        value is MISSING or isinstance(value, CONSTANTS) or (isinstance(value, (tuple, dict, *SEQUENCES)) and not value)
+    )
+
+
+def _first_choice(tree: Any, through: tuple[type, ...]) -> Choice | None:
+    for item in tree:
+        found = _first_choice(item, through) if isinstance(item, through) else item
+        if isinstance(found, Choice):
+            return found
+    return None
+
+
+def _replaced(tree: Any, choice: Choice, value: Any, through: tuple[type, ...]) -> Any:
+    if not isinstance(tree, through) or _first_choice(tree, through) is None:
+        return value if tree is choice else tree
+    items = [_replaced(item, choice, value, through) for item in tree]  # type: ignore[attr-defined]
+    return like_tuple(tree, items) if isinstance(tree, tuple) else items
+
+
+def _operator(self: Choice, function: Callable[..., Any], *others: Any) -> Any:
+    return lifted(function, self, *others)
+
+
+def _reflected(self: Choice, function: Callable[..., Any], other: Any) -> Any:
+    return lifted(function, other, self)
+
+
+def _attribute(self: Choice, name: str) -> Any:
+    if name.startswith("__"):  # what a library asks of any object
+        raise AttributeError(name)
+    return lifted(getattr, self, name)
+
+
+def _plain(self: Any, function: Callable[..., Any]) -> Any:
+    """Where Python itself needs one value, and no branch can be made around it."""
+    if isinstance(value := truth(self) if function is bool else narrowed(self), Choice | torch.SymBool):
+        _refuse(self)
+    return function(value)
+
+
+def _refuse(self: Choice, *_: Any) -> NoReturn:
+    raise refusal(
+        f"needs one plain value, where it has {self!r}, as a run-time branch decides. Test it with `if` first."
+    )
+
+
+def _torch_function(cls: type, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    return lifted_through_lists(function, *args, **kwargs or {})
+
+
+_MEMBERS: dict[str, Any] = {
+    **{name: partialmethod(_operator, getattr(operator, f"__{name}__")) for name in (*ARITHMETIC, *COMPARISONS)},
+    **{f"i{name}": partialmethod(_operator, getattr(operator, f"__i{name}__")) for name in ARITHMETIC},
+    **{f"r{name}": partialmethod(_reflected, getattr(operator, f"__{name}__")) for name in ARITHMETIC},
+    **{name: partialmethod(_operator, getattr(operator, name)) for name in ("neg", "abs", "invert")},
+    **{plain.__name__: partialmethod(_plain, plain) for plain in (bool, hash, len, int, float, str, operator.index)},
+    "iter": lambda self: _plain(lifted(tuple, self), iter),
+    "setattr": partialmethod(_operator, setattr),
+    "getattr": _attribute,
+    "torch_function": classmethod(_torch_function),
+    **dict.fromkeys(["call", "contains", "format", "getitem", "setitem", "enter"], _refuse),
+}
+for _name, _member in _MEMBERS.items():
+    setattr(Choice, f"__{_name}__", _member)

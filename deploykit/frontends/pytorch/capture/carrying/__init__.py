@@ -1,0 +1,1 @@
+"""What passes from one iteration of a loop to the next, or from one call to the next."""

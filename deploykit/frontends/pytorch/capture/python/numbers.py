@@ -1,0 +1,232 @@
+"""Python's operators, for numbers that are only known at run time."""
+
+import math
+import operator
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+from unittest.mock import patch
+
+import torch
+
+from deploykit.frontends.pytorch.capture.branching.branches import raise_unless
+from deploykit.frontends.pytorch.capture.python.lists import repeated
+from deploykit.frontends.pytorch.capture.tracing.conditions import truth
+from deploykit.frontends.pytorch.capture.tracing.logic import kind
+from deploykit.frontends.pytorch.capture.tracing.recording import NUMBERS, boxed, recording
+from deploykit.frontends.pytorch.capture.tracing.timers import unchanged
+from deploykit.frontends.pytorch.capture.tracing.windows import view
+from deploykit.frontends.pytorch.capture.values.choices import COMPARISONS
+from deploykit.frontends.pytorch.capture.values.mixing import is_promoted_number, may_be_int
+from deploykit.frontends.pytorch.events import Window
+from deploykit.frontends.pytorch.user_code import is_users
+from deploykit.frontends.pytorch.variables import SYMBOLIC
+from deploykit.frontends.pytorch.watching import watching
+from deploykit.symbolic import dims
+
+_ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")
+_BITWISE = ("and", "or", "xor")
+_EXACT_BITS = 53  # of a float64
+
+
+@contextmanager
+def python_arithmetic() -> Iterator[None]:
+    """PyTorch's symbolic numbers follow the rules of algebra. Python's floats round at every step, and may be NaN."""
+    with ExitStack() as patches:
+        for symbolic in SYMBOLIC:
+            for name in (*_ARITHMETIC, *(f"r{name}" for name in _ARITHMETIC), *COMPARISONS, "neg", "abs", "rlshift"):
+                method = partial(_operation, name, getattr(symbolic, f"__{name}__", None))
+                patches.enter_context(patch.object(symbolic, f"__{name}__", _as_method(method), create=True))
+            for name in (*_BITWISE, *(f"r{name}" for name in _BITWISE)):
+                method = partial(_bitwise, name.removeprefix("r"), getattr(symbolic, f"__{name}__", None))
+                patches.enter_context(patch.object(symbolic, f"__{name}__", _as_method(method), create=True))
+            for name, member in _MEMBERS.items():
+                patches.enter_context(patch.object(symbolic, name, member, create=True))
+        patches.enter_context(patch.object(torch.SymInt, "__invert__", lambda number: -1 - number, create=True))
+        patches.enter_context(patch.object(torch.SymFloat, "is_integer", lambda number: number % 1 == 0))
+        yield
+
+
+def _bit_count(number: Any) -> Any:
+    sizes = recording().sizes
+    places = max(abs(end) for end in sizes.bounds(sizes.dim(number))).bit_length()
+    powers = torch.tensor([1 << place for place in range(min(places, 63))], dtype=torch.int64)
+    return recording().item((boxed(number, torch.int64).abs() // powers % 2).sum(), 0, len(powers))
+
+
+_MEMBERS: dict[str, Callable[..., Any]] = {
+    "__pos__": lambda number: whole(number),
+    "bit_count": _bit_count,
+    "item": lambda number: number,  # as numpy's have
+}
+
+
+def _as_method(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *operands: function(*operands)
+
+
+def _operation(name: str, original: Any, *operands: Any) -> Any:
+    result = _result(name, original, *operands)
+    if "truediv" not in name and any(map(is_promoted_number, operands)) and all(map(may_be_int, operands)):
+        recording().promoted |= {id(result): result} if isinstance(result, torch.SymFloat) else {}
+    return result
+
+
+def _result(name: str, original: Any, *operands: Any) -> Any:
+    current = recording()
+    if name in ("mul", "rmul") and isinstance(operands[1], list) and not current.in_operator:
+        return repeated(operands[1], operands[0])
+    if current.in_operator or not all(isinstance(x, NUMBERS) for x in operands):
+        return NotImplemented if original is None else original(*operands)
+    if any(isinstance(x, torch.SymBool) for x in operands) and (
+        name not in ("eq", "ne") or not all(isinstance(x, bool | torch.SymBool) for x in operands)
+    ):
+        return getattr(whole(operands[0]), f"__{name}__")(*map(whole, operands[1:]))
+    is_ours = not is_users(sys._getframe(3).f_code.co_filename)
+    if name in ("rpow", "rlshift") and isinstance(base := operands[1], int) and _is_count(operands[0]):
+        return _power(base, operands[0]) if name == "rpow" else base * _power(2, operands[0])
+    has_float, plain = any(isinstance(x, float | torch.SymFloat) for x in operands), name.removeprefix("r")
+    in_order = operands[:: 1 if name == plain else -1]
+    is_wide = any(as_wide(x) is not x for x in operands)
+    if is_wide and (has_float or plain in ("truediv", *COMPARISONS)):
+        return getattr(operator, plain)(*map(as_wide, in_order))
+    if plain not in COMPARISONS and has_float and any(map(is_numpys, operands)):
+        return as_numpys(_in_float64(plain, in_order))
+    if plain in ("truediv", "floordiv", "mod") and not is_ours:
+        check_divisor(in_order[1])
+        if plain != "truediv" and not has_float and _has_either_sign(in_order[1]):
+            return divided(*in_order)[plain == "mod"]
+        if plain != "truediv" and not has_float:
+            operands = (in_order[0], _never_zero(in_order[1]))[:: 1 if name == plain else -1]
+    if has_float and (plain in ("floordiv", "mod") or any(isinstance(x, float) and math.isnan(x) for x in operands)):
+        return _in_float64(plain, in_order)
+    operands = tuple(map(rounded, operands))
+    with current.operator(), watching(None):  # PyTorch comes back here with the same operands
+        result = original(*operands)
+    if has_float and _is_rearranged(result, operands):
+        return _in_float64(plain, in_order)
+    if isinstance(result, torch.SymInt) and result.node.expr.free_symbols & current.sizes.data and not is_ours:
+        result = simplified(result)
+    if is_wide and plain in ("add", "sub", "mul", "neg") and isinstance(result, torch.SymInt):
+        current.powers[result.node.expr] = getattr(operator, plain)(*map(as_wide, in_order))
+    may_be_nan = isinstance(result, torch.SymBool) and any(not x.is_integer for x in result.node.expr.free_symbols)
+    return _as_new_symbol(result) if may_be_nan else result
+
+
+def _is_rearranged(result: Any, operands: tuple[Any, ...]) -> bool:
+    """By algebra, in which `x != x` is never so, and `(n + 1.0) * 0.1` is `0.1 * n + 0.1`."""
+    left = result.node.expr.free_symbols if isinstance(result, SYMBOLIC) else set()
+    if any(not x.node.expr.free_symbols <= left for x in operands if is_measured(x)):
+        return True
+    has_terms = any(isinstance(x, torch.SymFloat) and kind(x.node.expr) in ("Add", "Mul") for x in operands)
+    is_sum = isinstance(result, torch.SymFloat) and kind(result.node.expr) in ("Add", "Mul")
+    return has_terms and is_sum and not recording().sizes.is_exact(result)
+
+
+def _in_float64(name: str, operands: tuple[Any, ...]) -> Any:
+    function = getattr(operator, name)
+    result = function(*(boxed(x, torch.float64) for x in operands)).item()
+    return recording().sizes.note_computed(result, function, *operands)
+
+
+def _as_new_symbol(number: Any) -> Any:
+    return recording().sizes.note_computed(boxed(number).item(), unchanged, number)
+
+
+def _is_count(number: Any) -> bool:
+    """Whether it is an integer that is not made from dynamic dimensions alone."""
+    return isinstance(number, torch.SymInt) and not number.node.expr.free_symbols <= recording().dimensions.keys()
+
+
+def _power(base: int, exponent: torch.SymInt) -> Any:
+    """Python's integers have no end, and `min(2 ** misses, 16)` relies on that. Using a huge one itself is an error."""
+    current = recording()
+    if base == -1:
+        return 1 - exponent % 2 * 2
+    if base < 2 or truth(exponent >= 0) is not True:
+        return float(base) ** exponent
+    powers = [base**n for n in range(_EXACT_BITS + 1) if base**n <= 2**_EXACT_BITS]
+    table, within = torch.tensor(powers), torch.sym_min(exponent, len(powers) - 1)
+    exact, capped = (current.item(view(table, Window(0, current.sizes.dim(n))), 1) for n in (exponent, within))
+    current.powers[exact.node.expr] = capped * float(base) ** (exponent - within)
+    return exact
+
+
+def as_wide(number: Any) -> Any:
+    """A float in place of an integer that may outgrow 64 bits."""
+    return recording().powers.get(number.node.expr, number) if isinstance(number, torch.SymInt) else number
+
+
+def _bitwise(name: str, original: Any, a: Any, b: Any) -> Any:
+    if recording().in_operator or not isinstance(b, NUMBERS):
+        return NotImplemented if original is None else original(a, b)
+    if isinstance(a, torch.SymBool) and isinstance(b, bool | torch.SymBool):
+        return original(a, b) if name != "xor" else (a | b) & torch.sym_not(a & b)
+    if name == "and" and isinstance(b, int) and b >= 0 and (b + 1).bit_count() == 1:  # which keeps its bounds known
+        return whole(a) % (b + 1)
+    return getattr(operator, f"__{name}__")(boxed(a, torch.int64), boxed(b, torch.int64)).item()
+
+
+def is_measured(number: Any) -> bool:
+    """Whether it is a float that does not follow from sizes alone, and so may be NaN."""
+    return isinstance(number, torch.SymFloat) and any(not x.is_integer for x in number.node.expr.free_symbols)
+
+
+def check_divisor(divisor: Any) -> None:
+    if isinstance(divisor, SYMBOLIC):
+        raise_unless(divisor != 0, ZeroDivisionError("division by zero"))
+
+
+def _has_either_sign(number: Any) -> bool:
+    return isinstance(number, torch.SymInt) and truth(number >= 0) is not True and truth(number < 0) is not True
+
+
+def _never_zero(divisor: Any) -> Any:
+    """Of one sign. A formula may be worked out ahead of the branch that rules 0 out."""
+    if not isinstance(divisor, torch.SymInt):
+        return divisor
+    size = recording().sizes.dim(divisor)
+    if not dims.low(size) <= 0 <= dims.high(size):
+        return divisor
+    return torch.sym_max(divisor, 1) if truth(divisor >= 0) is True else torch.sym_min(divisor, -1)
+
+
+def divided(a: Any, b: Any) -> tuple[Any, Any]:
+    """`divmod`, by what is not 0. The algebra of sizes takes a divisor of one sign."""
+    if isinstance(a, float | torch.SymFloat) or not _has_either_sign(b):
+        return a // _never_zero(b), a % _never_zero(b)
+    quotient = torch.div(boxed(a, torch.int64), boxed(b), rounding_mode="floor").item()
+    return quotient, a - quotient * b
+
+
+def as_numpys(number: Any) -> Any:
+    """A float that numpy has made gives inf or NaN where Python's own would raise an error."""
+    if isinstance(number, torch.SymFloat):
+        recording().numpy_floats[id(number)] = number
+    return number
+
+
+def is_numpys(number: Any) -> bool:
+    return id(number) in recording().numpy_floats
+
+
+def simplified(number: Any) -> Any:
+    sizes = recording().sizes
+    return number if (size := recording().named(old := sizes.dim(number))) is old else sizes.number(size)
+
+
+def rounded(number: Any) -> Any:
+    """A new symbol in place of a formula that Python would have rounded by now."""
+    is_formula = isinstance(number, torch.SymFloat) and not recording().sizes.is_exact(number)
+    return _as_new_symbol(number) if is_formula else number
+
+
+def whole(number: Any) -> Any:
+    """A bool as 0 or 1."""
+    if not isinstance(number, torch.SymBool):
+        return number
+    sizes, symbol = recording().sizes, recording().item(boxed(number, torch.int64), 0, 1)
+    sizes.definitions[sizes.dim(symbol)] = sizes.dim(number)
+    return symbol

@@ -1,0 +1,152 @@
+"""Python's functions that look at an object itself, turn it into text, or give something new each time."""
+
+import datetime
+import logging
+import os
+import random
+import time
+import uuid
+import warnings
+from collections.abc import Callable
+from enum import Enum
+from functools import partial
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from deploykit.frontends.pytorch.capture.branching.lifting import lifted, with_attribute
+from deploykit.frontends.pytorch.capture.python.arrays import Array
+from deploykit.frontends.pytorch.capture.python.iterators import Once
+from deploykit.frontends.pytorch.capture.tracing.recording import described, recording, refusal, users_line
+from deploykit.frontends.pytorch.capture.values.choices import Undefined, cases_of
+from deploykit.frontends.pytorch.capture.values.symbolic_lists import Range
+from deploykit.frontends.pytorch.internals import is_traced
+from deploykit.frontends.pytorch.spectra import Spectrum
+from deploykit.frontends.pytorch.tables import SEQUENCES, Global
+from deploykit.frontends.pytorch.user_code import is_library
+from deploykit.frontends.pytorch.variables import SYMBOLIC, StandIn
+
+_PLAIN: dict[type, Any] = {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False, Array: np.zeros(0)}
+_PLAIN |= {Range: range(0), Once: (x for x in range(0))}
+_GLOBAL_GENERATORS = (random.random.__self__, np.random.random.__self__)  # type: ignore[attr-defined]
+_CLOCKS = [
+    getattr(time, name + unit) for name in ("time", "perf_counter", "monotonic", "process_time") for unit in ("", "_ns")
+]
+
+
+def is_run_time(value: Any) -> bool:
+    """Whether any of it is only known at run time."""
+    if isinstance(value, (tuple, dict, *SEQUENCES)):
+        return any(map(is_run_time, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, (Array, StandIn, *SYMBOLIC)) or is_traced(value)
+
+
+def formatted(function: Callable[..., Any], *values: Any, **keys: Any) -> Any:
+    """Text is harmless in a message, so it is refused only if it is used."""
+
+    def text(*values: Any, **keys: Any) -> Any:
+        if is_run_time((values, keys)):
+            return Undefined(f"text that {users_line()} makes from a run-time value. Use the value itself.")
+        return function(*values, **keys)
+
+    return lifted(text, *values, **keys)
+
+
+class _Uniform(Undefined):
+    """A draw from 0 up to 1. Teacher forcing compares it with a share, which is 0 outside training."""
+
+    def __lt__(self, share: Any) -> bool:
+        return bool(share >= 1) if isinstance(share, int | float) and not 0 < share < 1 else self._refuse()
+
+    def __gt__(self, share: Any) -> bool:
+        return not self < share
+
+    __le__, __ge__ = __lt__, __gt__
+
+
+class _Binary(Undefined):
+    """`bin(history)`, whose ones are counted."""
+
+    def __init__(self, number: Any) -> None:
+        super().__init__(f"text that {users_line()} makes from a run-time value. Use the value itself.")
+        self.count = lambda digit: number.bit_count() if digit == "1" else self._refuse()
+
+
+def stand_in_if_impure(function: Any) -> Callable[..., Any] | None:
+    """For a function that draws a random number or reads a clock."""
+    owner, name = getattr(function, "__self__", None), getattr(function, "__name__", "")
+    is_drawn = any(owner is generator for generator in _GLOBAL_GENERATORS)
+    is_clock = any(function is clock for clock in _CLOCKS) or (owner is datetime.datetime and "now" in name)
+    if not (is_drawn or is_clock or function is os.urandom or function is uuid.uuid4):
+        return None
+
+    def impure(*args: Any, **kwargs: Any) -> Undefined:
+        kind = _Uniform if name in ("random", "rand", "random_sample") and not args and not kwargs else Undefined
+        return kind(
+            f"what {users_line()} {'draws at random' if not is_clock else 'reads from a clock'}. Take it as an input."
+        )
+
+    return impure
+
+
+def is_for_people(function: Any) -> bool:
+    """Whether all that it does is show its arguments."""
+    name, owner = getattr(function, "__name__", ""), getattr(function, "__self__", None)
+    is_logging = isinstance(owner, logging.Logger) or getattr(function, "__module__", "") == "logging"
+    levels = ("debug", "info", "warning", "warn", "error", "exception", "critical", "log")
+    return function is print or function is warnings.warn or (is_logging and name in levels)
+
+
+def assignable(owner: Any, name: str) -> Any:
+    """What is to be given that attribute. A snapshot must be able to see it there."""
+    for _, each in cases_of(owner):
+        if isinstance(each, Tensor) and not hasattr(Tensor, name):
+            raise refusal("gives a tensor an attribute of its own. Keep that beside the tensor, in the module.")
+        if isinstance(each, Enum) or (isinstance(each, ModuleType) and _is_unwatched(each, name)):
+            raise refusal(f"assigns an attribute of {described(each)}. Keep it in an attribute of the model.")
+    return owner
+
+
+def _is_unwatched(module: ModuleType, name: str) -> bool:
+    """A library's settings, such as `cudnn.enabled`, are no state."""
+    places = [x for _, x in recording().roots if isinstance(x, Global)]
+    return not is_library(module.__name__) and not any(x.namespace is vars(module) and x.name == name for x in places)
+
+
+def _by_type(test: Callable[..., Any], value: Any, *rest: Any) -> Any:
+    if id(value) in recording().promoted:
+        examples = [0, 0.0, *([value] if isinstance(value, Tensor) else [])]
+        if len({test(example, *rest) for example in examples}) > 1:
+            raise refusal("asks for the type of a value that a branch or a loop decides. Give it one type throughout.")
+    return test(value.real if isinstance(value, Spectrum) else _PLAIN.get(type(value), value), *rest)
+
+
+def _type(value: Any, *rest: Any) -> type:
+    return type(value, *rest) if rest else _by_type(lambda x: Tensor if is_traced(x) else type(x), value)
+
+
+def _id(value: Any) -> Any:
+    if id(value) in recording().received or recording().is_copy(value) or isinstance(value, SYMBOLIC):
+        return Undefined(f"the `id` that {users_line()} takes, which a branch or a call decides. Keep a flag.")
+    return id(value)
+
+
+def _of_attribute(builtin: Callable[..., Any], owner: Any, name: str, *rest: Any) -> Any:
+    if builtin is hasattr and (isinstance(owner, SYMBOLIC) or id(owner) in recording().promoted):
+        return _by_type(hasattr, owner, name)
+    return with_attribute(owner, name, lambda: builtin(owner, name, *rest))
+
+
+FUNCTIONS: dict[Any, Callable[..., Any]] = {
+    isinstance: partial(_by_type, isinstance),
+    torch.is_tensor: partial(_by_type, torch.is_tensor),
+    np.isscalar: partial(_by_type, np.isscalar),
+    bin: lambda number: _Binary(number) if isinstance(number, SYMBOLIC) else bin(number),
+    type: _type,
+    id: _id,
+    **{builtin: partial(_of_attribute, builtin) for builtin in (getattr, hasattr, delattr)},
+    **{builtin: partial(formatted, builtin) for builtin in (str, repr, format)},
+}

@@ -1,0 +1,1 @@
+"""What `deploykit.record` keeps of a module's calls."""
