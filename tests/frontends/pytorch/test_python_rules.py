@@ -494,7 +494,7 @@ def test_a_float64_tensor_keeps_its_bits(captured):
 def test_a_failed_check_names_the_line_of_a_float64_model(refusal):
     class Net(nn.Linear):
         def forward(self, x):
-            return x + 1e7 - 1e7  # here
+            return super().forward(x.double()) + 1e7 - 1e7  # here
 
     said = refusal(Net(4, 4).double(), shape=FRAME)
     assert place(Net.forward) in said and "float64" in said
