@@ -98,6 +98,14 @@ class Streams(Base):
         is_due = self.n > 5 and 12 % (self.n - 5) == 0
         return x * is_due + 17 // (self.n % 4 * 2 - 3) + bool(1 / np.max(self.window) > 9) + bin(self.n).count("1")
 
+    def states_as_keywords(self, x):
+        def block(x, total=0):
+            return x + total, {"total": x + total / 2}
+
+        self.last = {} if self.last is None else self.last
+        y, self.last["block"] = block(x, **self.last.get("block", {}))
+        return y
+
     def float64_timer(self, x):
         self.clock += 0.1
         return x + (self.clock >= 1.0) + torch.sin(self.clock + 1e6).float()
@@ -158,10 +166,15 @@ class Sequences(nn.Module):
             y, gain = y + frame, gain * 0.9
         return y + isinstance(range(x.size(1)), range)
 
+    def mask_of_bytes(self, x):
+        mask = (x > 0).byte()
+        return torch.where(mask, x, 2 * x) + (3 * mask).where(x > 1, mask)
+
     def runs_of_equal_tokens(self, x):
         return x + sum(token for token, _ in itertools.groupby(x[0, :, :2].argmax(-1).tolist()))
 
 
+@pytest.mark.filterwarnings("ignore:where received a uint8")
 @pytest.mark.parametrize("name", names(Sequences))
 def test_at_many_lengths(captured, name):
     captured(getattr(Sequences(), name), (1, "T", 4), [(1, length) for length in (1, 2, 3, 10, 19)])

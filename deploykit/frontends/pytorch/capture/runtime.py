@@ -127,6 +127,15 @@ def merged_in(value: Any) -> Any:
     return plain(value) if changes_kind or (isinstance(value, dict) and has_unsure_keys(value)) else value
 
 
+def spreading(function: Any) -> Callable[..., Any]:
+    """For a call that ends in `**table`. It is made for each table that a branch may have left there."""
+
+    def call(*args: Any, _spread_: Any, **kwargs: Any) -> Any:
+        return lifted(lambda table: function(*args, **kwargs, **merged_in(table)), _spread_)
+
+    return call
+
+
 def displayed(empty: Any, stars: tuple[bool, ...], *parts: Any) -> Any:
     """`[*items, item]`, or such a tuple."""
 

@@ -194,6 +194,13 @@ def _cdist(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: Any = None) -> 
     return torch.linalg.vector_norm(x1.unsqueeze(-2) - x2.unsqueeze(-3), p, dim=-1)
 
 
+def _where(*args: Any, **keys: Any) -> Any:
+    """Only eager PyTorch takes bytes for the condition. In the method of this name, the condition comes second."""
+    first, second, *_ = [getattr(x, "dtype", None) for x in (*args, None, None)]
+    is_mask = first == torch.uint8 and second not in (torch.bool, torch.uint8) and args[2:]
+    return torch.where(args[0].bool(), *args[1:], **keys) if is_mask else NotImplemented
+
+
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{f"adaptive_avg_pool{rank}d": partial(_adaptive_pool, _means, rank) for rank in (1, 2, 3)},
     **{f"adaptive_max_pool{rank}d": partial(_adaptive_pool, _maxima, rank) for rank in (1, 2, 3)},
@@ -214,4 +221,5 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "roll": _roll,
     "take_along_dim": _take_along_dim,
     "unfold": _unfold,
+    "where": _where,
 }

@@ -169,9 +169,13 @@ class Rewriter(ast.NodeTransformer):
         return ask("as_set", node, self.visit(ast.copy_location(ast.ListComp(node.elt, node.generators), node)))
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
+        if spreads := bool(node.keywords) and node.keywords[-1].arg is None:
+            node.keywords[-1].arg = "_spread_"
         self.generic_visit(node)
         if not _is_ours(getattr(node.func, "value", None)):
             node.func = ask("callee", node.func, node.func)
+        if spreads:
+            node.func = ask("spreading", node.func, node.func)
         return node
 
     def visit_List(self, node: ast.List | ast.Tuple) -> ast.AST:
