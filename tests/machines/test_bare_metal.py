@@ -163,22 +163,9 @@ def test_python_cannot_load_a_firmware_library(library):
         deploykit.load(library("cortex-m4"))
 
 
-@pytest.mark.parametrize("target", ["host", "cortex-m4"])
-def test_the_functions_that_pythons_floats_need(target):
-    needs("qemu-system-arm")
-    functions = {"Log": np.log, "Sqrt": np.sqrt, "Round": np.rint, "Floor": np.floor, "Ceil": np.ceil}
-    edges = [0, -1, 1, 0.5, 1.5, 2.5, -2.5, -0.2, 2.0**52 + 1, 3e-308, 1.7e308, np.inf, np.nan]
-    x = np.concatenate([edges, np.exp(np.random.default_rng(0).uniform(-1, 1, 51) * np.repeat([1, 9, 700], 17))])
-    outputs, nodes = (", ".join(f"double[64] {f}" for f in functions), " ".join(f"{f} = {f}(x)" for f in functions))
-    (results,) = run(artifact(parse(f"g (double[64] x) => ({outputs}) {{ {nodes} }}"), target), [{"x": x}])
-    with np.errstate(all="ignore"):
-        for name, function in functions.items():
-            np.testing.assert_allclose(results[name], function(x), rtol=1e-15, err_msg=name)
-
-
 def test_a_function_of_doubles_is_refused_by_name():
-    with pytest.raises(DeploykitError, match="would call sin, which cortex-m4 does not provide"):
-        artifact(parse("g (double[2] x) => (double[2] y) { y = Sin(x) }"), "cortex-m4")
+    with pytest.raises(DeploykitError, match="would call atan, which cortex-m4 does not provide"):
+        artifact(parse("g (double[2] x) => (double[2] y) { y = Atan(x) }"), "cortex-m4")
 
 
 def test_integers_keep_64_bits_where_indices_have_32():

@@ -65,12 +65,6 @@ def clamp(isa: Isa, x: Value, bottom: float, top: float) -> Value:
     return once(extreme("min", isa, like(x, top), raised, a_is_number=True))
 
 
-def where_positive(x: Value, result: Value, at_zero: Value) -> Value:
-    zero = like(x, 0.0)
-    special = tir.select(tir.equal(x, zero), at_zero, tir.select(x < zero, like(x, math.nan), x))
-    return tir.select(tir.logical_and(x > zero, x < like(x, math.inf)), result, special)
-
-
 def _signed(x: Value, bits: Value) -> Value:
     """`x`, negated where the top one of the int32 `bits` is set."""
     return reinterpret(reinterpret(x, "int32") ^ (bits & _SIGN_BIT), "float32")
@@ -107,7 +101,9 @@ def log(isa: Isa, x: Value) -> Value:
     ratio = once((mantissa - 1.0) / (mantissa + 1.0))
     square = once(ratio * ratio)
     result = fma(exponent, math.log(2), fma(polynomial(square, _ATANH_TAIL), square, 2.0) * ratio)
-    return where_positive(x, result, like(x, -math.inf))
+    zero = like(x, 0.0)
+    special = tir.select(tir.equal(x, zero), like(x, -math.inf), tir.select(x < zero, like(x, math.nan), x))
+    return tir.select(tir.logical_and(x > zero, x < like(x, math.inf)), result, special)
 
 
 def _fine_half_log(x: Value) -> tuple[Value, Value]:

@@ -1,11 +1,10 @@
 """How each primitive of an expression is computed, on vectors of any width."""
 
-import math
 from collections.abc import Callable
-from functools import partial, reduce
+from functools import partial
 
 from deploykit.compiler.kernels import elementary, gates, tir
-from deploykit.compiler.kernels.elementary import extreme, is_float, where_positive
+from deploykit.compiler.kernels.elementary import extreme, is_float
 from deploykit.compiler.kernels.tir import (
     Value,
     convert,
@@ -20,38 +19,6 @@ from deploykit.compiler.kernels.tir import (
 )
 from deploykit.machines import Isa
 from deploykit.machines.isa.halves import widen_halves
-
-_DOUBLE_SQRT_HALF_BITS = 0x3FE6A09E667F3BCD
-
-
-def _split_double(x: Value) -> tuple[Value, Value]:
-    """A positive float64 as a mantissa from the root of 1/2 to that of 2, and an exponent."""
-    is_tiny = once(x < like(x, 2.0**-1000))
-    bits = once(reinterpret(tir.select(is_tiny, x * like(x, 2.0**64), x), "int64"))
-    start = like(bits, _DOUBLE_SQRT_HALF_BITS)
-    mantissa = reinterpret((bits - start & like(bits, (1 << 52) - 1)) + start, "float64")
-    return once(mantissa), once((bits - start >> like(bits, 52)) - tir.select(is_tiny, like(bits, 64), like(bits, 0)))
-
-
-def _log_of_double(x: Value) -> Value:
-    """Python's floats reach microcontrollers, which have no library for them."""
-    mantissa, exponent = _split_double(x)
-    ratio = once((mantissa - like(x, 1.0)) / (mantissa + like(x, 1.0)))
-    square = once(ratio * ratio)
-    series = reduce(lambda total, odd: total * square + like(x, 2 / odd), range(21, 0, -2), like(x, 0.0))
-    return where_positive(x, convert(exponent, "float64") * like(x, math.log(2)) + series * ratio, like(x, -math.inf))
-
-
-def _sqrt(isa: Isa, x: Value) -> Value:
-    if element_of(x) != "float64" or isa.has_doubles:
-        return intrinsic("sqrt", x)
-    mantissa, exponent = _split_double(x)
-    half = once(exponent >> like(exponent, 1))
-    mantissa = once(mantissa * convert((exponent & like(exponent, 1)) + like(exponent, 1), "float64"))
-    root = once(convert(intrinsic("sqrt", convert(mantissa, "float32")), "float64"))
-    for _ in range(2):  # each of Newton's steps doubles the bits that are right
-        root = once((root + mantissa / root) * like(x, 0.5))
-    return where_positive(x, root * reinterpret(half + like(half, 1023) << like(half, 52), "float64"), x)
 
 
 def _whole(name: str, isa: Isa, x: Value) -> Value:
@@ -70,8 +37,9 @@ def _or_libm(name: str, fast: Callable[..., Value]) -> Callable[..., Value]:
     def compute(isa: Isa, *operands: Value) -> Value:
         if element_of(operands[0]) == "float32":
             return fast(isa, *operands)
+        # The fence hides what LLVM would make another function of, such as exp10 of a base of 10.
         lanes = zip(*(tir.split(x, 1) for x in operands), strict=True)
-        return joined([tir.call_extern(name, *scalars) for scalars in lanes])
+        return joined([tir.call_extern(name, intrinsic("arithmetic.fence", x), *rest) for x, *rest in lanes])
 
     return compute
 
@@ -130,7 +98,7 @@ _PLAIN: dict[str, Callable[..., Value]] = {
     "not": _bitwise(tir.logical_not, tir.bitwise_not),
     "shift_left": partial(_shift, tir.shift_left),
     "shift_right": partial(_shift, tir.shift_right),
-    **{name: partial(intrinsic, name) for name in ("tan", "asin", "acos", "sinh", "cosh")},
+    **{name: partial(intrinsic, name) for name in ("sqrt", "tan", "asin", "acos", "sinh", "cosh")},
 }
 PRIMITIVES: dict[str, Callable[..., Value]] = {
     **{name: lambda isa, *operands, op=op: op(*operands) for name, op in _PLAIN.items()},
@@ -138,9 +106,7 @@ PRIMITIVES: dict[str, Callable[..., Value]] = {
     "at_most": partial(elementary.less, or_equal=True),
     "min": partial(extreme, "min"),
     "max": partial(extreme, "max"),
-    **{name: _or_libm(name, getattr(elementary, name)) for name in ("exp", "pow", "sin", "cos", "atan")},
-    "log": lambda isa, x: elementary.log(isa, x) if element_of(x) == "float32" else _log_of_double(x),
-    "sqrt": _sqrt,
+    **{name: _or_libm(name, getattr(elementary, name)) for name in ("exp", "log", "pow", "sin", "cos", "atan")},
     "round": partial(_whole, "rint"),
     "floor": partial(_whole, "floor"),
     "ceil": partial(_whole, "ceil"),

@@ -38,7 +38,7 @@ def combine(emit: Emitter, function: Callable[..., Expr], *tensors: LazyTensor) 
 
 def _power(x: Expr, y: Expr) -> Expr:
     if is_float(x.dtype):
-        if isinstance(y, Const) and y.value in (3, 4):
+        if isinstance(y, Const) and y.value in (3, 4) and x.dtype == "float32":
             return x * x * (x if y.value == 3 else x * x)
         return apply("pow", x, cast(y, x.dtype))
     whole = _integer_power(x, cast(y, "int64"))

@@ -32,7 +32,7 @@ _PHONE = Port(AARCH64, "arm64-apple-ios14.0.0-macho", "aarch64-ios.14.0", "apple
 _ARCHITECTURES = {AARCH64: ("arm64", "aarch64-linux-gnu"), X86_64: ("x86_64", "x86_64-linux-gnu")}
 _IN_LIBSYSTEM = re.compile(
     r"mem(cpy|move|set|set_pattern16)|(__)?bzero|sysctlbyname|_?__chkstk_darwin"
-    r"|a?(sin|cos|tan)h?|exp2?|log|erf|pow|ldexp|fmod"
+    r"|a?(sin|cos|tan)h?|erf"
 )
 
 

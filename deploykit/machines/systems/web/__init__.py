@@ -23,8 +23,8 @@ if TYPE_CHECKING:
 
 _FOLDER = Path(__file__).parent
 _PORT = Port(WASM32, "wasm32-unknown-unknown-wasm", "wasm32-freestanding", f"mvp{SIMD128.assembler_features}")
-# What zig links in by itself: the compiler's helpers, and a few functions of doubles.
-_IN_ZIG = re.compile(r"mem(cpy|move|set)|__\w+|(exp2?|log|sin|cos|sincos|tan|fmod)f?")
+# What zig links in by itself: the compiler's helpers.
+_IN_ZIG = re.compile(r"mem(cpy|move|set)|__\w+")
 _TEXTS = {
     "js/NAME.js": "module.js",
     "js/NAME.d.ts": "module.d.ts",

@@ -35,7 +35,7 @@ _PORT = Port(
     "x86-64",
     llvm_options=("-disable-nounwind-inference:bool=1",),
 )
-_IN_C_RUNTIME = re.compile(r"mem(cpy|move|set)|a?(sin|cos|tan)h?|exp2?|log|erf|pow|ldexp|fmod")
+_IN_C_RUNTIME = re.compile(r"mem(cpy|move|set)|a?(sin|cos|tan)h?|erf")
 _IN_KERNEL32 = re.compile(r"[A-Z]\w+")
 
 
