@@ -1,14 +1,13 @@
 """Python's floats and conditions that are only known at run time, from the formulas that PyTorch keeps of them."""
 
-import math
 from functools import reduce
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from deploykit.frontends.pytorch.capture.python.mathematics import LOG_ERROR
 from deploykit.frontends.pytorch.capture.tracing.logic import kind
+from deploykit.frontends.pytorch.translation.rules.doubles import logarithm
 from deploykit.frontends.pytorch.translation.scope import Scope, Untranslatable
 
 _COMPARISONS = {
@@ -54,19 +53,25 @@ def evaluated(g: Scope, formula: Any, dtype: Any) -> ir.Value:
         if size not in g.vectors and size not in g.scalars:
             raise Untranslatable("a number that was read in another branch or loop")
         return cast(g.size(size), np.int64)
-    # Whatever is rounded to a whole number needs Python's own precision.
-    floats = np.float64 if name in _ROUNDINGS or np.dtype(dtype).kind != "f" else dtype
+    floats = np.float32 if dtype == np.float32 and _is_plain(g, formula) else np.float64
     operands = [evaluated(g, part, floats) for part in parts]
+    if _ARITHMETIC.get(name) == "Div" and parts[0].is_Number and float(parts[0]) == 1:
+        return cast(g.Reciprocal(operands[1]), floats)  # ONNX Runtime would make `y / x` of `1 / x * y`
     if name in _ARITHMETIC:
         return cast(reduce(getattr(g, _ARITHMETIC[name]), operands), floats)
     if name == "OpaqueUnaryFn_log2":
-        rough = g.Div(g.Log(operands[0]), np.array(math.log(2), floats))
-        is_whole = g.LessOrEqual(g.Abs(g.Sub(rough, g.Round(rough))), g.Mul(g.Abs(rough), np.array(LOG_ERROR, floats)))
-        return cast(g.Where(is_whole, g.Round(rough), rough), floats)  # as it is for a power of two
+        return cast(logarithm(2, g, operands[0]), floats)
     if name in _ROUNDINGS | _FUNCTIONS:
         value = g.op((_ROUNDINGS | _FUNCTIONS)[name], operands[0])
         return cast(g.Cast(value, to=ir.DataType.INT64), np.int64) if name in _ROUNDINGS else cast(value, floats)
     raise Untranslatable(f"{name} of a Python number")
+
+
+def _is_plain(g: Scope, formula: Any) -> bool:
+    """Whether float32 will do, as it does for `1 / length`. That spares a microcontroller its software doubles."""
+    is_short = all(float(np.float32(n)) == float(n) for n in formula.atoms() if n.is_Number)
+    is_stepped = kind(formula) in (*_ROUNDINGS, "OpaqueUnaryFn_log2")
+    return is_short and not is_stepped and not formula.free_symbols & g.formulas.data
 
 
 def _condition(g: Scope, formula: Any) -> ir.Value:

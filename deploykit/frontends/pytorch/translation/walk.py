@@ -126,7 +126,7 @@ class Walk:
         g, results = self.scope, [step.target] if step.target else step.results
         overwritten = step.target if rule_name(step.action) in ("copy", "fill", "zero") else None
         arguments: dict[str, Any] = {
-            name: None if x is overwritten and name == "self" else tree_map(partial(self._argument, results), x)
+            name: None if x is overwritten and name == "self" else tree_map(partial(self._argument, step, results), x)
             for name, x in step.arguments.items()
         }
         if base:
@@ -176,18 +176,16 @@ class Walk:
             raise Untranslatable(f"PyTorch's {rule_name(step.action)}") from cause
         return list(map(self.read, results))
 
-    def _argument(self, results: list[Value], x: Any) -> Any:
+    def _argument(self, step: Step, results: list[Value], x: Any) -> Any:
         if isinstance(x, torch.SymInt):
             return self.program.sizes.dim(x)
         if isinstance(x, SYMBOLIC):
             # A float of Python's meets a tensor in the tensor's precision.
-            formula, dtype = x.node.expr, torch.bool if isinstance(x, torch.SymBool) else torch.float32
-            if results[0].dtype != torch.bool and not results[0].dtype.is_floating_point:  # it is cut to an integer
-                dtype = form(x)[1]
-            is_short = all(float(np.float32(n)) == float(n) for n in formula.atoms() if n.is_Number)  # as sizes are
-            wide = dtype if is_short and not formula.free_symbols & self.program.sizes.data else form(x)[1]
-            number = Operand(evaluated(self.scope, formula, numpy_type(wide)), (), wide)
-            return Operand(self.scope.cast(number, dtype), (), dtype)
+            dtype = results[0].dtype
+            is_cut = dtype != torch.bool and not dtype.is_floating_point  # to an integer
+            is_wide = is_cut or any(each.dtype == torch.float64 for each in (*step.operands, *results))
+            dtype = form(x)[1] if is_wide or isinstance(x, torch.SymBool) else torch.float32
+            return Operand(evaluated(self.scope, x.node.expr, numpy_type(dtype)), (), dtype)
         return self.read(x) if isinstance(x, Value) else x
 
     def _constant(self, value: Value, constant: Constant) -> Operand:

@@ -8,6 +8,7 @@ from typing import Any
 
 from deploykit.frontends.pytorch.internals import schema_of
 from deploykit.frontends.pytorch.translation.rules import (
+    doubles,
     elementwise,
     indexing,
     logic,
@@ -20,7 +21,7 @@ from deploykit.frontends.pytorch.translation.rules.adapters import Rule, unless_
 
 RULES: dict[str, Rule] = networks.EVENTS | {
     name: unless_empty(rule)
-    for module in (elementwise, indexing, logic, networks, reductions, shapes, sorting)
+    for module in (elementwise, doubles, indexing, logic, networks, reductions, shapes, sorting)
     for name, rule in module.RULES.items()
 }
 
