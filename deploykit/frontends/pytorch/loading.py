@@ -22,7 +22,6 @@ from deploykit.frontends.pytorch.checkpoints.files import (
     Checkpoint,
     is_quantized,
     is_torchscript,
-    listed,
     read_torchscript,
 )
 from deploykit.frontends.pytorch.checkpoints.restoring import restore
@@ -40,6 +39,7 @@ from deploykit.frontends.pytorch.quiet import muted
 from deploykit.frontends.pytorch.recordings.attributes import as_recorded
 from deploykit.frontends.pytorch.user_code import explained
 from deploykit.recipe import Recipe, names_a_module, split_source
+from deploykit.support.units import listed
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,7 @@ def _loaded(
     stated = {*taken, *(recipe.args if isinstance(recipe.args, dict) else ())}
     restored = restore(module, checkpoint, recipe.weights_key, stated)
     check_settings(checkpoint, module, stated)
-    notes = [f"{checkpoint.path.name} gave the constructor {listed(taken)}"] if taken else []
+    notes = [f"{checkpoint.path.name} gave the constructor {listed(sorted(taken))}"] if taken else []
     return Network(module.eval(), method, notes + restored.notes, restored.changes)
 
 
@@ -146,7 +146,9 @@ def _from_live(live: Any, recipe: Recipe, checkpoint: Checkpoint | None, stack: 
     set_back = stack.enter_context(as_recorded(own, module, [folder for _, folder in recipe.data if folder]))
     network = _loaded(own, method or live.__name__, recipe, checkpoint)
     if set_back:
-        network.notes.append(f"it starts as the recorded calls did, and not with its present {listed(set_back)}")
+        network.notes.append(
+            f"it starts as the recorded calls did, and not with its present {listed(sorted(set_back))}"
+        )
     return network
 
 

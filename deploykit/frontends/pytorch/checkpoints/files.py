@@ -17,6 +17,7 @@ from deploykit.frontends.pytorch.checkpoints.pickles import is_module, read_pick
 from deploykit.frontends.pytorch.checkpoints.reviving import Reviver
 from deploykit.frontends.pytorch.checkpoints.trained_forms import folded, make_room
 from deploykit.graph.files import MAX_BYTES
+from deploykit.support.units import listed
 
 # A training checkpoint holds an optimizer's moments too.
 MAX_CHECKPOINT_BYTES = 4 * MAX_BYTES
@@ -88,7 +89,7 @@ def _load(module: nn.Module, checkpoint: Checkpoint, under: str | None) -> Key:
     prefix = tuple(under.split(".")) if under else ()
     if prefix and not any(key[: len(prefix)] == prefix for key in checkpoint.entries):
         tops = {key[0] for key in checkpoint.entries if key}
-        raise DeploykitError(f"{path} has no {under!r}, only {listed(tops)}. Mend `weights_key`.")
+        raise DeploykitError(f"{path} has no {under!r}, only {listed(sorted(tops))}. Mend `weights_key`.")
     scoped = {key: tensor for key, tensor in saved.items() if key[: len(prefix)] == prefix}
     scoped = folded(scoped, lambda key: any(plain(key[cut:]) in names for cut in range(len(key))))
     prefix = _best_prefix(scoped, names, path) or prefix
@@ -124,7 +125,7 @@ def _check_fit(module: nn.Module, own: dict[Key, Any], found: dict[Key, Any], pa
         if key in found and found[key].shape != x.shape
     ]
     faults = {"Missing": missing, "Extra": extra, "Wrong shape": misshapen}
-    if told := " ".join(f"{kind}: {listed(keys)}." for kind, keys in faults.items() if keys):
+    if told := " ".join(f"{kind}: {listed(sorted(keys))}." for kind, keys in faults.items() if keys):
         advice = "Check the class and its `args`."
         if step := next((step for mark, step in _TRAINING_STEPS.items() if mark in " ".join(extra)), None):
             advice = f"Name a function that makes the model and {step} it, as training did."
@@ -196,8 +197,3 @@ def read_saved(path: Path) -> Any:
         raise DeploykitError(
             f"{path} is cut short, or torch.save did not write it. Save it again with torch.save."
         ) from cause
-
-
-def listed(names: Collection[str], most: int = 6) -> str:
-    rest = f" and {len(names) - most} more" if len(names) > most else ""
-    return ", ".join(sorted(names)[:most]) + rest

@@ -11,11 +11,12 @@ import torch
 from torch import nn
 
 from deploykit.errors import stage
-from deploykit.frontends.pytorch.checkpoints.files import HYPER_PARAMETERS, Checkpoint, Key, listed, load_weights
+from deploykit.frontends.pytorch.checkpoints.files import HYPER_PARAMETERS, Checkpoint, Key, load_weights
 from deploykit.frontends.pytorch.checkpoints.pickles import Pickled, is_module
 from deploykit.frontends.pytorch.checkpoints.reviving import EVERY_MODULES_OWN, Change, Reviver, plain_attribute
 from deploykit.frontends.pytorch.checkpoints.settings import PROGRESS, TABLE
 from deploykit.frontends.pytorch.checkpoints.trained_forms import settle
+from deploykit.support.units import listed
 
 _ADVICE = "Keep its values in tensors or plain attributes, or name a function that loads the model with torch.load."
 _TRAINERS_OWN = re.compile(r"(.*_)?(opt|sched|rng|random|callbacks|loops|loss|hist)")
@@ -53,9 +54,9 @@ def restore(module: nn.Module, checkpoint: Checkpoint, under: str | None, stated
     settle(module)
     restored = Restored(changes=reviver.changes)
     if reviver.changes:
-        restored.notes.append(f"{file} also gave {listed([change.place for change in reviver.changes])}")
+        restored.notes.append(f"{file} also gave {listed(sorted(change.place for change in reviver.changes))}")
     if unused := [name for name in beside if name not in stated]:
-        restored.notes.append(f"{file} also holds {listed(unused)}, which this model does not use")
+        restored.notes.append(f"{file} also holds {listed(sorted(unused))}, which this model does not use")
     return restored
 
 
