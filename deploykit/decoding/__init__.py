@@ -10,8 +10,9 @@ from deploykit.decoding.crf import Lookup, crf
 from deploykit.decoding.ctc import ctc
 from deploykit.decoding.forecast import forecast
 from deploykit.decoding.generation import PROMPT_LENGTH, greedy, sample
-from deploykit.decoding.interface import note_probabilities
-from deploykit.decoding.transducer import transducer
+from deploykit.decoding.interface import find
+from deploykit.decoding.probabilities import gives_probabilities
+from deploykit.decoding.transducer import joiner_scores, transducer
 from deploykit.errors import DeploykitError
 from deploykit.graph.build import make_names_unique
 from deploykit.graph.edit import prune, share_equal_weights
@@ -53,7 +54,9 @@ def compose(
     opset = max(each.opset_imports[""] for each in models)
     build = partial(crf, lookup=lookup) if lookup and decode.kind == "crf" else _KINDS[decode.kind]
     copies = [copy_at_opset(each, opset) for each in models]
-    note_probabilities(copies[-1], seen or {})
+    if scores := _token_scores(copies[-1], decode):
+        probabilities = gives_probabilities(copies[-1], scores, decode, seen or {})
+        decode = decode.model_copy(update={"probabilities": probabilities})
     composed = build(*copies, decode)
     composed.ir_version = max(each.ir_version for each in models)
     metadata = Metadata.of(composed) if is_exported(composed) else metadata
@@ -69,3 +72,12 @@ def compose(
         metadata.may_be_empty.append(PROMPT_LENGTH)
     metadata.store(composed)
     return composed
+
+
+def _token_scores(model: ir.Model, decode: Decode) -> ir.Value | None:
+    """A CRF's emissions are no token's probabilities, however they were made."""
+    if decode.kind in ("crf", "forecast"):
+        return None
+    if decode.kind == "transducer":
+        return joiner_scores(model, decode)
+    return find(model.graph.outputs, decode.logits, "logits", f"output of the {'step' if decode.step else 'model'}")

@@ -4,7 +4,7 @@ import numpy as np
 import onnx_ir as ir
 
 from deploykit.decoding.frames import NO_TOKEN, FoundTokens, Frames, at_tokens, checked_blank
-from deploykit.decoding.interface import count_of, find, holds_probabilities
+from deploykit.decoding.interface import count_of, find
 from deploykit.decoding.prefixes import prefix_beam_search
 from deploykit.graph.build import PAST_END, Builder
 from deploykit.recipe.decoding import Decode
@@ -18,10 +18,11 @@ def ctc(model: ir.Model, decode: Decode) -> ir.Model:
         blank = checked_blank(decode.blank, frames.features, logits)
     elif decode.blank < 0:
         blank = frames.b.Add(count_of(frames.b, logits, frames.feature_axis), blank)
-    logits = frames.skip_softmax()  # it keeps the order of the classes, and there may be thousands
+    # A softmax keeps the order of the classes, and there may be thousands.
+    skipped = frames.skip("Softmax" if decode.probabilities else "LogSoftmax")
 
     def log_probabilities(b: Builder, scores: ir.Value) -> ir.Value:
-        return b.LogSoftmax(b.Log(scores) if holds_probabilities(logits) else scores, axis=1)
+        return b.LogSoftmax(b.Log(scores) if decode.probabilities and not skipped else scores, axis=1)
 
     def best_path(b: Builder, row: ir.Value) -> ir.Value:
         """A repeat may span two calls of a stream."""

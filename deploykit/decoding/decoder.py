@@ -5,7 +5,7 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from deploykit.decoding.interface import cast, describe, find, holds_probabilities, infer_afresh, size_along
+from deploykit.decoding.interface import cast, describe, find, infer_afresh, size_along
 from deploykit.decoding.step import StepModel
 from deploykit.errors import DeploykitError
 from deploykit.graph.build import Builder, replace
@@ -33,7 +33,7 @@ class Decoder(StepModel):
             )
         self.batch: DeclaredDim = fixed
         self.infer_shapes()
-        self._gives_probabilities = holds_probabilities(logits)
+        self._gives_probabilities = decode.probabilities
         self._classes = self._count_classes()
         if decode.end is not None and self._classes is not None and decode.end >= self._classes:
             raise DeploykitError(

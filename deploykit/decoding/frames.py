@@ -70,13 +70,14 @@ class Frames:
         graph = self._model.graph
         return find([*graph.outputs, *graph.inputs], self._decode.lengths, "lengths", "output or input of the model")
 
-    def skip_softmax(self) -> ir.Value:
-        """What the search reads from now on: the input of a last softmax over the features, or else the source."""
+    def skip(self, softmax: str) -> bool:
+        """If the model ends in that operator, over the features, the search reads its input instead."""
         node = unwrapped(self._source).producer()
         axes = self.feature_axis, self.feature_axis - len(self._batch_axis) - 2
-        if node and operator(node) in ("Softmax", "LogSoftmax") and node.attributes.get_int("axis", -1) in axes:
-            self._source = operands(node)[0]
-        return self._source
+        if not (node and operator(node) == softmax and node.attributes.get_int("axis", -1) in axes):
+            return False
+        self._source = operands(node)[0]
+        return True
 
     def carry(self, name: str, first: np.ndarray) -> ir.Value:
         """A value that a stream keeps from call to call. Give its next value to `hand_on`."""

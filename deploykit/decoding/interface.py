@@ -2,19 +2,14 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 
-import numpy as np
 import onnx_ir as ir
 
 from deploykit.errors import DeploykitError, suggestion
 from deploykit.graph.build import Builder
-from deploykit.graph.edit import by_name, operands, operator
+from deploykit.graph.edit import by_name
 from deploykit.graph.facts import Facts
-from deploykit.graph.operators import MOVES
 from deploykit.graph.shapes import DeclaredDim, dims
-from deploykit.samples import Arrays
 from deploykit.support.units import shape_text
-
-_PROBABILITIES = "probabilities"
 
 
 def find(values: Iterable[ir.Value], name: str, key: str, what: str) -> ir.Value:
@@ -82,26 +77,6 @@ def output_tokens(
     add_output(b, "length", length, ir.DataType.INT64, [batch])
     for name, value in details.items():
         add_output(b, name, value, ir.DataType.FLOAT if name == "scores" else ir.DataType.INT64, [batch, width])
-
-
-def note_probabilities(model: ir.Model, results: Arrays) -> None:
-    """Mark the outputs that were distributions in a run. Many are, with no `Softmax` at the end of the graph."""
-    for name, value in by_name(model.graph.outputs).items():
-        value.meta[_PROBABILITIES] = name in results and _are_distributions(results[name])
-
-
-def _are_distributions(x: np.ndarray) -> bool:
-    """Along any axis. A masked row may be all zeros."""
-    totals = (x.sum(axis).round(2) for axis, size in enumerate(x.shape) if size > 1)
-    return bool((x >= 0).all()) and any(total.any() and np.isin(total, (0, 1)).all() for total in totals)
-
-
-def holds_probabilities(value: ir.Value) -> bool:
-    """Keras's models, for one, end in a softmax, which a second softmax would flatten."""
-    node = value.producer()
-    while node is not None and operator(node) in (*MOVES, "Cast"):
-        node = operands(node)[0].producer()
-    return operator(node) == "Softmax" or bool(value.meta.get(_PROBABILITIES))
 
 
 def cast(b: Builder, value: ir.Value, source: ir.DataType | None, to: ir.DataType | None) -> ir.Value:

@@ -13,7 +13,7 @@ import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
 from deploykit.decoding.frames import FoundTokens, Frames, checked_blank
-from deploykit.decoding.interface import cast, count_of, describe, find, holds_probabilities
+from deploykit.decoding.interface import cast, count_of, describe, find
 from deploykit.decoding.step import StepModel
 from deploykit.errors import DeploykitError
 from deploykit.graph.build import PAST_END, Builder, make_names_unique
@@ -52,6 +52,10 @@ def prediction_of(predictor: ir.Model, decode: Decode) -> ir.Value:
     return _one_of(_results(predictor), decode.prediction, "prediction", "output of the predictor", advice)
 
 
+def joiner_scores(joiner: ir.Model, decode: Decode) -> ir.Value:
+    return _one_of(_results(joiner), decode.logits, "logits", "output of the joiner")
+
+
 def token_name(inputs: Iterable[str], decode: Decode) -> str:
     """`inputs` are the predictor's, without its constants."""
     others = [name for name in inputs if name not in decode.state]
@@ -75,6 +79,18 @@ def joiner_names(inputs: Iterable[str], decode: Decode) -> tuple[str, str]:
     return frame, names[names[0] == frame]
 
 
+def max_symbols_of(predictor: ir.Model, decode: Decode) -> int:
+    return decode.max_symbols or (1 if _ICEFALL in predictor.metadata_props else USUAL_MAX_SYMBOLS)
+
+
+def first_context(predictor: ir.Model, width: int, blank: int, decode: Decode) -> np.ndarray:
+    """The tokens that the predictor sees before any has been found."""
+    if isinstance(decode.context, list):
+        return np.array(decode.context, np.int64)
+    start = blank if decode.start is None else decode.start
+    return np.array([-1 if _ICEFALL in predictor.metadata_props else start] * (width - 1) + [start], np.int64)
+
+
 class _Search:
     def __init__(self, frames: Frames, predictor: ir.Model, joiner: ir.Model, decode: Decode) -> None:
         self._frames, self._decode = frames, decode
@@ -88,22 +104,18 @@ class _Search:
         self.predictor.infer_shapes()
 
         inputs = by_name(joiner.graph.inputs)
-        logits = _one_of(_results(joiner), decode.logits, "logits", "output of the joiner")
+        logits = joiner_scores(joiner, decode)
         self.joiner = StepModel(joiner, inputs[joiner_names(inputs, decode)[0]], logits, {})
         self.joiner.infer_shapes()
         if sum(dim != 1 for dim in dims(logits)) != 1 or (classes := _size(logits)) is None:
             raise DeploykitError(f"the joiner's {describe(logits)} is not one score for each class. Check its [shape].")
-        self._gives_probabilities = holds_probabilities(logits)
         self.blank = checked_blank(decode.blank, classes, logits)
 
-        is_icefall = _ICEFALL in predictor.metadata_props
-        self.max_symbols = decode.max_symbols or (1 if is_icefall else USUAL_MAX_SYMBOLS)
-        start, width = self.blank if decode.start is None else decode.start, _size(token) or 1
-        first = [-1 if is_icefall else start] * (width - 1) + [start]
-        first = decode.context if isinstance(decode.context, list) else first
+        self.max_symbols = max_symbols_of(predictor, decode)
+        width = _size(token) or 1
         if (decode.context_size or width) != width:
             raise DeploykitError(f"[decode] context has {decode.context_size} tokens, but {describe(token)} has not.")
-        self._context = frames.carry("context", np.array(first, np.int64))
+        self._context = frames.carry("context", first_context(predictor, width, self.blank, decode))
 
     def __call__(self, outer: Builder, row: ir.Value) -> FoundTokens:
         count, loop, predictor = count_of(outer, row), LoopBuilder(outer), self.predictor
@@ -153,7 +165,7 @@ class _Search:
         score = loop.carry("score", outer.constant(0.0), np.float32)
         loop.update(token, choice)
         loop.update(place, frame)
-        every = b.LogSoftmax(b.Log(logits) if self._gives_probabilities else logits, axis=0)
+        every = b.LogSoftmax(b.Log(logits) if self._decode.probabilities else logits, axis=0)
         loop.update(score, b.Gather(every, choice) if self._decode.scores else score)
         return list(loop.close(outer.Sub(count, first), b.Equal(choice, self.blank)).values())
 

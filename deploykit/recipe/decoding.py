@@ -18,20 +18,21 @@ Steps = Annotated[int, Field(ge=1, le=MAX_STEPS)]
 
 _ENCODER_DECODER = ("step", "token", "logits", "start", "end", "max_length", "feed")
 _PREDICTOR = ("token", "prediction", "state", "context", "start")
+_SCORES = ("scores", "probabilities")
 # Kind -> the keys that it needs, and the keys that it may have.
 _KEYS: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
-    "greedy": (_ENCODER_DECODER, ("state", "scores")),
-    "beam": (_ENCODER_DECODER, ("state", "beams", "length_penalty", "scores")),
-    "ctc": (("logits", "blank", "time_axis"), ("lengths", "beams", "frames", "scores")),
+    "greedy": (_ENCODER_DECODER, ("state", *_SCORES)),
+    "beam": (_ENCODER_DECODER, ("state", "beams", "length_penalty", *_SCORES)),
+    "ctc": (("logits", "blank", "time_axis"), ("lengths", "beams", "frames", *_SCORES)),
     "transducer": (
         ("predictor", "joiner", "blank", "time_axis"),
-        (*_PREDICTOR, "feed", "logits", "lengths", "max_symbols", "unknown", "frames", "scores"),
+        (*_PREDICTOR, "feed", "logits", "lengths", "max_symbols", "unknown", "frames", *_SCORES),
     ),
     "crf": (
         ("logits", "transitions", "time_axis"),
         ("start_scores", "end_scores", "start", "end", "transposed", "lengths", "scores"),
     ),
-    "sample": (("token", "logits", "max_length", "state"), ("start", "end", "top_k", "scores")),
+    "sample": (("token", "logits", "max_length", "state"), ("start", "end", "top_k", *_SCORES)),
     "forecast": (("history", "prediction", "steps", "time_axis"), ("state", "covariates")),
 }
 
@@ -55,6 +56,7 @@ class Decode(BaseModel):
     state: dict[str, str] = {}  # step input = step output
     token: str = ""
     logits: str = ""
+    probabilities: bool | None = None  # whether `logits` holds those. By default, the graph tells
     start: Token | None = None
     end: Token | None = None
     max_length: Steps = 1
@@ -109,6 +111,11 @@ class Decode(BaseModel):
     def can_stream(self) -> bool:
         """Whether a token is final as soon as its frame has been read."""
         return self.kind == "transducer" or (self.kind == "ctc" and "beams" not in self.model_fields_set)
+
+    @property
+    def needs_log_probabilities(self) -> bool:
+        """Whether it reads more of the scores than which is the largest."""
+        return self.scores or self.kind in ("beam", "sample") or "beams" in self.model_fields_set
 
     @model_validator(mode="wrap")
     @classmethod

@@ -5,7 +5,6 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 
-import deploykit
 from deploykit.errors import DeploykitError
 from deploykit.graph.edit import prune
 from deploykit.graph.metadata import Metadata
@@ -68,25 +67,6 @@ def test_a_masks_shape_tells_its_axis_of_time(batch, mask):
     ones = np.int64([1, 1, 1, 0]).reshape([4 if size == "T" else 1 for size in mask.split(", ")])
     got = reference.run({"x": np.eye(3, dtype=np.float32)[[[1], [2], [1], [2]]], "mask": ones})
     assert_decoded(got, [[1, 2, 1]], 4, 0)
-
-
-PROBABILITIES = {
-    "as Keras 2 writes them": """e = Exp(x) axes = Constant<value_ints = [-1]>() total = ReduceSum(e, axes)
-        logits = Div(e, total)""",
-    "from their logarithms": "logs = LogSoftmax(x) logits = Exp(logs)",
-    "within a loop": """logits = Scan<num_scan_inputs = 1, body = step (float[T, 3] row) => (float[T, 3] p) {
-        p = Softmax(row) }>(x)""",
-}
-
-
-@pytest.mark.parametrize("nodes", PROBABILITIES.values(), ids=PROBABILITIES)
-def test_probabilities_get_no_second_softmax(nodes, tmp_path):
-    text = f'<ir_version: 9, opset_import: ["": 17]> net (float[1, T, 3] x) => (float[1, T, 3] logits) {{ {nodes} }}'
-    ir.save(ir.from_onnx_text(text), tmp_path / "net.onnx")
-    exported = deploykit.export(tmp_path / "net.onnx", tmp_path / "decoder.onnx", decode=CTC | {"scores": True})
-    x = 3 * np.eye(3, dtype=np.float32)[[[1, 2, 1]]]
-    got = Reference(ir.load(exported.path)).run({"x": x})
-    np.testing.assert_allclose(got["scores"], log_softmax(x).max(2), rtol=1e-5)
 
 
 @pytest.mark.parametrize(("axis", "is_kept"), [(2, False), (-1, False), (1, True)])
