@@ -5,6 +5,7 @@ from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -80,7 +81,8 @@ class Opener(ExitStack):
         """Of a PyTorch model, once it is open."""
         return self._network and self._network.name
 
-    def step(self, encoder: Source, encoded: Sequence[Probe]) -> Source:
+    def step(self, encoder: Source, graph: ir.Model, encoded: Sequence[Probe]) -> Source:
+        """`graph` is the encoder's, and `encoded` holds its results at several sizes."""
         decode = self._recipe.decode
         assert decode and decode.step
         recipe = self._part_recipe(decode.step, encoder)
@@ -94,7 +96,7 @@ class Opener(ExitStack):
         with working("Tracing the step"):
             from deploykit.frontends import pytorch
 
-            return pytorch.step_source(network, recipe, decode, encoded)
+            return pytorch.step_source(network, recipe, decode, graph, encoded)
 
     def transducer_parts(self, encoder: Source) -> tuple[Part, Part]:
         """The predictor and the joiner. Each takes what the tables say of its own inputs."""
@@ -108,6 +110,16 @@ class Opener(ExitStack):
             predictor = self._part(recipe, lambda required: [decode.token or next(iter(required), ""), *decode.state])
         others = {*recipe.shape, *recipe.fix, *recipe.dtype}
         return replace(predictor, recipe=recipe), replace(joiner, recipe=without(joiner.recipe, others))
+
+    def refuse_shared_variables(self, encoder: Source, parts: Sequence[Source]) -> None:
+        if self._network is None:
+            return
+        from deploykit.frontends import pytorch
+
+        for reader, writer in product(parts, [encoder, *parts]):
+            if reader is not writer:
+                with naming(reader.recipe.model):
+                    pytorch.refuse_shared_variables(writer, reader)
 
     def _part(self, recipe: Recipe, choose: Callable[[list[str]], list[str]]) -> Part:
         """`choose` gives a method's inputs, from the parameters that need a value."""

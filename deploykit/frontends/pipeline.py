@@ -64,7 +64,9 @@ class Export:
             recipe, model, source = chain.recipe, stage.model, stage.source
             assert stage.check
             check, self.recipe, self.probes = stage.check, recipe, stage.check.probes
-            parts, scorer = self._parts(chain.opener, source, model)
+            checks = self._parts(chain.opener, source, model)
+            chain.opener.refuse_shared_variables(source, [each.source for each in checks])
+            parts = [each.model for each in checks]
             if recipe.loop:
                 model = self._dumped("loop", self._looped(model, recipe.loop))
             if recipe.stream and not recipe.loop:
@@ -76,7 +78,7 @@ class Export:
                 def lookup(key: str) -> np.ndarray:
                     return named_array(getattr(decode, key), source.weight, f"[decode] {key}")
 
-                seen = (scorer or check).probes[0].results
+                seen = (checks[-1] if checks else check).probes[0].results
                 model = self._dumped("decode", compose(model, parts, decode, lookup, seen))
             if stands_around:
                 model, check = around_forecast(chain, stage, model, self.notes)
@@ -86,7 +88,7 @@ class Export:
             check_valid(model)
             Reference(model)  # it must load
             alone = (chain.alone or stage).model
-            source_check = check_on_samples(check, alone, undecoded, model, recipe, chain.opener.method, scorer)
+            source_check = check_on_samples(check, alone, undecoded, model, recipe, chain.opener.method, checks)
             Metadata.update(model, source_check=source_check)
         return model
 
@@ -100,26 +102,24 @@ class Export:
         self.refuse_unsupported(model)
         return model
 
-    def _parts(self, opener: Opener, source: Source, encoder: ir.Model) -> tuple[list[ir.Model], PartCheck | None]:
-        """The decoder's own models, each checked against its source, and the check of the one that scores tokens."""
+    def _parts(self, opener: Opener, source: Source, encoder: ir.Model) -> list[PartCheck]:
+        """The decoder's own models, each checked against its source. The last one scores the tokens."""
         if not (decode := self.recipe.decode) or not decode.parts:
-            return [], None
+            return []
 
-        def part(key: str, open_source: Callable[[], Source]) -> tuple[ir.Model, PartCheck]:
+        def part(key: str, open_source: Callable[[], Source]) -> PartCheck:
             with naming(decode.parts[key]):
                 model = self.prepared(own := open_source(), f"{key}-")
                 (check := PartCheck(model, own, self.notes)).on_made_up_inputs()
-                return model, check
+                return check
 
         if decode.step:
-            step, scorer = part("step", lambda: opener.step(source, self.probes))
-            return [step], scorer
+            return [part("step", lambda: opener.step(source, encoder, self.probes))]
         predicting, joining = opener.transducer_parts(source)
-        predictor, check = part("predictor", lambda: predictor_source(predicting, decode))
+        predictor = part("predictor", lambda: predictor_source(predicting, decode))
         frames = self.probes[0].results[str(encoded_frames(encoder, decode).name)]
-        prediction = check.probes[0].results[str(prediction_of(predictor, decode).name)]
-        joiner, scorer = part("joiner", lambda: joiner_source(joining, decode, frames, prediction))
-        return [predictor, joiner], scorer
+        prediction = predictor.probes[0].results[str(prediction_of(predictor.model, decode).name)]
+        return [predictor, part("joiner", lambda: joiner_source(joining, decode, frames, prediction))]
 
     @property
     def _skipped(self) -> list[Pass]:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import reduce
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -23,6 +24,8 @@ class Captured:
     model: ir.Model
     # Names a line, given a run of the code that the graph agrees with and one that it does not.
     suspect: Callable[[Callable[[], object], Callable[[], object]], str]
+    request: Any = None  # what was captured, in the front end's own terms
+    writes: bool = False  # the code changes a variable that outlives the call
 
 
 @dataclass(frozen=True)

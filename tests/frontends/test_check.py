@@ -261,18 +261,50 @@ def test_a_step_is_checked_on_the_prompts_or_histories_of_its_loop(kind, onnx_fi
     assert (result.checked_samples, result.notes) == (1, ())
 
 
-@pytest.mark.parametrize(("part", "one_hot"), [("step", False), ("step", True), ("joiner", False)])
-def test_a_decoder_is_checked_on_what_its_encoder_gives(part, one_hot, onnx_file, tmp_path, normal, monkeypatch):
-    def saved(name, text):
-        return str(onnx_file(f"g {text}", w=normal(4, 4)).rename(tmp_path / f"{name}.onnx"))
+def faulty_where(condition, monkeypatch):
+    """Each ONNX source gives other results than its graph, for the inputs that meet the condition."""
+    onnx_source = opening.onnx_source
 
     def with_a_rare_fault(*arguments):
         source = onnx_source(*arguments)
 
         def run(feeds):
-            return {name: -y if np.any(feeds.get("m") == -777) else y for name, y in source.run(feeds).items()}
+            return {name: -y if condition(feeds) else y for name, y in source.run(feeds).items()}
 
         return replace(source, run=run)
+
+    monkeypatch.setattr(opening, "onnx_source", with_a_rare_fault)
+
+
+@pytest.mark.parametrize("part", ["step", "predictor", "joiner"])
+def test_a_decoder_is_checked_on_the_states_of_a_whole_output(part, onnx_file, tmp_path, monkeypatch):
+    """The state adds up the tokens. Only after 40 of those that the sample leads to is it 40 times that token's row."""
+    w = np.float32([[0, 0, 0], [0, 0, 0], [0, 0, 0.75]])
+
+    def saved(name, text):
+        return str(onnx_file(f"g {text}", w=w).rename(tmp_path / f"{name}.onnx"))
+
+    adding = "(int64[1] t, float[1, 3] h{}) => (float[1, 3] y, float[1, 3] hn) {{ v = Gather(w, t) hn = Add(v, h) {} }}"
+    rows, decode = 1 if part == "step" else "T", {"state": {"h": "hn"}, "start": 0}
+    if part == "step":
+        decode |= {"step": saved("step", adding.format(", float[1, 3] m", "y = Add(hn, m)")), "feed": {"m": "e"}}
+        decode |= {"token": "t", "logits": "y", "end": 1, "max_length": 50}
+    else:
+        decode |= {"kind": "transducer", "blank": 0, "time_axis": 0}
+        decode["predictor"] = saved("predictor", adding.format("", "y = Identity(hn)"))
+        decode["joiner"] = saved("joiner", "(float[1, 3] m, float[1, 3] p) => (float[1, 3] y) { y = Add(m, p) }")
+    encoder = saved("encoder", f"(float[{rows}, 3] x) => (float[{rows}, 3] e) " + "{ e = Neg(x) }")
+    np.savez(tmp_path / "real.npz", x=np.float32([[3, 2, 1]] * (1 if part == "step" else 5)))
+    watched = "p" if part == "joiner" else "h"
+    faulty_where(lambda feeds: np.allclose(feeds.get(watched, 0), 40 * w[2:], atol=0.1), monkeypatch)
+    with pytest.raises(CheckFailed, match=rf"in the {part}, on .*real\.npz, in call 4[12]"):
+        deploykit.export(encoder, tmp_path / "out.onnx", decode=decode, data={"evaluation": tmp_path / "real.npz"})
+
+
+@pytest.mark.parametrize(("part", "one_hot"), [("step", False), ("step", True), ("joiner", False)])
+def test_a_decoder_is_checked_on_what_its_encoder_gives(part, one_hot, onnx_file, tmp_path, normal, monkeypatch):
+    def saved(name, text):
+        return str(onnx_file(f"g {text}", w=normal(4, 4)).rename(tmp_path / f"{name}.onnx"))
 
     rows = 1 if part == "step" else "T"
     encoder = saved("encoder", f"(float[{rows}, 4] x) => (float[{rows}, 4] e) " + "{ e = Neg(x) }")
@@ -287,7 +319,6 @@ def test_a_decoder_is_checked_on_what_its_encoder_gives(part, one_hot, onnx_file
     np.savez(tmp_path / "real.npz", x=np.float32([[777, 700, 710, 720]]))
     keys = {"decode": decode | {part: saved(part, text)}, "data": {"evaluation": tmp_path / "real.npz"}}
     assert deploykit.export(encoder, tmp_path / "out.onnx", **keys).checked_samples == 1
-    onnx_source = opening.onnx_source
-    monkeypatch.setattr(opening, "onnx_source", with_a_rare_fault)
+    faulty_where(lambda feeds: np.any(feeds.get("m") == -777), monkeypatch)
     with pytest.raises(CheckFailed, match=rf"in the {part}, on .*real\.npz"):
         deploykit.export(encoder, tmp_path / "out.onnx", **keys)

@@ -1,6 +1,7 @@
 """Run what a graph is held to over whole streams, as it is and with other rounding."""
 
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -38,15 +39,24 @@ class Original:
             for amount in (NUDGE, -NUDGE):
                 yield NUDGED, self._results(self.start, calls, _nudging(amount, seed, nudge_zeros, self.steps))
 
+    def stream(self, start: Callable[[], Run] | None = None, change: Run = lambda feeds: feeds) -> Run:
+        """Takes one call after another, and carries the state."""
+        run, carried = (start or self.start)(), None
+
+        def next_call(call: Arrays) -> Arrays:
+            nonlocal carried
+            outputs = run(change((self.first_state(call) if carried is None else carried) | call))
+            carried = {name: outputs[output] for name, output in self.state.items()}
+            return outputs
+
+        return next_call
+
     def _results(self, start: Callable[[], Run], calls: Stream, change: Run) -> list[Arrays]:
         results: list[Arrays] = []
-        try:
-            run, carried = start(), self.first_state(calls[0])
+        with suppress(Exception):  # the source is the user's code
+            run = self.stream(start, change)
             for call in calls:
-                results.append(outputs := run(change(carried | call)))
-                carried = {name: outputs[output] for name, output in self.state.items()}
-        except Exception:  # the source is the user's code
-            return results
+                results.append(run(call))
         return results
 
 

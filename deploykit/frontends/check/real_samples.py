@@ -1,13 +1,13 @@
 """The part of the export check that reads the recipe's samples, and what `verify` is later told of it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 import onnx_ir as ir
 
 from deploykit.errors import DeploykitError
-from deploykit.frontends.check.decoders import PartCheck
+from deploykit.frontends.check.decoders import PartCheck, check_parts
 from deploykit.frontends.check.recordings import MOST_SAMPLES, Recorded, compare_with_recordings
 from deploykit.frontends.check.source_check import ExportCheck
 from deploykit.graph.interface import model_interface
@@ -26,16 +26,16 @@ def check_on_samples(
     model: ir.Model,
     recipe: Recipe,
     method: str | None,
-    scorer: PartCheck | None = None,
+    parts: Sequence[PartCheck] = (),
 ) -> SourceCheck:
     """The samples are those of the whole `model`. Only the graph before its decoding loop has a source.
 
-    `alone` is the recipe's own model, without its stages. `scorer` is the check of a decoder's step or joiner.
+    `alone` is the recipe's own model, without its stages. `parts` are the checks of a decoder's own models.
     """
     sets = list(_readable_sets(recipe, model, check.notes))
     given, taken = sum(map(len, sets)), sum(check.on_samples(undecoded, samples, recipe) for samples in sets)
-    if scorer and recipe.decode and sets:
-        scorer.on_encoded(undecoded, sets[0], recipe.decode)
+    if parts and recipe.decode and sets:
+        check_parts(parts, undecoded, sets[0], recipe.decode)
     if method is None and recipe.outputs:  # an inner tensor could pass for a module's result, which has no name
         method = "run"
     found = SourceCheck(samples=taken, method=method, fixed={name: _plain(x) for name, x in recipe.fix.items()})

@@ -30,7 +30,7 @@ _MOST_THRESHOLD_PROBES = 16
 
 class ExportCheck:
     def __init__(self, model: ir.Model, source: Source, notes: list[str]) -> None:
-        self._model, self._source, self.notes = model, source, notes
+        self.model, self.source, self.notes = model, source, notes
         self._inputs = tensors(model.graph.inputs, but=source.kept)
         self._data = tensors(model.graph.inputs, but=source.recipe.state)
         self._original = _original(model, source)
@@ -38,10 +38,10 @@ class ExportCheck:
 
     def on_made_up_inputs(self) -> list[Probe]:
         """This also settles the shapes that only a run shows."""
-        model, recipe = self._model, self._source.recipe
+        model, recipe = self.model, self.source.recipe
         named = [dim for shape in recipe.shape.values() for dim in shape if isinstance(dim, str)]
         prober = Prober(
-            self._inputs, self._first_call, self._source.example, source_limits(recipe), Facts(model).runs_at
+            self._inputs, self._first_call, self.source.example, source_limits(recipe), Facts(model).runs_at
         )
         with progress.working("Checking against the source"), self._leaving_the_source_as_it_was():
             probes = prober.probes(must_vary=named)
@@ -58,7 +58,7 @@ class ExportCheck:
             if recipe.state:
                 states = tensors(model.graph.inputs, but=[tensor.name for tensor in self._data])
                 has_fixed_states = all(isinstance(dim, int) for state in states for dim in state.shape)
-                for trial in trials.streams(thresholds.longest_count(self._source.kept), has_fixed_states):
+                for trial in trials.streams(thresholds.longest_count(self.source.kept), has_fixed_states):
                     self._hold(judge, trial, self._as_stream)
         declare_observed(model, self.probes)
         return self.probes
@@ -79,17 +79,17 @@ class ExportCheck:
         one_call = Interface(self._data, (), (), bounds, None)
         with suppress(DeploykitError):
             call = one_call.checked(
-                {name: x for name, x in prober.example.items() if name not in self._source.recipe.state}
+                {name: x for name, x in prober.example.items() if name not in self.source.recipe.state}
             )
             if thresholds.is_affordable(sizes := one_call.sizes(call)) and prober.long_enough(sizes):
                 yield Trial(" on the example", [call])
 
     def _judge(self, model: ir.Model) -> Judge:
-        tolerance = tolerance_of(model, self._source.quantized)
+        tolerance = tolerance_of(model, self.source.quantized)
         return Judge(model, self._original, tolerance, self.probes[0].results, self.notes, self._advice)
 
     def _advice(self, trial: Trial, replay: Replay) -> str:
-        source, results = self._source, self._original.results
+        source, results = self.source, self._original.results
         if not source.captured or replay in (_looped, _streamed):
             return ADVICE
         declare_state(model := source.captured.model.clone(), source.recipe, source.weight)
@@ -133,7 +133,7 @@ class ExportCheck:
             frames = np.moveaxis(arrays[decode.history], decode.time_axis, 0)
             return self._steps(arrays, decode.history, frames, decode.state, reference)
         own = {tensor.name: arrays[tensor.name] for tensor in self._data}
-        stacks_calls = recipe.loop or (self._source.recipe.state and not recipe.stream)
+        stacks_calls = recipe.loop or (self.source.recipe.state and not recipe.stream)
         return _unstacked(own) if stacks_calls else [own]
 
     def _steps(

@@ -55,6 +55,9 @@ class Binding:
         self._signature, self._arranged = signature, _arranged(signature, names, fixed)
         self.names = list(dict.fromkeys(slot.name for _, slot in flattened(self._arranged, Slot)))
 
+    def inputs_in(self, parameter: str) -> list[str]:
+        return [slot.name for _, slot in flattened(self._arranged.get(parameter), Slot)]
+
     def arguments(self, tensors: Sequence[torch.Tensor]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         return self.by_name(dict(zip(self.names, tensors, strict=True)))
 

@@ -12,6 +12,7 @@ from deploykit.frontends.pytorch.binding import Binding, flat_results, signature
 from deploykit.frontends.pytorch.devices import on_cpu
 from deploykit.frontends.pytorch.loaded import ModuleSnapshot
 from deploykit.frontends.pytorch.loading import Network
+from deploykit.frontends.pytorch.structures import flattened
 from deploykit.frontends.pytorch.user_code import explained
 from deploykit.samples import Arrays
 
@@ -36,14 +37,23 @@ class Call:
 
     def run_on(self, feeds: Arrays) -> list[np.ndarray]:
         """From the module as the last call left it."""
-        tensors = [torch.from_numpy(np.array(feeds[name])) for name in self.names]
-        method, args, kwargs = self.bound([x.to(self.floats) if x.is_floating_point() else x for x in tensors])
+        return [_array(x) for x in self.flat(_returned(self.loaded, *self.bound(self._tensors(feeds))))]
+
+    def observe(self, feeds: Arrays) -> tuple[Any, Any, Arrays]:
+        """The method, what it returns, and what it leaves in the place of each input among its arguments."""
+        method, *arguments = self.bound(tensors := self._tensors(feeds))
+        names = dict(zip(map(id, tensors), self.names, strict=True))
+        inputs = {place: names.get(id(x)) for place, x in flattened(arguments, torch.Tensor, "arguments")}
         try:
-            with torch.no_grad(), on_cpu(), self.loaded.watched():
-                returned = method(*args, **kwargs)
-        except Exception as cause:
-            raise RuntimeError(explained(cause)) from cause
-        return [np.array((x.float() if x.is_floating_point() else x).detach().numpy()) for x in self.flat(returned)]
+            returned = _returned(self.loaded, method, *arguments)
+            left = flattened(arguments, torch.Tensor, "arguments")
+            return method, returned, {name: _array(x) for place, x in left if (name := inputs.get(place))}
+        finally:
+            self.loaded.restore()
+
+    def _tensors(self, feeds: Arrays) -> list[torch.Tensor]:
+        tensors = [torch.from_numpy(np.array(feeds[name])) for name in self.names]
+        return [x.to(self.floats) if x.is_floating_point() else x for x in tensors]
 
     def torch_dtype(self, name: str) -> torch.dtype:
         return self.floats if name.startswith("float") else getattr(torch, name)
@@ -65,3 +75,19 @@ class Call:
         self.result_names[:] = [name for name, _ in results]
         chosen = [results[index][1] for index in self.kept or range(len(results))]
         return tuple(torch.tensor(x) if isinstance(x, np.ndarray) else x for x in chosen)
+
+
+def are_close(a: np.ndarray, b: np.ndarray) -> bool:
+    return a.shape == b.shape and np.allclose(a, b, rtol=1e-5, atol=1e-7, equal_nan=True)
+
+
+def _returned(loaded: ModuleSnapshot, method: Any, args: Any, kwargs: Any) -> Any:
+    try:
+        with torch.no_grad(), on_cpu(), loaded.watched():
+            return method(*args, **kwargs)
+    except Exception as cause:
+        raise RuntimeError(explained(cause)) from cause
+
+
+def _array(x: torch.Tensor) -> np.ndarray:
+    return np.array((x.float() if x.is_floating_point() else x).detach().numpy())

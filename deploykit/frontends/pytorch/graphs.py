@@ -21,6 +21,7 @@ class CapturedGraph:
     states: list[StateTensor]
     notes: list[str]
     doubts: list[tuple[str, str]]
+    writes: bool  # any variable that outlives the call, whether or not it is a state
 
 
 def graph_of(request: Request) -> CapturedGraph:
@@ -37,7 +38,7 @@ def graph_of(request: Request) -> CapturedGraph:
         unchecked = dict.fromkeys(line for line in capture.recording.unchecked if line)
         notes = [f"a stream never has its whole input, so it leaves out the check in {line}" for line in unchecked]
         states = _drop_unread_states(model, capture.states, request.outputs)
-        return CapturedGraph(model, states, notes, capture.recording.doubts)
+        return CapturedGraph(model, states, notes, capture.recording.doubts, bool(capture.states))
     raise DeploykitError(str(refusals[0])) from refusals[0]
 
 

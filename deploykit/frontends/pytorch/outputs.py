@@ -1,31 +1,44 @@
 """Name a method's results."""
 
 from collections.abc import Mapping, Sequence
+from enum import Enum
 
 import numpy as np
 
 from deploykit.errors import DeploykitError
+from deploykit.frontends.probes import Probe
+from deploykit.frontends.pytorch.calling import Call
+from deploykit.frontends.pytorch.pairing import check_pairing
+from deploykit.frontends.pytorch.structures import flattened
 from deploykit.recipe import Recipe
 from deploykit.samples import Arrays
+from deploykit.support.units import listed
 
 DROPPED = "_"
 
 
-def output_names(recipe: Recipe, own: Sequence[str], results: Sequence[np.ndarray], feeds: Arrays) -> list[str]:
-    """`own` are the names that the results came with, or empty strings."""
+def output_names(recipe: Recipe, call: Call, probe: Probe) -> list[str]:
+    """`probe` is the last run of the call, whose results came with names or with empty strings."""
+    own, results, feeds, decode = call.result_names, list(probe.results.values()), probe.feeds, recipe.decode
     shapes = ", ".join(str(list(result.shape)) for result in results)
+    numbered = [f"output_{index}" for index in range(len(results))]
     if not results:
         raise DeploykitError("the method returns no tensor. Name the method that gives the model's results.")
     if recipe.outputs and all(own) and set(recipe.outputs) <= set(own):
         names = [name if name in recipe.outputs else DROPPED for name in own]
     elif recipe.outputs or all(own):
         names = recipe.outputs or list(own)
-    elif (decode := recipe.decode) and decode.step:
+    elif decode and decode.step:
         names = list(set(decode.feed.values()) - feeds.keys()) if len(results) == 1 else []
-    elif decode and not decode.parts:
-        names = by_convention(decode.state or recipe.state, results, feeds, decode.logits or decode.prediction) or []
+    elif not decode and recipe.state and set(recipe.state.values()) <= set(numbered):  # as `record` has them
+        rest = set(numbered) - set(recipe.state.values())
+        names = ["output" if {name} == rest else name for name in numbered]
     else:
-        names = by_convention(recipe.state, results, feeds, "output") or []
+        state, stem = recipe.state, "output"
+        if decode and not decode.parts:
+            state, stem = decode.state or state, decode.logits or decode.prediction
+        if names := by_convention(state, results, feeds, stem) or []:
+            check_pairing(call, state, names, feeds)
     if len(names) != len(results):
         raise DeploykitError(
             f"the method returns {len(results)} tensors, of shapes {shapes}. "
@@ -37,6 +50,19 @@ def output_names(recipe: Recipe, own: Sequence[str], results: Sequence[np.ndarra
     if not kept:
         raise DeploykitError("`outputs` drops every result. Name at least one.")
     return names
+
+
+def left_out(recipe: Recipe, call: Call, names: Sequence[str], feeds: Arrays) -> list[str]:
+    """A note of the results that are no tensors. A state must not pass for the result in their place."""
+    plain = [name for name, _ in flattened(call.observe(feeds)[1], (int, float, str, Enum, np.generic), "result")]
+    if not plain or recipe.decode:
+        return []
+    text = (
+        f"only tensors become outputs, which leaves out {listed(plain)}. Return tensors, with no .item() or .tolist()"
+    )
+    if not recipe.outputs and set(names) <= set(recipe.state.values()):
+        raise DeploykitError(f"{text}.")
+    return [text]
 
 
 def by_convention(

@@ -13,8 +13,9 @@ from deploykit.errors import DeploykitError
 from deploykit.frontends.interface import check_names, named_array
 from deploykit.frontends.probes import CannotRun, Probe, Prober, source_limits
 from deploykit.frontends.pytorch.binding import signature_of
-from deploykit.frontends.pytorch.calling import Call
+from deploykit.frontends.pytorch.calling import Call, are_close
 from deploykit.frontends.pytorch.capture.exporting import Request
+from deploykit.frontends.pytorch.first_calls import is_call_on_zeros, refuse_other_defaults
 from deploykit.frontends.pytorch.graphs import graph_of, next_name
 from deploykit.frontends.pytorch.inputs import (
     absent_states,
@@ -25,14 +26,19 @@ from deploykit.frontends.pytorch.inputs import (
     with_time_axis,
 )
 from deploykit.frontends.pytorch.loading import Network, drop_leftovers
-from deploykit.frontends.pytorch.outputs import DROPPED, output_names
-from deploykit.frontends.pytorch.starting import STARTED, Starting
-from deploykit.frontends.pytorch.structures import Slot
+from deploykit.frontends.pytorch.outputs import DROPPED, left_out, output_names
 from deploykit.frontends.pytorch.suspects import suspect
-from deploykit.frontends.source import Captured, Source, without
+from deploykit.frontends.pytorch.wrappers import Starting
+from deploykit.frontends.source import Captured, Source, recorded_arguments, without
 from deploykit.graph.reference import Run
 from deploykit.recipe import Recipe
 from deploykit.samples import Arrays, Tensor
+
+STARTED = "started"
+_IN_THE_RECIPE = "Give its first value in [initial], as 0 or a weight's name. If the input decides it, use `record`."
+_AS_AN_OFFSET = (
+    "Remove that default. To start from `h0`, add it to the state on the way in, and subtract it on the way out."
+)
 
 
 def pytorch_source(network: Network, recipe: Recipe, live_example: Any = None) -> Source:
@@ -52,25 +58,26 @@ def pytorch_source(network: Network, recipe: Recipe, live_example: Any = None) -
             notes.append("every size is fixed at the example's. Name those that vary in [shape]")
 
     call, prober, first = _first(call, prober, recipe)
-    names = output_names(recipe, call.result_names, list(first.results.values()), first.feeds)
-    if not decode and (absent := absent_states(recipe, network)):
+    names = output_names(recipe, call, first)
+    notes += left_out(recipe, call, names, first.feeds)
+    absent = {} if decode else absent_states(recipe, network)
+    if absent:
         _, fixed = examples_of(recipe.model_copy(update={"fix": recipe.fix | absent}), network, live_example)
-        if _differs_from_zeros(at_first := Call(network, call.names, fixed), call, first.feeds):
+        at_first = Call(network, call.names, fixed)
+        if not is_call_on_zeros(at_first, _request(call, prober, recipe, names, prober.probes()), first.feeds):
             notes.append(f"a stream's first call has no {', '.join(absent)}, so the model has the state `{STARTED}`")
             return _source_with_first_call(at_first, call, prober, recipe, names, notes)
+    elif decode and not decode.parts and decode.state:
+        refuse_other_defaults(network, call, decode.state, first.feeds, _AS_AN_OFFSET)
+    elif decode or not recorded_arguments(recipe, network.name):  # a recording shows how its streams start
+        refuse_other_defaults(network, call, recipe.state.keys() - recipe.initial.keys(), first.feeds, _IN_THE_RECIPE)
     return source_of(call, prober, recipe, names, notes)
-
-
-def _differs_from_zeros(first: Call, later: Call, feeds: Arrays) -> bool:
-    zeros = {name: x if name in first.names else np.zeros_like(x) for name, x in feeds.items()}
-    return not all(map(_are_close, first.run(feeds), later.run(zeros)))
 
 
 def _source_with_first_call(
     first: Call, later: Call, prober: Prober, recipe: Recipe, names: list[str], notes: list[str]
 ) -> Source:
-    network = Network(Starting(first, later), "forward", [])
-    call = Call(network, [*later.names, STARTED], {"inputs": {name: Slot(name) for name in later.names}})
+    call = Starting(first, later).as_call([*later.names, STARTED], inputs={name: name for name in later.names})
     recipe = recipe.model_copy(update={"state": recipe.state | {STARTED: next_name(STARTED)}})
     prober = prober_of(call, [*prober.inputs, Tensor(STARTED, "bool", (1,))], prober.example, recipe)
     return source_of(call, prober, recipe, [*names, next_name(STARTED)], notes)
@@ -109,20 +116,24 @@ def prober_of(call: Call, inputs: Sequence[Tensor], example: Arrays, recipe: Rec
     )
 
 
+def _request(call: Call, prober: Prober, recipe: Recipe, names: list[str], probes: list[Probe]) -> Request:
+    # At the largest sizes, no length inside the model is 0 or 1, which PyTorch would take for granted.
+    sizes = {name: max(probe.sizes[name] for probe in probes) for name in probes[0].sizes}
+    return Request(call, prober.inputs, names, sizes, source_limits(recipe), recipe.stream)
+
+
 def source_of(call: Call, prober: Prober, recipe: Recipe, names: list[str], notes: list[str]) -> Source:
     call.kept = [index for index, name in enumerate(names) if name != DROPPED]
     outputs = [names[index] for index in call.kept]
     probes = prober.probes()
-    is_repeatable = all(map(_are_close, probes[0].results.values(), call.run(probes[0].feeds)))
+    is_repeatable = all(map(are_close, probes[0].results.values(), call.run(probes[0].feeds)))
     feeds = [probes[0].feeds, {name: x / 2 if x.dtype.kind == "f" else x for name, x in probes[0].feeds.items()}]
     try:
         call.loaded.settle_weights([partial(call.run_on, each) for each in feeds])
     except RuntimeError as cause:
         call.loaded.restore()
         raise DeploykitError(f"it runs once, but not when it is called again: {cause}") from cause
-    # At the largest sizes, no length inside the model is 0 or 1, which PyTorch would take for granted.
-    sizes = {name: max(probe.sizes[name] for probe in probes) for name in probes[0].sizes}
-    graph = graph_of(Request(call, prober.inputs, outputs, sizes, source_limits(recipe), recipe.stream))
+    graph = graph_of(request := _request(call, prober, recipe, outputs, probes))
     if not is_repeatable:  # the capture has had its chance to name the line
         raise DeploykitError(
             "it gives other results for the same inputs, so it draws random numbers or keeps a state where it cannot "
@@ -153,12 +164,8 @@ def source_of(call: Call, prober: Prober, recipe: Recipe, names: list[str], note
 
     names = [*call.names, *call.fixed]
     source = Source(graph.model, recipe, run, prober.example, weight, names, notes, streams=streams, kept=tuple(kept))
-    captured = Captured(graph.model.clone(), partial(suspect, call.loaded, graph.doubts))
+    captured = Captured(graph.model.clone(), partial(suspect, call.loaded, graph.doubts), request, graph.writes)
     return replace(source, precise=lambda: streams(call.in_float64()), captured=captured)
-
-
-def _are_close(a: np.ndarray, b: np.ndarray) -> bool:
-    return a.shape == b.shape and np.allclose(a, b, rtol=1e-5, atol=1e-7, equal_nan=True)
 
 
 def _first(call: Call, prober: Prober, recipe: Recipe) -> tuple[Call, Prober, Probe]:

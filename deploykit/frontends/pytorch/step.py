@@ -1,23 +1,32 @@
 """A decoder's step as a source. Its inputs follow from what the encoder gives."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+
+import onnx_ir as ir
 
 from deploykit.errors import DeploykitError
 from deploykit.frontends.interface import check_names
 from deploykit.frontends.probes import Probe, observed_shape
 from deploykit.frontends.pytorch.calling import Call
+from deploykit.frontends.pytorch.first_calls import refuse_other_defaults
 from deploykit.frontends.pytorch.inputs import described, examples_of
 from deploykit.frontends.pytorch.loading import Network
 from deploykit.frontends.pytorch.outputs import DROPPED, by_convention
+from deploykit.frontends.pytorch.pairing import check_pairing
 from deploykit.frontends.pytorch.source import prober_of, source_of
 from deploykit.frontends.source import Source
+from deploykit.graph.edit import by_name
+from deploykit.graph.facts import Facts
 from deploykit.recipe import Recipe
 from deploykit.recipe.decoding import Decode
 from deploykit.samples import Tensor
 from deploykit.symbolic.axes import is_batch
+from deploykit.symbolic.sizes import symbols
 
 
-def step_source(network: Network, recipe: Recipe, decode: Decode, encoded: Sequence[Probe]) -> Source:
+def step_source(
+    network: Network, recipe: Recipe, decode: Decode, encoder: ir.Model, encoded: Sequence[Probe]
+) -> Source:
     """`recipe` is the step's own, and `encoded` holds the encoder's results at several sizes."""
     available = encoded[0].feeds | encoded[0].results
     check_names("[decode] feed", decode.feed.values(), available, "input or output")
@@ -25,7 +34,7 @@ def step_source(network: Network, recipe: Recipe, decode: Decode, encoded: Seque
     names = list(dict.fromkeys([decode.token, *decode.state, *decode.feed, *recipe.shape]))
     call = Call(network, names, fixed)
     example = {name: available[source] for name, source in decode.feed.items()}
-    inputs = {name: _fed(name, source, encoded) for name, source in decode.feed.items()}
+    inputs = _fed(decode.feed, encoder, encoded)
     inputs |= {name: described(name, recipe, {}) for name in names[1:] if name not in inputs}
 
     refusals = []
@@ -38,6 +47,8 @@ def step_source(network: Network, recipe: Recipe, decode: Decode, encoded: Seque
             refusals.append(refusal)
             continue
         if outputs := _output_names(call, first := probes[0], decode):
+            zeros = decode.state.keys() - decode.feed.keys()
+            refuse_other_defaults(network, call, zeros, first.feeds, "Let the encoder give it, and add it to `feed`.")
             source = source_of(call, prober, recipe, outputs, network.notes)
             if source.recipe.state:
                 raise DeploykitError(
@@ -56,14 +67,20 @@ def step_source(network: Network, recipe: Recipe, decode: Decode, encoded: Seque
     raise refusals[0]
 
 
-def _fed(name: str, source: str, encoded: Sequence[Probe]) -> Tensor:
+def _fed(feed: Mapping[str, str], encoder: ir.Model, encoded: Sequence[Probe]) -> dict[str, Tensor]:
     """An axis that is none of the encoder's sizes gets a name from its values, which other such axes may share."""
-    arrays = [(probe.feeds | probe.results)[source] for probe in encoded]
-    shape = [
-        "_".join(["size", *(str(array.shape[axis]) for array in arrays)]) if dim is None else dim
-        for axis, dim in enumerate(observed_shape(source, encoded))
-    ]
-    return Tensor(name, arrays[0].dtype.name, tuple(shape))
+    facts, values = Facts(encoder), by_name([*encoder.graph.inputs, *encoder.graph.outputs])
+    inputs = {}
+    for name, source in feed.items():
+        arrays, shape = [(probe.feeds | probe.results)[source] for probe in encoded], list[int | str]()
+        sizes = dict(enumerate(facts[values[source]].shape or ()))
+        for axis, dim in enumerate(observed_shape(source, encoded)):
+            # After a long stride, a length may be the same in every probe.
+            varies = isinstance(dim, int) and symbols(sizes.get(axis, dim)) & {*facts.named.values()}
+            own = "_".join(["size", *(str(array.shape[axis]) for array in arrays)])
+            shape.append(own if varies or dim is None else dim)
+        inputs[name] = Tensor(name, arrays[0].dtype.name, tuple(shape))
+    return inputs
 
 
 def _token_shapes(inputs: dict[str, Tensor], decode: Decode) -> Iterator[list[int | str]]:
@@ -92,4 +109,6 @@ def _output_names(call: Call, probe: Probe, decode: Decode) -> list[str] | None:
         return None
     if any(found[output].shape != probe.feeds[name].shape for name, output in decode.state.items()):
         return None
+    if names != call.result_names:
+        check_pairing(call, decode.state, names, probe.feeds)
     return [name if name in wanted else DROPPED for name in names]

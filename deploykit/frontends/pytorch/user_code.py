@@ -14,7 +14,7 @@ _LIBRARIES = [
     Path(file).parent if file.endswith("__init__.py") else Path(file)
     for file in (str(spec.origin) for spec in map(find_spec, _PACKAGES) if spec)
 ]
-_WRITTEN_AS_THEIRS = Path(__file__).with_name("starting.py")
+_WRITTEN_AS_THEIRS = Path(__file__).with_name("wrappers.py")
 _STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib"))
 
 

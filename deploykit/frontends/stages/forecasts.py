@@ -64,7 +64,7 @@ class _StepAndWhole(ExportCheck):
     def on_samples(self, model: ir.Model, samples: Samples, recipe: Recipe) -> int:
         """`model` is the step."""
         assert self._step.check
-        taken = super().on_samples(self._model, samples, recipe.model_copy(update={"decode": None}))
+        taken = super().on_samples(self.model, samples, recipe.model_copy(update={"decode": None}))
         given = Samples([self._at_the_loop(sample.arrays) for sample in samples], model_interface(self._loop.model))
         return min(taken, self._step.check.on_samples(model, given, recipe))
 
