@@ -171,6 +171,20 @@ class Streams(Base):
     def int_or_float_by_max(self, x):
         return x + in_the_type_of(torch.tensor(max(0, x.sum().item())))
 
+    def window_of_ints_and_floats(self, x):
+        self.ring.append(x.sum().item() if is_loud(x) else 0)
+        return x + torch.tensor(list(self.ring)).max() + torch.tensor(sum(self.ring))
+
+    def numpy_float32_timer(self, x):
+        self.seconds += np.float32(0.1)
+        self.n += 1
+        return x + bool(self.seconds >= 1.0) + int(self.n * np.float32(0.1) * 30)
+
+    def items_of_a_float32_array(self, x):
+        self.n += 1
+        total = sum((x[0] * 0 + 0.1).numpy())
+        return x + int(total * self.n * 2.5) + bool(total == 0.4)
+
     def sum_of_bytes(self, x):
         self.ring.append((x > 0).to(torch.uint8) * 200)
         return sum(self.ring).float()
@@ -318,6 +332,10 @@ class Refused(Base):
     def attribute(self, x):
         self.cap.age = 1  # here
         return x
+
+    def dtype(self, x):
+        self.ring.append(x.sum().item() if is_loud(x) else 0)
+        return x + torch.tensor(list(self.ring)).new_tensor(1.5)  # here
 
     def key(self, x):
         self.n += 1

@@ -1,7 +1,8 @@
 """Whatever is done to a `Choice` is done to each of its cases, under a branch."""
 
+import itertools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial, partialmethod
 from typing import Any, NoReturn
 
@@ -23,6 +24,7 @@ from deploykit.frontends.pytorch.tables import CONSTANTS, SEQUENCES, fill, table
 from deploykit.frontends.pytorch.variables import MISSING, like_tuple, may_be_missing
 
 _MOST_UNSURE_KEYS = 4
+_MOST_CALLS = 128  # for all the cases of one call's arguments
 
 
 def for_each_case(choice: Any, body: Callable[[Any], Any], forced: bool = False) -> Any:
@@ -49,24 +51,26 @@ def _on_case(value: Any, function: Callable[..., Any], /, *args: Any, **kwargs: 
 
 def lifted(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """The call, with no Choice among its arguments."""
-    return _lifted(function, (args, kwargs), ())
+    return _lifted(function, (args, kwargs), (), itertools.count())
 
 
 def lifted_through_lists(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Nor in the tuples and lists there, which the function must not change."""
-    return _lifted(function, (args, kwargs), (tuple, list))
+    return _lifted(function, (args, kwargs), (tuple, list), itertools.count())
 
 
-def _lifted(function: Callable[..., Any], arguments: Any, through: tuple[type, ...]) -> Any:
+def _lifted(function: Callable[..., Any], arguments: Any, through: tuple[type, ...], calls: Iterator[int]) -> Any:
     args, kwargs = arguments
     if (choice := _first_choice((*args, *kwargs.values()), through)) is None:
+        if next(calls) == _MOST_CALLS:
+            raise refusal("takes many values whose kinds are only known at run time. Give each one kind throughout.")
         return function(*args, **kwargs)
 
     def call(value: Any) -> Any:
         given = [_replaced(x, choice, defined(value), through) for x in args]
         keys = {key: _replaced(x, choice, value, through) for key, x in kwargs.items()}
         # The call may fail under the branch of another choice.
-        return _lifted(partial(_on_case, None, function) if value is None else function, (given, keys), through)
+        return _lifted(partial(_on_case, None, function) if value is None else function, (given, keys), through, calls)
 
     return for_each_case(choice, call)
 

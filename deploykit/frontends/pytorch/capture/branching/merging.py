@@ -32,8 +32,8 @@ from deploykit.frontends.pytorch.capture.values.choices import (
     tree_of,
 )
 from deploykit.frontends.pytorch.capture.values.items import Column, Item
-from deploykit.frontends.pytorch.capture.values.mixing import is_promoted_number
 from deploykit.frontends.pytorch.capture.values.symbolic_lists import SymbolicList, forgotten, length_of, unreadable
+from deploykit.frontends.pytorch.capture.values.widening import are_mixed, as_promoted
 from deploykit.frontends.pytorch.events import Branch, Handle, Merged, Region
 from deploykit.frontends.pytorch.internals import is_traced
 from deploykit.frontends.pytorch.tables import SEQUENCES
@@ -297,9 +297,7 @@ class Merge:
             return self._bool(a, b)
         else:
             result = self._size(a, b) if is_whole(a) and is_whole(b) else self._opaque(a, b)
-        if Column.of(a).dtype != Column.of(b).dtype or is_promoted_number(a) or is_promoted_number(b):
-            self._recording.promoted[id(result)] = result
-        return result
+        return as_promoted(result, are_mixed(a, b))
 
     def _bool(self, a: Any, b: Any) -> Any:
         a, b = self._on_sides(truth, a, b)

@@ -15,6 +15,7 @@ from deploykit.frontends.pytorch.capture.values.choices import Choice, Undefined
 from deploykit.frontends.pytorch.capture.values.items import Column, Item, read_item
 from deploykit.frontends.pytorch.capture.values.symbolic_lists import SymbolicList, is_symbolic, length_of, unreadable
 from deploykit.frontends.pytorch.capture.values.trees import tree_flatten, tree_leaves, tree_map
+from deploykit.frontends.pytorch.capture.values.widening import are_mixed, as_promoted, is_promoted_number
 from deploykit.frontends.pytorch.events import Handle, Window
 from deploykit.frontends.pytorch.internals import tree_unflatten
 from deploykit.frontends.pytorch.tables import CONSTANTS
@@ -85,7 +86,7 @@ class Appended(Carry):
         if self.loop.inner_symbols(*shape):
             return self._unlike()
         self.parameters.append((leaf := Leaf("", shape, column.dtype, column.is_number), handle := Handle()))
-        return leaf.received(handle)
+        return as_promoted(leaf.received(handle), is_promoted_number(value))
 
     def _unlike(self) -> Undefined:
         return Undefined(f"an item of `{self.name}`, which {self.loop.line} fills with items that are not all alike. "
@@ -137,16 +138,16 @@ class Appended(Carry):
 
         stacks = list(map(stack, firsts, laters))
 
-        def row(whole: Any, like: Any, step: Dim) -> Any:
+        def row(whole: Any, earliest: Any, like: Any, step: Dim) -> Any:
             if not isinstance(whole, Tensor):
                 return whole
             item = view(whole, Window(0, step))
             for axis, size in enumerate(self.sizes.shape(like) if ragged and isinstance(like, Tensor) else ()):
                 item = view(item, Window(axis, 0, dims.substitute(size, {self.loop.index: step})))
-            return item if isinstance(like, Tensor) else item.item()
+            return item if isinstance(like, Tensor) else as_promoted(item.item(), are_mixed(earliest, like))
 
         def at(step: Dim) -> Any:
-            return read_item([row(*pair, step) for pair in zip(stacks, laters, strict=True)], structure)
+            return read_item([row(*each, step) for each in zip(stacks, firsts, laters, strict=True)], structure)
 
         if not ragged:
             run = SymbolicList(closing.count, at, lambda: tree_unflatten(stacks, structure))

@@ -40,8 +40,8 @@ from deploykit.frontends.pytorch.capture.values.choices import (
     note_order,
 )
 from deploykit.frontends.pytorch.capture.values.items import Column
-from deploykit.frontends.pytorch.capture.values.mixing import is_promoted_number
 from deploykit.frontends.pytorch.capture.values.symbolic_lists import SymbolicList
+from deploykit.frontends.pytorch.capture.values.widening import is_promoted_number
 from deploykit.frontends.pytorch.internals import is_traced
 from deploykit.frontends.pytorch.tables import CONSTANTS
 from deploykit.frontends.pytorch.variables import MISSING, SYMBOLIC, key_name

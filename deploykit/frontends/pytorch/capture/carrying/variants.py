@@ -11,7 +11,7 @@ from deploykit.frontends.pytorch.capture.tracing.recording import boxed, fits_a_
 from deploykit.frontends.pytorch.capture.tracing.sizes import WIDEST
 from deploykit.frontends.pytorch.capture.values.choices import Undefined
 from deploykit.frontends.pytorch.capture.values.items import Column
-from deploykit.frontends.pytorch.capture.values.mixing import is_promoted_number
+from deploykit.frontends.pytorch.capture.values.widening import is_promoted_number
 from deploykit.frontends.pytorch.events import Handle
 from deploykit.frontends.pytorch.variables import is_same
 from deploykit.symbolic.dims import Dim

@@ -31,7 +31,7 @@ from deploykit.frontends.pytorch.capture.tracing.constants import leaves, mapped
 from deploykit.frontends.pytorch.capture.tracing.guards import Guards
 from deploykit.frontends.pytorch.capture.tracing.recording import Recording, boxed, form, refusal, users_line
 from deploykit.frontends.pytorch.capture.tracing.windows import as_reshaped, view
-from deploykit.frontends.pytorch.capture.values import mixing
+from deploykit.frontends.pytorch.capture.values import mixing, widening
 from deploykit.frontends.pytorch.capture.values.choices import ARITHMETIC, Choice, refuse_undefined
 from deploykit.frontends.pytorch.capture.values.symbolic_lists import SymbolicList
 from deploykit.frontends.pytorch.devices import for_cpu
@@ -68,6 +68,12 @@ def name_of(function: Any) -> str:
     return "im2col" if function is functional.unfold else name
 
 
+def _is_called_by_user() -> bool:
+    """Rewritten code reads `x.shape` through `runtime.attribute`."""
+    caller = sys._getframe(2).f_code
+    return is_users(caller.co_filename) or caller.co_name == "attribute"
+
+
 _OF_ANY_TYPE = {**fourier.FUNCTIONS, **HIGHER_ORDER, **dict.fromkeys(_IGNORED, lambda *args, **kwargs: None)}
 _STAND_INS: dict[str, Callable[..., Any]] = {
     "requires_grad_": lambda x, *args, **kwargs: x,
@@ -98,9 +104,10 @@ class Interception(TorchFunctionMode):
         if current.has_choices and any(isinstance(x, Choice) for x in leaves((args, kwargs))):
             with self:
                 return lifted_through_lists(function, *args, **kwargs)
+        if current.untyped and not self._replacing and (name != "dtype" or _is_called_by_user()):
+            widening.check_use(name, leaves((args, kwargs)))
         if name in _METADATA or (name.startswith("is_") and name != "is_nonzero"):
-            caller = sys._getframe(1).f_code  # rewritten code reads `x.shape` through `runtime.attribute`
-            if name in _SHAPES and (is_users(caller.co_filename) or caller.co_name == "attribute"):
+            if name in _SHAPES and _is_called_by_user():
                 current.note_read(args[0] if name in _SIZES else None)
                 with self:
                     self._squeezes.note_query(name, args, kwargs)
@@ -136,7 +143,7 @@ class Interception(TorchFunctionMode):
             result = self._recorded(function, args, kwargs)
             with self:
                 self._guards.check()
-        if doubles.is_double(result) and not current.keeps_float64 and is_users(sys._getframe(1).f_code.co_filename):
+        if doubles.is_double(result) and not current.keeps_float64 and _is_called_by_user():
             current.doubts.append((users_line(), _IN_FLOAT32))
         if _DRAWS.fullmatch(name):
             reason = f"the result of {users_line()}, which draws random numbers. Take them as an input."
@@ -145,6 +152,8 @@ class Interception(TorchFunctionMode):
         mixing.note_call(name, operands, result)
         if is_direct:
             self._squeezes.note_call(name, args, kwargs, operands, result)
+            with self:
+                widening.note_result(name, operands, result)
         if name in ("expand", "repeat"):
             current.repeats[id(result)] = result, operands[0]
         if _IN_PLACE.fullmatch(name) or kwargs.get("inplace") or kwargs.get("out") is not None:

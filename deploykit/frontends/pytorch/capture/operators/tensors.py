@@ -52,7 +52,7 @@ def tensor(data: Any, dtype: Any = None, *args: Any, **kwargs: Any) -> Tensor:
         items = [
             x if isinstance(x, SymbolicList) else x.reshape(()) if isinstance(x, Tensor) else tensor(x) for x in data
         ]
-        result = symbolic_lists.stacked(items).clone()
+        result = unwrapped(symbolic_lists.stacked(items)).clone()
         if dtype in (None, torch.float64) and result.dtype == torch.float64:  # Python's floats give PyTorch's default
             result = result.float()
     else:

@@ -19,6 +19,7 @@ from deploykit.frontends.pytorch.capture.branching.branches import raise_unless
 from deploykit.frontends.pytorch.capture.branching.lifting import lifted_through_lists
 from deploykit.frontends.pytorch.capture.python.arrays import (
     Array,
+    as_held,
     can_be_held,
     from_numpy,
     refuse_write,
@@ -33,6 +34,7 @@ from deploykit.frontends.pytorch.capture.python.sequences import sum_in_order
 from deploykit.frontends.pytorch.capture.tracing.constants import leaves, mapped
 from deploykit.frontends.pytorch.capture.tracing.findings import Precaution
 from deploykit.frontends.pytorch.capture.tracing.recording import NUMBERS, boxed, form, recording, refusal
+from deploykit.frontends.pytorch.capture.values import widening
 from deploykit.frontends.pytorch.capture.values.symbolic_lists import is_symbolic
 
 
@@ -45,7 +47,7 @@ def _applied(function: Any, *args: Any, **kwargs: Any) -> Any:
     if not any(isinstance(x, Tensor) or is_run_time(x) for x in given):
         result = function(*args, **kwargs)
         is_held = recording().takes(Precaution.ARRAYS_AS_TENSORS) and can_be_held(result)
-        return Array(from_numpy(result)) if is_held else result
+        return as_held(result, from_numpy) if is_held else result
     if function in _OF_SIZES and not kwargs and _are_sizes(args, in_a_list=function in (np.sum, np.prod)):
         return _OF_SIZES[function](*mapped(lambda x: rounded(whole(x)), args))
     if function in _MAKERS:
@@ -62,7 +64,9 @@ def _applied(function: Any, *args: Any, **kwargs: Any) -> Any:
     hands_back = function in _UFUNCS or function in (np.argsort, np.argmax, np.argmin, np.clip, np.cumsum)
     if not isinstance(result, Tensor) or (hands_back and any(isinstance(x, Tensor) for x in args)):
         return result
-    is_of_numbers = not result.dim() and not any(isinstance(x, Array | Tensor) for x in given)
+    if function in (np.array, np.asarray):
+        widening.note_result("tensor", given, result)
+    is_of_numbers = form(result) in map(form, (0.0, 0, False)) and not any(isinstance(x, Array | Tensor) for x in given)
     return as_numpys(result.item()) if is_of_numbers else wrapped(result)
 
 

@@ -4,6 +4,7 @@ The two libraries share many names and differ in their meanings, so all that can
 `array_functions`.
 """
 
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -17,13 +18,20 @@ from torch import Tensor
 from deploykit.frontends.pytorch.capture.branching.lifting import as_one_tensor
 from deploykit.frontends.pytorch.capture.tracing.constants import leaves, mapped
 from deploykit.frontends.pytorch.capture.tracing.findings import Precaution
-from deploykit.frontends.pytorch.capture.tracing.recording import boxed, recording, refusal
+from deploykit.frontends.pytorch.capture.tracing.recording import NUMBERS, boxed, recording, refusal
 from deploykit.frontends.pytorch.capture.values import symbolic_lists
 from deploykit.frontends.pytorch.internals import register_pytree_node
 from deploykit.frontends.pytorch.tables import OwnRecord
 from deploykit.frontends.pytorch.variables import Snapshot
 
 _HELD = ("bool", "uint8", "int8", "int16", "int32", "int64", "float32", "float64")
+_AS_PYTHONS = ("bool", "int32", "int64", "float64")  # scalars that behave as Python's numbers do
+_OPERATORS: dict[Any, Callable[..., Any]] = {
+    **{np.add: operator.add, np.subtract: operator.sub, np.multiply: operator.mul, np.divide: operator.truediv},
+    **{np.floor_divide: operator.floordiv, np.remainder: operator.mod, np.power: operator.pow},
+    **{np.less: operator.lt, np.less_equal: operator.le, np.greater: operator.gt, np.greater_equal: operator.ge},
+    **{np.equal: operator.eq, np.not_equal: operator.ne},
+}
 
 
 class Array(OwnRecord, NDArrayOperatorsMixin):
@@ -102,7 +110,7 @@ class Array(OwnRecord, NDArrayOperatorsMixin):
         return map(run.at, range(run.length))
 
     def rows(self) -> symbolic_lists.SymbolicList:
-        if self.ndim == 1:
+        if self.ndim == 1 and self.dtype.name in _AS_PYTHONS:
             return symbolic_lists.rows(self.tensor.clone(), as_numbers=True)
         number = recording().sizes.number
         return symbolic_lists.SymbolicList(
@@ -124,6 +132,18 @@ class Array(OwnRecord, NDArrayOperatorsMixin):
 register_pytree_node(Array, lambda array: ([array.tensor], None), lambda parts, _: Array(*parts))
 
 
+def ufunc_of_number(number: Any, ufunc: Any, method: str, *args: Any, **kwargs: Any) -> Any:
+    """Where a run-time number meets one of numpy's arrays or scalars. Beside a float32, it is rounded to one."""
+    plain = [x.item() if _is_as_pythons(x) else x for x in args]
+    if ufunc in _OPERATORS and not kwargs and all(isinstance(x, NUMBERS) for x in plain):
+        return _OPERATORS[ufunc](*plain)
+    return _applied(ufunc if method == "__call__" else getattr(ufunc, method), *args, **kwargs)
+
+
+def _is_as_pythons(value: Any) -> bool:
+    return isinstance(value, np.generic | np.ndarray) and not value.ndim and value.dtype.name in _AS_PYTHONS
+
+
 def wrapped(result: Tensor) -> Any:
     """A scalar is a copy. A wide integer becomes Python's, so that it can be an index or a size."""
     if result.dim():
@@ -142,8 +162,6 @@ def from_numpy(array: Any) -> Tensor:
     """PyTorch shares the array's memory. So an array that the model keeps gives a constant, which refuses a write."""
     if isinstance(array, Array | Tensor):
         return unwrapped(array)
-    if array.dtype == object:  # an array times a run-time number
-        return torch.stack([boxed(x) for x in array.flat]).reshape(array.shape)
     current, memory = recording(), _memory_of(array)
     kept = [x for x in current.snapshot([]).objects.values() if isinstance(x, np.ndarray)]
     constant = current.stand_in(current.constants.call(torch.tensor, np.array(array)))
@@ -156,12 +174,18 @@ def refuse_write() -> NoReturn:
 
 
 def can_be_held(value: Any) -> bool:
-    return type(value) is np.ndarray and value.base is None and value.dtype.name in _HELD
+    return (
+        (type(value) is np.ndarray or isinstance(value, np.number)) and value.base is None and value.dtype.name in _HELD
+    )
+
+
+def as_held(value: Any, tensor_of: Callable[[Any], Tensor]) -> Any:
+    return value.item() if isinstance(value, np.number) and _is_as_pythons(value) else Array(tensor_of(value))
 
 
 @contextmanager
 def held_as_tensors(roots: Sequence[tuple[str, Any]]) -> Iterator[None]:
-    """Each array that can be reached from the roots and shares its memory with nothing, so that it can be a state."""
+    """Each array or scalar that the roots reach and that shares its memory with nothing, so that it can be a state."""
     before = Snapshot(roots)
     arrays = [x for x in before.objects.values() if isinstance(x, np.ndarray)]
     tensors = [x.data_ptr() for _, x in before.tensors() if x.layout == torch.strided]
@@ -173,6 +197,10 @@ def held_as_tensors(roots: Sequence[tuple[str, Any]]) -> Iterator[None]:
             for slot in filter(None, slots):
                 before.put(slot, held)
                 changed.add(slot[0])
+    for slot in [(key, name) for key, contents in before.contents.items() for name in contents]:
+        if isinstance(scalar := before[slot], np.number) and can_be_held(scalar):
+            before.put(slot, as_held(scalar, torch.tensor))
+            changed.add(slot[0])
     try:
         yield
     finally:

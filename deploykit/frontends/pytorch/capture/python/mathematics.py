@@ -21,7 +21,7 @@ from deploykit.frontends.pytorch.capture.python.numbers import (
 from deploykit.frontends.pytorch.capture.tracing.conditions import truth
 from deploykit.frontends.pytorch.capture.tracing.recording import boxed, recording, refusal
 from deploykit.frontends.pytorch.capture.tracing.sizes import both, either
-from deploykit.frontends.pytorch.capture.values.mixing import is_promoted_number
+from deploykit.frontends.pytorch.capture.values.widening import is_promoted_number
 from deploykit.frontends.pytorch.tables import is_record_class
 from deploykit.frontends.pytorch.variables import SYMBOLIC
 

@@ -12,6 +12,7 @@ from unittest.mock import patch
 import torch
 
 from deploykit.frontends.pytorch.capture.branching.branches import raise_unless
+from deploykit.frontends.pytorch.capture.python.arrays import ufunc_of_number
 from deploykit.frontends.pytorch.capture.python.lists import repeated
 from deploykit.frontends.pytorch.capture.tracing.conditions import truth
 from deploykit.frontends.pytorch.capture.tracing.logic import kind
@@ -19,7 +20,7 @@ from deploykit.frontends.pytorch.capture.tracing.recording import NUMBERS, boxed
 from deploykit.frontends.pytorch.capture.tracing.timers import unchanged
 from deploykit.frontends.pytorch.capture.tracing.windows import view
 from deploykit.frontends.pytorch.capture.values.choices import COMPARISONS
-from deploykit.frontends.pytorch.capture.values.mixing import is_promoted_number, may_be_int
+from deploykit.frontends.pytorch.capture.values.widening import as_promoted, is_promoted_number, may_be_int
 from deploykit.frontends.pytorch.events import Window
 from deploykit.frontends.pytorch.user_code import is_users
 from deploykit.frontends.pytorch.variables import SYMBOLIC
@@ -57,6 +58,7 @@ def _bit_count(number: Any) -> Any:
 
 
 _MEMBERS: dict[str, Callable[..., Any]] = {
+    "__array_ufunc__": ufunc_of_number,
     "__pos__": lambda number: whole(number),
     "bit_count": _bit_count,
     "item": lambda number: number,  # as numpy's have
@@ -69,9 +71,8 @@ def _as_method(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def _operation(name: str, original: Any, *operands: Any) -> Any:
     result = _result(name, original, *operands)
-    if "truediv" not in name and any(map(is_promoted_number, operands)) and all(map(may_be_int, operands)):
-        recording().promoted |= {id(result): result} if isinstance(result, torch.SymFloat) else {}
-    return result
+    is_unsure = "truediv" not in name and any(map(is_promoted_number, operands)) and all(map(may_be_int, operands))
+    return as_promoted(result, is_unsure and isinstance(result, torch.SymFloat))
 
 
 def _result(name: str, original: Any, *operands: Any) -> Any:

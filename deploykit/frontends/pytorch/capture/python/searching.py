@@ -15,10 +15,11 @@ from torch import Tensor
 from deploykit.frontends.pytorch.capture.branching.branches import choose, raise_unless
 from deploykit.frontends.pytorch.capture.branching.lifting import lifted
 from deploykit.frontends.pytorch.capture.python import lists
+from deploykit.frontends.pytorch.capture.python.arrays import Array, unwrapped
 from deploykit.frontends.pytorch.capture.python.iterators import opened, taken
 from deploykit.frontends.pytorch.capture.python.numbers import as_wide, is_measured, simplified
 from deploykit.frontends.pytorch.capture.python.objects import is_run_time
-from deploykit.frontends.pytorch.capture.python.sequences import holds_tensors, length, listed, reduced
+from deploykit.frontends.pytorch.capture.python.sequences import holds_tensors, length, listed, reduced, sample_of
 from deploykit.frontends.pytorch.capture.rewriting.following import always_followed
 from deploykit.frontends.pytorch.capture.tracing.conditions import truth
 from deploykit.frontends.pytorch.capture.tracing.findings import Precaution
@@ -26,8 +27,9 @@ from deploykit.frontends.pytorch.capture.tracing.recording import NUMBERS, as_te
 from deploykit.frontends.pytorch.capture.tracing.sizes import both, either, is_whole
 from deploykit.frontends.pytorch.capture.values.choices import cases_of
 from deploykit.frontends.pytorch.capture.values.items import Item
-from deploykit.frontends.pytorch.capture.values.mixing import may_be_int, note_either
+from deploykit.frontends.pytorch.capture.values.mixing import note_either
 from deploykit.frontends.pytorch.capture.values.symbolic_lists import is_symbolic, rows, spread, stacked
+from deploykit.frontends.pytorch.capture.values.widening import as_promoted, may_be_int
 from deploykit.frontends.pytorch.tables import fill
 
 
@@ -37,6 +39,11 @@ def _are_scalars(items: Any) -> bool:
     if item is None or not item.structure.is_leaf() or not item.is_plain:
         return False
     return all(n == 1 for n in item.columns[0].shape)
+
+
+def _are_mixed(items: Any) -> bool:
+    """Whether they may be numbers of several types."""
+    return not isinstance(items, Tensor) and (item := Item.of(items)) is not None and any(item.are_promoted)
 
 
 @always_followed
@@ -77,7 +84,7 @@ def _extreme(builtin: Any, *args: Any, key: Any = None, **kwargs: Any) -> Any:
     if key is not None:
         return _best(items, _each(key, items), is_greatest)
     if isinstance(items, Tensor) or (is_symbolic(items) and _are_scalars(items)):
-        return reduced(items, partial(_extreme_row, is_greatest))
+        return as_promoted(reduced(items, partial(_extreme_row, is_greatest)), _are_mixed(items))
     if all(isinstance(value, (Tensor, *NUMBERS)) for item in items for _, value in cases_of(item)):
         return reduce(partial(lifted, _extreme_of_two, is_greatest), items)
     return _best(items, items, is_greatest)
@@ -129,9 +136,8 @@ def _are_kept_apart(a: Any, b: Any) -> bool:
 
 def _of_either_type(result: Any, a: Any, b: Any) -> Any:
     """`max(0, x)` is an int where it is 0."""
-    if isinstance(result, torch.SymFloat) and result is not a and result is not b and (may_be_int(a) or may_be_int(b)):
-        recording().promoted[id(result)] = result
-    return result
+    is_new = isinstance(result, torch.SymFloat) and result is not a and result is not b
+    return as_promoted(result, is_new and (may_be_int(a) or may_be_int(b)))
 
 
 def _quantifier(of_rows: Any, of_two: Any, empty: bool, items: Any) -> Any:
@@ -159,10 +165,12 @@ def _sorted(items: Any, /, *, key: Any = None, reverse: bool = False) -> list[An
     keys = items if key is None else _each(key, items)
     if not is_run_time([x[:1] if isinstance(x, tuple) else x for x in keys]):  # what follows only breaks ties
         return [items[place] for place in sorted(range(len(items)), key=keys.__getitem__, reverse=reverse)]
+    if isinstance(sample_of(keys[0]), Array):  # numpy's scalars
+        keys, key = _each(unwrapped, keys), unwrapped
     if not _are_scalars(keys):
         raise refusal("sorts by run-time values that are not single numbers. Give it a `key` that returns one number.")
     values, order = lists.held(keys).sort(dim=0, descending=reverse, stable=True)
-    if key is None:
+    if key is None and not _are_mixed(items):
         return list(spread(rows(values, as_numbers=not holds_tensors(items))))
     return _picked(items, Tensor.tolist(order.flatten()))
 

@@ -36,6 +36,7 @@ from deploykit.frontends.pytorch.capture.values.symbolic_lists import (
     length_of,
     spread,
 )
+from deploykit.frontends.pytorch.capture.values.widening import as_promoted, may_be_int
 from deploykit.frontends.pytorch.spectra import Spectrum
 from deploykit.frontends.pytorch.tables import is_record_class
 from deploykit.frontends.pytorch.variables import SYMBOLIC
@@ -116,7 +117,7 @@ def _enumerate(iterable: Any, start: Any = 0) -> Any:
 
 def _zip(*sequences: Any, strict: bool = False) -> Any:
     if is_symbolic(sequences):  # `zip(*pairs)`
-        columns, sample = held(sequences), _sample(sequences[0])
+        columns, sample = held(sequences), sample_of(sequences[0])
         return [
             spread(symbolic_lists.rows(x, not isinstance(like, Tensor)))
             for x, like in zip(columns, sample, strict=True)
@@ -185,10 +186,10 @@ def reduced(sequence: Any, reduction: Callable[[Tensor], Tensor]) -> Any:
 
 
 def holds_tensors(sequence: Any) -> bool:
-    return any(isinstance(_sample(item), Tensor | Spectrum) for item in sequence)
+    return any(isinstance(sample_of(item), Tensor | Spectrum) for item in sequence)
 
 
-def _sample(item: Any) -> Any:
+def sample_of(item: Any) -> Any:
     return item.at(0) if isinstance(item, SymbolicList) else item
 
 
@@ -202,7 +203,9 @@ def _sum(iterable: Any, /, start: Any = 0) -> Any:
         is_numeric = all(isinstance(x, NUMBERS) for x in (start, *iterable))
         if not (_COMPENSATES and is_numeric and any(isinstance(x, torch.SymFloat) for x in iterable)):
             return sum(iterable, start)
-    return reduced([start, *iterable], lambda stack: sum_in_order(stack, _COMPENSATES))
+    total = reduced(terms := [start, *iterable], lambda stack: sum_in_order(stack, _COMPENSATES))
+    has_float = any(not (may_be_int(x) or isinstance(x, SymbolicList)) for x in terms)
+    return as_promoted(total, isinstance(total, torch.SymFloat) and not has_float)
 
 
 def _sum_of_rows(stack: Any) -> Any:

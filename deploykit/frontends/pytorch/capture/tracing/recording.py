@@ -95,6 +95,7 @@ class Recording:
         self.items: dict[int, Tensor] = {}  # each stands for a row of the stack that holds a list
         self.read_items: dict[int, Any] = {}  # the containers that have been made from such rows
         self.promoted: dict[int, Any] = {}  # each stands for values of several Python types
+        self.untyped: dict[int, tuple[Tensor, str]] = {}  # each takes its type from such a value, as its words say
         self.computed: set[int] = set()  # those of them that may stand for the result of Python's float arithmetic
         self.decides_on_promoted = self.passes_on_computed = False
         self.places: dict[int, tuple[Tensor, Region, Dim]] = {}  # what `argmax` gave, and the most that it can be
@@ -215,6 +216,8 @@ class Recording:
         made = self._leave_marker(results) if results else []
         if isinstance(event, Window):
             self.constants.note_view(made[0], operands[0])
+            if id(operands[0]) in self.untyped:
+                self.untyped[id(made[0])] = made[0], self.untyped[id(operands[0])][1]
         return made
 
     def _note_place(self) -> None:
@@ -268,6 +271,8 @@ class Recording:
 
     def send(self, value: Any) -> Handle:
         self.passes_on_computed |= id(value) in self.computed
+        if id(value) in self.untyped:
+            value = self.unavailable(self.untyped[id(value)][1], form(value))
         self.mark(Send(handle := Handle()), [boxed(value)])
         return handle
 

@@ -150,6 +150,7 @@ class Composite:
 
 def tree_of(value: Any, snapshot: Snapshot, is_new: Callable[[Any], bool] = lambda _: False, depth: int = 0) -> Any:
     """The value with a `Composite` for each tuple, and for each container that has one name only or `is_new`."""
+    recording().suggest(Precaution.ARRAYS_AS_TENSORS, isinstance(value, np.number))
     if isinstance(value, Choice):
         return one_of((holds, tree_of(each, snapshot, is_new, depth)) for holds, each in value._cases())
     is_shared = snapshot.is_container(value) and not snapshot.is_owned(value)

@@ -16,6 +16,7 @@ from deploykit.frontends.pytorch.capture.tracing.windows import view
 from deploykit.frontends.pytorch.capture.values.choices import cases_of, narrowed, one_of
 from deploykit.frontends.pytorch.capture.values.symbolic_lists import SymbolicList, length_of
 from deploykit.frontends.pytorch.capture.values.trees import is_users_record, tree_flatten, tree_leaves
+from deploykit.frontends.pytorch.capture.values.widening import as_promoted, is_promoted_number
 from deploykit.frontends.pytorch.events import Region, Window
 from deploykit.frontends.pytorch.internals import register_pytree_node, tree_unflatten
 from deploykit.frontends.pytorch.spectra import Spectrum
@@ -110,6 +111,7 @@ class Item:
     structure: Any  # None while each has been None
     parts: tuple[Column, ...]
     labels: tuple[frozenset[int], ...]  # for each part that is a string, an enum or None, the tags that it may hold
+    are_promoted: tuple[bool, ...]  # likewise, whether it is a number of several types
     may_be_none: bool = False
 
     @property
@@ -139,14 +141,16 @@ class Item:
     def _of_one(value: Any) -> "Item | None":
         is_present, value = _apart_from_none(value)
         if is_present is False:
-            return Item(None, (), (), True)
+            return Item(None, (), (), (), True)
         parts, structure = tree_flatten(value)
         recording().suggest(Precaution.RECORDS_IN_PARTS, any(map(is_users_record, parts)))
         if not parts or not all(fits_a_tensor(part) or _is_label(part) for part in parts):
             return None
         labels = [frozenset() if fits_a_tensor(x) else frozenset(_tag(y) for _, y in cases_of(x)) for x in parts]
         columns = [Column.of(x if fits_a_tensor(x) else 0) for x in parts]
-        return Item(structure, tuple(columns), tuple(labels), is_present is not True)
+        return Item(
+            structure, tuple(columns), tuple(labels), tuple(map(is_promoted_number, parts)), is_present is not True
+        )
 
     def joined(self, other: "Item") -> "Item | None":
         if self.structure is None or other.structure is None:
@@ -155,8 +159,12 @@ class Item:
             return None
         parts = [a.joined(b) for a, b in zip(self.parts, other.parts, strict=True)]
         labels = tuple(a | b for a, b in zip(self.labels, other.labels, strict=True))
-        may_be_none = self.may_be_none or other.may_be_none
-        return None if None in parts else Item(self.structure, tuple(filter(None, parts)), labels, may_be_none)
+        columns = zip(self.parts, other.parts, self.are_promoted, other.are_promoted, strict=True)
+        are_promoted = tuple(a.is_number and b.is_number and (a != b or any(were)) for a, b, *were in columns)
+        joined = Item(
+            self.structure, tuple(filter(None, parts)), labels, are_promoted, self.may_be_none or other.may_be_none
+        )
+        return None if None in parts else joined
 
     def stacks(self, values: Sequence[Any]) -> list[Tensor]:
         if not values:
@@ -204,7 +212,8 @@ class Item:
         def at(index: Dim) -> Any:
             rows = [view(stack, Window(0, index)) for stack in stacks]
             values = [row.item() if column.is_number else row for row, column in zip(rows, self.columns, strict=True)]
-            parts = [_label(x, tags) if tags else x for x, tags in zip(values, self.labels, strict=False)]
+            kinds = zip(values, self.labels, self.are_promoted, strict=False)
+            parts = [_label(x, tags) if tags else as_promoted(x, is_promoted) for x, tags, is_promoted in kinds]
             item = None if self.structure is None else read_item(parts, self.structure)
             return one_of([(values[-1], item), (torch.sym_not(values[-1]), None)]) if self.may_be_none else item
 
