@@ -7,7 +7,6 @@ import numpy as np
 import onnx_ir as ir
 
 from deploykit.frontends.pytorch.capture.tracing.logic import kind
-from deploykit.frontends.pytorch.translation.rules.doubles import logarithm
 from deploykit.frontends.pytorch.translation.scope import Scope, Untranslatable
 
 _COMPARISONS = {
@@ -59,8 +58,6 @@ def evaluated(g: Scope, formula: Any, dtype: Any) -> ir.Value:
         return cast(g.Reciprocal(operands[1]), floats)  # ONNX Runtime would make `y / x` of `1 / x * y`
     if name in _ARITHMETIC:
         return cast(reduce(getattr(g, _ARITHMETIC[name]), operands), floats)
-    if name == "OpaqueUnaryFn_log2":
-        return cast(logarithm(2, g, operands[0]), floats)
     if name in _ROUNDINGS | _FUNCTIONS:
         value = g.op((_ROUNDINGS | _FUNCTIONS)[name], operands[0])
         return cast(g.Cast(value, to=ir.DataType.INT64), np.int64) if name in _ROUNDINGS else cast(value, floats)
@@ -70,8 +67,7 @@ def evaluated(g: Scope, formula: Any, dtype: Any) -> ir.Value:
 def _is_plain(g: Scope, formula: Any) -> bool:
     """Whether float32 will do, as it does for `1 / length`. That spares a microcontroller its software doubles."""
     is_short = all(float(np.float32(n)) == float(n) for n in formula.atoms() if n.is_Number)
-    is_stepped = kind(formula) in (*_ROUNDINGS, "OpaqueUnaryFn_log2")
-    return is_short and not is_stepped and not formula.free_symbols & g.formulas.data
+    return is_short and kind(formula) not in _ROUNDINGS and not formula.free_symbols & g.formulas.data
 
 
 def _condition(g: Scope, formula: Any) -> ir.Value:

@@ -9,14 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from deploykit.frontends.pytorch.capture.python.mathematics import OF_DOUBLES
 from deploykit.frontends.pytorch.capture.tracing.constants import mapped
 
 # ONNX Runtime or small processors have these for float32 alone.
-_NARROW = re.compile(
-    r"conv.*d|.*pool.d|.*fft.?|i?stft|interpolate|.*_norm|(log_?)?(softmax|sigmoid)|softplus|.*[ei]lu|a?(sin|cos|tan)h"
-)
-_IN_PARTS = {name: function for name, function in OF_DOUBLES.items() if function is not getattr(torch, name)}
+_LAYERS = re.compile(r"conv.*d|.*pool.d|.*fft.?|i?stft|interpolate|.*_norm|.*softmax|log_?sigmoid|softplus|.*[ei]lu")
 
 
 def is_double(value: Any) -> bool:
@@ -24,11 +20,9 @@ def is_double(value: Any) -> bool:
 
 
 def needs_float32(name: str, operands: list[Any]) -> bool:
-    return (name in _IN_PARTS or bool(_NARROW.fullmatch(name))) and any(map(is_double, operands))
+    return bool(_LAYERS.fullmatch(name)) and any(map(is_double, operands))
 
 
 def in_float32(function: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
-    if name in _IN_PARTS and not kwargs:
-        return _IN_PARTS[name](*args)
     args, kwargs = mapped(lambda x: x.float() if is_double(x) else x, (args, kwargs))
     return mapped(lambda x: x.double() if x.is_floating_point() else x, function(*args, **kwargs))

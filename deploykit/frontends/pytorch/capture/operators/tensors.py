@@ -47,13 +47,14 @@ def tensor(data: Any, dtype: Any = None, *args: Any, **kwargs: Any) -> Tensor:
     if isinstance(data, Tensor):
         result = data.clone()
     elif isinstance(data, SYMBOLIC):
-        result = as_tensor(data) if dtype is None or dtype.is_floating_point else boxed(data)
+        result = as_tensor(data) if dtype in (None, torch.float32) else boxed(data)
     elif any(isinstance(item, (Tensor, SymbolicList, *SYMBOLIC)) for item in leaves(data)):
         items = [
-            x if isinstance(x, SymbolicList) else x.reshape(()) if isinstance(x, Tensor) else tensor(x) for x in data
+            x if isinstance(x, SymbolicList) else x.reshape(()) if isinstance(x, Tensor) else tensor(x, dtype)
+            for x in data
         ]
         result = unwrapped(symbolic_lists.stacked(items)).clone()
-        if dtype in (None, torch.float64) and result.dtype == torch.float64:  # Python's floats give PyTorch's default
+        if dtype is None and result.dtype == torch.float64:  # Python's floats give PyTorch's default
             result = result.float()
     else:
         return recording().constants.call(torch.tensor, data, dtype=dtype).clone()

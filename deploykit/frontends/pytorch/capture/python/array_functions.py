@@ -27,7 +27,7 @@ from deploykit.frontends.pytorch.capture.python.arrays import (
     wrapped,
 )
 from deploykit.frontends.pytorch.capture.python.lists import held
-from deploykit.frontends.pytorch.capture.python.mathematics import OF_DOUBLES, log, log2
+from deploykit.frontends.pytorch.capture.python.mathematics import log, log2
 from deploykit.frontends.pytorch.capture.python.numbers import as_numpys, is_measured, rounded, whole
 from deploykit.frontends.pytorch.capture.python.objects import is_run_time
 from deploykit.frontends.pytorch.capture.python.sequences import sum_in_order
@@ -129,9 +129,7 @@ def _ufunc(ufunc: np.ufunc, args: Any) -> Tensor:
     dtypes = [_dtype(dtype) for dtype in ufunc.resolve_dtypes((*kinds, None))]
     if dtypes[-1] == torch.bool and dtypes[0] != torch.bool and not dtypes[0].is_floating_point:
         dtypes = [torch.int64] * len(dtypes)  # a number may be beyond the array's type, and still be compared
-    name = _UFUNCS[ufunc]
-    function = OF_DOUBLES[name] if name in OF_DOUBLES and dtypes[0] == torch.float64 else getattr(torch, name)
-    return function(*map(boxed, operands, dtypes))
+    return getattr(torch, _UFUNCS[ufunc])(*map(boxed, operands, dtypes))
 
 
 def _floats(x: Tensor) -> Tensor:

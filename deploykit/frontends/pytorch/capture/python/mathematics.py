@@ -1,7 +1,6 @@
 """Python's functions of numbers, for those that are only known at run time. Each fails where Python's own does."""
 
 import math
-import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -10,6 +9,7 @@ import torch
 from torch import Tensor
 
 from deploykit.frontends.pytorch.capture.branching.branches import raise_unless
+from deploykit.frontends.pytorch.capture.python.lists import held
 from deploykit.frontends.pytorch.capture.python.numbers import (
     check_divisor,
     divided,
@@ -18,15 +18,15 @@ from deploykit.frontends.pytorch.capture.python.numbers import (
     rounded,
     whole,
 )
+from deploykit.frontends.pytorch.capture.python.sequences import listed, sum_in_order
 from deploykit.frontends.pytorch.capture.tracing.conditions import truth
 from deploykit.frontends.pytorch.capture.tracing.recording import boxed, recording, refusal
 from deploykit.frontends.pytorch.capture.tracing.sizes import both, either
+from deploykit.frontends.pytorch.capture.values.symbolic_lists import is_symbolic
 from deploykit.frontends.pytorch.capture.values.widening import is_promoted_number
 from deploykit.frontends.pytorch.tables import is_record_class
 from deploykit.frontends.pytorch.variables import SYMBOLIC
 
-_LARGEST_EXPONENT = math.log(sys.float_info.max)
-LOG_ERROR = 2 * sys.float_info.epsilon  # of a quotient of two logarithms, as a share of it
 _MOST_DIGITS = 10  # a higher power of ten has more bits than a float32
 
 
@@ -75,65 +75,56 @@ def _is_finite(x: Any) -> Any:
 
 
 def log2(x: Any) -> Any:
-    return torch.sym_float(x).__sym_log2__() if isinstance(x, SYMBOLIC) else math.log2(x)
+    return _on_tensors(torch.log2, x) if isinstance(x, SYMBOLIC) else math.log2(x)
 
 
 def log(x: Any, base: Any = None) -> Any:
-    natural = boxed(x, torch.float64).log().item() if isinstance(x, SYMBOLIC) else math.log(x)
+    natural = _on_tensors(torch.log, x) if isinstance(x, SYMBOLIC) else math.log(x)
     return natural if base is None else natural / log(base)
 
 
-def _log10(x: Any) -> Any:
-    """That of a power of ten is whole."""
-    rough = boxed(x, torch.float64).log() / boxed(math.log(10))
-    return torch.where((rough - rough.round()).abs() <= rough.abs() * LOG_ERROR, rough.round(), rough).item()
+def _on_tensors(function: Callable[..., Tensor], *numbers: Any) -> Any:
+    return function(*(boxed(x, torch.float64) for x in numbers)).item()
 
 
-def _widened(x: Tensor) -> Tensor:
-    """A float64 tensor keeps its 64 bits in the graph only where it meets one of Python's floats."""
-    return x.double() * boxed(1.0)
-
-
-def _wide_exp(x: Tensor) -> Tensor:
-    """Over the whole range of a float64, by the exp of a float32, which is the one that a microcontroller has."""
-    near = x.clamp(-80, 80)
-    far = _widened(((x - near) / 8).float().exp())
-    return near.float().exp() * far.square().square().square()
-
-
-def _narrow(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    return lambda *operands: function(*(x.float() for x in operands)).double()
-
-
-def _periodic(function: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
-    """A phase that has grown large needs all its bits until it is reduced."""
-    return lambda x: _narrow(function)(x - (x / math.tau).long().double() * math.tau)
-
-
-# By PyTorch's names, for float64 tensors. ONNX Runtime and small processors have most of these for float32 alone.
-OF_DOUBLES: dict[str, Callable[..., Tensor]] = {
-    "exp": _wide_exp,
-    "expm1": lambda x: torch.where(x < 80, _narrow(torch.expm1)(x), _wide_exp(x)),
-    "cosh": lambda x: (_wide_exp(x) + _wide_exp(-x)) / 2,
-    "sinh": lambda x: torch.where(x.abs() < 80, _narrow(torch.sinh)(x), (_wide_exp(x) - _wide_exp(-x)) / 2),
-    **{name: _narrow(getattr(torch, name)) for name in ("tanh", "erf", "asin", "acos", "atan", "atan2")},
-    **{name: _periodic(getattr(torch, name)) for name in ("sin", "cos", "tan")},
-    **{name: getattr(torch, name) for name in ("copysign", "fmod", "log1p")},
-}
-
-
-def _through_tensors(name: str, *numbers: Any) -> Any:
-    return OF_DOUBLES[name](*(boxed(x, torch.float64) for x in numbers)).item()
-
-
-def _exp(x: Any) -> Any:
-    raise_unless(torch.sym_not(both(x > _LARGEST_EXPONENT, x < math.inf)), OverflowError("math range error"))
-    return _through_tensors("exp", x)
+def _growing(function: Callable[[Tensor], Tensor], x: Any) -> Any:
+    result = _on_tensors(function, x)
+    raise_unless(either(abs(result) != math.inf, abs(x) == math.inf), OverflowError("math range error"))
+    return result
 
 
 def _fmod(x: Any, y: Any) -> Any:
     raise_unless(y != 0, ValueError("math domain error"))
-    return _through_tensors("fmod", x, y)
+    return _on_tensors(torch.fmod, x, y)
+
+
+def _hypot(*sides: Tensor) -> Tensor:
+    """Scaled by a power of two where the squares would overflow or vanish."""
+    stacked = torch.stack(sides)
+    longest = stacked.abs().amax()
+    scale = torch.where(longest > 1e150, boxed(2.0**-600), torch.where(longest < 1e-150, boxed(2.0**600), boxed(1.0)))
+    return (stacked * scale).square().sum().sqrt() / scale
+
+
+def _modf(x: Any) -> tuple[Any, Any]:
+    integral = _on_tensors(torch.trunc, x)
+    return x - integral, integral
+
+
+def _isqrt(n: Any) -> Any:
+    """A float may round the root up to the next whole number."""
+    root = boxed(n, torch.float64).sqrt().long()
+    return (root - (root * root > boxed(n)).long()).item()
+
+
+def _fsum(numbers: Any) -> Any:
+    """With about twice the bits of a float, where Python's has all that it needs."""
+    numbers = list(listed(numbers))
+    if not is_symbolic(numbers):
+        numbers = [_number(x, "__float__") for x in numbers]
+        if not any(isinstance(x, SYMBOLIC) for x in numbers):
+            return math.fsum(numbers)
+    return sum_in_order(boxed(held([0.0, *numbers]), torch.float64), compensates=True).item()
 
 
 def _divmod(a: Any, b: Any) -> Any:
@@ -161,30 +152,39 @@ def _isclose(a: Any, b: Any, *, rel_tol: float = 1e-9, abs_tol: float = 0.0) -> 
     return either(a == b, both(is_near, _is_finite(gap)))
 
 
+_UNBOUNDED = ("asinh", "atan", "atan2", "copysign", "cos", "erf", "erfc", "sin", "tan", "tanh")
+# What is outside each one's domain.
+_BOUNDED: dict[str, Callable[[Any], Any]] = {
+    **dict.fromkeys(["asin", "acos"], lambda x: abs(x) > 1),
+    "acosh": lambda x: x < 1,
+    "atanh": lambda x: abs(x) >= 1,
+    "log10": lambda x: x <= 0,
+    "log1p": lambda x: x <= -1,
+}
+_GROWING = ("exp", "exp2", "expm1", "sinh", "cosh")
 _positive = partial(_within, lambda x: x <= 0)
 _NUMBERS: dict[Any, Callable[..., Any]] = {
     int: _to_whole(torch.sym_int),
     float: lambda x: boxed(x, torch.float64).item() if is_numpys(x) or is_promoted_number(x) else torch.sym_float(x),
     round: _round,
     divmod: _divmod,
-    **{getattr(math, name): partial(_through_tensors, name) for name in OF_DOUBLES},
-    math.acos: _within(lambda x: abs(x) > 1, partial(_through_tensors, "acos")),
-    math.asin: _within(lambda x: abs(x) > 1, partial(_through_tensors, "asin")),
+    **{getattr(math, name): partial(_on_tensors, getattr(torch, name)) for name in _UNBOUNDED},
+    **{getattr(math, name): _within(x, partial(_on_tensors, getattr(torch, name))) for name, x in _BOUNDED.items()},
+    **{getattr(math, name): partial(_growing, getattr(torch, name)) for name in _GROWING},
     math.ceil: _to_whole(math.ceil),
     math.degrees: lambda x: x * (180 / math.pi),
-    math.exp: _exp,
     math.fabs: lambda x: abs(torch.sym_float(x)),
     math.floor: _to_whole(math.floor),
     math.fmod: _fmod,
-    math.hypot: lambda *sides: torch.sym_sqrt(sum(x * x for x in sides)),
+    math.hypot: partial(_on_tensors, _hypot),
     math.isclose: _isclose,
     math.isfinite: _is_finite,
     math.isinf: lambda x: abs(x) == math.inf,
     math.isnan: lambda x: x != x,
+    math.isqrt: _within(lambda n: n < 0, _isqrt),
     math.log: _positive(log),
-    math.log10: _positive(_log10),
-    math.log1p: _within(lambda x: x <= -1, partial(_through_tensors, "log1p")),
     math.log2: _positive(log2),
+    math.modf: _modf,
     math.pow: lambda a, b: torch.sym_float(a) ** b,
     math.radians: lambda x: x * (math.pi / 180),
     math.sqrt: _within(lambda x: x < 0, torch.sym_sqrt),
@@ -192,3 +192,5 @@ _NUMBERS: dict[Any, Callable[..., Any]] = {
 }
 FUNCTIONS: dict[Any, Callable[..., Any]] = {function: _of_number(function, x) for function, x in _NUMBERS.items()}
 FUNCTIONS[bool] = lambda value=False: truth(value)
+FUNCTIONS[math.dist] = lambda p, q: FUNCTIONS[math.hypot](*(a - b for a, b in zip(p, q, strict=True)))
+FUNCTIONS[math.fsum] = _fsum

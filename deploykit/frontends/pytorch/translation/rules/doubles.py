@@ -74,7 +74,7 @@ def _acosh(g: Scope, x: Any) -> Any:
     return _log1p(g, g.Add(g.Sub(x, _ONE), g.Mul(g.Sqrt(g.Sub(x, _ONE)), g.Sqrt(g.Add(x, _ONE)))))
 
 
-def logarithm(base: float, g: Scope, x: Any) -> Any:
+def _logarithm(base: float, g: Scope, x: Any) -> Any:
     """The nearest power of the base is taken out first, so that of a power is whole."""
     unit, most = np.float64(math.log(base)), np.float64(math.log(np.finfo(float).max, base) // 1 - 1)
     whole = g.Clip(g.Round(g.Div(g.Log(x), unit)), 1 - most, most)
@@ -120,8 +120,8 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "tan": lambda g, x: g.Div(_sine("Sin", g, x), _sine("Cos", g, x)),
     "sinh": lambda g, x: g.Mul(g.Tanh(x), _cosh(g, x)),
     "cosh": _cosh,
-    "log2": partial(logarithm, 2),
-    "log10": partial(logarithm, 10),
+    "log2": partial(_logarithm, 2),
+    "log10": partial(_logarithm, 10),
     "erf": _erf,
     "erfc": _erfc,
     "sigmoid": lambda g, x: g.Reciprocal(g.Add(g.Exp(g.Neg(x)), _ONE)),  # ONNX Runtime's own loses small results
