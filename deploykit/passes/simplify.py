@@ -51,10 +51,13 @@ def simplify(model: ir.Model) -> ir.Model:
     model = with_inferred_shapes(model)
     _shield_large_constants(model)
     forget_shapes(model)
+    # Python rounds after each product, so `n * 0.1 * 10` is not `n`.
+    has_doubles = any(value.dtype == ir.DataType.DOUBLE for value in model.graph.initializers.values())
+    skipped = [*_SKIPPED_PASSES, "fuse_consecutive_mul"] if has_doubles else _SKIPPED_PASSES
 
     with stage("simplifying the graph with onnxsim, which --no-simplify skips"):
         given = ir.to_proto(model).SerializeToString()
-        made = isolation.call(onnxsim_call.simplify, given, _SKIPPED_PASSES, MAX_FOLDED_BYTES)
+        made = isolation.call(onnxsim_call.simplify, given, skipped, MAX_FOLDED_BYTES)
         result = ir.from_proto(onnx.ModelProto.FromString(made))
 
     for node in result.graph.all_nodes():

@@ -39,6 +39,7 @@ OF_DOUBLES = {
     "Pow(x, z)": (np.power, mpmath.power),
     "Pow(ten, x)": (lambda x: 10**x, lambda x: 10**x),
     "Mod<fmod=1>(x, z)": (np.fmod, None),
+    "Sub(product, z)": (lambda x, z: x * z - z, None),
     **{f"{name}(x)": (FUNCTIONS[name], None) for name in ("Sqrt", "Round", "Floor", "Ceil")},
 }
 SLOW_TARGETS = ["c", "rv32imc", "cortex-m0plus", "wasm32", "windows-x86-64", "macos-arm64"]
@@ -60,7 +61,7 @@ def doubles():
 def test_the_functions_of_doubles_round_to_the_nearest(target):
     x, z = doubles()
     outputs = ", ".join(f"double[{len(x)}] y{i}" for i in range(len(OF_DOUBLES)))
-    nodes = "  ".join(f"y{i} = {call}" for i, call in enumerate(OF_DOUBLES))
+    nodes = "product = Mul(x, z)  " + "  ".join(f"y{i} = {call}" for i, call in enumerate(OF_DOUBLES))
     model = parse(f"g (double[{len(x)}] x, double[{len(x)}] z) => ({outputs}) {{ {nodes} }}", ten=np.float64(10))
     (results,) = run(artifact(model, target), [{"x": x, "z": z}])
     for i, (call, (function, exact)) in enumerate(OF_DOUBLES.items()):

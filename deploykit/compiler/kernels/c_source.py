@@ -126,7 +126,7 @@ def _intrinsic(name: str, dtype: str, *operands: Value) -> Value:
         case "fmuladd":
             return tirx.Add(tirx.Mul(*operands[:2]), operands[2])
         case "arithmetic.fence":
-            return operands[0]
+            return _helper("fenced", dtype, *operands)
         case "fptosi.sat" | "fptoui.sat":
             return _helper(f"saturate_{_C_TYPES[element_of(operands[0])]}_to", dtype, *operands)
         case _ if name in _IN_MATH_H:

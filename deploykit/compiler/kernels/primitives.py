@@ -54,6 +54,11 @@ def _divided(op: Callable[[Value, Value], Value], by_minus_one: Callable[[Value]
     )
 
 
+def _product(a: Value, b: Value) -> Value:
+    """Python rounds a product before it adds to it, so one of float64 is kept out of a fused multiply-add."""
+    return intrinsic("arithmetic.fence", a * b) if element_of(a) == "float64" else tir.multiply(a, b)
+
+
 def _negated(x: Value) -> Value:
     return x * like(x, -1.0) if is_float(x) else like(x, 0) - x
 
@@ -85,7 +90,7 @@ def _bitwise(logical: Callable[..., Value], bitwise: Callable[..., Value]) -> Ca
 _PLAIN: dict[str, Callable[..., Value]] = {
     "add": tir.add,
     "sub": tir.subtract,
-    "mul": tir.multiply,
+    "mul": _product,
     "div": lambda a, b: tir.divide(a, b) if is_float(a) else _divided(tir.divide, _negated, a, b),
     "rem": lambda a, b: tir.remainder(a, b) if is_float(a) else _divided(tir.remainder, lambda a: like(a, 0), a, b),
     "neg": _negated,

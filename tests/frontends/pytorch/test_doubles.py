@@ -67,7 +67,7 @@ ENGINES = ["onnxruntime", pytest.param("library", marks=pytest.mark.slow)]
 
 
 @pytest.mark.parametrize("engine", ENGINES)
-@pytest.mark.parametrize("name", ["of_tensors", "of_numbers"])
+@pytest.mark.parametrize("name", ["of_tensors", pytest.param("of_numbers", marks=pytest.mark.slow)])
 def test_functions_are_within_a_few_last_places(tmp_path, name, engine):
     x = in_parts(torch.tensor(np.stack([arguments for arguments, _ in FUNCTIONS.values()]))).numpy()
     calls = [x] if name == "of_tensors" else list(np.moveaxis(x, -1, 0).copy())
@@ -93,8 +93,9 @@ class Clock(nn.Module):
         powers = 10**-n == 1 / 10.0**n, 2.0**n, t**3, 1 - math.exp(-1e-6 * t), int(math.log(10.0**n) / math.log(10))
         sides = math.hypot(5 * n, 12 * n), math.dist((n, 0), (4 * n, 4 * n)), math.hypot(self.decay**2, 0) > 0
         others = 1 / t * n, t % 0.1, *math.modf(t * 7), math.isqrt(n), math.fsum(self.recent), math.atan2(n, -n)
+        roundings = n * 0.1 * 10, n * 0.1 - 0.3
         met = zero + t, (zero + n / 100 > t).double(), torch.full((), t, dtype=torch.float64)
-        numbers = torch.tensor([*waves, *powers, *sides, *others], dtype=torch.float64)
+        numbers = torch.tensor([*waves, *powers, *sides, *others, *roundings], dtype=torch.float64)
         return in_parts(torch.cat([numbers, torch.stack([*met, torch.tensor(t, dtype=torch.float64)])]))
 
 

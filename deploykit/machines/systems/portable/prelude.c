@@ -56,6 +56,12 @@ typedef char dk_integers_wrap_and_shift_with_their_sign[(int32_t)0xFFFFFFFEu >> 
     DK_INLINE bits dk_bits_of_##type(type x) { dk_both_##type y; y.number = x; return y.word; }    \
     DK_INLINE type dk_bits_to_##type(bits x) { dk_both_##type y; y.word = x; return y.number; }
 
+/* The value is rounded here, even by a compiler that fuses products with sums. */
+DK_INLINE double dk_fenced_double(double x) {
+    volatile double held = x;
+    return held;
+}
+
 /* A plain conversion is undefined for NaN and for what the integer cannot hold. */
 #define DK_SATURATE(from, type, least, most)                                          \
     DK_INLINE type dk_saturate_##from##_to_##type(from x) {                           \
