@@ -148,6 +148,12 @@ class Node:
         found = attribute_of(self.source, self.walk.opset, name)
         return otherwise if found is None else found.value
 
+    def choice(self, name: str, *allowed: Any) -> Any:
+        """An attribute that names one of a few ways."""
+        if (found := self.attribute(name)) not in allowed:
+            raise DeploykitError(f"{name}={found} is not supported")
+        return found
+
     def sizes(self, name: str, position: int) -> list[Dim] | None:
         """A list that is an attribute in older opsets and an input in newer ones."""
         if x := self.optional(position):

@@ -100,6 +100,12 @@ def test_what_integers_cannot_hold_is_refused_and_a_cast_is_the_way_out(call):
     assert compiled(applied(call, np.ones((2, 2), np.float32), scales=scales)).sites
 
 
+@pytest.mark.parametrize("call", ['Pad<mode = "mirror">(a, pads)', 'DepthToSpace<blocksize = 2, mode = "mirror">(a)'])
+def test_a_mode_that_is_unknown_is_refused(call):
+    with pytest.raises(DeploykitError, match="mode=mirror is not supported"):
+        compiled(applied(call, np.ones((1, 4, 2, 2), np.float32), pads=np.int64([0, 0, 0, 1] * 2)))
+
+
 def test_functions_stay_accurate_where_their_formulas_would_overflow_or_cancel():
     truths = {"Asinh": np.arcsinh, "Acosh": np.arccosh, "Atanh": np.arctanh, "Sinh": np.sinh, "Atan": np.arctan}
     truths |= {"Elu": lambda x: np.where(x < 0, np.expm1(x), x), "Sign": np.sign, "Reciprocal": np.reciprocal}

@@ -11,7 +11,6 @@ from deploykit.compiler.ir.kernel import TopK
 from deploykit.compiler.ir.tensor import LazyTensor, Shape, replaced
 from deploykit.compiler.ops.functions import equal, where
 from deploykit.compiler.walk import Node, operator
-from deploykit.errors import DeploykitError
 from deploykit.symbolic.dims import Dim, high, low, product
 
 
@@ -93,9 +92,8 @@ def gather_slices(node: Node) -> LazyTensor:
 
 @operator("ScatterElements", "ScatterND")
 def scatter(node: Node) -> LazyTensor:
-    x, updates, reduction = node[0], node[2], node.attribute("reduction", "none")
-    if reduction not in ("none", "add", "mul", "min", "max"):
-        raise DeploykitError(f"reduction={reduction} is not supported")
+    x, updates = node[0], node[2]
+    reduction = node.choice("reduction", None, "none", "add", "mul", "min", "max") or "none"
     if node.op == "ScatterND" and reduction == "none" and (box := _box(node[1], x.shape)):
         corner, shape = box
         node.emit.same(updates.size, product(shape))

@@ -38,9 +38,8 @@ class RecurrentNode:
     def __init__(self, node: Node) -> None:
         self.node, self.emit = node, node.emit
         self.cell = CELLS[node.op, bool(node.attribute("linear_before_reset"))]
-        self.reverses = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}[
-            node.attribute("direction")
-        ]
+        directions = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
+        self.reverses = directions[node.choice("direction", *directions)]
         self.size, count = high(node[R].shape[-1]), len(self.reverses)
         for position, depth in ((W, node[W].shape[-1]), (R, self.size)):
             self.emit.fitted(node[position], [count, self.cell.gates * self.size, depth])

@@ -36,6 +36,7 @@ ROUNDINGS: dict[str, Callable[[Expr], Expr]] = {
 SUPPORTED = {
     "mode": ("nearest", "linear"),
     "coordinate_transformation_mode": tuple(COORDINATES),
+    "nearest_mode": (*ROUNDINGS, None),
     "keep_aspect_ratio_policy": ("stretch", None),
     "antialias": (0, None),
 }
@@ -48,8 +49,7 @@ def _real(size: Dim) -> Expr:
 @operator("Resize")
 def resize(node: Node) -> LazyTensor:
     for name, allowed in SUPPORTED.items():
-        if node.attribute(name) not in allowed:
-            raise DeploykitError(f"{name}={node.attribute(name)} is not supported")
+        node.choice(name, *allowed)
     x, scales = node[0], node.optional(2)
     if node.attribute("mode") == "linear":
         require_float(x.dtype)  # the standard and the runtimes round integers in three different ways

@@ -206,7 +206,8 @@ def _position(node: Node, given: Dim, extent: Dim, bottom: int, top: Dim) -> Dim
 
 @operator("Pad")
 def pad(node: Node) -> LazyTensor:
-    x, amounts, mode = node[0], node.sizes("pads", 1) or [], node.attribute("mode")
+    x, amounts = node[0], node.sizes("pads", 1) or []
+    mode = node.choice("mode", "constant", "edge", "reflect", "wrap")
     axes = node.axes(x.rank, 3) or range(x.rank)
     sides = zip(axes, amounts[: len(axes)], amounts[len(axes) :], strict=True)
     edges = [(axis, before, after) for axis, before, after in sides if (before, after) != (0, 0)]
@@ -235,7 +236,7 @@ def _extended(node: Node, x: LazyTensor, mode: str, axis: int, before: Dim, afte
 def depth_to_space(node: Node) -> LazyTensor:
     (batch, channels, height, width), block = node[0].shape, node.attribute("blocksize")
     depth = channels // block**2
-    if node.attribute("mode") == "DCR":
+    if node.choice("mode", "DCR", "CRD") == "DCR":
         x = node[0].reshape([batch, block, block, depth, height, width]).transpose([0, 3, 4, 1, 5, 2])
     else:
         x = node[0].reshape([batch, depth, block, block, height, width]).transpose([0, 1, 4, 2, 5, 3])

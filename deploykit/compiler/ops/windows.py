@@ -41,6 +41,7 @@ class WindowAxis:
 
 def stated_geometry(node: Node, kernel: Sequence[Dim]) -> list[KernelAxis]:
     rank = len(kernel)
+    node.choice("auto_pad", None, "", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
     if node[0].rank != rank + 2 or not all(isinstance(taps, int) for taps in kernel):
         raise DeploykitError(f"a fixed window of {rank} axes needs an input of {rank + 2}")
     return kernel_axes(node.source, list(map(high, kernel)))
