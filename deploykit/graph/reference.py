@@ -8,10 +8,10 @@ import numpy as np
 import onnx_ir as ir
 
 from deploykit.errors import DeploykitError, stage
+from deploykit.graph.corrections import corrected
 from deploykit.graph.interface import model_interface
 from deploykit.graph.metadata import Metadata
 from deploykit.graph.session import Session
-from deploykit.graph.sums import with_sums_in_float64
 from deploykit.samples import Arrays
 from deploykit.samples.inference import Inference, Stream
 from deploykit.support.isolation import Isolated
@@ -26,7 +26,7 @@ _SOURCE_LOCATIONS = re.compile(
 class Reference(Inference):
     """A snapshot of the model. A streamed one takes a sample in chunks of `chunk` frames, or else in one call.
 
-    One that is `timed` runs the graph as an app would, with its sums in float32.
+    One that is `timed` runs the graph as an app would, with no `corrections`.
     """
 
     def __init__(self, model: ir.Model, threads: int = 1, chunk: int | None = None, timed: bool = False) -> None:
@@ -34,7 +34,7 @@ class Reference(Inference):
         self._state = Metadata.of(model).state
         first = {str(value.name): first_state(value) for value in model.graph.inputs if value.name in self._state}
         with _stage("loading the model into ONNX Runtime"):
-            serialized = ir.to_proto(model if timed else with_sums_in_float64(model)).SerializeToString()
+            serialized = ir.to_proto(model if timed else corrected(model)).SerializeToString()
             self._session = Isolated(Session, serialized, self._state, first, threads)
 
     def run(self, feeds: Mapping[str, np.ndarray]) -> Arrays:

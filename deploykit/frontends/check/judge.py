@@ -12,8 +12,6 @@ import onnx_ir as ir
 from deploykit.errors import CheckFailed, DeploykitError
 from deploykit.frontends.check.difference import Difference, Expected, differences
 from deploykit.frontends.check.original import Original
-from deploykit.graph.build import Builder, replace
-from deploykit.graph.edit import find, remove
 from deploykit.graph.reference import Reference
 from deploykit.samples import Arrays
 from deploykit.samples.inference import Stream
@@ -70,10 +68,7 @@ class Judge:
                 f"the source runs{trial.where}, but its export {cause} {self.advice(trial, replay)}"
             ) from cause
         expected = [self._aligned(*pair) for pair in zip(expected, got, strict=True)]
-        if not (fault := self.fault(trial, expected, got)):
-            return
-        has_sigmoids = find(self.model.graph, "Sigmoid")
-        if not has_sigmoids or self.fault(trial, expected, replay(self._with_exact_sigmoids, trial.calls)):
+        if fault := self.fault(trial, expected, got):
             where = trial.where + f", in call {fault.call + 1}" * (len(expected) > 1)
             advice = self.advice(dataclasses.replace(trial, calls=trial.calls[: fault.call + 1]), replay)
             raise CheckFailed(f"the export differs from its source{where}: {fault.output!r} {fault.text}. {advice}")
@@ -110,18 +105,6 @@ class Judge:
                 f"{_MOVES} {cause}, and the check allowed for that:{trial.where}, {name!r} "
                 f"{worst.text}. A library's results will move as much"
             )
-
-    @cached_property
-    def _with_exact_sigmoids(self) -> Reference:
-        """ONNX Runtime's own is off by 1e-7, which is all of a small value that a logarithm or a division magnifies."""
-        model = self.model.clone()
-        for node in find(model.graph, "Sigmoid"):
-            assert node.graph is not None
-            b = Builder(node.graph).before(node)
-            power = b.Exp(b.Neg(node.inputs[0]))
-            replace(node.outputs[0], b.Reciprocal(b.Add(power, b.CastLike(1, power))))
-            remove(node)
-        return Reference(model)
 
 
 def tolerance_of(model: ir.Model, source_rounds: bool = False) -> float:
