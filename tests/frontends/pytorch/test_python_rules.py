@@ -16,6 +16,7 @@ from torch import nn
 
 import deploykit
 from deploykit.frontends.pytorch.capture.python import sequences
+from deploykit.frontends.pytorch.translation.rules import RULES
 from tests.frontends.pytorch.test_hidden_changes import is_loud
 from tests.frontends.pytorch.test_refusals import place
 from tests.frontends.pytorch.test_values import Phase, assert_same_stream, names
@@ -518,12 +519,14 @@ def test_a_failed_check_names_the_line_of_a_float64_model(refusal):
     assert place(Net.forward) in said and "float64" in said
 
 
-def test_a_failed_check_names_the_line_that_first_runs(refusal):
+def test_a_failed_check_names_the_line_that_first_runs(refusal, monkeypatch):
+    monkeypatch.setitem(RULES, "cosh", RULES["sinh"])
+
     class Net(Base):
         def forward(self, x):
             self.n += 1
             if self.n == 20:
-                x = x + torch.atan2(-0.0 * self.cap, -self.cap)  # here
+                x = x + x.tanh().cosh()  # here
             return x + self.n
 
     assert f"{place(Net.forward)} `x = x" in refusal(Net(), shape=FRAME)

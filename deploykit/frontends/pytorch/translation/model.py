@@ -7,12 +7,14 @@ import onnx_ir as ir
 
 from deploykit.frontends.pytorch.capture.exporting import Capture
 from deploykit.frontends.pytorch.translation.aliases import refuse_lost_writes
+from deploykit.frontends.pytorch.translation.numbers import evaluated
 from deploykit.frontends.pytorch.translation.program import Program
 from deploykit.frontends.pytorch.translation.rules import rule_name
 from deploykit.frontends.pytorch.translation.scope import Scope, numpy_type, onnx_type
 from deploykit.frontends.pytorch.translation.walk import Walk
 from deploykit.graph.build import make_names_unique, new_model
 from deploykit.graph.checks import checked
+from deploykit.graph.corrections import OF_NAN, corrected
 from deploykit.graph.edit import prune
 from deploykit.passes.opsets import OPSET
 from deploykit.passes.standardize import IR_VERSION
@@ -31,7 +33,7 @@ def translated(capture: Capture, inputs: Sequence[Tensor], outputs: Sequence[str
     model.ir_version = IR_VERSION
     refuse_lost_writes(program, capture.states)
     states = [state for state in capture.states if state.parameter in program.live]
-    walk = Walk(program, g := Scope(model.graph, program.sizes, _tests_for_nan(program)))
+    walk = Walk(program, g := Scope(model.graph, program.sizes, evaluated))
     for handle, tensor in zip(capture.inputs, inputs, strict=True):
         walk.handles[handle] = value = g.input(tensor.name, np.dtype(tensor.dtype), tensor.shape)
         for axis, size in enumerate(tensor.shape):
@@ -58,7 +60,8 @@ def translated(capture: Capture, inputs: Sequence[Tensor], outputs: Sequence[str
         if (own := value.meta.get("weight")) and own not in model.graph.initializers:
             value.name = own
     make_names_unique(model.graph)
-    return model
+    # A model that expects NaN gets a file that passes it on in any runtime. The others keep their plain operators.
+    return corrected(model, OF_NAN) if _tests_for_nan(program) else model
 
 
 def _tests_for_nan(program: Program) -> bool:

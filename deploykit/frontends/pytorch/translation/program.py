@@ -136,7 +136,7 @@ class Program:
         def held(x: Tensor) -> Value:
             return values[id(x)]
 
-        steps, is_wide = [], any(x.holds_python_floats for x in step.operands)
+        steps, is_wide = [], any(x.holds_python_floats for x in (*step.operands, *step.results))
         for action, args, kwargs, made in calls.made:
             given = tree_map_only(Tensor, held, (args, kwargs))
             steps.append(inner := self._step(action, _named(action, *given), step.place))

@@ -16,6 +16,10 @@ from deploykit.symbolic.dims import Dim, Formula, Symbol
 from deploykit.symbolic.sizes import Shape, symbols
 
 _SMALL = 64  # constants of up to this many numbers are made once
+# ONNX Runtime or the compiler has no float64 form of these.
+_FLOAT32_ONLY = {"Acos", "Acosh", "Asin", "Asinh", "Atan", "Atanh", "Cosh", "Erf", "Sinh", "Tan"}
+_FLOAT32_ONLY |= {"Celu", "Elu", "HardSigmoid", "HardSwish", "LeakyRelu", "PRelu", "Selu", "Softplus"}
+_FLOAT32_ONLY |= {"AveragePool", "Conv", "ConvTranspose", "InstanceNormalization"}
 
 
 class Untranslatable(Exception):
@@ -36,7 +40,6 @@ class Operand:
 
 
 def numpy_type(dtype: torch.dtype) -> np.dtype:
-    """Only Python's own floats are float64 in the model."""
     if dtype.is_complex:
         raise Untranslatable("a complex tensor")
     return np.dtype(
@@ -48,18 +51,17 @@ def onnx_type(dtype: torch.dtype) -> ir.DataType:
     return ir.DataType.from_numpy(numpy_type(dtype))
 
 
-def as_array(tensor: torch.Tensor) -> np.ndarray:
-    return (tensor.float() if tensor.is_floating_point() else tensor).detach().numpy()
+def as_array(tensor: torch.Tensor, floats: torch.dtype = torch.float32) -> np.ndarray:
+    return (tensor.to(floats) if tensor.is_floating_point() else tensor).detach().numpy()
 
 
 class Scope(Builder):
     """It makes no node twice, and it keeps what is the same in every iteration outside the loop."""
 
-    def __init__(self, graph: ir.Graph, formulas: Sizes, minds_nan: bool) -> None:
+    def __init__(self, graph: ir.Graph, formulas: Sizes, evaluate: Callable[["Scope", Any, Any], ir.Value]) -> None:
+        """`evaluate` builds one of PyTorch's formulas, as a scalar of a numpy type."""
         super().__init__(graph)
-        self.formulas, self.repeats = formulas, False
-        # ONNX leaves open whether a maximum skips NaN. Only a model that tests for NaN pays for settling that.
-        self.minds_nan = minds_nan
+        self.formulas, self.repeats, self._evaluate = formulas, False, evaluate
         self.outer: Scope | None = None
         # One number each: a vector for a symbol that is a tensor's size, and otherwise a scalar.
         self.vectors: ChainMap[Dim, ir.Value] = ChainMap()
@@ -97,7 +99,15 @@ class Scope(Builder):
     def op(
         self, op_type: str, *inputs: Any, outputs: int | None = None, name: str | None = None, **attributes: Any
     ) -> Any:
-        values = [None if x is None else self.value(x) for x in inputs]
+        """For a float64 result, a plain float is one too, and an operator with no such form works in float32."""
+        is_wide = bool(self.results) and self.dtype == torch.float64
+        values = [x if x is None else self.cast(x) if is_wide and type(x) is float else self.value(x) for x in inputs]
+        if is_wide and op_type in _FLOAT32_ONLY:
+            narrow = [x and self.Cast(x, to=ir.DataType.FLOAT) for x in values]
+            return self.Cast(self._node(op_type, narrow, outputs, name, attributes), to=ir.DataType.DOUBLE)
+        return self._node(op_type, values, outputs, name, attributes)
+
+    def _node(self, op_type: str, values: list[Any], outputs: int | None, name: str | None, attributes: Any) -> Any:
         name = name or self.prefix + op_type
         if op_type == "Identity" or any(isinstance(x, ir.Graph) for x in attributes.values()):
             return super().op(op_type, *values, outputs=outputs, name=name, **attributes)
@@ -168,15 +178,13 @@ class Scope(Builder):
             source: Any = x.value
             while (node := source.producer()) is not None:
                 source = node.inputs[0]
-            self._main._made[key] = value = self.constant(change(as_array(x.fold())), str(source.name))
+            self._main._made[key] = value = self.constant(change(as_array(x.fold(), x.dtype)), str(source.name))
             value.meta["weight"] = source.name
         return self._main._made[key]
 
     def _vector(self, symbol: Symbol) -> ir.Value:
-        from deploykit.frontends.pytorch.translation.numbers import evaluated  # which builds sizes in its turn
-
         if symbol in self.vectors:
             return self.vectors[symbol]
         if symbol in self.scalars:
             return self.Unsqueeze(self.scalars[symbol], [0])
-        return self.Unsqueeze(evaluated(self, self.formulas.expressions[symbol], np.int64), [0])
+        return self.Unsqueeze(self._evaluate(self, self.formulas.expressions[symbol], np.int64), [0])

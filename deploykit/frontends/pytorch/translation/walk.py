@@ -137,8 +137,10 @@ class Walk:
         made: Any
         if isinstance(step.action, Window):
             made = views.window(self, step.action, arguments["operands"][0])
-        elif (made := self._by_rule(step, arguments)) is NotImplemented:
-            made = [g.constant(as_array(x)) for x in fold()] if fold else self._by_decomposition(step)
+        elif (made := self._by_rule(step, arguments)) is NotImplemented and fold:
+            made = [g.constant(as_array(x, like.dtype)) for x, like in zip(fold(), results, strict=True)]
+        elif made is NotImplemented:
+            made = self._by_decomposition(step)
         operands, is_zero = [], rule_name(step.action) in _ZEROS
         for index, x in enumerate(made if isinstance(made, list | tuple) else [made]):
             result = results[index]
@@ -189,7 +191,7 @@ class Walk:
         return self.read(x) if isinstance(x, Value) else x
 
     def _constant(self, value: Value, constant: Constant) -> Operand:
-        array = constant.tensor.detach().numpy() if value.holds_python_floats else as_array(constant.tensor)
+        array = as_array(constant.tensor, value.dtype)
         return self.operand(value, self.scope.constant(array, constant.name), fold=constant.tensor.detach)
 
     def _bind(self, number: Any, x: Operand) -> None:
@@ -226,12 +228,7 @@ def _folding(step: Step, arguments: dict[str, Any]) -> Callable[[], list[torch.T
     action = step.action
     operands: list[Any] = [x for x in tree_leaves(arguments) if isinstance(x, Operand)]
     is_fixed = not any(isinstance(x, SYMBOLIC) for x in tree_leaves(step.arguments))
-    if (
-        not is_fixed
-        or step.target
-        or any(x.holds_python_floats for x in step.results)
-        or not all(x.fold for x in operands)
-    ):
+    if not is_fixed or step.target or not all(x.fold for x in operands):
         return None
     if isinstance(action, Window):
         if not isinstance(action.start, int) or not isinstance(action.length, int | None):

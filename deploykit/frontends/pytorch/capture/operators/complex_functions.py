@@ -15,6 +15,7 @@ from torch.nn import functional
 
 from deploykit.frontends.pytorch.capture.branching.lifting import lifted_through_lists
 from deploykit.frontends.pytorch.capture.tracing.constants import leaves
+from deploykit.frontends.pytorch.capture.tracing.findings import Precaution
 from deploykit.frontends.pytorch.capture.tracing.recording import recording, refusal
 from deploykit.frontends.pytorch.capture.values.choices import Choice, refuse_undefined
 from deploykit.frontends.pytorch.capture.values.symbolic_lists import SymbolicList
@@ -203,6 +204,13 @@ def _bilinear(function: Callable[..., Tensor], input: Any, other: Any, *args: An
     return _product(lambda x, y: function(x, y, *args, **kwargs), input, other)
 
 
+def _times(input: Any, other: Any) -> Any:
+    """PyTorch gives a real factor an imaginary part, whose products change only the signs of zeros."""
+    if minds_signed_zeros():
+        input, other = (complex(x) if isinstance(x, int | float | complex) else _as_complex(x) for x in (input, other))
+    return _product(operator.mul, input, other)
+
+
 def _layer(function: Any, rank: int, input: Any, weight: Any, bias: Any = None, *args: Any, **kwargs: Any) -> Any:
     product = _bilinear(function, input, weight, None, *args, **kwargs)
     return product if bias is None else product + bias[..., *[None] * rank]
@@ -274,6 +282,16 @@ def _equal(input: Any, other: Any) -> Tensor:
     return reduce(operator.and_, map(operator.eq, _parts(input), _parts(other)))
 
 
+def minds_signed_zeros() -> bool:
+    return Precaution.SIGNED_ZEROS in recording().findings.precautions
+
+
+def _phase(*args: Any, **kwargs: Any) -> Any:
+    """Only a model that takes a phase pays for the signs of zeros."""
+    recording().findings.take(Precaution.SIGNED_ZEROS)
+    return NotImplemented
+
+
 def complex_of(real: Tensor, imag: Tensor) -> Spectrum:
     sizes = recording().sizes
     parts = (real, imag) if sizes.shape(real) == sizes.shape(imag) else torch.broadcast_tensors(real, imag)
@@ -289,6 +307,7 @@ def view_as_complex(input: Tensor) -> Spectrum:
 
 
 OF_REAL_TENSORS: dict[str, Callable[..., Any]] = {
+    **dict.fromkeys(["atan2", "arctan2"], _phase),
     "cdouble": lambda x, **_: _converted(x, torch.complex128),
     "cfloat": lambda x, **_: _converted(x, torch.complex64),
     "complex": complex_of,
@@ -310,7 +329,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "add": partial(_sum, operator.add),
     "sub": partial(_sum, operator.sub),
     "rsub": lambda x, other, alpha=1: _sum(operator.sub, other, x, alpha),
-    "mul": partial(_bilinear, operator.mul),
+    "mul": _times,
     "div": _quotient,
     "addcmul": lambda x, tensor1, tensor2, value=1: x + value * tensor1 * tensor2,
     "lerp": lambda x, end, weight: x + weight * (end - x),

@@ -9,7 +9,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from deploykit.frontends.pytorch.capture.operators.complex_functions import is_complex, view_as_complex
+from deploykit.frontends.pytorch.capture.operators.complex_functions import (
+    is_complex,
+    minds_signed_zeros,
+    view_as_complex,
+)
 from deploykit.frontends.pytorch.capture.tracing.recording import as_tensor, recording, refusal
 from deploykit.frontends.pytorch.events import Operator
 from deploykit.frontends.pytorch.spectra import Spectrum
@@ -32,7 +36,21 @@ def _transform(kind: str, input: Any, n: Any = None, dim: int = -1, norm: str | 
     needed = n // 2 + 1 if kind in _FROM_HALF else n
     if not isinstance(given, int) or given > needed:
         x = functional.pad(x, (0, needed))[..., :needed]
-    return (_by_matrix if n <= _LONGEST_MATRIX else _by_operator)(kind, x, n, norm).transpose(dim, -1)
+    made = (_by_matrix if n <= _LONGEST_MATRIX else _by_operator)(kind, x, n, norm)
+    if minds_signed_zeros() and is_complex(made) and not is_complex(x):
+        made = _with_signed_zeros(made, n, is_inverse=kind.startswith("i"))
+    return made.transpose(dim, -1)
+
+
+def _with_signed_zeros(z: Spectrum, n: int, is_inverse: bool = False) -> Spectrum:
+    """A real signal's spectrum, with PyTorch's zeros: 0 in a forward transform's first half, and -0 in conjugates.
+
+    The first and the middle bin are real, whatever rounding leaves there.
+    """
+    bins = np.arange(int(z.shape[-1]))
+    signs = torch.tensor(np.where((2 * bins > n) != is_inverse, -1.0, 1.0), dtype=z.real.dtype)
+    is_zero = (z.imag == 0) | torch.tensor(2 * bins % n == 0)
+    return Spectrum(torch.where(z.real == 0, 0.0, z.real), torch.where(is_zero, 0.0, z.imag * signs) * signs)
 
 
 def _by_matrix(kind: str, x: Any, n: int, norm: Any) -> Any:
@@ -99,9 +117,14 @@ def _stft(
         signal = functional.pad(signal.unsqueeze(1), (n_fft // 2, n_fft // 2), pad_mode).squeeze(1)
     frames = 1 + (signal.shape[1] - n_fft) // hop
     shape = signal.shape[0], frames, n_fft if onesided is False else n_fft // 2 + 1, 2
-    operands = [signal.unsqueeze(2), as_tensor(hop), _centred(window, win_length, n_fft), as_tensor(n_fft)]
+    window = _centred(window, win_length, n_fft).float()
+    operands = [signal.unsqueeze(2).float(), as_tensor(hop), window, as_tensor(n_fft)]
     event = Operator("STFT", {"onesided": int(onesided is not False)})
-    parts = recording().mark(event, operands, [(shape, input.dtype)])[0].transpose(1, 2)
+    parts = recording().mark(event, operands, [(shape, torch.float32)])[0].to(input.dtype)
+    if minds_signed_zeros():
+        z = _with_signed_zeros(view_as_complex(parts), n_fft)
+        parts = torch.stack([z.real, z.imag], -1)
+    parts = parts.transpose(1, 2)
     parts = parts / n_fft**0.5 if normalized else parts
     parts = parts if input.dim() == 2 else parts.squeeze(0)
     return view_as_complex(parts) if return_complex else parts

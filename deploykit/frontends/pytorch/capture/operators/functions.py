@@ -1,4 +1,4 @@
-"""Functions for which PyTorch would fix a dynamic dimension, written with ones that do not.
+"""Functions for which PyTorch would fix a dynamic dimension or fail, written with ones that do not.
 
 Each has the name and the parameters of PyTorch's own. NotImplemented means that the original will do.
 """
@@ -15,6 +15,7 @@ from torch.nn import functional
 from deploykit.frontends.pytorch.capture.operators.fourier import overlap_add
 from deploykit.frontends.pytorch.capture.tracing.recording import recording, refusal
 from deploykit.frontends.pytorch.capture.values.symbolic_lists import is_symbolic
+from deploykit.frontends.pytorch.events import Operator
 
 
 def _adaptive_pool(pooled: Any, rank: int, input: Tensor, output_size: Any, return_indices: bool = False) -> Tensor:
@@ -31,21 +32,27 @@ def _adaptive_pool(pooled: Any, rank: int, input: Tensor, output_size: Any, retu
 def _means(x: Tensor, axis: int, count: int) -> Tensor:
     if count == 1:
         return x.mean(axis, keepdim=True)
-    windows = _windows(x.size(axis), count).to(x.dtype)
-    return (x.transpose(axis, -1) @ (windows / windows.sum(0))).transpose(axis, -1)
+    windows, sizes = _windows(x, axis, count, 0.0)
+    return (windows.sum(-1) / sizes).transpose(axis, -1)
 
 
 def _maxima(x: Tensor, axis: int, count: int) -> Tensor:
     if count == 1:
         return x.amax(axis, keepdim=True)
-    spread = torch.where(_windows(x.size(axis), count), x.transpose(axis, -1).unsqueeze(-1), -torch.inf)
-    return spread.amax(-2).transpose(axis, -1)
+    return _windows(x, axis, count, -torch.inf)[0].amax(-1).transpose(axis, -1)
 
 
-def _windows(length: Any, count: int) -> Tensor:
-    """[length, count]: whether each position overlaps each of `count` equal parts."""
-    position, part = torch.arange(length).unsqueeze(1), torch.arange(count)
-    return ((position + 1) * count > part * length) & (position * count < (part + 1) * length)
+def _windows(x: Tensor, axis: int, count: int, filler: float) -> tuple[Tensor, Any]:
+    """[..., count, places]: what overlaps each of `count` equal parts of the axis, and how many elements that is.
+
+    A product with a matrix of weights would spread one NaN over all the parts.
+    """
+    x, length = x.transpose(axis, -1), x.size(axis)
+    if isinstance(length, int) and isinstance(count, int) and length % count == 0:
+        return x.unflatten(-1, (count, length // count)), length // count
+    position, part = torch.arange(length), torch.arange(count).unsqueeze(1)
+    overlaps = ((position + 1) * count > part * length) & (position * count < (part + 1) * length)
+    return torch.where(overlaps, x.unsqueeze(-2), filler), overlaps.sum(-1)
 
 
 def _pool(original: Any, pooled: Any, rank: int, input: Tensor, kernel_size: Any, *args: Any, **keys: Any) -> Any:
@@ -191,7 +198,9 @@ def _pad_sequence(sequences: Any, batch_first: bool = False, padding_value: floa
 
 
 def _cdist(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: Any = None) -> Tensor:
-    return torch.linalg.vector_norm(x1.unsqueeze(-2) - x2.unsqueeze(-3), p, dim=-1)
+    gaps = x1.unsqueeze(-2) - x2.unsqueeze(-3)
+    # Unlike a norm, its count passes NaN on.
+    return gaps.abs().ceil().clamp(max=1).sum(-1) if p == 0 else torch.linalg.vector_norm(gaps, p, dim=-1)
 
 
 def _where(*args: Any, **keys: Any) -> Any:
@@ -199,6 +208,23 @@ def _where(*args: Any, **keys: Any) -> Any:
     first, second, *_ = [getattr(x, "dtype", None) for x in (*args, None, None)]
     is_mask = first == torch.uint8 and second not in (torch.bool, torch.uint8) and args[2:]
     return torch.where(args[0].bool(), *args[1:], **keys) if is_mask else NotImplemented
+
+
+def _logsumexp(input: Tensor, dim: Any, keepdim: bool = False, out: Any = None) -> Tensor:
+    """PyTorch asks whether it is empty, which a selection may be."""
+    if out is not None or not any(map(_varies, input.shape)):
+        return NotImplemented
+    x = input if input.is_floating_point() else input.float()
+    event = Operator("ReduceLogSumExp", {"axes": np.atleast_1d(dim).tolist(), "keepdims": int(keepdim)})
+    return recording().mark(event, [x], [(x.sum(dim, keepdim).shape, x.dtype)])[0]
+
+
+def _one_hot(input: Tensor, num_classes: Any = -1) -> Tensor:
+    if _varies(num_classes) or num_classes != -1:
+        return NotImplemented
+    if not recording().constants.is_known(input):
+        raise refusal("lets the data decide how wide `one_hot` is. Give it `num_classes`.")
+    return functional.one_hot(input, int(input.max()) + 1)
 
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {
@@ -216,9 +242,12 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "im2col": _patches,
     "layer_norm": _layer_norm,
     "linspace": _linspace,
+    "logsumexp": _logsumexp,
+    "one_hot": _one_hot,
     "pad_sequence": _pad_sequence,
     "rms_norm": _rms_norm,
     "roll": _roll,
+    "special_logsumexp": _logsumexp,
     "take_along_dim": _take_along_dim,
     "unfold": _unfold,
     "where": _where,

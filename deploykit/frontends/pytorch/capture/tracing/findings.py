@@ -22,6 +22,7 @@ class Precaution(Enum):
     FIXED_LENGTHS_UNROLLED = auto()
     NUMBERS_APART_FROM_TENSORS = auto()  # as `mixing` explains
     KINDS_OF_NUMBER_APART = auto()  # bools, ints and floats
+    SIGNED_ZEROS = auto()  # in complex tensors, where the sign makes a phase of pi or of minus pi
 
 
 @dataclass

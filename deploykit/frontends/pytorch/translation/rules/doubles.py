@@ -37,7 +37,7 @@ def _sine(op_type: str, g: Scope, x: Any) -> Any:
 
 
 def _atan2(g: Scope, rise: Any, run: Any) -> Any:
-    """Turning back by float32's angle leaves one so small that it equals its tangent. A zero has no sign."""
+    """Turning back by float32's angle leaves one so small that it equals its tangent."""
     a, b = g.Abs(rise), g.Abs(run)
     is_steep = g.Greater(a, b)
     slope = g.Where(is_steep, g.Div(b, a), g.Div(a, b))
@@ -45,8 +45,7 @@ def _atan2(g: Scope, rise: Any, run: Any) -> Any:
     sine, cosine = g.Sin(rough), g.Cos(rough)
     angle = g.Add(rough, g.Div(g.Sub(g.Mul(slope, cosine), sine), g.Add(cosine, g.Mul(slope, sine))))
     angle = g.Where(g.Equal(a, b), g.Mul(g.Sign(a), _PI / 4), g.Where(is_steep, g.Sub(_PI / 2, angle), angle))
-    angle = g.Where(g.Less(run, _ZERO), g.Sub(_PI, angle), angle)
-    return g.Where(g.Less(rise, _ZERO), g.Neg(angle), angle)
+    return elementwise.in_quadrant(g, angle, rise, run)
 
 
 def _other_side(g: Scope, x: Any) -> Any:
@@ -114,7 +113,6 @@ _INVERSES: dict[str, Callable[..., Any]] = {
 }
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{prefix + name: function for name, function in _INVERSES.items() for prefix in ("a", "arc")},
-    "angle": lambda g, x: _atan2(g, _ZERO, x),
     "sin": partial(_sine, "Sin"),
     "cos": partial(_sine, "Cos"),
     "tan": lambda g, x: g.Div(_sine("Sin", g, x), _sine("Cos", g, x)),

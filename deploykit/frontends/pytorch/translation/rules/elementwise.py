@@ -1,14 +1,20 @@
 """Arithmetic and activations."""
 
 import math
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import torch
 
 from deploykit.frontends.pytorch.translation.rules import logic
-from deploykit.frontends.pytorch.translation.rules.adapters import FLOAT, Rule, widened
+from deploykit.frontends.pytorch.translation.rules.adapters import Rule, widened
 from deploykit.frontends.pytorch.translation.scope import Operand, Scope
+
+# A fit of `log(erfc(x) / t) + x * x` in powers of `t = 2 / (x + 2)`, within 2e-7 from x = 0.5 to 30.
+_ERFC_EXPONENT = (
+    *(-1.265508033, 0.999846868, 0.377120302, 0.069538609, -0.04432297),
+    *(-0.169501693, -0.266754036, 0.482440975, -0.18327316),
+)
 
 
 def _scaled(g: Scope, x: Any, factor: Any) -> Any:
@@ -92,27 +98,32 @@ def _pow(g: Scope, x: Any, exponent: Any, **_: Any) -> Any:
         return g.Pow(g.cast(x), g.cast(exponent))
     # ONNX Runtime would take integers through float64, which neither wraps around nor holds 64 bits.
     if not isinstance(exponent, int):
-        return _integer_power(g, g.cast(x), g.cast(exponent))
+        return _integer_power(g, x, exponent)
     result = g.cast(x) if exponent else g.filled(g.shape, 1)
     for bit in f"{exponent:b}"[1:]:
         result = g.Mul(result, result) if bit == "0" else g.Mul(g.Mul(result, result), g.cast(x))
     return result
 
 
-def _integer_power(g: Scope, base: Any, exponent: Any) -> Any:
-    """By squaring. Past the type's bits, the powers that do not overflow differ only by the exponent's parity."""
-    bits, one, two = torch.iinfo(g.dtype).bits, g.cast(1), g.cast(2)
-    rest = g.Min(g.Abs(exponent), g.Add(g.Mod(exponent, two), g.cast(bits - 2)))
+def _integer_power(g: Scope, x: Any, exponent: Any) -> Any:
+    """By squaring, with a step for each bit that the exponent may have."""
+    base, rest, one, two = g.cast(x), g.cast(exponent), g.cast(1), g.cast(2)
+    is_fraction = g.And(g.Less(rest, g.cast(0)), g.Not(g.Equal(g.Abs(base), one)))
+    limits = torch.iinfo(g.dtype)
+    largest = int(exponent.fold().max()) if isinstance(exponent, Operand) and exponent.fold else limits.max
+    if isinstance(x, int) and x % 2 == 0 and largest > limits.bits:  # every higher power wraps around to 0
+        rest, largest = g.Min(rest, g.cast(limits.bits)), limits.bits
     result, square = one, base
-    for _ in range((bits - 1).bit_length()):
+    for _ in range(max(largest, 1).bit_length()):
         result = g.Mul(result, g.Where(g.Equal(g.Mod(rest, two), one), square, one))
         square, rest = g.Mul(square, square), g.Div(rest, two)
-    is_fraction = g.And(g.Less(exponent, g.cast(0)), g.Not(g.Equal(g.Abs(base), one)))
     return g.Where(is_fraction, g.cast(0), result)
 
 
 def _clamp(g: Scope, x: Operand, min: Any = None, max: Any = None, **_: Any) -> Any:
-    if g.dtype.is_floating_point and not any(isinstance(bound, Operand) and bound.rank for bound in (min, max)):
+    """`Clip` takes single numbers, and would ignore a NaN among them."""
+    varies = any(isinstance(bound, Operand) and (bound.rank or not bound.fold) for bound in (min, max))
+    if g.dtype.is_floating_point and not varies:
         return g.Clip(g.cast(x), *(None if bound is None else g.cast(bound) for bound in (min, max)))
     value = g.cast(x) if min is None else g.Max(g.cast(x), g.cast(min))
     return value if max is None else g.Min(value, g.cast(max))
@@ -147,16 +158,37 @@ def _hypot(g: Scope, x: Any, other: Any, **_: Any) -> Any:
 
 
 def _atan2(g: Scope, x: Any, other: Any, **_: Any) -> Any:
-    """A zero has no sign here: that of a spectrum's depends on how its FFT was computed."""
-    rise, run = g.cast(x), g.cast(other)
-    ratio = g.Where(g.Equal(g.Abs(rise), g.Abs(run)), g.Abs(g.Sign(rise)), g.Div(g.Abs(rise), g.Abs(run)))
-    angle = g.Where(g.Less(run, 0.0), g.Sub(math.pi, g.Atan(ratio)), g.Atan(ratio))
-    return g.Where(g.Less(rise, 0.0), g.Neg(angle), angle)
+    rise, run = g.Abs(g.cast(x)), g.Abs(g.cast(other))
+    angle = g.Atan(g.Where(g.Equal(rise, run), g.Sign(rise), g.Div(rise, run)))
+    return in_quadrant(g, angle, g.cast(x), g.cast(other))
 
 
-def _copysign(g: Scope, x: Any, other: Any, **_: Any) -> Any:
-    size, signs = g.Abs(g.cast(x)), Operand(g.cast(other), (), g.dtype)
-    return g.Where(logic.has_sign_bit(g, signs), g.Neg(size), size)
+def in_quadrant(g: Scope, angle: Any, rise: Any, run: Any) -> Any:
+    """From the angle of their magnitudes. The sign of a zero counts."""
+    return _signed_as(g, g.Where(_is_negative(g, run), g.Sub(math.pi, angle), angle), rise)
+
+
+def _angle(g: Scope, x: Any, **_: Any) -> Any:
+    """Of a real number. That of -0 is 0."""
+    x = g.cast(x)
+    return g.Where(g.Less(x, 0.0), math.pi, g.Where(g.Equal(x, x), 0.0, x))
+
+
+def _is_negative(g: Scope, x: Any) -> Any:
+    return logic.has_sign_bit(g, Operand(g.value(x), (), g.dtype))
+
+
+def _signed_as(g: Scope, size: Any, signs: Any) -> Any:
+    """By a product, since ONNX Runtime's `Where` makes 0 of -0."""
+    return g.Mul(size, g.Where(_is_negative(g, signs), -1.0, 1.0))
+
+
+def _erfc(g: Scope, x: Any, **_: Any) -> Any:
+    """`1 - erf(x)` would lose every digit of the tail."""
+    x = g.cast(x)
+    t = g.Div(2.0, g.Add(x, 2.0))
+    exponent = reduce(lambda total, c: g.Add(g.Mul(total, t), c), _ERFC_EXPONENT[::-1])
+    return g.Where(g.Greater(x, 0.5), g.Mul(t, g.Exp(g.Sub(exponent, g.Mul(x, x)))), g.Sub(1.0, g.Erf(x)))
 
 
 def _gelu(g: Scope, x: Operand, approximate: str = "none", **_: Any) -> Any:
@@ -193,7 +225,7 @@ def _glu(g: Scope, x: Operand, dim: int) -> Any:
 def _nan_to_num(g: Scope, x: Operand, nan: Any, posinf: Any, neginf: Any, **_: Any) -> Any:
     if not x.dtype.is_floating_point:
         return x
-    largest = torch.finfo(FLOAT).max
+    largest = torch.finfo(g.dtype).max
     value = g.Where(g.IsInf(x, detect_negative=0), g.cast(largest if posinf is None else posinf), x)
     value = g.Where(g.IsInf(x, detect_positive=0), g.cast(-largest if neginf is None else neginf), value)
     return g.Where(g.IsNaN(x), g.cast(nan or 0), value)
@@ -223,15 +255,15 @@ _ARITHMETIC: dict[str, Rule] = {
     "rsqrt": lambda g, x, **_: g.Reciprocal(g.Sqrt(g.cast(x))),
     "hypot": _hypot,
     "trunc": lambda g, x, **_: _trunc(g, x) if x.dtype.is_floating_point else x,
-    "angle": lambda g, x, **_: _atan2(g, 0.0, x),
-    "copysign": _copysign,
+    "angle": _angle,
+    "copysign": lambda g, x, other, **_: _signed_as(g, g.Abs(g.cast(x)), g.cast(other)),
     "log1p": _log1p,
     "log2": lambda g, x, **_: g.Div(g.Log(g.cast(x)), g.cast(math.log(2))),
     "log10": lambda g, x, **_: g.Div(g.Log(g.cast(x)), g.cast(math.log(10))),
     "logaddexp": lambda g, x, other, **_: logaddexp(g, g.cast(x), g.cast(other)),
     "exp2": lambda g, x, **_: g.Pow(g.cast(2), g.cast(x)),
     "expm1": _expm1,
-    "erfc": lambda g, x, **_: g.Sub(1.0, g.Erf(g.cast(x))),
+    "erfc": _erfc,
     "nan_to_num": _nan_to_num,
     "lerp": lambda g, x, end, weight, **_: g.Add(g.cast(x), g.Mul(g.cast(weight), g.Sub(g.cast(end), g.cast(x)))),
     "addcmul": lambda g, x, tensor1, tensor2, value, **_: g.Add(

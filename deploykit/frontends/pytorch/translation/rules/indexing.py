@@ -194,8 +194,7 @@ def _masked_scatter(g: Scope, x: Operand, mask: Operand, source: Operand) -> Any
 
 
 def _one_hot(g: Scope, x: Operand, num_classes: Any) -> Any:
-    count = g.Add(g.ReduceMax(x, keepdims=0), 1) if num_classes == -1 else g.size(num_classes)
-    classes = g.Range(0, count, 1)
+    classes = g.Range(0, g.size(num_classes), 1)
     checked = g.Gather(classes, from_front(g, x))
     return typed(g, g.Equal(g.Unsqueeze(checked, [-1]), classes), BOOL)
 

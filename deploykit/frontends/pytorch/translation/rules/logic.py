@@ -4,6 +4,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import onnx_ir as ir
 import torch
 
 from deploykit.frontends.pytorch.translation.rules.adapters import (
@@ -15,6 +16,7 @@ from deploykit.frontends.pytorch.translation.rules.adapters import (
     widened,
 )
 from deploykit.frontends.pytorch.translation.scope import Operand, Scope
+from deploykit.graph.build import constant_of
 from deploykit.symbolic.sizes import symbols
 
 
@@ -41,14 +43,20 @@ def _logical(op_type: str, g: Scope, x: Any, other: Any = None, **_: Any) -> Any
 def _test(op_type: str, g: Scope, x: Operand, **attributes: Any) -> Any:
     if not x.dtype.is_floating_point:
         return g.filled(g.shape, False)
-    return g.op(op_type, g.cast(x, torch.float32), **attributes)
+    return g.op(op_type, x, **attributes)
 
 
 def has_sign_bit(g: Scope, x: Operand) -> Any:
     zero = g.cast(0, x.dtype)
-    if not x.dtype.is_floating_point:
+    if not x.dtype.is_floating_point or _has_zero_added(x.value):
         return g.Less(x, zero)
-    return g.Or(g.Less(x, zero), g.Less(g.Reciprocal(x), zero))  # the second is for -0
+    return g.Less(g.Add(x, g.Reciprocal(x)), zero)  # that of -0 is minus infinity
+
+
+def _has_zero_added(x: ir.Value) -> bool:
+    """`x + 0.0` is how people get rid of -0, and every simplifier would drop that sum."""
+    terms = map(constant_of, node.inputs) if (node := x.producer()) and node.op_type == "Add" else ()
+    return any(term is not None and not term.any() and not np.signbit(term).any() for term in terms)
 
 
 def _choice(g: Scope, condition: Any, self: Any = None, other: Any = None, **_: Any) -> Any:

@@ -11,7 +11,7 @@ import torch
 
 from deploykit.frontends.pytorch.events import Operator
 from deploykit.frontends.pytorch.layers import Recurrence, write_recurrence
-from deploykit.frontends.pytorch.translation.rules.adapters import BOOL, Rule, converted, typed, widened
+from deploykit.frontends.pytorch.translation.rules.adapters import Rule, converted, widened
 from deploykit.frontends.pytorch.translation.rules.reductions import reduced, safe_softmax
 from deploykit.frontends.pytorch.translation.rules.shapes import swapped
 from deploykit.frontends.pytorch.translation.scope import Operand, Scope, Untranslatable, as_array
@@ -110,9 +110,6 @@ def _pool(
     else:
         attributes["count_include_pad"] = int(keys["count_include_pad"])
     pooled = _batched(g, x, rank, lambda batch: g.op(op_type, batch, **attributes))
-    if op_type == "MaxPool" and g.minds_nan:
-        gaps = _batched(g, x, rank, lambda batch: g.MaxPool(typed(g, g.IsNaN(batch), BOOL), **attributes))
-        pooled = g.Where(g.Greater(gaps, 0.0), math.nan, pooled)
     if len(g.results) == 1:
         return pooled
     # The positions have a node of their own, which is dropped unless they are read. ONNX counts across the channels.

@@ -34,11 +34,7 @@ def reduced(g: Scope, op_type: str, value: Any, axes: list[int], keepdim: bool =
         return value
     if op_type == "ReduceSum":
         return g.ReduceSum(value, axes, keepdims=int(keepdim))
-    result = partial(g.op, axes=axes, keepdims=int(keepdim))
-    if op_type in ("ReduceMax", "ReduceMin") and g.minds_nan and g.dtype.is_floating_point:
-        has_gaps = g.Greater(result("ReduceMax", typed(g, g.IsNaN(value), BOOL)), g.cast(0))
-        return g.Where(has_gaps, g.cast(math.nan), result(op_type, value))
-    return result(op_type, value)
+    return g.op(op_type, value, axes=axes, keepdims=int(keepdim))
 
 
 def positions_along(g: Scope, x: Operand, axis: int) -> Any:
@@ -73,11 +69,7 @@ def _quantifier(op_type: str, g: Scope, x: Operand, dim: Any = None, keepdim: bo
 
 
 def _position(op_type: str, g: Scope, x: Operand, dim: int | None = None, keepdim: bool = False, **_: Any) -> Any:
-    keys = comparable(g, x).value
-    if g.minds_nan and x.dtype.is_floating_point:  # the first NaN wins
-        gaps = typed(g, g.IsNaN(x), BOOL, x.dtype)
-        has_gaps = g.Greater(g.ReduceMax(gaps, axes=axes_of(x, dim)), g.cast(0, x.dtype))
-        keys = g.Where(has_gaps, gaps if op_type == "ArgMax" else g.Neg(gaps), x)
+    keys = comparable(g, x)
     if dim is None:
         return g.reshaped(g.op(op_type, g.Reshape(keys, [-1])), g.shape)
     return g.op(op_type, keys, axis=dim % x.rank, keepdims=int(keepdim))

@@ -4,7 +4,7 @@ import math
 from functools import partial
 from typing import Any
 
-from deploykit.frontends.pytorch.translation.rules.adapters import BOOL, INT, Rule, along_axis, typed, widened
+from deploykit.frontends.pytorch.translation.rules.adapters import BOOL, FLOAT, INT, Rule, along_axis, typed, widened
 from deploykit.frontends.pytorch.translation.rules.logic import alike
 from deploykit.frontends.pytorch.translation.scope import Operand, Scope
 from deploykit.symbolic import dims
@@ -12,13 +12,20 @@ from deploykit.symbolic import dims
 
 def _topk(g: Scope, x: Operand, k: Any, dim: int, largest: bool, **_: Any) -> Any:
     """NaN counts as the largest. Equal values keep their order."""
-    axis, is_float = dim % x.rank, x.dtype.is_floating_point
-    keys = (
-        g.Where(g.Not(g.Equal(x, x)), g.cast(math.inf, x.dtype), x)
-        if is_float
-        else g.cast(x, INT if x.dtype == BOOL else x.dtype)
-    )
-    order = g.TopK(keys, g.sizes([k]), axis=axis, largest=int(largest), outputs=2)[1]
+    axis = dim % x.rank
+
+    def order_of(keys: Any) -> Any:
+        return g.TopK(keys, g.sizes([k]), axis=axis, largest=int(largest), outputs=2)[1]
+
+    if x.dtype.is_floating_point:
+        # No float lies above infinity, so NaN takes its key. A second order tells those two apart.
+        infinity, is_gap = g.cast(math.inf, x.dtype), g.Not(g.Equal(x, x))
+        keys = g.Where(is_gap, infinity, x)
+        order = order_of(keys)
+        ranks = g.Add(*(typed(g, flags, BOOL, FLOAT) for flags in (g.Equal(keys, infinity), is_gap)))
+        order = g.Where(g.Equal(g.GatherElements(keys, order, axis=axis), infinity), order_of(ranks), order)
+    else:
+        order = order_of(g.cast(x, INT if x.dtype == BOOL else x.dtype))
     return [g.GatherElements(x, order, axis=axis), order]
 
 
