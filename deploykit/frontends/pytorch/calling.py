@@ -11,7 +11,7 @@ import torch
 from deploykit.frontends.pytorch.binding import Binding, flat_results, signature_of
 from deploykit.frontends.pytorch.devices import on_cpu
 from deploykit.frontends.pytorch.loaded import ModuleSnapshot
-from deploykit.frontends.pytorch.loading import Network
+from deploykit.frontends.pytorch.loading import Network, is_float64
 from deploykit.frontends.pytorch.structures import flattened
 from deploykit.frontends.pytorch.user_code import explained
 from deploykit.samples import Arrays
@@ -26,7 +26,8 @@ class Call:
         self.names = self.binding.names
         self.result_names: list[str] = []  # those of a dict's keys or a named tuple's fields, once it has run
         self.kept: list[int] | None = None  # which results are outputs, if not all
-        self.loaded, self.floats = ModuleSnapshot(self.model), torch.float32
+        self.loaded = ModuleSnapshot(self.model)
+        self.floats = torch.float64 if is_float64(self.model) else torch.float32
 
     def run(self, feeds: Arrays) -> list[np.ndarray]:
         """It leaves the module as it was loaded."""

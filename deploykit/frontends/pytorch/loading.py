@@ -60,7 +60,7 @@ class Network:
 
 @contextmanager
 def opened(recipe: Recipe, live: Any = None) -> Iterator[Network]:
-    """In evaluation mode and float32, on the CPU. A live module, or a method of one, is left as it was."""
+    """In evaluation mode and float32 or float64, on the CPU. A live module, or a method of one, is left as it was."""
     path, names = split_source(recipe.model)
     with ExitStack() as stack:
         stack.enter_context(redirect_stdout(sys.stderr))  # what the user's code prints is no part of --json
@@ -84,7 +84,7 @@ def _loaded(
     module = unwrapped(module)
     if is_quantized(module):
         raise DeploykitError(QUANTIZED)
-    if not _is_float32_on_cpu(module) and not _is_float32_on_cpu(module.cpu()):
+    if not _is_float32_on_cpu(module) and not _is_float32_on_cpu(module.cpu()) and not is_float64(module):
         module.float()
     if checkpoint is None:
         return Network(module.eval(), method, [])
@@ -233,6 +233,11 @@ def unwrapped(module: nn.Module) -> nn.Module:
         return unwrapped(module.module)
     compiled = dict(module.named_children()).get("_orig_mod")
     return module if compiled is None else unwrapped(compiled)
+
+
+def is_float64(module: nn.Module) -> bool:
+    """It stays so, since it is the truth that its float32 graph is held to."""
+    return {x.dtype for x in module.parameters() if x.is_floating_point()} == {torch.float64}
 
 
 def _is_float32_on_cpu(module: nn.Module) -> bool:

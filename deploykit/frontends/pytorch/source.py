@@ -169,7 +169,7 @@ def source_of(call: Call, prober: Prober, recipe: Recipe, names: list[str], note
 
 
 def _first(call: Call, prober: Prober, recipe: Recipe) -> tuple[Call, Prober, Probe]:
-    """The module has been made float32. If its code names float64 as well, it has to run in that."""
+    """If the code of a float32 module names float64, it may have to run in that."""
     try:
         return call, prober, prober.first()
     except CannotRun as refusal:

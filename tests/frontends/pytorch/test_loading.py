@@ -3,9 +3,13 @@
 import sys
 
 import numpy as np
+import onnx_ir as ir
 import pytest
+import torch
 
+import deploykit
 from deploykit.frontends.pytorch import opened
+from deploykit.graph.reference import Reference
 from deploykit.recipe import load_recipe
 
 NET = """
@@ -80,3 +84,20 @@ def test_an_installed_module(export, refusal):
     graph = export("torch.nn:LeakyReLU", args=[0.25], shape={"input": [2]})
     assert graph.run({"input": np.float32([-4, 4])})["output"].tolist() == [-1, 4]
     assert "Install what provides an_absent_package" in refusal("an_absent_package.nets:Net")
+
+
+def test_a_float64_model_is_the_truth_as_it_is(refusal, tmp_path):
+    class Net(torch.nn.GRU):
+        def forward(self, x):
+            y, self.h = super().forward(x, self.h)
+            return y + self.offset - self.offset
+
+    net, x = Net(4, 4).double(), np.float32([[1, 2, 3, 4]])
+    net.h, net.offset = None, 1e7
+    assert "computes in float64" in refusal(net, shape={"x": [1, 4]})
+    net.offset = 1.0
+    got = Reference(ir.load(deploykit.export(net, tmp_path / "m.onnx", shape={"x": [1, 4]}).path)).run_stream(
+        [{"x": x}] * 2
+    )
+    for results in got:
+        np.testing.assert_allclose(results["output"], net(torch.tensor(x).double()).detach(), atol=1e-6)
