@@ -27,11 +27,11 @@ def is_call_on_zeros(first: Call, later: Request, feeds: Arrays) -> bool:
     inputs, names = {name: name for name in first.names}, [*first.names, *states]
     call = BesideZeros(first, later.call).as_call(names, inputs=inputs, states={name: name for name in states})
     count, tensors = len(later.outputs), {tensor.name: tensor for tensor in later.inputs}
-    outputs = [f"{side}/{index}" for side in ("first", "later") for index in range(count)]
+    outputs = [f"result/{index}" for index in range(1 + 2 * count)]
     with suppress(DeploykitError):
         graph = graph_of(replace(later, call=call, inputs=[tensors[name] for name in call.names], outputs=outputs))
         simplify(graph.model)
-        results = [unwrapped(value) for value in graph.model.graph.outputs]
+        results = [unwrapped(value) for value in graph.model.graph.outputs[1:]]
         # A state of the module's own would pass from one of the two calls to the other.
         return not graph.states and first_values(results[:count], results[count:], (), lambda value: False) == {}
     return False

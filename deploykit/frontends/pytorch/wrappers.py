@@ -42,11 +42,14 @@ class Starting(_TwoCalls):
 
 
 class BesideZeros(_TwoCalls):
-    """Gives the results of a stream's first call, and then those of a later call whose `states` are zeros."""
+    """Gives the results of a stream's first call, and then those of a later call whose `states` are zeros.
+
+    A graph's first output carries all its checks, so a blank comes before them.
+    """
 
     def forward(self, inputs: Inputs, states: Inputs) -> tuple[Any, ...]:
         zeros = {name: torch.zeros_like(x) for name, x in states.items()}
-        return *self.flat(self._returned(0, inputs)), *self.flat(self._returned(1, inputs | zeros))
+        return torch.zeros(()), *self.flat(self._returned(0, inputs)), *self.flat(self._returned(1, inputs | zeros))
 
 
 class ReadingFirst(_TwoCalls):

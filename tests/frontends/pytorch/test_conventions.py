@@ -57,6 +57,7 @@ class Net(nn.Module):
         return self.learned(x, x.new_zeros(len(x), 4) if h is None else h)
 
     def layer(self, x, h=None):
+        assert x.max() < 1000
         y, h = self.gru(x, h)
         return self.out(y), h
 
