@@ -1,10 +1,11 @@
 """The module as it was loaded, to which each run of it returns."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from types import FrameType
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -20,6 +21,7 @@ class ModuleSnapshot:
         self.globals, self.variables = Globals(), Snapshot(self.roots)
         self.on_line: Watcher | None = None  # is shown each line that runs while it is `watched`
         self._copies: dict[int, tuple[Tensor, Tensor]] = {}
+        self._unsettled: dict[int, tuple[Tensor, Tensor]] = {}  # what those were for the weights that have settled
         self._copy_tensors()
 
     @contextmanager
@@ -37,7 +39,7 @@ class ModuleSnapshot:
     def settle_weights(self, calls: Iterable[Callable[[], object]]) -> None:
         """A parameter that each of the calls leaves at one value, as a clamp or a mask does, starts from that value.
 
-        This is only a guess. If any call can change it further, the capture makes it a state.
+        This is only a guess. If any call can change it further, the capture makes it a state: see `unsettle`.
         """
         weights, ends = [x for x, _ in self._copies.values() if isinstance(x, nn.Parameter)], []
         for call in calls:
@@ -47,8 +49,16 @@ class ModuleSnapshot:
                 break
         for key, value in ends[0].items():
             if all(key in end and _are_equal(end[key], value) for end in ends):
-                self._copies[key] = self._copies[key][0], value
+                self._unsettled[key], self._copies[key] = self._copies[key], (self._copies[key][0], value)
         self.restore()
+
+    def unsettle(self, firsts: Sequence[np.ndarray]) -> bool:
+        """Take the guess back for each weight that is among the states' first values. Whether there was one."""
+        guesses = {key: self._copies[key][1].flatten().numpy() for key in self._unsettled}
+        states = [key for key, x in guesses.items() if any(np.array_equal(x, first.ravel(), True) for first in firsts)]
+        self._copies |= {key: self._unsettled.pop(key) for key in states}
+        self.restore()
+        return bool(states)
 
     def _include_globals(self, frame: FrameType) -> None:
         """Those of an installed package are its registries and caches, and are not ours to undo."""

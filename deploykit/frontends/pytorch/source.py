@@ -134,6 +134,8 @@ def source_of(call: Call, prober: Prober, recipe: Recipe, names: list[str], note
         call.loaded.restore()
         raise DeploykitError(f"it runs once, but not when it is called again: {cause}") from cause
     graph = graph_of(request := _request(call, prober, recipe, outputs, probes))
+    while call.loaded.unsettle([state.first for state in graph.states]):
+        graph = graph_of(request)
     if not is_repeatable:  # the capture has had its chance to name the line
         raise DeploykitError(
             "it gives other results for the same inputs, so it draws random numbers or keeps a state where it cannot "
