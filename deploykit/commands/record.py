@@ -35,7 +35,9 @@ def record(model: Any, folder: str | Path = "calibration", *, streams: bool = Tr
             yield
         if not recording:
             advice = "Give record the object, or the method of it, that your code calls."
-            if listener.called_instead:
+            if listener.called_instead == listener.name:
+                advice = "Your code took that method from the module before the block. Take it inside the block."
+            elif listener.called_instead:
                 advice = f"It called `{listener.called_instead}`. Give that method to both record and build."
             raise DeploykitError(
                 f"nothing was recorded: the block never called this {type(listener.owner).__name__}'s "

@@ -16,7 +16,7 @@ class Argument(BaseModel):
     | kind | It is | `value` |
     | --- | --- | --- |
     | constant | None, a flag, a number or a string | Itself |
-    | enum, torch | A member of an enum; a dtype or a device | Its name |
+    | enum, torch, function | A member of an enum; a dtype or a device; a function | Its name |
     | builtin | A slice, a range or a set | Its members, as JSON |
     | input | A tensor or an array, which the sample holds under `name` | |
     | number | A number or a list of them that differs between calls. The sample holds it too | Its dtype |
@@ -27,7 +27,7 @@ class Argument(BaseModel):
     model_config = ConfigDict(frozen=True, ser_json_inf_nan="constants")
 
     kind: Literal[
-        "constant", "enum", "torch", "builtin", "input", "number", "unknown", "refused",
+        "constant", "enum", "torch", "function", "builtin", "input", "number", "unknown", "refused",
         "tuple", "list", "dict", "named_tuple", "object",
     ]  # fmt: skip
     name: str  # as an input in this place is named: `x`, `state_0`, `batch.past`
@@ -128,7 +128,7 @@ def _shown(argument: Argument) -> str:
     match argument.kind:
         case "constant":
             return repr(argument.value)
-        case "enum" | "torch":
+        case "enum" | "torch" | "function":
             return str(argument.value)
         case "input":
             return "a tensor"

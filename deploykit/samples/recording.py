@@ -20,6 +20,9 @@ from deploykit.support.spool import Spool
 # Values are compared by their digests. Zeros of any shape have the digest of no value at all, such as None.
 Digests = dict[str, int]
 ZERO = 0
+_WRITTEN = (
+    "holds a state that the method changes and does not return. Return its new value too, or keep it in an attribute"
+)
 
 
 def digests(arrays: Mapping[str, np.ndarray]) -> Digests:
@@ -33,6 +36,7 @@ class CallDigests:
     # What the model holds in attributes.
     before: Digests = field(default_factory=dict)
     after: Digests = field(default_factory=dict)
+    left: Digests = field(default_factory=dict)  # in its arguments
 
 
 class SampleRecording:
@@ -59,8 +63,12 @@ class SampleRecording:
         results: Arrays,
         arguments: Sequence[Argument] = (),
         attributes: tuple[Digests, Digests] = ({}, {}),
+        left: Arrays | None = None,
     ) -> None:
-        """`given` has the numbers among the `arguments` too. `attributes` are those before and after the call."""
+        """`given` has the numbers among the `arguments` too, and `left` has them all as they are after the call.
+
+        `attributes` are those before and after the call.
+        """
         plain = {part.name for argument in arguments for part in argument.walk() if part.kind != "input"}
         inputs = {name: x for name, x in given.items() if name not in plain}
         with self._lock:
@@ -70,13 +78,15 @@ class SampleRecording:
             self._always_given = self._always_given & inputs.keys() if self._calls else set(inputs)
             self._forms = {name: (x.dtype.name, x.shape) for name, x in inputs.items()} | self._forms
             self._arrays.append((inputs, {name: x for name, x in given.items() if name in plain}, results))
-            self._calls.append(CallDigests(digests(inputs), digests(results), *attributes))
+            self._calls.append(CallDigests(digests(inputs), digests(results), *attributes, digests(left or {})))
 
     def write(self, folder: Path, streams: bool) -> None:
         """Without `streams`, each call is a sample, and its state is among its inputs."""
         state = self._fed_back() if streams else {}
         kept = self._kept()
         arguments = [argument.with_state(state) for argument in self._arguments if argument.name in self.passed]
+        written = self._written() if streams else set()
+        arguments = [x.replaced("refused", _WRITTEN) if written & set(x.inputs()) else x for x in arguments]
         numbers = {x.name: str(x.value) for argument in arguments for x in argument.walk() if x.kind == "number"}
         is_stream = streams and bool(state or kept)
         if is_stream:
@@ -110,6 +120,14 @@ class SampleRecording:
 
     def _kept(self) -> list[str]:
         return sorted({name for call in self._calls for name, _ in call.before.items() ^ call.after.items()})
+
+    def _written(self) -> set[str]:
+        """The inputs that most often take what a call left in its own arguments, and did not return."""
+        left, taken = set[tuple[str, int]](), Counter[str]()
+        for call in self._calls:
+            taken.update(name for name, _ in left & call.inputs.items())
+            left |= {(name, x) for name, x in call.left.items() - call.inputs.items() if x not in call.outputs.values()}
+        return {name for name, count in taken.items() if 2 * count > len(self)}
 
     def _arrays_of(self, index: int, numbers: Mapping[str, str]) -> tuple[Arrays, Arrays]:
         """A call's inputs and results. `numbers` has the dtype of each number that is an input."""

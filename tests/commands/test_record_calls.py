@@ -1,6 +1,7 @@
 """A recording holds each call whole: its arguments of every kind, and its results."""
 
-from collections import OrderedDict, namedtuple
+import queue
+from collections import OrderedDict, deque, namedtuple
 from dataclasses import dataclass
 from enum import Enum
 from pathlib import Path
@@ -325,6 +326,8 @@ def test_a_method_that_is_called_in_place_of_forward_is_named():
 
     with pytest.raises(DeploykitError, match="It called `act`"), deploykit.record(net := Policy()):
         net.predict(X[0].numpy())
+    with pytest.raises(DeploykitError, match="Take it inside the block"), deploykit.record(act := net.act):
+        act(X[0])
 
 
 def test_a_tensor_without_features_is_no_input():
@@ -389,4 +392,84 @@ def test_the_modules_own_hooks_count_once():
     net.register_forward_hook(lambda module, arguments, y: y + 1)
     with deploykit.record(net, "calibration"):
         expected = [net(x) for x in X]
+    assert_gives(expected, net)
+
+
+def halved(x):
+    return x / 2
+
+
+def test_deques_functions_and_numpys_numbers_are_passed_as_they_were():
+    class Applies(Net):
+        def forward(self, window, steps, gain):
+            return steps[1](steps[0](super().forward(sum(window)))) * window.maxlen * gain.item()
+
+    with deploykit.record(net := Applies()):
+        expected = [net(deque([x, x.cos()], 3), (nn.functional.gelu, halved), np.float32(2)) for x in X]
+    assert_gives(expected, net)
+
+
+def test_a_state_that_is_written_into_an_argument_must_be_returned():
+    class Caches(Net):
+        def forward(self, x, cache):
+            y, cache["h"] = self.gru(x, cache["h"])
+            return y
+
+        def returning(self, x, cache):
+            return self(x, cache), cache["h"]
+
+    def recorded(name):
+        with deploykit.record(getattr(net, name)):
+            method = getattr(net, name)
+            caches = [{"h": torch.zeros(1, 1, 8)} for _ in range(2)]
+            return [[method(x, cache) for x in stream] for cache, stream in zip(caches, X.split(3), strict=True)]
+
+    net = Caches()
+    recorded("forward")
+    with pytest.raises(DeploykitError, match="'cache' holds a state that the method changes and does not return"):
+        exported(net)
+    assert_gives([torch.stack([y for y, _ in stream]) for stream in recorded("returning")], net.returning)
+
+
+class Tally:
+    def __init__(self, inner=None):
+        self.inner, self.count = inner, 0
+
+
+class Leaky(nn.Module):
+    def forward(self, x):
+        self.level = self.level / 2 + x
+        return self.level
+
+
+class Scattered(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers, self.peak = [Leaky()], nn.Parameter(torch.zeros(()), requires_grad=False)
+
+    def reset(self):
+        self.tally, self.delay, self.step = Tally(Tally(Tally())), queue.Queue(1), self.first
+        self.layers[0].level, self.peak.data = torch.zeros(1, 5, 2), torch.zeros(())
+
+    def first(self, x):
+        self.step = self.later
+        return -x
+
+    def later(self, x):
+        return x
+
+    def forward(self, x):
+        self.tally.inner.inner.count += 1
+        self.peak.data = torch.maximum(self.peak, x.max())
+        y = self.delay.get() if self.delay.full() else 0
+        self.delay.put(x)
+        return self.layers[0](self.step(x) + y) * self.tally.inner.inner.count + self.peak
+
+
+def test_streams_are_found_wherever_the_module_keeps_its_state():
+    net, expected = Scattered(), []
+    with deploykit.record(net):
+        for stream in (X[:3], X[3:] / 9):
+            net.reset()
+            expected.append(torch.stack([net(x) for x in stream]))
     assert_gives(expected, net)

@@ -18,7 +18,7 @@ class Config(dict[str, Any]):
 
 def called(function: Callable[..., Any], args: Mapping[str, Any] | list[Any], /, **saved: Any) -> Any:
     """A table for a parameter that is annotated with a class, such as a dataclass, becomes one of that class."""
-    classes = _parameter_classes(function)
+    classes = parameter_classes(function)
     by_position = dict(enumerate(classes.values()))
     positional, named = ([], {**saved, **args}) if isinstance(args, Mapping) else (args, saved)
     return function(
@@ -32,10 +32,14 @@ def _converted(value: Any, wanted: type | None = None) -> Any:
         return [_converted(item) for item in value]
     if not isinstance(value, dict):
         return value
-    return called(wanted, value) if wanted else Config({name: _converted(item) for name, item in value.items()})
+    if wanted:
+        return called(wanted, value)
+    table = {name: _converted(item) for name, item in value.items()}
+    # A vocabulary's words would hide a dict's methods.
+    return Config(table) if all(isinstance(x, str) and x not in ("get", "items", "keys") for x in table) else table
 
 
-def _parameter_classes(function: Callable[..., Any]) -> dict[str, type | None]:
+def parameter_classes(function: Callable[..., Any]) -> dict[str, type | None]:
     # Annotations may name what is imported only for type checkers, and a built-in class has no signature.
     for evaluate in (True, False):
         with suppress(NameError, AttributeError, TypeError, ValueError, SyntaxError):

@@ -1,6 +1,12 @@
-"""Find a class that a file names among those that are loaded already. To import it would run code."""
+"""Find a class or a function that a file names among those that are loaded already. To import it would run code."""
 
+import inspect
 import sys
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
 
 
 def loaded_class(module: str, name: str, home: type) -> type | None:
@@ -20,10 +26,38 @@ def is_the_models(cls: type, home: type) -> bool:
     return _is_named_by(cls, home) or cls.__module__.partition(".")[0] == home.__module__.partition(".")[0] != "torch"
 
 
+def loaded_function(module: str, name: str, home: type) -> Any:
+    """PyTorch's arithmetic, or a function that is written in the model's own package. No other is to be had by name."""
+    if module.partition(".")[0] != "torch":
+        return next((names[name] for names in _namespaces(home) if _is_written_with(names.get(name), home)), None)
+    places = (nn.functional, torch) if "nn" in module else (torch, nn.functional)
+    functions = [vars(place).get(name) for place in places]
+    return next((x for x in functions if callable(x) and x in torch.overrides.get_testing_overrides()), None)
+
+
+def own_members(cls: type) -> Iterator[tuple[str, Any]]:
+    """Those that it does not have from PyTorch, or from `object`."""
+    for base in cls.__mro__[:-1]:
+        if not base.__module__.startswith("torch."):
+            yield from vars(base).items()
+
+
+def has_own_method(cls: type, name: str, home: type) -> bool:
+    """One from the model's own package. Another package's might unpickle what it is given."""
+    return _is_written_with(inspect.getattr_static(cls, name, None), home)
+
+
+def _is_written_with(function: Any, home: type) -> bool:
+    package = home.__module__.partition(".")[0]
+    return inspect.isfunction(function) and str(function.__module__).partition(".")[0] == package != "torch"
+
+
 def _is_named_by(cls: type, home: type) -> bool:
-    bases = [base for base in home.__mro__ if not base.__module__.startswith("torch.")]
-    namespaces = [x.__globals__ for base in bases for x in vars(base).values() if hasattr(x, "__globals__")]
-    return any(names.get(cls.__qualname__) is cls for names in namespaces)
+    return any(names.get(cls.__qualname__) is cls for names in _namespaces(home))
+
+
+def _namespaces(home: type) -> list[dict[str, Any]]:
+    return [x.__globals__ for _, x in own_members(home) if hasattr(x, "__globals__")]
 
 
 def _last(module: str) -> str:

@@ -1,5 +1,6 @@
 """A model that was written for a GPU runs on the CPU: `.cuda()`, `.to("cuda")` and `device="cuda"` move nothing."""
 
+import copy
 import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -7,6 +8,7 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
+from torch import nn
 from torch.overrides import TorchFunctionMode
 
 _GPU = re.compile(r"(cuda|mps|xpu)(:\d+)?")
@@ -48,6 +50,24 @@ def without_gpu() -> Iterator[None]:
         for owner, name, stand_in in stand_ins:
             patches.enter_context(patch.object(owner, name, stand_in))
         yield
+
+
+def copied(module: nn.Module) -> nn.Module:
+    """With all its tensors on the CPU and none in 16 bits, those in plain attributes too."""
+    with _Detaching():
+        return copy.deepcopy(module)
+
+
+class _Detaching(TorchFunctionMode):
+    """PyTorch copies no tensor that was computed from a weight, such as a state or what `weight_norm` leaves."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is not torch.Tensor.__deepcopy__:
+            return function(*args, **kwargs or {})
+        x = args[0]
+        if x.dtype in (torch.float16, torch.bfloat16):
+            return x.detach().to("cpu", torch.float32)
+        return function(*args) if x.is_leaf and x.is_cpu else x.detach().to("cpu", copy=True)
 
 
 class _AnyDevice(nullcontext[None]):

@@ -130,6 +130,12 @@ def around_hooks(module: torch.nn.Module, wrapper: Callable[..., Any]) -> Abstra
     return patch.object(module, "_call_impl", partial(wrapper, module._call_impl))
 
 
+def script_attributes(module: Any) -> dict[str, Any]:
+    """What a TorchScript module holds beside its parameters and layers."""
+    names = module._concrete_type.get_attributes().keys() - set(module._parameters.keys())
+    return {name: getattr(module, name) for name in sorted(names)}
+
+
 def without_causal_guesses() -> AbstractContextManager[Any]:
     """A transformer reads its mask's values only to pick a quicker kernel."""
     module = torch.nn.modules.transformer

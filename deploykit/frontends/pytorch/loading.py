@@ -1,10 +1,9 @@
 """Get the user's module ready to run: from net.py and a checkpoint, from TorchScript, or live from Python."""
 
-import copy
 import inspect
 import sys
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, redirect_stdout
+from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
 from dataclasses import dataclass
 from operator import attrgetter
 from pathlib import Path
@@ -25,16 +24,17 @@ from deploykit.frontends.pytorch.checkpoints.files import (
     read_torchscript,
 )
 from deploykit.frontends.pytorch.checkpoints.restoring import restore
-from deploykit.frontends.pytorch.checkpoints.reviving import Change
-from deploykit.frontends.pytorch.checkpoints.settings import check_settings, saved_arguments
+from deploykit.frontends.pytorch.checkpoints.reviving import Change, blank
+from deploykit.frontends.pytorch.checkpoints.settings import saved_arguments
 from deploykit.frontends.pytorch.checkpoints.untrained import (
     attributes_reached,
     random_attributes,
     random_parameters,
     unsaved_tensors,
 )
-from deploykit.frontends.pytorch.devices import on_cpu, without_gpu
+from deploykit.frontends.pytorch.devices import copied, on_cpu, without_gpu
 from deploykit.frontends.pytorch.importing import imported_file, imported_module
+from deploykit.frontends.pytorch.modes import evaluating, keeping_modes
 from deploykit.frontends.pytorch.quiet import muted
 from deploykit.frontends.pytorch.recordings.attributes import as_recorded
 from deploykit.frontends.pytorch.user_code import explained
@@ -87,28 +87,26 @@ def _loaded(
     if not _is_float32_on_cpu(module) and not _is_float32_on_cpu(module.cpu()) and not is_float64(module):
         module.float()
     if checkpoint is None:
-        return Network(module.eval(), method, [])
+        return Network(evaluating(module), method, [])
     stated = {*taken, *(recipe.args if isinstance(recipe.args, dict) else ())}
-    restored = restore(module, checkpoint, recipe.weights_key, stated)
-    check_settings(checkpoint, module, stated)
+    restored = restore(module, method, checkpoint, _weights_key(recipe), stated)
     notes = [f"{checkpoint.path.name} gave the constructor {listed(sorted(taken))}"] if taken else []
-    return Network(module.eval(), method, notes + restored.notes, restored.changes)
+    return Network(evaluating(module), method, notes + restored.notes, restored.changes)
+
+
+def _weights_key(recipe: Recipe) -> tuple[str, ...]:
+    return tuple(recipe.weights_key.split(".")) if recipe.weights_key else ()
 
 
 def _from_code(recipe: Recipe, checkpoint: Checkpoint | None, stack: ExitStack) -> Network:
     """What differs when the model is made a second time is random, and so not what was trained."""
-
-    def made(code: ModuleType) -> Network:
-        module, method, taken = _constructed(code, recipe, checkpoint)
-        return _loaded(module, method, recipe, checkpoint, taken)
-
-    network = made(code := imported(recipe, stack))
+    network = _made(code := imported(recipe, stack), recipe, checkpoint)
     if recipe.weights is False or (checkpoint and not unsaved_tensors(network.module)):
         return network
-    if (again := made(code)).module is network.module:  # the file makes it as it is imported
+    if (again := _made(code, recipe, checkpoint)).module is network.module:  # the file makes it as it is imported
         with patch.dict(sys.modules), ExitStack() as inner:
             del sys.modules[code.__name__]
-            again = made(imported(recipe, inner))
+            again = _made(imported(recipe, inner), recipe, checkpoint)
     name = type(network.module).__name__
     if not checkpoint and (names := random_parameters(network.module, again.module)):
         raise DeploykitError(
@@ -124,6 +122,21 @@ def _from_code(recipe: Recipe, checkpoint: Checkpoint | None, stack: ExitStack) 
     return network
 
 
+def _made(code: ModuleType, recipe: Recipe, checkpoint: Checkpoint | None) -> Network:
+    """A module that was saved whole needs no constructor. One that fits is better, for the hooks that it adds."""
+    try:
+        module, method, taken = _constructed(code, recipe, checkpoint)
+        return _loaded(module, method, recipe, checkpoint, taken)
+    except DeploykitError:
+        name, *rest = split_source(recipe.model)[1] or [""]
+        cls: Any = getattr(code, name, None)
+        is_class = isinstance(cls, type) and issubclass(cls, nn.Module) and not _is_factory_method(cls, "".join(rest))
+        if checkpoint and is_class and not recipe.args and checkpoint.whole(cls, _weights_key(recipe)) is not None:
+            with suppress(DeploykitError):
+                return _loaded(blank(cls), ".".join(rest) or "forward", recipe, checkpoint)
+        raise
+
+
 def drop_leftovers(network: Network) -> list[str]:
     """Give the constructor's value back to each saved attribute that the method assigns. The result names them."""
     _, written = attributes_reached(network.module, network.method)
@@ -137,13 +150,11 @@ def _from_live(live: Any, recipe: Recipe, checkpoint: Checkpoint | None, stack: 
     module, method = (live, "forward") if isinstance(live, nn.Module) else (getattr(live, "__self__", None), "")
     if not isinstance(module, nn.Module):
         raise DeploykitError(f"a {type(live).__name__} is no source. Give a path, an nn.Module or a method of one.")
-    own = module
+    own, set_back = module, stack.enter_context(as_recorded(module, [folder for _, folder in recipe.data if folder]))
     if checkpoint or not _is_float32_on_cpu(module):
         with stage("copying the module"):
-            own = copy.deepcopy(module)
-    for part in own.modules():
-        stack.callback(setattr, part, "training", part.training)
-    set_back = stack.enter_context(as_recorded(own, module, [folder for _, folder in recipe.data if folder]))
+            own = copied(module)
+    stack.enter_context(keeping_modes(own))
     network = _loaded(own, method or live.__name__, recipe, checkpoint)
     if set_back:
         network.notes.append(

@@ -4,6 +4,7 @@ import argparse
 import copy
 import dataclasses
 import sys
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from enum import Enum
 from types import SimpleNamespace
@@ -44,7 +45,7 @@ def children(value: Any) -> dict[Any, Any] | None:
     """By key, field or index. None for what is no container."""
     if isinstance(value, Mapping):
         return dict(value)
-    if isinstance(value, tuple | list):
+    if isinstance(value, tuple | list | deque):
         return dict(zip(value._fields, value, strict=True) if hasattr(value, "_fields") else enumerate(value))
     if isinstance(value, Slot | Enum) or not is_record(type(value)):
         return None
@@ -53,7 +54,7 @@ def children(value: Any) -> dict[Any, Any] | None:
 
 
 def child_name(name: str, container: Any, key: Any) -> str:
-    if isinstance(container, tuple | list) and isinstance(key, int):
+    if isinstance(container, tuple | list | deque) and isinstance(key, int):
         return name and f"{name}_{key}"
     return f"{name}.{key}" if name else str(key)
 
@@ -74,7 +75,7 @@ def mapped(tree: Any, leaf: Any, change: Callable[[str, Any], Any], name: str = 
     if id(tree) in around or len(around) == _MAX_NESTING or (old := children(tree)) is None:
         return tree
     new = {key: mapped(x, leaf, change, child_name(name, tree, key), (*around, id(tree))) for key, x in old.items()}
-    if type(tree) not in (list, dict) and all(new[key] is old[key] for key in old):
+    if type(tree) not in (list, dict, deque) and all(new[key] is old[key] for key in old):
         return tree
     return with_children(tree, new)
 
@@ -83,6 +84,8 @@ def with_children(like: Any, items: dict[Any, Any]) -> Any:
     """No constructor of an object runs, since `__post_init__` has done its work on the values already."""
     if isinstance(like, tuple | list):
         return getattr(type(like), "_make", type(like))(items.values())
+    if isinstance(like, deque):
+        return deque(items.values(), like.maxlen)
     cls: Any = type(like)
     made: Any = copy.copy(like) if isinstance(like, Mapping) else cls.__new__(cls)
     for key, item in items.items():

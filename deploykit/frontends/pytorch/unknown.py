@@ -5,6 +5,7 @@ from typing import Any, NoReturn
 from torch import nn
 
 from deploykit.errors import DeploykitError
+from deploykit.frontends.pytorch.tables import OwnRecord
 
 
 class UnknownValue:
@@ -27,6 +28,10 @@ class UnknownValue:
     __len__ = __iter__ = __contains__ = __getitem__ = __call__ = __index__ = __float__ = __str__ = __format__ = _refuse
     __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = _refuse
     __matmul__ = __rmatmul__ = _refuse
+
+
+class UnknownObject(UnknownValue, OwnRecord):
+    """Of a class that is not loaded. It has the attributes that were saved, and nothing of its class."""
 
 
 class UnknownLayer(nn.Module):

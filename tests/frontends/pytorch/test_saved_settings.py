@@ -1,6 +1,7 @@
 """All that a checkpoint holds of a model is used or named, and an untrained model is not exported by mistake."""
 
 import argparse
+import json
 import runpy
 import sys
 from contextlib import contextmanager
@@ -10,6 +11,7 @@ from unittest.mock import patch
 
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 from torch import nn
 from torch.nn.utils import prune
@@ -20,7 +22,7 @@ from deploykit.frontends.pytorch import opened
 from deploykit.recipe import Recipe
 
 CODE = """\
-import collections, dataclasses, enum
+import collections, dataclasses, enum, functools
 import numpy as np, torch
 from torch import nn
 
@@ -117,6 +119,57 @@ class Wrapper(nn.Module):
     def forward(self, x):
         return self.model(x) if isinstance(self.model, Net) else x
 
+def swish(x):
+    return x * x.sigmoid()
+
+class Sized(Net):
+    def __init__(self, hidden, tied=True, squashes=True):
+        super().__init__(hidden)
+        self.a, self.b, self.pool = nn.Linear(2, 2), nn.Linear(2, 2), self.mean
+        self.acts = [swish, functools.partial(nn.functional.leaky_relu, negative_slope=0.3)]
+        self.register_buffer("shift", torch.tensor(0))
+        if tied:
+            self.b.weight = self.a.weight
+        if squashes:
+            self.squash = nn.Tanh()
+
+    def mean(self, y):
+        return y.mean(1)
+
+    def last(self, y):
+        return y[:, -1]
+
+    def forward(self, x):
+        y = self.pool(super().forward(self.b(self.a(x - self.shift))))
+        return self.acts[0](self.acts[1](self.squash(y) if hasattr(self, "squash") else y))
+
+class Packs(Net):
+    turn = scaler = None
+
+    def __getstate__(self):
+        return {"_gain" if name == "gain" else name: x for name, x in vars(self).items()}
+
+    def __setstate__(self, state):
+        state["gain"] = state.pop("_gain")
+        super().__setstate__(state)
+
+    def forward(self, x):
+        return (super().forward(x - torch.tensor(self.scaler.mean_)) * self.turn).imag
+
+class Nested(Net):
+    def __init__(self, time_step=1.0, **settings):
+        super().__init__(**settings)
+        self.module, self.time_step = Shifted(), time_step
+
+    def forward(self, x):
+        return super().forward(self.module(x)) * self.time_step
+
+def with_statistics():
+    net, saved = Shifted(), torch.load("w.pt")
+    net.load_state_dict(saved["model"])
+    net.mean = saved["stats"]["mean"]
+    return net
+
 def default():
     return Net()
 
@@ -185,7 +238,7 @@ def test_a_whole_module_has_all_its_attributes_back(code, options):
     net.mean, net.std, net.how, net.pool = torch.randn(2), np.float32([2, 3]), "negated", code.Pool.LAST
     net.scaler.shift, net.gain, net.act, net.last = np.float32(0.5), 3.0, nn.functional.softplus, nn.LeakyReLU(0.3)
     net.rnn.nonlinearity, net.rnn.mode, net.heads["a"][1] = "relu", "RNN_RELU", nn.Sigmoid()
-    net.extra, net.offset = [nn.LSTM(2, 2, batch_first=True)], X[0, 0]
+    net.extra, net.offset = [nn.LSTM(2, 1, batch_first=True, bidirectional=True)], X[0, 0]
     net.taps.append(0.25)
     net.optimizer = torch.optim.Adam(net.parameters())
     expected, net.device = net.eval()(X), "cuda:0"
@@ -200,6 +253,58 @@ def test_a_whole_module_exports_with_its_fitted_values(code, export):
     graph = export("net.py:Fitted", weights="w.pt", shape={"x": [1, "T", 2]})
     assert_close(torch.tensor(graph.run({"x": X})["output"]), net(X))
     assert "mean" in graph.result.notes[0]
+
+
+@pytest.mark.parametrize("args", [{}, {"hidden": 6}])
+def test_a_whole_module_is_as_it_was_saved_whatever_the_constructor_makes(code, args):
+    net = code.Sized(6, tied=bool(args), squashes=False)
+    net.pool, net.shift = net.last, torch.tensor(1.7)
+    net.out = net.out if args else nn.Sequential(net.out, nn.Linear(2, 5))
+    save(code, {"model": net, "state_dict": net.state_dict()})
+    assert_close(result("Sized", args=args), net(X))
+
+
+def test_a_state_dict_is_not_cut_or_tied_to_fit(code):
+    (net := code.Sized(4, tied=False)).shift = torch.tensor(1.7)
+    save(code, net.state_dict())
+    assert_close(result("Sized", args=[4, False]), net(X))
+    with pytest.raises(DeploykitError, match=r"Tied only in the class: a\.weight and b\.weight"):
+        result("Sized", args=[4])
+
+
+def test_objects_of_the_training_scripts_own_give_their_attributes(code):
+    code.Fit, code.Trainer = (type(name, (), {"__module__": "__main__"}) for name in ("Fit", "Trainer"))
+    net, trainer = code.Packs(gain=3.0), code.Trainer()
+    net.turn, net.scaler, trainer.net = torch.randn(2, dtype=torch.cfloat).conj(), code.Fit(), net
+    net.scaler.mean_ = np.float32([1, 2])
+    save(code, trainer)
+    code.Fit.__qualname__ = "Gone"
+    assert_close(result("Packs"), net(X))
+
+
+def test_a_layer_that_alone_is_in_training_mode_is_refused(code):
+    (net := code.Fitted().eval()).last = nn.Dropout(0.5)
+    save(code, net)
+    with pytest.raises(DeploykitError, match="its layer `last` is in training mode"):
+        result("Fitted")
+    save(code, net.eval())
+    assert_close(result("Fitted"), net(X))
+
+
+def test_a_live_module_is_copied_with_what_training_left_and_gets_its_mode_back(code):
+    class Merging(code.Net):
+        def train(self, mode=True):
+            self.is_merged = not mode
+            return super().train(mode)
+
+    with opened(Recipe(model="live"), net := Merging()):
+        assert net.is_merged
+    assert net.training and not net.is_merged
+    nn.utils.weight_norm(net.out)
+    expected, net.gain = net(X), torch.ones(2).half()
+    with opened(Recipe(model="live"), net.half()) as network:
+        assert network.module.gain.dtype == torch.float32
+        assert_close(network.module(X), expected, atol=0.01, rtol=0)
 
 
 class Touch:
@@ -244,6 +349,9 @@ CHECKPOINTS = {
     "a namespace": ("Net", {"args": argparse.Namespace(**SETTINGS, epochs=3)}),
     "beside the weights": ("Net", SETTINGS),
     "another name": ("Net", {"hyperparams": SETTINGS, "metrics": {"gain": 7}}),
+    "as JSON": ("Net", {"train_config": json.dumps(SETTINGS)}),
+    "by position": ("Net", {"args": (5, "relu"), "kwargs": {"gain": 2}}),
+    "under another name than the argument's": ("Configured", {"config": SETTINGS | {"gain": 1.0}}),
     "nested": ("Net", {"cfg": {"gain": 7, "model": {"init_args": SETTINGS}, "optim": {"gain": 8}}}),
 }
 
@@ -254,6 +362,18 @@ def test_the_constructor_gets_the_checkpoints_settings(code, kind):
     net = code.Net(5, "relu", 2 if name == "Net" else 1)
     save(code, {"state_dict": net.state_dict(), **settings})
     assert_close(result(name), net(X))
+
+
+def test_settings_for_a_base_class_and_a_layer_with_the_name_of_a_wrapper(code):
+    net = code.Nested(0.1, nonlinearity="relu")
+    save(code, {"model": nn.DataParallel(net).state_dict(), "time_step": 0.1, "cfg": {"nonlinearity": "relu"}})
+    assert_close(result("Nested"), net(X))
+
+
+def test_settings_in_the_metadata_of_safetensors(code):
+    net = code.Net(5, "relu", 2)
+    safetensors.torch.save_model(net, "w.safetensors", {name: str(x) for name, x in SETTINGS.items()})
+    assert_close(result("Net", weights="w.safetensors"), net(X))
 
 
 def test_settings_in_a_class_of_the_training_scripts_own(code):
@@ -283,6 +403,42 @@ def test_values_beside_the_weights_reach_their_attributes(code):
     with loaded("Shifted") as network:
         assert_close(network.module(X), net(X))
         assert "also holds ema, which" in network.notes[-1]
+
+
+def test_values_among_the_weights_reach_their_attributes(code):
+    net = code.Shifted()
+    net.mean, net.threshold = torch.tensor([1.0, 2.0]), 0.7
+    save(code, net.state_dict() | {"mean": net.mean, "threshold": 0.7, "out.total_ops": torch.zeros(1)})
+    assert_close(result("Shifted"), net(X))
+    torch.jit.script(net := code.Net(gain=2.0)).save("w.pt")
+    assert_close(result("Net"), net(X))
+
+
+def test_a_value_that_only_has_an_attributes_name_is_refused(code):
+    (net := code.Shifted()).mean = torch.tensor([1.0, 2.0])
+    others = {"training": [{"base_lrs": [0.1], "threshold": 0.1}], "cfg": {"augment": {"threshold": 0.2}}}
+    save(code, {"model": net.state_dict(), **others, "stats": {"threshold": 0.5, "mean": net.mean}})
+    with pytest.raises(DeploykitError, match=r"holds `stats\.mean`, and this Shifted has another value as `mean`"):
+        result("Shifted")
+    assert_close(result("with_statistics", weights=None), net(X))
+
+
+@pytest.mark.parametrize("form", [dict, lambda named: {"decay": 0.9, "shadow_params": [x for _, x in named]}])
+def test_an_average_of_the_parameters_alone_is_a_choice(code, form):
+    raw, average = code.Sized(4), code.Sized(4)
+    raw.shift = average.shift = torch.tensor(2)
+    save(code, {"model": raw.state_dict(), "ema": form(average.named_parameters())})
+    with pytest.raises(DeploykitError, match='Set weights_key to "model" or "ema"'):
+        result("Sized", args=[4])
+    assert_close(result("Sized", args=[4], weights_key="model"), raw(X))
+    assert_close(result("Sized", args=[4], weights_key="ema"), average(X))
+
+
+def test_a_state_dict_for_each_part(code):
+    net = code.Net()
+    parts = {"rnn_state_dict": net.rnn.state_dict(), "out": net.out.state_dict()}
+    save(code, parts | {"optimizer_state_dict": {"state": [X]}})
+    assert_close(result("Net"), net(X))
 
 
 def test_args_overrule_the_checkpoint_and_a_setting_that_nothing_takes_is_refused(code):

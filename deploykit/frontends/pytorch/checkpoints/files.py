@@ -1,8 +1,9 @@
-"""Load weights as users save them, and run no code from the file."""
+"""Read a checkpoint as users save it, and run no code from the file."""
 
+import json
 import zipfile
-from collections import Counter, OrderedDict
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -13,11 +14,10 @@ import torch
 from torch import nn
 
 from deploykit.errors import DeploykitError, stage
-from deploykit.frontends.pytorch.checkpoints.pickles import is_module, read_pickle
-from deploykit.frontends.pytorch.checkpoints.reviving import Reviver
-from deploykit.frontends.pytorch.checkpoints.trained_forms import folded, make_room
+from deploykit.frontends.pytorch.checkpoints.pickles import Pickled, attributes_of, is_module, read_pickle
+from deploykit.frontends.pytorch.checkpoints.trained_forms import Key
+from deploykit.frontends.pytorch.internals import script_attributes
 from deploykit.graph.files import MAX_BYTES
-from deploykit.support.units import listed
 
 # A training checkpoint holds an optimizer's moments too.
 MAX_CHECKPOINT_BYTES = 4 * MAX_BYTES
@@ -25,19 +25,10 @@ MAX_ENTRIES = 1_000_000
 HYPER_PARAMETERS = "hyper_parameters"  # Lightning's table of the constructor's arguments, which may be whole modules
 _MAX_NESTING = 32
 _PACKED = {"_packed_params", "_all_weight_values"}  # where PyTorch's quantized layers keep their weights
-_WRAPPERS = {"module", "_orig_mod"}  # what DataParallel and torch.compile add to each name
-_EXTRA_STATE = "_extra_state"  # what `get_extra_state` gave
-# What a training script did to the model, by the names that this leaves.
-_TRAINING_STEPS = {
-    "activation_post_process": "calls prepare_qat on",
-    "parametrizations.": "parametrizes",
-    "weight_u": "calls spectral_norm on",
-}
 QUANTIZED = (
     "PyTorch has quantized this model, as quantize_dynamic does. "
     "Bring the float weights from before that step, and use `deploykit quantize`."
 )
-Key = tuple[str, ...]
 
 
 def is_torchscript(path: Path) -> bool:
@@ -50,7 +41,7 @@ def is_torchscript(path: Path) -> bool:
 
 def is_quantized(module: nn.Module) -> bool:
     parts = dict(module.named_modules())
-    return _has_packed(tuple(name.split(".")) for name in parts) or any(
+    return has_packed(tuple(name.split(".")) for name in parts) or any(
         ".quantized." in type(part).__module__ for part in parts.values()
     )
 
@@ -63,104 +54,54 @@ class Checkpoint:
 
     @classmethod
     def read(cls, path: Path) -> Self:
-        entries = list(islice(_entries(saved := read_saved(path)), MAX_ENTRIES + 1))
+        entries = list(islice(_entries(saved := _with_tables(read_saved(path)), set()), MAX_ENTRIES + 1))
         if len(entries) > MAX_ENTRIES:
             raise DeploykitError(f"{path} holds over {MAX_ENTRIES:,} values. Save only the model's state_dict().")
         return cls(path, saved, dict(entries))
 
+    @property
+    def top(self) -> dict[str, Any]:
+        """The entries of its outermost dict."""
+        items = self.saved.items() if isinstance(self.saved, dict) and not is_module(self.saved) else ()
+        return {name: x for name, x in items if isinstance(name, str)}
 
-def load_weights(module: nn.Module, checkpoint: Checkpoint, under: str | None) -> Key:
-    """Find the module's weights under whichever prefix the file has them, which is the result."""
-    try:
-        return _load(module, checkpoint, under)
-    except DeploykitError as misfit:
-        if _has_packed(checkpoint.entries):
-            raise DeploykitError(f"{checkpoint.path}: {QUANTIZED}") from misfit
-        raise
-
-
-def _load(module: nn.Module, checkpoint: Checkpoint, under: str | None) -> Key:
-    path, own = checkpoint.path, module.state_dict(keep_vars=True)
-    saved = {key: x for key, x in checkpoint.entries.items() if key and _is_weight(key, x)}
-    is_whole = any(map(is_module, checkpoint.entries.values()))
-    if not saved and not is_whole:
-        raise DeploykitError(f"{path} holds no named tensors. Save the model's state_dict().")
-    names = {plain(tuple(name.split("."))): name for name in own}
-    prefix = tuple(under.split(".")) if under else ()
-    if prefix and not any(key[: len(prefix)] == prefix for key in checkpoint.entries):
-        tops = {key[0] for key in checkpoint.entries if key}
-        raise DeploykitError(f"{path} has no {under!r}, only {listed(sorted(tops))}. Mend `weights_key`.")
-    scoped = {key: tensor for key, tensor in saved.items() if key[: len(prefix)] == prefix}
-    scoped = folded(scoped, lambda key: any(plain(key[cut:]) in names for cut in range(len(key))))
-    prefix = _best_prefix(scoped, names, path) or prefix
-    found = {plain(key[len(prefix) :]): tensor for key, tensor in scoped.items() if key[: len(prefix)] == prefix}
-    if is_module(checkpoint.entries.get(prefix)):  # it has no extra state apart from its attributes
-        names = {key: name for key, name in names.items() if key[-1] != _EXTRA_STATE}
-    make_room(module, {".".join(key): x for key, x in found.items() if isinstance(x, torch.Tensor)})
-    own = module.state_dict(keep_vars=True)
-    names |= {key: name for name in own if (key := tuple(name.split("."))) in found}
-    _check_fit(module, {key: own[name] for key, name in names.items()}, found, path)
-
-    reviver = Reviver(path, type(module), "Have `get_extra_state` return tensors and plain values.")
-    weights = OrderedDict((name, reviver.value(found[key], name)) for key, name in names.items() if key in found)
-    weights._metadata = getattr(own, "_metadata", None)  # type: ignore[attr-defined]  # or they pass for an old version's
-    module.load_state_dict(weights, strict=False)
-    return prefix
+    def whole(self, cls: type, under: Key) -> Pickled | None:
+        """A module of this class that was saved whole: among the chosen weights, or as the model beside them."""
+        wholes = {key: x for key, x in self.entries.items() if is_module(x) and x.name == cls.__qualname__}
+        keys = [key for key in wholes if key[: len(under)] == under] or [key for key in wholes if key == ("model",)]
+        return wholes[min(keys, key=len)] if keys else None
 
 
-def _is_weight(key: Key, value: Any) -> bool:
-    return key[-1] == _EXTRA_STATE or (isinstance(value, torch.Tensor) and _EXTRA_STATE not in key)
-
-
-def _check_fit(module: nn.Module, own: dict[Key, Any], found: dict[Key, Any], path: Path) -> None:
-    tensors = {key: x for key, x in own.items() if key[-1] != _EXTRA_STATE}
-    # Tied weights may be saved under one of their names only.
-    loaded = {x.data_ptr() for key, x in tensors.items() if key in found}
-    tied = {key for key, x in tensors.items() if not nn.parameter.is_lazy(x) and x.data_ptr() in loaded}
-    missing = [".".join(key) for key in own if key not in found and key not in tied]
-    extra = [".".join(key) for key in found if key not in own]
-    misshapen = [
-        f"{'.'.join(key)} is {list(found[key].shape)}, not {list(x.shape)}"
-        for key, x in tensors.items()
-        if key in found and found[key].shape != x.shape
-    ]
-    faults = {"Missing": missing, "Extra": extra, "Wrong shape": misshapen}
-    if told := " ".join(f"{kind}: {listed(sorted(keys))}." for kind, keys in faults.items() if keys):
-        advice = "Check the class and its `args`."
-        if step := next((step for mark, step in _TRAINING_STEPS.items() if mark in " ".join(extra)), None):
-            advice = f"Name a function that makes the model and {step} it, as training did."
-        raise DeploykitError(f"{path} does not fit {type(module).__name__}. {told} {advice}")
-
-
-def _best_prefix(saved: Collection[Key], names: Collection[Key], path: Path) -> Key:
-    votes = Counter(key[:cut] for key in saved for cut in range(len(key)) if _starts_a_name(key[cut:], names))
-    best = [prefix for prefix, count in votes.items() if count == max(votes.values())]
-    best = [prefix for prefix in best if prefix[:1] != (HYPER_PARAMETERS,)] or best
-    if len(best) > 1 and () not in best:
-        choices = " or ".join(f'"{".".join(prefix)}"' for prefix in best)
-        raise DeploykitError(f"{path} holds {len(best)} sets of weights that fit. Set weights_key to {choices}.")
-    return min(best, key=len, default=())
-
-
-def _starts_a_name(key: Key, names: Collection[Key]) -> bool:
-    return key[0] not in _WRAPPERS and plain(key) in names
-
-
-def plain(key: Key) -> Key:
-    return tuple(part for part in key if part not in _WRAPPERS)
-
-
-def _has_packed(keys: Iterable[Key]) -> bool:
+def has_packed(keys: Iterable[Key]) -> bool:
     return any(_PACKED.intersection(key) for key in keys)
 
 
-def _entries(saved: Any, key: Key = (), around: tuple[int, ...] = ()) -> Iterator[tuple[Key, Any]]:
-    """Every value in the file, with the names that lead to it. `around` identifies the containers on the way."""
+def _with_tables(saved: Any) -> Any:
+    """Settings may be saved as JSON."""
+    for name, x in list(saved.items()) if isinstance(saved, dict) else ():
+        if isinstance(x, str) and x.startswith("{"):
+            saved[name] = _parsed(x)
+    return saved
+
+
+def _parsed(text: str) -> Any:
+    with suppress(ValueError, RecursionError):
+        return json.loads(text)
+    return text
+
+
+def _entries(saved: Any, seen: set[int], key: Key = (), around: tuple[int, ...] = ()) -> Iterator[tuple[Key, Any]]:
+    """Every value in the file, with the names that lead to it.
+
+    `around` identifies the containers on the way, and `seen` the objects so far, which may all refer to each other.
+    """
     yield key, saved
-    if id(saved) in around or len(around) == _MAX_NESTING:
+    if id(saved) in around or id(saved) in seen or len(around) == _MAX_NESTING:
         return
+    if attributes_of(saved) and not is_module(saved):
+        seen.add(id(saved))
     for name, item in _children(saved):
-        yield from _entries(item, (*key, *str(name).split(".")), (*around, id(saved)))
+        yield from _entries(item, seen, (*key, *str(name).split(".")), (*around, id(saved)))
 
 
 def _children(saved: Any) -> Iterable[tuple[Any, Any]]:
@@ -170,7 +111,7 @@ def _children(saved: Any) -> Iterable[tuple[Any, Any]]:
         transient = state.get("_non_persistent_buffers_set")
         return [(name, part) for name, part in parts if not (isinstance(transient, set) and name in transient)]
     if isinstance(saved, Mapping):
-        return saved.items()
+        return (attributes_of(saved) | dict(saved)).items()
     # A list of numbers, such as each step's loss, may be long and holds no weights.
     items = enumerate(saved) if isinstance(saved, list | tuple) else ()
     return [(index, item) for index, item in items if not isinstance(item, int | float | str)]
@@ -187,13 +128,29 @@ def read_saved(path: Path) -> Any:
             f"{path} must be one file of at most {MAX_CHECKPOINT_BYTES >> 30} GiB. Save a state_dict()."
         )
     if is_torchscript(path):
-        return read_torchscript(path).state_dict()
+        return _script_state(read_torchscript(path))
     try:
         if path.suffix.lower() == ".safetensors":
-            return safetensors.torch.load_file(path)
+            return _read_safetensors(path)
         with path.open("rb") as file:
             return read_pickle(file)
     except Exception as cause:
         raise DeploykitError(
             f"{path} is cut short, or torch.save did not write it. Save it again with torch.save."
         ) from cause
+
+
+def _script_state(script: Any) -> dict[str, Any]:
+    """With the tensors and numbers in the plain attributes of the user's own layers."""
+    state = dict(script.state_dict())
+    for path, layer in script.named_modules():
+        for name, x in () if hasattr(nn, layer.original_name) else script_attributes(layer).items():
+            if all(isinstance(each, torch.Tensor | int | float | str) for each in (x if isinstance(x, list) else [x])):
+                state.setdefault(f"{path}.{name}".lstrip("."), x)
+    return state
+
+
+def _read_safetensors(path: Path) -> dict[str, Any]:
+    with safetensors.safe_open(path, "pt") as file:
+        settings = {name: _parsed(text) for name, text in (file.metadata() or {}).items() if name != "format"}
+    return {"metadata": settings} | safetensors.torch.load_file(path)

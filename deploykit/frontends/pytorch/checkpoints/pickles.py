@@ -20,6 +20,8 @@ class Pickled(dict[Any, Any]):
     __hash__ = object.__hash__  # type: ignore[assignment]
 
     def __new__(cls, *arguments: Any, **keywords: Any) -> Self:
+        if cls.name == "OptimizedModule" and arguments:  # what torch.compile put around a module
+            return arguments[0]
         made = super().__new__(cls)
         made.arguments = arguments
         return made
@@ -56,6 +58,13 @@ def is_module(saved: Any) -> TypeGuard[Pickled]:
     )
 
 
+def _tensor(*arguments: Any) -> torch.Tensor:
+    """`conj` only sets a flag, which is saved beside the values."""
+    tensor, flags = torch._utils._rebuild_tensor(*arguments[:4]), arguments[6] if arguments[6:] else {}
+    tensor = tensor.conj_physical() if flags.get("conj") else tensor
+    return -tensor if flags.get("neg") else tensor
+
+
 class _Unpickler(pickle.Unpickler):
     def load(self) -> Any:
         # The format before PyTorch 1.6 stores each module's source too, on which torch.load may write a patch file.
@@ -71,7 +80,7 @@ class _Unpickler(pickle.Unpickler):
             case "__builtin__" | "builtins", "set":
                 return set
             case "torch._utils", "_rebuild_tensor" | "_rebuild_tensor_v2":
-                return lambda *arguments: torch._utils._rebuild_tensor(*arguments[:4])
+                return lambda *arguments: _tensor(*arguments)
             case "torch._utils", "_rebuild_parameter" | "_rebuild_parameter_with_state":
                 return lambda tensor, *rest: tensor
             case "torch.nn.parameter", "Parameter":

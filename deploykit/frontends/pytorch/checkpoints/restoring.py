@@ -1,78 +1,56 @@
 """Put all that a checkpoint holds of a model into it, and say what was left."""
 
-import re
-from collections.abc import Container
-from dataclasses import dataclass, field
-from types import NoneType
-from typing import Any
+from collections.abc import Collection
+from dataclasses import dataclass
 
-import numpy as np
-import torch
 from torch import nn
 
 from deploykit.errors import stage
-from deploykit.frontends.pytorch.checkpoints.files import HYPER_PARAMETERS, Checkpoint, Key, load_weights
-from deploykit.frontends.pytorch.checkpoints.pickles import Pickled, is_module
-from deploykit.frontends.pytorch.checkpoints.reviving import EVERY_MODULES_OWN, Change, Reviver, plain_attribute
-from deploykit.frontends.pytorch.checkpoints.settings import PROGRESS, TABLE
-from deploykit.frontends.pytorch.checkpoints.trained_forms import settle
+from deploykit.frontends.pytorch.checkpoints.beside import Beside
+from deploykit.frontends.pytorch.checkpoints.files import HYPER_PARAMETERS, Checkpoint
+from deploykit.frontends.pytorch.checkpoints.pickles import is_module
+from deploykit.frontends.pytorch.checkpoints.reviving import Change, Reviver
+from deploykit.frontends.pytorch.checkpoints.settings import check_settings
+from deploykit.frontends.pytorch.checkpoints.trained_forms import Key, settle
+from deploykit.frontends.pytorch.checkpoints.untrained import attributes_reached
+from deploykit.frontends.pytorch.checkpoints.weights import load_weights
 from deploykit.support.units import listed
 
 _ADVICE = "Keep its values in tensors or plain attributes, or name a function that loads the model with torch.load."
-_TRAINERS_OWN = re.compile(r"(.*_)?(opt|sched|rng|random|callbacks|loops|loss|hist)")
-_ABSENT = object()
 
 
 @dataclass
 class Restored:
-    notes: list[str] = field(default_factory=list)
-    changes: list[Change] = field(default_factory=list)  # to plain attributes
+    notes: list[str]
+    changes: list[Change]  # to plain attributes
 
 
-def restore(module: nn.Module, checkpoint: Checkpoint, under: str | None, stated: Container[str]) -> Restored:
-    """`stated` are the constructor's arguments that the recipe gives. They overrule attributes of their names."""
-    reviver, file = Reviver(checkpoint.path, type(module), _ADVICE), checkpoint.path.name
-    top = checkpoint.saved if isinstance(checkpoint.saved, dict) and not is_module(checkpoint.saved) else {}
+def restore(module: nn.Module, method: str, checkpoint: Checkpoint, under: Key, stated: Collection[str]) -> Restored:
+    """`stated` are the arguments that the constructor was given. They overrule attributes of their names."""
+    reviver, file, notes = Reviver(checkpoint.path, type(module), _ADVICE), checkpoint.path.name, []
+    template = checkpoint.whole(type(module), under)
+    if is_blank := template is not None and not module.state_dict():
+        reviver.fill(template, module, but=stated)
     # The class's own way to take what it put into a Lightning checkpoint.
-    if "state_dict" in top and hasattr(module, "on_load_checkpoint"):
+    if "state_dict" in checkpoint.top and hasattr(module, "on_load_checkpoint"):
         with stage(f"giving {file} to `on_load_checkpoint`"):
-            module.on_load_checkpoint(reviver.value(top, "checkpoint"))
+            module.on_load_checkpoint(reviver.value(checkpoint.saved, "checkpoint"))
     prefix = load_weights(module, checkpoint, under)
-    if is_module(whole := checkpoint.entries.get(prefix)):
+    own, argument = checkpoint.entries.get(prefix), checkpoint.entries.get((HYPER_PARAMETERS, *prefix[1:]))
+    if not is_blank and is_module(whole := next(filter(is_module, (own, argument, template)), None)):
         reviver.fill(whole, module, but=stated)
-    elif is_module(argument := checkpoint.entries.get((HYPER_PARAMETERS, *prefix[1:]))):
-        reviver.fill(argument, module, but=stated)
-        load_weights(module, checkpoint, under)  # an argument's own may be from before training
-    used = {name for name in top if prefix and name != prefix[0] and name not in stated and _is_for(module, name, top)}
-    for name in sorted(used):
-        wants_tensor = isinstance(plain_attribute(module, name, None), torch.Tensor)
-        reviver.assign(module, name, top[name], name)
-        if wants_tensor and isinstance(array := vars(module).get(name), np.ndarray):
-            vars(module)[name] = torch.from_numpy(array.astype(np.float32) if array.dtype.kind == "f" else array)
-    arrays = [key for key, x in checkpoint.entries.items() if _lies_beside(key, x, prefix) and key[0] not in used]
-    beside = {".".join(key if key[:1] == prefix[:1] else key[:1]) for key in arrays}
+        if whole is not own or prefix[: len(under)] != under:  # its weights are not the chosen ones
+            load_weights(module, checkpoint, under)
+        if whole.name != type(module).__qualname__:
+            notes.append(f"{file} holds a {whole.name}, which runs with the code of {type(module).__name__}")
+    beside = Beside(checkpoint, prefix, reviver, stated)
+    beside.assign(module)
+    read, written = attributes_reached(module, method)
+    beside.check(module, read - written)
+    check_settings(checkpoint, module, stated, read)
     settle(module)
-    restored = Restored(changes=reviver.changes)
-    if reviver.changes:
-        restored.notes.append(f"{file} also gave {listed(sorted(change.place for change in reviver.changes))}")
-    if unused := [name for name in beside if name not in stated]:
-        restored.notes.append(f"{file} also holds {listed(sorted(unused))}, which this model does not use")
-    return restored
-
-
-def _is_for(module: nn.Module, name: Any, entries: dict[Any, Any]) -> bool:
-    """Whether an entry beside the weights is the value of a plain attribute. A table may be a config object's copy."""
-    if not isinstance(name, str) or name in EVERY_MODULES_OWN or hasattr(nn.Module, name) or PROGRESS.fullmatch(name):
-        return False
-    if name in module._modules or (name in module._buffers and name not in module._non_persistent_buffers_set):
-        return False
-    own = plain_attribute(module, name, _ABSENT)
-    return own is not _ABSENT and (type(entries[name]) is not dict or type(own) in (dict, NoneType))
-
-
-def _lies_beside(key: Key, value: Any, prefix: Key) -> bool:
-    """An array next to the weights, such as the mean of the training data or a running average of the weights."""
-    is_array = isinstance(value, torch.Tensor) or (isinstance(value, Pickled) and value.name == "_reconstruct")
-    if not is_array or key[: len(prefix)] == prefix:
-        return False
-    return len(key) == 1 or key[:1] == prefix[:1] or not (_TRAINERS_OWN.match(key[0]) or TABLE.fullmatch(key[0]))
+    if reviver.changes and not is_blank:
+        notes.append(f"{file} also gave {listed(sorted(change.place for change in reviver.changes))}")
+    if unused := beside.unused():
+        notes.append(f"{file} also holds {listed(unused)}, which this model does not use")
+    return Restored(notes, reviver.changes)

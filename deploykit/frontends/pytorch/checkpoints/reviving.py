@@ -1,11 +1,13 @@
-"""Turn what `pickles` read into the values that were saved. Only data is made: no function that the file names runs."""
+"""Turn what `pickles` read into the values that were saved. The only code that runs is the model's own."""
 
+import inspect
 import io
 import re
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Container, Iterator, Mapping
 from contextlib import suppress
 from enum import Enum
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -14,17 +16,24 @@ import numpy as np
 import torch
 from torch import nn
 
-from deploykit.errors import DeploykitError
+from deploykit.errors import DeploykitError, stage
 from deploykit.frontends.pytorch.arguments import Config
 from deploykit.frontends.pytorch.checkpoints.pickles import Pickled, attributes_of, is_module, is_reference, read_pickle
 from deploykit.frontends.pytorch.checkpoints.trained_forms import Key, folded
-from deploykit.frontends.pytorch.classes import is_the_models, loaded_class
+from deploykit.frontends.pytorch.classes import (
+    has_own_method,
+    is_the_models,
+    loaded_class,
+    loaded_function,
+    own_members,
+)
 from deploykit.frontends.pytorch.structures import children, is_record, with_children
-from deploykit.frontends.pytorch.unknown import UnknownLayer, UnknownValue
+from deploykit.frontends.pytorch.unknown import UnknownLayer, UnknownObject, UnknownValue
 
 EVERY_MODULES_OWN = frozenset(vars(nn.Module())) | {"_compiled_call_impl"}
 _WORKED_OUT = {"_flat_weights", "_flat_weight_refs"}  # by a recurrent layer, from its parameters
 _ACCELERATOR = re.compile(r"(cuda|mps|xpu)(:\d+)?")
+_MOST_PARENTS = 32  # of a node in a config
 _FACTORIES = {"list": list, "dict": dict, "int": int, "long": int, "float": float}
 # What these hooks compute is in the weights, as they are loaded.
 _WEIGHT_HOOKS = ("torch.nn.utils.prune", "torch.nn.utils.weight_norm")
@@ -43,6 +52,7 @@ class Reviver:
     def __init__(self, path: Path, home: type, advice: str) -> None:
         self._path, self._home, self._advice = path, home, advice
         self._made: dict[int, Any] = {}  # so that what was one object is one again
+        self._filled: set[nn.Module] = set()  # so that what were two layers are two again
         self.changes: list[Change] = []
 
     def value(self, saved: Any, place: str, current: Any = None) -> Any:
@@ -59,7 +69,7 @@ class Reviver:
 
     def fill(self, saved: Pickled, module: nn.Module, place: str = "", but: Container[str] = ()) -> nn.Module:
         """Give a module, and those inside it, the attributes that they had when they were saved whole."""
-        for each, live, path in list(self._paired(saved, module, place)):
+        for each, live, path in (pairs := list(self._paired(saved, module, place))):
             self._check_hooks(each, live, path)
             own = attributes_of(each)
             live.training = bool(own.get("training"))  # `eval` does not reach a module in a plain list
@@ -70,16 +80,25 @@ class Reviver:
                 _refresh_weights(live)
             if isinstance(live, nn.RNNBase):
                 live._init_flat_weights()
+            if each.name == type(live).__qualname__:
+                _remove_optional(live, {*own, *own["_modules"], *(own.get("_buffers") or ()), *stated})
+        for each, live, path in reversed(pairs):
+            if has_own_method(type(live), "__setstate__", self._home):
+                with stage(f"giving {path or 'the model'} its saved attributes"):
+                    live.__setstate__({name: x for name, x in vars(live).items() if name in attributes_of(each)})
         return module
 
     def _paired(self, saved: Pickled, module: nn.Module, place: str) -> Iterator[tuple[Pickled, nn.Module, str]]:
         """Layers and weights come before any plain attribute, which may refer to one of them."""
         self._made[id(saved)] = module
+        self._filled.add(module)
         yield saved, module, place
         own = attributes_of(saved)
+        joined = module._parameters.keys() - set(own.get("_parameters") or ())  # from parts, as they were loaded
         for table in ("_parameters", "_buffers"):
             for name, tensor in dict(own.get(table) or {}).items():
-                self._set_weight(module, table, name, tensor, _inside(place, name))
+                if name.rpartition("_")[0] not in joined:
+                    self._set_weight(module, table, name, tensor, _inside(place, name))
         layers = dict(own["_modules"])
         if isinstance(module, nn.Sequential | nn.ModuleList | nn.ModuleDict) and list(layers) != list(module._modules):
             module._modules = {name: module._modules.get(name) for name in layers}  # they run in this order
@@ -98,16 +117,14 @@ class Reviver:
             yield from self._paired(layer, live, _inside(place, name))
 
     def _set_weight(self, module: nn.Module, table: str, name: str, saved: Any, place: str) -> None:
-        tensors, stem = getattr(module, table), name.rpartition("_")[0]
-        if name not in tensors and stem in module._parameters:  # a part of a weight that is folded
-            return
+        tensors = getattr(module, table)
         if saved is None:
             tensors[name] = None
             return
         tensor, current = self.value(saved, place), tensors.get(name)
         if not isinstance(tensor, torch.Tensor):
             raise DeploykitError(f"{self._path} holds a {_name_of(saved)} as `{place}`. Save it as a dense tensor.")
-        if current is not None and current.shape == tensor.shape:
+        if current is not None and current.shape == tensor.shape and torch.can_cast(tensor.dtype, current.dtype):
             with torch.no_grad():
                 tensor = current.copy_(tensor)
         elif table == "_parameters" and not isinstance(tensor, nn.Parameter):
@@ -139,16 +156,12 @@ class Reviver:
         """The one to fill: the constructor's, or an empty one of PyTorch's layers or of the model's own classes."""
         if not is_module(saved):
             return None
-        if isinstance(current, nn.Module) and type(current).__qualname__ == saved.name:
+        if isinstance(current, nn.Module) and type(current).__qualname__ == saved.name and current not in self._filled:
             return current
         cls = loaded_class(saved.module, saved.name, self._home)
         if not (cls and issubclass(cls, nn.Module)):
             return None
-        if not (cls.__module__.startswith("torch.nn.modules.") or is_the_models(cls, self._home)):
-            return None
-        module: nn.Module = object.__new__(cls)
-        nn.Module.__init__(module)
-        return module
+        return blank(cls) if cls.__module__.startswith("torch.nn.modules.") or is_the_models(cls, self._home) else None
 
     def _value(self, saved: Any, place: str, current: Any) -> Any:
         if isinstance(saved, torch.Tensor):
@@ -164,12 +177,12 @@ class Reviver:
         return type(saved)(items.values())
 
     def _items(self, saved: Mapping[Any, Any], place: str, current: Any) -> dict[Any, Any]:
-        own = (dict(enumerate(current)) if isinstance(current, list | tuple | deque) else children(current)) or {}
+        own = dict(enumerate(current)) if isinstance(current, tuple) else children(current) or {}
         keys = {key: self.value(key, place) for key in saved}
         return {keys[key]: self.value(x, f"{place}.{key}", own.get(keys[key])) for key, x in saved.items()}
 
     def _object(self, saved: Any, place: str, current: Any) -> Any:
-        if function := _torch_function(saved):
+        if function := self._function(saved, place):
             return function
         cls: Any = loaded_class(saved.module, saved.name, self._home)
         cls = type(current) if type(current).__qualname__ == saved.name else cls
@@ -179,6 +192,8 @@ class Reviver:
             return cls if is_layer else self._unknown(saved, place)
         arguments, attributes = saved.arguments, attributes_of(saved)
         match saved.module.partition(".")[0], saved.name:
+            case "numpy", "_reconstruct" if isinstance(saved.state[-1], list):  # of objects, such as labels
+                return np.fromiter(self.value(saved.state[-1], place), object).reshape(saved.state[1])
             case "numpy", "_reconstruct" | "_frombuffer" | "scalar":
                 return _array(saved)
             case "_codecs", "encode":
@@ -193,10 +208,16 @@ class Reviver:
                 return slice(*self.value(arguments, place))
             case "__builtin__" | "builtins", "range" | "xrange":
                 return range(*arguments)
+            case "__builtin__" | "builtins", "frozenset":
+                return frozenset(*self.value(arguments, place))
+            case "collections", "Counter":
+                return Counter(*self.value(arguments, place))
             case "collections", "deque":
                 return deque(self._items(saved, place, current).values(), *arguments[1:])
             case "collections", "defaultdict":
                 return defaultdict(_FACTORIES[arguments[0].name], self._items(saved, place, current))
+            case "omegaconf", _ if isinstance(text := attributes.get("_val"), str) and "${" in text:
+                return self.value(_interpolated(saved, text), place)
             case "omegaconf", _:
                 content = self.value(attributes["_content" if "_content" in attributes else "_val"], place)
                 return Config(content) if isinstance(content, dict) else content
@@ -206,18 +227,58 @@ class Reviver:
             return cls(self.value(arguments[0], place))
         if is_known and issubclass(cls, tuple) and hasattr(cls, "_fields"):
             return cls._make(self._items(dict(enumerate(arguments)), place, current).values())
+        if is_known and is_record(cls) and has_own_method(cls, "__setstate__", self._home):
+            (made := object.__new__(cls)).__setstate__(self.value(saved.state, place))
+            return made
         if is_known and is_record(cls):
             return with_children(object.__new__(cls), self._items(attributes, place, current))
         if saved and all(isinstance(key, str) for key in saved):  # a dict of some class
             items = self._items(saved, place, current)
             return with_children(current, items) if is_known and isinstance(current, Mapping) else Config(items)
-        return self._unknown(saved, place)
+        if not attributes:
+            return self._unknown(saved, place)
+        vars(made := self._unknown(saved, place, UnknownObject)).update(self._items(attributes, place, current))
+        return made
 
-    def _unknown(self, saved: Any, place: str) -> UnknownValue:
-        return UnknownValue(
+    def _function(self, saved: Any, place: str) -> Any:
+        """An activation, a method of the model's, or a dtype."""
+        if is_reference(saved):
+            dtype = vars(torch).get(saved.name) if saved.module == "torch" else None
+            return dtype if isinstance(dtype, torch.dtype) else loaded_function(saved.module, saved.name, self._home)
+        if saved.name == "getattr":
+            owner, name = saved.arguments
+            if is_reference(owner):
+                return loaded_function("torch", name, self._home) if owner.module.startswith("torch.") else None
+            owner = self.value(owner, place)
+            is_method = name == "forward" or has_own_method(type(owner), name, self._home)
+            return getattr(owner, name) if is_method and isinstance(owner, nn.Module) else None
+        if saved.name == "partial":  # the file may choose numbers for a function, and no text
+            function, arguments, keywords = self.value(saved.state[:3], place)
+            if all(isinstance(x, int | float | torch.Tensor | None) for x in (*arguments, *keywords.values())):
+                return partial(function, *arguments, **keywords)
+        return None
+
+    def _unknown(self, saved: Any, place: str, kind: type[UnknownValue] = UnknownValue) -> UnknownValue:
+        return kind(
             f"{self._path} holds a {_name_of(saved)} as `{place}`. The model uses it, and it cannot be read "
             f"without running the file's code. {self._advice}"
         )
+
+
+def blank(cls: type[nn.Module]) -> nn.Module:
+    """As pickle makes one, with no call of its constructor."""
+    module = object.__new__(cls)
+    nn.Module.__init__(module)
+    return module
+
+
+def _remove_optional(module: nn.Module, saved: Container[str]) -> None:
+    """What the saved module lacked, if its code asks for it by name, as `hasattr` and `getattr` do."""
+    methods = [inspect.unwrap(x) for _, x in own_members(type(module)) if inspect.isfunction(x)]
+    asking = [x.__code__ for x in methods if {"hasattr", "getattr"} & set(x.__code__.co_names)]
+    for name in {x for code in asking for x in code.co_consts if isinstance(x, str) and x not in saved}:
+        for table in () if name in EVERY_MODULES_OWN else (vars(module), module._modules, module._buffers):
+            table.pop(name, None)
 
 
 def plain_attribute(module: nn.Module, name: str, default: Any) -> Any:
@@ -261,17 +322,15 @@ def _would_be_saved_as(current: Any, saved: Any) -> bool:
     return False
 
 
-def _torch_function(saved: Any) -> Any:
-    """An activation or a dtype. Only arithmetic is to be had by name."""
-    name = saved.name if is_reference(saved) and saved.module.partition(".")[0] == "torch" else None
-    if not is_reference(saved) and saved.name == "getattr" and _name_of(saved.arguments[0]).startswith("torch."):
-        name = saved.arguments[1]
-    own, functional = vars(torch).get(name), vars(nn.functional).get(name)
-    if isinstance(own, torch.dtype):
-        return own
-    if functional in torch.overrides.get_testing_overrides() and (is_reference(saved) or own is None):
-        return functional
-    return own if own in torch.overrides.get_testing_overrides() else None
+def _interpolated(node: Any, text: str) -> Any:
+    """The node of an OmegaConf that `${a.b}` or `${.b}` stands for. Any other form raises a LookupError."""
+    dots, path = re.findall(r"^\$\{(\.*)([\w.]+)\}$", text)[0]
+    for _ in range(len(dots) or _MOST_PARENTS):
+        node = node if (parent := attributes_of(node)["_parent"]) is None else parent
+    for name in path.split("."):
+        content = attributes_of(node)["_content"]
+        node = content[int(name) if isinstance(content, list) else name]
+    return node
 
 
 def _array(saved: Pickled) -> Any:

@@ -60,10 +60,18 @@ def make_room(module: nn.Module, saved: Mapping[str, torch.Tensor]) -> None:
                 continue
             if nn.parameter.is_lazy(own):
                 own.materialize(tensor.shape)
-            elif name in part._buffers and (own is None or not own.numel() or is_observer):
+            elif name in part._buffers and (
+                own is None or not own.numel() or is_observer or _is_too_narrow(own, tensor)
+            ):
                 part._buffers[name] = tensor.float() if tensor.is_floating_point() else tensor.clone()
         if isinstance(part, LazyModuleMixin) and hasattr(part, "_load_hook") and not part.has_uninitialized_params():
             _end_laziness(part)
+
+
+def _is_too_narrow(own: torch.Tensor, saved: torch.Tensor) -> bool:
+    """As a buffer is that starts as `torch.tensor(0)` and is given a mean."""
+    is_cut = own.shape == saved.shape and saved.is_floating_point() and not torch.can_cast(saved.dtype, own.dtype)
+    return is_cut and not torch.equal(saved.to(own.dtype).to(saved.dtype), saved)
 
 
 def _end_laziness(layer: Any) -> None:

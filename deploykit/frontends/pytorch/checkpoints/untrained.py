@@ -35,6 +35,17 @@ def unsaved_tensors(module: nn.Module, place: str = "") -> dict[str, Any]:
     return found
 
 
+def unregistered_layers(module: nn.Module) -> list[tuple[str, nn.Module]]:
+    """Those in plain lists, dicts and objects, which `named_modules` does not give."""
+    layers = list(module.named_modules())
+    count, seen = len(layers), set(module.modules())
+    for path, part in layers:
+        own = {name: x for name, x in vars(part).items() if name not in EVERY_MODULES_OWN}
+        for name, layer in () if type(part).__module__.startswith("torch.") else flattened(own, nn.Module, path):
+            layers += layer.named_modules(seen, name)
+    return layers[count:]
+
+
 def random_attributes(module: nn.Module, again: nn.Module, method: str) -> list[str]:
     """Those that the method can read. One that it also assigns is a state, for which any random start will do."""
     own, other = unsaved_tensors(module), unsaved_tensors(again)
@@ -52,7 +63,8 @@ def random_attributes(module: nn.Module, again: nn.Module, method: str) -> list[
 
 def attributes_reached(module: nn.Module, method: str) -> tuple[set[str], set[str]]:
     """The names that the method and each `forward` can read and assign, through whatever they call by name."""
-    classes = {base for part in module.modules() for base in type(part).__mro__[:-1]}
+    layers = [*module.named_modules(), *unregistered_layers(module)]
+    classes = {base for _, part in layers for base in type(part).__mro__[:-1]}
     classes = {cls for cls in classes if not cls.__module__.startswith("torch.")}
     read, written, seen = {*method.split("."), "forward", "__call__"}, set[str](), set[CodeType]()
     waiting = [vars(cls).get(name) for cls in classes for name in read]

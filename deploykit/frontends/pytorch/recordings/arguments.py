@@ -1,8 +1,9 @@
 """Write a call's arguments down as data, and make them again. Nothing that a recording names is imported."""
 
+import inspect
 import json
 import sys
-from collections import OrderedDict, namedtuple
+from collections import OrderedDict, deque, namedtuple
 from collections.abc import Iterator, Mapping
 from enum import Enum
 from itertools import count
@@ -15,7 +16,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from deploykit.errors import DeploykitError
 from deploykit.frontends.pytorch.arguments import Config
-from deploykit.frontends.pytorch.classes import loaded_class
+from deploykit.frontends.pytorch.classes import loaded_class, loaded_function
 from deploykit.frontends.pytorch.structures import Slot, child_name, children, is_record, with_children
 from deploykit.frontends.pytorch.unknown import UnknownValue
 from deploykit.samples import Arrays
@@ -44,8 +45,8 @@ def described(name: str, value: Any) -> tuple[Argument, Arrays]:
 def _described(name: str, key: Plain, value: Any, arrays: Arrays, parts: Iterator[int]) -> Argument:
     if next(parts) > _MOST_PARTS:
         raise _TooLarge
-    value = value.item() if isinstance(value, np.generic) else value
     cls, items = type(value), None
+    value = value.item() if isinstance(value, np.generic) else value
     known: dict[str, Any] = {"type": "" if cls.__module__ == "builtins" else f"{cls.__module__}:{cls.__qualname__}"}
     if isinstance(value, torch.Tensor) or (isinstance(value, np.ndarray) and value.dtype.kind in "biufc"):
         known, arrays[name] = {"kind": "input", "type": _ARRAY * isinstance(value, np.ndarray)}, as_array(value).copy()
@@ -54,20 +55,27 @@ def _described(name: str, key: Plain, value: Any, arrays: Arrays, parts: Iterato
     elif isinstance(value, Enum):
         known |= {"kind": "enum", "value": value.name}
     elif isinstance(value, Plain):
-        known = {"kind": "constant", "value": value}
+        known = {"kind": "constant", "value": value} | (known if issubclass(cls, np.number) else {})
+    elif (inspect.isfunction(value) or inspect.isbuiltin(value)) and _has_a_lasting_name(value):
+        known = {"kind": "function", "type": f"{value.__module__}:{value.__name__}", "value": value.__name__}
     elif isinstance(value, torch.dtype | torch.device):
         known |= {"kind": "torch", "value": str(value)}
     elif (members := _members(value)) is not None:
         known = {"kind": "builtin", "type": cls.__name__, "value": json.dumps(members)}
     elif (items := children(value)) is not None and all(type(key) in (str, int) for key in items):
         own = [_described(child_name(name, value, key), key, item, arrays, parts) for key, item in items.items()]
-        known |= {"kind": _container_kind(value), "items": own}
+        known |= {"kind": _container_kind(value), "items": own, "value": value.maxlen if cls is deque else None}
     else:
         known = {"kind": "unknown", "value": f"is a {cls.__name__}, which a recording cannot hold"}
     argument = Argument(name=name, key=key, **known)
     if argument.number_type():
         arrays[name] = np.array(value)
     return argument
+
+
+def _has_a_lasting_name(function: Any) -> bool:
+    names = getattr(function, "__globals__", None) or getattr(sys.modules.get(function.__module__), "__dict__", {})
+    return names.get(function.__name__) is function
 
 
 def _members(value: Any) -> list[Plain] | None:
@@ -81,7 +89,7 @@ def _members(value: Any) -> list[Plain] | None:
 def _container_kind(value: Any) -> str:
     if isinstance(value, tuple):
         return "named_tuple" if hasattr(value, "_fields") else "tuple"
-    return "list" if isinstance(value, list) else "dict" if isinstance(value, Mapping) else "object"
+    return "list" if isinstance(value, list | deque) else "dict" if isinstance(value, Mapping) else "object"
 
 
 def remade(argument: Argument, fixed: Mapping[str, Any], home: type) -> Any:
@@ -90,11 +98,14 @@ def remade(argument: Argument, fixed: Mapping[str, Any], home: type) -> Any:
         return fixed[argument.name]
     items: dict[Any, Any] = {item.key: remade(item, fixed, home) for item in argument.items}
     module, _, name = argument.type.partition(":")
-    cls: Any = loaded_class(module, name, home) if name else None
+    cls: Any = loaded_class(module, name, home) if name and argument.kind not in ("constant", "function") else None
     # A class that is not loaded is one that the model's code does not know, so anything with its fields serves.
     match argument.kind:
         case "constant":
-            return argument.value
+            return np.dtype(name).type(argument.value) if name else argument.value
+        case "function":
+            cause = f"is the function {name}, which is neither PyTorch's nor in the model's file, and the model uses it"
+            return loaded_function(module, name, home) or UnknownValue(str(refusal(argument.name, cause)))
         case "input" | "number":
             return Slot(argument.name, plain=argument.kind == "number", numpy=argument.type == _ARRAY)
         case "builtin" if make := _BUILTINS.get(argument.type):
@@ -102,6 +113,8 @@ def remade(argument: Argument, fixed: Mapping[str, Any], home: type) -> Any:
             return make(*members) if make in (slice, range) else make(members)
         case "tuple":
             return torch.Size(items.values()) if cls is torch.Size else tuple(items.values())
+        case "list" if cls is deque:
+            return deque(items.values(), argument.value if isinstance(argument.value, int) else None)
         case "list":
             return list(items.values())
         case "dict" if cls is OrderedDict:
@@ -129,7 +142,7 @@ def remade(argument: Argument, fixed: Mapping[str, Any], home: type) -> Any:
 
 
 def refusal(name: str, cause: str) -> DeploykitError:
-    if cause == PACKED:
+    if ". " in cause:  # it has a way out of its own
         return DeploykitError(f"the input {name!r} {cause}.")
     return DeploykitError(
         f"the argument {name!r} {cause}. Give it one value in [fix], or record only calls that pass it alike."

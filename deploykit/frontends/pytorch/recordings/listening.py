@@ -19,6 +19,7 @@ from deploykit.errors import DeploykitError
 from deploykit.frontends.pytorch.binding import flat_results, signature_of
 from deploykit.frontends.pytorch.internals import around_hooks
 from deploykit.frontends.pytorch.loading import Network, unwrapped
+from deploykit.frontends.pytorch.modes import layers_in_training
 from deploykit.frontends.pytorch.recordings.arguments import described
 from deploykit.frontends.pytorch.recordings.attributes import AttributeLog
 from deploykit.frontends.pytorch.structures import flattened
@@ -69,11 +70,12 @@ class Listener:
             recording.batch_axes = _batch_axes(given, seen[0])
         self._versions.add(tuple(x._version for x in module.parameters() if not x.is_inference()))
         is_random = not torch.equal(random_state, torch.get_rng_state())
-        recording.repeatable &= len(self._versions) == 1 and not is_random and not _is_training(module)
+        recording.repeatable &= len(self._versions) == 1 and not is_random and not layers_in_training(module)
         recording.low_precision |= torch.is_autocast_enabled("cpu") or not all(map(_is_precise, module.parameters()))
         recording.passed |= passed.keys()
         results = {own or f"output_{n}": as_array(x) for n, (own, x) in enumerate(flat_results(returned))}
-        recording.add(given, results, forms, (before, self._attributes.after()))
+        _, left = _described(self._signature, passed)
+        recording.add(given, results, forms, (before, self._attributes.after()), left)
         return returned
 
     @contextmanager
@@ -106,25 +108,6 @@ def _described(signature: inspect.Signature, passed: dict[str, Any]) -> tuple[li
         forms.append(form)
         arrays |= own
     return forms, arrays
-
-
-def _is_training(module: nn.Module) -> bool:
-    """In a way that changes its results. Many a module that has no use for `eval` is left in training mode."""
-    return any(
-        part.training and (getattr(part, "track_running_stats", False) or _has_dropout(part) or _reads_mode(type(part)))
-        for part in module.modules()
-    )
-
-
-def _has_dropout(part: nn.Module) -> bool:
-    """On a GPU, it leaves no trace in the CPU's random numbers."""
-    rate = getattr(part, "p" if "Dropout" in type(part).__name__ else "dropout", 0)
-    return isinstance(rate, float) and rate > 0
-
-
-def _reads_mode(cls: type) -> bool:
-    methods = [x for base in cls.__mro__ if not base.__module__.startswith("torch.") for x in vars(base).values()]
-    return any("training" in x.__code__.co_names for x in map(inspect.unwrap, filter(inspect.isfunction, methods)))
 
 
 def _is_precise(tensor: torch.Tensor) -> bool:
