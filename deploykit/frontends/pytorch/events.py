@@ -70,6 +70,18 @@ class MayAlias:
 
 
 @dataclass(frozen=True)
+class Folded:
+    """Python has been given the operand's values, as those of a constant."""
+
+
+@dataclass(frozen=True)
+class ReadOnly:
+    """In PyTorch, a write to the operand would be seen where the graph cannot show it."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
 class Number:
     """Gives a Python number as a tensor, from PyTorch's formula of it. A float keeps all its 64 bits."""
 
@@ -155,6 +167,5 @@ class Loop:
     collected: list[Collected] = field(default_factory=list)
 
 
-Event = (
-    Place | Constant | Send | Receive | Unavailable | MayAlias | Number | Bind | Window | Operator | Recurrence
-) | (Branch | Loop | Unreadable)
+Remark = Unavailable | Unreadable | MayAlias | Folded | ReadOnly  # each may lead to a refusal, and to nothing else
+Event = Place | Constant | Send | Receive | Number | Bind | Window | Operator | Recurrence | Branch | Loop | Remark

@@ -8,6 +8,7 @@ import sys
 import zlib
 from collections.abc import Iterator
 from contextlib import suppress
+from contextvars import ContextVar
 from types import GeneratorType
 from typing import Any
 
@@ -35,6 +36,8 @@ def fingerprint_of(value: Any) -> Any:
     if isinstance(value, GeneratorType):
         frame = value.gi_frame
         return [frame.f_lasti, *map(id, frame.f_locals.values())] if frame else []
+    if isinstance(value, ContextVar):
+        return _outline(value.get(None), _DEEPEST_OUTLINE)
     if isinstance(value, random.Random):
         return value.getstate()
     if isinstance(value, np.random.Generator | np.random.RandomState):

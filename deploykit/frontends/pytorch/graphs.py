@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 
 import onnx_ir as ir
 
@@ -13,6 +14,7 @@ from deploykit.frontends.pytorch.translation import next_name, translated
 from deploykit.graph.edit import ancestors, prune, reads
 
 __all__ = ["graph_of", "next_name"]
+_MOST_PLANS = 5  # sets of precautions that are tried
 
 
 @dataclass(frozen=True)
@@ -44,10 +46,10 @@ def graph_of(request: Request) -> CapturedGraph:
 
 def _attempts(request: Request) -> Iterator[tuple[Request, Findings]]:
     """A graph that does not rely on [limit] needs no check of it."""
-    yield replace(request, limits={}), (findings := Findings())
-    for precaution in Precaution:
-        if precaution in findings.might_help:
-            yield replace(request, limits={}), Findings({precaution})
+    plans = [frozenset[Precaution]()]
+    for plan in islice(plans, _MOST_PLANS):
+        yield replace(request, limits={}), (findings := Findings(set(plan)))
+        plans += [wider for x in Precaution if x in findings.might_help and (wider := plan | {x}) not in plans]
     if request.limits.keys() & request.example.keys():
         yield request, Findings()
 

@@ -7,6 +7,7 @@ import traceback
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
+from types import CodeType
 
 # PyTorch does its algebra of sizes with the last three.
 _PACKAGES = ("deploykit", "torch", "numpy", "sympy", "mpmath", "typing_extensions")
@@ -26,6 +27,11 @@ def is_users(file: str) -> bool:
     is_standard = path.is_relative_to(_STANDARD_LIBRARY) and not {"site-packages", "dist-packages"} & set(path.parts)
     is_generated = file.startswith(("<frozen", "<eval_with_key>"))
     return not (is_standard or is_generated or any(map(path.is_relative_to, _LIBRARIES)))
+
+
+def is_written_by_user(code: CodeType) -> bool:
+    """And not for them by Python, as the methods of a dataclass are."""
+    return is_users(code.co_filename) and not (code.co_filename == "<string>" and code.co_name.startswith("__"))
 
 
 def is_library(module: str) -> bool:

@@ -387,7 +387,7 @@ class Refused(Base):
 @pytest.mark.parametrize("word", names(Refused))
 def test_it_is_refused(refusal, word):
     said = refusal(method := getattr(Refused(), word), shape=FRAME)
-    assert word in said.rpartition("` ")[2] or word in said.rpartition(",")[2]
+    assert word in said.rpartition(".py:")[2].partition("` ")[2]
     assert (f"{__file__}:" if word == "share" else place(method)) in said
 
 

@@ -1,5 +1,6 @@
 """What runs when the user's code calls something."""
 
+import dataclasses
 import inspect
 import itertools
 import math
@@ -27,6 +28,7 @@ from deploykit.frontends.pytorch.capture.library import LIBRARY
 from deploykit.frontends.pytorch.capture.python import keys, lists, searching
 from deploykit.frontends.pytorch.capture.python.iterators import Once, from_early_items, generating, taken
 from deploykit.frontends.pytorch.capture.python.objects import (
+    as_unchanging,
     assignable,
     formatted,
     is_for_people,
@@ -35,13 +37,14 @@ from deploykit.frontends.pytorch.capture.python.objects import (
 )
 from deploykit.frontends.pytorch.capture.python.sequences import chained, listed
 from deploykit.frontends.pytorch.capture.rewriting.following import followed, is_always_followed
+from deploykit.frontends.pytorch.capture.tracing.constants import leaves
 from deploykit.frontends.pytorch.capture.tracing.recording import recording, refusal
 from deploykit.frontends.pytorch.capture.values.choices import Choice, Undefined, refuse_unordered
 from deploykit.frontends.pytorch.capture.values.symbolic_lists import is_symbolic
 from deploykit.frontends.pytorch.internals import TAKES_ONLY_REAL_LISTS
-from deploykit.frontends.pytorch.tables import SEQUENCES, is_record_class
+from deploykit.frontends.pytorch.tables import CONSTANTS, SEQUENCES, is_record_class
 from deploykit.frontends.pytorch.user_code import is_users
-from deploykit.frontends.pytorch.variables import SYMBOLIC, Snapshot
+from deploykit.frontends.pytorch.variables import SYMBOLIC
 
 _IN_THE_CALLERS_FRAME = (super, locals, globals, vars, eval, exec)
 _ONLY_STORE = (partial, slice)
@@ -64,6 +67,10 @@ def callee(function: Any) -> Any:
         return partial(lifted, _member, function)
     if hasattr(type(function), "cache_info"):
         return partial(_cached, function)
+    if isinstance(function, FunctionType) and hasattr(function, "dispatch") and hasattr(function, "registry"):
+        return partial(lifted, _dispatched, function)
+    if isinstance(function, type) and dataclasses.is_dataclass(function):
+        return partial(_with_defaults, function)
     if function is setattr:
         return lambda owner, name, value: lifted(lambda name: setattr(assignable(owner, name), name, value), name)
     if function is dict:
@@ -106,21 +113,38 @@ def _dict(*args: Any, **kwargs: Any) -> Any:
 def _member(kind: Any, value: Any, *args: Any, **kwargs: Any) -> Any:
     if not isinstance(value, SYMBOLIC):
         return kind(value, *args, **kwargs)
-    return lifted(kind, keys.among(value, [member.value for member in kind], ValueError("no such member")))
+    return keys.member(kind, value)
 
 
 def _cached(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """A function under `functools.cache`, which must not keep what the capture gives it."""
-    if is_run_time((args, kwargs)):
-        return callee(function.__wrapped__)(*args, **kwargs)
-    current, misses = recording(), function.cache_info().misses
-    result = function(*args, **kwargs)
-    if function.cache_info().misses > misses:
-        current.undoing.callback(function.cache_clear)
-    for each in Snapshot([("", result)]).objects.values():
-        if isinstance(each, (dict, *SEQUENCES)) or is_record_class(type(each)):
-            current.note_copy(each, "changes what a cached function returned. Keep that in an attribute.")
-    return result
+    current, misses, given = recording(), function.cache_info().misses, leaves((args, kwargs))
+    if all(isinstance(x, CONSTANTS) for x in given):
+        result = function(*args, **kwargs)
+        if function.cache_info().misses > misses:
+            current.undoing.callback(function.cache_clear)
+    else:
+        result = callee(function.__wrapped__)(*args, **kwargs)
+    if not is_run_time(given) and not all(map(_is_known, leaves(result))):
+        raise refusal("calls a cached function that reads a state. Keep its result in an attribute.")
+    return as_unchanging(result, "what a cached function returned. Keep that in an attribute.")
+
+
+def _is_known(value: Any) -> bool:
+    return recording().constants.is_known(value) if isinstance(value, Tensor) else not is_run_time(value)
+
+
+def _dispatched(function: Any, first: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A function under `functools.singledispatch`."""
+    return callee(function.dispatch(callee(type)(first)))(first, *args, **kwargs)
+
+
+def _with_defaults(kind: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A dataclass's own constructor would call its factories unseen, and one may read a clock."""
+    fields = [x for x in dataclasses.fields(kind) if x.init and x.default_factory is not dataclasses.MISSING]
+    impure = {x.name: stand_in for x in fields if (stand_in := stand_in_if_impure(x.default_factory))}
+    given = inspect.signature(kind).bind_partial(*args, **kwargs).arguments if impure else {}
+    return kind(*args, **kwargs, **{name: stand_in() for name, stand_in in impure.items() if name not in given})
 
 
 def _method(function: Any) -> Any:
@@ -196,6 +220,8 @@ def _of_sequence(method: Any, /, *args: Any, **kwargs: Any) -> Any:
         args = (listed(args[0]),)
         if isinstance(args[0], Choice):
             return lifted(_of_sequence, method, *args)
+    if name == "__getitem__" and is_run_time(args):  # as a subclass asks its base
+        return lists.indexed(sequence, *args)
     if name in ("pop", "popleft") and len(sequence) == 0:
         raise models_own(IndexError("pop from an empty sequence"))
     if name in searching.METHODS and (name == "sort" or _compares_run_time_values(sequence, *args)):
@@ -220,11 +246,19 @@ def _of_dict(method: Any, /, *args: Any, **kwargs: Any) -> Any:
         key = keys.plain(args[0], table, may_add=name == "setdefault")
         return lifted(lambda key: with_keys(table, [key], lambda: method(key, *args[1:], **kwargs)), key)
     if name == "update" and args:
-        return lifted(lambda other: with_keys(other, None, lambda: method(other, **kwargs)), args[0])
-    if name in ("update", "clear"):
-        return method(*args, **kwargs)
+        return lifted(lambda other: with_keys(other, None, lambda: _update(method, other, kwargs)), args[0])
+    if name == "update":
+        return _update(method, {}, kwargs)
+    if name == "clear":
+        return method()
     is_view = name in ("keys", "values", "items") and has_unsure_keys(table)
     return with_keys(table, None, lambda: list(method()) if is_view else method(*args, **kwargs))
+
+
+def _update(method: Any, other: Any, more: dict[str, Any]) -> None:
+    """Where a key is set again, its place depends on whether it was there."""
+    named = [*other, *more] if isinstance(other, dict) else list(method.__self__)
+    with_keys(method.__self__, named, lambda: method(other, **more))
 
 
 def adopt(root: nn.Module) -> None:

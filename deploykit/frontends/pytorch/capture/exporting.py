@@ -41,7 +41,7 @@ from deploykit.frontends.pytorch.internals import (
 from deploykit.frontends.pytorch.quiet import muted
 from deploykit.frontends.pytorch.spectra import Spectrum
 from deploykit.frontends.pytorch.tables import attributes_of
-from deploykit.frontends.pytorch.user_code import quoted_line, users_frames
+from deploykit.frontends.pytorch.user_code import is_written_by_user, quoted_line, users_frames
 from deploykit.frontends.pytorch.variables import StandIn
 from deploykit.frontends.pytorch.watching import watching
 from deploykit.samples import Tensor
@@ -188,8 +188,8 @@ def _rewrite_in_place(current: Recording) -> None:
 def _refuse_blind_code(capture: Capture) -> None:
     """Python lets no stand-in answer `is`."""
     for code in capture.unseen if capture.recording.has_choices else ():
-        is_generated = code.co_filename == "<string>" and code.co_name.startswith("__")  # such as a dataclass's
-        if not is_generated and any(x.opname == "IS_OP" or "_NONE" in x.opname for x in dis.get_instructions(code)):
+        asks_is = any(x.opname == "IS_OP" or "_NONE" in x.opname for x in dis.get_instructions(code))
+        if asks_is and is_written_by_user(code):
             line = quoted_line(code.co_filename, code.co_firstlineno)
             raise refusal("has no source file, so its branches cannot be followed. Put it in a .py file.", line)
 

@@ -64,7 +64,7 @@ _LIBRARY: dict[Any, Callable[..., Any]] = {
     **objects.FUNCTIONS,
     **dict.fromkeys(ASSERTIONS, lambda holds, *message: require(holds)),
     deque: lambda iterable=(), maxlen=None: lists.made_deque(listed(iterable), maxlen),
-    copy.copy: lambda value: copy.copy(value),
+    copy.copy: lambda value: value.detach() if isinstance(value, Tensor) else copy.copy(value),
     copy.deepcopy: _deepcopy,
     dataclasses.replace: lambda record, /, **changes: dataclasses.replace(record, **changes),
     checkpoint: always_followed(_checkpoint),

@@ -1,5 +1,6 @@
 """What rewritten code calls in place of Python's own syntax."""
 
+import dataclasses
 import inspect
 import itertools
 import operator
@@ -37,8 +38,19 @@ from deploykit.frontends.pytorch.capture.python.arrays import Array, from_numpy,
 from deploykit.frontends.pytorch.capture.python.changing import item_to_change
 from deploykit.frontends.pytorch.capture.python.iterators import Once, made_from, not_none, opened, taken
 from deploykit.frontends.pytorch.capture.python.lists import repeated
-from deploykit.frontends.pytorch.capture.python.objects import assignable, formatted, is_run_time
+from deploykit.frontends.pytorch.capture.python.objects import (
+    OF_A_MODULE,
+    as_template,
+    as_unchanging,
+    assignable,
+    formatted,
+    is_run_time,
+    is_unwatched,
+    own_method,
+)
+from deploykit.frontends.pytorch.capture.python.searching import in_order
 from deploykit.frontends.pytorch.capture.python.sequences import length, listed
+from deploykit.frontends.pytorch.capture.rewriting.following import call
 from deploykit.frontends.pytorch.capture.tracing import sizes
 from deploykit.frontends.pytorch.capture.tracing.conditions import require, truth
 from deploykit.frontends.pytorch.capture.tracing.constants import leaves
@@ -53,15 +65,29 @@ from deploykit.frontends.pytorch.capture.values.choices import (
     refuse_undefined,
     refuse_unordered,
 )
-from deploykit.frontends.pytorch.capture.values.symbolic_lists import Range, SymbolicList, is_long, is_symbolic
+from deploykit.frontends.pytorch.capture.values.symbolic_lists import (
+    Range,
+    SymbolicList,
+    is_long,
+    is_symbolic,
+)
 from deploykit.frontends.pytorch.internals import is_traced
 from deploykit.frontends.pytorch.tables import CONSTANTS, SEQUENCES, contents_of, is_record_class
 from deploykit.frontends.pytorch.user_code import is_users
-from deploykit.frontends.pytorch.variables import MISSING, SYMBOLIC, Snapshot, StandIn, may_be_missing, variables_of
+from deploykit.frontends.pytorch.variables import (
+    MISSING,
+    SYMBOLIC,
+    Snapshot,
+    StandIn,
+    is_same,
+    may_be_missing,
+    variables_of,
+)
 
 __all__ = [
     "UNUSED",
     "Attempt",
+    "as_template",
     "assignable",
     "branch",
     "callee",
@@ -69,6 +95,7 @@ __all__ = [
     "cleaned_up",
     "formatted",
     "guarded",
+    "in_order",
     "iterations",
     "repeated",
     "repeats",
@@ -185,7 +212,7 @@ class _Subscripted:
         return lifted(_subscript, self._subject, index, operator.getitem, self._item_at)
 
     def __setitem__(self, index: Any, item: Any) -> None:
-        lifted(_subscript, self._subject, index, operator.setitem, lists.assign, [item])
+        lifted(_subscript, self._subject, index, operator.setitem, lists.assign, [extended(item)])
         recording().check_copies()
 
     def __delitem__(self, index: Any) -> None:
@@ -193,10 +220,12 @@ class _Subscripted:
 
 
 def _subscript(subject: Any, index: Any, native: Any, symbolic: Any, items: Any = ()) -> Any:
+    if own := own_method(subject, f"__{native.__name__}__"):
+        return call(own, index, *items)
     if isinstance(subject, _KEYED):
         if items and "__builtins__" in subject:
             raise refusal("assigns a variable through `globals()`. Declare it with `global`.")
-        key = keys.plain(index, subject, may_add=bool(items) or isinstance(subject, defaultdict))
+        key = keys.plain(index, subject, may_add=bool(items) or keys.makes_values(subject))
         return lifted(_at_key, subject, key, native, items)
     if isinstance(subject, np.ndarray) and is_run_time((leaves(index), items)):
         if items:
@@ -214,7 +243,9 @@ def _subscript(subject: Any, index: Any, native: Any, symbolic: Any, items: Any 
 
 
 def _at_key(table: Any, key: Any, native: Any, items: Any) -> Any:
-    return native(table, key, *items) if items else with_keys(table, [key], lambda: native(table, key))
+    """Where a key is set again, its place depends on whether it was there."""
+    is_last = bool(items) and isinstance(table, dict) and is_same(key, next(reversed(table), key))
+    return with_keys(table, [] if is_last else [key], lambda: native(table, key, *items))
 
 
 def attribute(owner: Any, name: str) -> Any:
@@ -222,6 +253,8 @@ def attribute(owner: Any, name: str) -> Any:
     if owner is None and not hasattr(None, name):
         raise models_own(AttributeError(f"'NoneType' object has no attribute '{name}'"))
     value = getattr(owner, name)
+    if is_unwatched(owner, name):
+        return as_unchanging(value, OF_A_MODULE)
     return with_attribute(owner, name, lambda: getattr(owner, name)) if may_be_missing(value) else value
 
 
@@ -240,9 +273,8 @@ def extended(value: Any) -> Any:
     return value
 
 
-def start_gathering() -> None:
-    """A comprehension gathers its results in a list that its loops and branches can see."""
-    results: list[Any] = []
+def start_gathering(results: Any) -> None:
+    """A comprehension gathers its results in a list or a dict that its loops and branches can see."""
     recording().gathering.append(results)
     recording().scopes.append(lambda: results)
 
@@ -251,7 +283,11 @@ def gather(item: Any) -> None:
     recording().gathering[-1].append(item)
 
 
-def gathered(*_: Any) -> list[Any]:
+def gather_at(key: Any, value: Any) -> None:
+    indexable(recording().gathering[-1])[key] = value
+
+
+def gathered(*_: Any) -> Any:
     recording().scopes.pop()
     return recording().gathering.pop()
 
@@ -327,6 +363,10 @@ def _equal(a: Any, b: Any) -> Any:
         a, b = (Range(x) if isinstance(x, range) else x for x in (a, b))
     if unsure := [x for x in (a, b) if isinstance(x, dict) and has_unsure_keys(x)]:
         return with_keys(unsure[0], list(unsure[0]), lambda: _equal(a, b))
+    if type(a) is type(b) and (names := _compared_names(a)) is not None:
+        part = operator.getitem if isinstance(a, dict) else getattr
+        is_alike = not isinstance(a, dict) or a.keys() == b.keys()
+        return is_alike and _equal(*([part(x, name) for name in names] for x in (a, b)))
     kinds = [next((kind for kind in (Range, tuple, *SEQUENCES) if isinstance(x, kind)), None) for x in (a, b)]
     if Range in kinds and kinds[0] is not kinds[1]:
         return False
@@ -344,9 +384,18 @@ def _equal(a: Any, b: Any) -> Any:
     return result
 
 
+def _compared_names(value: Any) -> list[Any] | None:
+    """Of a dict, or of a dataclass that is compared by its fields."""
+    if type(value) in (dict, defaultdict):
+        return list(value)
+    code = getattr(type(value).__eq__, "__code__", None)
+    is_by_fields = dataclasses.is_dataclass(type(value)) and code is not None and code.co_filename == "<string>"
+    return [field.name for field in dataclasses.fields(value) if field.compare] if is_by_fields else None
+
+
 def unequal(a: Any, b: Any) -> Any:
     def differ(a: Any, b: Any) -> Any:
-        is_own = all(isinstance(x, (tuple, dict, *SEQUENCES)) for x in (a, b))
+        is_own = all(isinstance(x, (tuple, dict, *SEQUENCES)) or _compared_names(x) is not None for x in (a, b))
         is_own |= any(isinstance(x, SYMBOLIC) for x in (a, b))
         return negated(_equal(a, b)) if is_own and not any(isinstance(x, Tensor) for x in (a, b)) else a != b
 
@@ -370,11 +419,18 @@ def _identical(a: Any, b: Any) -> Any:
             if isinstance(one, torch.SymFloat):
                 raise refusal("uses `is` on a float. Use `==`.")
             return one == other  # as for the small integers that name modes
-        if a is not b and id(one) in recording().received and isinstance(other, Tensor):
+        if a is not b and isinstance(other, Tensor) and _may_be_one_tensor(one, other):
             raise refusal("asks whether two tensors are one object, which a branch or a loop decides. Keep a flag.")
-        if a is not b and type(a) is type(b) and recording().is_copy(one):
+        if a is not b and type(a) is type(b) and (recording().is_copy(one) or id(one) in recording().read_items):
             raise refusal("asks whether two variables are one object, which a branch or a call decides. Keep a flag.")
     return a is b
+
+
+def _may_be_one_tensor(one: Any, other: Tensor) -> bool:
+    """Each time that a list of dynamic length is asked for an item, it gives a new view."""
+    current = recording()
+    is_view = current.constants.is_marked_view
+    return id(one) in current.received or (is_view(one) and (is_view(other) or id(other) in current.items))
 
 
 def contained(item: Any, container: Any) -> Any:
@@ -387,8 +443,9 @@ def _contained(item: Any, container: Any) -> Any:
         return searching.METHODS["count"](container, item) > 0
     if isinstance(container, Tensor | Array):
         return truth((container == item).any())
-    if is_record_class(type(container)) and hasattr(container, "__contains__"):  # Python would insist on a plain bool
-        return truth(container.__contains__(item))
+    is_record = is_record_class(type(container)) and hasattr(container, "__contains__")
+    if is_record or own_method(container, "__contains__"):  # Python would insist on a plain bool
+        return truth(call(container.__contains__, item))
     if isinstance(container, dict) and not is_run_time(item):
         return with_keys(container, [item], lambda: item in container)
     if isinstance(container, str) or not is_run_time((item, container if isinstance(container, _INDEXED) else ())):

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from deploykit.frontends.pytorch.translation.program import Program, Step
 
 
-def needed(program: "Program", capture: Capture) -> set[Any]:
+def needed(program: "Program", capture: Capture, also: Iterable["Step"] = ()) -> set[Any]:
     """The steps, values, handles and symbols of PyTorch's."""
     needs: dict[Any, list[Any]] = defaultdict(list)
     for state in capture.states:
@@ -24,7 +24,7 @@ def needed(program: "Program", capture: Capture) -> set[Any]:
         _note(program, step, needs)
         owners |= dict.fromkeys(program.regions_of(step.action), step)
         needs[step] += [] if isinstance(step.action, Constant) else [owners.get(program.region_of(step))]
-    pending: list[Any] = [*capture.outputs, capture.failed]
+    pending: list[Any] = [*capture.outputs, capture.failed, *also]
     found = set()
     while pending:
         if (thing := pending.pop()) not in found:

@@ -31,7 +31,7 @@ def translated(capture: Capture, inputs: Sequence[Tensor], outputs: Sequence[str
     """The states that its results depend on follow the inputs, and their next values follow the outputs."""
     model, program = new_model("main_graph", OPSET), Program(capture)
     model.ir_version = IR_VERSION
-    refuse_lost_writes(program, capture.states)
+    refuse_lost_writes(program, capture)
     states = [state for state in capture.states if state.parameter in program.live]
     walk = Walk(program, g := Scope(model.graph, program.sizes, evaluated))
     for handle, tensor in zip(capture.inputs, inputs, strict=True):

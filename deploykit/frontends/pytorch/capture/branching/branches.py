@@ -4,10 +4,13 @@ A side that raises an error becomes a check, which gives the call an error statu
 error, it is kept in a variable of that `try`, and all that is left of its body runs under one more branch.
 """
 
+import ast
 import dis
+import inspect
 import re
+import textwrap
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -19,11 +22,12 @@ from deploykit.frontends.pytorch.capture.tracing.conditions import require_that,
 from deploykit.frontends.pytorch.capture.tracing.recording import Construct, recording, refusal
 from deploykit.frontends.pytorch.capture.values.choices import cases_of, give_up_altered, narrowed
 from deploykit.frontends.pytorch.events import Branch, Region
-from deploykit.frontends.pytorch.user_code import is_users
+from deploykit.frontends.pytorch.user_code import is_users, quoted_line, users_frames
 from deploykit.frontends.pytorch.variables import Snapshot
 from deploykit.frontends.pytorch.watching import watching
 
 _TORCH = Path(torch.__file__).parent
+_NOTHING = nullcontext()
 _STAND_INS = re.compile(r"DataDependent|'(Sym(Int|Float|Bool)|SymbolicList|Choice|Undefined|Once|Range|Array)'")
 
 
@@ -64,6 +68,7 @@ class Traced(Construct):
         self._outer, self._assumed = self.recording.region, self.recording.sizes.assumed
         self._ends: list[Side | BaseException] = []
         self._older_copies, self._copies = len(self.recording.copies), list[Any]()
+        self._older_replaced = len(self.recording.replaced)
 
     def then(self) -> bool:
         self.start = self.recording.snapshot(self.scopes)
@@ -96,7 +101,8 @@ class Traced(Construct):
                 variables = current.snapshot(self.scopes)
             self._ends.append(Side(current.region, current.sizes.assumed, variables))
             self._copies += [x for x in current.copies[self._older_copies :] if id(x[0]) in variables.objects]
-        del current.copies[self._older_copies :]  # the other side may change what this one has copied
+        # The other side may change what this one has copied.
+        del current.copies[self._older_copies :], current.replaced[self._older_replaced :]
         current.open.remove(self)
         current.region, current.sizes.assumed = self._outer, self._assumed
         return True
@@ -225,13 +231,33 @@ def raise_unless(condition: Any, error: Exception) -> None:
 
 
 @contextmanager
-def cleaned_up() -> Iterator[None]:
+def cleaned_up(manager: AbstractContextManager[Any] = _NOTHING) -> Iterator[Any]:
     """The body of a `with` or a `finally`, whose last step an error that is handed to a `try` would skip."""
-    (current := recording()).cleanups.append(len(current.open))
-    try:
-        yield
-    finally:
-        current.cleanups.pop()
+    with manager as entered:
+        (current := recording()).cleanups.append((len(current.open), _may_swallow(manager)))
+        try:
+            yield entered
+        finally:
+            current.cleanups.pop()
+
+
+def _may_swallow(manager: Any) -> bool:
+    """Whether it is the user's, and has an `except` or returns something from its `__exit__`."""
+    generator = getattr(manager, "gen", None)
+    code = getattr(generator, "gi_code", None) or getattr(type(manager).__exit__, "__code__", None)
+    if code is None or not is_users(code.co_filename):
+        return False
+    tree = ast.parse(textwrap.dedent(inspect.getsource(code)))
+    if generator:
+        return any(isinstance(x, ast.ExceptHandler) and not isinstance(x.body[-1], ast.Raise) for x in ast.walk(tree))
+    return any(isinstance(x, ast.Return) and getattr(x.value, "value", x.value) for x in ast.walk(tree))
+
+
+def refuse_if_awaited(*kinds: type[Exception]) -> None:
+    """Of an error inside PyTorch, which the library can only report. A handler of all errors is not meant for it."""
+    for attempt in (x for x in recording().open if isinstance(x, Attempt)):
+        if attempt.handler_of(Exception()) is None and any(attempt.handler_of(kind()) is not None for kind in kinds):
+            raise refusal("may fail inside PyTorch, and a `try` waits for that. Test the size or the index with `if`.")
 
 
 def is_in_try() -> bool:
@@ -268,11 +294,13 @@ def _hand_to_a_try(error: BaseException) -> bool:
         if isinstance(construct, Attempt) and construct.handler_of(error) is not None:
             if crosses_a_loop:
                 raise refusal("catches an error from inside a run-time loop. Leave it with `break`.", construct.line)
-            if any(depth < inside for inside in current.cleanups):
+            if any(depth < inside for inside, _ in current.cleanups):
                 raise refusal("catches an error that passes a `finally` or a `with`. Test with `if`.", construct.line)
             construct.assign(error)
             return True
         crosses_a_loop |= hasattr(construct, "index")
+    if any(may_swallow for _, may_swallow in current.cleanups):
+        raise refusal("raises an error inside a `with` that may catch it. Use `try` and `except`.", _line_of(error))
     return False
 
 
@@ -302,6 +330,10 @@ def _is_genuine(error: Any) -> bool:
     if isinstance(error, LookupError | AttributeError | NameError | ImportError | StopIteration):
         return True
     return not Path(_last_frame(error).tb_frame.f_code.co_filename).is_relative_to(_TORCH)
+
+
+def _line_of(error: BaseException) -> str | None:
+    return next((quoted_line(x.filename, x.lineno or 0) for x in reversed(users_frames(error))), None)
 
 
 def _last_frame(error: BaseException) -> Any:

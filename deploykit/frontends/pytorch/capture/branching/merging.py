@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from deploykit.frontends.pytorch.capture.tracing.conditions import truth
+from deploykit.frontends.pytorch.capture.tracing.findings import Precaution
 from deploykit.frontends.pytorch.capture.tracing.recording import Construct, boxed, fits_a_tensor
 from deploykit.frontends.pytorch.capture.tracing.sizes import (
     WIDEST,
@@ -29,6 +30,7 @@ from deploykit.frontends.pytorch.capture.values.choices import (
     cases_of,
     note_order,
     one_of,
+    originals_in,
     tree_of,
 )
 from deploykit.frontends.pytorch.capture.values.items import Column, Item
@@ -36,7 +38,7 @@ from deploykit.frontends.pytorch.capture.values.symbolic_lists import SymbolicLi
 from deploykit.frontends.pytorch.capture.values.widening import are_mixed, as_promoted
 from deploykit.frontends.pytorch.events import Branch, Handle, Merged, Region
 from deploykit.frontends.pytorch.internals import is_traced
-from deploykit.frontends.pytorch.tables import SEQUENCES
+from deploykit.frontends.pytorch.tables import SEQUENCES, fill
 from deploykit.frontends.pytorch.variables import MISSING, SYMBOLIC, Path, Snapshot, are_aligned, is_same
 from deploykit.symbolic import dims
 from deploykit.symbolic.dims import UNBOUNDED, Dim
@@ -61,11 +63,13 @@ class Merge:
         self._branch, self._event, self._condition, self._sides, self._forced = branch, event, condition, sides, forced
         self._recording, self._sizes = branch.recording, branch.recording.sizes
         self._made: dict[tuple[int, int], tuple[Any, ...]] = {}
+        self._copied: list[Any] = []  # the containers that give way to merged ones
 
     def apply(self, before: Snapshot) -> None:
         """The variables are as the second side left them."""
         then, otherwise = (side.variables for side in self._sides)
-        for pair in then.dicts_in(otherwise):
+        dicts = [(table, a, b) for table, a, b in then.dicts_in(otherwise) if list(a) != list(b)]
+        for pair in dicts:
             note_order(*pair)
         updates = [(then, path, self._at(path)) for path in then.differences(otherwise)]
         # An object that only one side can still reach is that side's.
@@ -76,6 +80,11 @@ class Merge:
             updates += [(own, path, self._at(path, only=place)) for path in paths]
         for snapshot, path, value in updates:
             snapshot.put(path, value)
+        for table, ours, theirs in dicts:
+            fill(table, {key: table[key] for key in _interleaved(ours, theirs) if key in table})
+        for original in self._copied:
+            if id(original) in before.objects:
+                self._recording.note_replaced(original, self._branch.line)
 
     def _one_sided(self, own: Snapshot, before: Snapshot, key: int) -> list[Path]:
         """Nothing, if a copy of the object has been merged in its place."""
@@ -96,6 +105,9 @@ class Merge:
         for place, side in enumerate(self._sides):
             with self._sizes.assuming(side.assumed):
                 trees.append(tree_at(path, side.variables) if only in (None, place) else UNUSED)
+        self._copied += [
+            x for tree in trees for x in originals_in(tree) if x is not side.variables.objects.get(path[0])
+        ]
         if path[1:] or only is not None:
             return built(self.merged(*trees))
         return built(self._sequences(*trees))
@@ -140,11 +152,16 @@ class Merge:
         one, other = Column.of(a), Column.of(b)
         if one.is_number or other.is_number:
             return one.in_one_variable(other, self._forced) is not None
-        if len(one.shape) != len(other.shape):
+        if len(one.shape) != len(other.shape) or self._are_kept_apart(a, b):
             return False
         # A size of 1 broadcasts, and a dynamic dimension does not.
         stretches = any(m != n and 1 in (m, n) for m, n in zip(one.shape, other.shape, strict=True))
         return self._forced or (one.dtype == other.dtype and not stretches)
+
+    def _are_kept_apart(self, *tensors: Tensor) -> bool:
+        if self._forced or not self._recording.takes(Precaution.TENSORS_APART) or not self._branch.start:
+            return False
+        return set(map(id, tensors)) <= {id(x) for _, x in self._branch.start.tensors()}
 
     def _alike(self, a: Any, b: Any) -> Any:
         like = b if a is UNUSED else a
@@ -169,7 +186,9 @@ class Merge:
         elif like.is_sequence and not are_aligned(a.items.values(), b.items.values()):
             return self._sequences(a, b)
         else:
-            pairs = {key: (a.items.get(key, MISSING), b.items.get(key, MISSING)) for key in a.items | b.items}
+            pairs = {
+                key: (a.items.get(key, MISSING), b.items.get(key, MISSING)) for key in _interleaved(a.items, b.items)
+            }
         is_shared = any(x is not UNUSED and x.is_shared for x in (a, b))
         return Composite(like.like, {key: self.merged(*pair) for key, pair in pairs.items()}, is_shared)
 
@@ -259,7 +278,7 @@ class Merge:
         for place, (x, y) in enumerate([(a, b), (b, a)]):
             if not isinstance(x, Tensor) or not (y is UNUSED or isinstance(y, Tensor)):
                 continue
-            if y is UNUSED and not is_traced(x):
+            if y is UNUSED and (not is_traced(x) or self._are_kept_apart(x)):
                 return x
             symbols = constants.symbols(x)
             with self._inside(1 - place):
@@ -353,6 +372,16 @@ class Merge:
     def _inside(self, place: int) -> Iterator[None]:
         with self._recording.inside(self._sides[place].region), self._sizes.assuming(self._sides[place].assumed):
             yield
+
+
+def _interleaved(one: dict[Any, Any], other: dict[Any, Any]) -> list[Any]:
+    """The keys of both, in an order that suits each."""
+    keys, place = list(one), 0
+    for key in other:
+        if key not in one:
+            keys.insert(place, key)
+        place = keys.index(key) + 1
+    return keys
 
 
 def tree_at(path: Path, snapshot: Snapshot, is_new: Callable[[Any], bool] = lambda _: False) -> Any:

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from deploykit.frontends.pytorch.capture.branching.branches import refuse_if_awaited
 from deploykit.frontends.pytorch.capture.branching.lifting import lifted_through_lists
 from deploykit.frontends.pytorch.capture.operators import (
     complex_functions,
@@ -52,6 +53,7 @@ _AUGMENTED |= {f"__i{name}__" for name in ARITHMETIC}
 _TAKES_FLAGS = re.compile("(__[ri]?)?(add|mul)_*")  # for a symbolic one, PyTorch 2.8 needs a tensor
 # These fail rather than give an empty result, so a loop over their frames has at least one trip.
 _NEVER_EMPTY = re.compile("conv|pool|stft|unfold|interpolate")
+_LOOKS_UP = re.compile("embedding|gather|index_select|one_hot|take")
 _IN_FLOAT32 = "computes in float64, where the graph has float32. Write it so that float32 is enough."
 _DRAWS = re.compile("rand(n|int|perm)?(_like)?|bernoulli|multinomial|normal|poisson")
 _JOINS = re.compile("(con)?cat(enate)?|[hv]stack")
@@ -113,7 +115,7 @@ class Interception(TorchFunctionMode):
                     self._squeezes.note_query(name, args, kwargs)
             return function(*args, **kwargs)
         if name in _READS and name != "numpy" and current.constants.is_known(args[0]):
-            return current.constants.call(function, *args, **kwargs)
+            return current.folded(function, *args, **kwargs)
         if name in _READS and name not in _STAND_INS:
             raise refusal(
                 "hands a tensor's value to code that cannot be followed: numpy, a generator, or code with no source "
@@ -142,7 +144,8 @@ class Interception(TorchFunctionMode):
         if result is NotImplemented:
             result = self._recorded(function, args, kwargs)
             with self:
-                self._guards.check()
+                if self._guards.check():
+                    refuse_if_awaited(RuntimeError)
         if doubles.is_double(result) and not current.keeps_float64 and _is_called_by_user():
             current.doubts.append((users_line(), _IN_FLOAT32))
         if _DRAWS.fullmatch(name):
@@ -167,8 +170,15 @@ class Interception(TorchFunctionMode):
                 return as_reshaped(result, operands[0])
         if _NEVER_EMPTY.search(name):
             for x in leaves(result):
-                current.sizes.assume(*(current.sizes.dim(size) - 1 for size in x.shape))
+                if not all(map(current.sizes.is_nonnegative, margins := [n - 1 for n in current.sizes.shape(x)])):
+                    refuse_if_awaited(RuntimeError)
+                current.sizes.assume(*margins)
+        if _LOOKS_UP.fullmatch(name) and any(map(self._is_unknown_index, operands)):
+            refuse_if_awaited(IndexError, RuntimeError)
         return result
+
+    def _is_unknown_index(self, x: Any) -> bool:
+        return isinstance(x, Tensor) and x.dtype == torch.int64 and not self._recording.constants.is_known(x)
 
     def _is_older(self, tensor: Tensor) -> bool:
         """Than the call, or than a branch or loop that is open. A list's item may be."""

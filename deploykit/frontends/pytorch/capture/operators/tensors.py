@@ -3,6 +3,8 @@
 Each has the name and the parameters of PyTorch's own. NotImplemented means that the original will do.
 """
 
+import math
+from collections import deque
 from collections.abc import Callable
 from functools import partial
 from itertools import pairwise
@@ -16,11 +18,12 @@ from deploykit.frontends.pytorch.capture.branching.branches import is_in_try, ra
 from deploykit.frontends.pytorch.capture.operators import indexing
 from deploykit.frontends.pytorch.capture.python.arrays import Array, from_numpy, unwrapped
 from deploykit.frontends.pytorch.capture.tracing import windows
+from deploykit.frontends.pytorch.capture.tracing.conditions import require
 from deploykit.frontends.pytorch.capture.tracing.constants import leaves
 from deploykit.frontends.pytorch.capture.tracing.recording import as_tensor, boxed, recording, refusal
 from deploykit.frontends.pytorch.capture.values import symbolic_lists
 from deploykit.frontends.pytorch.capture.values.symbolic_lists import SymbolicList, is_symbolic, spread
-from deploykit.frontends.pytorch.events import Window
+from deploykit.frontends.pytorch.events import Operator, Window
 from deploykit.frontends.pytorch.internals import is_traced
 from deploykit.frontends.pytorch.variables import SYMBOLIC
 from deploykit.symbolic import dims
@@ -63,7 +66,9 @@ def tensor(data: Any, dtype: Any = None, *args: Any, **kwargs: Any) -> Tensor:
 
 def constructed(dtype: torch.dtype, *args: Any, **kwargs: Any) -> Tensor:
     """`torch.FloatTensor(n, m)`, or of data. What PyTorch leaves unset is zero."""
-    is_data = len(args) == 1 and isinstance(args[0], list | tuple | np.ndarray | Array | Tensor)
+    if len(args) == 1 and isinstance(args[0], Tensor):
+        return args[0].to(dtype)
+    is_data = len(args) == 1 and isinstance(args[0], list | tuple | deque | np.ndarray | Array)
     if is_data and type(args[0]) is not torch.Size:
         return tensor(unwrapped(args[0]), dtype)
     return torch.zeros(*args or [0], dtype=dtype)
@@ -84,6 +89,27 @@ def _type(x: Tensor, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
 def _view(x: Tensor, *shape: Any, size: Any = None) -> Any:
     """A marker's result has other strides than the tensor that it stands for."""
     return NotImplemented if shape and isinstance(shape[0], torch.dtype) else x.reshape(*shape or [size])
+
+
+def _reshape(input: Tensor, *sizes: Any, shape: Any = None) -> Any:
+    """PyTorch works on the example's sizes, which need not suit a side of a branch that the example does not take."""
+    given, total = leaves(shape or sizes), input.numel()
+    if not isinstance(total, torch.SymInt) or any(isinstance(size, Tensor) for size in given):
+        return NotImplemented
+    is_free = [isinstance(size, int) and size == -1 for size in given]
+    rest = math.prod(size for size, free in zip(given, is_free, strict=True) if not free)
+    spare = total % rest if any(is_free) and isinstance(rest, int) and rest else 0 if any(is_free) else total - rest
+    if not isinstance(spare, torch.SymInt) or not spare.node.hint:
+        return NotImplemented
+    require(spare == 0)
+    wanted = [total // rest if free else size for size, free in zip(given, is_free, strict=True)]
+    (result,) = recording().mark(Operator("Reshape"), [input, torch.tensor(wanted)], [(wanted, input.dtype)])
+    return recording().may_alias(result, input)
+
+
+def _dropout(input: Tensor, p: float = 0.5, training: bool = True, *_: Any, **kwargs: Any) -> Any:
+    """Outside training PyTorch gives the tensor itself, and torch.export a copy."""
+    return NotImplemented if p and kwargs.get("train", training) else input
 
 
 def _contiguous(x: Tensor, **kwargs: Any) -> Tensor:
@@ -121,6 +147,8 @@ def _replace_variables(holds: Callable[[Tensor], bool], new: Callable[[Tensor], 
 
 def _item(x: Tensor) -> Any:
     current = recording()
+    if isinstance(count := x.numel(), torch.SymInt):
+        raise_unless(count == 1, RuntimeError("only a tensor of one value is a number"))
     _, region, most = current.places.get(key := current.constants.key(x), (x, None, 0))
     return (
         current.item(x, 0, most)
@@ -262,6 +290,7 @@ def _factory(original: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Any:
     return original(*map(clamped, args), **kwargs) if is_in_branch else NotImplemented
 
 
+_DROPOUTS = "dropout dropout1d dropout2d dropout3d alpha_dropout feature_dropout feature_alpha_dropout"
 _JOINS: dict[str, Callable[..., Any]] = {"stack": _stack, "hstack": _hstack, "vstack": _vstack}
 _JOINS |= dict.fromkeys(["cat", "concat", "concatenate"], _cat)
 FUNCTIONS: dict[str, Callable[..., Any]] = {
@@ -273,11 +302,13 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "contiguous": _contiguous,
     "data": Tensor.detach,
     "data=": _set_data,
+    **dict.fromkeys(_DROPOUTS.split(), _dropout),
     "item": _item,
     "narrow": windows.narrow,
     "new": lambda x, *args, **kwargs: constructed(x.dtype, *args),
     "new_tensor": lambda x, data, dtype=None, **kwargs: tensor(data, dtype or x.dtype),
     "numpy": lambda x, **kwargs: Array(x),
+    "reshape": _reshape,
     "resize_": _resize,
     "resize_as_": lambda x, other: _resize(x, other.shape),
     "select": indexing.select,

@@ -92,7 +92,7 @@ def _of_constants(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
                 "Write it with torch's functions."
             )
     args, kwargs = mapped(lambda x: x.__array__() if isinstance(x, Array) else x, (args, kwargs))
-    return recording().constants.call(function, *args, **kwargs)
+    return recording().folded(function, *args, **kwargs)
 
 
 def _written(out: Any, result: Tensor) -> Array:

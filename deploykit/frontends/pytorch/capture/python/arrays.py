@@ -78,7 +78,7 @@ class Array(OwnRecord, NDArrayOperatorsMixin):
         """A copy that cannot be written to, since the tensor would not see that."""
         if not recording().constants.is_known(self.tensor):
             raise refusal("hands a tensor's values to code that cannot be followed. Write it with torch's functions.")
-        array = np.array(recording().constants.call(Tensor.numpy, self.tensor, force=True), dtype)
+        array = np.array(recording().folded(Tensor.numpy, self.tensor, force=True), dtype)
         array.flags.writeable = bool(copy)
         return array
 

@@ -15,7 +15,7 @@ from deploykit.frontends.pytorch.capture.branching.branches import models_own
 from deploykit.frontends.pytorch.capture.rewriting.following import always_followed, call, followed
 from deploykit.frontends.pytorch.capture.tracing.recording import recording, refusal
 from deploykit.frontends.pytorch.capture.values.choices import cases_of, narrowed
-from deploykit.frontends.pytorch.tables import Global, OwnRecord
+from deploykit.frontends.pytorch.tables import Global, OwnRecord, is_record_class, is_users_class
 from deploykit.frontends.pytorch.user_code import is_users
 from deploykit.frontends.pytorch.variables import Snapshot
 
@@ -76,7 +76,31 @@ def opened(value: Any) -> Any:
     """What its own `__iter__` gives, if it has one."""
     own = getattr(type(value), "__iter__", None)
     is_own = isinstance(value, OwnCollection) or (isinstance(own, FunctionType) and is_users(own.__code__.co_filename))
-    return call(own, value) if is_own else value
+    value = call(own, value) if is_own else value
+    if is_users_class(type(value)) and hasattr(value, "__next__"):
+        return generating(_until_stopped, value)
+    is_indexed = is_record_class(type(value)) and own is None and hasattr(value, "__getitem__")
+    return generating(_until_out_of_range, value) if is_indexed else value
+
+
+def _until_stopped(iterator: Any) -> Iterator[Any]:
+    while True:
+        try:
+            item = iterator.__next__()
+        except StopIteration:
+            return
+        yield item
+
+
+def _until_out_of_range(sequence: Any) -> Iterator[Any]:
+    index = 0
+    while True:
+        try:
+            item = sequence[index]
+        except IndexError:
+            return
+        yield item
+        index += 1
 
 
 def not_none(sequence: Any) -> Any:

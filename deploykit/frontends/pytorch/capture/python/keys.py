@@ -1,6 +1,8 @@
 """A dict's key that is only known at run time, as a choice among plain ones."""
 
+from collections import Counter
 from collections.abc import Iterable
+from enum import Enum
 from functools import reduce
 from typing import Any
 
@@ -8,6 +10,7 @@ import torch
 from torch import Tensor
 
 from deploykit.frontends.pytorch.capture.branching.branches import raise_unless
+from deploykit.frontends.pytorch.capture.branching.lifting import lifted
 from deploykit.frontends.pytorch.capture.python.lists import unroll_loops_of
 from deploykit.frontends.pytorch.capture.rewriting.following import always_followed
 from deploykit.frontends.pytorch.capture.tracing.conditions import truth
@@ -15,6 +18,7 @@ from deploykit.frontends.pytorch.capture.tracing.constants import leaves
 from deploykit.frontends.pytorch.capture.tracing.recording import recording, refusal
 from deploykit.frontends.pytorch.capture.tracing.sizes import both, either
 from deploykit.frontends.pytorch.capture.values.choices import MOST_CASES, Case, Choice, cases_of, one_of
+from deploykit.frontends.pytorch.capture.values.symbolic_lists import SymbolicList
 from deploykit.frontends.pytorch.variables import SYMBOLIC
 
 _ABSENT = "<a run-time key>"
@@ -23,7 +27,7 @@ _ABSENT = "<a run-time key>"
 def plain(key: Any, table: Any, may_add: bool) -> Any:
     """Any key that the table lacks is as good as another, unless it `may_add` that one."""
     parts = leaves(key) if isinstance(key, tuple) else [key]
-    if not any(isinstance(part, (Choice, *SYMBOLIC)) for part in parts):
+    if not any(isinstance(part, (Choice, SymbolicList, *SYMBOLIC)) for part in parts):
         return key
     if isinstance(key, Choice):
         return one_of((holds, plain(each, table, may_add)) for holds, each in key._cases())
@@ -40,10 +44,20 @@ def plain(key: Any, table: Any, may_add: bool) -> Any:
     return one_of([*cases, (torch.sym_not(is_found), _ABSENT)])
 
 
-def among(value: Any, candidates: Iterable[Any], error: Exception) -> Any:
-    cases, is_found = _matches(value, candidates)
-    raise_unless(is_found, error)
-    return one_of(cases)
+def makes_values(table: Any) -> bool:
+    """Whether it minds which key it lacks."""
+    return hasattr(table, "__missing__") and not isinstance(table, Counter)
+
+
+def member(kind: Any, value: Any) -> Any:
+    """Of an enum, by a run-time value. Some kinds make members that they do not list."""
+    if kind._missing_.__func__ is vars(Enum)["_missing_"].__func__:
+        cases, is_found = _matches(value, [each.value for each in kind])
+        raise_unless(is_found, ValueError("no such member"))
+        return lifted(kind, one_of(cases))
+    if (few := _enumerated(value)) is None:
+        raise refusal(f"makes a {kind.__name__} from a number that may have many values. Keep the number itself.")
+    return lifted(kind, one_of(few))
 
 
 def _matches(value: Any, candidates: Iterable[Any]) -> tuple[list[Case], Any]:
@@ -68,6 +82,6 @@ def _enumerated(key: Any) -> list[Case] | None:
     if isinstance(key, torch.SymBool):
         return [(key, True), (torch.sym_not(key), False)]
     if not isinstance(key, SYMBOLIC):
-        return None if any(isinstance(each, SYMBOLIC) for _, each in cases_of(key)) else cases_of(key)
+        return None if any(isinstance(each, (SymbolicList, *SYMBOLIC)) for _, each in cases_of(key)) else cases_of(key)
     least, most = recording().sizes.bounds(recording().sizes.dim(key))
     return [(key == n, n) for n in range(least, most + 1)] if most - least < MOST_CASES else None

@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Callable
 from enum import Enum
 from functools import partial
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -20,21 +20,21 @@ from torch import Tensor
 from deploykit.frontends.pytorch.capture.branching.lifting import lifted, with_attribute
 from deploykit.frontends.pytorch.capture.python.arrays import Array
 from deploykit.frontends.pytorch.capture.python.iterators import Once
+from deploykit.frontends.pytorch.capture.rewriting.following import always_followed
 from deploykit.frontends.pytorch.capture.tracing.recording import described, recording, refusal, users_line
 from deploykit.frontends.pytorch.capture.values.choices import Undefined, cases_of
 from deploykit.frontends.pytorch.capture.values.symbolic_lists import Range
+from deploykit.frontends.pytorch.events import ReadOnly
 from deploykit.frontends.pytorch.internals import is_traced
 from deploykit.frontends.pytorch.spectra import Spectrum
 from deploykit.frontends.pytorch.tables import SEQUENCES, Global
-from deploykit.frontends.pytorch.user_code import is_library
-from deploykit.frontends.pytorch.variables import SYMBOLIC, StandIn
+from deploykit.frontends.pytorch.user_code import is_library, is_users
+from deploykit.frontends.pytorch.variables import SYMBOLIC, Snapshot, StandIn
 
 _PLAIN: dict[type, Any] = {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False, Array: np.zeros(0)}
 _PLAIN |= {Range: range(0), Once: (x for x in range(0))}
+OF_A_MODULE = "what a Python module holds. Keep that in an attribute of the model."
 _GLOBAL_GENERATORS = (random.random.__self__, np.random.random.__self__)  # type: ignore[attr-defined]
-_CLOCKS = [
-    getattr(time, name + unit) for name in ("time", "perf_counter", "monotonic", "process_time") for unit in ("", "_ns")
-]
 
 
 def is_run_time(value: Any) -> bool:
@@ -53,6 +53,19 @@ def formatted(function: Callable[..., Any], *values: Any, **keys: Any) -> Any:
         return function(*values, **keys)
 
     return lifted(text, *values, **keys)
+
+
+class _Template:
+    def __init__(self, text: str) -> None:
+        self._text = text
+
+    def __mod__(self, values: Any) -> Any:
+        return formatted(self._text.__mod__, values)
+
+
+def as_template(value: Any) -> Any:
+    """What stands before `%`."""
+    return _Template(value) if isinstance(value, str) else value
 
 
 class _Uniform(Undefined):
@@ -79,7 +92,8 @@ def stand_in_if_impure(function: Any) -> Callable[..., Any] | None:
     """For a function that draws a random number or reads a clock."""
     owner, name = getattr(function, "__self__", None), getattr(function, "__name__", "")
     is_drawn = any(owner is generator for generator in _GLOBAL_GENERATORS)
-    is_clock = any(function is clock for clock in _CLOCKS) or (owner is datetime.datetime and "now" in name)
+    is_date = isinstance(owner, type) and issubclass(owner, datetime.date) and name in ("now", "utcnow", "today")
+    is_clock = owner is time or is_date
     if not (is_drawn or is_clock or function is os.urandom or function is uuid.uuid4):
         return None
 
@@ -105,15 +119,35 @@ def assignable(owner: Any, name: str) -> Any:
     for _, each in cases_of(owner):
         if isinstance(each, Tensor) and not hasattr(Tensor, name):
             raise refusal("gives a tensor an attribute of its own. Keep that beside the tensor, in the module.")
-        if isinstance(each, Enum) or (isinstance(each, ModuleType) and _is_unwatched(each, name)):
+        if isinstance(each, Enum) or is_unwatched(each, name):
             raise refusal(f"assigns an attribute of {described(each)}. Keep it in an attribute of the model.")
     return owner
 
 
-def _is_unwatched(module: ModuleType, name: str) -> bool:
-    """A library's settings, such as `cudnn.enabled`, are no state."""
+def is_unwatched(owner: Any, name: str) -> bool:
+    """Whether it is a global that no snapshot sees. A library's settings, such as `cudnn.enabled`, are no state."""
+    if not isinstance(owner, ModuleType) or is_library(owner.__name__):
+        return False
     places = [x for _, x in recording().roots if isinstance(x, Global)]
-    return not is_library(module.__name__) and not any(x.namespace is vars(module) and x.name == name for x in places)
+    return not any(x.namespace is vars(owner) and x.name == name for x in places)
+
+
+def as_unchanging(value: Any, what: str) -> Any:
+    """It outlives the call where no snapshot sees it. So a change to anything in it is refused."""
+    current, held = recording(), Snapshot([("", [value])])
+    watched = current.snapshot([]).objects if len(held.contents) > 1 else {}
+    for key in held.contents.keys() - watched.keys():
+        current.note_copy(held.objects[key], f"changes {what}")
+    for tensor in (x for _, x in held.tensors() if is_traced(x)):
+        current.mark(ReadOnly(what), [tensor])
+    return value
+
+
+def own_method(value: Any, name: str) -> Any:
+    """That of the user's own kind of list or dict, if it has one."""
+    method = getattr(type(value), name, None)
+    is_own = isinstance(method, FunctionType) and is_users(method.__code__.co_filename)
+    return getattr(value, name) if is_own else None
 
 
 def _by_type(test: Callable[..., Any], value: Any, *rest: Any) -> Any:
@@ -134,9 +168,21 @@ def _id(value: Any) -> Any:
     return id(value)
 
 
+@always_followed
+def _property_or(owner: Any, getter: Callable[[Any], Any], default: Any) -> Any:
+    try:
+        return getter(owner)
+    except AttributeError:
+        return default
+
+
 def _of_attribute(builtin: Callable[..., Any], owner: Any, name: str, *rest: Any) -> Any:
     if builtin is hasattr and (isinstance(owner, SYMBOLIC) or id(owner) in recording().promoted):
         return _by_type(hasattr, owner, name)
+    if builtin is getattr and rest and isinstance(getattr(type(owner), name, None), property):
+        return _property_or(owner, getattr(type(owner), name).fget, *rest)
+    if builtin is getattr and is_unwatched(owner, name):
+        return as_unchanging(getattr(owner, name, *rest), OF_A_MODULE)
     return with_attribute(owner, name, lambda: builtin(owner, name, *rest))
 
 

@@ -65,6 +65,16 @@ def _precedes(a: Any, b: Any) -> Any:
 
 
 @always_followed
+def in_order(relation: str, a: Any, b: Any) -> Any:
+    """Of tuples, or of a tuple and a version. The relation has its name in Python's syntax."""
+    if relation in ("Gt", "GtE"):
+        a, b = b, a
+    if not (isinstance(a, tuple) and isinstance(b, tuple)):
+        return a <= b if relation.endswith("E") else a < b
+    return _precedes(a, b) or (relation.endswith("E") and a == b)
+
+
+@always_followed
 def _best(items: Any, keys: Any, is_greatest: bool) -> Any:
     best, record = items[0], keys[0]
     for item, key in zip(items[1:], keys[1:], strict=True):

@@ -24,7 +24,7 @@ from deploykit.frontends.pytorch.capture.python.iterators import (
     taken,
 )
 from deploykit.frontends.pytorch.capture.python.lists import as_symbolic, held
-from deploykit.frontends.pytorch.capture.python.objects import is_run_time
+from deploykit.frontends.pytorch.capture.python.objects import is_run_time, own_method
 from deploykit.frontends.pytorch.capture.rewriting.following import always_followed, call, followed
 from deploykit.frontends.pytorch.capture.tracing.conditions import require
 from deploykit.frontends.pytorch.capture.tracing.recording import NUMBERS, boxed, recording, refusal
@@ -71,6 +71,10 @@ def length(sequence: Any) -> Any:
         return sequence.shape[0]
     if is_record_class(type(sequence)) and isinstance(own := getattr(sequence, "__len__", None), MethodType):
         return own()  # from which Python would insist on an int
+    if is_symbolic(sequence) and own_method(sequence, "__len__"):
+        raise refusal(
+            "asks a list of dynamic length for a `len` of its own. Keep the list in an attribute of its class."
+        )
     sizes = recording().sizes
     return sizes.number(sizes.pinned(length_of(sequence))) if is_symbolic(sequence) else len(sequence)
 
@@ -281,6 +285,15 @@ def _while_passing(test: Any, items: Any) -> Iterator[Any]:
         yield item
 
 
+def _accumulated(iterable: Any, func: Any = None, *, initial: Any = None) -> Iterator[Any]:
+    total = initial
+    if initial is not None:
+        yield total
+    for item in iterable:
+        total = item if total is None else func(total, item) if func else total + item
+        yield total
+
+
 def _iter(sequence: Any, *sentinel: Any) -> Any:
     if isinstance(sequence := opened(sequence), Once):
         return sequence
@@ -307,6 +320,7 @@ SEQUENCES: dict[Any, Callable[..., Any]] = {
     enumerate: _numbered,
     filter: _filter,
     iter: _iter,
+    itertools.accumulate: partial(generating, _accumulated),
     itertools.chain: partial(_as_iterator, _chain),
     itertools.groupby: partial(_as_iterator, _groupby),
     itertools.islice: partial(_as_iterator, _islice),

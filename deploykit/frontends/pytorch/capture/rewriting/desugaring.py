@@ -86,8 +86,8 @@ class Desugarer(ast.NodeTransformer):
         manager = node.items[-1].context_expr
         if not isinstance(manager, ast.Call) or ast.unparse(manager.func) not in ("suppress", "contextlib.suppress"):
             self.generic_visit(node)
-            if not all(_SETS_A_MODE.search(ast.unparse(item)) for item in node.items):
-                node.items.append(ast.withitem(ask("cleaned_up", node)))
+            for item in (item for item in node.items if not _SETS_A_MODE.search(ast.unparse(item))):
+                item.context_expr = ask("cleaned_up", node, item.context_expr)
             return node
         attempt = parsed("try: pass\nexcept (): pass", node)
         attempt.body, attempt.handlers[0].type.elts = node.body, manager.args

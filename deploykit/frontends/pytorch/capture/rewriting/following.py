@@ -79,7 +79,9 @@ def _rewritten_code(code: CodeType, file: str, source: str, is_stepped: bool) ->
     *outer, _ = code.co_qualname.split(".")
     classes = ["_", *(name for name, after in itertools.pairwise([*outer, ""]) if "<" not in name + after)]
     factory = parsed(f"def factory({', '.join(code.co_freevars)}):\n class {classes[-1]}: pass")
-    factory.body[0].body = [_Placeholders().visit(Rewriter(definition if is_stepped else None).visit(definition))]
+    factory.body[0].body = [
+        _Placeholders().visit(Rewriter(definition if is_stepped else None, classes[-1]).visit(definition))
+    ]
     # The function may name its own class, which is a global and not this one.
     if classes[-1] not in code.co_freevars:
         factory.body.insert(0, ast.Global([classes[-1]]))

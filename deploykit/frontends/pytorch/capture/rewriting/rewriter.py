@@ -44,8 +44,8 @@ _NEGATED = {ast.IsNot: ast.Is, ast.NotIn: ast.In}
 
 
 class Rewriter(ast.NodeTransformer):
-    def __init__(self, stepped: ast.FunctionDef | None) -> None:
-        self._stepped, self._serials = stepped, itertools.count(1)
+    def __init__(self, stepped: ast.FunctionDef | None, class_name: str) -> None:
+        self._stepped, self._class_name, self._serials = stepped, class_name, itertools.count(1)
         self._temporaries: dict[int, tuple[str, ...]] = {}
         self._in_generator, self._depth = False, 0
 
@@ -54,11 +54,13 @@ class Rewriter(ast.NodeTransformer):
         return f"_{stem}_{next(self._serials)}_"
 
     def visit_ClassDef(self, node: ast.ClassDef) -> ast.AST:
+        outer, self._class_name = self._class_name, node.name
         node.body = [self.visit(x) if isinstance(x, ast.FunctionDef | ast.ClassDef) else x for x in node.body]
+        self._class_name = outer
         return node
 
     def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST:
-        outer = self._in_generator, self._depth
+        outer, node.args = (self._in_generator, self._depth), self.visit(node.args)
         self._in_generator, self._depth = is_generator(node) and node is not self._stepped, 0
         if self._in_generator:
             node.body = self._block(node.body)
@@ -124,18 +126,26 @@ class Rewriter(ast.NodeTransformer):
         return node
 
     def visit_AugAssign(self, node: ast.AugAssign) -> Any:
+        """A subscript's own assignment sees to what it is given."""
         if isinstance(node.op, ast.BitOr):
             node.value = ask("merged_in", node, node.value)
-        parts = list(ast.walk(node.target))
-        is_indexed = any(isinstance(x, ast.Subscript) for x in parts)
-        may_extend = isinstance(node.op, ast.Add) and (not is_indexed or isinstance(node.value, ast.List))
-        if not may_extend or any(isinstance(x, ast.Call) for x in parts) or isinstance(node.value, ast.Constant):
+        has_calls = any(isinstance(x, ast.Call) for x in ast.walk(node.target))
+        if has_calls or isinstance(node.target, ast.Subscript) or isinstance(node.value, ast.Constant):
             return self.generic_visit(node)
         target = self.visit(parsed(ast.unparse(node.target), node).value)
-        return [self.generic_visit(node), ast.copy_location(ast.Expr(ask("extended", node, target)), node)]
+        before, after = (ast.copy_location(ast.Expr(ask(x, node, target)), node) for x in ("merged_in", "extended"))
+        is_merge, is_sum = isinstance(node.op, ast.BitOr), isinstance(node.op, ast.Add)
+        return [*[before] * is_merge, self.generic_visit(node), *[after] * is_sum]
 
     def visit_ListComp(self, node: ast.ListComp) -> ast.AST:
-        """A generator keeps its loop or its branch open while the element is made."""
+        return self._gathering(node, ast.List([], ast.Load()), ask("gather", node.elt, self.visit(node.elt)))
+
+    def visit_DictComp(self, node: ast.DictComp) -> ast.AST:
+        step = ask("gather_at", node.key, self.visit(node.key), self.visit(node.value))
+        return self._gathering(node, ast.Dict([], []), step)
+
+    def _gathering(self, node: ast.ListComp | ast.DictComp, empty: ast.expr, step: ast.expr) -> ast.AST:
+        """A generator keeps its loop or its branch open while the step is taken."""
         generators = []
         for each in node.generators:
             generators.append(
@@ -144,8 +154,8 @@ class Rewriter(ast.NodeTransformer):
             for test in each.ifs:
                 target = ast.Name(self._fresh("own"), ast.Store())
                 generators.append(ast.comprehension(target, ask("guarded", test, self._test(test)), [], 0))
-        node.elt, node.generators = ask("gather", node.elt, self.visit(node.elt)), generators
-        return ask("gathered", node, ask("start_gathering", node), node)
+        steps = ast.copy_location(ast.ListComp(step, generators), node)
+        return ask("gathered", node, ask("start_gathering", node, empty), steps)
 
     def visit_GeneratorExp(self, node: ast.GeneratorExp) -> ast.AST:
         if not can_wait(node):
@@ -162,8 +172,6 @@ class Rewriter(ast.NodeTransformer):
         for each in node.generators:
             each.iter = ask("plain", each.iter, each.iter)
         return node
-
-    visit_DictComp = _plain_comprehension
 
     def visit_SetComp(self, node: ast.SetComp) -> ast.AST:
         return ask("as_set", node, self.visit(ast.copy_location(ast.ListComp(node.elt, node.generators), node)))
@@ -200,11 +208,14 @@ class Rewriter(ast.NodeTransformer):
 
     def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
         self._visit_parts(node)
+        is_special = node.attr.startswith("__") and node.attr.endswith("__")
+        owner = self._class_name.lstrip("_") if node.attr.startswith("__") and not is_special else ""
+        mangled = ast.Constant(f"_{owner}{node.attr}" if owner else node.attr)
         if isinstance(node.ctx, ast.Store):
-            node.value = ask("assignable", node, node.value, ast.Constant(node.attr))
-        if not isinstance(node.ctx, ast.Load) or node.attr.startswith("__") or _is_ours(node.value):
+            node.value = ask("assignable", node, node.value, mangled)
+        if not isinstance(node.ctx, ast.Load) or is_special or _is_ours(node.value):
             return node
-        return ask("attribute", node, node.value, ast.Constant(node.attr))
+        return ask("attribute", node, node.value, mangled)
 
     def visit_Subscript(self, node: ast.Subscript) -> ast.AST:
         self._visit_parts(node)
@@ -220,12 +231,11 @@ class Rewriter(ast.NodeTransformer):
 
     def visit_BinOp(self, node: ast.BinOp) -> ast.AST:
         is_repeat = isinstance(node.op, ast.Mult) and isinstance(node.left, ast.List)
-        is_format = isinstance(node.op, ast.Mod) and isinstance(getattr(node.left, "value", None), str)
         self.generic_visit(node)
-        if is_format:
-            return ask("formatted", node, ast.Attribute(node.left, "__mod__", ast.Load()), node.right)
+        if isinstance(node.op, ast.Mod):
+            node.left = ask("as_template", node, node.left)
         if isinstance(node.op, ast.BitOr):
-            node.right = ask("merged_in", node, node.right)
+            node.left, node.right = (ask("merged_in", node, x) for x in (node.left, node.right))
         if is_repeat:
             return ask("repeated", node, node.left, node.right)
         return ask("extended", node, node) if isinstance(node.op, ast.Add | ast.Mult) else node
@@ -302,6 +312,8 @@ def _comparison(at: ast.AST, left: ast.expr, op: ast.cmpop, right: ast.expr) -> 
         return ask("negated", at, _comparison(at, left, _NEGATED[type(op)](), right))
     if type(op) in _COMPARISONS:
         return ask(_COMPARISONS[type(op)], at, left, right)
+    if isinstance(left, ast.Tuple) or isinstance(right, ast.Tuple):
+        return ask("in_order", at, ast.Constant(type(op).__name__), left, right)
     return ast.copy_location(ast.Compare(left, [op], [right]), at)
 
 

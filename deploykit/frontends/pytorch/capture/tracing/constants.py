@@ -5,7 +5,7 @@ reads the result, as in `if self.flag` or `range(self.steps)`, and again in the 
 outside.
 """
 
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -44,6 +44,9 @@ class Constants:
 
     def note_view(self, view: Tensor, base: Tensor) -> None:
         self._bases[storage_of(view)] = view, base
+
+    def is_marked_view(self, value: Any) -> bool:
+        return is_traced(value) and self._bases.get(storage_of(value), (None,))[0] is value
 
     def forget(self, tensor: Tensor) -> None:
         """It has been written to, and so has whatever it is a view of."""
@@ -163,7 +166,7 @@ def leaves(tree: Any) -> list[Any]:
     """Of a call's arguments."""
     if isinstance(tree, slice):
         return leaves((tree.start, tree.stop, tree.step))
-    if isinstance(tree, tuple | list | dict):
+    if isinstance(tree, tuple | list | deque | dict):
         return [leaf for item in (tree.values() if isinstance(tree, dict) else tree) for leaf in leaves(item)]
     return [tree]
 
@@ -174,6 +177,6 @@ def mapped(function: Callable[[Any], Any], tree: Any) -> Any:
         return slice(*mapped(function, (tree.start, tree.stop, tree.step)))
     if isinstance(tree, dict):
         return {key: mapped(function, item) for key, item in tree.items()}
-    if isinstance(tree, tuple | list):
-        return (list if isinstance(tree, list) else tuple)(mapped(function, item) for item in tree)
+    if isinstance(tree, tuple | list | deque):
+        return (tuple if isinstance(tree, tuple) else list)(mapped(function, item) for item in tree)
     return function(tree)

@@ -21,6 +21,7 @@ class Precaution(Enum):
     RECORDS_IN_PARTS = auto()  # the user's objects in lists, as `trees` explains
     FIXED_LENGTHS_UNROLLED = auto()
     NUMBERS_APART_FROM_TENSORS = auto()  # as `mixing` explains
+    TENSORS_APART = auto()  # two that a branch chooses between, so that a write goes to the one that was chosen
     KINDS_OF_NUMBER_APART = auto()  # bools, ints and floats
     SIGNED_ZEROS = auto()  # in complex tensors, where the sign makes a phase of pi or of minus pi
 

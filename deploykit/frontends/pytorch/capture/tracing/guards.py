@@ -19,7 +19,7 @@ from deploykit.frontends.pytorch.capture.tracing.findings import Refused
 from deploykit.frontends.pytorch.capture.tracing.logic import kind
 from deploykit.frontends.pytorch.capture.tracing.recording import Recording, refusal
 from deploykit.frontends.pytorch.internals import answering, static_value
-from deploykit.frontends.pytorch.user_code import is_users
+from deploykit.frontends.pytorch.user_code import is_written_by_user
 
 _TORCH = str(Path(torch.__file__).parent) + "/"
 _CONVERSIONS = {torch.SymBool: ["__bool__"], torch.SymInt: ["__index__", "__int__"], torch.SymFloat: ["__float__"]}
@@ -40,11 +40,12 @@ class Guards:
             patches.enter_context(answering(self._evaluate, self._expect))
             yield
 
-    def check(self) -> None:
-        """No check can be recorded in the middle of an operator, so they follow it."""
-        for condition in dict.fromkeys(self.pending):
-            if self._sizes.decided(condition) is not True:
-                require_that(condition)
+    def check(self) -> bool:
+        """No check can be recorded in the middle of an operator, so they follow it. Gives whether there were any."""
+        unproved = [x for x in dict.fromkeys(self.pending) if self._sizes.decided(x) is not True]
+        for condition in unproved:
+            require_that(condition)
+        return bool(unproved)
 
     def needs_a_number(self, symbols: Any = ()) -> Refused:
         if symbols and symbols <= self._names.keys():
@@ -67,7 +68,7 @@ class Guards:
             ):
                 return size
             frame: Any = sys._getframe(1)
-            while not is_users(frame.f_code.co_filename):
+            while not is_written_by_user(frame.f_code):
                 if frame.f_code.co_filename.startswith(_TORCH) or frame.f_code.co_name == "__torch_function__":
                     return original(number)
                 frame = frame.f_back

@@ -11,13 +11,14 @@ from weakref import WeakSet
 import torch
 from torch import Tensor, nn
 
-from deploykit.frontends.pytorch.capture.tracing.constants import Constants
+from deploykit.frontends.pytorch.capture.tracing.constants import Constants, leaves
 from deploykit.frontends.pytorch.capture.tracing.findings import Findings, Precaution, Refused
 from deploykit.frontends.pytorch.capture.tracing.sizes import WIDEST, Sizes, ceiling
 from deploykit.frontends.pytorch.events import (
     Bind,
     Constant,
     Event,
+    Folded,
     Handle,
     MayAlias,
     Number,
@@ -30,7 +31,7 @@ from deploykit.frontends.pytorch.events import (
 )
 from deploykit.frontends.pytorch.internals import declare_nonnegative, is_traced, new_symbol, record_directly
 from deploykit.frontends.pytorch.tables import attributes_of, contents_of
-from deploykit.frontends.pytorch.user_code import is_users, quoted_line
+from deploykit.frontends.pytorch.user_code import is_users, is_written_by_user, quoted_line
 from deploykit.frontends.pytorch.variables import SYMBOLIC, Snapshot, variables_of
 from deploykit.frontends.pytorch.watching import watching
 from deploykit.symbolic.dims import UNBOUNDED, Dim, minima_in
@@ -79,7 +80,8 @@ class Recording:
         self.in_operator = False  # whether PyTorch is working out an operator's result, so that no marker can be left
         self.names: dict[int, str] = {}  # of the model's tensors, by id
         self.open: list[Construct] = []
-        self.cleanups: list[int] = []  # how many of those were open at each `with` or `finally` that is running
+        # For each `with` or `finally` that is running: how many of those were open, and whether it may catch errors.
+        self.cleanups: list[tuple[int, bool]] = []
         self.roots: list[tuple[str, Any]] = []  # from which all that outlives a call can be reached
         self.scopes: list[Any] = []  # for each function that is running, one that closes over its variables
         self.has_stand_ins = self.has_choices = False
@@ -104,13 +106,14 @@ class Recording:
         self.powers: dict[Any, Any] = {}  # by an integer's expression: a float that holds it past 64 bits too
         self.doubts: list[tuple[str, str]] = []  # each line where the graph may depart from PyTorch, and why
         self.constants = Constants()
-        self.gathering: list[list[Any]] = []  # the results so far of each comprehension that is running
+        self.gathering: list[Any] = []  # the results so far of each comprehension that is running
         self.walked: list[tuple[str, Any]] = []  # the lists that each line has taken the items of
         # By an iterator's id: tests of whether anything has changed that its items, made early, may depend on.
         self.made_early: dict[int, tuple[Any, list[Callable[[], bool]]]] = {}
         self.first_values: dict[Any, Any] = {}  # of the numbers in the state, by their symbols
         self.undoing = ExitStack()
         self.copies: list[tuple[Any, Any, str]] = []
+        self.replaced: list[tuple[Any, Any, str]] = []  # the containers that a line has put copies in place of
         self._snapshots = WeakSet[Snapshot]()
         self._stand_ins: dict[int, tuple[Tensor, Tensor]] = {}
         self._place: Place | None = None
@@ -142,14 +145,21 @@ class Recording:
         """It stands for another container, or another for it. So a change to it is refused, for that cause."""
         self.copies.append((container, contents_of(container), cause))
 
+    def note_replaced(self, container: Any, line: str) -> None:
+        """No variable holds it any more, but Python may, in the middle of `self.items.append(self.step(x))`."""
+        self.replaced.append((container, contents_of(container), line))
+
     def is_copy(self, value: Any) -> bool:
         return any(value is container for container, _, _ in self.copies)
 
     def check_copies(self) -> None:
         for container, contents, cause in self.copies:
-            now = contents_of(container) or {}
-            if now.keys() != contents.keys() or any(now[key] is not item for key, item in contents.items()):
+            if _has_changed(container, contents):
                 raise refusal(cause)
+        for container, contents, line in self.replaced:
+            if _has_changed(container, contents):
+                cause = "may replace an object that its caller is about to change. Call it in a statement of its own."
+                raise refusal(cause, line)
 
     def snapshot(self, scopes: Sequence[Any], ignored: Sequence[int] = ()) -> Snapshot:
         self.check_copies()
@@ -194,11 +204,12 @@ class Recording:
     @contextmanager
     def inside(self, region: Region) -> Iterator[None]:
         """A region may be entered again later, to add to its end."""
-        outer, self.region = self.region, region
+        outer, self.region, older = self.region, region, len(self.replaced)
         try:
             yield
         finally:
             self.region = outer
+            del self.replaced[older:]
 
     def locate(self) -> None:
         """Call this before an operator is recorded."""
@@ -255,6 +266,11 @@ class Recording:
 
     def suggest(self, precaution: Precaution, if_so: bool = True) -> None:
         self.findings.might_help |= {precaution} if if_so else set()
+
+    def folded(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Its result for the values of tensors that are known, and that no write through another name may change."""
+        self.mark(Folded(), [x for x in leaves((args, kwargs)) if isinstance(x, Tensor)])
+        return self.constants.call(function, *args, **kwargs)
 
     def note_read(self, tensor: Any) -> None:
         if id(tensor) in self.reads:
@@ -316,6 +332,11 @@ class Recording:
         return size
 
 
+def _has_changed(container: Any, contents: dict[Any, Any]) -> bool:
+    now = contents_of(container) or {}
+    return now.keys() != contents.keys() or any(now[key] is not item for key, item in contents.items())
+
+
 def recording() -> Recording:
     return _current.get()
 
@@ -367,7 +388,7 @@ def described(value: Any) -> str:
 def users_line() -> str:
     """The innermost line of the user's code that is running."""
     frame: Any = sys._getframe(1)
-    while frame and not is_users(frame.f_code.co_filename) and frame.f_code.co_name != "_captured_forward":
+    while frame and not is_written_by_user(frame.f_code) and frame.f_code.co_name != "_captured_forward":
         frame = frame.f_back
     is_found = frame and is_users(frame.f_code.co_filename)
     return quoted_line(frame.f_code.co_filename, frame.f_lineno) if is_found else recording().script_line

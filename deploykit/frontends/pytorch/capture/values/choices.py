@@ -2,8 +2,9 @@
 
 import copy
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from types import FunctionType
 from typing import Any, NoReturn
 
 import numpy as np
@@ -15,7 +16,7 @@ from deploykit.frontends.pytorch.capture.tracing.recording import described, rec
 from deploykit.frontends.pytorch.capture.tracing.sizes import both, either
 from deploykit.frontends.pytorch.internals import is_traced
 from deploykit.frontends.pytorch.tables import CONSTANTS, SEQUENCES, fill, made_with
-from deploykit.frontends.pytorch.variables import MISSING, Snapshot, StandIn, is_same, is_stretch, like_tuple
+from deploykit.frontends.pytorch.variables import MISSING, SYMBOLIC, Snapshot, StandIn, is_same, is_stretch, like_tuple
 
 Case = tuple[Any, Any]  # a bool or a SymBool, and the value where that holds
 UNUSED = object()  # in a variable that nothing reads before it is assigned
@@ -153,6 +154,10 @@ def tree_of(value: Any, snapshot: Snapshot, is_new: Callable[[Any], bool] = lamb
     recording().suggest(Precaution.ARRAYS_AS_TENSORS, isinstance(value, np.number))
     if isinstance(value, Choice):
         return one_of((holds, tree_of(each, snapshot, is_new, depth)) for holds, each in value._cases())
+    if isinstance(value, slice):
+        return Composite(value, {name: tree_of(getattr(value, name), snapshot) for name in ("start", "stop", "step")})
+    if isinstance(value, FunctionType) and any(isinstance(x, SYMBOLIC) for x in value.__defaults__ or ()):
+        return Undefined("a function that a branch, a loop or a call has given a run-time default. Keep the number.")
     is_shared = snapshot.is_container(value) and not snapshot.is_owned(value)
     if not (isinstance(value, tuple) or snapshot.is_owned(value) or (is_shared and is_new(value))):
         return value
@@ -169,6 +174,8 @@ def built(tree: Any) -> Any:
     if not isinstance(tree, Composite):
         return tree
     items = {key: built(item) for key, item in tree.items.items() if item is not MISSING}
+    if isinstance(tree.like, slice):
+        return slice(items["start"], items["stop"], items["step"])
     if isinstance(tree.like, tuple):
         return like_tuple(tree.like, items.values())
     if isinstance(tree.like, (dict, *SEQUENCES)):
@@ -178,6 +185,14 @@ def built(tree: Any) -> Any:
     if tree.is_shared:
         recording().note_copy(container, "changes what a list or another variable may hold too. Give each a copy.")
     return container
+
+
+def originals_in(tree: Any) -> Iterator[Any]:
+    """The containers that `built` makes anew."""
+    for each in tree._values() if isinstance(tree, Choice) else [tree]:
+        if isinstance(each, Composite):
+            yield from [] if isinstance(each.like, tuple | slice) else [each.like]
+            yield from (original for item in each.items.values() for original in originals_in(item))
 
 
 def are_same(a: Any, b: Any) -> bool:

@@ -17,7 +17,7 @@ from deploykit.frontends.pytorch.capture.values.choices import cases_of, narrowe
 from deploykit.frontends.pytorch.capture.values.symbolic_lists import SymbolicList, length_of
 from deploykit.frontends.pytorch.capture.values.trees import is_users_record, tree_flatten, tree_leaves
 from deploykit.frontends.pytorch.capture.values.widening import as_promoted, is_promoted_number
-from deploykit.frontends.pytorch.events import Region, Window
+from deploykit.frontends.pytorch.events import ReadOnly, Region, Window
 from deploykit.frontends.pytorch.internals import register_pytree_node, tree_unflatten
 from deploykit.frontends.pytorch.spectra import Spectrum
 from deploykit.frontends.pytorch.tables import contents_of
@@ -170,7 +170,11 @@ class Item:
         if not values:
             return self.zeros(0)
         columns = zip(*map(self._rows, values), strict=True)
-        return [recording().may_alias(torch.cat(rows), *rows) for rows in columns]
+        stacks = [recording().may_alias(torch.cat(rows), *rows) for rows in columns]
+        tensors = [id(x) for x in tree_leaves(list(values)) if isinstance(x, Tensor)]
+        for stack in stacks if len(set(tensors)) < len(tensors) else ():
+            recording().mark(ReadOnly("an item of a list that may hold it twice. Write `item = item * gain`."), [stack])
+        return stacks
 
     def _rows(self, value: Any) -> list[Tensor]:
         """The stacks of one item, or of a run."""

@@ -51,7 +51,7 @@ class SymbolicList(StandIn):
     def _cases(self) -> NoReturn:
         self.__torch_function__()
 
-    __deepcopy__, __hash__ = __eq__, object.__hash__
+    __deepcopy__ = __hash__ = __eq__
 
     def whole(self) -> Any:
         """All items, stacked."""
