@@ -23,6 +23,6 @@ def needs_float32(name: str, operands: list[Any]) -> bool:
     return bool(_LAYERS.fullmatch(name)) and any(map(is_double, operands))
 
 
-def in_float32(function: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
+def in_float32(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     args, kwargs = mapped(lambda x: x.float() if is_double(x) else x, (args, kwargs))
     return mapped(lambda x: x.double() if x.is_floating_point() else x, function(*args, **kwargs))

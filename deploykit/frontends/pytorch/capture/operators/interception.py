@@ -199,7 +199,7 @@ class Interception(TorchFunctionMode):
         elif name in _STAND_INS and self._replacing[-1:] != [name]:
             stand_in, replacing = _STAND_INS[name], "" if name in (*HIGHER_ORDER, "tolist", "tensor") else name
         elif self._recording.keeps_float64 and doubles.needs_float32(name, given):
-            stand_in, replacing = partial(doubles.in_float32, function, name), name
+            stand_in, replacing = partial(doubles.in_float32, function), name
         else:
             return NotImplemented
         for x in () if _JOINS.fullmatch(name) else given:  # the stand-in may only look at its size

@@ -12,7 +12,7 @@ from types import FunctionType, GeneratorType
 from typing import Any, NamedTuple, NoReturn
 
 from deploykit.frontends.pytorch.capture.branching.branches import models_own
-from deploykit.frontends.pytorch.capture.rewriting.following import always_followed, call, followed
+from deploykit.frontends.pytorch.capture.rewriting.following import call, followed, looped_over
 from deploykit.frontends.pytorch.capture.tracing.recording import recording, refusal
 from deploykit.frontends.pytorch.capture.values.choices import cases_of, narrowed
 from deploykit.frontends.pytorch.tables import Global, OwnRecord, is_record_class, is_users_class
@@ -117,7 +117,7 @@ def taken(value: Any, is_early: bool = False) -> Any:
         return value
     if not isinstance(source := value.read(), Lazy):
         return source
-    make = source.items or partial(_listed, Once(source))
+    make = source.items or partial(looped_over, Once(source))
     return early(make) if is_early else make()
 
 
@@ -149,11 +149,6 @@ def refuse_outdated(items: Any) -> None:
             "takes a generator's items while something that the generator can reach changes. "
             "Write it as plain `for` loops, or put `list(...)` around it if it does not read what changes."
         )
-
-
-@always_followed
-def _listed(items: Once) -> list[Any]:
-    return [item for item in items]  # noqa: C416
 
 
 def early(make: Callable[[], Any]) -> Any:

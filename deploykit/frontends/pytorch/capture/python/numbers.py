@@ -101,7 +101,9 @@ def _result(name: str, original: Any, *operands: Any) -> Any:
             return divided(*in_order)[plain == "mod"]
         if plain != "truediv" and not has_float:
             operands = (in_order[0], _never_zero(in_order[1]))[:: 1 if name == plain else -1]
-    if has_float and (plain in ("floordiv", "mod") or any(isinstance(x, float) and math.isnan(x) for x in operands)):
+    has_nan = any(isinstance(x, float) and math.isnan(x) for x in operands)
+    alternates = name == "rpow" and isinstance(operands[0], torch.SymInt) and truth(operands[1] < 0) is True
+    if has_float and (plain in ("floordiv", "mod") or has_nan or alternates):
         return _in_float64(plain, in_order)
     operands = tuple(map(rounded, operands))
     with current.operator(), watching(None):  # PyTorch comes back here with the same operands

@@ -55,6 +55,12 @@ def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     return function(*args, **kwargs)
 
 
+@always_followed
+def looped_over(items: Any) -> list[Any]:
+    """As a comprehension of the user's would collect them."""
+    return [item for item in items]  # noqa: C416
+
+
 def rewritten_code(
     code: CodeType, namespace: dict[str, Any] | None = None, is_stepped: bool = False
 ) -> CodeType | None:

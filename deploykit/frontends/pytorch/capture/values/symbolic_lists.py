@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from deploykit.frontends.pytorch.capture.rewriting.following import always_followed
+from deploykit.frontends.pytorch.capture.rewriting.following import looped_over
 from deploykit.frontends.pytorch.capture.tracing.findings import Precaution
 from deploykit.frontends.pytorch.capture.tracing.recording import boxed, recording, refusal
 from deploykit.frontends.pytorch.capture.tracing.windows import view
@@ -57,7 +57,7 @@ class SymbolicList(StandIn):
         """All items, stacked."""
         if self.stacked:
             return self.stacked()
-        (collected,) = _collected([self])
+        (collected,) = looped_over([self])
         if not collected.stacked:
             raise refusal("stacks items that differ in shape. Pad them to one size inside the loop.")
         return collected.stacked()
@@ -73,11 +73,6 @@ class SymbolicList(StandIn):
 
 class Range(tuple[Any, ...]):
     """A `range` whose bounds are only known at run time."""
-
-
-@always_followed
-def _collected(runs: list[SymbolicList]) -> list[Any]:
-    return [item for item in runs]  # noqa: C416
 
 
 def unreadable(length: Dim, reason: str) -> SymbolicList:
