@@ -5,6 +5,7 @@ from collections import OrderedDict, deque, namedtuple
 from dataclasses import dataclass
 from enum import Enum
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -432,8 +433,8 @@ def test_a_state_that_is_written_into_an_argument_must_be_returned():
 
 
 class Tally:
-    def __init__(self, inner=None):
-        self.inner, self.count = inner, 0
+    def __init__(self, inner):
+        self.inner = inner
 
 
 class Leaky(nn.Module):
@@ -448,7 +449,7 @@ class Scattered(nn.Module):
         self.layers, self.peak = [Leaky()], nn.Parameter(torch.zeros(()), requires_grad=False)
 
     def reset(self):
-        self.tally, self.delay, self.step = Tally(Tally(Tally())), queue.Queue(1), self.first
+        self.tally, self.delay, self.step = Tally(Tally(SimpleNamespace(count=0))), queue.Queue(1), self.first
         self.layers[0].level, self.peak.data = torch.zeros(1, 5, 2), torch.zeros(())
 
     def first(self, x):

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from deploykit.frontends.pytorch.checkpoints.reviving import EVERY_MODULES_OWN, are_alike
-from deploykit.frontends.pytorch.structures import flattened
+from deploykit.frontends.pytorch.structures import child_name, children, flattened
 
 
 def random_parameters(module: nn.Module, again: nn.Module) -> list[str]:
@@ -36,13 +36,20 @@ def unsaved_tensors(module: nn.Module, place: str = "") -> dict[str, Any]:
 
 
 def unregistered_layers(module: nn.Module) -> list[tuple[str, nn.Module]]:
-    """Those in plain lists, dicts and objects, which `named_modules` does not give."""
+    """Those in plain lists and dicts, which `named_modules` does not give. Any other object may be a whole trainer."""
+
+    def inside(value: Any, name: str, depth: int) -> Iterator[tuple[str, nn.Module]]:
+        if isinstance(value, nn.Module):
+            yield from value.named_modules(seen, name)
+        elif depth and isinstance(value, list | tuple | dict):
+            for key, item in (children(value) or {}).items():
+                yield from inside(item, child_name(name, value, key), depth - 1)
+
     layers = list(module.named_modules())
     count, seen = len(layers), set(module.modules())
     for path, part in layers:
-        own = {name: x for name, x in vars(part).items() if name not in EVERY_MODULES_OWN}
-        for name, layer in () if type(part).__module__.startswith("torch.") else flattened(own, nn.Module, path):
-            layers += layer.named_modules(seen, name)
+        if not type(part).__module__.startswith("torch."):
+            layers += inside({name: x for name, x in vars(part).items() if name not in EVERY_MODULES_OWN}, path, 4)
     return layers[count:]
 
 

@@ -13,6 +13,7 @@ from enum import Enum
 from functools import lru_cache
 from pathlib import Path
 from queue import Queue
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -112,6 +113,8 @@ def _copied(value: Any, home: type, depth: int = _DEEPEST) -> Any:
     if isinstance(value, np.ndarray | set) or _is_long(value):
         return copy.copy(value)
     old, depth = _parts(value, home, depth)
+    if _is_foreign(value, home) and not any(isinstance(x, torch.Tensor | np.ndarray) for x in old.values()):
+        return value
     items = {key: _copied(item, home, depth) for key, item in old.items()}
     if isinstance(value, Queue):
         made = type(value)(value.maxsize)
@@ -156,9 +159,12 @@ def _parts(value: Any, home: type, depth: int) -> tuple[dict[Any, Any], int]:
     """With how far to look into them. `home` is the model's class."""
     if isinstance(value, Queue):
         return {"queue": value.queue}, max(depth - 1, 1)
-    # An object from another package may be a whole trainer, so only its own attributes count.
-    is_foreign = is_record(type(value)) and not _is_the_models(type(value), home)
-    return (children(value) or {}) if depth else {}, min(depth - 1, 1) if is_foreign else depth - 1
+    return (children(value) or {}) if depth else {}, min(depth - 1, 1) if _is_foreign(value, home) else depth - 1
+
+
+def _is_foreign(value: Any, home: type) -> bool:
+    """An object from another package may be a whole trainer, so only its own attributes count."""
+    return is_record(cls := type(value)) and cls is not SimpleNamespace and not _is_the_models(cls, home)
 
 
 def _is_weight(x: torch.Tensor) -> bool:
