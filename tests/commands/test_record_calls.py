@@ -449,7 +449,7 @@ class Scattered(nn.Module):
         self.layers, self.peak = [Leaky()], nn.Parameter(torch.zeros(()), requires_grad=False)
 
     def reset(self):
-        self.tally, self.delay, self.step = Tally(Tally(SimpleNamespace(count=0))), queue.Queue(1), self.first
+        self.tally, self.delay, self.step = Tally(Tally(SimpleNamespace(count=0))), queue.Queue(2), self.first
         self.layers[0].level, self.peak.data = torch.zeros(1, 5, 2), torch.zeros(())
 
     def first(self, x):
