@@ -35,7 +35,7 @@ class Base(nn.Module):
         super().__init__()
         self.a, self.b, self.parts = torch.zeros(1, 4), torch.zeros(1, 4), [torch.zeros(1, 4) for _ in range(3)]
         self.pair, self.ring, self.n, self.span = torch.zeros(2), deque(maxlen=3), 0, slice(0, 2)
-        self.first, self.counter = self.pair[0], Counter()
+        self.first, self.counter, self.queue = self.pair[0], Counter(), deque()
         self.activation = nn.Sequential(nn.Dropout(), nn.ReLU(inplace=True))
 
     def _step(self, x):
@@ -73,6 +73,11 @@ class Exact(Base):
         same, also = copy.copy(self.a), torch.FloatTensor(self.a)
         self.a += x
         return same + also
+
+    def delay_of_one_call(self, x):
+        y = self.queue.popleft() if len(self.queue) == 1 else 0
+        self.queue.append(x)
+        return x + y
 
     def kept_slice(self, x):
         y, self.span, self.n = x[:, self.span].sum(), slice(self.n, self.n + 2), (self.n + 1) % 3

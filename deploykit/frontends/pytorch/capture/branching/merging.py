@@ -105,9 +105,7 @@ class Merge:
         for place, side in enumerate(self._sides):
             with self._sizes.assuming(side.assumed):
                 trees.append(tree_at(path, side.variables) if only in (None, place) else UNUSED)
-        self._copied += [
-            x for tree in trees for x in originals_in(tree) if x is not side.variables.objects.get(path[0])
-        ]
+        self._copied += [x for tree in trees for x in originals_in(tree) if id(x) != path[0]]
         if path[1:] or only is not None:
             return built(self.merged(*trees))
         return built(self._sequences(*trees))
