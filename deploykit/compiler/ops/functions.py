@@ -78,6 +78,10 @@ def elu(x: Expr, alpha: float = 1.0) -> Expr:
     return where(x < 0, alpha * expm1(x), x)
 
 
+def celu(x: Expr, alpha: float = 1.0) -> Expr:
+    return where(x < 0, alpha * expm1(x / alpha), x)
+
+
 def gelu(x: Expr, approximate: str = "none") -> Expr:
     if approximate == "tanh":
         return 0.5 * x * (1 + tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
@@ -120,6 +124,7 @@ FUNCTIONS: dict[str, Callable[..., Expr]] = {
     "Asinh": asinh,
     "Atanh": lambda x: 0.5 * (log1p(x) - log1p(-x)),
     "BitwiseNot": lambda x: ~x,
+    "Celu": celu,
     "Elu": elu,
     "Gelu": gelu,
     "HardSigmoid": hard_sigmoid,

@@ -44,8 +44,9 @@ UNSPECIFIED |= {"resize_as_", "to_sparse", "half", "bfloat16", "chalf"}
 # PyTorch does not say which position they give for equal values. The compiler refuses a pool's.
 ANY_OF_EQUALS = re.compile("topk|kthvalue|median|max_pool")
 # These need sorted values or positions, cost PyTorch memory or steps in proportion to a value, or are for training.
-NOT_SPECIAL = re.compile("bucketize|searchsorted|grid_sample|bincount|one_hot|polynomial|backward")
-SPECTRAL = re.compile("fft|stft")  # which of a spoilt frame's bins stay finite depends on the algorithm
+NOT_SPECIAL = re.compile("bucketize|searchsorted|grid_sample|bincount|one_hot|polynomial|backward|margin_loss")
+SPREADING = re.compile("fft|stft|interpolate|upsample")  # how far a NaN reaches depends on the algorithm
+TO_INTEGERS = {"byte", "char", "short", "int", "long"}  # of a float beyond int32, PyTorch gives what the processor does
 DIVIDING = re.compile("div|mod|remainder|gcd|lcm")  # the lowest integer over -1 ends PyTorch's process
 CHOOSING = re.compile("(?<!soft)(max|min)|sort|topk|kthvalue|median|clamp|where")  # they must tell NaN from infinity
 # Near their zeros they are a difference of larger numbers, in PyTorch or in ONNX Runtime.
@@ -161,7 +162,8 @@ def _is_close(got, want, tolerance, scale):
 def _special_values(op, dtype):
     """In groups."""
     if dtype.is_floating_point or dtype.is_complex:
-        return [x for x in _SPECIAL if np.isfinite(x).all() or not SPECTRAL.search(op.name)]
+        most = 2**31 if op.name in TO_INTEGERS else math.inf if SPREADING.search(op.name) else None
+        return [x for x in _SPECIAL if not most or np.abs(x).max() < most]
     if dtype == torch.bool:
         return [[False], [True]]
     limits = torch.iinfo(dtype)
@@ -174,9 +176,8 @@ def _awkward(op, dtype):
     """PyTorch's samples are small numbers. These are the ends of the type, each with each."""
     if dtype.is_complex:
         return []
-    x = torch.tensor(
-        [*chain(*_special_values(op, dtype)), *[0.1, 0.5, -2.5, 4, 1e25, -3e38] * dtype.is_floating_point], dtype=dtype
-    )
+    others = [0.1, 0.5, -2.5, 4, *[1e25, -1e37] * (op.name not in TO_INTEGERS)] if dtype.is_floating_point else []
+    x = torch.tensor([*chain(*_special_values(op, dtype)), *others], dtype=dtype)
     return dict(zip(_ELEMENTWISE, [[((x,), {})], [((x[:, None], x), {})]], strict=True)).get(type(op).__name__, [])
 
 

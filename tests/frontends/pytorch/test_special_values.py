@@ -34,7 +34,7 @@ class Unsuspecting(torch.nn.Module):
             (x.sort(stable=True), x.sort(descending=True, stable=True), x.topk(2).values),
             (x.atan2(-x[2:]), x.atan2(-x.abs() * 0), (x + 0.0).atan2(-x[2:]), x.double().atan2(-x[2:]).float()),
             (x.erfc(), x.sigmoid(), functional.logsigmoid(x), x[2][x[2] > 99].logsumexp(0), x[x < 5].logsumexp(0)),
-            ((whole[2:] ** whole.abs()).sum(0) % 1000, 6 ** whole.abs() % 1000),
+            ((whole[2:] ** whole.abs()).sum(0) % 1000, 6 ** whole.abs() % 1000, (whole * 3.0).byte()),
         )
 
 

@@ -141,6 +141,8 @@ class Scope(Builder):
             with np.errstate(over="ignore"):
                 return self.constant(np.array(x).astype(wanted))
         has = numpy_type(x.dtype if isinstance(x, Operand) else torch.int64)
+        if has.kind == "f" and wanted.kind != "b" and wanted.itemsize < 4:  # PyTorch wraps around, as in -1.0 to 255
+            x = self.Cast(x, to=ir.DataType.INT32)
         return self.value(x) if has == wanted else self.Cast(x, to=ir.DataType.from_numpy(wanted))
 
     def size(self, size: Dim) -> ir.Value:
