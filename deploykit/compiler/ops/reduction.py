@@ -44,16 +44,16 @@ def log_sum(emit: Emitter, x: LazyTensor, axes: Axes) -> LazyTensor:
     return Fold("add", after=log)(emit, x if is_float(x.dtype) else x.cast("float64"), axes).cast(x.dtype)
 
 
-def _below_peak(emit: Emitter, x: LazyTensor, axes: Axes) -> tuple[LazyTensor, LazyTensor]:
-    """`x` less its peak, so that exponentials stay finite, and the peak."""
+def _below_peak(emit: Emitter, x: LazyTensor, axes: Axes, finite: bool = False) -> tuple[LazyTensor, LazyTensor]:
+    """`x` less its peak, so that exponentials stay finite, and the peak. An infinite one gives NaN, unless `finite`."""
     require_float(x.dtype)
     x, largest = emit.computed(x), float(np.finfo(x.dtype).max)
-    peak = emit.reduce("max", x, axes).map(lambda peak: clip(peak, -largest, largest))
+    peak = emit.reduce("max", x, axes).map(lambda peak: clip(peak, -largest, largest) if finite else peak)
     return LazyTensor.of(x.shape, lambda index: x.at(index) - peak.at(index)), peak
 
 
 def log_sum_exp(emit: Emitter, x: LazyTensor, axes: Axes) -> LazyTensor:
-    shifted, peak = _below_peak(emit, x, axes)
+    shifted, peak = _below_peak(emit, x, axes, finite=True)
     return combine(emit, lambda total, peak: log(total) + peak, emit.reduce("add", shifted.map(exp), axes), peak)
 
 

@@ -30,7 +30,7 @@ class Unsuspecting(torch.nn.Module):
         whole = x.clamp(-40, 40).where(x.abs() < inf, 99).long()
         return (
             (x.max(1), x.argmin(1), x.amin(0), x.cummax(1), x.relu(), x.clamp(min=0), x.clamp(max=x[0, 2])),
-            (functional.max_pool1d(x, 2), functional.adaptive_avg_pool1d(x, 4), x.softmax(1)),
+            (functional.max_pool1d(x, 2), functional.adaptive_avg_pool1d(x, 4), x.softmax(1), (-x).softmax(1)),
             (x.sort(stable=True), x.sort(descending=True, stable=True), x.topk(2).values),
             (x.atan2(-x[2:]), x.atan2(-x.abs() * 0), (x + 0.0).atan2(-x[2:]), x.double().atan2(-x[2:]).float()),
             (x.erfc(), x.sigmoid(), functional.logsigmoid(x), x[2][x[2] > 99].logsumexp(0), x[x < 5].logsumexp(0)),

@@ -16,10 +16,10 @@ from deploykit.symbolic.dims import Dim, Formula, Symbol
 from deploykit.symbolic.sizes import Shape, symbols
 
 _SMALL = 64  # constants of up to this many numbers are made once
-# ONNX Runtime or the compiler has no float64 form of these.
+# ONNX Runtime or the compiler has no float64 form of these, or a faulty one.
 _FLOAT32_ONLY = {"Acos", "Acosh", "Asin", "Asinh", "Atan", "Atanh", "Cosh", "Erf", "Sinh", "Tan"}
 _FLOAT32_ONLY |= {"Celu", "Elu", "HardSigmoid", "HardSwish", "LeakyRelu", "PRelu", "Selu", "Softplus"}
-_FLOAT32_ONLY |= {"AveragePool", "Conv", "ConvTranspose", "InstanceNormalization"}
+_FLOAT32_ONLY |= {"AveragePool", "Conv", "ConvTranspose", "InstanceNormalization", "LogSoftmax"}
 
 
 class Untranslatable(Exception):

@@ -110,7 +110,7 @@ def _moments(
 
 
 def _norm(g: Scope, x: Operand, dim: Any = None, keepdim: bool = False, **keys: Any) -> Any:
-    order, axes = keys.get("ord", keys.get("p")), axes_of(x, dim)
+    order, axes, x = keys.get("ord", keys.get("p")), axes_of(x, dim), converted(g, x, g.dtype)
     if order in (None, "fro", 1, 2):
         return reduced(g, "ReduceL1" if order == 1 else "ReduceL2", x, axes, keepdim)
     if math.isinf(order):
