@@ -45,7 +45,7 @@ UNSPECIFIED |= {"resize_as_", "to_sparse", "half", "bfloat16", "chalf"}
 ANY_OF_EQUALS = re.compile("topk|kthvalue|median|max_pool")
 # These need sorted values or positions, cost PyTorch memory or steps in proportion to a value, or are for training.
 NOT_SPECIAL = re.compile("bucketize|searchsorted|grid_sample|bincount|one_hot|polynomial|backward|margin_loss")
-SPREADING = re.compile("fft|stft|interpolate|upsample")  # how far a NaN reaches depends on the algorithm
+SPREADING = re.compile("fft|stft|interpolate|upsample|conv_transpose")  # how far a NaN reaches is left open
 TO_INTEGERS = {"byte", "char", "short", "int", "long"}  # of a float beyond int32, PyTorch gives what the processor does
 DIVIDING = re.compile("div|mod|remainder|gcd|lcm")  # the lowest integer over -1 ends PyTorch's process
 CHOOSING = re.compile("(?<!soft)(max|min)|sort|topk|kthvalue|median|clamp|where")  # they must tell NaN from infinity

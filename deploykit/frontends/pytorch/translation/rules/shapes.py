@@ -141,7 +141,7 @@ def _flip(g: Scope, x: Operand, dims: Sequence[int]) -> Any:
 
 def _arange(g: Scope, first: Any, end: Any = None, step: Any = 1, **_: Any) -> Any:
     bounds = (0, first, step) if end is None else (first, end, step)
-    if not any(isinstance(x, float | Operand) for x in bounds):
+    if not any(isinstance(x, bool | float | Operand) for x in bounds):
         return g.cast(Operand(g.Range(*map(g.size, bounds)), g.shape, torch.int64))
     counts = g.cast(Operand(g.Range(0, g.size(g.shape[0]), 1), g.shape, torch.int64))
     return g.Add(g.Mul(counts, g.cast(step)), g.cast(bounds[0]))
