@@ -55,7 +55,7 @@ def test_no_stage_imports_a_later_one():
 
 
 def test_the_capture_builds_on_its_earlier_folders():
-    order = ["rewriting", "tracing", "values", "branching", "python", "carrying", "operators"]
+    order = ["rewriting", "tracing", "values", "branching", "python", "bounding", "carrying", "operators"]
     backwards = [
         (path.name, ".".join(name))
         for place, folder in enumerate(order)

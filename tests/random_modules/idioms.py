@@ -189,6 +189,27 @@ KINDS = {
         ("len(V) == N", "V.shape[0] > 1"),
         ("y = y + V.sum(0) * 0.2", "if len(V):\n    y = y + self.rnn(V)[0][-1]"),
     ),
+    "block": Kind(
+        ("SimpleNamespace(frames=[], calls=0)",),
+        (
+            "V.frames.append(@)\nV.calls += 1\nif V.calls % N == 0:\n    V.frames = []",
+            "V.frames, V.calls = [], 0",
+        ),
+        ("len(V.frames) > 1", "V.calls > K"),
+        ("y = y + 0.1 * sum(V.frames)",),
+    ),
+    "shift": Kind(
+        ("[0.0] * 10",),
+        ("V = V[1:] + [float(x[0, 0])]", "V.pop()\nV.insert(0, x.mean().item())", "V = [0.0] * 10"),
+        ("V[0] > V[-1]",),
+        ("y = y + 0.1 * sum(V)", "y = y + V[K]"),
+    ),
+    "history": Kind(
+        ("torch.zeros(N, 4)",),
+        ("V = torch.cat([V, @])",),
+        ("len(V) % 3 == 0", "V[-1].sum() > 0.19"),
+        ("y = y + V[-2:].mean(0)",),
+    ),
     "record": Kind(
         (f"Pair({ZEROS}, 0)",),
         ("V = Pair(@, V.n + 1)", "V.n += 1", "V.a = 0.5 * V.a + @", f"V = Pair({ZEROS}, 0)"),

@@ -119,7 +119,7 @@ def prober_of(call: Call, inputs: Sequence[Tensor], example: Arrays, recipe: Rec
 def _request(call: Call, prober: Prober, recipe: Recipe, names: list[str], probes: list[Probe]) -> Request:
     # At the largest sizes, no length inside the model is 0 or 1, which PyTorch would take for granted.
     sizes = {name: max(probe.sizes[name] for probe in probes) for name in probes[0].sizes}
-    return Request(call, prober.inputs, names, sizes, source_limits(recipe), recipe.stream)
+    return Request(call, prober.inputs, names, sizes, source_limits(recipe), recipe.stream, recipe.initial)
 
 
 def source_of(call: Call, prober: Prober, recipe: Recipe, names: list[str], notes: list[str]) -> Source:

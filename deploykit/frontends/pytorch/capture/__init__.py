@@ -5,5 +5,6 @@ torch.export follows one path through the code. So each of the user's functions 
 tensor's value, each part runs once or twice, and snapshots show what it does to the variables. That leaves markers in
 the program, from which `translation` builds Scan, Loop and If.
 
-Each folder builds on those before it: `rewriting`, `tracing`, `values`, `branching`, `python`, `carrying`, `operators`.
+Each folder builds on those before it: `rewriting`, `tracing`, `values`, `branching`, `python`, `bounding`,
+`carrying`, `operators`.
 """

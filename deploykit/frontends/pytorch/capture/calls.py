@@ -165,9 +165,17 @@ def _method(function: Any) -> Any:
         return partial(_of_sequence, function)
     if isinstance(owner, dict):
         return partial(_of_dict, function)
+    if isinstance(owner, set) and name in ("add", "discard", "remove"):
+        return partial(lifted, _of_set, function)
     if isinstance(owner, str):
         return lambda *args, **kwargs: formatted(function, *map(taken, args), **kwargs)
     return None
+
+
+def _of_set(method: Any, item: Any) -> None:
+    if isinstance(item, SYMBOLIC):
+        raise refusal("changes a set by a run-time value. Keep a list of flags, one for each value.")
+    method(item)
 
 
 def _is_torch_operator(function: Any) -> bool:

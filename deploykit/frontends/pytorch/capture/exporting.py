@@ -63,6 +63,7 @@ class Request:
     example: Mapping[str, int]  # of each dynamic dimension
     limits: Mapping[str, int] = field(default_factory=dict)  # those that the graph may rely on, and then checks
     stream: str | None = None
+    initial: Mapping[str, Any] = field(default_factory=dict)  # as the recipe gives it
 
 
 @dataclass
@@ -137,7 +138,7 @@ def _export(capture: Capture, request: Request, state: KeptState) -> None:
                 results = call.flat(settled(callee(method)(*args, **kwargs)))
                 if current.has_stand_ins and _follow_unseen(capture):
                     raise RestartCapture
-                capture.states = state.leave([*call.names, *request.outputs])
+                capture.states = state.leave([*call.names, *request.outputs], request.initial)
                 capture.outputs = [current.send(output(x)) for x in results]
                 capture.failed = None if current.failed is None else current.send(current.failed)
                 check_decisions()

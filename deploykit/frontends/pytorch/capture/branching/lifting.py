@@ -1,6 +1,7 @@
 """Whatever is done to a `Choice` is done to each of its cases, under a branch."""
 
 import itertools
+import math
 import operator
 from collections.abc import Callable, Iterator
 from functools import partial, partialmethod
@@ -11,18 +12,21 @@ from torch import Tensor
 
 from deploykit.frontends.pytorch.capture.branching.branches import choose, is_of_a_stand_in, models_own
 from deploykit.frontends.pytorch.capture.tracing.conditions import truth
-from deploykit.frontends.pytorch.capture.tracing.recording import recording, refusal
+from deploykit.frontends.pytorch.capture.tracing.recording import recording, refusal, users_line
 from deploykit.frontends.pytorch.capture.values.choices import (
     ARITHMETIC,
     COMPARISONS,
     Case,
     Choice,
+    Undefined,
+    cases_of,
     narrowed,
     refuse_unordered,
 )
 from deploykit.frontends.pytorch.tables import CONSTANTS, SEQUENCES, fill, table_of
 from deploykit.frontends.pytorch.variables import MISSING, like_tuple, may_be_missing
 
+_MOST_TEXTS = 8  # that `+` may give. A history of letters has ever more, and each is a case of its own
 _MOST_UNSURE_KEYS = 4
 _MOST_CALLS = 128  # for all the cases of one call's arguments
 
@@ -158,12 +162,16 @@ def _replaced(tree: Any, choice: Choice, value: Any, through: tuple[type, ...]) 
     return like_tuple(tree, items) if isinstance(tree, tuple) else items
 
 
-def _operator(self: Choice, function: Callable[..., Any], *others: Any) -> Any:
+def _operator(self: Any, function: Callable[..., Any], *others: Any) -> Any:
+    if function in (operator.add, operator.iadd):
+        counts = [sum(isinstance(value, str) for _, value in cases_of(each)) for each in (self, *others)]
+        if math.prod(counts) > _MOST_TEXTS:
+            return Undefined(f"text that {users_line()} joins in many ways. Keep its parts in a `deque(maxlen=n)`.")
     return lifted(function, self, *others)
 
 
 def _reflected(self: Choice, function: Callable[..., Any], other: Any) -> Any:
-    return lifted(function, other, self)
+    return _operator(other, function, self)
 
 
 def _attribute(self: Choice, name: str) -> Any:

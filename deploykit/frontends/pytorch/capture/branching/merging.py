@@ -9,18 +9,18 @@ import torch
 from torch import Tensor
 
 from deploykit.frontends.pytorch.capture.tracing.conditions import truth
+from deploykit.frontends.pytorch.capture.tracing.definitions import Either
 from deploykit.frontends.pytorch.capture.tracing.findings import Precaution
 from deploykit.frontends.pytorch.capture.tracing.recording import Construct, boxed, fits_a_tensor
 from deploykit.frontends.pytorch.capture.tracing.sizes import (
     WIDEST,
     Assumptions,
-    Either,
     both,
     ceiling,
     either,
     is_whole,
 )
-from deploykit.frontends.pytorch.capture.tracing.timers import chosen
+from deploykit.frontends.pytorch.capture.tracing.windows import tail_of, with_tail
 from deploykit.frontends.pytorch.capture.values.choices import (
     UNUSED,
     Choice,
@@ -34,6 +34,7 @@ from deploykit.frontends.pytorch.capture.values.choices import (
     tree_of,
 )
 from deploykit.frontends.pytorch.capture.values.items import Column, Item
+from deploykit.frontends.pytorch.capture.values.stamps import merged_peaks, stamped
 from deploykit.frontends.pytorch.capture.values.symbolic_lists import SymbolicList, forgotten, length_of, unreadable
 from deploykit.frontends.pytorch.capture.values.widening import are_mixed, as_promoted
 from deploykit.frontends.pytorch.events import Branch, Handle, Merged, Region
@@ -230,7 +231,8 @@ class Merge:
             self._received(x, y, [rows, *column.shape], column.dtype)
             for x, y, column in zip(*stacks, item.columns, strict=True)
         ]
-        return Composite(like, dict(enumerate([*common, item.run(merged, length)])))
+        run = stamped(item.run(merged, length), merged_peaks(self._condition, *tails))
+        return Composite(like, dict(enumerate([*common, run])))
 
     def _with_forgotten(self, fronts: list[SymbolicList | None], *lists: Any) -> Composite:
         """Of a list that grows without end, which one side may have emptied."""
@@ -241,6 +243,7 @@ class Merge:
             item.unavailable(length, reason) if item else unreadable(length, reason),
             keeps_last=lambda count: min(x.keeps_last(count) for x in fronts if x and x.keeps_last),
         )
+        front = stamped(front, merged_peaks(self._condition, *([x] if x else [] for x in fronts)))
         rests = [
             Composite(x.like, dict(enumerate(list(x.items.values())[1:]))) if has_front else x
             for has_front, x in zip(fronts, lists, strict=True)
@@ -268,7 +271,15 @@ class Merge:
         result = self._received(a, b, shape, dtype)
         if one.is_number != other.is_number or {id(a), id(b)} & self._recording.promoted.keys():
             self._recording.promoted[id(result)] = result
-        return result
+        return self._with_tail(result, a, b)
+
+    def _with_tail(self, result: Tensor, *sides: Any) -> Tensor:
+        """Of a tensor that grows without end, which one side may have emptied."""
+        tails = [tail for x in sides if (tail := tail_of(x))]
+        if len({tail.axis for tail in tails}) != 1:
+            return result
+        last = self._tensor(*(tail.last if (tail := tail_of(x)) else x for x in sides))
+        return with_tail(result, tails[0]._replace(last=last, keeps_last=lambda n: min(x.keeps_last(n) for x in tails)))
 
     def _without_branch(self, a: Any, b: Any) -> Tensor | None:
         """The merged tensor, where it does not depend on which side ran."""
@@ -341,7 +352,9 @@ class Merge:
         sizes, dtype = self._sizes, torch.promote_types(Column.of(a).dtype, Column.of(b).dtype)
         tensor = self._received(a, b, [], dtype)
         if dtype == torch.float64:
-            return sizes.note_computed(tensor.item(), chosen, self._condition, a, b)
+            made = Either(sizes.dim(self._condition), (sizes.operand(a), sizes.operand(b)))
+            sizes.definitions[sizes.symbol_of(number := tensor.item())] = made
+            return number
         ends, values = [], [sizes.dim(a), sizes.dim(b)]
         for place, value in enumerate(values):
             with self._inside(place):
@@ -349,9 +362,8 @@ class Merge:
         least, most = max(min(low for low, _ in ends), -WIDEST), max(high for _, high in ends)
         upper = most if most < UNBOUNDED else dims.most(*(ceiling(x, self._branch.inner_symbols) for x in values))
         number = self._recording.item(tensor, least, upper)
-        (symbol,) = number.node.expr.free_symbols
-        sides = tuple((value, high) for value, (_, high) in zip(values, ends, strict=True))
-        sizes.definitions[sizes.of_expression(symbol)] = Either(sizes.dim(self._condition), sides)
+        limits = tuple(high for _, high in ends)
+        sizes.definitions[sizes.symbol_of(number)] = Either(sizes.dim(self._condition), tuple(values), limits)
         return number
 
     def _received(self, a: Any, b: Any, shape: list[Dim], dtype: torch.dtype) -> Tensor:

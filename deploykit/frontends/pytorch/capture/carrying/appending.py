@@ -6,13 +6,16 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import torch
 from torch import Tensor
 
+from deploykit.frontends.pytorch.capture.carrying.capacity import Transition
 from deploykit.frontends.pytorch.capture.carrying.closing import Carry, Closing
 from deploykit.frontends.pytorch.capture.carrying.variants import Leaf
+from deploykit.frontends.pytorch.capture.tracing.definitions import AtMost
 from deploykit.frontends.pytorch.capture.tracing.findings import RestartCapture
 from deploykit.frontends.pytorch.capture.tracing.recording import fits_a_tensor
 from deploykit.frontends.pytorch.capture.tracing.windows import view
 from deploykit.frontends.pytorch.capture.values.choices import Choice, Undefined
 from deploykit.frontends.pytorch.capture.values.items import Column, Item, read_item
+from deploykit.frontends.pytorch.capture.values.stamps import carried_peaks, peaks_of, stamped
 from deploykit.frontends.pytorch.capture.values.symbolic_lists import SymbolicList, is_symbolic, length_of, unreadable
 from deploykit.frontends.pytorch.capture.values.trees import tree_flatten, tree_leaves, tree_map
 from deploykit.frontends.pytorch.capture.values.widening import are_mixed, as_promoted, is_promoted_number
@@ -93,8 +96,12 @@ class Appended(Carry):
                          "Keep tensors of one shape in it, or numbers.")  # fmt: skip
 
     def _carry_count(self, closing: Closing) -> Dim:
-        number, added = self.sizes.number, length_of([self.start[len(self.old)], *self.laters])
-        return self.sizes.dim(closing.carry(_COUNT, self.handle, 0, number(length_of(self.firsts)), number(added)))
+        number, earlier = self.sizes.number, self.start[len(self.old)]
+        places = [*peaks_of([*self.firsts, *self.laters])] if self.order.step > 0 else []
+        added = [stamped(earlier, carried_peaks(earlier.length, places)), *self.laters]
+        first, count, following = (number(length_of(items)) for items in (self.firsts, [earlier], added))
+        transition = Transition(_COUNT, first, count, following, 0, (peaks_of(self.firsts), peaks_of(added), {}))
+        return self.sizes.dim(closing.follow(transition, self.handle))
 
     def _pass_latest(self, closing: Closing) -> None:
         """A parameter that is left out here is refused if the next iteration reads it."""
@@ -118,7 +125,9 @@ class Appended(Carry):
             return unreadable(count, self._unlike()._reason)
         pairs = zip(*closing.in_iterations(item.stacks, firsts, laters), strict=True)
         stacks = [self.recording.may_alias(closing.concatenate(*pair, 0, self.order.step < 0), *pair) for pair in pairs]
-        return item.run(stacks, self.sizes.shape(stacks[0])[0])
+        if isinstance(self.sizes.definitions.get(length := self.sizes.shape(stacks[0])[0]), AtMost):
+            self.sizes.definitions[length] = count
+        return stamped(item.run(stacks, length), {} if self.is_steady else self.sizes.peaks[count])
 
     def _one_each(self, closing: Closing, first: Any, later: Any) -> SymbolicList:
         (firsts, structure), (laters, other), backwards = tree_flatten(first), tree_flatten(later), self.order.step < 0

@@ -6,7 +6,7 @@ value after the loop.
 """
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -17,13 +17,15 @@ from deploykit.frontends.pytorch.capture.branching.merging import tree_at
 from deploykit.frontends.pytorch.capture.carrying.appending import Appended, grew_at_front
 from deploykit.frontends.pytorch.capture.carrying.capacity import Transition, revise_capacities
 from deploykit.frontends.pytorch.capture.carrying.closing import Carry, Closing
-from deploykit.frontends.pytorch.capture.carrying.layouts import Layout
+from deploykit.frontends.pytorch.capture.carrying.layouts import FEW_SLOTS, Layout
 from deploykit.frontends.pytorch.capture.carrying.variants import Carrier, Leaf
 from deploykit.frontends.pytorch.capture.tracing.sizes import is_whole
-from deploykit.frontends.pytorch.capture.tracing.windows import padded, view
+from deploykit.frontends.pytorch.capture.tracing.windows import padded, tail_of, view
 from deploykit.frontends.pytorch.capture.values.choices import UNUSED, built
-from deploykit.frontends.pytorch.capture.values.items import Column
+from deploykit.frontends.pytorch.capture.values.items import Column, Item
+from deploykit.frontends.pytorch.capture.values.symbolic_lists import is_long
 from deploykit.frontends.pytorch.events import Handle, Region, Window
+from deploykit.frontends.pytorch.tables import SEQUENCES
 from deploykit.frontends.pytorch.variables import MISSING, Path, Snapshot, are_aligned, is_same, is_under
 from deploykit.symbolic import dims
 from deploykit.symbolic.dims import Dim
@@ -62,7 +64,8 @@ class LoopCarried(Carry):
             if (self.recording.reads[id(self.value)], self.recording.reads[id(value)]) == (1, 0):
                 return Concatenated(loop, self.path, parts, axis, backwards=parts[0] is not self.value)
             growth = self.sizes.shape(value)[axis] - self.sizes.shape(self.value)[axis]
-            if self.may_guess(Lengthened) and not loop.inner_symbols(growth, *self.sizes.shape(self.first)):
+            is_steady = not loop.inner_symbols(growth, *self.sizes.shape(self.first))
+            if self.may_guess(Lengthened) and is_steady and not tail_of(self.first):
                 return Lengthened(loop, self.path, axis, growth)
         if (at_front := grew_at_front(loop.later, self.path)) is not None and self.may_guess(Appended):
             return Appended(loop, self.path, at_front)
@@ -73,24 +76,23 @@ class LoopCarried(Carry):
         return copy.copy(self)
 
     def transitions(self) -> list[Transition]:
-        ends = []
+        ends, peaks = [], []
         for iteration in (self.loop.first, self.loop.later):
             with self.loop.inside(iteration):
-                ends.append(list(map(self._bounded, self.leaves, self.layout.flattened(self._tree(iteration)))))
+                ends.append(list(map(self._bounded, self.leaves, self.layout.flattened(tree := self._tree(iteration)))))
+                peaks.append(self.layout.peaks(tree))
         start, initials = self.loop.first.start, [None] * len(self.leaves)
         self.keeps_initial = self.path[0] in start.objects and self.layout.fits(tree := tree_at(self.path, start))
-        if self.keeps_initial:
-            with self.recording.inside(self.loop.before):
-                initials = self.layout.flattened(tree)
-        self._transitions = list(map(Transition, self.leaves, ends[0], self.parameters, ends[1], initials))
+        with self.recording.inside(self.loop.before):
+            initials = self.layout.flattened(tree) if self.keeps_initial else initials
+            peaks.append(self.layout.peaks(tree) if self.keeps_initial else {})
+        own = [[each.get(leaf.filling, {}) for each in peaks] for leaf in self.leaves]
+        self._transitions = list(map(Transition, self.leaves, ends[0], self.parameters, ends[1], initials, own))
         return self._transitions
 
     def left(self, closing: Closing) -> Any:
         self.mind_first(closing)
-        results = [
-            closing.carry(each.leaf, handle, each.initial, each.first, each.next)
-            for each, handle in zip(self._transitions, self.handles, strict=True)
-        ]
+        results = list(map(closing.follow, self._transitions, self.handles))
         return self.layout.value(iter(results), self.carrier)
 
     def _bounded(self, leaf: Leaf, value: Any) -> Any:
@@ -212,14 +214,15 @@ class Plan:
         for path, carry in self._carries.items():
             self._loop.first.end.put(path, carry.entered())
 
-    def widen(self) -> bool:
-        """Whether the later iteration has to run again."""
+    def widen(self, is_stale: bool) -> bool:
+        """Whether the later iteration has to run again, as it has if it `is_stale`."""
         loop = self._loop
         # What lay in a container that is now carried as a copy is carried with it.
         old = {path: carry for path, carry in self._carries.items() if path[0] in loop.later.start.objects}
         new = {path: carry.revised() for path, carry in old.items()}
         for path in self._changes(loop.later):
             if path not in new and not is_under(path, new):
+                path = self._list_if_it_shifts(path, old)
                 new = {other: carry for other, carry in new.items() if not is_under(other, {path})}
                 self._include_in_first(path[0])
                 at_front = grew_at_front(loop.later, path)
@@ -227,11 +230,10 @@ class Plan:
                 if at_front is not None and carry.may_guess(Appended):
                     new[path] = Appended(loop, path, at_front)
         again = any(carry is not old.get(path) and not isinstance(carry, Concatenated) for path, carry in new.items())
-        if not again:
+        if not (again := again or is_stale):
             loop.before = Region()
             transitions = [each for carry in new.values() for each in carry.transitions()]
-            initials = [carry.initial for carry in new.values()] + [each.initial for each in transitions]
-            again = revise_capacities(transitions, loop.inner_symbols, loop.index, initials)
+            again = revise_capacities(transitions, loop.repetition(), loop.inner_symbols)
         # A concatenation is found anew from each iteration that runs.
         self._carries = {path: old[path] if again and isinstance(x, Concatenated) else x for path, x in new.items()}
         return again
@@ -252,6 +254,14 @@ class Plan:
 
         if paths and closing.event.may_be_empty:
             choose(sizes.number(closing.count) > 0, lambda: None, undo)
+
+    def _list_if_it_shifts(self, path: Path, carried: Collection[Path]) -> Path:
+        """Each guess would find just one more item of a shift register to change."""
+        end, whole = self._loop.later.end, path[:-1]
+        if not whole or not isinstance(end[whole], SEQUENCES) or sum(x[:-1] == whole for x in carried) < FEW_SLOTS:
+            return path
+        items = list((end.contents_of(end[whole]) or {}).values())
+        return whole if Item.of(items) and is_long(len(items)) else path
 
     def _include_in_first(self, key: int) -> None:
         """A case of a choice that the first iteration could rule out, and so left as it was."""

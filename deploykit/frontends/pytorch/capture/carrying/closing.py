@@ -10,12 +10,14 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from deploykit.frontends.pytorch.capture.carrying.capacity import Transition, as_bound
+from deploykit.frontends.pytorch.capture.carrying.capacity import Transition
 from deploykit.frontends.pytorch.capture.carrying.variants import Leaf
+from deploykit.frontends.pytorch.capture.tracing.definitions import AtMost
 from deploykit.frontends.pytorch.capture.tracing.recording import boxed, form, refusal
-from deploykit.frontends.pytorch.capture.tracing.sizes import ceiling
+from deploykit.frontends.pytorch.capture.tracing.sizes import as_bound, ceiling
 from deploykit.frontends.pytorch.capture.tracing.windows import padded, view
 from deploykit.frontends.pytorch.capture.values.items import Column
+from deploykit.frontends.pytorch.capture.values.stamps import carried_peaks
 from deploykit.frontends.pytorch.capture.values.symbolic_lists import merged
 from deploykit.frontends.pytorch.events import Carried, Collected, Handle, Loop, Window, Yielded
 from deploykit.frontends.pytorch.variables import MISSING, Path
@@ -64,7 +66,8 @@ class Carry:
 class Closing:
     def __init__(self, loop: "Rolled", event: Loop) -> None:
         self.loop, self.event, self.recording, self.sizes = loop, event, loop.recording, loop.recording.sizes
-        self.count = event.count
+        self.count, self._repetition = event.count, loop.repetition(event.count)
+        self.sizes.definitions |= self._repetition.steps
         self.recording.mark(event)
 
     def end_when_not(self, first: Any, later: Any) -> None:
@@ -74,6 +77,7 @@ class Closing:
         count = self.carry(Leaf("", (), torch.int64, True, least, self.count), Handle(), 0, 1, done)
         self.sizes.data -= count.node.expr.free_symbols
         self.count = self.sizes.dim(count)
+        self._note_result(self.count, self.loop.index)
 
     def in_iterations(self, make: Callable[[Any], Any], first: Any, later: Any) -> tuple[Any, Any]:
         """Apply a function at the end of each kind of iteration."""
@@ -89,6 +93,21 @@ class Closing:
         ends = self.in_iterations(lambda x: boxed(x, leaf.dtype), first, later)
         self.event.carried.append(Carried(handle, parameter, self._yielded(*ends), result := Handle()))
         return leaf.received(result)
+
+    def follow(self, transition: Transition, parameter: Handle) -> Any:
+        """As `carry`, where the bound of a list may depend on the result."""
+        result = self.carry(transition.leaf, parameter, transition.initial, transition.first, transition.next)
+        if steps := transition.steps():
+            self._repetition.steps.update(steps)
+            self.sizes.definitions |= steps
+            own, last = map(self.sizes.symbol_of, (transition.parameter, result))
+            self._note_result(last, own)
+            for place, peak in carried_peaks(last, list(peaks := self.sizes.peaks.get(own, {}))).items():
+                self._note_result(peak, peaks[place])
+        return result
+
+    def _note_result(self, result: Any, step: Any) -> None:
+        self._repetition.results[result], self.sizes.definitions[result] = step, self._repetition
 
     def varying_axes(self, first: Tensor, later: Tensor) -> list[int]:
         if first.dim() != later.dim():
@@ -157,7 +176,7 @@ class Closing:
         counts = self.stack(first.shape[axis], later.shape[axis])
         present = torch.arange(stack.shape[axis + 1]) < (counts.flip(0) if backwards else counts).unsqueeze(1)
         packed = whole.index_select(axis, present.flatten().nonzero().flatten())
-        self.sizes.ceilings[self.sizes.shape(packed)[axis]] = self.sizes.shape(whole)[axis]
+        self.sizes.definitions[self.sizes.shape(packed)[axis]] = AtMost(self.sizes.shape(whole)[axis])
         return packed
 
     def _only_last_is_short(self, first: Dim, later: Dim) -> bool:

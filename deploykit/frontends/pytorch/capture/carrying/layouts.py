@@ -28,6 +28,7 @@ from deploykit.errors import DeploykitError
 from deploykit.frontends.pytorch.capture.branching.lifting import for_each_case
 from deploykit.frontends.pytorch.capture.carrying.fillings import Cached, FillingList, FillingTensor
 from deploykit.frontends.pytorch.capture.carrying.variants import Carrier, Fixed, Leaf, Plain, Variant, is_signed_number
+from deploykit.frontends.pytorch.capture.tracing.definitions import Peaks
 from deploykit.frontends.pytorch.capture.tracing.recording import recording
 from deploykit.frontends.pytorch.capture.values.choices import (
     MOST_CASES,
@@ -40,19 +41,21 @@ from deploykit.frontends.pytorch.capture.values.choices import (
     note_order,
 )
 from deploykit.frontends.pytorch.capture.values.items import Column
-from deploykit.frontends.pytorch.capture.values.symbolic_lists import SymbolicList
+from deploykit.frontends.pytorch.capture.values.symbolic_lists import SymbolicList, is_long
 from deploykit.frontends.pytorch.capture.values.widening import is_promoted_number
 from deploykit.frontends.pytorch.internals import is_traced
 from deploykit.frontends.pytorch.tables import CONSTANTS
 from deploykit.frontends.pytorch.variables import MISSING, SYMBOLIC, key_name
 from deploykit.symbolic.dims import Dim, low
 
+FEW_SLOTS = 2  # of a long list, that change. If still more turn out to, one stack holds all its items
 _MOST_SHAPES = 2  # of one rank, or lengths of a list. A variable that takes more is one that fills
 
 
 class Record(Variant):
     def __init__(self, tree: Composite) -> None:
         self.like, self._is_shared = Composite(tree.like, {}), False
+        self.shifts = False  # whether it is a long list in which each attempt finds more items to change
         self.layouts = {key: Layout() for key in tree.items}
 
     def _has_keys_of(self, tree: Any) -> bool:
@@ -70,9 +73,14 @@ class Record(Variant):
         if not self._has_keys_of(tree) or _is_symbolic(tree):
             return None
         self._is_shared |= tree.is_shared
+        before = self._changing()
         for key, layout in self.layouts.items():
             layout.widen(tree.items[key], carrier)
+        self.shifts = tree.is_sequence and FEW_SLOTS <= before < self._changing() and is_long(len(tree.items))
         return self
+
+    def _changing(self) -> int:
+        return sum(bool(layout.leaves()) for layout in self.layouts.values())
 
     def leaves(self) -> list[Leaf]:
         return [_under(key_name(key), leaf) for key, layout in self.layouts.items() for leaf in layout.leaves()]
@@ -107,6 +115,8 @@ class Layout:
             for place, variant in enumerate(self.variants):
                 if (wider := variant.widened(value, carrier)) is not None:
                     self.variants[place] = wider
+                    if isinstance(wider, Record) and wider.shifts and self._lists and self._lists.item:
+                        self._stack_lists(value)
                     break
             else:
                 self._add(value, carrier)
@@ -140,6 +150,14 @@ class Layout:
             cases.append((tag == place, variant.value(iter(own), carrier)))
             recording().zeros_unless |= {id(x): (x, cases[-1][0]) for x in own if isinstance(x, Tensor)}
         return Choice(cases)
+
+    def peaks(self, tree: Any) -> dict[Any, Peaks]:
+        """Of each list in it that fills."""
+        place = None if tree is UNUSED or isinstance(tree, Choice) else self._place_of(tree)
+        variant = None if place is None else self.variants[place]
+        if isinstance(variant, Record):
+            return dict(pair for key, x in variant.layouts.items() for pair in x.peaks(tree.items[key]).items())
+        return {variant: variant.peaks(tree)} if isinstance(variant, FillingList) else {}
 
     def replaced(self, value: Any, suffix: str, new: Any) -> Any:
         """A value of the module's own, with one plain leaf replaced. Where it is None, the others are zeros."""
@@ -201,11 +219,16 @@ class Layout:
         else:
             self.variants.append(Plain(column, True))
 
+    def _stack_lists(self, like: Composite) -> None:
+        assert self._lists
+        others = [x for x in self.variants if not (isinstance(x, Record) and x.like.is_like(like.like))]
+        self.variants = [*others, self._lists]
+
     def _add_container(self, value: Composite, carrier: Carrier) -> None:
         alike = [x for x in self.variants if isinstance(x, Record) and x.like.is_like(value.like)]
         most = 1 if self._in_place or getattr(value.like, "maxlen", None) else _MOST_SHAPES
         if value.is_sequence and self._lists and (len(alike) >= most or _is_symbolic(value)):
-            self.variants = [*(x for x in self.variants if x not in alike), self._lists]
+            self._stack_lists(value)
         elif len(alike) < MOST_CASES // 4:
             self.variants.append(Record(value).widened(value, carrier) or Record(value))
         else:

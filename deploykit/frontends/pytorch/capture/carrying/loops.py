@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from deploykit.frontends.pytorch.capture.branching.branches import branch
+from deploykit.frontends.pytorch.capture.branching.branches import branch, is_in_try, is_models_own
 from deploykit.frontends.pytorch.capture.branching.lifting import for_each_case, has_unsure_keys, with_keys
 from deploykit.frontends.pytorch.capture.carrying.carries import Plan
 from deploykit.frontends.pytorch.capture.carrying.closing import Closing
@@ -32,7 +32,8 @@ from deploykit.frontends.pytorch.capture.python.iterators import (
     refuse_outdated,
 )
 from deploykit.frontends.pytorch.capture.python.lists import CHANGES_WHAT_IT_WALKS, as_symbolic
-from deploykit.frontends.pytorch.capture.tracing.conditions import require_that, truth
+from deploykit.frontends.pytorch.capture.tracing.conditions import require, require_that, truth
+from deploykit.frontends.pytorch.capture.tracing.definitions import Either, Repetition, Step
 from deploykit.frontends.pytorch.capture.tracing.findings import RestartCapture
 from deploykit.frontends.pytorch.capture.tracing.recording import Construct, recording, refusal, users_line
 from deploykit.frontends.pytorch.capture.tracing.sizes import Assumptions, both
@@ -118,12 +119,23 @@ def repeats(test: Callable[[], Any], going: str, temporaries: tuple[str, ...] = 
             if is_last:
                 return
 
-    holds = truth(test())
+    holds, test = truth(test()), partial(_false_if_it_fails, test)
     if line in findings.rolled - findings.unrolled.keys() or not (
         isinstance(holds, bool) or _is_nearly_over(holds, line)
     ):
         return Rolled(None, test, going, temporaries).iterations()
     return unrolled()
+
+
+def _false_if_it_fails(test: Callable[[], Any]) -> Any:
+    """As `while window[0] < start` does on the path, which no call may take, that has popped the only item."""
+    try:
+        return test()
+    except Exception as error:
+        if is_in_try() or not is_models_own(error):
+            raise
+        require(False)
+        return False
 
 
 def _is_nearly_over(holds: Any, line: str) -> bool:
@@ -269,7 +281,7 @@ class Rolled(Construct):
             if self.line not in guesses and (most := self._counting.guessed_most(self.later.goes_on)):
                 guesses[self.line] = most
                 raise RestartCapture
-            if not plan.widen() and not is_stale():
+            if not plan.widen(is_stale()):
                 break
         else:
             raise refusal("changes its variables in ever new ways. Give them their shapes before it.", self.line)
@@ -287,13 +299,18 @@ class Rolled(Construct):
         plan.undo_if_empty(closing)
         if self._test and not self._may_break and isinstance(holds := self._test(), torch.SymBool):
             self.recording.sizes.assume_that(~holds.node.expr)
-            self.recording.sizes.note_ceilings(~holds.node.expr)
 
     @contextmanager
     def inside(self, iteration: Iteration) -> Iterator[None]:
         """To add to its end."""
         with self.recording.inside(iteration.region), self.recording.sizes.assuming(iteration.assumed):
             yield
+
+    def repetition(self, count: Dim | None = None) -> Repetition:
+        """As yet with no variables. `count` is the most iterations, once that has been worked out."""
+        first, later = (Either(self.recording.sizes.dim(each.goes_on), (1, 0)) for each in (self.first, self.later))
+        steps = {self.index: Step(1, self.index + 1, 0), (going := Symbol(0, 1)): Step(first, later)}
+        return Repetition(steps, self.index, self._most if count is None else count, going, self._test is None)
 
     def narrowed(self, condition: Dim) -> Dim:
         """A condition such as `t == 0` is decided in either kind of iteration."""

@@ -5,7 +5,7 @@ starts over with the leaves of those as inputs, until no layout has to widen. Th
 no result depends on, such as one that every call writes before it reads it.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -14,15 +14,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from deploykit.errors import DeploykitError
+from deploykit.frontends.pytorch.capture.bounding.invariants import Invariant
 from deploykit.frontends.pytorch.capture.branching.merging import tree_at
-from deploykit.frontends.pytorch.capture.carrying.capacity import (
-    Transition,
-    check_growth,
-    note_first_value,
-    revise_capacities,
-)
+from deploykit.frontends.pytorch.capture.carrying.capacity import Transition, check_growth, revise_capacities
 from deploykit.frontends.pytorch.capture.carrying.layouts import Layout
 from deploykit.frontends.pytorch.capture.carrying.variants import Carrier, Leaf
+from deploykit.frontends.pytorch.capture.tracing.definitions import Repetition
 from deploykit.frontends.pytorch.capture.tracing.findings import RestartCapture
 from deploykit.frontends.pytorch.capture.tracing.recording import boxed, recording, refusal
 from deploykit.frontends.pytorch.capture.values.choices import Undefined, give_up_altered
@@ -30,6 +28,7 @@ from deploykit.frontends.pytorch.events import Handle
 from deploykit.frontends.pytorch.internals import is_traced
 from deploykit.frontends.pytorch.tables import SEQUENCES
 from deploykit.frontends.pytorch.variables import Path, Snapshot, is_under
+from deploykit.symbolic.dims import Symbol
 from deploykit.symbolic.sizes import symbols
 
 
@@ -49,6 +48,8 @@ class KeptState:
     def __init__(self) -> None:
         self.layouts: dict[Path, Layout] = {}
         self._given_up: dict[Path, Undefined] = {}  # the variables that hold a numpy array that changes, or the like
+        # What has been proved of the numbers, in terms of the symbols that they had in that attempt.
+        self._invariants: list[tuple[Invariant, dict[Any, Symbol]]] = []
 
     def enter(self, loaded: Snapshot) -> None:
         """Give each variable the value that it may have at the start of any call."""
@@ -58,15 +59,19 @@ class KeptState:
             handles = [Handle() for _ in leaves]
             parameters = [leaf.received(handle) for leaf, handle in zip(leaves, handles, strict=True)]
             self._entered[path] = list(zip(leaves, firsts, parameters, handles, strict=True))
-            for leaf, first, parameter, _ in self._entered[path]:
-                note_first_value(leaf, parameter, first)
         for path, entered in self._entered.items():
             loaded.put(path, self.layouts[path].value((each[2] for each in entered), self._carrier(path)))
         for path, undefined in self._given_up.items():
             loaded.put(path, undefined)
+        now = self._symbols()
+        for invariant, then in self._invariants:
+            recording().sizes.invariants.append(invariant.renamed({x: now.get(key) for key, x in then.items()}))
 
-    def leave(self, taken: Collection[str]) -> list[StateTensor]:
-        """The states, with names other than those `taken`. It restarts the capture if this call has shown more."""
+    def leave(self, taken: Collection[str], given: Mapping[str, Any]) -> list[StateTensor]:
+        """The states, with names other than those `taken`. It restarts the capture if this call has shown more.
+
+        The recipe has `given` some of them other first values.
+        """
         current, loaded = recording(), self._loaded
         end = current.snapshot([])
         if give_up_altered(loaded, end, ""):
@@ -74,29 +79,65 @@ class KeptState:
             self._given_up |= {path: now[path] for path in end.differences(now)}
             raise RestartCapture
         if self._widen(end):
+            self._invariants.clear()
             raise RestartCapture
-        transitions: list[tuple[Path, Transition, Handle]] = []
-        for path, entered in self._entered.items():
-            nexts = self.layouts[path].flattened(self._tree(path, end))
-            for (leaf, first, parameter, handle), value in zip(entered, nexts, strict=True):
-                transitions.append((path, Transition(leaf, first, parameter, value), handle))
+        transitions = self._transitions(end, set(taken))
         for container, _, cause in current.copies:  # the next call would change what this one has copied
             if any(path[0] == id(container) for path in self.layouts):
                 raise refusal(f"leaves a call that {cause}")
-        if revise_capacities([each for _, each, _ in transitions], symbols):
-            raise RestartCapture
-        for _, each, _ in transitions:
+        self._bound([self._started(*each[:2], given.get(name)) for name, each in transitions.items()])
+        for _, each, _ in transitions.values():
             check_growth(each)
-        names, states = set(taken), []
-        for path, (leaf, first, _, value, _), handle in transitions:
-            name = loaded.name(path) + leaf.suffix or "state"
-            while name in names or f"{name}_next" in names:
-                name = f"self.{name}"
-            names |= {name, f"{name}_next"}
+        states = []
+        for name, (path, (leaf, first, _, value, *_), handle) in transitions.items():
             initial, final = (current.send(boxed(x, leaf.dtype)) for x in (first, value))
             start = partial(_start, loaded, path, self.layouts[path], leaf)
             states.append(StateTensor(name, _array(first, leaf), initial, handle, final, start))
         return states
+
+    def _transitions(self, end: Snapshot, names: set[str]) -> dict[str, tuple[Path, Transition, Handle]]:
+        found = {}
+        for path, entered in self._entered.items():
+            layout, tree = self.layouts[path], self._tree(path, end)
+            peaks = layout.peaks(tree_at(path, self._loaded)), layout.peaks(tree), dict[Any, Any]()
+            for (leaf, first, parameter, handle), value in zip(entered, layout.flattened(tree), strict=True):
+                name = self._loaded.name(path) + leaf.suffix or "state"
+                while name in names or f"{name}_next" in names:
+                    name = f"self.{name}"
+                names |= {name, f"{name}_next"}
+                own = [each.get(leaf.filling, {}) for each in peaks]
+                found[name] = path, Transition(leaf, first, parameter, value, peaks=own), handle
+        return found
+
+    def _started(self, path: Path, transition: Transition, given: Any) -> Transition:
+        """From the recipe's first value, if it has one. A number from a file or a weight is taken to be any."""
+        leaf = transition.leaf
+        if given is None or not leaf.is_number or leaf.filling:
+            return transition
+        first = (float if leaf.dtype == torch.float64 else int)(given) if isinstance(given, int | float) else None
+        if first is not None and first < 0 <= leaf.least and leaf.dtype == torch.int64:
+            if leaf.suffix:
+                raise DeploykitError("[initial] starts a counter below 0 inside a container. Set it in the module.")
+            self.layouts[path].widen(first, self._carrier(path))
+            raise RestartCapture
+        return transition._replace(first=first)
+
+    def _bound(self, transitions: list[Transition]) -> None:
+        """It restarts the capture if a list or a tensor is to have more room."""
+        if revise_capacities(transitions, Repetition({}), symbols):
+            for filling in (x.leaf.filling for x in transitions if x.leaf.filling and x.leaf.filling.invariant):
+                self._invariants.append((filling.invariant, self._symbols()))
+                filling.invariant = None
+            raise RestartCapture
+
+    def _symbols(self) -> dict[Any, Symbol]:
+        """Of the numbers, by keys that are the same in each attempt."""
+        sizes, found = recording().sizes, dict[Any, Any]()
+        for path, entered in self._entered.items():
+            for leaf, _, parameter, _ in (each for each in entered if each[0].is_number):
+                found[path, leaf.suffix] = own = sizes.symbol_of(parameter)
+                found |= {(path, leaf.suffix, place): peak for place, peak in sizes.peaks.get(own, {}).items()}
+        return found
 
     def _widen(self, end: Snapshot) -> bool:
         current, loaded = recording(), self._loaded

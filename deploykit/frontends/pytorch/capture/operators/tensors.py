@@ -180,6 +180,8 @@ def _cat(tensors: Any, dim: int = 0, axis: int | None = None) -> Any:
     result = torch.cat(present, dim)
     current.concatenations[id(result)] = result, parts, dim % result.dim()
     current.reads[id(result)] = 0
+    if (tail := windows.tail_of(present[0])) and tail.axis == dim % result.dim():
+        windows.with_tail(result, tail._replace(last=torch.cat([tail.last, *present[1:]], dim)))
     return result
 
 

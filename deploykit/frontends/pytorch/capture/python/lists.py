@@ -12,9 +12,10 @@ from deploykit.frontends.pytorch.capture.branching.branches import choose, raise
 from deploykit.frontends.pytorch.capture.tracing.findings import RestartCapture
 from deploykit.frontends.pytorch.capture.tracing.recording import boxed, recording, refusal, users_line
 from deploykit.frontends.pytorch.capture.tracing.sizes import both, is_whole
-from deploykit.frontends.pytorch.capture.tracing.windows import position, view, window
+from deploykit.frontends.pytorch.capture.tracing.windows import MOST_KEPT, position, view, window
 from deploykit.frontends.pytorch.capture.values.choices import MOST_CASES, one_of
 from deploykit.frontends.pytorch.capture.values.items import Column, Item, as_item
+from deploykit.frontends.pytorch.capture.values.stamps import peaks_of, stamped
 from deploykit.frontends.pytorch.capture.values.symbolic_lists import (
     Range,
     SymbolicList,
@@ -35,7 +36,6 @@ from deploykit.frontends.pytorch.spectra import Spectrum
 from deploykit.frontends.pytorch.tables import SEQUENCES, fill
 from deploykit.symbolic.dims import Dim, atoms_of
 
-_MOST_KEPT = 1 << 16  # items at the end of a list that grows without end
 _MOST_CHOSEN = 4 * MOST_CASES  # items of a list, of which a run-time index replaces one
 
 CHANGES_WHAT_IT_WALKS = "changes a list that a loop has yet to go through. Build a new list, or loop over a `range`."
@@ -143,7 +143,7 @@ def as_symbolic(sequence: Any) -> SymbolicList | None:
     recording().walked.append((users_line(), sequence))
     if len(kept) == 1 and is_symbolic(kept):
         return kept[0] if length == kept[0].length else kept[0].part(Window(0, 0, length))
-    return SymbolicList(length, lambda index: item_at(kept, index), lambda: held(kept))
+    return SymbolicList(length, lambda index: item_at(kept, index), lambda: held(kept), peaks=peaks_of(kept))
 
 
 def held(sequence: Sequence[Any]) -> Any:
@@ -166,7 +166,7 @@ def item_at(sequence: list[Any], index: Dim) -> Any:
             return item.at(index - start) if isinstance(item, SymbolicList) else item
         start = end
     if (alike := Item.of(sequence)) is not None and (is_symbolic(sequence) or alike.is_plain):
-        return alike.run(alike.stacks(sequence), total).at(index)
+        return stamped(alike.run(alike.stacks(sequence), total), peaks_of(sequence)).at(index)
     if is_symbolic(sequence):
         next(item for item in sequence if isinstance(item, SymbolicList)).at(0)  # it may say more
         raise refusal("picks among items that are not all alike by a run-time index. Keep tensors of one shape.")
@@ -178,7 +178,7 @@ def _is_in_the_kept_end(items: list[Any], index: Dim) -> bool:
     if (front := forgotten(items)) is None or front.keeps_last is None:
         return False
     most = recording().sizes.bounds(length_of(items) - index)[1]
-    return most <= _MOST_KEPT and front.keeps_last(most)
+    return most <= MOST_KEPT and front.keeps_last(most)
 
 
 def unroll_loops_of(index: Dim) -> None:
@@ -230,6 +230,8 @@ def assign(sequence: Any, index: Any, value: Any) -> None:
     if is_symbolic(items):
         return _splice(sequence, slice(number(at), number(at + 1)), [value])
     unroll_loops_of(at)
+    if len(items) > MOST_CASES // 2 and Item.of([*items, value]) and is_long(len(items)):  # a ring buffer
+        return _splice(sequence, slice(number(at), number(at + 1)), [value])
     if len(items) > _MOST_CHOSEN:
         raise refusal(
             "replaces an item of a long list at a run-time index. Append to the list, or write into a tensor."

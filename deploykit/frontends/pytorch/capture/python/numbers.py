@@ -15,9 +15,9 @@ from deploykit.frontends.pytorch.capture.branching.branches import raise_unless
 from deploykit.frontends.pytorch.capture.python.arrays import ufunc_of_number
 from deploykit.frontends.pytorch.capture.python.lists import repeated
 from deploykit.frontends.pytorch.capture.tracing.conditions import truth
+from deploykit.frontends.pytorch.capture.tracing.definitions import unchanged
 from deploykit.frontends.pytorch.capture.tracing.logic import kind
 from deploykit.frontends.pytorch.capture.tracing.recording import NUMBERS, boxed, recording
-from deploykit.frontends.pytorch.capture.tracing.timers import unchanged
 from deploykit.frontends.pytorch.capture.tracing.windows import view
 from deploykit.frontends.pytorch.capture.values.choices import COMPARISONS
 from deploykit.frontends.pytorch.capture.values.widening import as_promoted, is_promoted_number, may_be_int

@@ -4,6 +4,7 @@ Most are plain Python, whose loops and branches are captured as the user's are.
 """
 
 import bisect
+import heapq
 import statistics
 from collections.abc import Callable, Iterator
 from functools import partial, reduce
@@ -232,6 +233,13 @@ def _insort(place_of: Any, items: Any, value: Any, *args: Any, **kwargs: Any) ->
     items.insert(place_of(items, key(value) if key else value, *args, **kwargs), value)
 
 
+def _of_heap(original: Any, *args: Any) -> Any:
+    if is_run_time(args):
+        raise refusal("keeps run-time values in a heap. Keep them in a sorted list, with `bisect.insort`.")
+    return original(*args)
+
+
+_HEAPS = heapq.heapify, heapq.heappop, heapq.heappush, heapq.heappushpop, heapq.heapreplace
 FUNCTIONS: dict[Any, Callable[..., Any]] = {
     all: partial(_quantifier, torch.all, both, True),
     any: partial(_quantifier, torch.any, either, False),
@@ -242,6 +250,7 @@ FUNCTIONS: dict[Any, Callable[..., Any]] = {
     bisect.insort_left: partial(_insort, bisect.bisect_left),
     bisect.insort_right: partial(_insort, bisect.bisect_right),
     **{function: partial(_bisection, function) for function in (bisect.bisect_left, bisect.bisect_right)},
+    **{function: partial(_of_heap, function) for function in _HEAPS},
 }
 # For a list, a tuple or a deque, where it or what is looked for holds a run-time value.
 METHODS: dict[str, Callable[..., Any]] = {

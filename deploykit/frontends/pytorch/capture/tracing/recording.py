@@ -92,6 +92,7 @@ class Recording:
         # By a tensor's id: each concatenation's parts and axis, how often it has been read, and when it is not zeros.
         self.concatenations: dict[int, tuple[Tensor, list[Tensor], int]] = {}
         self.reads: dict[int, int] = {}
+        self.tails: dict[int, tuple[Tensor, Any]] = {}  # of the tensors that grow without end
         self.zeros_unless: dict[int, tuple[Tensor, Any]] = {}
         self.received: dict[int, Tensor] = {}  # each stands for whichever tensor a branch, a loop or a call left
         self.items: dict[int, Tensor] = {}  # each stands for a row of the stack that holds a list
@@ -110,7 +111,6 @@ class Recording:
         self.walked: list[tuple[str, Any]] = []  # the lists that each line has taken the items of
         # By an iterator's id: tests of whether anything has changed that its items, made early, may depend on.
         self.made_early: dict[int, tuple[Any, list[Callable[[], bool]]]] = {}
-        self.first_values: dict[Any, Any] = {}  # of the numbers in the state, by their symbols
         self.undoing = ExitStack()
         self.copies: list[tuple[Any, Any, str]] = []
         self.replaced: list[tuple[Any, Any, str]] = []  # the containers that a line has put copies in place of

@@ -7,18 +7,19 @@ from dataclasses import dataclass, field, replace
 from enum import Enum
 from fractions import Fraction
 from functools import reduce
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
+from deploykit.frontends.pytorch.capture.tracing.definitions import Computed, Definition, Peaks
 from deploykit.frontends.pytorch.capture.tracing.logic import can_hold, kind
-from deploykit.frontends.pytorch.capture.tracing.timers import Computed, computed
 from deploykit.frontends.pytorch.variables import SYMBOLIC
 from deploykit.symbolic import dims
 from deploykit.symbolic.dims import UNBOUNDED, Dim, Least, Quotient, Symbol
 from deploykit.symbolic.sizes import exact_quotient, symbols
 
 WIDEST = 1 << 63  # bounds an integer that is no size, and so may be `sys.maxsize` or a time in nanoseconds
+ENDLESS = UNBOUNDED >> 8  # a limit beyond this comes from that of a type, and not from the model
 _TO_WHOLE = ("FloorToInt", "CeilToInt", "TruncToInt")
 # The factor of each comparison's `left - right`, and the least value that the product then has.
 _INEQUALITIES = {"GreaterThan": (1, 0), "StrictGreaterThan": (1, 1), "LessThan": (-1, 0), "StrictLessThan": (-1, 1)}
@@ -35,22 +36,15 @@ class Assumptions:
     answers: dict[Any, bool | None] = field(default_factory=dict, init=False, compare=False)
 
 
-class Either(NamedTuple):
-    """An integer that a branch leaves."""
-
-    condition: Dim
-    sides: tuple[tuple[Dim, int], ...]  # where that is 1, and where it is 0: the value, and the most that it is there
-
-
 class Sizes:
     def __init__(self) -> None:
         # A symbol stands for one of PyTorch's, or for an expression that is no integer arithmetic.
         self.expressions: dict[Symbol, Any] = {}
         self.assumed = Assumptions()
         self.data: set[Any] = set()  # PyTorch's symbols for what was read from a tensor, and is no size
-        self.definitions: dict[Any, Dim | Either] = {}  # of those that stand for a formula, for a guess at their range
-        self.ceilings: dict[Dim, Dim] = {}  # of the sizes that operators and loops leave, for that guess too
-        self.computed: dict[Any, Computed] = {}  # by PyTorch's symbol, of those that floats decide, for that guess too
+        self.definitions: dict[Any, Definition] = {}
+        self.peaks: dict[Dim, Peaks] = {}  # by its count, of each list that a loop or a call passes on
+        self.invariants: list[Any] = []  # what is known of the numbers in the state
         self.free: frozenset[Any] = frozenset()  # all of PyTorch's symbols so far
         self._symbols: dict[Any, Symbol] = {}
         self._numbers: dict[Dim, torch.SymInt] = {}
@@ -64,8 +58,16 @@ class Sizes:
     def note_computed(self, result: Any, function: Callable[..., Any], *numbers: Any) -> Any:
         """Of a number that has just been read from a tensor."""
         for symbol in result.node.expr.free_symbols if isinstance(result, SYMBOLIC) else ():
-            self.computed[symbol] = computed(function, *numbers)
+            self.definitions[self.of_expression(symbol)] = Computed(function, tuple(map(self.operand, numbers)))
         return result
+
+    def operand(self, number: Any) -> Definition:
+        return number if isinstance(number, float | None) else self.dim(number)
+
+    def symbol_of(self, number: Any) -> Any:
+        """Of a number that was read from a tensor."""
+        (symbol,) = number.node.expr.free_symbols
+        return self.of_expression(symbol)
 
     def knows(self, expression: Any) -> bool:
         """Whether it has seen each of its symbols."""
@@ -120,11 +122,6 @@ class Sizes:
         parts = _conjuncts(condition)
         self.assumed = replace(self.assumed, conditions=(*self.assumed.conditions, *parts))
         self.assume(*(margin for part in parts for margin in self.margins(part) or ()))
-
-    def note_ceilings(self, condition: Any) -> None:
-        """Of one that holds wherever its symbols have values, such as the end of `while len(window) > n`."""
-        for margin in self.margins(condition) or ():
-            self.ceilings |= {x: margin + x for x in symbols(margin) if isinstance(margin + x, int)}
 
     @contextmanager
     def assuming(self, assumed: Assumptions) -> Iterator[None]:
@@ -330,6 +327,13 @@ def ceiling(size: Dim, unsteady: Callable[[Dim], set[Any]]) -> Dim:
     while unknown := unsteady(size):
         size = dims.ceiling(size, unknown)
     return size
+
+
+def as_bound(size: Dim) -> Dim | None:
+    """None if nothing but the range of an integer limits it."""
+    parts = [part for atom in dims.atoms_of(size) if isinstance(atom, Least) for part in atom.parts]
+    constants = [abs(factor) for part in (size, *parts) for factor in dims.terms_of(part).values()]
+    return size if max(constants, default=0) < ENDLESS else None
 
 
 def is_whole(value: Any) -> bool:

@@ -4,7 +4,8 @@ PyTorch would size a slice by what holds for the example: `x[:, :10]` is all of 
 """
 
 from collections.abc import Callable
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 import torch
@@ -17,7 +18,28 @@ from deploykit.frontends.pytorch.internals import is_traced, layout_of, storage_
 from deploykit.symbolic import dims
 from deploykit.symbolic.dims import UNBOUNDED, Dim
 
+MOST_KEPT = 1 << 16  # items at the end of a list or a tensor that grows without end
 _with_gaps = WeakValueDictionary[int, Tensor]()  # by storage: the views that may skip parts of PyTorch's memory
+
+
+class Tail(NamedTuple):
+    """The end of a tensor that grows without end. No tensor in the graph holds the rest."""
+
+    axis: int
+    last: Tensor
+    kept: int  # how many items it keeps from call to call
+    keeps_last: Callable[[int], bool]  # whether it has that many, where the whole has. If not, the next attempt will
+
+
+def tail_of(x: Any) -> Tail | None:
+    current = recording()
+    is_known = id(x) in current.tails and current.constants.key(x) not in current.constants.written
+    return current.tails[id(x)][1] if is_known else None
+
+
+def with_tail(x: Tensor, tail: Tail) -> Tensor:
+    recording().tails[id(x)] = x, tail
+    return x
 
 
 def narrow(input: Tensor, dim: int, start: Any, length: Any) -> Tensor:
@@ -37,10 +59,18 @@ def view(x: Tensor, part: Window) -> Tensor:
     sizes, shape = recording().sizes, list(x.shape)
     if part == Window(part.axis, 0, sizes.dim(shape[part.axis])):
         return x
+    if (tail := tail_of(x)) and part.axis == tail.axis and part.step > 0:
+        back = 0 if part.length == 0 else sizes.dim(shape[part.axis]) - part.start
+        if (most := sizes.bounds(back)[1]) <= MOST_KEPT and tail.keeps_last(most):
+            inside = replace(part, start=sizes.shape(tail.last)[part.axis] - back, written=None)
+            return recording().may_alias(view(tail.last, inside), x)
     shape[part.axis : part.axis + 1] = [] if part.length is None else [sizes.number(part.length)]
     (result,) = recording().mark(part, [x], [(shape, x.dtype)])
     if part.step != 1 or any(size != 1 for size in sizes.shape(x)[: part.axis]) or _has_gaps(x) or _is_out_of_order(x):
         _with_gaps[storage_of(result)] = result
+    if tail and part.axis != tail.axis:
+        axis = tail.axis - (part.length is None and part.axis < tail.axis)
+        with_tail(result, tail._replace(axis=axis, last=view(tail.last, part)))
     return result
 
 

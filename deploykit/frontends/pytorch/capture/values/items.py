@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
 from functools import reduce
+from itertools import groupby
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -169,12 +170,17 @@ class Item:
     def stacks(self, values: Sequence[Any]) -> list[Tensor]:
         if not values:
             return self.zeros(0)
-        columns = zip(*map(self._rows, values), strict=True)
+        columns = zip(*(self._repeated_rows(list(same)) for _, same in groupby(values, key=id)), strict=True)
         stacks = [recording().may_alias(torch.cat(rows), *rows) for rows in columns]
         tensors = [id(x) for x in tree_leaves(list(values)) if isinstance(x, Tensor)]
         for stack in stacks if len(set(tensors)) < len(tensors) else ():
             recording().mark(ReadOnly("an item of a list that may hold it twice. Write `item = item * gain`."), [stack])
         return stacks
+
+    def _repeated_rows(self, same: list[Any]) -> list[Tensor]:
+        """As `[0.0] * n` holds one item many times."""
+        stacks = self._rows(same[0])
+        return [recording().may_alias(torch.cat([x] * len(same)), x) for x in stacks] if same[1:] else stacks
 
     def _rows(self, value: Any) -> list[Tensor]:
         """The stacks of one item, or of a run."""

@@ -5,13 +5,14 @@ passing it around need no help. What looks inside it, such as `len`, an index or
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
 from deploykit.frontends.pytorch.capture.rewriting.following import looped_over
+from deploykit.frontends.pytorch.capture.tracing.definitions import Peaks, Stamp
 from deploykit.frontends.pytorch.capture.tracing.findings import Precaution
 from deploykit.frontends.pytorch.capture.tracing.recording import boxed, recording, refusal
 from deploykit.frontends.pytorch.capture.tracing.windows import view
@@ -36,6 +37,7 @@ class SymbolicList(StandIn):
     source: "SymbolicList | None" = None  # of which it is a part
     # If it is the front of a list that grows without end: whether that many of the list's last items are kept.
     keeps_last: Callable[[int], bool] | None = None
+    peaks: Peaks = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         recording().has_stand_ins = True
@@ -66,8 +68,13 @@ class SymbolicList(StandIn):
         assert chosen.length is not None
         whole = self.stacked
         stacked = whole and (lambda: tree_map(lambda x: view(x, chosen), whole()))
+        following = self.length - 1 - chosen.start - chosen.step * (chosen.length - 1)
         return SymbolicList(
-            chosen.length, lambda n: self.at(chosen.start + chosen.step * n), stacked, source=self.source or self
+            chosen.length,
+            lambda n: self.at(chosen.start + chosen.step * n),
+            stacked,
+            source=self.source or self,
+            peaks={place: Stamp(peak, following) for place, peak in self.peaks.items() if chosen.step > 0},
         )
 
 
