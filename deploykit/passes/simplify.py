@@ -22,6 +22,7 @@ _UNTOUCHED = "deploykit.untouched"  # onnxsim leaves the operators of other doma
 _SKIPPED_PASSES = [
     "eliminate_loop_with_const_trip_count",
     "eliminate_nop_reduce",  # it aborts where a branch reads the result
+    "eliminate_nop_softmax",  # it makes 1 of a lone NaN
     # These write com.microsoft operators, or ones of a later opset.
     "fuse_attention",
     "fuse_gelu",

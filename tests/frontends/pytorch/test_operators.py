@@ -103,6 +103,27 @@ def test_a_view_as_another_type_is_refused(refusal):
     assert "bits as another type" in refusal(Bits(), shape={"x": [2]})
 
 
+class Layouts(nn.Module):
+    def through_einsum(self, x):
+        torch.einsum("btc->ctb", y := x * 2)[1:].mul_(0.5)
+        return y
+
+    def strided(self, x):
+        return (x.t() if x.sum() > 0 else x).as_strided((1, 4), (4, 1))
+
+    def indexed(self, x):
+        return x.flatten()[torch.arange(4)][None]
+
+
+def test_a_write_through_the_view_that_einsum_gives(captured):
+    captured(Layouts().through_einsum)
+
+
+def test_the_memory_of_a_tensor_that_a_branch_chose_is_not_read(refusal, captured):
+    assert "index with torch.arange" in refusal(Layouts().strided, shape={"x": [4, 4]})
+    captured(Layouts().indexed, (4, 4))
+
+
 class Lookups(nn.Module):
     def forward(self, x, token, row, column, label, position, start):
         return (

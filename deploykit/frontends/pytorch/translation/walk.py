@@ -2,6 +2,7 @@
 
 from collections import ChainMap
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any, Self
 
@@ -130,8 +131,9 @@ class Walk:
             for name, x in step.arguments.items()
         }
         if base:
-            first = next(iter(arguments))
-            arguments[first] = [base] if first == "operands" else base
+            first = next(x for x in tree_leaves(arguments) if isinstance(x, Operand))
+            arguments = tree_map_only(Operand, lambda x: base if x is first else x, arguments)
+            results = [replace(x, example=torch.empty(0, dtype=base.dtype)) for x in results]
         g.prefix, g.results = step.place.module and f"{step.place.module}/", results
         fold = _folding(step, arguments)
         made: Any

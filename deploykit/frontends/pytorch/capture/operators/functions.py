@@ -15,7 +15,7 @@ from torch.nn import functional
 from deploykit.frontends.pytorch.capture.operators.fourier import overlap_add
 from deploykit.frontends.pytorch.capture.tracing.recording import recording, refusal
 from deploykit.frontends.pytorch.capture.values.symbolic_lists import is_symbolic
-from deploykit.frontends.pytorch.events import Operator
+from deploykit.frontends.pytorch.events import Branch, Loop, Operator
 
 
 def _adaptive_pool(pooled: Any, rank: int, input: Tensor, output_size: Any, return_indices: bool = False) -> Tensor:
@@ -92,13 +92,20 @@ def _unfold(x: Tensor, dimension: int, size: int, step: int) -> Tensor:
 
 
 def _as_strided(input: Tensor, size: Any, stride: Any, storage_offset: Any = None) -> Tensor:
-    """As of a tensor that fills its memory in order. The export check would show any other layout."""
-    if storage_offset is not None or not input.is_contiguous():
+    """As of a tensor that fills its memory in order."""
+    if storage_offset is not None or not input.is_contiguous() or _layouts_may_be_lost():
         raise refusal("reads a tensor's memory directly. Cut the frames with `unfold`, or index with torch.arange.")
     places = torch.zeros((), dtype=torch.int64)
     for count, step in zip(size, stride, strict=True):
         places = places.unsqueeze(-1) + torch.arange(count) * step
     return recording().may_alias(torch.take(input, places), input)
+
+
+def _layouts_may_be_lost() -> bool:
+    """What a branch or a loop hands on seems contiguous, and so does all that is computed from it."""
+    finished = [event for marked in recording().events for event, _ in marked]
+    is_in_loop = any(hasattr(construct, "fixed_length") for construct in recording().open)
+    return is_in_loop or any(isinstance(x, Loop) or (isinstance(x, Branch) and x.merged) for x in finished)
 
 
 def _pairs(*sizes: Any) -> list[Any]:
