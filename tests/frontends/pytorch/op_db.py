@@ -208,7 +208,7 @@ def _samples(op, dtype, most, seed, special):
     if kind not in op.supported_dtypes("cpu") or (special and NOT_SPECIAL.search(op.name)):
         return []
     given = [((x.input, *x.args), x.kwargs) for x in islice(op.sample_inputs("cpu", kind, set_seed=False), 2000)]
-    choices.shuffle(given)
+    random.Random(seed).shuffle(given)
     if special:  # a sample may come several times, with other values
         mixed = [_sprinkled(op, x, kind, choices) for x in islice(cycle(given), most or len(given))]
         given = [*_awkward(op, kind), *mixed]

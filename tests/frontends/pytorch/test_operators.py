@@ -38,8 +38,8 @@ def assert_same(runner, method, **inputs):
 
 @pytest.mark.slow
 def test_operators_that_must_be_right_in_the_library_too():
-    samples = [x for name in EVERY_TYPE for x in op_db.samples_of(name, ["uint8", "int16", "int64"], most=1)]
-    samples += [x for name in FLOATS for x in op_db.samples_of(name, ["float32"], most=3)]
+    samples = [x for name in EVERY_TYPE for x in op_db.samples_of(name, ["uint8", "int16", "int64"], 1, special=True)]
+    samples += [x for name in FLOATS for x in op_db.samples_of(name, ["float32"], 3, special=True)]
     op_db.check(samples, compiled="host")
     assert [str(x) for x in samples if x.verdict != "right"] == []
 

@@ -96,6 +96,16 @@ def test_one_hot_needs_its_number_of_classes(refusal, captured):
     captured(net)
 
 
+@pytest.mark.filterwarnings("ignore:where received a uint8")
+def test_a_mask_may_be_bytes(captured):
+    class Net(torch.nn.Module):
+        def forward(self, x):
+            mask, levels = (x > 0).byte(), (x * 50).abs().byte()
+            return torch.where(mask, levels, mask), levels.where(mask, 7), x.where(mask, -x)
+
+    captured(Net())
+
+
 @pytest.mark.slow
 def test_a_seeded_part_of_op_db_is_right_or_refused_on_special_values():
     choices = random.Random(1)

@@ -210,11 +210,10 @@ def _cdist(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: Any = None) -> 
     return gaps.abs().ceil().clamp(max=1).sum(-1) if p == 0 else torch.linalg.vector_norm(gaps, p, dim=-1)
 
 
-def _where(*args: Any, **keys: Any) -> Any:
-    """Only eager PyTorch takes bytes for the condition. In the method of this name, the condition comes second."""
-    first, second, *_ = [getattr(x, "dtype", None) for x in (*args, None, None)]
-    is_mask = first == torch.uint8 and second not in (torch.bool, torch.uint8) and args[2:]
-    return torch.where(args[0].bool(), *args[1:], **keys) if is_mask else NotImplemented
+def _where(condition: Any, *args: Any, **keys: Any) -> Any:
+    """Only eager PyTorch takes bytes for the condition."""
+    is_bytes = getattr(condition, "dtype", None) == torch.uint8
+    return torch.where(condition.bool(), *args, **keys) if is_bytes else NotImplemented
 
 
 def _logsumexp(input: Tensor, dim: Any, keepdim: bool = False, out: Any = None) -> Tensor:
@@ -258,4 +257,5 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "take_along_dim": _take_along_dim,
     "unfold": _unfold,
     "where": _where,
+    "where_self": lambda x, condition, other: _where(condition, x, other),
 }

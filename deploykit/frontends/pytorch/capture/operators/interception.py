@@ -67,6 +67,8 @@ def name_of(function: Any) -> str:
     name = getattr(function, "__name__", "").partition(".")[0]
     if name in ("__get__", "__set__"):
         return getattr(function.__self__, "__name__", "") + "=" * (name == "__set__")
+    if function is Tensor.where:  # its condition comes second
+        return "where_self"
     return "im2col" if function is functional.unfold else name
 
 
