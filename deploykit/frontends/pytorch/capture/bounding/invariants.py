@@ -47,7 +47,7 @@ class Invariant:
     def renamed(self, names: Mapping[Any, Any]) -> "Invariant":
         return replace(self, variables=[names.get(x, x) for x in self.variables])
 
-    def paths(self, search: "Search") -> Iterator[Path]:
+    def paths(self, search: "InvariantSearch") -> Iterator[Path]:
         """As few as can be."""
         generators = defaultdict[Unknowns, list[Vector]](list)
         for are_unknown, polyhedron in self.states:
@@ -62,7 +62,7 @@ def invariant_of(sizes: Sizes, whole: Repetition, length: Symbol, is_needed: boo
     detailed = Slice(sizes, whole, length, Detail.CONDITIONS | Detail.COUNTS | Detail.STAMPS)
     given = next((x for x in sizes.invariants if whole.index and related.parts.keys() & x.variables), None)
     gaps = [given.gap] if given and given.gap else _gaps(detailed)
-    search = partial(Search, given=given, budget=_MOST_WORK if is_needed or given else _MOST_WORK // 25)
+    search = partial(InvariantSearch, given=given, budget=_MOST_WORK if is_needed or given else _MOST_WORK // 25)
     coarse = [search(detailed, gap=gap) for gap in gaps]
     for each in [search(Slice(sizes, whole, length, Detail.NONE)), *coarse]:
         if found := each.invariant():
@@ -107,7 +107,7 @@ def _horizon(followed: Slice) -> float:
     return 8 * math.prod(factor for factor in factors if factor < ENDLESS)
 
 
-class Search:
+class InvariantSearch:
     """It starts from what is `given` of the state, and gives up when its `budget` is spent.
 
     It tells apart the values of flags and tags. Given the `clocks`, which have no end, it does so for other integers.
@@ -169,7 +169,7 @@ class Search:
 class _Fixpoint:
     """Its polyhedra have the variables of the path that it starts on, and then its own."""
 
-    def __init__(self, search: Search, loop: Repetition, start: Path) -> None:
+    def __init__(self, search: InvariantSearch, loop: Repetition, start: Path) -> None:
         self._search, self._loop, self._start, self._followed = search, loop, start, search.followed
         self._steps = search.followed.steps(loop)
         self._integers = list(filter(search.followed.is_whole, self._steps))

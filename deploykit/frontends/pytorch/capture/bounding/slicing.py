@@ -12,10 +12,10 @@ from deploykit.frontends.pytorch.capture.tracing.definitions import (
     Computed,
     Definition,
     Either,
+    Induction,
     Peak,
     Repetition,
     Stamp,
-    Step,
     is_item,
     unchanged,
 )
@@ -80,7 +80,7 @@ class Slice:
     def matters(self, part: Any) -> bool:
         """Whether it is followed, or is made from what is."""
         if part not in self._matters:
-            self._matters[part] = not isinstance(part, Step) and any(map(self.matters, self.inputs(part)))
+            self._matters[part] = not isinstance(part, Induction) and any(map(self.matters, self.inputs(part)))
         return self._matters[part]
 
     def inputs(self, part: Definition, conditions: bool = True) -> list[Any]:
@@ -104,7 +104,7 @@ class Slice:
                 return [each for stretch in part.parts for each in stretch]
             case Stamp():
                 return [part.peak, part.following]
-            case Step():
+            case Induction():
                 return [part.first, part.next, part.initial]
         return []
 

@@ -12,7 +12,7 @@ import torch
 from deploykit.frontends.pytorch.capture.bounding.invariants import invariant_of
 from deploykit.frontends.pytorch.capture.carrying.variants import Leaf
 from deploykit.frontends.pytorch.capture.tracing.conditions import require
-from deploykit.frontends.pytorch.capture.tracing.definitions import Either, Peaks, Repetition, Step
+from deploykit.frontends.pytorch.capture.tracing.definitions import Either, Induction, Peaks, Repetition
 from deploykit.frontends.pytorch.capture.tracing.recording import recording
 from deploykit.frontends.pytorch.capture.tracing.sizes import WIDEST, as_bound, ceiling
 from deploykit.frontends.pytorch.watching import watching
@@ -33,16 +33,16 @@ class Transition(NamedTuple):
     initial: Any = None  # what a loop starts from, if its first iteration can be any other
     peaks: Sequence[Peaks] = ({}, {}, {})  # if it counts a list: of the first, the next and the initial one
 
-    def steps(self) -> dict[Symbol, Step]:
+    def steps(self) -> dict[Symbol, Induction]:
         if not self.leaf.is_number:
             return {}
         sizes = recording().sizes
         own = sizes.symbol_of(self.parameter)
         first, following, initial = map(sizes.operand, (self.first, self.next, self.initial))
-        steps = {own: Step(first, following, initial, is_length=self.leaf.filling is not None)}
+        steps = {own: Induction(first, following, initial, is_length=self.leaf.filling is not None)}
         for place, peak in sizes.peaks.get(own, {}).items():
             first, following, initial = (each.get(place) for each in self.peaks)
-            steps[peak] = Step(first, following, initial)
+            steps[peak] = Induction(first, following, initial)
         return steps
 
 

@@ -33,7 +33,7 @@ from deploykit.frontends.pytorch.capture.python.iterators import (
 )
 from deploykit.frontends.pytorch.capture.python.lists import CHANGES_WHAT_IT_WALKS, as_symbolic
 from deploykit.frontends.pytorch.capture.tracing.conditions import require, require_that, truth
-from deploykit.frontends.pytorch.capture.tracing.definitions import Either, Repetition, Step
+from deploykit.frontends.pytorch.capture.tracing.definitions import Either, Induction, Repetition
 from deploykit.frontends.pytorch.capture.tracing.findings import RestartCapture
 from deploykit.frontends.pytorch.capture.tracing.recording import Construct, recording, refusal, users_line
 from deploykit.frontends.pytorch.capture.tracing.sizes import Assumptions, both
@@ -309,7 +309,7 @@ class Rolled(Construct):
     def repetition(self, count: Dim | None = None) -> Repetition:
         """As yet with no variables. `count` is the most iterations, once that has been worked out."""
         first, later = (Either(self.recording.sizes.dim(each.goes_on), (1, 0)) for each in (self.first, self.later))
-        steps = {self.index: Step(1, self.index + 1, 0), (going := Symbol(0, 1)): Step(first, later)}
+        steps = {self.index: Induction(1, self.index + 1, 0), (going := Symbol(0, 1)): Induction(first, later)}
         return Repetition(steps, self.index, self._most if count is None else count, going, self._test is None)
 
     def narrowed(self, condition: Dim) -> Dim:

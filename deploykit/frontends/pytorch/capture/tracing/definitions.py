@@ -49,7 +49,7 @@ class Stamp:
 
 
 @dataclass(frozen=True, eq=False)
-class Step:
+class Induction:
     """A number that is carried: what a later iteration or call finds at first, and what it leaves for the next."""
 
     first: "Definition"
@@ -62,7 +62,7 @@ class Step:
 class Repetition:
     """A loop, or the calls of a stream."""
 
-    steps: dict[Symbol, Step]
+    steps: dict[Symbol, Induction]
     index: Symbol | None = None  # as a step, it counts the iterations that are done
     count: Dim = UNBOUNDED  # the most iterations
     going: Dim = 1  # the step that turns 0 if it is to end sooner
@@ -75,7 +75,7 @@ class Repetition:
 
 
 # A repetition defines its results. None is what the data decides.
-Definition: TypeAlias = Dim | float | Computed | Either | AtMost | Peak | Stamp | Step | Repetition | None
+Definition: TypeAlias = Dim | float | Computed | Either | AtMost | Peak | Stamp | Induction | Repetition | None
 Peaks: TypeAlias = Mapping[int, Definition]  # by the place of each number in an item
 
 
