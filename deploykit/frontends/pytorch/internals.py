@@ -130,6 +130,16 @@ def around_hooks(module: torch.nn.Module, wrapper: Callable[..., Any]) -> Abstra
     return patch.object(module, "_call_impl", partial(wrapper, module._call_impl))
 
 
+def buffers_of(module: torch.nn.Module) -> Any:
+    """Its own, with those that are None."""
+    return module._buffers
+
+
+def hooks_of(module: torch.nn.Module) -> tuple[dict[int, Any], dict[int, Any]]:
+    """Those that run before its `forward`, and those that run after it."""
+    return vars(module).get("_forward_pre_hooks", {}), vars(module).get("_forward_hooks", {})
+
+
 def script_attributes(module: Any) -> dict[str, Any]:
     """What a TorchScript module holds beside its parameters and layers."""
     names = module._concrete_type.get_attributes().keys() - set(module._parameters.keys())

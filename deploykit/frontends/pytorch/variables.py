@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from deploykit.frontends.pytorch.fingerprints import fingerprint_of, undo
-from deploykit.frontends.pytorch.internals import FakeTensor
+from deploykit.frontends.pytorch.internals import FakeTensor, hooks_of
 from deploykit.frontends.pytorch.tables import (
     CONSTANTS,
     SEQUENCES,
@@ -32,7 +32,6 @@ SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _LEAVES = {NoneType, bool, int, float, str, Tensor, nn.Parameter, FakeTensor, *SYMBOLIC}
 # They read a container as it is at the time, so no copy may take its place.
 _READERS = (enumerate, zip, *map(type, (iter([]), reversed([]), {}.keys(), {}.values(), {}.items(), vars(int))))
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 
 
 class _Missing:
@@ -279,15 +278,19 @@ def _is_eager_module(value: Any) -> bool:
 
 def _wiring(module: nn.Module) -> dict[str, Any]:
     """What a call of it runs."""
-    own = vars(module)
-    forward = getattr(own.get("forward"), "stands_for", own.get("forward"))  # the capture's own is no change
-    return {"forward": forward, **{name: dict(own.get(name, {})) for name in _HOOKS}}
+    hooks = [{key: _original(hook) for key, hook in table.items()} for table in hooks_of(module)]
+    return {"forward": _original(vars(module).get("forward")), "hooks": hooks}
+
+
+def _original(function: Any) -> Any:
+    """What the capture puts around it is no change."""
+    return getattr(function, "stands_for", function)
 
 
 def _rewire(module: nn.Module, wiring: dict[str, Any]) -> None:
     own = vars(module)
-    for name in _HOOKS:
-        fill(own[name], wiring[name])
+    for table, hooks in zip(hooks_of(module), wiring["hooks"], strict=True):
+        fill(table, hooks)
     if _wiring(module) != wiring:
         own.pop("forward", None)
         own.update({} if wiring["forward"] is None else {"forward": wiring["forward"]})
@@ -312,9 +315,8 @@ def _hidden_in(value: Any) -> list[tuple[str, Any]]:
     if isinstance(value, MethodType | BuiltinMethodType | staticmethod | classmethod):
         return [("", getattr(value, name, None)) for name in ("__self__", "__func__")]
     if _is_eager_module(value):
-        own = vars(value)
-        hooks = [hook for name in _HOOKS for hook in own.get(name, {}).values()]
-        return [*_classes([type(value)]), *(("", x) for x in (own.get("forward"), *hooks))]
+        hooks = [hook for table in hooks_of(value) for hook in table.values()]
+        return [*_classes([type(value)]), *(("", x) for x in (vars(value).get("forward"), *hooks))]
     keys = [("", key) for key in value if type(key) not in _LEAVES] if isinstance(value, dict | set) else []
     return [*_classes([type(value)]), ("", _attributes_beside_items(value)), *keys]
 

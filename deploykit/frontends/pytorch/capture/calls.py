@@ -1,26 +1,28 @@
 """What runs when the user's code calls something."""
 
+import copy
 import dataclasses
 import inspect
 import itertools
 import math
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from enum import EnumType
-from functools import partial
+from functools import partial, singledispatchmethod
 from types import BuiltinMethodType, FunctionType, MethodType, MethodWrapperType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from deploykit.frontends.pytorch.capture.branching.branches import models_own
+from deploykit.frontends.pytorch.capture.branching.branches import models_own, raise_unless
 from deploykit.frontends.pytorch.capture.branching.lifting import (
     defined,
     for_each_case,
     has_unsure_keys,
     lifted,
     lifted_through_lists,
+    lifted_throughout,
     with_keys,
     with_zeros_for_none,
 )
@@ -32,16 +34,17 @@ from deploykit.frontends.pytorch.capture.python.objects import (
     assignable,
     formatted,
     is_for_people,
+    is_made_anew,
     is_run_time,
     stand_in_if_impure,
 )
-from deploykit.frontends.pytorch.capture.python.sequences import chained, listed
+from deploykit.frontends.pytorch.capture.python.sequences import chained, length, listed
 from deploykit.frontends.pytorch.capture.rewriting.following import followed, is_always_followed
 from deploykit.frontends.pytorch.capture.tracing.constants import leaves
 from deploykit.frontends.pytorch.capture.tracing.recording import recording, refusal
-from deploykit.frontends.pytorch.capture.values.choices import Choice, Undefined, refuse_unordered
+from deploykit.frontends.pytorch.capture.values.choices import Choice, Undefined, narrowed, refuse_unordered
 from deploykit.frontends.pytorch.capture.values.symbolic_lists import is_symbolic
-from deploykit.frontends.pytorch.internals import TAKES_ONLY_REAL_LISTS
+from deploykit.frontends.pytorch.internals import TAKES_ONLY_REAL_LISTS, hooks_of
 from deploykit.frontends.pytorch.tables import CONSTANTS, SEQUENCES, is_record_class
 from deploykit.frontends.pytorch.user_code import is_users
 from deploykit.frontends.pytorch.variables import SYMBOLIC
@@ -50,6 +53,8 @@ _IN_THE_CALLERS_FRAME = (super, locals, globals, vars, eval, exec)
 _ONLY_STORE = (partial, slice)
 _RECURRENT = (nn.RNN, nn.GRU, nn.LSTM, nn.RNNCell, nn.GRUCell, nn.LSTMCell)
 _BOUND = (MethodType, BuiltinMethodType, MethodWrapperType)
+_COPIES = (copy.deepcopy, dataclasses.asdict, dataclasses.astuple)
+_READ_BUFFERS = (nn.Module.buffers, nn.Module.named_buffers, nn.Module.state_dict, nn.Module.to, nn.Module.float)
 _BY_KEY = ("get", "pop", "setdefault")
 
 
@@ -69,6 +74,8 @@ def callee(function: Any) -> Any:
         return partial(_cached, function)
     if isinstance(function, FunctionType) and hasattr(function, "dispatch") and hasattr(function, "registry"):
         return partial(lifted, _dispatched, function)
+    if getattr(getattr(function, "register", None), "__func__", None) is singledispatchmethod.register:
+        raise refusal("calls a `singledispatchmethod`. Test the type with `isinstance`.")
     if isinstance(function, type) and dataclasses.is_dataclass(function):
         return partial(_with_defaults, function)
     if function is setattr:
@@ -210,11 +217,27 @@ def _native(function: Any, run: Callable[..., Any], /, *args: Any, **kwargs: Any
             if run is function and (is_symbolic(argument) if is_numeric else _holds_a_run(argument)):
                 name = getattr(function, "__name__", "a function")
                 raise refusal(f"gives `{name}` a list whose length is only known at run time. Use torch.stack on it.")
-        tables = [argument for argument in args if isinstance(argument, dict)] if function is not isinstance else []
-        return with_keys(tables[0], None, lambda: run(*args, **kwargs)) if tables else run(*args, **kwargs)
+        tables = [x for x in (*args, *kwargs.values()) if isinstance(x, dict) and function is not isinstance]
+        body = partial(run, *args, **kwargs)
+        if any(map(has_unsure_keys, tables)) or (recording().has_choices and reads_buffers):
+            body = partial(_with_items_taken, body)
+        for table in tables:
+            body = partial(with_keys, table, None, body)
+        return body()
 
-    is_numeric = str(getattr(function, "__module__", "")).startswith(("torch", "numpy"))
+    module = str(getattr(function, "__module__", ""))
+    is_numeric = module.startswith(("torch", "numpy")) and not module.startswith("torch.utils")
+    is_foreign = run is function and not is_numeric
+    reads_buffers = any(function is each for each in _READ_BUFFERS)
+    # A library's Python code may ask what kind of value each part of an argument is.
+    if isinstance(function, FunctionType) and (reads_buffers or function in _COPIES or is_foreign):
+        return lifted_throughout(call, *args, **kwargs)
     return (lifted_through_lists if is_numeric else lifted)(call, *args, **kwargs)
+
+
+def _with_items_taken(make: Callable[[], Any]) -> Any:
+    """An iterator would read its source after the branch that has settled that."""
+    return Once(list(made)) if isinstance(made := make(), Iterator) and not isinstance(made, Once) else made
 
 
 def _holds_a_run(value: Any) -> bool:
@@ -225,13 +248,15 @@ def _holds_a_run(value: Any) -> bool:
 def _of_sequence(method: Any, /, *args: Any, **kwargs: Any) -> Any:
     sequence, name = method.__self__, method.__name__
     if name in ("extend", "extendleft"):
-        args = (listed(args[0]),)
+        args = (with_keys(args[0], None, partial(list, args[0])) if isinstance(args[0], dict) else listed(args[0]),)
         if isinstance(args[0], Choice):
             return lifted(_of_sequence, method, *args)
     if name == "__getitem__" and is_run_time(args):  # as a subclass asks its base
         return lists.indexed(sequence, *args)
     if name in ("pop", "popleft") and len(sequence) == 0:
         raise models_own(IndexError("pop from an empty sequence"))
+    if name == "insert" and getattr(sequence, "maxlen", None) is not None:
+        raise_unless(length(sequence) < sequence.maxlen, IndexError("deque already at its maximum size"))
     if name in searching.METHODS and (name == "sort" or _compares_run_time_values(sequence, *args)):
         return searching.METHODS[name](sequence, *args, **kwargs)
     takes_index = name in ("insert", "pop", "rotate") and args and isinstance(args[0], (Tensor, *SYMBOLIC))
@@ -245,7 +270,7 @@ def _of_sequence(method: Any, /, *args: Any, **kwargs: Any) -> Any:
 def _compares_run_time_values(sequence: Any, value: Any, *bounds: Any) -> bool:
     """A tensor that is looked for among tensors is found by its identity."""
     is_found = isinstance(value, Tensor) and value.dim() > 0 and any(item is value for item in sequence)
-    return not is_found and is_run_time((sequence, value))
+    return not is_found and (is_run_time((sequence, value)) or any(map(is_made_anew, (value, *sequence))))
 
 
 def _of_dict(method: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -277,6 +302,34 @@ def adopt(root: nn.Module) -> None:
     for name, module in root.named_modules():
         if module not in current.modules:
             current.add_module(module, name, partial(_forward, module, _own_forward(module)))
+            for hooks, settled in zip(hooks_of(module), (_after_pre_hook, _after_hook), strict=True):
+                _follow_hooks(hooks, settled)
+
+
+def _follow_hooks(hooks: dict[int, Any], settled: Callable[..., Any]) -> None:
+    """PyTorch asks whether a hook has returned None, which a branch may decide. So they never do."""
+    for key, hook in hooks.items():
+        if not str(getattr(hook, "__module__", "")).startswith("torch."):
+            hooks[key] = own = partial(_hooked, hook, settled)
+            own.stands_for = hook  # type: ignore[attr-defined]
+            recording().undoing.callback(hooks.__setitem__, key, hook)
+
+
+def _hooked(hook: Any, settled: Callable[..., Any], module: nn.Module, *given: Any) -> Any:
+    result = for_each_case(callee(hook)(module, *given), partial(settled, given))
+    if settled is _after_pre_hook and isinstance(narrowed(result), Choice):
+        raise refusal("has a hook that changes the number of arguments on some paths. Return as many on each.")
+    return result
+
+
+def _after_pre_hook(given: tuple[Any, ...], result: Any) -> Any:
+    if given[1:]:  # it takes the keyword arguments too
+        return given if result is None else result
+    return given[0] if result is None else result if isinstance(result, tuple) else (result,)
+
+
+def _after_hook(given: tuple[Any, ...], result: Any) -> Any:
+    return given[-1] if result is None else result
 
 
 def _own_forward(module: nn.Module) -> Any:

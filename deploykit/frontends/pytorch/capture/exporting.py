@@ -136,7 +136,7 @@ def _export(capture: Capture, request: Request, state: KeptState) -> None:
                 state.enter(loaded)
                 method, args, kwargs = call.bound(tensors)
                 results = call.flat(settled(callee(method)(*args, **kwargs)))
-                if current.has_stand_ins and _follow_unseen(capture):
+                if _follow_unseen(capture):
                     raise RestartCapture
                 capture.states = state.leave([*call.names, *request.outputs], request.initial)
                 capture.outputs = [current.send(output(x)) for x in results]

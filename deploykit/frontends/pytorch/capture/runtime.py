@@ -1,7 +1,7 @@
 """What rewritten code calls in place of Python's own syntax."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from types import GeneratorType
 from typing import Any
@@ -28,6 +28,7 @@ from deploykit.frontends.pytorch.capture.python.comparisons import (
     equal,
     identical,
     negated,
+    ordered,
     unequal,
 )
 from deploykit.frontends.pytorch.capture.python.iterators import Once, made_from, opened
@@ -37,14 +38,14 @@ from deploykit.frontends.pytorch.capture.python.objects import (
     as_template,
     as_unchanging,
     assignable,
+    fail_if_unset,
     formatted,
     is_unwatched,
 )
-from deploykit.frontends.pytorch.capture.python.plain_values import decided, merged_in, plain
-from deploykit.frontends.pytorch.capture.python.searching import in_order
+from deploykit.frontends.pytorch.capture.python.plain_values import decided, merged_in, plain, step_through
 from deploykit.frontends.pytorch.capture.python.sequences import length, listed
 from deploykit.frontends.pytorch.capture.python.subscripts import extended, indexable, with_changing_items
-from deploykit.frontends.pytorch.capture.tracing.conditions import require, truth
+from deploykit.frontends.pytorch.capture.tracing.conditions import truth
 from deploykit.frontends.pytorch.capture.tracing.constants import leaves
 from deploykit.frontends.pytorch.capture.tracing.recording import recording, refusal
 from deploykit.frontends.pytorch.capture.values.choices import UNUSED, Choice
@@ -72,15 +73,15 @@ __all__ = [
     "formatted",
     "guarded",
     "identical",
-    "in_order",
     "indexable",
     "iterations",
     "merged_in",
     "negated",
+    "ordered",
     "plain",
     "repeated",
     "repeats",
-    "require",
+    "step_through",
     "truth",
     "unequal",
     "with_changing_items",
@@ -126,7 +127,7 @@ def matched(subject: Any) -> Any:
     """For Python's own `match`, which looks inside it with `is` and `isinstance`."""
     slots = Snapshot([("", [subject])]).contents.values()
     if any(isinstance(x, (StandIn, *SYMBOLIC)) for each in slots for x in leaves(list(each.values()))):
-        raise refusal("matches what is only known at run time against classes, mappings or `*`. Use `if`.")
+        raise refusal("matches what is only known at run time against `*` or `**`. Use `if`.")
     return subject
 
 
@@ -137,6 +138,20 @@ def is_sequence(subject: Any, count: int) -> Any:
         return isinstance(case, Sequence) and not isinstance(case, str | bytes | bytearray) and length(case) == count
 
     return lifted(fits, subject)
+
+
+def is_mapping(subject: Any) -> Any:
+    """`case {"key": a}`"""
+    return lifted(isinstance, subject, Mapping)
+
+
+def field_at(subject: Any, kind: type, place: int) -> Any:
+    """`case Kind(a, b)`. A built-in type, as in `case float(a)`, has no fields and matches whole."""
+    return attribute(subject, kind.__match_args__[place]) if hasattr(kind, "__match_args__") else subject
+
+
+def asserted(test: Any) -> None:
+    raise_unless(test, AssertionError())
 
 
 def unpacked(value: Any, count: int, star: int | None) -> tuple[Any, ...]:
@@ -156,10 +171,34 @@ def attribute(owner: Any, name: str) -> Any:
     """Where it may be unset, Python raises an error or asks the class."""
     if owner is None and not hasattr(None, name):
         raise models_own(AttributeError(f"'NoneType' object has no attribute '{name}'"))
+    if name == "__class__":
+        return callee(type)(owner)
+    if isinstance(owner, Choice):
+        return lifted(attribute, owner, name)
+    fail_if_unset(owner, name)
     value = getattr(owner, name)
     if is_unwatched(owner, name):
         return as_unchanging(value, OF_A_MODULE)
     return with_attribute(owner, name, lambda: getattr(owner, name)) if may_be_missing(value) else value
+
+
+class AttributeTarget:
+    """An attribute, as the target of `+=` or `del`."""
+
+    def __init__(self, owner: Any, name: str) -> None:
+        self._owner, self._name = owner, name
+
+    @property
+    def value(self) -> Any:
+        return merged_in(attribute(self._owner, self._name))
+
+    @value.setter
+    def value(self, value: Any) -> None:
+        setattr(assignable(self._owner, self._name), self._name, extended(value))
+
+    @value.deleter
+    def value(self) -> None:
+        callee(delattr)(self._owner, self._name)
 
 
 def start_gathering(results: Any) -> None:

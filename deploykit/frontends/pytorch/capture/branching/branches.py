@@ -8,10 +8,12 @@ import ast
 import dis
 import inspect
 import re
+import sys
 import textwrap
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
+from traceback import walk_stack
 from typing import Any, Literal, Self
 
 import torch
@@ -140,7 +142,7 @@ class Attempt(Construct):
     """The body of a `try`. Afterwards `caught` says whether each of its handlers is to run."""
 
     def __init__(self, *handlers: Callable[[], Any]) -> None:
-        self._handlers = handlers
+        self._handlers, self._frame = handlers, sys._getframe(1)
         error: Any = None
 
         def assign(value: Any) -> None:
@@ -153,6 +155,11 @@ class Attempt(Construct):
     @property
     def error(self) -> Any:
         return narrowed(self._read())
+
+    @property
+    def is_paused(self) -> bool:
+        """At a `yield`. It does not catch what the code that takes the item raises."""
+        return not any(frame is self._frame for frame, _ in walk_stack(sys._getframe()))
 
     def __enter__(self) -> Self:
         self._scope.__enter__()
@@ -291,7 +298,7 @@ def end_remainders(error: BaseException | None) -> BaseException | None:
 def _hand_to_a_try(error: BaseException) -> bool:
     crosses_a_loop, current = False, recording()
     for depth, construct in reversed(list(enumerate(current.open))):
-        if isinstance(construct, Attempt) and construct.handler_of(error) is not None:
+        if isinstance(construct, Attempt) and construct.handler_of(error) is not None and not construct.is_paused:
             if crosses_a_loop:
                 raise refusal("catches an error from inside a run-time loop. Leave it with `break`.", construct.line)
             if any(depth < inside for inside, _ in current.cleanups):

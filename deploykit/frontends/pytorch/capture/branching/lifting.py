@@ -8,7 +8,7 @@ from functools import partial, partialmethod
 from typing import Any, NoReturn
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from deploykit.frontends.pytorch.capture.branching.branches import choose, is_of_a_stand_in, models_own
 from deploykit.frontends.pytorch.capture.tracing.conditions import truth
@@ -23,7 +23,8 @@ from deploykit.frontends.pytorch.capture.values.choices import (
     narrowed,
     refuse_unordered,
 )
-from deploykit.frontends.pytorch.tables import CONSTANTS, SEQUENCES, fill, table_of
+from deploykit.frontends.pytorch.internals import buffers_of
+from deploykit.frontends.pytorch.tables import CONSTANTS, SEQUENCES, contents_of, fill, is_record_class, table_of
 from deploykit.frontends.pytorch.variables import MISSING, like_tuple, may_be_missing
 
 _MOST_TEXTS = 8  # that `+` may give. A history of letters has ever more, and each is a case of its own
@@ -77,6 +78,48 @@ def _lifted(function: Callable[..., Any], arguments: Any, through: tuple[type, .
         return _lifted(partial(_on_case, None, function) if value is None else function, (given, keys), through, calls)
 
     return for_each_case(choice, call)
+
+
+def lifted_throughout(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Nor anywhere in their containers and records, or among a module's buffers. Each is set to its cases in turn."""
+    calls = itertools.count()
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        slots = (_slot_of_a_choice(x, set()) for x in (*args, *kwargs.values()))
+        if (slot := next(filter(None, slots), None)) is None:
+            return _lifted(function, (args, kwargs), (), calls)
+        container, key, choice = slot
+
+        def settled(value: Any) -> Any:
+            contents = contents_of(container) or {}
+            contents[key] = _replaced(contents[key], choice, value, (tuple,))
+            fill(container, {key: item for key, item in contents.items() if item is not MISSING})
+            return call(*args, **kwargs)
+
+        with recording().scope(lambda: (args, kwargs)):  # no variable may hold the container
+            return for_each_case(choice, settled)
+
+    if not recording().has_choices:
+        return function(*args, **kwargs)
+    return _lifted(call, (args, kwargs), (tuple,), itertools.count())
+
+
+def _slot_of_a_choice(value: Any, seen: set[int]) -> tuple[Any, Any, Choice] | None:
+    if isinstance(value, nn.Module):
+        holders = [(module, buffers_of(module)) for module in value.modules()]
+    elif isinstance(value, tuple):
+        holders = [(value, dict(enumerate(value)))]
+    else:
+        is_container = isinstance(value, (dict, *SEQUENCES)) or is_record_class(type(value))
+        holders = [(value, contents_of(value) or {})] if is_container else []
+    for holder, contents in (x for x in holders if id(x[0]) not in seen):
+        seen.add(id(holder))
+        for key, item in contents.items():
+            if (choice := _first_choice([item], (tuple,))) is not None:
+                return holder, key, choice
+            if not isinstance(item, nn.Module) and (found := _slot_of_a_choice(item, seen)):
+                return found
+    return None
 
 
 def defined(value: Any) -> Any:

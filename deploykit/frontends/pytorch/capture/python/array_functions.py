@@ -20,6 +20,7 @@ from deploykit.frontends.pytorch.capture.branching.lifting import lifted_through
 from deploykit.frontends.pytorch.capture.python.arrays import (
     Array,
     as_held,
+    as_numpys,
     can_be_held,
     from_numpy,
     refuse_write,
@@ -28,7 +29,7 @@ from deploykit.frontends.pytorch.capture.python.arrays import (
 )
 from deploykit.frontends.pytorch.capture.python.lists import held
 from deploykit.frontends.pytorch.capture.python.mathematics import log, log2
-from deploykit.frontends.pytorch.capture.python.numbers import as_numpys, is_measured, rounded, whole
+from deploykit.frontends.pytorch.capture.python.numbers import is_measured, rounded, whole
 from deploykit.frontends.pytorch.capture.python.objects import is_run_time
 from deploykit.frontends.pytorch.capture.python.sequences import sum_in_order
 from deploykit.frontends.pytorch.capture.tracing.constants import leaves, mapped
@@ -58,6 +59,8 @@ def _applied(function: Any, *args: Any, **kwargs: Any) -> Any:
             return _written(kwargs["out"], result)
     elif function in _FUNCTIONS and _fits(_FUNCTIONS[function], args, kwargs):
         first = args[0] if function is np.concatenate else _tensor(args[0])
+        if function.__name__ in _NEED_A_VALUE:
+            raise_unless(first.numel() > 0, ValueError("the array is empty"))
         result = _FUNCTIONS[function](first, *args[1:], **kwargs)
     else:
         return _of_constants(function, args, kwargs)
@@ -264,6 +267,7 @@ def _statistic(original: Any, reduce: Callable[[Tensor], Tensor], fewest: int = 
     return call
 
 
+_NEED_A_VALUE = ("amax", "amin", "argmax", "argmin", "max", "min", "ptp")
 _ALIKE = (
     "add subtract multiply divide floor_divide remainder fmod negative abs sign sqrt square exp expm1 log log2 log10 "
     "log1p sin cos tan sinh cosh tanh floor ceil trunc maximum minimum copysign isnan isinf isfinite matmul greater "

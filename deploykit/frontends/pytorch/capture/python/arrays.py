@@ -7,6 +7,7 @@ The two libraries share many names and differ in their meanings, so all that can
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any, NoReturn
 
@@ -22,10 +23,10 @@ from deploykit.frontends.pytorch.capture.tracing.recording import NUMBERS, boxed
 from deploykit.frontends.pytorch.capture.values import symbolic_lists
 from deploykit.frontends.pytorch.internals import register_pytree_node
 from deploykit.frontends.pytorch.tables import OwnRecord
-from deploykit.frontends.pytorch.variables import Snapshot
+from deploykit.frontends.pytorch.variables import SYMBOLIC, Snapshot
 
 _HELD = ("bool", "uint8", "int8", "int16", "int32", "int64", "float32", "float64")
-_AS_PYTHONS = ("bool", "int32", "int64", "float64")  # scalars that behave as Python's numbers do
+_AS_PYTHONS = ("bool", "int64", "float64")  # scalars that Python's numbers can hold
 _OPERATORS: dict[Any, Callable[..., Any]] = {
     **{np.add: operator.add, np.subtract: operator.sub, np.multiply: operator.mul, np.divide: operator.truediv},
     **{np.floor_divide: operator.floordiv, np.remainder: operator.mod, np.power: operator.pow},
@@ -111,7 +112,8 @@ class Array(OwnRecord, NDArrayOperatorsMixin):
 
     def rows(self) -> symbolic_lists.SymbolicList:
         if self.ndim == 1 and self.dtype.name in _AS_PYTHONS:
-            return symbolic_lists.rows(self.tensor.clone(), as_numbers=True)
+            numbers = symbolic_lists.rows(self.tensor.clone(), as_numbers=True)
+            return replace(numbers, at=lambda index: as_numpys(numbers.at(index)))
         number = recording().sizes.number
         return symbolic_lists.SymbolicList(
             recording().sizes.dim(self.shape[0]), lambda index: self[number(index)], lambda: self
@@ -134,7 +136,7 @@ register_pytree_node(Array, lambda array: ([array.tensor], None), lambda parts, 
 
 def ufunc_of_number(number: Any, ufunc: Any, method: str, *args: Any, **kwargs: Any) -> Any:
     """Where a run-time number meets one of numpy's arrays or scalars. Beside a float32, it is rounded to one."""
-    plain = [x.item() if _is_as_pythons(x) else x for x in args]
+    plain = [x.item() if _is_as_pythons(x) else as_numpys(x) if x is number else x for x in args]
     if ufunc in _OPERATORS and not kwargs and all(isinstance(x, NUMBERS) for x in plain):
         return _OPERATORS[ufunc](*plain)
     return _applied(ufunc if method == "__call__" else getattr(ufunc, method), *args, **kwargs)
@@ -148,7 +150,19 @@ def wrapped(result: Tensor) -> Any:
     """A scalar is a copy. A wide integer becomes Python's, so that it can be an index or a size."""
     if result.dim():
         return Array(result)
-    return result.item() if result.dtype in (torch.int32, torch.int64) else Array(result.clone())
+    return as_numpys(result.item()) if result.dtype == torch.int64 else Array(result.clone())
+
+
+def as_numpys(number: Any) -> Any:
+    """The number as numpy's scalar, which divides by zero without an error and adds bools as `or` does."""
+    if isinstance(number, SYMBOLIC):
+        number = type(number)(number.node)
+        recording().numpy_numbers[id(number)] = number
+    return number
+
+
+def is_numpys(number: Any) -> bool:
+    return id(number) in recording().numpy_numbers or isinstance(number, np.float64)
 
 
 def unwrapped(tree: Any) -> Any:

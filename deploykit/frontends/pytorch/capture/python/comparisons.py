@@ -13,9 +13,9 @@ from torch import Tensor
 from deploykit.frontends.pytorch.capture.branching.branches import choose
 from deploykit.frontends.pytorch.capture.branching.lifting import has_unsure_keys, lifted, with_keys
 from deploykit.frontends.pytorch.capture.python import lists, searching
-from deploykit.frontends.pytorch.capture.python.arrays import Array
+from deploykit.frontends.pytorch.capture.python.arrays import Array, is_numpys
 from deploykit.frontends.pytorch.capture.python.iterators import taken
-from deploykit.frontends.pytorch.capture.python.objects import is_run_time, own_method
+from deploykit.frontends.pytorch.capture.python.objects import is_made_anew, is_run_time, own_method
 from deploykit.frontends.pytorch.capture.python.plain_values import plain
 from deploykit.frontends.pytorch.capture.python.sequences import length
 from deploykit.frontends.pytorch.capture.python.subscripts import INDEXED
@@ -26,7 +26,7 @@ from deploykit.frontends.pytorch.capture.tracing.recording import NUMBERS, form,
 from deploykit.frontends.pytorch.capture.values.choices import Choice, narrowed, refuse_undefined
 from deploykit.frontends.pytorch.capture.values.symbolic_lists import Range, is_symbolic
 from deploykit.frontends.pytorch.tables import CONSTANTS, SEQUENCES, is_record_class
-from deploykit.frontends.pytorch.variables import MISSING, SYMBOLIC
+from deploykit.frontends.pytorch.variables import MISSING, SYMBOLIC, is_same
 
 
 def both(value: Any, *rest: Callable[[], Any]) -> Any:
@@ -83,6 +83,8 @@ def _equal(a: Any, b: Any) -> Any:
         part = operator.getitem if isinstance(a, dict) else getattr
         is_alike = not isinstance(a, dict) or a.keys() == b.keys()
         return is_alike and _equal(*([part(x, name) for name in names] for x in (a, b)))
+    if type(a) is type(b) and is_record_class(type(a)) and type(a).__eq__ is object.__eq__:
+        return _identical(a, b)
     kinds = [next((kind for kind in (Range, tuple, *SEQUENCES) if isinstance(x, kind)), None) for x in (a, b)]
     if Range in kinds and kinds[0] is not kinds[1]:
         return False
@@ -100,11 +102,11 @@ def _equal(a: Any, b: Any) -> Any:
     return result
 
 
-def _compared_names(value: Any) -> list[Any] | None:
+def _compared_names(value: Any, method: str = "__eq__") -> list[Any] | None:
     """Of a dict, or of a dataclass that is compared by its fields."""
     if type(value) in (dict, defaultdict):
         return list(value)
-    code = getattr(type(value).__eq__, "__code__", None)
+    code = getattr(getattr(type(value), method), "__code__", None)
     is_by_fields = dataclasses.is_dataclass(type(value)) and code is not None and code.co_filename == "<string>"
     return [field.name for field in dataclasses.fields(value) if field.compare] if is_by_fields else None
 
@@ -113,9 +115,23 @@ def unequal(a: Any, b: Any) -> Any:
     def differ(a: Any, b: Any) -> Any:
         is_own = all(isinstance(x, (tuple, dict, *SEQUENCES)) or _compared_names(x) is not None for x in (a, b))
         is_own |= any(isinstance(x, SYMBOLIC) for x in (a, b))
+        is_own |= is_record_class(type(a)) and type(a).__ne__ is object.__ne__
         return negated(_equal(a, b)) if is_own and not any(isinstance(x, Tensor) for x in (a, b)) else a != b
 
     return _asked(differ, a, b)
+
+
+def ordered(relation: str, a: Any, b: Any) -> Any:
+    """`<` and its like, by their names in `operator`."""
+
+    def compared(a: Any, b: Any) -> Any:
+        if type(a) is type(b) and (names := _compared_names(a, f"__{relation}__")) and not isinstance(a, dict):
+            a, b = (tuple(getattr(x, name) for name in names) for x in (a, b))
+        if any(isinstance(a, kind) and isinstance(b, kind) for kind in (tuple, list)) and is_run_time((a, b)):
+            return searching.in_order(relation, a, b)
+        return getattr(operator, relation)(a, b)
+
+    return lifted(compared, a, b)
 
 
 def identical(a: Any, b: Any) -> Any:
@@ -128,7 +144,7 @@ def _identical(a: Any, b: Any) -> Any:
         if not isinstance(one, tuple | list | dict):
             refuse_undefined(one)
         if isinstance(one, torch.SymBool) and isinstance(other, bool):
-            return one if other else negated(one)
+            return not is_numpys(one) and (one if other else negated(one))
         if id(one) in recording().promoted and isinstance(other, NUMBERS):
             raise refusal("uses `is` on a number whose type a branch or a loop decides. Use `==`.")
         if isinstance(one, SYMBOLIC) and isinstance(other, NUMBERS) and form(one) == form(other) and a is not b:
@@ -137,9 +153,14 @@ def _identical(a: Any, b: Any) -> Any:
             return one == other  # as for the small integers that name modes
         if a is not b and isinstance(other, Tensor) and _may_be_one_tensor(one, other):
             raise refusal("asks whether two tensors are one object, which a branch or a loop decides. Keep a flag.")
-        if a is not b and type(a) is type(b) and (recording().is_copy(one) or id(one) in recording().read_items):
+        if a is not b and type(a) is type(b) and (is_made_anew(one) or _may_be_one_tuple(a, b)):
             raise refusal("asks whether two variables are one object, which a branch or a call decides. Keep a flag.")
     return a is b
+
+
+def _may_be_one_tuple(a: Any, b: Any) -> bool:
+    """A branch, a loop or a call passes on a tuple's items, and makes a new one of them."""
+    return isinstance(a, tuple) and (is_run_time((a, b)) or is_same(a, b))
 
 
 def _may_be_one_tensor(one: Any, other: Tensor) -> bool:
@@ -164,7 +185,8 @@ def _contained(item: Any, container: Any) -> Any:
         return truth(call(container.__contains__, item))
     if isinstance(container, dict) and not is_run_time(item):
         return with_keys(container, [item], lambda: item in container)
-    if isinstance(container, str) or not is_run_time((item, container if isinstance(container, INDEXED) else ())):
+    items = container if isinstance(container, INDEXED) else ()
+    if isinstance(container, str) or not (is_run_time((item, items)) or any(map(is_made_anew, (item, *items)))):
         return item in container
     if isinstance(item, torch.SymInt) and isinstance(container, range):
         least, most = sorted((container[0], container[-1])) if container else (1, 0)

@@ -9,15 +9,16 @@ import torch
 from torch import Tensor
 
 from deploykit.frontends.pytorch.capture.branching.branches import raise_unless
+from deploykit.frontends.pytorch.capture.python.arrays import is_numpys
 from deploykit.frontends.pytorch.capture.python.lists import held
 from deploykit.frontends.pytorch.capture.python.numbers import (
     check_divisor,
     divided,
     is_measured,
-    is_numpys,
     rounded,
     whole,
 )
+from deploykit.frontends.pytorch.capture.python.powers import float_power
 from deploykit.frontends.pytorch.capture.python.sequences import listed, sum_in_order
 from deploykit.frontends.pytorch.capture.tracing.conditions import truth
 from deploykit.frontends.pytorch.capture.tracing.recording import boxed, recording, refusal
@@ -68,6 +69,10 @@ def _to_whole(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
         return function(x)
 
     return checked
+
+
+def _as_pythons(number: Any) -> Any:
+    return type(number)(number.node) if isinstance(number, SYMBOLIC) and is_numpys(number) else number
 
 
 def _is_finite(x: Any) -> Any:
@@ -164,7 +169,7 @@ _BOUNDED: dict[str, Callable[[Any], Any]] = {
 _GROWING = ("exp", "exp2", "expm1", "sinh", "cosh")
 _positive = partial(_within, lambda x: x <= 0)
 _NUMBERS: dict[Any, Callable[..., Any]] = {
-    int: _to_whole(torch.sym_int),
+    int: lambda x: _as_pythons(_to_whole(torch.sym_int)(x)),
     float: lambda x: boxed(x, torch.float64).item() if is_numpys(x) or is_promoted_number(x) else torch.sym_float(x),
     round: _round,
     divmod: _divmod,
@@ -185,12 +190,12 @@ _NUMBERS: dict[Any, Callable[..., Any]] = {
     math.log: _positive(log),
     math.log2: _positive(log2),
     math.modf: _modf,
-    math.pow: lambda a, b: torch.sym_float(a) ** b,
+    math.pow: lambda a, b: float_power(torch.sym_float(a), b, *[ValueError("math domain error")] * 2),
     math.radians: lambda x: x * (math.pi / 180),
     math.sqrt: _within(lambda x: x < 0, torch.sym_sqrt),
     math.trunc: _to_whole(torch.sym_int),
 }
 FUNCTIONS: dict[Any, Callable[..., Any]] = {function: _of_number(function, x) for function, x in _NUMBERS.items()}
-FUNCTIONS[bool] = lambda value=False: truth(value)
+FUNCTIONS[bool] = lambda value=False: _as_pythons(truth(value))
 FUNCTIONS[math.dist] = lambda p, q: FUNCTIONS[math.hypot](*(a - b for a, b in zip(p, q, strict=True)))
 FUNCTIONS[math.fsum] = _fsum

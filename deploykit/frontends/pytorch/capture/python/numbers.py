@@ -5,6 +5,7 @@ import operator
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from enum import Enum
 from functools import partial
 from typing import Any
 from unittest.mock import patch
@@ -12,16 +13,16 @@ from unittest.mock import patch
 import torch
 
 from deploykit.frontends.pytorch.capture.branching.branches import raise_unless
-from deploykit.frontends.pytorch.capture.python.arrays import ufunc_of_number
+from deploykit.frontends.pytorch.capture.python.arrays import as_numpys, is_numpys, ufunc_of_number
 from deploykit.frontends.pytorch.capture.python.lists import repeated
+from deploykit.frontends.pytorch.capture.python.powers import as_wide, float_power, refuse_past_64_bits, whole_power
 from deploykit.frontends.pytorch.capture.tracing.conditions import truth
 from deploykit.frontends.pytorch.capture.tracing.definitions import unchanged
 from deploykit.frontends.pytorch.capture.tracing.logic import kind
-from deploykit.frontends.pytorch.capture.tracing.recording import NUMBERS, boxed, recording
-from deploykit.frontends.pytorch.capture.tracing.windows import view
+from deploykit.frontends.pytorch.capture.tracing.recording import NUMBERS, boxed, form, recording
+from deploykit.frontends.pytorch.capture.tracing.sizes import both, either
 from deploykit.frontends.pytorch.capture.values.choices import COMPARISONS
 from deploykit.frontends.pytorch.capture.values.widening import as_promoted, is_promoted_number, may_be_int
-from deploykit.frontends.pytorch.events import Window
 from deploykit.frontends.pytorch.user_code import is_users
 from deploykit.frontends.pytorch.variables import SYMBOLIC
 from deploykit.frontends.pytorch.watching import watching
@@ -29,7 +30,6 @@ from deploykit.symbolic import dims
 
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")
 _BITWISE = ("and", "or", "xor")
-_EXACT_BITS = 53  # of a float64
 
 
 @contextmanager
@@ -45,7 +45,6 @@ def python_arithmetic() -> Iterator[None]:
                 patches.enter_context(patch.object(symbolic, f"__{name}__", _as_method(method), create=True))
             for name, member in _MEMBERS.items():
                 patches.enter_context(patch.object(symbolic, name, member, create=True))
-        patches.enter_context(patch.object(torch.SymInt, "__invert__", lambda number: -1 - number, create=True))
         patches.enter_context(patch.object(torch.SymFloat, "is_integer", lambda number: number % 1 == 0))
         yield
 
@@ -57,8 +56,14 @@ def _bit_count(number: Any) -> Any:
     return recording().item((boxed(number, torch.int64).abs() // powers % 2).sum(), 0, len(powers))
 
 
+def _inverted(number: Any) -> Any:
+    is_flag = isinstance(number, torch.SymBool) and (is_numpys(number) or recording().in_operator)
+    return as_numpys(torch.sym_not(number)) if is_flag else -1 - whole(number)
+
+
 _MEMBERS: dict[str, Callable[..., Any]] = {
     "__array_ufunc__": ufunc_of_number,
+    "__invert__": _inverted,
     "__pos__": lambda number: whole(number),
     "bit_count": _bit_count,
     "item": lambda number: number,  # as numpy's have
@@ -70,9 +75,33 @@ def _as_method(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _operation(name: str, original: Any, *operands: Any) -> Any:
-    result = _result(name, original, *operands)
+    operands = tuple(int(x) if isinstance(x, Enum) and isinstance(x, int) else x for x in operands)
+    by_numpy = any(map(is_numpys, operands)) and not recording().in_operator and _are_data(operands)
+    if not by_numpy or (result := _as_numpy_does(name, operands)) is None:
+        result = _result(name, original, *operands)
+    result = as_numpys(result) if by_numpy else result
     is_unsure = "truediv" not in name and any(map(is_promoted_number, operands)) and all(map(may_be_int, operands))
     return as_promoted(result, is_unsure and isinstance(result, torch.SymFloat))
+
+
+def _are_data(operands: tuple[Any, ...]) -> bool:
+    """Whether they are numbers that do not follow from the dynamic dimensions, whose formulas are worth keeping."""
+    symbols = {symbol for x in operands if isinstance(x, SYMBOLIC) for symbol in x.node.expr.free_symbols}
+    return all(isinstance(x, NUMBERS) for x in operands) and not symbols <= recording().dimensions.keys()
+
+
+def _as_numpy_does(name: str, operands: tuple[Any, ...]) -> Any:
+    """None where that is as Python does."""
+    plain, kinds = name.removeprefix("r"), {form(x)[1] for x in operands}
+    in_order = operands[:: 1 if name == plain else -1]
+    if plain == "truediv" or (torch.float64 in kinds and plain not in COMPARISONS):
+        return _in_float64(plain, in_order)
+    if kinds == {torch.bool} and plain in ("add", "mul"):
+        return (either if plain == "add" else both)(*operands)
+    if plain in ("floordiv", "mod") and truth(in_order[1] != 0) is not True:
+        dividend, divisor = (boxed(x, torch.int64) for x in in_order)
+        return (getattr(operator, plain)(dividend, divisor + (divisor == 0)) * (divisor != 0)).item()
+    return None
 
 
 def _result(name: str, original: Any, *operands: Any) -> Any:
@@ -87,14 +116,16 @@ def _result(name: str, original: Any, *operands: Any) -> Any:
         return getattr(whole(operands[0]), f"__{name}__")(*map(whole, operands[1:]))
     is_ours = not is_users(sys._getframe(3).f_code.co_filename)
     if name in ("rpow", "rlshift") and isinstance(base := operands[1], int) and _is_count(operands[0]):
-        return _power(base, operands[0]) if name == "rpow" else base * _power(2, operands[0])
+        return whole_power(base, operands[0]) if name == "rpow" else base * whole_power(2, operands[0])
     has_float, plain = any(isinstance(x, float | torch.SymFloat) for x in operands), name.removeprefix("r")
     in_order = operands[:: 1 if name == plain else -1]
     is_wide = any(as_wide(x) is not x for x in operands)
     if is_wide and (has_float or plain in ("truediv", *COMPARISONS)):
         return getattr(operator, plain)(*map(as_wide, in_order))
-    if plain not in COMPARISONS and has_float and any(map(is_numpys, operands)):
-        return as_numpys(_in_float64(plain, in_order))
+    if not is_ours and not has_float:
+        refuse_past_64_bits(plain, in_order)
+    if plain == "pow" and has_float and not is_ours:
+        return float_power(in_order[0], in_order[1], ZeroDivisionError("0 cannot be raised to a negative power"))
     if plain in ("truediv", "floordiv", "mod") and not is_ours:
         check_divisor(in_order[1])
         if plain != "truediv" and not has_float and _has_either_sign(in_order[1]):
@@ -143,30 +174,13 @@ def _is_count(number: Any) -> bool:
     return isinstance(number, torch.SymInt) and not number.node.expr.free_symbols <= recording().dimensions.keys()
 
 
-def _power(base: int, exponent: torch.SymInt) -> Any:
-    """Python's integers have no end, and `min(2 ** misses, 16)` relies on that. Using a huge one itself is an error."""
-    current = recording()
-    if base == -1:
-        return 1 - exponent % 2 * 2
-    if base < 2 or truth(exponent >= 0) is not True:
-        return float(base) ** exponent
-    powers = [base**n for n in range(_EXACT_BITS + 1) if base**n <= 2**_EXACT_BITS]
-    table, within = torch.tensor(powers), torch.sym_min(exponent, len(powers) - 1)
-    exact, capped = (current.item(view(table, Window(0, current.sizes.dim(n))), 1) for n in (exponent, within))
-    current.powers[exact.node.expr] = capped * float(base) ** (exponent - within)
-    return exact
-
-
-def as_wide(number: Any) -> Any:
-    """A float in place of an integer that may outgrow 64 bits."""
-    return recording().powers.get(number.node.expr, number) if isinstance(number, torch.SymInt) else number
-
-
 def _bitwise(name: str, original: Any, a: Any, b: Any) -> Any:
     if recording().in_operator or not isinstance(b, NUMBERS):
         return NotImplemented if original is None else original(a, b)
     if isinstance(a, torch.SymBool) and isinstance(b, bool | torch.SymBool):
-        return original(a, b) if name != "xor" else (a | b) & torch.sym_not(a & b)
+        result = original(a, b) if name != "xor" else (a | b) & torch.sym_not(a & b)
+        return as_numpys(result) if is_numpys(a) or is_numpys(b) else result
+    refuse_past_64_bits("mod" if name == "and" else name, (a, b))
     if name == "and" and isinstance(b, int) and b >= 0 and (b + 1).bit_count() == 1:  # which keeps its bounds known
         return whole(a) % (b + 1)
     return getattr(operator, f"__{name}__")(boxed(a, torch.int64), boxed(b, torch.int64)).item()
@@ -202,17 +216,6 @@ def divided(a: Any, b: Any) -> tuple[Any, Any]:
         return a // _never_zero(b), a % _never_zero(b)
     quotient = torch.div(boxed(a, torch.int64), boxed(b), rounding_mode="floor").item()
     return quotient, a - quotient * b
-
-
-def as_numpys(number: Any) -> Any:
-    """A float that numpy has made gives inf or NaN where Python's own would raise an error."""
-    if isinstance(number, torch.SymFloat):
-        recording().numpy_floats[id(number)] = number
-    return number
-
-
-def is_numpys(number: Any) -> bool:
-    return id(number) in recording().numpy_floats
 
 
 def simplified(number: Any) -> Any:

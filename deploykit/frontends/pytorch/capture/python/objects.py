@@ -15,8 +15,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from deploykit.frontends.pytorch.capture.branching.branches import models_own
 from deploykit.frontends.pytorch.capture.branching.lifting import lifted, with_attribute
 from deploykit.frontends.pytorch.capture.python.arrays import Array
 from deploykit.frontends.pytorch.capture.python.iterators import Once
@@ -24,17 +25,19 @@ from deploykit.frontends.pytorch.capture.rewriting.following import always_follo
 from deploykit.frontends.pytorch.capture.tracing.recording import described, recording, refusal, users_line
 from deploykit.frontends.pytorch.capture.values.choices import Undefined, cases_of
 from deploykit.frontends.pytorch.capture.values.symbolic_lists import Range
+from deploykit.frontends.pytorch.capture.values.trees import is_users_record
 from deploykit.frontends.pytorch.events import ReadOnly
 from deploykit.frontends.pytorch.internals import is_traced
 from deploykit.frontends.pytorch.spectra import Spectrum
-from deploykit.frontends.pytorch.tables import SEQUENCES, Global
+from deploykit.frontends.pytorch.tables import CONSTANTS, SEQUENCES, Global
 from deploykit.frontends.pytorch.user_code import is_library, is_users
-from deploykit.frontends.pytorch.variables import SYMBOLIC, Snapshot, StandIn
+from deploykit.frontends.pytorch.variables import MISSING, SYMBOLIC, Snapshot, StandIn
 
 _PLAIN: dict[type, Any] = {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False, Array: np.zeros(0)}
 _PLAIN |= {Range: range(0), Once: (x for x in range(0))}
 OF_A_MODULE = "what a Python module holds. Keep that in an attribute of the model."
 _GLOBAL_GENERATORS = (random.random.__self__, np.random.random.__self__)  # type: ignore[attr-defined]
+_NEW_GENERATORS = (random.Random, random.SystemRandom, np.random.default_rng, np.random.RandomState)
 
 
 def is_run_time(value: Any) -> bool:
@@ -42,6 +45,11 @@ def is_run_time(value: Any) -> bool:
     if isinstance(value, (tuple, dict, *SEQUENCES)):
         return any(map(is_run_time, value.values() if isinstance(value, dict) else value))
     return isinstance(value, (Array, StandIn, *SYMBOLIC)) or is_traced(value)
+
+
+def is_made_anew(value: Any) -> bool:
+    """Whether it stands for an object that Python would find by its identity, and is not that object."""
+    return recording().is_copy(value) or id(value) in recording().read_items
 
 
 def formatted(function: Callable[..., Any], *values: Any, **keys: Any) -> Any:
@@ -80,6 +88,18 @@ class _Uniform(Undefined):
     __le__, __ge__ = __lt__, __gt__
 
 
+class _Reading(Undefined):
+    """Of a clock. A test of it is refused only if a result depends on that, and not if it only guards a warning."""
+
+    def _passed_on(self, *_: Any) -> Undefined:
+        return _Reading(self._reason, self._first_use or users_line())
+
+    def __lt__(self, limit: Any) -> Any:
+        return recording().unavailable(self._reason, ((), torch.bool)).item()
+
+    __le__ = __gt__ = __ge__ = __lt__
+
+
 class _Binary(Undefined):
     """`bin(history)`, whose ones are counted."""
 
@@ -92,16 +112,22 @@ def stand_in_if_impure(function: Any) -> Callable[..., Any] | None:
     """For a function that draws a random number or reads a clock."""
     owner, name = getattr(function, "__self__", None), getattr(function, "__name__", "")
     is_drawn = any(owner is generator for generator in _GLOBAL_GENERATORS)
+    is_unseeded = any(function is each for each in _NEW_GENERATORS)
     is_date = isinstance(owner, type) and issubclass(owner, datetime.date) and name in ("now", "utcnow", "today")
     is_clock = owner is time or is_date
-    if not (is_drawn or is_clock or function is os.urandom or function is uuid.uuid4):
+    if not (is_drawn or is_unseeded or is_clock or function is os.urandom or function is uuid.uuid4):
         return None
 
-    def impure(*args: Any, **kwargs: Any) -> Undefined:
-        kind = _Uniform if name in ("random", "rand", "random_sample") and not args and not kwargs else Undefined
-        return kind(
-            f"what {users_line()} {'draws at random' if not is_clock else 'reads from a clock'}. Take it as an input."
-        )
+    def impure(*args: Any, **kwargs: Any) -> Any:
+        given = [x for x in (*args, *kwargs.values()) if x is not None]
+        if is_clock:
+            return _Reading(f"what {users_line()} reads from a clock. Take it as an input.")
+        if is_unseeded and given:
+            return function(*args, **kwargs)
+        if name == "shuffle":
+            raise refusal("draws an order at random. Take it as an input.")
+        kind = _Uniform if name in ("random", "rand", "random_sample") and not given else Undefined
+        return kind(f"what {users_line()} draws at random. Take it as an input.")
 
     return impure
 
@@ -121,7 +147,16 @@ def assignable(owner: Any, name: str) -> Any:
             raise refusal("gives a tensor an attribute of its own. Keep that beside the tensor, in the module.")
         if isinstance(each, Enum) or is_unwatched(each, name):
             raise refusal(f"assigns an attribute of {described(each)}. Keep it in an attribute of the model.")
+        _refuse_two_homes(each, name)
     return owner
+
+
+def _refuse_two_homes(owner: Any, name: str) -> None:
+    """A snapshot takes an attribute that an object lacks for a copy of its class's."""
+    is_class = isinstance(owner, type)
+    (homes := recording().assigned[name]).add((owner if is_class else type(owner), is_class))
+    if any(is_whole and not is_its and issubclass(its, kind) for kind, is_whole in homes for its, is_its in homes):
+        raise refusal(f"assigns `{name}` both in a class and in an object of it. Give the two different names.")
 
 
 def is_unwatched(owner: Any, name: str) -> bool:
@@ -176,11 +211,34 @@ def _property_or(owner: Any, getter: Callable[[Any], Any], default: Any) -> Any:
         return default
 
 
+def _has_property(owner: Any, getter: Callable[[Any], Any]) -> Any:
+    return _property_or(owner, lambda owner: [getter(owner), True][1], False)
+
+
+def fail_if_unset(owner: Any, name: str) -> None:
+    """Where it surely is, which may be on a path that no call takes."""
+    is_plain = isinstance(owner, nn.Module) or is_users_record(owner)
+    if not is_plain or hasattr(type(owner), name) or own_method(owner, "__getattr__"):
+        return
+    if not hasattr(owner, name):
+        raise models_own(AttributeError(f"'{type(owner).__name__}' object has no attribute '{name}'"))
+
+
 def _of_attribute(builtin: Callable[..., Any], owner: Any, name: str, *rest: Any) -> Any:
     if builtin is hasattr and (isinstance(owner, SYMBOLIC) or id(owner) in recording().promoted):
         return _by_type(hasattr, owner, name)
     if builtin is getattr and rest and isinstance(getattr(type(owner), name, None), property):
         return _property_or(owner, getattr(type(owner), name).fget, *rest)
+    if builtin is hasattr and isinstance(getattr(type(owner), name, None), property):
+        return _has_property(owner, getattr(type(owner), name).fget)
+    if (
+        builtin is delattr
+        and not isinstance(owner, type)
+        and isinstance(getattr(type(owner), name, MISSING), CONSTANTS)
+    ):
+        raise refusal(f"deletes `{name}`, which its class has too. Assign the class's value.")
+    if builtin is not hasattr and not rest:
+        fail_if_unset(owner, name)
     if builtin is getattr and is_unwatched(owner, name):
         return as_unchanging(getattr(owner, name, *rest), OF_A_MODULE)
     return with_attribute(owner, name, lambda: builtin(owner, name, *rest))

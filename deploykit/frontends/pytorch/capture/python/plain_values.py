@@ -20,7 +20,9 @@ from deploykit.frontends.pytorch.capture.values.symbolic_lists import is_symboli
 def decided(test: Any) -> bool:
     if not isinstance(holds := truth(test), bool):
         _step_through(sys._getframe(1).f_code)
-        raise refusal("branches on a run-time value inside a generator. Return a list from a plain function.")
+        raise refusal(
+            "branches on a run-time value inside a generator or a context manager. Move that to a plain function."
+        )
     return holds
 
 
@@ -40,6 +42,11 @@ def merged_in(value: Any) -> Any:
     """What `**` or `|` takes the items of."""
     changes_kind = is_unordered(value) and type(value) is not dict
     return plain(value) if changes_kind or (isinstance(value, dict) and has_unsure_keys(value)) else value
+
+
+def step_through() -> None:
+    """For a `try`, whose handlers Python would not run for an error that depends on run-time values."""
+    _step_through(sys._getframe(1).f_code)
 
 
 def _step_through(code: CodeType) -> None:

@@ -8,6 +8,7 @@ import heapq
 import statistics
 from collections.abc import Callable, Iterator
 from functools import partial, reduce
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -18,8 +19,9 @@ from deploykit.frontends.pytorch.capture.branching.lifting import lifted
 from deploykit.frontends.pytorch.capture.python import lists
 from deploykit.frontends.pytorch.capture.python.arrays import Array, unwrapped
 from deploykit.frontends.pytorch.capture.python.iterators import opened, taken
-from deploykit.frontends.pytorch.capture.python.numbers import as_wide, is_measured, simplified
+from deploykit.frontends.pytorch.capture.python.numbers import is_measured, simplified
 from deploykit.frontends.pytorch.capture.python.objects import is_run_time
+from deploykit.frontends.pytorch.capture.python.powers import as_wide
 from deploykit.frontends.pytorch.capture.python.sequences import holds_tensors, length, listed, reduced, sample_of
 from deploykit.frontends.pytorch.capture.rewriting.following import always_followed
 from deploykit.frontends.pytorch.capture.tracing.conditions import truth
@@ -58,6 +60,16 @@ def _picked(items: Any, places: Any) -> list[Any]:
 
 
 @always_followed
+def _paired(keys: Any, items: Any) -> list[Any]:
+    return list(zip(keys, items, strict=True))
+
+
+@always_followed
+def _part_of_key(place: int) -> Callable[[Any], Any]:
+    return lambda pair: pair[0][place]
+
+
+@always_followed
 def _precedes(a: Any, b: Any) -> Any:
     """`a < b`, where Python would ask each pair of items in two tuples for a bool."""
     if isinstance(a, tuple | list):
@@ -67,12 +79,10 @@ def _precedes(a: Any, b: Any) -> Any:
 
 @always_followed
 def in_order(relation: str, a: Any, b: Any) -> Any:
-    """Of tuples, or of a tuple and a version. The relation has its name in Python's syntax."""
-    if relation in ("Gt", "GtE"):
+    """Of tuples or lists. The relation has its name in `operator`."""
+    if relation.startswith("g"):
         a, b = b, a
-    if not (isinstance(a, tuple) and isinstance(b, tuple)):
-        return a <= b if relation.endswith("E") else a < b
-    return _precedes(a, b) or (relation.endswith("E") and a == b)
+    return _precedes(a, b) or (relation.endswith("e") and a == b)
 
 
 @always_followed
@@ -169,15 +179,26 @@ def _quantifier(of_rows: Any, of_two: Any, empty: bool, items: Any) -> Any:
     return result
 
 
+def _have_no_ties(keys: list[Any]) -> bool:
+    """That run-time values would have to break."""
+    firsts = [x[:1] for x in keys if isinstance(x, tuple) and is_run_time(x)]
+    return all(firsts.count(x) == 1 for x in firsts)
+
+
 def _sorted(items: Any, /, *, key: Any = None, reverse: bool = False) -> list[Any]:
     if isinstance(items, Tensor) and key is None:
         return list(spread(rows(items.sort(0, reverse)[0])))
     items = list(listed(items))
     keys = items if key is None else _each(key, items)
-    if not is_run_time([x[:1] if isinstance(x, tuple) else x for x in keys]):  # what follows only breaks ties
+    if not is_run_time([x[:1] if isinstance(x, tuple) else x for x in keys]) and _have_no_ties(keys):
         return [items[place] for place in sorted(range(len(items)), key=keys.__getitem__, reverse=reverse)]
     if isinstance(sample_of(keys[0]), Array):  # numpy's scalars
         keys, key = _each(unwrapped, keys), unwrapped
+    if isinstance(first := sample_of(keys[0]), tuple) and Item.of(keys):  # each sort keeps the order of the one before
+        pairs = _paired(keys, items)
+        for place in reversed(range(len(first))):
+            pairs = _sorted(pairs, key=_part_of_key(place), reverse=reverse)
+        return _each(itemgetter(1), pairs)
     if not _are_scalars(keys):
         raise refusal("sorts by run-time values that are not single numbers. Give it a `key` that returns one number.")
     values, order = lists.held(keys).sort(dim=0, descending=reverse, stable=True)

@@ -1,6 +1,7 @@
 """Python's functions of sequences, for those whose length is only known at run time."""
 
 import itertools
+import operator
 import sys
 from collections.abc import Callable, Iterator
 from functools import partial, reduce
@@ -29,6 +30,7 @@ from deploykit.frontends.pytorch.capture.rewriting.following import always_follo
 from deploykit.frontends.pytorch.capture.tracing.conditions import require
 from deploykit.frontends.pytorch.capture.tracing.recording import NUMBERS, boxed, recording, refusal
 from deploykit.frontends.pytorch.capture.values import symbolic_lists
+from deploykit.frontends.pytorch.capture.values.items import Item
 from deploykit.frontends.pytorch.capture.values.symbolic_lists import (
     Range,
     SymbolicList,
@@ -199,6 +201,8 @@ def sample_of(item: Any) -> Any:
 
 def _sum(iterable: Any, /, start: Any = 0) -> Any:
     if isinstance(iterable, Tensor) or is_symbolic(iterable := listed(iterable)):
+        if not isinstance(iterable, Tensor) and (item := Item.of(iterable)) and any(item.labels):  # an `IntEnum`
+            return _reduce(operator.add, iterable, start)
         if isinstance(iterable, Tensor) or holds_tensors(iterable) or not isinstance(start, NUMBERS):
             total = reduced(iterable, _sum_of_rows)
             return total if isinstance(start, int) and start == 0 else start + total

@@ -126,9 +126,14 @@ class _Tally(_Distinct):
     @always_followed
     def most_common(self, n: int | None = None) -> list[Any]:
         if n != 1:
-            return sorted(self.items(), key=itemgetter(1), reverse=True)[:n]
+            return _most_common(self, n)
         pairs = [(value, self[value]) for value in self._items]
         return [max(pairs, key=itemgetter(1))] if pairs else []
+
+
+@always_followed
+def _most_common(counter: Any, n: int | None = None) -> list[Any]:
+    return sorted(counter.items(), key=itemgetter(1), reverse=True)[:n]
 
 
 def _gathered(kind: type, stand_in: type, items: Any = (), /, **kwargs: Any) -> Any:
@@ -142,4 +147,5 @@ def _gathered(kind: type, stand_in: type, items: Any = (), /, **kwargs: Any) -> 
 FUNCTIONS: dict[Any, Callable[..., Any]] = {
     set: partial(_gathered, set, _Distinct),
     Counter: partial(_gathered, Counter, _Tally),
+    Counter.most_common: _most_common,
 }

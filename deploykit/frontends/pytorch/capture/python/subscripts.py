@@ -9,19 +9,20 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from deploykit.frontends.pytorch.capture.branching.branches import raise_unless
+from deploykit.frontends.pytorch.capture.branching.branches import models_own, raise_unless
 from deploykit.frontends.pytorch.capture.branching.lifting import lifted, with_keys
 from deploykit.frontends.pytorch.capture.python import keys, lists
-from deploykit.frontends.pytorch.capture.python.arrays import Array, from_numpy, refuse_write
+from deploykit.frontends.pytorch.capture.python.arrays import Array, from_numpy, refuse_write, unwrapped
 from deploykit.frontends.pytorch.capture.python.changing import item_to_change
-from deploykit.frontends.pytorch.capture.python.objects import is_run_time, own_method
+from deploykit.frontends.pytorch.capture.python.objects import is_made_anew, is_run_time, own_method
 from deploykit.frontends.pytorch.capture.rewriting.following import call
 from deploykit.frontends.pytorch.capture.tracing.constants import leaves
 from deploykit.frontends.pytorch.capture.tracing.recording import recording, refusal
 from deploykit.frontends.pytorch.capture.values.choices import Choice, cases_of
 from deploykit.frontends.pytorch.capture.values.symbolic_lists import is_symbolic
+from deploykit.frontends.pytorch.capture.values.trees import is_users_record
 from deploykit.frontends.pytorch.internals import is_traced
-from deploykit.frontends.pytorch.tables import SEQUENCES
+from deploykit.frontends.pytorch.tables import CONSTANTS, SEQUENCES
 from deploykit.frontends.pytorch.variables import SYMBOLIC, is_same
 
 INDEXED = (tuple, *SEQUENCES, nn.ModuleList, nn.ParameterList)
@@ -49,6 +50,8 @@ def _subscript(subject: Any, index: Any, native: Any, symbolic: Any, items: Any 
     if isinstance(subject, _KEYED):
         if items and "__builtins__" in subject:
             raise refusal("assigns a variable through `globals()`. Declare it with `global`.")
+        if is_users_record(index) and is_made_anew(index) and type(index).__hash__ is object.__hash__:
+            raise refusal("looks up an object by its identity, which a branch or a call decides. Use a name for it.")
         key = keys.plain(index, subject, may_add=bool(items) or keys.makes_values(subject))
         return lifted(_at_key, subject, key, native, items)
     if isinstance(subject, np.ndarray) and is_run_time((leaves(index), items)):
@@ -58,7 +61,7 @@ def _subscript(subject: Any, index: Any, native: Any, symbolic: Any, items: Any 
     if isinstance(subject, str) and is_run_time(index):
         subject = tuple(subject)
     if isinstance(subject, INDEXED):
-        index = index.item() if isinstance(index, Tensor) else index
+        index = unwrapped(index).item() if isinstance(index, Tensor | Array) else index
         if is_symbolic(subject) or any(isinstance(part, SYMBOLIC) or is_traced(part) for part in leaves(index)):
             return symbolic(subject, index * 1 if isinstance(index, torch.SymBool) else index, *items)
         if isinstance(index, int) and isinstance(subject, (tuple, *SEQUENCES)):
@@ -69,6 +72,8 @@ def _subscript(subject: Any, index: Any, native: Any, symbolic: Any, items: Any 
 def _at_key(table: Any, key: Any, native: Any, items: Any) -> Any:
     """Where a key is set again, its place depends on whether it was there."""
     is_last = bool(items) and isinstance(table, dict) and is_same(key, next(reversed(table), key))
+    if type(table) is dict and not items and isinstance(key, CONSTANTS) and key not in table:
+        raise models_own(KeyError(key))
     return with_keys(table, [] if is_last else [key], lambda: native(table, key, *items))
 
 

@@ -114,11 +114,12 @@ class Desugarer(ast.NodeTransformer):
                     inner.exc = parsed(f"{attempt}.error", inner).value
             test = parsed(f"if {attempt}.caught({place}): {handler.name or '_'} = {attempt}.error", handler)
             test.body, test.orelse = test.body[: bool(handler.name)] + handler.body, chain
-            chain = [test]
+            is_all_that_is_left = not chain and isinstance(node.body[-1], ast.Return)
+            chain = test.body if is_all_that_is_left else [test]
         return [body, *chain]
 
     def visit_Match(self, node: ast.Match) -> Any:
-        """One with patterns of classes, mappings or `*` stays, and needs a plain subject."""
+        """One with `*` or `**` in a pattern stays, and needs a plain subject."""
         self.generic_visit(node)
         subject = self._fresh("subject")
         bindings: list[list[str]] = [[] for _ in node.cases]
@@ -174,10 +175,20 @@ def _test_of(pattern: ast.pattern, subject: str, bindings: list[str]) -> str | N
             tests = [_test_of(each, subject, captures) for each in patterns]
             return None if None in tests or captures else f"({' or '.join(map(str, tests))})"
         case ast.MatchSequence(patterns):
-            tests = [_test_of(each, f"{subject}[{place}]", bindings) for place, each in enumerate(patterns)]
-            is_as_long = f"{RUNTIME}.is_sequence({subject}, {len(patterns)})"
-            return None if None in tests else " and ".join(map(str, [is_as_long, *tests]))
-    return None
+            kind = [f"{RUNTIME}.is_sequence({subject}, {len(patterns)})"]
+            parts = [(each, f"{subject}[{place}]") for place, each in enumerate(patterns)]
+        case ast.MatchMapping(keys, patterns, None):
+            kind = [f"{RUNTIME}.is_mapping({subject})", *(f"{ast.unparse(key)} in {subject}" for key in keys)]
+            parts = [(each, f"{subject}[{ast.unparse(key)}]") for key, each in zip(keys, patterns, strict=True)]
+        case ast.MatchClass(named, in_order, fields, patterns):
+            own = ast.unparse(named)
+            kind = [f"isinstance({subject}, {own})", *(f"hasattr({subject}, '{field}')" for field in fields)]
+            parts = [(each, f"{RUNTIME}.field_at({subject}, {own}, {n})") for n, each in enumerate(in_order)]
+            parts += [(each, f"{subject}.{field}") for field, each in zip(fields, patterns, strict=True)]
+        case _:
+            return None
+    tests = [_test_of(each, part, bindings) for each, part in parts]
+    return None if None in tests else " and ".join(map(str, [*kind, *tests]))
 
 
 def _marking_breaks(block: Block, finished: str) -> Block:

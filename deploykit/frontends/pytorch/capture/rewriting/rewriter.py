@@ -40,6 +40,7 @@ from deploykit.frontends.pytorch.capture.rewriting.temporaries import temporarie
 RESULT = "_result_"
 _MOST_BLOCKS = 12  # Python allows 20 of `with`, `try` and loops inside each other
 _COMPARISONS = {ast.Eq: "equal", ast.NotEq: "unequal", ast.Is: "identical", ast.In: "contained"}
+_ORDERS = {ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge"}
 _NEGATED = {ast.IsNot: ast.Is, ast.NotIn: ast.In}
 
 
@@ -61,6 +62,7 @@ class Rewriter(ast.NodeTransformer):
 
     def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST:
         outer, node.args = (self._in_generator, self._depth), self.visit(node.args)
+        _name_supers(node)
         self._in_generator, self._depth = is_generator(node) and node is not self._stepped, 0
         if self._in_generator:
             node.body = self._block(node.body)
@@ -75,7 +77,7 @@ class Rewriter(ast.NodeTransformer):
             scope = parsed(f"with _: {RESULT} = {RUNTIME}.UNUSED", node)
             scope.body += [*body, parsed(f"return {RESULT}", node)]
             names = {x.id for x in ast.walk(scope) if isinstance(x, ast.Name)} | {x.arg for x in node.args.args}
-            names = {x for x in names if x not in (RUNTIME, "super") and not x.startswith("_own_")}
+            names = {x for x in names if x not in (RUNTIME, "super", "__class__") and not x.startswith("_own_")}
             variables = ast.copy_location(ast.Tuple(list(map(name, sorted(names))), ast.Load()), node)
             scope.items[0].context_expr = ask("scope", node, thunk(variables))
             node.body = [*declarations, scope]
@@ -111,7 +113,17 @@ class Rewriter(ast.NodeTransformer):
 
     def visit_Assert(self, node: ast.Assert) -> ast.AST:
         """In a generator."""
-        return ast.copy_location(ast.Expr(ask("require", node, self._test(node.test))), node)
+        return ast.copy_location(ast.Expr(ask("asserted", node, self._test(node.test))), node)
+
+    def visit_Try(self, node: ast.Try) -> Any:
+        """Only in a generator has it kept its handlers."""
+        self.generic_visit(node)
+        return [ast.copy_location(ast.Expr(ask("step_through", node)), node), node] if node.handlers else node
+
+    def visit_match_case(self, node: ast.match_case) -> ast.AST:
+        """A pattern only looks like an expression."""
+        node.guard, node.body = node.guard and self.visit(node.guard), self._block(node.body)
+        return node
 
     def visit_Assign(self, node: ast.Assign) -> ast.AST:
         self.generic_visit(node)
@@ -127,10 +139,12 @@ class Rewriter(ast.NodeTransformer):
 
     def visit_AugAssign(self, node: ast.AugAssign) -> Any:
         """A subscript's own assignment sees to what it is given."""
-        if isinstance(node.op, ast.BitOr):
+        if isinstance(node.op, ast.BitOr | ast.Add) and not isinstance(node.value, ast.Constant):
             node.value = ask("merged_in", node, node.value)
-        has_calls = any(isinstance(x, ast.Call) for x in ast.walk(node.target))
-        if has_calls or isinstance(node.target, ast.Subscript) or isinstance(node.value, ast.Constant):
+        if isinstance(node.target, ast.Attribute):
+            node.target, node.value = self._slot(node.target), self.visit(node.value)
+            return node
+        if isinstance(node.target, ast.Subscript) or isinstance(node.value, ast.Constant):
             return self.generic_visit(node)
         target = self.visit(parsed(ast.unparse(node.target), node).value)
         before, after = (ast.copy_location(ast.Expr(ask(x, node, target)), node) for x in ("merged_in", "extended"))
@@ -207,15 +221,23 @@ class Rewriter(ast.NodeTransformer):
         return node
 
     def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
+        if isinstance(node.ctx, ast.Del):
+            return self._slot(node)
         self._visit_parts(node)
-        is_special = node.attr.startswith("__") and node.attr.endswith("__")
-        owner = self._class_name.lstrip("_") if node.attr.startswith("__") and not is_special else ""
-        mangled = ast.Constant(f"_{owner}{node.attr}" if owner else node.attr)
         if isinstance(node.ctx, ast.Store):
-            node.value = ask("assignable", node, node.value, mangled)
-        if not isinstance(node.ctx, ast.Load) or is_special or _is_ours(node.value):
+            node.value = ask("assignable", node, node.value, self._mangled(node.attr))
             return node
-        return ask("attribute", node, node.value, mangled)
+        return node if _is_ours(node.value) else ask("attribute", node, node.value, self._mangled(node.attr))
+
+    def _slot(self, node: ast.Attribute) -> ast.Attribute:
+        """For `+=` and `del`, which fail where the attribute is unset."""
+        self._visit_parts(node)
+        slot = ask("AttributeTarget", node, node.value, self._mangled(node.attr))
+        return ast.copy_location(ast.Attribute(slot, "value", node.ctx), node)
+
+    def _mangled(self, attribute: str) -> ast.expr:
+        owner = self._class_name.lstrip("_") if attribute.startswith("__") and not attribute.endswith("__") else ""
+        return ast.Constant(f"_{owner}{attribute}" if owner else attribute)
 
     def visit_Subscript(self, node: ast.Subscript) -> ast.AST:
         self._visit_parts(node)
@@ -312,9 +334,15 @@ def _comparison(at: ast.AST, left: ast.expr, op: ast.cmpop, right: ast.expr) -> 
         return ask("negated", at, _comparison(at, left, _NEGATED[type(op)](), right))
     if type(op) in _COMPARISONS:
         return ask(_COMPARISONS[type(op)], at, left, right)
-    if isinstance(left, ast.Tuple) or isinstance(right, ast.Tuple):
-        return ask("in_order", at, ast.Constant(type(op).__name__), left, right)
-    return ast.copy_location(ast.Compare(left, [op], [right]), at)
+    return ask("ordered", at, ast.Constant(_ORDERS[type(op)]), left, right)
+
+
+def _name_supers(function: ast.FunctionDef) -> None:
+    """`super()` finds its arguments in the frame, and a part of an expression may run in a lambda."""
+    first = [each.arg for each in (*function.args.posonlyargs, *function.args.args)][:1]
+    for node in within(function):
+        if isinstance(node, ast.Call) and getattr(node.func, "id", "") == "super" and first and not node.args:
+            node.args = [ast.copy_location(name(each), node) for each in ("__class__", *first)]
 
 
 def _take_declarations(function: ast.FunctionDef) -> list[Any]:

@@ -62,4 +62,4 @@ def is_generator(function: ast.AST) -> bool:
 def can_wait(node: ast.AST) -> bool:
     """Whether it means the same inside a lambda."""
     binding = ast.NamedExpr | ast.Yield | ast.YieldFrom
-    return not any(isinstance(x, binding) or getattr(x, "id", "") == "super" for x in ast.walk(node))
+    return not any(isinstance(x, binding) for x in ast.walk(node))

@@ -1,6 +1,7 @@
 """One capture in progress, and the markers that it leaves in torch.export's program."""
 
 import sys
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
@@ -84,7 +85,7 @@ class Recording:
         self.cleanups: list[tuple[int, bool]] = []
         self.roots: list[tuple[str, Any]] = []  # from which all that outlives a call can be reached
         self.scopes: list[Any] = []  # for each function that is running, one that closes over its variables
-        self.has_stand_ins = self.has_choices = False
+        self.has_choices = False
         self.failed: Tensor | None = None  # whether a check has failed, once there is one
         self.dimensions: dict[Any, str] = {}  # the name of each dynamic dimension, by PyTorch's symbol
         self.streamed: set[Any] = set()  # the symbol of the length that a stream never sees whole
@@ -103,8 +104,9 @@ class Recording:
         self.decides_on_promoted = self.passes_on_computed = False
         self.places: dict[int, tuple[Tensor, Region, Dim]] = {}  # what `argmax` gave, and the most that it can be
         self.repeats: dict[int, tuple[Tensor, Tensor]] = {}  # what `expand` or `repeat` gave, and from what
-        self.numpy_floats: dict[int, Any] = {}  # each stands for a float64 of numpy's
+        self.numpy_numbers: dict[int, Any] = {}  # each stands for a bool, an int64 or a float64 of numpy's
         self.powers: dict[Any, Any] = {}  # by an integer's expression: a float that holds it past 64 bits too
+        self.assigned: dict[str, set[tuple[type, bool]]] = defaultdict(set)  # by name: a class, and whether to itself
         self.doubts: list[tuple[str, str]] = []  # each line where the graph may depart from PyTorch, and why
         self.constants = Constants()
         self.gathering: list[Any] = []  # the results so far of each comprehension that is running

@@ -48,7 +48,7 @@ class Choice(StandIn):
 
     def __init__(self, cases: list[Case]) -> None:
         vars(self)["_all"] = cases
-        recording().has_stand_ins = recording().has_choices = True
+        recording().has_choices = True
 
     def _cases(self) -> list[Case]:
         """Those that can be, where the code now runs."""
@@ -71,7 +71,7 @@ class Undefined(StandIn):
     """A value that no graph can hold. That matters only if it is used, and arithmetic passes it on."""
 
     def __init__(self, reason: str, first_use: str = "") -> None:
-        self._reason, self._first_use, recording().has_stand_ins = reason, first_use, True
+        self._reason, self._first_use = reason, first_use
 
     def _refuse(self, *_: Any, **__: Any) -> NoReturn:
         raise refusal(f"uses {self._reason}", self._first_use)
@@ -95,7 +95,7 @@ class Undefined(StandIn):
 for _name in (*PROTOCOLS, *COMPARISONS, "format", "str"):
     setattr(Undefined, f"__{_name}__", Undefined._refuse)
 for _name in (*ARITHMETIC, *(f"r{name}" for name in ARITHMETIC), "neg", "abs"):
-    setattr(Undefined, f"__{_name}__", Undefined._passed_on)
+    setattr(Undefined, f"__{_name}__", lambda self, *_: self._passed_on())
 
 
 def refuse_undefined(tree: Any) -> None:

@@ -84,7 +84,7 @@ register_pytree_node(_Tags, lambda tags: ([tags.stack], None), lambda parts, _: 
 
 
 def _is_label(value: Any) -> bool:
-    return all(isinstance(x, str | Enum | None) and not isinstance(x, int | float) for _, x in cases_of(value))
+    return all(isinstance(x, str | Enum | None) for _, x in cases_of(value))
 
 
 def _tag(label: Any) -> int:

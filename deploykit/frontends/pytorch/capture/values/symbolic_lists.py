@@ -39,9 +39,6 @@ class SymbolicList(StandIn):
     keeps_last: Callable[[int], bool] | None = None
     peaks: Peaks = field(default_factory=dict)
 
-    def __post_init__(self) -> None:
-        recording().has_stand_ins = True
-
     @classmethod
     def __torch_function__(cls, *_: Any, **__: Any) -> NoReturn:
         """Having this lets a list with a run in it pass for a list of tensors."""
