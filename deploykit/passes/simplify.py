@@ -40,6 +40,8 @@ _SKIPPED_PASSES = [
     "rewrite_arg_reduce_select_last_index",
     "rewrite_bool_where",
 ]
+# These fail where a branch or a loop reads what they make.
+_FRAGILE_PASSES = ["fuse_consecutive_mul", "fuse_consecutive_reduce", "fuse_matmul_add_bias_into_gemm"]
 
 
 @graph_pass(needs=[has_only_standard_operators], ensures=[has_constants_as_initializers])
@@ -58,7 +60,10 @@ def simplify(model: ir.Model) -> ir.Model:
 
     with stage("simplifying the graph with onnxsim, which --no-simplify skips"):
         given = ir.to_proto(model).SerializeToString()
-        made = isolation.call(onnxsim_call.simplify, given, skipped, MAX_FOLDED_BYTES)
+        try:
+            made = isolation.call(onnxsim_call.simplify, given, skipped, MAX_FOLDED_BYTES)
+        except RuntimeError:
+            made = isolation.call(onnxsim_call.simplify, given, skipped + _FRAGILE_PASSES, MAX_FOLDED_BYTES)
         result = ir.from_proto(onnx.ModelProto.FromString(made))
 
     for node in result.graph.all_nodes():
