@@ -91,4 +91,4 @@ def _returned(loaded: ModuleSnapshot, method: Any, args: Any, kwargs: Any) -> An
 
 
 def _array(x: torch.Tensor) -> np.ndarray:
-    return np.array((x.float() if x.is_floating_point() else x).detach().numpy())
+    return np.array((x.float() if x.is_floating_point() else x).detach().resolve_neg().numpy())

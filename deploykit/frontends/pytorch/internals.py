@@ -1,5 +1,6 @@
 """Every private name of PyTorch's that deploykit uses, so that a new release has one file to be checked against."""
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
@@ -49,6 +50,12 @@ def layout_of(tensor: torch.Tensor) -> list[tuple[Any, Any]]:
     """The size and the stride of each axis."""
     with torch._C.DisableTorchFunction():
         return list(zip(tensor.shape, tensor.stride(), strict=True))
+
+
+def set_grad_enabled(mode: bool) -> None:
+    """Unseen by torch.export, which would move what follows into a graph of its own."""
+    with torch._C.DisableTorchFunction():
+        torch._C._set_grad_enabled(mode)
 
 
 def is_one(size: Any) -> bool:
@@ -168,6 +175,11 @@ def declare_nonnegative(size: torch.SymInt) -> None:
 def static_value(node: Any) -> Any:
     """What PyTorch can tell of a symbolic number from the ranges of its symbols, or None."""
     return node.shape_env._maybe_evaluate_static(node.expr)
+
+
+def is_sizing_memory() -> bool:
+    """Whether PyTorch is rebuilding a tensor for its cache, and so asks what says nothing about the operator."""
+    return any(frame.f_code.co_name == "_output_from_cache_entry" for frame, _ in walk_stack(sys._getframe()))
 
 
 def _oblivious_answer(node: Any) -> bool | None:

@@ -80,6 +80,24 @@ def test_functions_are_within_a_few_last_places(tmp_path, name, engine):
         np.testing.assert_array_equal(got[is_exact], expected[is_exact], function)
 
 
+class Activations(nn.Module):
+    def forward(self, x):
+        x = x.double() / 3
+        units = "celu elu gelu hardsigmoid hardswish leaky_relu logsigmoid mish relu selu silu softplus"
+        results = [getattr(nn.functional, name)(x) for name in units.split()]
+        results += [x.softmax(0), x.log_softmax(0), x.logaddexp(-x), x.logcumsumexp(0), x / torch.linalg.norm(x)]
+        return in_parts(torch.stack([*results, torch.tensor([x[0], x[1], x[2], x[3]])]))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("engine", ENGINES)
+def test_activations_keep_their_bits(tmp_path, engine):
+    x = np.array([-4, -1, 2, 7], np.float32)
+    (got,) = runner(Activations(), x.shape, engine, tmp_path)([{"x": x}])
+    expected = Activations()(torch.from_numpy(x)).numpy()
+    np.testing.assert_allclose(got["output"].sum(0, float), expected.sum(0, float), rtol=1e-13)
+
+
 class Clock(nn.Module):
     def __init__(self):
         super().__init__()

@@ -94,6 +94,51 @@ def test_operators_at_dynamic_sizes(captured):
     captured(Dynamic())
 
 
+class OfAnyLength(nn.Module):
+    def forward(self, x):
+        length, scores, labels = x.size(1), x[0] @ x[0].T, x[0].argmax(1)
+        spaced, step = x.clone(), max(1, length // 4)
+        spaced[:, 1::step] = 0
+        return (
+            (x[0, ::step, 1], spaced, x.tensor_split(3, 1), x.tensor_split([2], 1)),
+            (torch.hann_window(length), torch.hamming_window(length, False), torch.blackman_window(length)),
+            (scores.clone().fill_diagonal_(0), scores.diag(1), scores.trace(), torch.triu_indices(length, length, 1)),
+            (labels.bincount(minlength=3), labels.bincount(x[0, :, 0]), functional.one_hot(x[0].argmax(0), length)),
+            functional.interpolate(x.mT, 7, mode="area"),
+            x * torch.equal(x[:, :2], x[:, -3:-1]),
+        )
+
+
+@pytest.mark.slow
+def test_functions_in_which_pytorch_would_fix_the_length(captured):
+    captured(OfAnyLength(), sizes=[(1, 1), (1, 2), (1, 3), (2, 13)])
+
+
+@pytest.mark.slow
+def test_a_decomposition_may_not_fix_the_length(refusal, monkeypatch):
+    from deploykit.frontends.pytorch.capture.operators import interception
+
+    monkeypatch.delitem(interception._STAND_INS, "interpolate")
+    assert "no ONNX form" in refusal(OfAnyLength(), shape={"x": [1, "T", 4]})
+
+
+class Gradients(nn.Module):
+    def unused(self, x):
+        with torch.enable_grad():
+            y = x * torch.is_grad_enabled()
+        with torch.no_grad():
+            return y + torch.is_grad_enabled()
+
+    def jacobian(self, x):
+        return torch.autograd.functional.jacobian(torch.tanh, x)
+
+
+@pytest.mark.slow
+def test_autograd_is_refused_where_it_is_used(captured, refusal):
+    captured(Gradients().unused)
+    assert "uses autograd" in refusal(Gradients().jacobian, shape={"x": [4]})
+
+
 class Bits(nn.Module):
     def forward(self, x):
         return x.view(torch.int32)

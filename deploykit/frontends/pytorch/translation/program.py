@@ -13,6 +13,7 @@ from torch import Tensor
 
 from deploykit.frontends.pytorch.capture.exporting import Capture
 from deploykit.frontends.pytorch.capture.tracing.findings import Refused
+from deploykit.frontends.pytorch.capture.tracing.logic import kind
 from deploykit.frontends.pytorch.capture.tracing.recording import MARK
 from deploykit.frontends.pytorch.events import (
     Branch,
@@ -27,9 +28,11 @@ from deploykit.frontends.pytorch.events import (
 )
 from deploykit.frontends.pytorch.internals import (
     TorchDispatchMode,
+    answering,
     decomposition_of,
     out_of_place,
     schema_of,
+    static_value,
     tree_leaves,
     tree_map_only,
 )
@@ -84,6 +87,9 @@ class Program:
         self.sent: dict[Any, Value] = {}  # by handle
         self.constants: dict[Value, Constant] = {}
         self._read(capture)
+        if capture.failed:  # the first check may have been added to a loop that was already in the program
+            made = self.sent[capture.failed].root.step
+            self.regions[self.main].sort(key=lambda step: step is not made)
         for value in python_floats(self, capture):
             value.holds_python_floats = True
         self.live = needed(self, capture)
@@ -125,7 +131,8 @@ class Program:
         wanted = [x.example for x in ([step.target] if step.target else step.results)]
         try:
             function = decomposition_of(out_of_place(step.action) if step.target else step.action)
-            with wanted[0].fake_mode, torch.inference_mode(), _Calls() as calls:
+            answers = answering(_unless_it_fixes_a_size, lambda _: NotImplemented)
+            with wanted[0].fake_mode, torch.inference_mode(), answers, _Calls() as calls:
                 results = [calls.now(x) for x in tree_leaves(function(*args, **kwargs)) if isinstance(x, Tensor)]
         except Exception:  # such as one that needs a tensor's values
             return None
@@ -215,6 +222,16 @@ class Program:
                 tainted.update(step.results)
                 line = line or step.place.line
             raise Refused(f"{line or 'it'} uses {source.action.reason}")
+
+
+def _unless_it_fixes_a_size(node: Any, harmless: Any) -> Any:
+    """Steps that count on the example's size would be wrong at any other."""
+    formula = node.expr
+    if harmless is None and formula.free_symbols and static_value(node) is None:
+        is_equal = kind(formula) == ("Equality" if node.hint else "Unequality")
+        if not node.is_bool() or (is_equal and formula.rhs.is_Integer and formula.rhs > 1):
+            raise ValueError(f"{formula} has no fixed value")
+    return NotImplemented
 
 
 def _next(results: Iterator[Value], example: Tensor) -> Value:

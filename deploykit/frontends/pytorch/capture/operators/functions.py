@@ -55,6 +55,16 @@ def _windows(x: Tensor, axis: int, count: int, filler: float) -> tuple[Tensor, A
     return torch.where(overlaps, x.unsqueeze(-2), filler), overlaps.sum(-1)
 
 
+def _interpolate(input: Tensor, size: Any = None, scale_factor: Any = None, mode: str = "nearest", **_: Any) -> Any:
+    """PyTorch's "area" is an adaptive pool."""
+    if mode != "area":
+        return NotImplemented
+    if size is None:
+        factors = np.broadcast_to(scale_factor, input.dim() - 2).tolist()
+        size = [torch.sym_int(n * factor) for n, factor in zip(input.shape[2:], factors, strict=True)]
+    return _adaptive_pool(_means, input.dim() - 2, input, size)
+
+
 def _pool(original: Any, pooled: Any, rank: int, input: Tensor, kernel_size: Any, *args: Any, **keys: Any) -> Any:
     """A window as long as the sequence, as in `max_pool1d(x, x.size(2))`, would keep its traced length."""
     if keys.pop("return_indices", False):
@@ -146,6 +156,29 @@ def _linspace(start: Any, end: Any, steps: Any, dtype: Any = None, **_: Any) -> 
     return (start * (1 - share) + end * share).to(dtype or torch.float32)
 
 
+def _window(
+    terms: tuple[float, ...], window_length: Any, periodic: bool = True, *rest: Any, dtype: Any = None, **keys: Any
+) -> Any:
+    """A sum of cosines."""
+    if not isinstance(window_length, torch.SymInt) or rest or keys.keys() & {"alpha", "beta"}:
+        return NotImplemented
+    length = torch.full((), window_length)
+    angles = torch.arange(window_length, dtype=dtype or torch.float32) * (2 * np.pi) / (length - int(not periodic))
+    return torch.where(length == 1, 1.0, sum(term * (n * angles).cos() for n, term in enumerate(terms)))
+
+
+def _triangle_indices(part: Any, row: Any, col: Any, offset: Any = 0, dtype: Any = None, **_: Any) -> Any:
+    if not any(map(_varies, (row, col, offset))):
+        return NotImplemented
+    return part(torch.ones(row, col), offset).nonzero().t().to(dtype or torch.int64)
+
+
+def _fill_diagonal(x: Tensor, fill_value: Any, wrap: bool = False) -> Any:
+    if wrap or x.dim() != 2:
+        return NotImplemented
+    return x.masked_fill_(torch.arange(x.shape[0]).unsqueeze(1) == torch.arange(x.shape[1]), fill_value)
+
+
 def _layer_norm(input: Tensor, normalized_shape: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5) -> Any:
     if weight is not None or not any(map(_varies, normalized_shape)):
         return NotImplemented
@@ -168,7 +201,7 @@ def _roll(input: Tensor, shifts: Any, dims: Any = None) -> Tensor:
     if dims in (None, (), []):
         return _roll(input.flatten(), shifts, 0).reshape(input.shape)
     for shift, axis in zip(*(x if isinstance(x, tuple | list) else [x] for x in (shifts, dims)), strict=True):
-        places = (torch.arange(input.size(axis)) - shift) % input.size(axis)
+        places = (torch.arange(input.size(axis)) - shift) % torch.sym_max(input.size(axis), 1)
         input = input[*[slice(None)] * (axis % input.dim()), places]
     return input
 
@@ -226,7 +259,10 @@ def _logsumexp(input: Tensor, dim: Any, keepdim: bool = False, out: Any = None) 
 
 
 def _one_hot(input: Tensor, num_classes: Any = -1) -> Tensor:
-    if _varies(num_classes) or num_classes != -1:
+    if _varies(num_classes):
+        classes = torch.arange(num_classes)
+        return (classes.gather(0, input.flatten()).reshape(*input.shape, 1) == classes).long()
+    if num_classes != -1:
         return NotImplemented
     if not recording().constants.is_known(input):
         raise refusal("lets the data decide how wide `one_hot` is. Give it `num_classes`.")
@@ -240,12 +276,20 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "avg_pool2d": partial(_pool, functional.avg_pool2d, _means, 2),
     "max_pool1d": partial(_pool, _max_pool1d, _maxima, 1),
     "max_pool2d": partial(_pool, functional.max_pool2d, _maxima, 2),
+    "blackman_window": partial(_window, (0.42, -0.5, 0.08)),
+    "hamming_window": partial(_window, (0.54, -0.46)),
+    "hann_window": partial(_window, (0.5, -0.5)),
+    "tril_indices": partial(_triangle_indices, torch.tril),
+    "triu_indices": partial(_triangle_indices, torch.triu),
     "as_strided": _as_strided,
     "bilinear": _bilinear,
     "cdist": _cdist,
+    "diag": lambda input, diagonal=0: input.diagonal(diagonal).clone() if input.dim() == 2 else NotImplemented,
     "diff": _diff,
+    "fill_diagonal_": _fill_diagonal,
     "fold": _fold,
     "im2col": _patches,
+    "interpolate": _interpolate,
     "layer_norm": _layer_norm,
     "linspace": _linspace,
     "logsumexp": _logsumexp,
@@ -255,6 +299,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "roll": _roll,
     "special_logsumexp": _logsumexp,
     "take_along_dim": _take_along_dim,
+    "trace": lambda input: input.diagonal().sum(),
     "unfold": _unfold,
     "where": _where,
     "where_self": lambda x, condition, other: _where(condition, x, other),

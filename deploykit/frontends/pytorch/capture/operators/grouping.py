@@ -33,6 +33,16 @@ def _unique(
     return (values, *extras) if extras else values
 
 
+def _bincount(input: Tensor, weights: Tensor | None = None, minlength: Any = 0) -> Tensor:
+    places = input.long()
+    count = torch.cat([places + 1, places.new_full((1,), minlength)]).max().item()
+    if weights is None:
+        weights = torch.ones_like(places)
+    elif weights.dtype != torch.float32:
+        weights = weights.double()
+    return weights.new_zeros(torch.sym_max(count, minlength)).index_add(0, places, weights)
+
+
 def _embedding_bag(
     input: Tensor,
     weight: Tensor,
@@ -61,6 +71,7 @@ def _embedding_bag(
 
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "bincount": _bincount,
     "embedding_bag": _embedding_bag,
     "unique": _unique,
     "unique_consecutive": _unique_consecutive,

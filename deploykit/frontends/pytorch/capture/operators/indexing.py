@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from deploykit.frontends.pytorch.capture.branching.branches import is_in_try, raise_unless
+from deploykit.frontends.pytorch.capture.tracing.conditions import require
 from deploykit.frontends.pytorch.capture.tracing.recording import boxed, recording
 from deploykit.frontends.pytorch.capture.tracing.sizes import both
 from deploykit.frontends.pytorch.capture.tracing.windows import position, sliced, view
@@ -18,7 +19,9 @@ from deploykit.frontends.pytorch.internals import is_traced
 
 def get_item(x: Tensor, index: Any) -> Tensor:
     x, rest = _windowed(x, index)
-    return x if rest is None else x[rest]
+    if rest is None:
+        return x
+    return recording().may_alias(x[rest], x) if any(map(_has_dynamic_step, _parts(index))) else x[rest]
 
 
 def set_item(x: Tensor, index: Any, value: Any) -> None:
@@ -51,9 +54,11 @@ def _is_array_or_bool(index: Any) -> bool:
 
 def _windowed(x: Tensor, index: Any) -> tuple[Tensor, tuple[Any, ...] | None]:
     """The view that the slices and positions choose, and what is left to index it with, if anything."""
-    is_spread = isinstance(index, list) and any(isinstance(part, slice | list | None) for part in index)
-    is_spread |= isinstance(index, tuple) and not isinstance(index, Range)
-    parts = [_as_index(part) for part in (index if is_spread else [index])]
+    parts = list(map(_as_index, _parts(index)))
+    # Beside other tensors, the positions that stand for a slice would mean something else.
+    is_alone = (
+        sum(_has_dynamic_step(part) or (isinstance(part, Tensor) and not _is_position(part)) for part in parts) == 1
+    )
     spare = x.dim() - sum(map(_axes_taken, parts))
     widths = [spare if part is Ellipsis else _axes_taken(part) for part in parts]
     # A position at run time goes first, so that a loop sees which row is meant.
@@ -62,7 +67,10 @@ def _windowed(x: Tensor, index: Any) -> tuple[Tensor, tuple[Any, ...] | None]:
     axis = 0
     rest: list[Any] = []
     for part in parts:
-        if isinstance(part, slice):
+        if is_alone and _has_dynamic_step(part):
+            x = sliced(x, axis, part.start, part.stop)
+            part = _multiples(part.step, x.shape[axis])
+        elif isinstance(part, slice):
             x, part = sliced(x, axis, part.start, part.stop, part.step), slice(None)
         elif part is None:
             x, part = x.unsqueeze(axis), slice(None)
@@ -74,6 +82,22 @@ def _windowed(x: Tensor, index: Any) -> tuple[Tensor, tuple[Any, ...] | None]:
         axis += spare if part is Ellipsis else _axes_taken(part)
         rest.append(part)
     return x, None if all(isinstance(part, slice | EllipsisType) for part in rest) else tuple(rest)
+
+
+def _parts(index: Any) -> list[Any]:
+    is_spread = isinstance(index, list) and any(isinstance(part, slice | list | None) for part in index)
+    return list(index) if is_spread or (isinstance(index, tuple) and not isinstance(index, Range)) else [index]
+
+
+def _has_dynamic_step(part: Any) -> bool:
+    step = part.step if isinstance(part, slice) else None
+    return isinstance(step, torch.SymInt) or (isinstance(step, Tensor) and not recording().constants.is_known(step))
+
+
+def _multiples(step: Any, end: Any) -> Tensor:
+    step = step.item() if isinstance(step, Tensor) else step
+    require(step > 0)
+    return torch.arange((end - 1) // torch.sym_max(step, 1) + 1) * step
 
 
 def _as_index(part: Any) -> Any:

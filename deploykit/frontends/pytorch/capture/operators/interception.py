@@ -37,7 +37,7 @@ from deploykit.frontends.pytorch.capture.values.choices import ARITHMETIC, Choic
 from deploykit.frontends.pytorch.capture.values.symbolic_lists import SymbolicList
 from deploykit.frontends.pytorch.devices import for_cpu
 from deploykit.frontends.pytorch.events import Window
-from deploykit.frontends.pytorch.internals import is_traced, reads_as_numbers, tree_leaves
+from deploykit.frontends.pytorch.internals import is_traced, reads_as_numbers, set_grad_enabled, tree_leaves
 from deploykit.frontends.pytorch.user_code import is_users
 from deploykit.frontends.pytorch.watching import watching
 
@@ -59,7 +59,8 @@ _DRAWS = re.compile("rand(n|int|perm)?(_like)?|bernoulli|multinomial|normal|pois
 _JOINS = re.compile("(con)?cat(enate)?|[hv]stack")
 _MAY_COPY = {"reshape", "reshape_as", "flatten", "ravel"}
 _IGNORED = {"requires_grad=", "retain_grad", "register_hook", "_assert_tensor_metadata"}
-_IGNORED |= {"_set_grad_enabled"}  # torch.export would move what follows into a graph of its own
+_ABOUT_GRADIENTS = {"requires_grad", "requires_grad=", "requires_grad_", "grad_fn"}
+_USES_AUTOGRAD = "uses autograd, and the export has no backward pass. Write the gradient's formula out."
 
 
 def name_of(function: Any) -> str:
@@ -80,6 +81,7 @@ def _is_called_by_user() -> bool:
 
 _OF_ANY_TYPE = {**fourier.FUNCTIONS, **HIGHER_ORDER, **dict.fromkeys(_IGNORED, lambda *args, **kwargs: None)}
 _STAND_INS: dict[str, Callable[..., Any]] = {
+    "_set_grad_enabled": set_grad_enabled,
     "requires_grad_": lambda x, *args, **kwargs: x,
     **dict.fromkeys(["_assert", "_assert_async", "_assert_scalar"], lambda holds, *message: require(holds)),
     **_OF_ANY_TYPE,
@@ -105,6 +107,11 @@ class Interception(TorchFunctionMode):
         if function is torch.ops.aten.item:
             with watching(None):
                 return function(*args, **kwargs)
+        asks = (
+            name in _ABOUT_GRADIENTS and torch.is_grad_enabled() and (name == "requires_grad_" or _is_called_by_user())
+        )
+        if asks or name == "backward" or function is torch.autograd.grad:
+            raise refusal(_USES_AUTOGRAD)
         if current.has_choices and any(isinstance(x, Choice) for x in leaves((args, kwargs))):
             with self:
                 return lifted_through_lists(function, *args, **kwargs)

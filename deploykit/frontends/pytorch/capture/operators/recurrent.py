@@ -4,11 +4,14 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from deploykit.frontends.pytorch import packing
 from deploykit.frontends.pytorch.capture.tracing.recording import recording, refusal
+from deploykit.frontends.pytorch.capture.tracing.windows import padded, view
+from deploykit.frontends.pytorch.events import Window
 from deploykit.frontends.pytorch.layers import Recurrence
 
 
@@ -61,8 +64,15 @@ def _recur(kind: Recurrence, weights: Sequence[Tensor], x: Tensor, states: list[
     (steps, batch, _), (gates, width) = x.shape, weights[1].shape
     widths = [width, gates // 4] if kind.mode == "LSTM" else [width]
     shapes = [(steps, batch, kind.directions * width), *((kind.layers * kind.directions, batch, n) for n in widths)]
-    states = states or [x.new_zeros(shape) for shape in shapes[1:]]
-    return recording().mark(kind, [*weights, x, *states, *lengths], [(shape, x.dtype) for shape in shapes])
+    states, current = states or [x.new_zeros(shape) for shape in shapes[1:]], recording()
+    rows = current.sizes.dim(batch)
+    if lengths or isinstance(rows, int) or batch.node.hint is not None or current.sizes.is_nonnegative(rows - 1):
+        return current.mark(kind, [*weights, x, *states, *lengths], [(shape, x.dtype) for shape in shapes])
+    # A mask may choose no rows, on which ONNX Runtime ends its process.
+    room = torch.sym_max(batch, 1)
+    given = [padded(each, 1, room) for each in (x, *states)]
+    results = current.mark(kind, [*weights, *given], [((n, room, width), x.dtype) for n, _, width in shapes])
+    return [view(each, Window(1, 0, rows)) for each in results]
 
 
 FUNCTIONS = {

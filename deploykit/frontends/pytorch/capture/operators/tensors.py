@@ -16,11 +16,13 @@ from torch import Tensor
 
 from deploykit.frontends.pytorch.capture.branching.branches import is_in_try, raise_unless
 from deploykit.frontends.pytorch.capture.operators import indexing
+from deploykit.frontends.pytorch.capture.operators.doubles import is_double
 from deploykit.frontends.pytorch.capture.python.arrays import Array, from_numpy, unwrapped
 from deploykit.frontends.pytorch.capture.tracing import windows
 from deploykit.frontends.pytorch.capture.tracing.conditions import require
 from deploykit.frontends.pytorch.capture.tracing.constants import leaves
 from deploykit.frontends.pytorch.capture.tracing.recording import as_tensor, boxed, recording, refusal
+from deploykit.frontends.pytorch.capture.tracing.sizes import both
 from deploykit.frontends.pytorch.capture.values import symbolic_lists
 from deploykit.frontends.pytorch.capture.values.symbolic_lists import SymbolicList, is_symbolic, spread
 from deploykit.frontends.pytorch.events import Operator, Window
@@ -57,7 +59,8 @@ def tensor(data: Any, dtype: Any = None, *args: Any, **kwargs: Any) -> Tensor:
             for x in data
         ]
         result = unwrapped(symbolic_lists.stacked(items)).clone()
-        if dtype is None and result.dtype == torch.float64:  # Python's floats give PyTorch's default
+        has_doubles = any(is_double(x) and id(x) not in recording().promoted for x in leaves(data))
+        if dtype is None and is_double(result) and not has_doubles:  # Python's floats give PyTorch's default
             result = result.float()
     else:
         return recording().constants.call(torch.tensor, data, dtype=dtype).clone()
@@ -264,6 +267,15 @@ def _chunk(input: Tensor, chunks: Any, dim: int = 0) -> Any:
     return _split(input, sizes.number(size), dim)
 
 
+def _tensor_split(input: Tensor, given: Any = None, dim: int = 0, **keys: Any) -> Any:
+    given, total = keys.get("sections", keys.get("indices", given)), input.shape[dim]
+    if isinstance(given, int):
+        given = [total // given * n + torch.sym_min(total % given, n) for n in range(1, given)]
+    if not isinstance(given, list | tuple) or is_symbolic(given):
+        return NotImplemented
+    return tuple(windows.sliced(input, dim, start, end) for start, end in pairwise([None, *given, None]))
+
+
 def _tolist(x: Tensor) -> Any:
     return list(spread(symbolic_lists.rows(x.clone(), as_numbers=True))) if x.dim() else x.item()
 
@@ -273,9 +285,12 @@ def _equal(input: Tensor, other: Tensor) -> Any:
     shapes = [recording().sizes.shape(x) for x in (input, other)]
     if input.dim() != other.dim() or any(isinstance(m - n, int) and m != n for m, n in zip(*shapes, strict=True)):
         return False
-    if shapes[0] != shapes[1]:
-        raise refusal("compares tensors whose shapes may differ. Compare their sizes first, and then their values.")
-    return (input == other).all().item()
+    alike: Any = True
+    for axis, (m, n) in enumerate(zip(*shapes, strict=True)):
+        if m != n:
+            alike = both(alike, input.shape[axis] == other.shape[axis])
+            input, other = (windows.view(x, Window(axis, 0, recording().sizes.least(m, n))) for x in (input, other))
+    return both(alike, (input == other).all().item())
 
 
 def _factory(original: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Any:
@@ -316,6 +331,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "select": indexing.select,
     "slice": windows.sliced,
     "tensor": tensor,
+    "tensor_split": _tensor_split,
     "tolist": _tolist,
     "type": _type,
     "unbind": _unbind,

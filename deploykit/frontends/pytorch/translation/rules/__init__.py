@@ -21,7 +21,7 @@ from deploykit.frontends.pytorch.translation.rules.adapters import Rule, unless_
 
 RULES: dict[str, Rule] = networks.EVENTS | {
     name: unless_empty(rule)
-    for module in (elementwise, doubles, indexing, logic, networks, reductions, shapes, sorting)
+    for module in (elementwise, indexing, logic, networks, reductions, shapes, sorting, doubles)
     for name, rule in module.RULES.items()
 }
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from deploykit.frontends.pytorch.translation.rules import elementwise
+from deploykit.frontends.pytorch.translation.rules import elementwise, reductions
 from deploykit.frontends.pytorch.translation.rules.adapters import FLOAT, Rule, typed
 from deploykit.frontends.pytorch.translation.scope import Operand, Scope
 
@@ -124,6 +124,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "erfc": _erfc,
     "sigmoid": lambda g, x: g.Reciprocal(g.Add(g.Exp(g.Neg(x)), _ONE)),  # ONNX Runtime's own loses small results
 }
+_DECOMPOSED = "celu elu gelu hardsigmoid hardswish leaky_relu prelu selu silu _log_softmax _softmax log_softmax softmax"
 
 
 def _rule(name: str) -> Rule:
@@ -135,5 +136,10 @@ def _rule(name: str) -> Rule:
     return rule
 
 
-# They take the place of those in `elementwise`. PyTorch writes the other spellings with these.
+def _unless_double(rule: Rule) -> Rule:
+    return lambda g, x, **rest: NotImplemented if g.dtype == DOUBLE else rule(g, x, **rest)
+
+
+# They take the place of those in `elementwise` and `reductions`. PyTorch writes the other spellings with these.
 RULES: dict[str, Rule] = {name: _rule(name) for name in _FUNCTIONS if name in elementwise.RULES}
+RULES |= {name: _unless_double((elementwise.RULES | reductions.RULES)[name]) for name in _DECOMPOSED.split()}

@@ -144,9 +144,16 @@ def _expm1(g: Scope, x: Any, **_: Any) -> Any:
     return g.Where(g.Less(g.Abs(x), one), g.Div(g.Add(half, half), g.Sub(one, half)), g.Sub(g.Exp(x), one))
 
 
+def _soft(g: Scope, x: Any) -> Any:
+    """ONNX Runtime has `Softplus` for float32 alone."""
+    if g.dtype != torch.float64:
+        return g.Softplus(x)
+    return g.Add(g.Max(x, 0.0), _log1p(g, Operand(g.Exp(g.Neg(g.Abs(x))), (), g.dtype)))
+
+
 def logaddexp(g: Scope, a: Any, b: Any) -> Any:
     gap = g.Where(g.Equal(a, b), 0.0, g.Abs(g.Sub(a, b)))  # two infinities would give NaN
-    return g.Add(g.Max(a, b), g.Softplus(g.Neg(gap)))
+    return g.Add(g.Max(a, b), _soft(g, g.Neg(gap)))
 
 
 def _hypot(g: Scope, x: Any, other: Any, **_: Any) -> Any:
@@ -199,9 +206,10 @@ def _gelu(g: Scope, x: Operand, approximate: str = "none", **_: Any) -> Any:
 
 
 def _softplus(g: Scope, x: Operand, beta: float = 1, threshold: float = 20, **_: Any) -> Any:
-    soft = g.Softplus(x) if beta == 1 else g.Div(g.Softplus(g.Mul(x, float(beta))), float(beta))
+    soft = _soft(g, x) if beta == 1 else g.Div(_soft(g, g.Mul(x, float(beta))), float(beta))
     # Past the usual threshold, the two agree to the last bit.
-    return soft if threshold >= 17 else g.Where(g.Greater(g.Mul(x, float(beta)), float(threshold)), x, soft)
+    is_same = threshold >= 17 and g.dtype != torch.float64
+    return soft if is_same else g.Where(g.Greater(g.Mul(x, float(beta)), float(threshold)), x, soft)
 
 
 def _elu(g: Scope, x: Operand, alpha: float = 1, scale: float = 1, input_scale: float = 1, **_: Any) -> Any:
@@ -278,10 +286,10 @@ _ARITHMETIC: dict[str, Rule] = {
     "leaky_relu": lambda g, x, negative_slope: g.LeakyRelu(x, alpha=float(negative_slope)),
     "threshold": lambda g, x, threshold, value: g.Where(g.LessOrEqual(x, g.cast(threshold)), g.cast(value), x),
     "hardsigmoid": lambda g, x: g.HardSigmoid(x, alpha=1 / 6),
-    "log_sigmoid": lambda g, x: g.Neg(g.Softplus(g.Neg(x))),
+    "log_sigmoid": lambda g, x: g.Neg(_soft(g, g.Neg(x))),
     "celu": lambda g, x, alpha: g.Celu(x, alpha=float(alpha)) if alpha > 0 else NotImplemented,
     "silu": lambda g, x: g.Mul(x, g.Sigmoid(x)),
-    "mish": lambda g, x: g.Mul(x, g.Tanh(g.Softplus(x))),
+    "mish": lambda g, x: g.Mul(x, g.Tanh(_soft(g, x))),
     "elu": _elu,
     "gelu": _gelu,
     "glu": _glu,
