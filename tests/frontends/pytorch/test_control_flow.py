@@ -8,6 +8,9 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.utils._pytree import tree_leaves
+
+import deploykit
 
 
 class Base(nn.Module):
@@ -197,6 +200,55 @@ class Numbers(Base):
             x = self.layers[n](x)
         scale = torch.from_numpy(np.arange(4, dtype=np.float32))
         return x * scale * torch.tensor([2.0, 3.0]).prod().item() if self.steps.sum() > 4 else -x
+
+
+class Short(Base):
+    """What runs only at some lengths, or in some iterations, must not fail at the others."""
+
+    def one_row_broadcasts(self, x):
+        chosen = x[0, x[0, :, 0] > 0]
+        return x - x[:, 1:2] if x.size(1) > 1 else x, x * chosen[-1:] if len(chosen) else x
+
+    def row_of_a_table(self, x):
+        row = self.fc.weight[x.size(1)] if x.size(1) < 4 else None
+        if x.size(1) % 2 == 0:
+            pairs = torch.arange(x.size(1)).view(-1, 2)
+            x = x[:, pairs].sum(2)
+        return x if row is None else x * row
+
+    def index_after_the_first(self, x):
+        level, ys, places = None, [], torch.arange(x.size(1))
+        for t in range(x.size(1)):
+            ys.append(x[0, t] if level is None else self.fc.bias.gather(0, (level - 1).long()))
+            level = x[0, t].abs().clamp(max=2) + 1
+        sums = [x[0, 0] if t == 0 else x[0].index_select(0, places[t, None] - 1)[0] * t for t in range(x.size(1))]
+        return torch.stack(ys), torch.stack(sums)
+
+    def sizes_of_no_iteration(self, x):
+        ahead = [x[:, t + 1 : t + 2] - x for t in range(1, x.size(1)) if t + 1 < x.size(1)]
+        return torch.cat([x, *ahead]), torch.cat([x[0], *[x[0, 2:] * t for t in range(2, x.size(1))]])
+
+    def nothing_left(self, x):
+        rest, h = x[0, 2:], torch.zeros_like(x[:, 0])
+        for frame in x.unbind(1):
+            h[frame[:, 0] > 0.5] = self.cell(frame[frame[:, 0] > 0.5], h[frame[:, 0] > 0.5])
+        return rest[rest[:, 0].argsort()], rest.roll(1, 0), rest.unique(), h
+
+    def product_read_in_a_branch(self, x):
+        y = (x[0, :1] @ self.fc.weight + self.fc.bias) * 2 * 3
+        return y + y * y if x.sum() > 0 else y
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [name for name in vars(Short) if not name.startswith("_")])
+def test_the_library_runs_at_every_length(tmp_path, name):
+    method = getattr(Short(), name)
+    exported = deploykit.export(method, tmp_path / "model.onnx", shape={"x": ["B", "T", 4]}, limit={"B": 3, "T": 20})
+    model = deploykit.load(deploykit.compile(exported.path, tmp_path / "artifact").artifact)
+    for length in range(1, 8):
+        x = torch.randn(2, length, 4)
+        for want, have in zip(tree_leaves(method(x)), model.run({"x": x.numpy()}).values(), strict=True):
+            np.testing.assert_allclose(have, want.detach(), atol=1e-4, rtol=1e-4, strict=True)
 
 
 def cases(kind, *marks):

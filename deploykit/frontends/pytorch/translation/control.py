@@ -18,6 +18,7 @@ from deploykit.graph.checks import checked
 from deploykit.graph.edit import is_used, prune
 from deploykit.symbolic import dims
 from deploykit.symbolic.dims import Dim
+from deploykit.symbolic.sizes import symbols
 
 if TYPE_CHECKING:
     from deploykit.frontends.pytorch.translation.walk import Walk
@@ -62,7 +63,7 @@ def loop(walk: "Walk", event: Loop) -> None:
     if event.may_be_empty:
         results = _either(walk, g.Greater(g.size(event.count), 0), (repeat, skip), written)
         for place, each in enumerate(collected if event.going is None else (), len(carried)):
-            results[place] = g.reshaped(results[place], (event.count, *_shape(program, event, each.yielded.later)))
+            results[place] = g.reshaped(results[place], _even_if_empty(program, event, each.yielded.later, event.count))
     else:
         results = repeat(walk)
     handles = [each.result for each in carried] + [each.result for each in collected]
@@ -200,24 +201,33 @@ class Body:
 
     def _may_fail_out_of_turn(self, carried: list[Carried]) -> bool:
         """As a later iteration may on the zeros that stand in for the first one's values."""
+        program, g, kinds = self._program, self._outer.scope, (self._event.first, self._event.later)
+        firsts, laters = (list(filter(program.is_live, program.steps_in(x))) for x in kinds)
+        made = {x for step in firsts + laters for x in step.results if x not in program.constants}
+        shared = {step.place.line for step in firsts} & {step.place.line for step in laters}
 
         def may_fail(step: Step) -> bool:
             if isinstance(part := step.action, Window):
                 room = step.operands[0].shape[part.axis] - part.start - (1 if part.length is None else part.length)
                 is_row = self._sweep(part) == (0, 1) and step.operands[0].shape[part.axis] == self._event.count
                 return not is_row and min(dims.low(part.start), dims.low(room)) < 0
-            return isinstance(part, Loop) or (isinstance(part, Bind) and not isinstance(part.number, torch.SymBool))
+            if isinstance(part, Loop) or (isinstance(part, Bind) and not isinstance(part.number, torch.SymBool)):
+                return True
+            # An integer may be an index or a divisor, and a size that is worked out in here may be negative.
+            integers = [x.root for x in step.operands if not x.dtype.is_floating_point and x.dtype != torch.bool]
+            sizes = symbols(*(size for x in step.results for size in x.shape))
+            is_shared = step.place.line in shared
+            return any(x in made or not is_shared for x in integers) or not sizes <= {*g.vectors, *g.scalars}
 
-        steps = filter(self._program.is_live, self._program.steps_in(self._event.first, self._event.later))
-        has_indices = any(not self._program.sent[each.yielded.later].dtype.is_floating_point for each in carried)
-        return has_indices or any(map(may_fail, steps))
+        has_indices = any(not program.sent[each.yielded.later].dtype.is_floating_point for each in carried)
+        return has_indices or any(map(may_fail, firsts + laters))
 
     def _scan(self, parameters: list[ir.Value], firsts: list[ir.Value], layouts: list[Any]) -> list[ir.Value]:
         g, body = self._outer.scope, self._scope.graph
-        scanned = {key: row for key, row in self._scanned.items() if is_used(row)}
-        if is_used(self._index) or not scanned:
-            scanned[_Scanned(g.Range(0, g.size(self._event.count), 1), 0, False)] = self._index
-        body.inputs[:] = [*parameters, *scanned.values()]
+        rows = {row: key for key, row in self._scanned.items() if is_used(row)}
+        if is_used(self._index) or not rows:
+            rows[self._index] = _Scanned(g.Range(0, g.size(self._event.count), 1), 0, False)
+        body.inputs[:], scanned = [*parameters, *rows], list(rows.values())
         return list(
             g.Scan(
                 *firsts,
@@ -304,8 +314,13 @@ def _shape(program: Program, event: Loop, handle: Handle) -> tuple[Dim, ...]:
     return tuple(dims.substitute(size, {event.index: 0}) for size in program.sent[handle].shape)
 
 
+def _even_if_empty(program: Program, event: Loop, like: Handle, *leading: Dim) -> tuple[Dim, ...]:
+    """A size's formula may count on there being an iteration."""
+    return *leading, *(dims.most(size, 0) if event.may_be_empty else size for size in _shape(program, event, like))
+
+
 def _zeros(walk: "Walk", event: Loop, like: Handle, *leading: Dim) -> ir.Value:
-    return walk.scope.filled((*leading, *_shape(walk.program, event, like)), 0, walk.program.sent[like].dtype)
+    return walk.scope.filled(_even_if_empty(walk.program, event, like, *leading), 0, walk.program.sent[like].dtype)
 
 
 def _initial(walk: "Walk", event: Loop, carried: Carried) -> ir.Value:

@@ -24,15 +24,22 @@ def window(walk: "Walk", part: Window, x: Operand) -> ir.Value:
     for body, is_guarded in walk.loops:
         if (row := body.row(x, part, is_guarded)) is not None:
             return row
-    if part.length is None:
+    if part.length is None or (part.length == 1 and not _is_plainly_inside(g, part.start, size)):
         is_from_end = not isinstance(part.start, int) and isinstance(part.start - size, int)
-        return g.Gather(x, g.size(part.start - size) if is_from_end else _position(g, part.start), axis=part.axis)
+        row = g.Gather(x, g.size(part.start - size) if is_from_end else _position(g, part.start), axis=part.axis)
+        return row if part.length is None else g.Unsqueeze(row, [part.axis])
     if part.written:
         start, stop = part.written
     else:
         start, stop = part.start, part.start + part.length * part.step
         stop = stop if part.step > 0 else stop - size
     return sliced(g, x, part.axis, start, stop, part.step)
+
+
+def _is_plainly_inside(g: Scope, position: Dim, size: Dim) -> bool:
+    """To the compiler too. It takes any other slice of one row for a dynamic one, which never broadcasts."""
+    is_inside = min(dims.low(position), dims.low(size - 1 - position)) >= 0
+    return is_inside and not any(symbol in g.scalars for symbol in symbols(position, size))
 
 
 def _position(g: Scope, start: Dim) -> ir.Value:

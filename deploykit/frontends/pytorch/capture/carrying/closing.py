@@ -124,6 +124,8 @@ class Closing:
             )
         ends = self.in_iterations(lambda x: boxed(x, dtype), first, later)
         self.event.collected.append(Collected(self._yielded(*ends), result := Handle()))
+        if self.event.may_be_empty:  # a size's formula may count on there being an iteration
+            shape = [self.sizes.number(self.sizes.most(self.sizes.dim(size), 0)) for size in shape]
         return self.recording.receive(result, ([self.sizes.number(self.count), *shape], dtype))
 
     def padded_stack(self, first: Tensor, later: Tensor, axis: int) -> Tensor:
@@ -149,7 +151,7 @@ class Closing:
         longest = dims.most(*(ceiling(n, self.loop.inner_symbols) for n in lengths))
         if self._only_last_is_short(*lengths):
             longest = dims.substitute(lengths[1], {self.loop.index: 0})
-        return as_bound(longest)
+        return None if as_bound(longest) is None else self.sizes.most(longest, 0)
 
     def _repeated(self, first: Tensor, later: Tensor, axis: int, backwards: bool) -> Tensor:
         def row(x: Any) -> Tensor:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from deploykit.frontends.pytorch.capture.tracing.sizes import Sizes
 from deploykit.frontends.pytorch.internals import is_traced, storage_of, tree_leaves
 from deploykit.frontends.pytorch.variables import SYMBOLIC, StandIn, is_same
 
@@ -22,10 +23,12 @@ class _Call(NamedTuple):
     function: Callable[..., Any]
     arguments: tuple[Any, dict[str, Any]]
     place: int  # among the results
+    conditions: set[Any]  # what held of its sizes. Without that it may fail, as `torch.ones(n - 3)` does
 
 
 class Constants:
-    def __init__(self) -> None:
+    def __init__(self, sizes: Sizes) -> None:
+        self._sizes = sizes
         self.noted: dict[int, _Call] = {}
         self._bases: dict[int, tuple[Tensor, Tensor]] = {}  # by storage: a marker's result, and what it is a view of
         self.written: dict[int, Tensor] = {}  # by id for the model's own tensors, and by storage for the others
@@ -38,9 +41,12 @@ class Constants:
             isinstance(x, Tensor) or not hasattr(x, "__torch_function__") for x in operands
         ):
             arguments = mapped(lambda x: x, (args, kwargs))  # the caller may change its lists
+            numbers = [n for x in operands for n in (x.shape if is_traced(x) else [x]) if isinstance(n, SYMBOLIC)]
+            symbols = {symbol for number in numbers for symbol in number.node.expr.free_symbols}
+            conditions = {x for x in self._sizes.assumed.conditions if symbols and x.free_symbols <= symbols}
             for place, result in enumerate(tree_leaves(results)):
                 if is_traced(result) and not any(result is x for x in operands):
-                    self.noted.setdefault(id(result), _Call(result, function, arguments, place))
+                    self.noted.setdefault(id(result), _Call(result, function, arguments, place, conditions))
 
     def note_view(self, view: Tensor, base: Tensor) -> None:
         self._bases[storage_of(view)] = view, base
@@ -64,14 +70,18 @@ class Constants:
         return not is_traced(self._root(tensor))
 
     def symbols(self, tensor: Tensor) -> set[Any] | None:
-        """PyTorch's symbols that it is made from, or None if it depends on more."""
+        """PyTorch's symbols that it is made from, or None if it depends on more or cannot be made again here."""
         found: set[Any] = set()
         for each in self.sources(tensor):
             if isinstance(each, SYMBOLIC):
                 found |= each.node.expr.free_symbols
-            elif self.key(each) in self.written or (is_traced(each) and id(each) not in self.noted):
+            elif self.key(each) in self.written or (is_traced(each) and not self._can_repeat(each)):
                 return None
         return found
+
+    def _can_repeat(self, tensor: Tensor) -> bool:
+        noted = self.noted.get(id(tensor))
+        return noted is not None and all(x in self._sizes.assumed.conditions for x in noted.conditions)
 
     def is_known(self, tensor: Tensor) -> bool:
         return self.symbols(tensor) == set()

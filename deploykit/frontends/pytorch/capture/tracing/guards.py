@@ -18,7 +18,7 @@ from deploykit.frontends.pytorch.capture.tracing.conditions import require_that,
 from deploykit.frontends.pytorch.capture.tracing.findings import Refused
 from deploykit.frontends.pytorch.capture.tracing.logic import kind
 from deploykit.frontends.pytorch.capture.tracing.recording import Recording, refusal
-from deploykit.frontends.pytorch.internals import answering, static_value
+from deploykit.frontends.pytorch.internals import answering, is_sizing_memory, static_value
 from deploykit.frontends.pytorch.user_code import is_written_by_user
 
 _TORCH = str(Path(torch.__file__).parent) + "/"
@@ -114,6 +114,8 @@ class Guards:
         return holds is not False
 
     def _check(self, condition: Any) -> None:
+        if is_sizing_memory():
+            return
         is_pinned = kind(condition) == "Equality" and condition.rhs.is_Integer and condition.lhs in self._names
         if is_pinned and not self._recording.open:
             raise self.needs_a_number(condition.free_symbols)

@@ -108,7 +108,7 @@ class Recording:
         self.powers: dict[Any, Any] = {}  # by an integer's expression: a float that holds it past 64 bits too
         self.assigned: dict[str, set[tuple[type, bool]]] = defaultdict(set)  # by name: a class, and whether to itself
         self.doubts: list[tuple[str, str]] = []  # each line where the graph may depart from PyTorch, and why
-        self.constants = Constants()
+        self.constants = Constants(self.sizes)
         self.gathering: list[Any] = []  # the results so far of each comprehension that is running
         self.walked: list[tuple[str, Any]] = []  # the lists that each line has taken the items of
         # By an iterator's id: tests of whether anything has changed that its items, made early, may depend on.
