@@ -13,6 +13,7 @@ from deploykit.frontends.pytorch.capture.tracing.definitions import Either
 from deploykit.frontends.pytorch.capture.tracing.findings import Precaution
 from deploykit.frontends.pytorch.capture.tracing.recording import Construct, boxed, fits_a_tensor
 from deploykit.frontends.pytorch.capture.tracing.sizes import (
+    ENDLESS,
     WIDEST,
     Assumptions,
     both,
@@ -42,7 +43,7 @@ from deploykit.frontends.pytorch.internals import is_traced
 from deploykit.frontends.pytorch.tables import SEQUENCES, fill
 from deploykit.frontends.pytorch.variables import MISSING, SYMBOLIC, Path, Snapshot, are_aligned, is_same
 from deploykit.symbolic import dims
-from deploykit.symbolic.dims import UNBOUNDED, Dim
+from deploykit.symbolic.dims import Dim
 
 _MOST_SYMBOLS = 8  # in the formula of a bool. A longer one gives way to a new symbol
 
@@ -257,7 +258,7 @@ class Merge:
         if a is UNUSED or b is UNUSED:
             like, place = (b, 0) if a is UNUSED else (a, 1)
             with self._inside(place):
-                zeros = torch.zeros([n if self._branch.is_outer(n) else 0 for n in like.shape], dtype=like.dtype)
+                zeros = torch.zeros([n if self._is_a_size_here(n) else 0 for n in like.shape], dtype=like.dtype)
             a, b = (zeros, b) if a is UNUSED else (a, zeros)
         one, other = Column.of(a), Column.of(b)
         dtype = (
@@ -272,6 +273,14 @@ class Merge:
         if one.is_number != other.is_number or {id(a), id(b)} & self._recording.promoted.keys():
             self._recording.promoted[id(result)] = result
         return self._with_tail(result, a, b)
+
+    def _is_a_size_here(self, size: Any) -> bool:
+        """One that the other side has made, such as `T - 5`, may be negative on this one."""
+        return self._branch.is_outer(size) and self._sizes.is_nonnegative(self._sizes.dim(size))
+
+    def _can_be_made_here(self, constant: Tensor) -> bool:
+        numbers = [x for x in self._recording.constants.sources(constant) if isinstance(x, torch.SymInt)]
+        return all(map(self._is_a_size_here, [*numbers, *constant.shape]))
 
     def _with_tail(self, result: Tensor, *sides: Any) -> Tensor:
         """Of a tensor that grows without end, which one side may have emptied."""
@@ -294,7 +303,9 @@ class Merge:
                 if y is not UNUSED and self._is_padding(x, y):
                     return x
                 is_outer = symbols is not None and symbols <= self._branch.outer_symbols
-                is_equal = is_outer and (y is UNUSED or constants.are_equal(x, y, self._are_equal_numbers))
+                is_equal = is_outer and (
+                    self._can_be_made_here(x) if y is UNUSED else constants.are_equal(x, y, self._are_equal_numbers)
+                )
             if is_equal:
                 again = constants.repeated(x, lambda number: number, {})
                 return self._recording.may_alias(
@@ -360,7 +371,7 @@ class Merge:
             with self._inside(place):
                 ends.append(sizes.bounds(value))
         least, most = max(min(low for low, _ in ends), -WIDEST), max(high for _, high in ends)
-        upper = most if most < UNBOUNDED else dims.most(*(ceiling(x, self._branch.inner_symbols) for x in values))
+        upper = most if most < ENDLESS else dims.most(*(ceiling(x, self._branch.inner_symbols) for x in values))
         number = self._recording.item(tensor, least, upper)
         limits = tuple(high for _, high in ends)
         sizes.definitions[sizes.symbol_of(number)] = Either(sizes.dim(self._condition), tuple(values), limits)

@@ -132,7 +132,7 @@ class FillingTensor(Filling):
 
     @property
     def can_be_bounded(self) -> bool:
-        """Not in a loop that adds to an endless state."""
+        """Not if two axes vary, or in a loop that adds to an endless state."""
         return len(self.axes) == 1 and not any(each.keeps_last(1) for each in self._sources or ())
 
     def fits(self, tree: Any) -> bool:
@@ -185,7 +185,10 @@ class FillingTensor(Filling):
         return with_tail(whole, Tail(kept.axis, last, self.kept, self._keeps_last))
 
     def _keeps_last(self, count: int) -> bool:
-        return min([super()._keeps_last(count), *(each.keeps_last(count) for each in self._sources or ())])
+        sources, self._sources = self._sources, []  # one may lead back to this
+        answers = [super()._keeps_last(count), *(each.keeps_last(count) for each in sources or ())]
+        self._sources = sources
+        return all(answers)
 
 
 class FillingList(Filling):

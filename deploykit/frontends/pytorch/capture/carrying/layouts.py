@@ -207,9 +207,11 @@ class Layout:
     def _add_tensor(self, value: Tensor, carrier: Carrier) -> None:
         constants, column = recording().constants, Column.of(value)
         shapes = {x: shape for x in self.variants if (shape := _shape_if_like(x, column)) is not None}
+        pairs = [pair for shape in shapes.values() for pair in zip(shape, column.shape, strict=True)]
+        is_drained = any(not isinstance(m, int) and isinstance(m - n, int) and m != n for m, n in pairs)  # T, T - 8
         if carrier.keeps_constants and not shapes and (cached := Cached.of(value)):
             self.variants.append(cached)
-        elif len(shapes) >= _MOST_SHAPES or not all(map(carrier.is_steady, column.shape)):
+        elif len(shapes) >= _MOST_SHAPES or is_drained or not all(map(carrier.is_steady, column.shape)):
             axes = zip(column.shape, *shapes.values(), strict=True)
             steady = [sizes[0] if len(set(sizes)) == 1 and carrier.is_steady(sizes[0]) else None for sizes in axes]
             filling = FillingTensor(steady, value, any(low(n) < 1 for shape in shapes.values() for n in shape))
