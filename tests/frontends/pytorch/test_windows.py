@@ -98,6 +98,61 @@ class Slower(Base):
         self.marks[int(x.argmax())] = True
         return x + sum(self.marks)
 
+    def phase_that_wraps(self, x):
+        self.items.append(x)
+        before, self.seconds = self.seconds, (self.seconds + 0.3) % 2.0
+        if self.seconds < before:
+            x, self.items = sum(self.items), []
+        return x
+
+
+class Chunked(Base):
+    def __init__(self):
+        super().__init__()
+        self.recent = deque(maxlen=4)
+
+    def end_of_a_tensor_that_a_loop_grows(self, x):
+        for frame in x.unbind(1):
+            self.frames = torch.cat([self.frames, frame + self.frames[-1:].sum(0) / 2])
+        return self.frames[-3:].sum(0)
+
+    def drained_into_a_deque(self, x):
+        self.frames = torch.cat([self.frames, x[0]])
+        while len(self.frames) >= 3:
+            self.recent.append(self.frames[:3])
+            self.frames = self.frames[2:]
+        return sum(self.recent, torch.zeros(3, 4))
+
+    def drained_until_a_break(self, x):
+        self.frames, y = torch.cat([self.frames, x[0]]), x[0, 0]
+        while True:
+            if len(self.frames) < 3:
+                break
+            y, self.frames = y + self.frames[:3].sum(0), self.frames[3:]
+        return y
+
+    def too_short_for_a_frame(self, x):
+        self.frames = torch.cat([self.frames, x[0]])
+        if len(self.frames) < 6:
+            return torch.zeros(1, 4)
+        y = self.frames.unfold(0, 6, 2).mean(2)
+        self.frames = self.frames[2 * len(y) :]
+        return y
+
+    def too_short_for_a_range(self, x):
+        places = torch.arange(x.size(1) - 2) if x.size(1) > 2 else None
+        return x if places is None else x[:, places]
+
+    def blocks_of_blocks(self, x):
+        y = x[:, 0]
+        for frame in x.unbind(1):
+            self.n += 1
+            if self.n % 2 == 0:
+                self.items.append(frame)
+            if self.n % 10 == 0:
+                y, self.items = sum(self.items), []
+        return y
+
 
 def assert_same(run, method, calls):
     for call, (x, got) in enumerate(zip(calls, run([{"x": x.numpy()} for x in calls]), strict=True)):
@@ -114,14 +169,26 @@ def test_no_stream_overfills_it(kind, name):
 
 
 @pytest.mark.slow
-def test_the_end_of_a_tensor_that_a_loop_grows():
+@pytest.mark.parametrize("name", names(Chunked))
+def test_chunks_of_any_length(name):
+    chunks = STREAM[None, 20:40].split([1, 1, 13, 2, 3], 1)
+    assert_same(capture(getattr(Chunked(), name), FRAMES), getattr(Chunked(), name), chunks)
+
+
+@pytest.mark.slow
+def test_a_long_segment_that_starts_with_what_came_before():
     class Net(Base):
         def forward(self, x):
-            for frame in x.unbind(1):
-                self.frames = torch.cat([self.frames, frame + self.frames[-1:].sum(0) / 2])
-            return self.frames[-3:].sum(0)
+            if self.m:
+                self.items.append(x)
+                self.n += 1
+            else:
+                self.items, self.m = [*self.items[-9:], x], 1 if x.sum() > 0 else 0
+            if self.n >= 3000:
+                self.items, self.n, self.m = [], 0, 0
+            return sum(self.items, x)
 
-    assert_same(capture(Net(), FRAMES), Net(), STREAM[None, 20:40].split([1, 1, 13, 2, 3], 1))
+    assert_same(capture(Net(), FRAME), Net(), STREAM[40:].split(1))
 
 
 class Block(Base):

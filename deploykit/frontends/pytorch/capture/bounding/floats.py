@@ -85,6 +85,9 @@ def _of_two(path: Deciding, made: Computed, a: Linear, b: Linear) -> Linear | No
         return product if abs(step) == 1 else _rounded(product, step)
     if function is operator.truediv and b.constant:
         return _rounded(a * (factor := 1 / Fraction(b.constant)), factor)
+    if function in (operator.floordiv, operator.mod) and (b.constant or 0) > 0:
+        whole = _floor(path, made, a * (1 / Fraction(period := b.terms[0])))
+        return whole if function is operator.floordiv else _rounded(a - whole * period, period)
     if function in (max, min):
         return a if path.choose(made, a - b, b - a) == (function is max) else b
     if function in _ORDERS:
@@ -94,6 +97,18 @@ def _of_two(path: Deciding, made: Computed, a: Linear, b: Linear) -> Linear | No
         is_equal = path.choose((made, 1), a - b, b - a) and path.choose((made, -1), b - a, a - b)
         return Linear((int(is_equal == (function is operator.eq)),))
     return None
+
+
+def _floor(path: Deciding, made: Computed, x: Linear) -> Linear:
+    """A phase that wraps around has one of two, and the path forks on which."""
+    least, most = path.polyhedron.bounds(x)
+    if most - least < 2:
+        whole = math.floor(least)
+        while path.choose((made, whole), x - whole - 1, -x + whole + 1):
+            whole += 1
+        return Linear((whole,))
+    path.assume(x - (form := path.variable()), form + 1 - x)
+    return form
 
 
 def _rounded(exact: Linear, step: Rational) -> Linear:

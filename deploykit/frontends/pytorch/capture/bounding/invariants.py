@@ -3,6 +3,7 @@
 States that differ in their key have polyhedra of their own. Each of those grows until no step leads out of them all.
 """
 
+import itertools
 import math
 import operator
 from collections import Counter, defaultdict
@@ -13,7 +14,7 @@ from functools import cached_property, partial
 from typing import Any
 
 from deploykit.frontends.pytorch.capture.bounding import floats
-from deploykit.frontends.pytorch.capture.bounding.paths import FEW, Path
+from deploykit.frontends.pytorch.capture.bounding.paths import Path
 from deploykit.frontends.pytorch.capture.bounding.polyhedra import (
     Hull,
     Linear,
@@ -28,8 +29,8 @@ from deploykit.frontends.pytorch.capture.tracing.sizes import ENDLESS, Sizes, as
 from deploykit.symbolic import dims
 from deploykit.symbolic.dims import Atom, Dim, Formula, Quotient, Symbol
 
-_MOST_WORK = 200_000  # of one search, in vertices that it has handled
-_JOINS = 3  # before a polyhedron is widened
+_MOST_WORK, _LITTLE_WORK = 200_000, 8_000  # of one search, in vertices that it has handled
+_ROUNDS = 3  # in which a polyhedron grows, before it is widened
 _MOST_GAPS = 6
 Unknowns = tuple[bool, ...]  # whether each variable is a float that may be anything
 Key = tuple[Unknowns, tuple[int | None, ...]]  # with the values of the integers that it tells apart
@@ -48,7 +49,7 @@ class Invariant:
         return replace(self, variables=[names.get(x, x) for x in self.variables])
 
     def paths(self, search: "InvariantSearch") -> Iterator[Path]:
-        """As few as can be."""
+        """To start a search from. The polyhedra are joined, so that they are few."""
         generators = defaultdict[Unknowns, list[Vector]](list)
         for are_unknown, polyhedron in self.states:
             generators[are_unknown] += polyhedron.cone.generators
@@ -56,18 +57,30 @@ class Invariant:
             yield _entered(Path(search), self.variables, are_unknown, Hull.of(each).polyhedron)
 
 
-def invariant_of(sizes: Sizes, whole: Repetition, length: Symbol, is_needed: bool) -> Invariant | None:
-    """One that bounds the length, from the quickest search that finds one. They give up early unless it `is_needed`."""
+def invariant_of(sizes: Sizes, whole: Repetition, length: Symbol, is_needed: bool, shrinks: bool) -> Invariant | None:
+    """One that bounds the length, from the quickest search that finds one. They give up early unless it `is_needed`.
+
+    The last counts up through the lengths. It spends little on a list that never `shrinks`, which is likely a log.
+    """
     related = Slice(sizes, whole, length, Detail.CONDITIONS)
     detailed = Slice(sizes, whole, length, Detail.CONDITIONS | Detail.COUNTS | Detail.STAMPS)
-    given = next((x for x in sizes.invariants if whole.index and related.parts.keys() & x.variables), None)
+    given = _given(related) if whole.index else None
     gaps = [given.gap] if given and given.gap else _gaps(detailed)
-    search = partial(InvariantSearch, given=given, budget=_MOST_WORK if is_needed or given else _MOST_WORK // 25)
-    coarse = [search(detailed, gap=gap) for gap in gaps]
-    for each in [search(Slice(sizes, whole, length, Detail.NONE)), *coarse]:
+    budget = _MOST_WORK if is_needed or given else _LITTLE_WORK
+    coarse = [InvariantSearch(detailed, given, budget, gap) for gap in gaps]
+    for each in [InvariantSearch(Slice(sizes, whole, length, Detail.NONE), given, budget), *coarse]:
         if found := each.invariant():
             return found
-    return search(related, clocks=coarse[-1].endless).invariant()
+    return InvariantSearch(related, given, budget if shrinks else _LITTLE_WORK, clocks=coarse[-1].endless).invariant()
+
+
+def _given(followed: Slice) -> Invariant | None:
+    """Of those that hold of the state, the one that says most about a loop inside the call."""
+
+    def shared(invariant: Invariant) -> int:
+        return len(followed.parts.keys() & invariant.variables)
+
+    return max(filter(shared, followed.sizes.invariants), key=shared, default=None)
 
 
 def _entered(start: Path, variables: Sequence[Any], are_unknown: Unknowns, polyhedron: Polyhedron) -> Path:
@@ -90,7 +103,8 @@ def _gaps(followed: Slice) -> list[Rational]:
             steps = [1 / x for x in steps] if part.function is operator.truediv else steps
             gaps |= {gap for x in steps if (gap := x - 4 * floats.rounding(x)) > 0}
     if not gaps or any(map(followed.is_whole, stamps)):
-        gaps |= {1, *(x for part in followed.parts if isinstance(part, Formula) for x in part.terms.values() if x > 0)}
+        factors = (x for part in followed.parts if isinstance(part, Formula) for x in part.terms.values())
+        gaps |= {1, *(x for x in factors if 0 < x < ENDLESS)}
     smallest = sorted(gaps)[:_MOST_GAPS]
     return [*reversed(smallest), Fraction(smallest[0], 2)] if stamps else [0]  # two items may have one stamp
 
@@ -110,7 +124,8 @@ def _horizon(followed: Slice) -> float:
 class InvariantSearch:
     """It starts from what is `given` of the state, and gives up when its `budget` is spent.
 
-    It tells apart the values of flags and tags. Given the `clocks`, which have no end, it does so for other integers.
+    Each value of the flags, tags and modes gets a polyhedron of its own. An exact search, which is told the `clocks`
+    that count on for ever, does that for all other integers too.
     """
 
     def __init__(
@@ -126,7 +141,7 @@ class InvariantSearch:
         self.endless: set[Symbol] = set()  # the steps that it has found no bound for
         self.limits: set[int] = set()  # the most that some step leaves on some path, from any state
         self.horizon = _horizon(followed) if self.is_exact else math.inf
-        self.is_probing = False
+        self.is_probing = False  # for thresholds, among states that no stream may reach
 
     def invariant(self) -> Invariant | None:
         whole, ends, states = self.followed.whole, [], []
@@ -147,6 +162,7 @@ class InvariantSearch:
             raise TooIntricate
 
     def exits(self, loop: Repetition, path: Path) -> list[Path]:
+        """The ways in which a path goes on after an inner loop."""
         results = {result: step for result, step in loop.results.items() if step in self.followed.parts}
         self._read_outer(loop, path)
         if not path.holds(path.integer(loop.count) - 1):
@@ -167,7 +183,7 @@ class InvariantSearch:
 
 
 class _Fixpoint:
-    """Its polyhedra have the variables of the path that it starts on, and then its own."""
+    """The states of one loop. Its polyhedra have the variables of the path that it starts on, and then its own."""
 
     def __init__(self, search: InvariantSearch, loop: Repetition, start: Path) -> None:
         self._search, self._loop, self._start, self._followed = search, loop, start, search.followed
@@ -180,7 +196,7 @@ class _Fixpoint:
         self._outer = [Linear.variable(place) for place in range(1, start.polyhedron.size)]
         self._forms = [Linear.variable(start.polyhedron.size + place) for place in range(len(self.variables))]
         self._remainders = [x.dividend - x.divisor * x for x in self._quotients]
-        self._keys: list[Dim] = [x for x in self._integers if x.low >= 0 and x.high <= FEW and x != loop.index]
+        self._keys: list[Dim] = [x for x in self._integers if x != loop.index and search.followed.is_mode(x)]
         if search.clocks is None:  # a remainder of 0 is where the count starts over
             self._keys += [dims.Least(remainder, 1) for remainder in self._remainders]
         else:
@@ -188,7 +204,8 @@ class _Fixpoint:
             self._keys += [*(x for x in self._integers if x not in clocks), *self._remainders]
 
     def states(self) -> list[Path]:
-        hulls, joins, pending = dict[Key, Hull](), Counter[Key](), dict[Key, None]()
+        """Those after one or more iterations."""
+        hulls, rounds, pending = dict[Key, Hull](), Counter[Key](), set[Key]()
         firsts = [self._loop.steps[step].first for step in self._steps]
         index = {} if self._loop.index is None else {self._loop.index: Linear((0,))}
         outcomes = self._outcomes(replace(self._start, values=self._start.values | index), firsts)
@@ -199,13 +216,16 @@ class _Fixpoint:
                     gathered[key] += generators
             for key, generators in gathered.items():
                 larger = hulls[key].joined(generators) if key in hulls else Hull.of(generators)
-                hulls[key] = hulls[key].widened(larger, self._thresholds) if joins[key] > _JOINS else larger
+                is_widened = rounds[key] > _ROUNDS and key not in pending
+                hulls[key] = hulls[key].widened(larger, self._thresholds) if is_widened else larger
                 self._search.spend(hulls[key].polyhedron)
                 self._note_endless(hulls[key].polyhedron)
-                joins[key], pending[key] = joins[key] + 1, None
+                pending.add(key)
             if not pending:
                 return [self._state(key[0], hull.polyhedron) for key, hull in hulls.items()]
-            del pending[key := next(iter(pending))]
+            # The oldest first, so that one mode has settled before the next takes over what it leaves.
+            pending.remove(key := next(x for x in hulls if x in pending))
+            rounds[key] += 1
             if any(abs(value or 0) > self._search.horizon for value in key[1]):
                 raise TooIntricate
             outcomes = self._following(self._state(key[0], hulls[key].polyhedron))
@@ -221,19 +241,32 @@ class _Fixpoint:
     def _state(self, are_unknown: Unknowns, polyhedron: Polyhedron) -> Path:
         return _entered(self._start, self.variables, are_unknown, polyhedron)
 
+    @cached_property
+    def _margins(self) -> list[Dim]:
+        """What is at least 0 in any state, though a widened polyhedron may not say so."""
+        margins: list[Dim] = []
+        for step in (x for x in self._integers if x != self._loop.index):
+            least, most = self._followed.sizes.bounds(step)
+            margins += [step] * (least >= 0) + [most - step] * (most < ENDLESS)
+        for remainder, quotient in zip(self._remainders, self._quotients, strict=True):
+            margins += [remainder, quotient.divisor - 1 - remainder]
+        for fine, coarse in itertools.permutations(self._quotients, 2):  # such as n // 4 and n // 20
+            if fine.dividend == coarse.dividend and coarse.divisor % fine.divisor == 0:
+                ratio = coarse.divisor // fine.divisor
+                margins += [fine - ratio * coarse, ratio * (coarse + 1) - 1 - fine]
+        return margins
+
     def _following(self, state: Path) -> Iterator[tuple[Key, list[Vector]]]:
         def goes_on(path: Path) -> bool:
-            for step in (x for x in self._integers if x != self._loop.index):
-                least, most = self._followed.sizes.bounds(step)
-                path.assume(*[path.integer(step)] * (least >= 0), *[path.integer(most - step)] * (most < ENDLESS))
-            for remainder, quotient in zip(self._remainders, self._quotients, strict=True):
-                path.assume(path.integer(remainder), path.integer(quotient.divisor - 1 - remainder))
+            path.assume(*map(path.integer, self._margins))
             return self._goes_on(path)
 
         for path, does in state.forks(goes_on):
             yield from self._outcomes(path, [self._loop.steps[step].next for step in self._steps]) if does else ()
 
     def _outcomes(self, start: Path, made: list[Definition]) -> Iterator[tuple[Key, list[Vector]]]:
+        """The key and the generators of each state in which the steps have those values."""
+
         def settled(path: Path) -> tuple[list[Linear | None], tuple[int | None, ...]]:
             return list(map(path.value, self.variables)), tuple(path.pinned(path.integer(x)) for x in self._keys)
 

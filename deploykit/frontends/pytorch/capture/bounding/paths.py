@@ -7,7 +7,7 @@ from typing import Any, Protocol, TypeVar
 
 from deploykit.frontends.pytorch.capture.bounding import floats
 from deploykit.frontends.pytorch.capture.bounding.polyhedra import Linear, Polyhedron, Rational
-from deploykit.frontends.pytorch.capture.bounding.slicing import Slice
+from deploykit.frontends.pytorch.capture.bounding.slicing import FEW, Slice
 from deploykit.frontends.pytorch.capture.tracing.definitions import (
     AtMost,
     Computed,
@@ -21,7 +21,6 @@ from deploykit.frontends.pytorch.capture.tracing.sizes import ENDLESS
 from deploykit.symbolic import dims
 from deploykit.symbolic.dims import Atom, Dim, Formula, Least, Quotient, Symbol
 
-FEW = 8  # values of an integer, which are tried one by one
 _NO_VARIABLES = Polyhedron.within([], 1)
 Result = TypeVar("Result")
 
@@ -44,6 +43,8 @@ class _Fork(Exception):
 
 @dataclass
 class Path:
+    """One way through the branches, and the values that may take it. Each number is a form in their variables."""
+
     rules: Rules
     polyhedron: Polyhedron = _NO_VARIABLES
     values: dict[Any, Any] = field(default_factory=dict)  # of what has been evaluated. A float may be None, for any
@@ -73,6 +74,7 @@ class Path:
         return floats.constant(made) if isinstance(made, float | None) else self._once(made, self._defined)
 
     def carried(self, step: Symbol, made: Definition) -> Linear | None:
+        """As `value`, but an integer that the data decides gets a variable."""
         if (found := self.value(made)) is None and self.rules.followed.is_whole(step):
             return self._unknown(min(step.low, 0), step.high)
         return found
@@ -146,18 +148,14 @@ class Path:
         return self._symbol(atom)
 
     def _quotient(self, dividend: Linear, divisor: int) -> Linear:
-        """An earlier one that is nearly the same says more than its range, of which polyhedra see only the reals."""
-
-        def spread(near: Linear) -> Any:
-            least, most = self.polyhedron.bounds(dividend - near * divisor)
-            return most - least
-
-        earlier = [form for other, form in reversed(self.quotients) if other == divisor]
-        if spread(near := min([*earlier, Linear((0,))], key=spread)) <= 2 * divisor:
-            steps = math.floor(self.polyhedron.bounds(rest := dividend - near * divisor)[0]) // divisor
-            while self.holds(rest - (steps + 1) * divisor):
-                steps += 1
-            return near + steps
+        """Polyhedra do not know that it is whole. So it is counted on from the latest that is nearly the same."""
+        for near in [*(form for other, form in reversed(self.quotients) if other == divisor), Linear((0,))]:
+            least, most = self.polyhedron.bounds(rest := dividend - near * divisor)
+            if most - least <= 2 * divisor:
+                steps = math.floor(least) // divisor
+                while self.holds(rest - (steps + 1) * divisor):
+                    steps += 1
+                return near + steps
         rest = dividend - (form := self.variable()) * divisor
         self.assume(rest, -rest + divisor - 1)
         self.quotients += ((divisor, form),)

@@ -24,6 +24,7 @@ from deploykit.frontends.pytorch.capture.tracing.sizes import Sizes, as_bound
 from deploykit.symbolic.dims import Formula, Quotient, Symbol, terms_of
 from deploykit.symbolic.sizes import symbols
 
+FEW = 8  # values of an integer, which are tried one by one
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "Add": operator.add,
     "Mul": operator.mul,
@@ -76,6 +77,20 @@ class Slice:
 
     def is_whole(self, symbol: Symbol) -> bool:
         return symbol.high <= 1 or bool(getattr(self.sizes.expressions.get(symbol), "is_integer", False))
+
+    def is_mode(self, step: Symbol) -> bool:
+        """Whether an integer is only ever set to one of a few values, and never counts."""
+
+        def has_few_values(part: Any) -> bool:
+            return isinstance(part, Formula) and all(x.high - x.low <= FEW for x in symbols(part))
+
+        def sources(part: Any) -> list[Any]:
+            if isinstance(part, Symbol) and isinstance(loop := self.definition(part), Repetition):
+                return [loop.results[part]]
+            return [] if has_few_values(part) else self.inputs(part, conditions=False)
+
+        parts = self.reached([step], sources)
+        return all(isinstance(part, Symbol | Either | Induction) or has_few_values(part) for part in parts)
 
     def matters(self, part: Any) -> bool:
         """Whether it is followed, or is made from what is."""

@@ -77,12 +77,14 @@ def _proved(transition: Transition, repetition: Repetition, varying: Callable[..
     if (cut := most(following)) is not None:
         return cut
     # Each iteration adds only so much.
-    total = None
+    total, changes = None, [n - count for n in _alternatives(following)]
     if repetition.index is not None:
-        growth = reduce(dims.most, [ceiling(n - count, varying) for n in _alternatives(following)])
+        growth = reduce(dims.most, [ceiling(change, varying) for change in changes])
         total = most(ceiling(sizes.dim(transition.first), varying) + dims.most(growth, 0) * repetition.index.upper)
+    # Something else, such as a counter, keeps it short.
+    shrinks = not all(map(sizes.is_nonnegative, changes))
     with watching(None):
-        found = transition.leaf.filling.invariant = invariant_of(sizes, repetition, count, is_needed=total is None)
+        found = transition.leaf.filling.invariant = invariant_of(sizes, repetition, count, total is None, shrinks)
     bound = most(found.most) if found else None
     return total if bound is None or (total is not None and sizes.is_nonnegative(bound - total)) else bound
 

@@ -135,8 +135,9 @@ class KeptState:
         sizes, found = recording().sizes, dict[Any, Any]()
         for path, entered in self._entered.items():
             for leaf, _, parameter, _ in (each for each in entered if each[0].is_number):
-                found[path, leaf.suffix] = own = sizes.symbol_of(parameter)
-                found |= {(path, leaf.suffix, place): peak for place, peak in sizes.peaks.get(own, {}).items()}
+                key = leaf.filling or (path, leaf.suffix)  # a tensor's count is renamed as it gets room
+                found[key] = own = sizes.symbol_of(parameter)
+                found |= {(key, place): peak for place, peak in sizes.peaks.get(own, {}).items()}
         return found
 
     def _widen(self, end: Snapshot) -> bool:
