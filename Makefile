@@ -53,9 +53,10 @@ $(KERAS)/installed: pyproject.toml
 	$(KERAS)/bin/pip install --quiet --no-compile --editable ".[keras]" pandas scikit-learn pytest
 	touch $@
 
+# Each torchaudio wants its own PyTorch, and these tests do not need it.
 build/torch-%-venv/installed: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv $(@D)
-	sed 's/^torch==.*/torch==$*/' requirements-dev.txt > $(@D)/requirements.txt
+	sed -e 's/^torch==.*/torch==$*/' -e '/^torchaudio==/d' requirements-dev.txt > $(@D)/requirements.txt
 	$(@D)/bin/pip install --quiet --no-compile --requirement $(@D)/requirements.txt
 	$(@D)/bin/pip install --quiet --no-deps --editable .
 	touch $@
