@@ -33,6 +33,8 @@ _BEFORE_DISPATCH = torch._C.DispatchKeySet(torch._C.DispatchKey.PreDispatch)
 _IS_OLDER = torch.__version__ < "2.13"
 # Older releases may reject an argument that stands for a list without asking its `__torch_function__`.
 TAKES_ONLY_REAL_LISTS = _IS_OLDER
+_CHOOSE_STRIDES = ("are_strides_like_channels_last", "should_swap", "_reshape_view_helper_core_alg")
+_LAY_OUT = ("_output_from_cache_entry", *(_CHOOSE_STRIDES if _IS_OLDER else ()))
 
 
 def is_traced(value: Any) -> bool:
@@ -178,8 +180,8 @@ def static_value(node: Any) -> Any:
 
 
 def is_sizing_memory() -> bool:
-    """Whether PyTorch is rebuilding a tensor for its cache, and so asks what says nothing about the operator."""
-    return any(frame.f_code.co_name == "_output_from_cache_entry" for frame, _ in walk_stack(sys._getframe()))
+    """Whether PyTorch is laying out a tensor, as it does for its cache, and so asks nothing about the operator."""
+    return any(frame.f_code.co_name in _LAY_OUT for frame, _ in walk_stack(sys._getframe()))
 
 
 def _oblivious_answer(node: Any) -> bool | None:
