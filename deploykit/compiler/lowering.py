@@ -46,6 +46,7 @@ class Lowering:
         self.symbols = {size.name: Symbol(size.least, size.limit) for size in ranges}
         self.emit = emit
         self.walk = GraphWalk(emit, model.opset_imports.get("", 1), metadata)
+        self.walk.dimensions |= self.symbols.keys()
         given = {value.name or "": self._input(value) for value in self.graph.inputs}
         made = self.walk.run(self.graph, list(given.values()))
         results = {value.name or "": x for value, x in zip(self.graph.outputs, made, strict=True)}

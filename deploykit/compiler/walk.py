@@ -61,6 +61,7 @@ class GraphWalk:
     def __init__(self, emit: Emitter, opset: int, metadata: Metadata, in_definition: bool = False) -> None:
         """Inside an operator's definition, calls and errors go under the name of the user's node."""
         self.emit, self.opset, self.metadata, self.in_definition = emit, opset, metadata, in_definition
+        self.dimensions: set[str] = set()  # the names of the inputs' dynamic ones
         self.tensors: dict[ir.Value, LazyTensor] = {}
         self.gates: set[ir.Node] = set()  # the sigmoids of custom cells that need only a small absolute error
 
@@ -181,9 +182,13 @@ class Node:
     @property
     def limit(self) -> int:
         """The stated maximum of a size that the data decides, under the node's name or a declared dimension's."""
-        declared = [str(dim) for value in self.source.outputs for dim in value.shape or ()]
+        declared = [str(dim) for value in self.source.outputs for dim in value.shape or () if not isinstance(dim, int)]
         limits: Mapping[str, int] = self.walk.metadata.limits
-        return next((limits[n] for n in (self.emit.node, *declared) if n in limits), DEFAULT_COMPUTED_LIMIT)
+        # In [B, ?], the batch's limit says nothing of the other axis.
+        names = [name for name in declared if name not in self.walk.dimensions]
+        if not names and declared:
+            names = [max(declared, key=lambda name: limits.get(name, DEFAULT_COMPUTED_LIMIT))]
+        return next((limits[n] for n in (self.emit.node, *names) if n in limits), DEFAULT_COMPUTED_LIMIT)
 
     def extent(self, size: Dim) -> Dim:
         """`size` as the extent of a result: never negative, and bounded so that memory can be planned for it."""

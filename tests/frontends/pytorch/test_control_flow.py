@@ -209,6 +209,21 @@ class Short(Base):
         chosen = x[0, x[0, :, 0] > 0]
         return x - x[:, 1:2] if x.size(1) > 1 else x, x * chosen[-1:] if len(chosen) else x
 
+    def last_valid_row(self, x):
+        length = (x[0, :, 0] > 0).sum().clamp(min=1)
+        lasts = [x[:, n - 1 : n] for n in (length, int(length), int(length))]
+        return x - lasts[0], self.cell(lasts[1].squeeze(1)), lasts[2].expand(-1, 3, -1)
+
+    def longer_than_the_batch_may_be(self, x):
+        return x.new_ones(len(x), int((x[..., 0] > -9).sum(1).max()), 4)
+
+    def layer_after_the_first(self, x):
+        y = x[:, 0]
+        for t in range(x.size(1)):
+            if t > 0:
+                y = y / 2 + functional.avg_pool1d(x.mT, 2).mean(-1)
+        return y
+
     def row_of_a_table(self, x):
         row = self.fc.weight[x.size(1)] if x.size(1) < 4 else None
         if x.size(1) % 2 == 0:

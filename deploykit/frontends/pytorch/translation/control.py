@@ -216,8 +216,9 @@ class Body:
             # An integer may be an index or a divisor, and a size that is worked out in here may be negative.
             integers = [x.root for x in step.operands if not x.dtype.is_floating_point and x.dtype != torch.bool]
             sizes = symbols(*(size for x in step.results for size in x.shape))
-            is_shared = step.place.line in shared
-            return any(x in made or not is_shared for x in integers) or not sizes <= {*g.vectors, *g.scalars}
+            may_be_empty = any(dims.low(size) < 1 for x in step.results for size in x.shape)
+            is_doubtful = step.place.line not in shared and (bool(integers) or may_be_empty)
+            return is_doubtful or not made.isdisjoint(integers) or not sizes <= {*g.vectors, *g.scalars}
 
         has_indices = any(not program.sent[each.yielded.later].dtype.is_floating_point for each in carried)
         return has_indices or any(map(may_fail, firsts + laters))

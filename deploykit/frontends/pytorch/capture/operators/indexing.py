@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from deploykit.frontends.pytorch.capture.branching.branches import is_in_try, raise_unless
+from deploykit.frontends.pytorch.capture.operators.broadcasting import cut
 from deploykit.frontends.pytorch.capture.tracing.conditions import require
 from deploykit.frontends.pytorch.capture.tracing.recording import boxed, recording
 from deploykit.frontends.pytorch.capture.tracing.sizes import both
@@ -56,9 +57,7 @@ def _windowed(x: Tensor, index: Any) -> tuple[Tensor, tuple[Any, ...] | None]:
     """The view that the slices and positions choose, and what is left to index it with, if anything."""
     parts = list(map(_as_index, _parts(index)))
     # Beside other tensors, the positions that stand for a slice would mean something else.
-    is_alone = (
-        sum(_has_dynamic_step(part) or (isinstance(part, Tensor) and not _is_position(part)) for part in parts) == 1
-    )
+    is_alone = sum(_has_dynamic_step(x) or (isinstance(x, Tensor) and not _is_position(x)) for x in parts) == 1
     spare = x.dim() - sum(map(_axes_taken, parts))
     widths = [spare if part is Ellipsis else _axes_taken(part) for part in parts]
     # A position at run time goes first, so that a loop sees which row is meant.
@@ -71,7 +70,7 @@ def _windowed(x: Tensor, index: Any) -> tuple[Tensor, tuple[Any, ...] | None]:
             x = sliced(x, axis, part.start, part.stop)
             part = _multiples(part.step, x.shape[axis])
         elif isinstance(part, slice):
-            x, part = sliced(x, axis, part.start, part.stop, part.step), slice(None)
+            x, part = cut(x, axis, part), slice(None)
         elif part is None:
             x, part = x.unsqueeze(axis), slice(None)
         elif isinstance(part, torch.SymBool) or (isinstance(part, Tensor) and _axes_taken(part) == 0):

@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 from deploykit.frontends.pytorch.capture.branching.branches import refuse_if_awaited
 from deploykit.frontends.pytorch.capture.branching.lifting import lifted_through_lists
 from deploykit.frontends.pytorch.capture.operators import (
+    broadcasting,
     complex_functions,
     doubles,
     fourier,
@@ -145,6 +146,8 @@ class Interception(TorchFunctionMode):
                 args = (current.may_alias(args[0].clone(), args[0]), *args[1:])
             current.promoted[id(args[0])] = args[0]
         operands, is_direct = leaves((args, kwargs)), not self._replacing
+        with self:
+            broadcasting.require_single_rows(name, operands)
         if is_direct:
             with self:
                 self._squeezes.check(name, args, kwargs, operands)
@@ -162,6 +165,7 @@ class Interception(TorchFunctionMode):
             with self:
                 return current.unavailable(reason, form(result))
         mixing.note_call(name, operands, result)
+        broadcasting.note_offset(name, operands, result)
         if is_direct:
             self._squeezes.note_call(name, args, kwargs, operands, result)
             with self:

@@ -103,6 +103,8 @@ class Recording:
         self.computed: set[int] = set()  # those of them that may stand for the result of Python's float arithmetic
         self.decides_on_promoted = self.passes_on_computed = False
         self.places: dict[int, tuple[Tensor, Region, Dim]] = {}  # what `argmax` gave, and the most that it can be
+        self.offsets: dict[int, tuple[Tensor, Tensor, Any, list[int]]] = {}  # each is another plus a number
+        self.single_rows: set[Dim] = set()  # the lengths of slices such as `x[i : i + 1]`
         self.repeats: dict[int, tuple[Tensor, Tensor]] = {}  # what `expand` or `repeat` gave, and from what
         self.numpy_numbers: dict[int, Any] = {}  # each stands for a bool, an int64 or a float64 of numpy's
         self.powers: dict[Any, Any] = {}  # by an integer's expression: a float that holds it past 64 bits too
