@@ -98,6 +98,12 @@ class Slower(Base):
         self.marks[int(x.argmax())] = True
         return x + sum(self.marks)
 
+    def shift_register_in_a_branch(self, x):
+        self.ring = [*self.ring[1:], x.sum().item()]
+        if x.sum() > 0:
+            self.ring = [1.0, *self.ring[:-1]]
+        return x * self.ring[15] + sum(self.ring)
+
     def phase_that_wraps(self, x):
         self.items.append(x)
         before, self.seconds = self.seconds, (self.seconds + 0.3) % 2.0

@@ -218,16 +218,16 @@ class Merge:
                 "Keep tensors of one shape in it, or numbers."
             )
             return Composite(like, dict(enumerate([*common, unreadable(length, reason)])))
-        room, stacks = max(map(dims.high, lengths)), []
-        for place, tail in enumerate(tails):
+        room, are_fixed, stacks = max(map(dims.high, lengths)), all(isinstance(n, int) for n in lengths), []
+        for place, (tail, count) in enumerate(zip(tails, lengths, strict=True)):
             with self._inside(place):
-                is_short = all(isinstance(n, int) for n in lengths) and len(tail) < room
+                is_short = are_fixed and count != room
                 own = item.stacks(tail) if tail or not is_short else item.zeros(room)
-                spare = item.zeros(room - len(tail)) if tail and is_short else ()
+                spare = item.zeros(room - count) if tail and is_short else ()
                 stacks.append(
                     [self._recording.may_alias(torch.cat(x), x[0]) for x in zip(own, spare, strict=False)] or own
                 )
-        rows = room if all(isinstance(n, int) for n in lengths) else length
+        rows = room if are_fixed else length
         merged = [
             self._received(x, y, [rows, *column.shape], column.dtype)
             for x, y, column in zip(*stacks, item.columns, strict=True)
