@@ -4,8 +4,10 @@ import math
 
 import numpy as np
 import pytest
+import torch
 from torch import nn
 
+from deploykit import DeploykitError
 from tests.frontends.pytorch.test_refusals import place
 from tests.frontends.pytorch.test_values import assert_same_stream, names
 from tests.random_modules.checking import capture
@@ -70,3 +72,17 @@ class TooWide(Base):
 def test_integers_past_64_bits_are_refused(refusal, name):
     said = refusal(method := getattr(TooWide(), name), shape=FRAME)
     assert place(method) in said and "smaller constants" in said
+
+
+def test_an_integer_that_a_loop_takes_past_64_bits_fails_the_call():
+    class Net(nn.Module):
+        def forward(self, x):
+            code = 0
+            for value in x[0, :, 0].tolist():
+                code = code * 31 + int(value > 0)
+            return x + code % 1000
+
+    run, short = capture(Net(), {"x": [1, "T", 4]}), torch.ones(1, 11, 4)
+    assert (run([{"x": short.numpy()}])[0]["output"] == Net()(short).numpy()).all()
+    with pytest.raises(DeploykitError):
+        run([{"x": torch.ones(1, 20, 4).numpy()}])

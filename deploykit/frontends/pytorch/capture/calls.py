@@ -7,6 +7,7 @@ import itertools
 import math
 from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from enum import EnumType
 from functools import partial, singledispatchmethod
 from types import BuiltinMethodType, FunctionType, MethodType, MethodWrapperType
@@ -96,7 +97,7 @@ def callee(function: Any) -> Any:
         return method
     if isinstance(function, FunctionType):
         if function.__code__.co_name in ("decorate_context", "decorate_autocast"):  # torch.no_grad() and its like
-            return callee(function.__wrapped__)  # type: ignore[attr-defined]
+            return partial(_in_mode, function)
         if (function.__code__.co_filename, function.__code__.co_name) in recording().findings.stepped:
             return partial(generating, function) if inspect.isgeneratorfunction(function) else followed(function)
         if is_always_followed(function):
@@ -106,6 +107,13 @@ def callee(function: Any) -> Any:
     elif isinstance(call := vars(type(function)).get("__call__"), FunctionType):
         return MethodType(callee(call), function)
     return function if _takes_anything(function) else partial(_native, function, function)
+
+
+def _in_mode(decorated: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Of the modes, a model can only tell whether gradients are on."""
+    factory = inspect.getclosurevars(decorated).nonlocals.get("ctx_factory")
+    with factory() if isinstance(getattr(factory, "__self__", None), torch.enable_grad) else nullcontext():
+        return callee(decorated.__wrapped__)(*args, **kwargs)
 
 
 def _dict(*args: Any, **kwargs: Any) -> Any:

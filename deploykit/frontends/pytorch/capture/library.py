@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 
 from deploykit.frontends.pytorch import packing
 from deploykit.frontends.pytorch.capture.branching.lifting import with_keys
-from deploykit.frontends.pytorch.capture.operators import recurrent
+from deploykit.frontends.pytorch.capture.operators import ragged, recurrent
 from deploykit.frontends.pytorch.capture.operators.higher_order import HIGHER_ORDER
 from deploykit.frontends.pytorch.capture.operators.tensors import TENSOR_TYPES, constructed
 from deploykit.frontends.pytorch.capture.python import (
@@ -95,8 +95,10 @@ _LIBRARY: dict[Any, Callable[..., Any]] = {
     nn.Module.register_buffer: _register_buffer,
     nn.Parameter: lambda data, requires_grad=True: data,
     rnn.pack_padded_sequence: packing.pack,
+    rnn.pad_sequence: ragged.pad_sequence,
     rnn.pad_packed_sequence: recurrent.unpack,
     torch.autograd.Variable: lambda data, *args, **kwargs: data,
+    **dict.fromkeys([torch.split, Tensor.split], ragged.split),
     torch.cond: HIGHER_ORDER["cond"],
     torch.while_loop: HIGHER_ORDER["while_loop"],
     torch.from_numpy: from_numpy,

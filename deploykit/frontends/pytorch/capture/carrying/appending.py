@@ -134,6 +134,7 @@ class Appended(Carry):
         if structure != other:
             return unreadable(closing.count, self._unlike()._reason)
         ragged: list[int] = []
+        lengths: dict[tuple[int, int], Tensor] = {}  # along an axis of a stack, where the data decides them
 
         def stack(a: Any, b: Any) -> Any:
             if not fits_a_tensor(a) or not fits_a_tensor(b):
@@ -143,7 +144,10 @@ class Appended(Carry):
             ragged.extend(axes)
             if axes and closing.are_repeats(a, b, axes[0]):
                 return Undefined(f"an item of `{self.name}`, whose length has no bound. Join them with torch.cat.")
-            return closing.padded_stack(a, b, axes[0]) if axes else closing.stack(a, b)
+            whole = closing.padded_stack(a, b, axes[0]) if axes else closing.stack(a, b)
+            if axes and self.loop.inner_symbols(self.sizes.shape(b)[axes[0]]) - {self.loop.index}:
+                lengths[id(whole), axes[0]] = closing.stack(a.shape[axes[0]], b.shape[axes[0]])
+            return whole
 
         stacks = list(map(stack, firsts, laters))
 
@@ -152,6 +156,9 @@ class Appended(Carry):
                 return whole
             item = view(whole, Window(0, step))
             for axis, size in enumerate(self.sizes.shape(like) if ragged and isinstance(like, Tensor) else ()):
+                if (each := lengths.get((id(whole), axis))) is not None:
+                    room = self.sizes.shape(item)[axis]
+                    size = self.sizes.dim(self.recording.item(view(each, Window(0, step)), 0, room))
                 item = view(item, Window(axis, 0, dims.substitute(size, {self.loop.index: step})))
             return item if isinstance(like, Tensor) else as_promoted(item.item(), are_mixed(earliest, like))
 

@@ -15,7 +15,7 @@ from torch import Tensor
 from deploykit.frontends.pytorch.capture.branching.branches import choose
 from deploykit.frontends.pytorch.capture.branching.merging import tree_at
 from deploykit.frontends.pytorch.capture.carrying.appending import Appended, grew_at_front
-from deploykit.frontends.pytorch.capture.carrying.capacity import Transition, revise_capacities
+from deploykit.frontends.pytorch.capture.carrying.capacity import Transition, check_growth, revise_capacities
 from deploykit.frontends.pytorch.capture.carrying.closing import Carry, Closing
 from deploykit.frontends.pytorch.capture.carrying.layouts import FEW_SLOTS, Layout
 from deploykit.frontends.pytorch.capture.carrying.variants import Carrier, Leaf
@@ -234,6 +234,10 @@ class Plan:
             loop.before = Region()
             transitions = [each for carry in new.values() for each in carry.transitions()]
             again = revise_capacities(transitions, loop.repetition(), loop.inner_symbols)
+        if not again:
+            with loop.inside(loop.later):
+                for each in transitions:
+                    check_growth(each)
         # A concatenation is found anew from each iteration that runs.
         self._carries = {path: old[path] if again and isinstance(x, Concatenated) else x for path, x in new.items()}
         return again

@@ -14,7 +14,6 @@ from torch.nn import functional
 
 from deploykit.frontends.pytorch.capture.operators.fourier import overlap_add
 from deploykit.frontends.pytorch.capture.tracing.recording import recording, refusal
-from deploykit.frontends.pytorch.capture.values.symbolic_lists import is_symbolic
 from deploykit.frontends.pytorch.events import Branch, Loop, Operator
 
 
@@ -224,8 +223,6 @@ def _take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None) -> T
 
 
 def _pad_sequence(sequences: Any, batch_first: bool = False, padding_value: float = 0.0, side: str = "right") -> Any:
-    if is_symbolic(sequences):
-        raise refusal("pads a list whose length is only known at run time. Pad each item in the loop, and stack them.")
     sizes = recording().sizes
     longest = sizes.number(reduce(sizes.most, [sizes.dim(x.shape[0]) for x in sequences]))
 

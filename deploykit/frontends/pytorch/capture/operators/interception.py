@@ -41,6 +41,8 @@ from deploykit.frontends.pytorch.events import Window
 from deploykit.frontends.pytorch.internals import is_traced, reads_as_numbers, set_grad_enabled, tree_leaves
 from deploykit.frontends.pytorch.user_code import is_users
 from deploykit.frontends.pytorch.watching import watching
+from deploykit.symbolic import dims
+from deploykit.symbolic.dims import Dim
 
 _SIZES = {"shape", "size", "numel", "nelement", "sym_size", "sym_numel"}
 _SHAPES = {*_SIZES, "dim", "ndim", "ndimension"}
@@ -58,6 +60,7 @@ _LOOKS_UP = re.compile("embedding|gather|index_select|one_hot|take")
 _IN_FLOAT32 = "computes in float64, where the graph has float32. Write it so that float32 is enough."
 _DRAWS = re.compile("rand(n|int|perm)?(_like)?|bernoulli|multinomial|normal|poisson")
 _JOINS = re.compile("(con)?cat(enate)?|[hv]stack")
+_PICKS = re.compile("argwhere|nonzero|unique(_consecutive)?|where")
 _MAY_COPY = {"reshape", "reshape_as", "flatten", "ravel"}
 _IGNORED = {"requires_grad=", "retain_grad", "register_hook", "_assert_tensor_metadata"}
 _ABOUT_GRADIENTS = {"requires_grad", "requires_grad=", "requires_grad_", "grad_fn"}
@@ -245,8 +248,15 @@ class Interception(TorchFunctionMode):
                 return function(*args, **kwargs)
         for x in leaves(result):
             if isinstance(x, Tensor):
-                current.sizes.declare_new(x.shape)
+                current.sizes.declare_new(x.shape, self._most_chosen(name_of(function), leaves((args, kwargs))))
         return result
+
+    def _most_chosen(self, name: str, operands: list[Any]) -> Dim:
+        """Of an operator that picks some of a tensor's values."""
+        tensors = [x for x in operands if isinstance(x, Tensor)]
+        masks = [x for x in tensors[1:] if x.dtype == torch.bool] if name == "__getitem__" else []
+        source = tensors if _PICKS.fullmatch(name) else masks
+        return dims.product(self._recording.sizes.shape(source[0])) if len(source) == 1 else dims.UNBOUNDED
 
     def _with_known_sizes(self, x: Tensor) -> Tensor:
         """Such as that of a window, under `if len(window) == n`."""

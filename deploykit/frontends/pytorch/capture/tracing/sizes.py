@@ -76,11 +76,11 @@ class Sizes:
     def data_in(self, size: Dim) -> set[Symbol]:
         return {x for x in symbols(size) if x in self.expressions and self.expressions[x].free_symbols & self.data}
 
-    def declare_new(self, shape: Any) -> None:
+    def declare_new(self, shape: Any, most: Dim) -> None:
         """An operator such as `nonzero` makes sizes of its own."""
         for size in shape:
             if isinstance(size, torch.SymInt) and size.node.expr.is_Symbol and size.node.expr not in self._symbols:
-                self.declare(size, 0)
+                self.declare(size, 0, most)
 
     def dim(self, number: Any) -> Dim:
         if not isinstance(number, SYMBOLIC):
