@@ -1,6 +1,5 @@
 """What runs when the user's code calls something."""
 
-import copy
 import dataclasses
 import inspect
 import itertools
@@ -13,6 +12,7 @@ from functools import partial, singledispatchmethod
 from types import BuiltinMethodType, FunctionType, MethodType, MethodWrapperType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -29,6 +29,8 @@ from deploykit.frontends.pytorch.capture.branching.lifting import (
 )
 from deploykit.frontends.pytorch.capture.library import LIBRARY
 from deploykit.frontends.pytorch.capture.python import keys, lists, searching
+from deploykit.frontends.pytorch.capture.python.array_functions import applied
+from deploykit.frontends.pytorch.capture.python.arrays import as_number
 from deploykit.frontends.pytorch.capture.python.iterators import Once, from_early_items, generating, taken
 from deploykit.frontends.pytorch.capture.python.objects import (
     as_unchanging,
@@ -44,6 +46,7 @@ from deploykit.frontends.pytorch.capture.rewriting.following import followed, is
 from deploykit.frontends.pytorch.capture.tracing.constants import leaves
 from deploykit.frontends.pytorch.capture.tracing.recording import recording, refusal
 from deploykit.frontends.pytorch.capture.values.choices import Choice, Undefined, narrowed, refuse_unordered
+from deploykit.frontends.pytorch.capture.values.readings import Reading
 from deploykit.frontends.pytorch.capture.values.symbolic_lists import is_symbolic
 from deploykit.frontends.pytorch.internals import TAKES_ONLY_REAL_LISTS, hooks_of
 from deploykit.frontends.pytorch.tables import CONSTANTS, SEQUENCES, is_record_class
@@ -54,14 +57,16 @@ _IN_THE_CALLERS_FRAME = (super, locals, globals, vars, eval, exec)
 _ONLY_STORE = (partial, slice)
 _RECURRENT = (nn.RNN, nn.GRU, nn.LSTM, nn.RNNCell, nn.GRUCell, nn.LSTMCell)
 _BOUND = (MethodType, BuiltinMethodType, MethodWrapperType)
-_COPIES = (copy.deepcopy, dataclasses.asdict, dataclasses.astuple)
-_READ_BUFFERS = (nn.Module.buffers, nn.Module.named_buffers, nn.Module.state_dict, nn.Module.to, nn.Module.float)
+_COMPUTE = (float, int, round, abs, max, min, sum, sorted, str)
+_READ_BUFFERS = (nn.Module.buffers, nn.Module.named_buffers, nn.Module.state_dict, nn.Module.load_state_dict)
 _BY_KEY = ("get", "pop", "setdefault")
 
 
 def callee(function: Any) -> Any:
     if isinstance(function, Choice):
         return lambda *args, **kwargs: for_each_case(function, lambda case: callee(defined(case))(*args, **kwargs))
+    if isinstance(function, Reading):
+        return function
     if isinstance(function, nn.Module):
         adopt(function)
         return function
@@ -126,7 +131,7 @@ def _dict(*args: Any, **kwargs: Any) -> Any:
 
 
 def _member(kind: Any, value: Any, *args: Any, **kwargs: Any) -> Any:
-    if not isinstance(value, SYMBOLIC):
+    if not isinstance(value := as_number(value), SYMBOLIC):
         return kind(value, *args, **kwargs)
     return keys.member(kind, value)
 
@@ -174,6 +179,8 @@ def _method(function: Any) -> Any:
         return MethodType(callee(function.__func__), owner)
     if isinstance(owner, Tensor):
         return function
+    if type(owner) is np.ndarray:
+        return partial(_native, method := getattr(np.ndarray, name), method, owner)
     if isinstance(owner, torch.Size) and name == "numel":
         return partial(math.prod, owner)
     if isinstance(owner, (tuple, *SEQUENCES)):
@@ -219,12 +226,17 @@ def _native(function: Any, run: Callable[..., Any], /, *args: Any, **kwargs: Any
         return from_early_items(partial(_native, function, run, **kwargs), *args)
 
     def call(*args: Any, **kwargs: Any) -> Any:
+        only_computes = function in _COMPUTE or (run is not function and module in ("math", "numpy", "statistics"))
+        if only_computes and (readings := [x for x in leaves(args) if isinstance(x, Reading)]) and "out" not in kwargs:
+            return readings[0]._passed_on()
         for argument in (*args, *kwargs.values()):
             if isinstance(argument, Undefined):
-                return argument._passed_on() if function in (float, int, round, abs, max, min) else argument._refuse()
+                return argument._passed_on() if function in _COMPUTE else argument._refuse()
             if run is function and (is_symbolic(argument) if is_numeric else _holds_a_run(argument)):
                 name = getattr(function, "__name__", "a function")
                 raise refusal(f"gives `{name}` a list whose length is only known at run time. Use torch.stack on it.")
+        if run is function and is_numpys and any(isinstance(x, SYMBOLIC) for x in leaves((args, kwargs))):
+            return applied(function, *args, **kwargs)  # numpy would make an array of objects, and answer anything
         tables = [x for x in (*args, *kwargs.values()) if isinstance(x, dict) and function is not isinstance]
         body = partial(run, *args, **kwargs)
         if any(map(has_unsure_keys, tables)) or (recording().has_choices and reads_buffers):
@@ -235,10 +247,11 @@ def _native(function: Any, run: Callable[..., Any], /, *args: Any, **kwargs: Any
 
     module = str(getattr(function, "__module__", ""))
     is_numeric = module.startswith(("torch", "numpy")) and not module.startswith("torch.utils")
+    is_numpys = module.startswith("numpy") or getattr(function, "__objclass__", None) is np.ndarray
     is_foreign = run is function and not is_numeric
     reads_buffers = any(function is each for each in _READ_BUFFERS)
     # A library's Python code may ask what kind of value each part of an argument is.
-    if isinstance(function, FunctionType) and (reads_buffers or function in _COPIES or is_foreign):
+    if isinstance(function, FunctionType) and (reads_buffers or is_foreign):
         return lifted_throughout(call, *args, **kwargs)
     return (lifted_through_lists if is_numeric else lifted)(call, *args, **kwargs)
 
@@ -325,7 +338,9 @@ def _follow_hooks(hooks: dict[int, Any], settled: Callable[..., Any]) -> None:
 
 def _hooked(hook: Any, settled: Callable[..., Any], module: nn.Module, *given: Any) -> Any:
     result = for_each_case(callee(hook)(module, *given), partial(settled, given))
-    if settled is _after_pre_hook and isinstance(narrowed(result), Choice):
+    if settled is _after_pre_hook and (
+        isinstance(narrowed(result), Choice) or (given[1:] and has_unsure_keys(result[1]))
+    ):
         raise refusal("has a hook that changes the number of arguments on some paths. Return as many on each.")
     return result
 

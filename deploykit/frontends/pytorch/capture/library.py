@@ -2,13 +2,12 @@
 
 import copy
 import dataclasses
+import typing
 from collections import deque
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
-from types import SimpleNamespace
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +15,7 @@ from torch.nn.utils import rnn
 from torch.utils.checkpoint import checkpoint
 
 from deploykit.frontends.pytorch import packing
-from deploykit.frontends.pytorch.capture.branching.lifting import with_keys
+from deploykit.frontends.pytorch.capture.branching.lifting import for_each_case, with_keys
 from deploykit.frontends.pytorch.capture.operators import ragged, recurrent
 from deploykit.frontends.pytorch.capture.operators.higher_order import HIGHER_ORDER
 from deploykit.frontends.pytorch.capture.operators.tensors import TENSOR_TYPES, constructed
@@ -34,8 +33,9 @@ from deploykit.frontends.pytorch.capture.python.sequences import SEQUENCES, list
 from deploykit.frontends.pytorch.capture.rewriting.following import always_followed
 from deploykit.frontends.pytorch.capture.tracing.conditions import require
 from deploykit.frontends.pytorch.capture.tracing.recording import refusal
-from deploykit.frontends.pytorch.internals import ASSERTIONS, FakeTensor, tree_leaves
-from deploykit.frontends.pytorch.variables import SYMBOLIC, Snapshot
+from deploykit.frontends.pytorch.capture.values.choices import Choice, Undefined, cases_of
+from deploykit.frontends.pytorch.internals import ASSERTIONS, FakeTensor, buffers_of, tree_leaves
+from deploykit.frontends.pytorch.variables import MISSING, SYMBOLIC, Snapshot, like_tuple
 
 _MODES = torch.autocast, torch.cuda.amp.autocast, torch.cpu.amp.autocast, torch.inference_mode
 
@@ -51,23 +51,41 @@ def _register_buffer(module: nn.Module, name: str, *args: Any, **kwargs: Any) ->
 def _converted(module: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
     """`to`, which nearly always asks for what the module is already."""
     given = [getattr(x, "dtype", x) for x in (*args, *kwargs.values())]
-    held = {x.dtype for x in (*module.parameters(), *module.buffers()) if x.is_floating_point()}
+    buffers = [x for each in module.modules() for x in buffers_of(each).values()]
+    cases = [x for each in (*module.parameters(), *buffers) for _, x in cases_of(each)]
+    held = {x.dtype for x in cases if isinstance(x, Tensor) and x.is_floating_point()}
     if any(isinstance(dtype, torch.dtype) and held - {dtype} for dtype in given):
         raise refusal("changes the type of a module's weights during a call. Do that in the constructor.")
     return module
 
 
 def _deepcopy(value: Any, *memo: Any) -> Any:
-    slots = Snapshot([("", [value])]).contents.values()
-    parts = tree_leaves([list(each.values()) for each in slots])
-    copies = {id(x): x.clone() if isinstance(x, Tensor) else x for x in parts if isinstance(x, (Tensor, *SYMBOLIC))}
+    copies: dict[int, Any] = {id(MISSING): MISSING}
+
+    def note(part: Any) -> None:
+        if isinstance(part, Choice):
+            for leaf in tree_leaves([each for _, each in part._cases()]):
+                note(leaf)
+        elif isinstance(part, (Tensor, Undefined, *SYMBOLIC)) and id(part) not in copies:
+            copies[id(part)] = part.clone() if isinstance(part, Tensor) else part
+
+    for leaf in tree_leaves([list(each.values()) for each in Snapshot([("", [value])]).contents.values()]):
+        note(leaf)
     return copy.deepcopy(value, copies)
 
 
-def _as_plain(convert: Callable[..., Any], record: Any, **options: Any) -> Any:
-    """They make a deep copy of each field."""
-    with patch.object(dataclasses, "copy", SimpleNamespace(deepcopy=_deepcopy)):
-        return convert(record, **options)
+def _as_plain(of_fields: Callable[[list[tuple[str, Any]]], Any], value: Any) -> Any:
+    """`asdict` and `astuple`. Their own would not look into a field whose kind a branch decides."""
+    convert = partial(_as_plain, of_fields)
+    if isinstance(value, Choice):
+        return for_each_case(value, convert)
+    if dataclasses.is_dataclass(type(value)):
+        return of_fields([(field.name, convert(getattr(value, field.name))) for field in dataclasses.fields(value)])
+    if isinstance(value, tuple):
+        return like_tuple(value, map(convert, value))
+    if isinstance(value, dict):
+        return type(value)({key: convert(item) for key, item in value.items()})
+    return type(value)(map(convert, value)) if isinstance(value, list) else _deepcopy(value)
 
 
 _LIBRARY: dict[Any, Callable[..., Any]] = {
@@ -84,14 +102,21 @@ _LIBRARY: dict[Any, Callable[..., Any]] = {
     deque: lambda iterable=(), maxlen=None: lists.made_deque(listed(iterable), maxlen),
     copy.copy: lambda value: value.detach() if isinstance(value, Tensor) else copy.copy(value),
     copy.deepcopy: _deepcopy,
-    dataclasses.asdict: partial(_as_plain, dataclasses.asdict),
-    dataclasses.astuple: partial(_as_plain, dataclasses.astuple),
+    dataclasses.asdict: lambda record, *, dict_factory=dict: _as_plain(dict_factory, record),
+    dataclasses.astuple: lambda record, *, tuple_factory=tuple: _as_plain(
+        lambda fields: tuple_factory([value for _, value in fields]), record
+    ),
+    dataclasses.fields: lambda record: dataclasses.fields(record),
+    dataclasses.is_dataclass: lambda value: dataclasses.is_dataclass(value),
+    typing.cast: lambda kind, value: value,
     dataclasses.replace: lambda record, /, **changes: dataclasses.replace(record, **changes),
     checkpoint: always_followed(_checkpoint),
     FakeTensor.tolist: Tensor.tolist,  # its own would go through the items one by one
     **dict.fromkeys([nn.Module.cuda, nn.Module.cpu], lambda module, *args, **kwargs: module),
     nn.Module.float: lambda module: _converted(module, torch.float32),
-    nn.Module.to: _converted,
+    nn.Module.double: lambda module: _converted(module, torch.float64),
+    nn.Module.half: lambda module: _converted(module, torch.float16),
+    **dict.fromkeys([nn.Module.to, nn.Module.type], _converted),
     nn.Module.register_buffer: _register_buffer,
     nn.Parameter: lambda data, requires_grad=True: data,
     rnn.pack_padded_sequence: packing.pack,

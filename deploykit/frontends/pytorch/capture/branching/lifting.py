@@ -1,5 +1,6 @@
 """Whatever is done to a `Choice` is done to each of its cases, under a branch."""
 
+import copy
 import itertools
 import math
 import operator
@@ -192,13 +193,20 @@ def _is_placeholder(value: Any) -> bool:
 
 def _first_choice(tree: Any, through: tuple[type, ...]) -> Choice | None:
     for item in tree:
+        item = _bounds(item) if through else item
         found = _first_choice(item, through) if isinstance(item, through) else item
         if isinstance(found, Choice):
             return found
     return None
 
 
+def _bounds(value: Any) -> Any:
+    return (value.start, value.stop, value.step) if isinstance(value, slice) else value
+
+
 def _replaced(tree: Any, choice: Choice, value: Any, through: tuple[type, ...]) -> Any:
+    if through and isinstance(tree, slice):
+        return slice(*_replaced(_bounds(tree), choice, value, through))
     if not isinstance(tree, through) or _first_choice(tree, through) is None:
         return value if tree is choice else tree
     items = [_replaced(item, choice, value, through) for item in tree]  # type: ignore[attr-defined]
@@ -249,6 +257,7 @@ _MEMBERS: dict[str, Any] = {
     "iter": lambda self: _plain(lifted(tuple, self), iter),
     "setattr": partialmethod(_operator, setattr),
     "getattr": _attribute,
+    "deepcopy": lambda self, memo: Choice([(holds, copy.deepcopy(x, memo)) for holds, x in self._cases()]),
     "torch_function": classmethod(_torch_function),
     **dict.fromkeys(["call", "contains", "format", "getitem", "setitem", "enter"], _refuse),
 }

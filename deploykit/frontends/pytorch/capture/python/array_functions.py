@@ -17,12 +17,14 @@ from torch import Tensor
 
 from deploykit.frontends.pytorch.capture.branching.branches import raise_unless
 from deploykit.frontends.pytorch.capture.branching.lifting import lifted_through_lists
+from deploykit.frontends.pytorch.capture.python.array_routines import ROUTINES
 from deploykit.frontends.pytorch.capture.python.arrays import (
     Array,
     as_held,
     as_numpys,
     can_be_held,
     from_numpy,
+    is_numpys,
     refuse_write,
     unwrapped,
     wrapped,
@@ -50,7 +52,12 @@ def _applied(function: Any, *args: Any, **kwargs: Any) -> Any:
         is_held = recording().takes(Precaution.ARRAYS_AS_TENSORS) and can_be_held(result)
         return as_held(result, from_numpy) if is_held else result
     if function in _OF_SIZES and not kwargs and _are_sizes(args, in_a_list=function in (np.sum, np.prod)):
-        return _OF_SIZES[function](*mapped(lambda x: rounded(whole(x)), args))
+        result = _OF_SIZES[function](*mapped(lambda x: rounded(whole(x)), args))
+        return as_numpys(result) if isinstance(result, torch.SymFloat) else result
+    if function in ROUTINES and _fits(ROUTINES[function], args, kwargs):
+        return ROUTINES[function](Array(_tensor(args[0])), *map(_as_array, args[1:]), **kwargs)
+    if function is np.ndarray.fill and not isinstance(args[0], Array):
+        refuse_write()
     if function in _MAKERS:
         return Array(_MAKERS[function](*unwrapped(args), **kwargs))
     if function in _UFUNCS and kwargs.keys() <= {"out"}:
@@ -58,7 +65,7 @@ def _applied(function: Any, *args: Any, **kwargs: Any) -> Any:
         if kwargs:
             return _written(kwargs["out"], result)
     elif function in _FUNCTIONS and _fits(_FUNCTIONS[function], args, kwargs):
-        first = args[0] if function is np.concatenate else _tensor(args[0])
+        first = args[0] if function in (np.concatenate, np.hstack, np.vstack) else _tensor(args[0])
         if function.__name__ in _NEED_A_VALUE:
             raise_unless(first.numel() > 0, ValueError("the array is empty"))
         result = _FUNCTIONS[function](first, *args[1:], **kwargs)
@@ -119,6 +126,10 @@ def _tensor(value: Any) -> Tensor:
     return _columns(held(value)) if is_symbolic(value) else torch.stack([_tensor(x) for x in value])
 
 
+def _as_array(value: Any) -> Any:
+    return Array(_tensor(value)) if isinstance(value, Tensor | list) and is_run_time(value) else value
+
+
 def _columns(stacks: Any) -> Tensor:
     """A run of tuples is held as a tuple of stacks."""
     return torch.stack([_columns(x) for x in stacks], 1) if isinstance(stacks, list | tuple) else unwrapped(stacks)
@@ -126,7 +137,7 @@ def _columns(stacks: Any) -> Tensor:
 
 def _ufunc(ufunc: np.ufunc, args: Any) -> Tensor:
     """In the types that numpy would choose, where one of Python's numbers gives way to an array's type."""
-    operands = [x if isinstance(x, NUMBERS) else _tensor(x) for x in args]
+    operands = [x if isinstance(x, NUMBERS) and not is_numpys(x) else _tensor(x) for x in args]
     weak = {torch.bool: np.dtype(bool), torch.int64: int, torch.float64: float}
     kinds: Any = [Array(x).dtype if isinstance(x, Tensor) else weak[form(x)[1]] for x in operands]
     dtypes = [_dtype(dtype) for dtype in ufunc.resolve_dtypes((*kinds, None))]
@@ -232,6 +243,25 @@ def _concatenate(arrays: Any, axis: int = 0) -> Tensor:
     return torch.cat([_tensor(x) for x in arrays], axis)
 
 
+def _stacked_along(axis: int, rank: int, arrays: Any) -> Tensor:
+    """Each is given at least that rank."""
+    if is_symbolic(arrays):
+        stack = _tensor(arrays)
+        stack = stack[:, *[None] * (rank + 1 - stack.dim())]
+        return torch.cat(stack.unbind(), axis if stack.dim() > 2 else 0)
+    parts = [x[(None,) * (rank - x.dim())] for x in map(_tensor, arrays)]
+    return torch.cat(parts, axis if parts[0].dim() > 1 else 0)
+
+
+def _filled_like(x: Tensor, fill_value: Any, dtype: Any = None, *, shape: Any = None) -> Tensor:
+    filled = torch.zeros(x.shape if shape is None else shape, dtype=x.dtype if dtype is None else _dtype(dtype))
+    return filled + _tensor(fill_value).to(filled.dtype)
+
+
+def _like(value: int, x: Tensor, dtype: Any = None, *, shape: Any = None) -> Tensor:
+    return _filled_like(x, value, dtype, shape=shape)
+
+
 def _along(function: Callable[..., Tensor], x: Tensor, axis: int | None, *args: Any) -> Tensor:
     """No axis means all the values in a row."""
     return function(x.flatten(), *args, 0) if axis is None else function(x, *args, axis)
@@ -272,7 +302,7 @@ _ALIKE = (
     "add subtract multiply divide floor_divide remainder fmod negative abs sign sqrt square exp expm1 log log2 log10 "
     "log1p sin cos tan sinh cosh tanh floor ceil trunc maximum minimum copysign isnan isinf isfinite matmul greater "
     "greater_equal less less_equal not_equal logical_and logical_or logical_xor logical_not bitwise_and bitwise_or "
-    "bitwise_xor bitwise_not pow asin acos atan atan2"
+    "bitwise_xor bitwise_not hypot pow asin acos atan atan2"
 )
 _UFUNCS = {**{getattr(np, name): name for name in _ALIKE.split()}, np.equal: "eq", np.rint: "round", np.fabs: "abs"}
 _OF_SIZES: dict[Any, Callable[..., Any]] = {
@@ -291,6 +321,8 @@ _OF_SIZES: dict[Any, Callable[..., Any]] = {
 _MAKERS: dict[Any, Callable[..., Tensor]] = {
     np.arange: _arange,
     np.eye: lambda n, *, dtype=float: (torch.arange(n).unsqueeze(1) == torch.arange(n)).to(_dtype(dtype)),
+    np.empty: lambda shape, dtype=float: torch.zeros(shape, dtype=_dtype(dtype)),
+    np.full: lambda shape, fill_value, dtype=None: _filled_like(_tensor(fill_value), fill_value, dtype, shape=shape),
     np.ones: lambda shape, dtype=float: torch.ones(shape, dtype=_dtype(dtype)),
     np.zeros: lambda shape, dtype=float: torch.zeros(shape, dtype=_dtype(dtype)),
 }
@@ -326,6 +358,7 @@ _FUNCTIONS: dict[Any, Callable[..., Any]] = {
     np.append: lambda x, values: _concatenate([x.flatten(), _tensor(values).flatten()]),
     np.array: _converted,
     np.asarray: lambda x, dtype=None: _converted(x, dtype, copy=False),
+    np.atleast_1d: lambda x: x if x.dim() else x[None],
     np.average: _average,
     np.concatenate: _concatenate,
     np.count_nonzero: _reduction(lambda x: (x != 0).sum(-1)),
@@ -349,11 +382,19 @@ _FUNCTIONS: dict[Any, Callable[..., Any]] = {
     np.tril: lambda x, k=0: x.tril(k),
     np.triu: lambda x, k=0: x.triu(k),
     np.where: _where,
-    np.zeros_like: lambda x: torch.zeros_like(x),
-    **{getattr(np, kind): partial(_converted, dtype=kind) for kind in ("float32", "float64", "int32", "int64")},
+    np.flip: lambda x, axis=None: x.flip(list(range(x.dim())) if axis is None else axis),
+    np.full_like: _filled_like,
+    np.hstack: partial(_stacked_along, 1, 1),
+    np.vstack: partial(_stacked_along, 0, 2),
+    np.outer: lambda a, b: _ufunc(np.multiply, (a.reshape(-1, 1), _tensor(b).reshape(1, -1))),
+    np.empty_like: partial(_like, 0),
+    np.ones_like: partial(_like, 1),
+    np.zeros_like: partial(_like, 0),
+    **{getattr(np, kind): partial(_converted, dtype=kind) for kind in ("bool", "float32", "float64", "int32", "int64")},
 }
 FUNCTIONS: dict[Any, Callable[..., Any]] = {
-    **{function: partial(applied, function) for function in (*_UFUNCS, *_MAKERS, *_FUNCTIONS)},
+    **{function: partial(applied, function) for function in (*_UFUNCS, *_MAKERS, *_FUNCTIONS, *ROUTINES)},
+    np.poly1d.__call__: lambda polynomial, x: applied(np.polyval, polynomial.coeffs, x),
     statistics.fmean: _statistic(statistics.fmean, lambda x: sum_in_order(_floats(x), True) / boxed(x.shape[0])),
     statistics.mean: _statistic(statistics.mean, _exact_mean),
     statistics.median: _statistic(statistics.median, _median),

@@ -16,11 +16,12 @@ import torch
 from numpy.lib.mixins import NDArrayOperatorsMixin
 from torch import Tensor
 
-from deploykit.frontends.pytorch.capture.branching.lifting import as_one_tensor
+from deploykit.frontends.pytorch.capture.branching.lifting import as_one_tensor, lifted
 from deploykit.frontends.pytorch.capture.tracing.constants import leaves, mapped
 from deploykit.frontends.pytorch.capture.tracing.findings import Precaution
 from deploykit.frontends.pytorch.capture.tracing.recording import NUMBERS, boxed, recording, refusal
 from deploykit.frontends.pytorch.capture.values import symbolic_lists
+from deploykit.frontends.pytorch.capture.values.choices import Choice
 from deploykit.frontends.pytorch.internals import register_pytree_node
 from deploykit.frontends.pytorch.tables import OwnRecord
 from deploykit.frontends.pytorch.variables import SYMBOLIC, Snapshot
@@ -31,7 +32,7 @@ _OPERATORS: dict[Any, Callable[..., Any]] = {
     **{np.add: operator.add, np.subtract: operator.sub, np.multiply: operator.mul, np.divide: operator.truediv},
     **{np.floor_divide: operator.floordiv, np.remainder: operator.mod, np.power: operator.pow},
     **{np.less: operator.lt, np.less_equal: operator.le, np.greater: operator.gt, np.greater_equal: operator.ge},
-    **{np.equal: operator.eq, np.not_equal: operator.ne},
+    **{np.equal: operator.eq, np.not_equal: operator.ne, np.matmul: operator.matmul},
 }
 
 
@@ -142,6 +143,16 @@ def ufunc_of_number(number: Any, ufunc: Any, method: str, *args: Any, **kwargs: 
     return _applied(ufunc if method == "__call__" else getattr(ufunc, method), *args, **kwargs)
 
 
+def _ufunc_of_choice(choice: Choice, ufunc: Any, method: str, *args: Any, **kwargs: Any) -> Any:
+    """Without it, numpy would take the choice for one object."""
+    if method == "__call__" and not kwargs and ufunc in _OPERATORS:
+        return lifted(_OPERATORS[ufunc], *args)
+    return _applied(ufunc if method == "__call__" else getattr(ufunc, method), *args, **kwargs)
+
+
+Choice.__array_ufunc__ = _ufunc_of_choice  # type: ignore[attr-defined]
+
+
 def _is_as_pythons(value: Any) -> bool:
     return isinstance(value, np.generic | np.ndarray) and not value.ndim and value.dtype.name in _AS_PYTHONS
 
@@ -158,7 +169,17 @@ def as_numpys(number: Any) -> Any:
     if isinstance(number, SYMBOLIC):
         number = type(number)(number.node)
         recording().numpy_numbers[id(number)] = number
+        recording().findings.has_numpy_bools |= isinstance(number, torch.SymBool)
     return number
+
+
+def as_pythons(number: Any) -> Any:
+    return type(number)(number.node) if isinstance(number, SYMBOLIC) and is_numpys(number) else number
+
+
+def as_number(value: Any) -> Any:
+    """In place of one of numpy's scalars, for a look-up."""
+    return unwrapped(value).item() if isinstance(value, Array) and not value.ndim else value
 
 
 def is_numpys(number: Any) -> bool:

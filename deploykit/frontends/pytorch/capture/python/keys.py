@@ -11,6 +11,7 @@ from torch import Tensor
 
 from deploykit.frontends.pytorch.capture.branching.branches import raise_unless
 from deploykit.frontends.pytorch.capture.branching.lifting import lifted
+from deploykit.frontends.pytorch.capture.python.arrays import as_number
 from deploykit.frontends.pytorch.capture.python.lists import unroll_loops_of
 from deploykit.frontends.pytorch.capture.rewriting.following import always_followed
 from deploykit.frontends.pytorch.capture.tracing.conditions import truth
@@ -26,6 +27,7 @@ _ABSENT = "<a run-time key>"
 
 def plain(key: Any, table: Any, may_add: bool) -> Any:
     """Any key that the table lacks is as good as another, unless it `may_add` that one."""
+    key = as_number(key)
     parts = leaves(key) if isinstance(key, tuple) else [key]
     if not any(isinstance(part, (Choice, SymbolicList, *SYMBOLIC)) for part in parts):
         return key

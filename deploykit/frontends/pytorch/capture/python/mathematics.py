@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from deploykit.frontends.pytorch.capture.branching.branches import raise_unless
-from deploykit.frontends.pytorch.capture.python.arrays import is_numpys
+from deploykit.frontends.pytorch.capture.python.arrays import as_pythons
 from deploykit.frontends.pytorch.capture.python.lists import held
 from deploykit.frontends.pytorch.capture.python.numbers import (
     check_divisor,
@@ -36,6 +36,9 @@ def _of_number(original: Any, symbolic: Callable[..., Any]) -> Callable[..., Any
         numbers = [_number(x, "__int__" if original is int else "__float__") for x in args]
         if not any(isinstance(x, SYMBOLIC) for x in numbers):
             return original(*numbers, **kwargs)
+        numbers = (
+            numbers if original in (round, divmod) else [x if is_promoted_number(x) else as_pythons(x) for x in numbers]
+        )
         result = symbolic(*(rounded(whole(x)) for x in numbers), **kwargs)
         if isinstance(result, torch.SymInt):
             recording().sizes.dim(result)
@@ -69,10 +72,6 @@ def _to_whole(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
         return function(x)
 
     return checked
-
-
-def _as_pythons(number: Any) -> Any:
-    return type(number)(number.node) if isinstance(number, SYMBOLIC) and is_numpys(number) else number
 
 
 def _is_finite(x: Any) -> Any:
@@ -140,7 +139,7 @@ def _divmod(a: Any, b: Any) -> Any:
 def _round(number: Any, ndigits: Any = None) -> Any:
     """Python rounds by the number's exact value: 0.15 is a little less than that, though 0.15 * 10 is 1.5."""
     if ndigits is None:
-        return _to_whole(round)(number)
+        return as_pythons(_to_whole(round)(number))
     if not isinstance(ndigits, int) or not 0 <= ndigits <= _MOST_DIGITS:
         raise refusal(f"rounds to other than 0 to {_MOST_DIGITS} digits. Scale it, and round to a whole number.")
     if isinstance(number, torch.SymInt):
@@ -169,8 +168,8 @@ _BOUNDED: dict[str, Callable[[Any], Any]] = {
 _GROWING = ("exp", "exp2", "expm1", "sinh", "cosh")
 _positive = partial(_within, lambda x: x <= 0)
 _NUMBERS: dict[Any, Callable[..., Any]] = {
-    int: lambda x: _as_pythons(_to_whole(torch.sym_int)(x)),
-    float: lambda x: boxed(x, torch.float64).item() if is_numpys(x) or is_promoted_number(x) else torch.sym_float(x),
+    int: _to_whole(torch.sym_int),
+    float: lambda x: boxed(x, torch.float64).item() if is_promoted_number(x) else torch.sym_float(x),
     round: _round,
     divmod: _divmod,
     **{getattr(math, name): partial(_on_tensors, getattr(torch, name)) for name in _UNBOUNDED},
@@ -196,6 +195,6 @@ _NUMBERS: dict[Any, Callable[..., Any]] = {
     math.trunc: _to_whole(torch.sym_int),
 }
 FUNCTIONS: dict[Any, Callable[..., Any]] = {function: _of_number(function, x) for function, x in _NUMBERS.items()}
-FUNCTIONS[bool] = lambda value=False: _as_pythons(truth(value))
+FUNCTIONS[bool] = lambda value=False: as_pythons(truth(value))
 FUNCTIONS[math.dist] = lambda p, q: FUNCTIONS[math.hypot](*(a - b for a, b in zip(p, q, strict=True)))
 FUNCTIONS[math.fsum] = _fsum

@@ -6,20 +6,21 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from enum import Enum
-from functools import partial
+from functools import partial, partialmethod
 from typing import Any
 from unittest.mock import patch
 
 import torch
 
+from deploykit.frontends.pytorch.capture.branching import lifting
 from deploykit.frontends.pytorch.capture.branching.branches import raise_unless
-from deploykit.frontends.pytorch.capture.python.arrays import as_numpys, is_numpys, ufunc_of_number
+from deploykit.frontends.pytorch.capture.python.arrays import Array, as_numpys, as_pythons, is_numpys, ufunc_of_number
 from deploykit.frontends.pytorch.capture.python.lists import repeated
 from deploykit.frontends.pytorch.capture.python.powers import as_wide, float_power, refuse_past_64_bits, whole_power
 from deploykit.frontends.pytorch.capture.tracing.conditions import truth
 from deploykit.frontends.pytorch.capture.tracing.definitions import unchanged
 from deploykit.frontends.pytorch.capture.tracing.logic import kind
-from deploykit.frontends.pytorch.capture.tracing.recording import NUMBERS, boxed, form, recording
+from deploykit.frontends.pytorch.capture.tracing.recording import NUMBERS, boxed, form, recording, refusal
 from deploykit.frontends.pytorch.capture.tracing.sizes import both, either
 from deploykit.frontends.pytorch.capture.values.choices import COMPARISONS
 from deploykit.frontends.pytorch.capture.values.widening import as_promoted, is_promoted_number, may_be_int
@@ -58,15 +59,22 @@ def _bit_count(number: Any) -> Any:
 
 def _inverted(number: Any) -> Any:
     is_flag = isinstance(number, torch.SymBool) and (is_numpys(number) or recording().in_operator)
+    if isinstance(number, torch.SymBool) and not is_flag and recording().findings.has_numpy_bools:
+        raise refusal("takes `~` of a bool that may be numpy's or Python's, which differ. Use `not`.")
     return as_numpys(torch.sym_not(number)) if is_flag else -1 - whole(number)
 
 
-_MEMBERS: dict[str, Callable[..., Any]] = {
+def _as_numpys_method(number: Any, name: str, *args: Any, **kwargs: Any) -> Any:
+    return getattr(Array(boxed(number)), name)(*args, **kwargs)
+
+
+_MEMBERS: dict[str, Any] = {
     "__array_ufunc__": ufunc_of_number,
     "__invert__": _inverted,
     "__pos__": lambda number: whole(number),
     "bit_count": _bit_count,
-    "item": lambda number: number,  # as numpy's have
+    **dict.fromkeys(["item", "tolist"], as_pythons),  # as numpy's have
+    **{name: partialmethod(_as_numpys_method, name) for name in ("all", "any", "astype", "clip", "round")},
 }
 
 
@@ -114,7 +122,8 @@ def _result(name: str, original: Any, *operands: Any) -> Any:
         name not in ("eq", "ne") or not all(isinstance(x, bool | torch.SymBool) for x in operands)
     ):
         return getattr(whole(operands[0]), f"__{name}__")(*map(whole, operands[1:]))
-    is_ours = not is_users(sys._getframe(3).f_code.co_filename)
+    caller = sys._getframe(3).f_code.co_filename
+    is_ours = not is_users(caller) and caller != lifting.__file__  # which repeats the user's operator for each case
     if name in ("rpow", "rlshift") and isinstance(base := operands[1], int) and _is_count(operands[0]):
         return whole_power(base, operands[0]) if name == "rpow" else base * whole_power(2, operands[0])
     has_float, plain = any(isinstance(x, float | torch.SymFloat) for x in operands), name.removeprefix("r")

@@ -1,9 +1,12 @@
 """Python's functions that look at an object itself, turn it into text, or give something new each time."""
 
 import datetime
+import json
 import logging
 import os
+import pprint
 import random
+import sys
 import time
 import uuid
 import warnings
@@ -19,11 +22,12 @@ from torch import Tensor, nn
 
 from deploykit.frontends.pytorch.capture.branching.branches import models_own
 from deploykit.frontends.pytorch.capture.branching.lifting import lifted, with_attribute
-from deploykit.frontends.pytorch.capture.python.arrays import Array
+from deploykit.frontends.pytorch.capture.python.arrays import Array, is_numpys
 from deploykit.frontends.pytorch.capture.python.iterators import Once
 from deploykit.frontends.pytorch.capture.rewriting.following import always_followed
 from deploykit.frontends.pytorch.capture.tracing.recording import described, recording, refusal, users_line
 from deploykit.frontends.pytorch.capture.values.choices import Undefined, cases_of
+from deploykit.frontends.pytorch.capture.values.readings import Reading, Uniform
 from deploykit.frontends.pytorch.capture.values.symbolic_lists import Range
 from deploykit.frontends.pytorch.capture.values.trees import is_users_record
 from deploykit.frontends.pytorch.events import ReadOnly
@@ -76,30 +80,6 @@ def as_template(value: Any) -> Any:
     return _Template(value) if isinstance(value, str) else value
 
 
-class _Uniform(Undefined):
-    """A draw from 0 up to 1. Teacher forcing compares it with a share, which is 0 outside training."""
-
-    def __lt__(self, share: Any) -> bool:
-        return bool(share >= 1) if isinstance(share, int | float) and not 0 < share < 1 else self._refuse()
-
-    def __gt__(self, share: Any) -> bool:
-        return not self < share
-
-    __le__, __ge__ = __lt__, __gt__
-
-
-class _Reading(Undefined):
-    """Of a clock. A test of it is refused only if a result depends on that, and not if it only guards a warning."""
-
-    def _passed_on(self, *_: Any) -> Undefined:
-        return _Reading(self._reason, self._first_use or users_line())
-
-    def __lt__(self, limit: Any) -> Any:
-        return recording().unavailable(self._reason, ((), torch.bool)).item()
-
-    __le__ = __gt__ = __ge__ = __lt__
-
-
 class _Binary(Undefined):
     """`bin(history)`, whose ones are counted."""
 
@@ -121,12 +101,12 @@ def stand_in_if_impure(function: Any) -> Callable[..., Any] | None:
     def impure(*args: Any, **kwargs: Any) -> Any:
         given = [x for x in (*args, *kwargs.values()) if x is not None]
         if is_clock:
-            return _Reading(f"what {users_line()} reads from a clock. Take it as an input.")
+            return Reading(f"what {users_line()} reads from a clock. Take it as an input.")
         if is_unseeded and given:
             return function(*args, **kwargs)
         if name == "shuffle":
             raise refusal("draws an order at random. Take it as an input.")
-        kind = _Uniform if name in ("random", "rand", "random_sample") and not given else Undefined
+        kind = Uniform if name in ("random", "rand", "random_sample") and not given else Undefined
         return kind(f"what {users_line()} draws at random. Take it as an input.")
 
     return impure
@@ -135,9 +115,13 @@ def stand_in_if_impure(function: Any) -> Callable[..., Any] | None:
 def is_for_people(function: Any) -> bool:
     """Whether all that it does is show its arguments."""
     name, owner = getattr(function, "__name__", ""), getattr(function, "__self__", None)
-    is_logging = isinstance(owner, logging.Logger) or getattr(function, "__module__", "") == "logging"
+    is_logging = (
+        isinstance(owner, logging.Logger | logging.LoggerAdapter) or getattr(function, "__module__", "") == "logging"
+    )
     levels = ("debug", "info", "warning", "warn", "error", "exception", "critical", "log")
-    return function is print or function is warnings.warn or (is_logging and name in levels)
+    is_console = (owner is sys.stdout or owner is sys.stderr) and name in ("write", "flush")
+    is_printing = any(function is each for each in (print, pprint.pprint, warnings.warn))
+    return is_printing or is_console or (is_logging and name in levels)
 
 
 def assignable(owner: Any, name: str) -> Any:
@@ -186,6 +170,12 @@ def own_method(value: Any, name: str) -> Any:
 
 
 def _by_type(test: Callable[..., Any], value: Any, *rest: Any) -> Any:
+    if isinstance(value, Array) and not value.ndim:  # which stands for a scalar too
+        if test(scalar := value.dtype.type(0), *rest) != test(np.array(scalar), *rest):
+            raise refusal("asks whether one of numpy's values is a scalar or an array. Test its `ndim`.")
+        return test(scalar, *rest)
+    if isinstance(value, SYMBOLIC) and is_numpys(value):
+        return test(np.array(_PLAIN[type(value)])[()], *rest)
     if id(value) in recording().promoted:
         examples = [0, 0.0, *([value] if isinstance(value, Tensor) else [])]
         if len({test(example, *rest) for example in examples}) > 1:
@@ -225,7 +215,7 @@ def fail_if_unset(owner: Any, name: str) -> None:
 
 
 def _of_attribute(builtin: Callable[..., Any], owner: Any, name: str, *rest: Any) -> Any:
-    if builtin is hasattr and (isinstance(owner, SYMBOLIC) or id(owner) in recording().promoted):
+    if builtin is hasattr and (isinstance(owner, (Array, *SYMBOLIC)) or id(owner) in recording().promoted):
         return _by_type(hasattr, owner, name)
     if builtin is getattr and rest and isinstance(getattr(type(owner), name, None), property):
         return _property_or(owner, getattr(type(owner), name).fget, *rest)
@@ -252,5 +242,5 @@ FUNCTIONS: dict[Any, Callable[..., Any]] = {
     type: _type,
     id: _id,
     **{builtin: partial(_of_attribute, builtin) for builtin in (getattr, hasattr, delattr)},
-    **{builtin: partial(formatted, builtin) for builtin in (str, repr, format)},
+    **{builtin: partial(formatted, builtin) for builtin in (str, repr, format, json.dumps, pprint.pformat)},
 }

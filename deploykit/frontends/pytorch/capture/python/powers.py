@@ -1,13 +1,14 @@
 """Powers and products of run-time numbers, which may leave the range of their type."""
 
 import math
+import operator
 from typing import Any
 
 import torch
 
 from deploykit.frontends.pytorch.capture.branching.branches import is_in_try, raise_unless
 from deploykit.frontends.pytorch.capture.tracing.conditions import require, truth
-from deploykit.frontends.pytorch.capture.tracing.recording import form, recording, refusal
+from deploykit.frontends.pytorch.capture.tracing.recording import form, is_huge, recording, refusal
 from deploykit.frontends.pytorch.capture.tracing.sizes import WIDEST, both, either
 from deploykit.frontends.pytorch.capture.tracing.windows import view
 from deploykit.frontends.pytorch.capture.values.choices import COMPARISONS
@@ -60,7 +61,10 @@ def refuse_past_64_bits(name: str, operands: tuple[Any, ...]) -> None:
     most = max((abs(end) for x in symbols for end in sizes.bounds(x)), default=0)
     if name == "mul":
         may_wrap = any(x > _HALF_WIDTH // 2 and x * most >= WIDEST for x in constants)
+    elif name in ("add", "sub") and any(map(is_huge, operands)):
+        ends = [sizes.bounds(sizes.dim(x)) for x in operands]
+        may_wrap = any(not -WIDEST <= getattr(operator, name)(a, b) < WIDEST for a in ends[0] for b in ends[1])
     else:
         may_wrap = name == "mod" and any(x > _HALF_WIDTH for x in constants) and most > 2 * WIDEST
     if may_wrap or (name not in COMPARISONS and any(x > WIDEST for x in constants)):
-        raise refusal("computes with integers that may need over 64 bits. Use smaller constants, or a float.")
+        raise refusal("may need integers of over 64 bits. Use smaller constants, or a float such as `math.inf`.")

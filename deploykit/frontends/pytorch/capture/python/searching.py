@@ -17,7 +17,7 @@ from torch import Tensor
 from deploykit.frontends.pytorch.capture.branching.branches import choose, raise_unless
 from deploykit.frontends.pytorch.capture.branching.lifting import lifted
 from deploykit.frontends.pytorch.capture.python import lists
-from deploykit.frontends.pytorch.capture.python.arrays import Array, unwrapped
+from deploykit.frontends.pytorch.capture.python.arrays import Array, as_numpys, is_numpys, unwrapped
 from deploykit.frontends.pytorch.capture.python.iterators import opened, taken
 from deploykit.frontends.pytorch.capture.python.numbers import is_measured, simplified
 from deploykit.frontends.pytorch.capture.python.objects import is_run_time
@@ -107,7 +107,8 @@ def _extreme(builtin: Any, *args: Any, key: Any = None, **kwargs: Any) -> Any:
     if isinstance(items, Tensor) or (is_symbolic(items) and _are_scalars(items)):
         return as_promoted(reduced(items, partial(_extreme_row, is_greatest)), _are_mixed(items))
     if all(isinstance(value, (Tensor, *NUMBERS)) for item in items for _, value in cases_of(item)):
-        return reduce(partial(lifted, _extreme_of_two, is_greatest), items)
+        result = reduce(partial(lifted, _extreme_of_two, is_greatest), items)
+        return as_numpys(result) if all(map(is_numpys, items)) else result
     return _best(items, items, is_greatest)
 
 

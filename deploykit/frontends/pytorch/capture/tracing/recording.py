@@ -347,7 +347,12 @@ def recording() -> Recording:
 
 def fits_a_tensor(value: Any) -> bool:
     """Whether it is one, or a number. A member of an `IntEnum` is more than its number."""
-    return isinstance(value, (Tensor, *NUMBERS)) and not isinstance(value, Enum)
+    return isinstance(value, (Tensor, *NUMBERS)) and not isinstance(value, Enum) and not is_huge(value)
+
+
+def is_huge(value: Any) -> bool:
+    """Such as `sys.maxsize` for "never". It stays a case of its own, so that no sum with it wraps around unseen."""
+    return isinstance(value, int) and abs(value) >= WIDEST - 1
 
 
 def form(value: Any) -> Form:

@@ -13,7 +13,7 @@ import torch
 from deploykit.frontends.pytorch.capture.tracing.conditions import truth
 from deploykit.frontends.pytorch.capture.tracing.findings import Precaution, RestartCapture
 from deploykit.frontends.pytorch.capture.tracing.recording import described, recording, refusal, users_line
-from deploykit.frontends.pytorch.capture.tracing.sizes import both, either
+from deploykit.frontends.pytorch.capture.tracing.sizes import WIDEST, both, either
 from deploykit.frontends.pytorch.internals import is_traced
 from deploykit.frontends.pytorch.tables import CONSTANTS, SEQUENCES, fill, made_with
 from deploykit.frontends.pytorch.variables import MISSING, SYMBOLIC, Snapshot, StandIn, is_same, is_stretch, like_tuple
@@ -90,6 +90,7 @@ class Undefined(StandIn):
         raise TypeError(function)
 
     _cases = _refuse
+    __array_ufunc__ = None  # so that numpy leaves an operator to this
 
 
 for _name in (*PROTOCOLS, *COMPARISONS, "format", "str"):
@@ -151,7 +152,9 @@ class Composite:
 
 def tree_of(value: Any, snapshot: Snapshot, is_new: Callable[[Any], bool] = lambda _: False, depth: int = 0) -> Any:
     """The value with a `Composite` for each tuple, and for each container that has one name only or `is_new`."""
-    recording().suggest(Precaution.ARRAYS_AS_TENSORS, isinstance(value, np.number))
+    recording().suggest(Precaution.ARRAYS_AS_TENSORS, isinstance(value, np.number | np.ndarray))
+    if isinstance(value, int) and not -WIDEST <= value < WIDEST:
+        return Undefined("an integer that needs over 64 bits. Use `math.inf` in place of `sys.maxsize`.")
     if isinstance(value, Choice):
         return one_of((holds, tree_of(each, snapshot, is_new, depth)) for holds, each in value._cases())
     if isinstance(value, slice):

@@ -15,6 +15,7 @@ from deploykit.frontends.pytorch.capture.tracing.recording import boxed, fits_a_
 from deploykit.frontends.pytorch.capture.tracing.sizes import either
 from deploykit.frontends.pytorch.capture.tracing.windows import view
 from deploykit.frontends.pytorch.capture.values.choices import cases_of, narrowed, one_of
+from deploykit.frontends.pytorch.capture.values.readings import Reading
 from deploykit.frontends.pytorch.capture.values.symbolic_lists import SymbolicList, length_of
 from deploykit.frontends.pytorch.capture.values.trees import is_users_record, tree_flatten, tree_leaves
 from deploykit.frontends.pytorch.capture.values.widening import as_promoted, is_promoted_number
@@ -144,6 +145,7 @@ class Item:
         if is_present is False:
             return Item(None, (), (), (), True)
         parts, structure = tree_flatten(value)
+        parts = [0.0 if isinstance(x, Reading) else x for x in parts]
         recording().suggest(Precaution.RECORDS_IN_PARTS, any(map(is_users_record, parts)))
         if not parts or not all(fits_a_tensor(part) or _is_label(part) for part in parts):
             return None
@@ -239,6 +241,8 @@ def _apart_from_none(value: Any) -> tuple[Any, Any]:
 
 
 def _boxed(part: Any, dtype: torch.dtype) -> Tensor:
+    if isinstance(part, Reading):
+        return part._tensor(dtype)
     if not _is_label(part):
         return boxed(part, dtype)
     tags = [boxed(holds, dtype) * _tag(label) for holds, label in cases_of(part)]
