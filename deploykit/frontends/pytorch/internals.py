@@ -149,6 +149,10 @@ def hooks_of(module: torch.nn.Module) -> tuple[dict[int, Any], dict[int, Any]]:
     return vars(module).get("_forward_pre_hooks", {}), vars(module).get("_forward_hooks", {})
 
 
+def hooks_of_all_modules() -> tuple[dict[int, Any], dict[int, Any]]:
+    return torch.nn.modules.module._global_forward_pre_hooks, torch.nn.modules.module._global_forward_hooks
+
+
 def script_attributes(module: Any) -> dict[str, Any]:
     """What a TorchScript module holds beside its parameters and layers."""
     names = module._concrete_type.get_attributes().keys() - set(module._parameters.keys())

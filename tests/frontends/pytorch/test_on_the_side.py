@@ -3,6 +3,8 @@
 import copy
 import dataclasses
 import enum
+import functools
+import heapq
 import json
 import logging
 import math
@@ -34,6 +36,15 @@ class Status:
     least: Side = Side.A
     frame: torch.Tensor | None = None
     pair: list | None = None
+
+
+@functools.total_ordering
+@dataclasses.dataclass
+class Score:
+    value: float
+
+    def __lt__(self, other):
+        return self.value < other.value
 
 
 class Base(nn.Module):
@@ -87,6 +98,13 @@ class Streams(Base):
         rows = np.vstack([np.flip(frame), np.ones_like(frame)]).sum(0)
         return torch.tensor(np.hstack([parts, *smooth, np.pad(rows, (1, 2), "edge"), np.flatnonzero(frame).sum()]))
 
+    def orders(self, x):
+        values, frame = self.recent(x), x[0].numpy().copy()
+        frame.sort()
+        ramp = np.linspace(values[0], 2, 4) + np.linspace(0, values[-1], len(values), endpoint=False).sum()
+        one, other = Score(values[0]), Score(values[-1])
+        return torch.tensor(frame + ramp) + sum(heapq.nlargest(2, values)) + (one >= other) + 2 * (one > other)
+
     def matrices_as_states(self, x):
         self.mean, self.spread = self.step @ self.mean, self.step @ self.spread + np.eye(4)
         if is_loud(x):
@@ -96,7 +114,7 @@ class Streams(Base):
     def a_number_or_none(self, x):
         start = int(x[0, 0] > 0) if is_loud(x) else None
         try:
-            return x[0, start:].sum() + 7 / start
+            return x[0, start:].sum() + sum([1, 2][start:]) + 7 / start
         except (ZeroDivisionError, TypeError):
             return x.sum()
 
@@ -117,6 +135,7 @@ class Streams(Base):
     def reports(self, x):
         if x.max() > 1e6:
             sys.stderr.write(json.dumps({"peak": x.max().item()}))
+        LOG.debug(", ".join(f"{value:.1f}".rjust(6) for value in x[0].tolist()) + "#" * int(x.argmax()))
         return x + 1
 
     def copies_a_record(self, x):
@@ -142,6 +161,23 @@ def test_from_call_to_call(name):
     assert_same_stream(capture(getattr(Streams(), name), FRAME), getattr(Streams(), name))
 
 
+class Layered(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Tanh()
+
+    def forward(self, x):
+        return self.layer(x) + 1
+
+
+def test_a_hook_of_all_modules():
+    net = Layered()
+    with nn.modules.module.register_module_forward_hook(
+        lambda module, args, y: y * 2 if module is net.layer and is_loud(args[0]) else None
+    ):
+        assert_same_stream(capture(net, FRAME), net)
+
+
 class Faulty(Base):
     def __init__(self):
         super().__init__()
@@ -160,6 +196,11 @@ class Faulty(Base):
         y = x if ~self.is_on else -x  # here
         self.is_on = np.mean(self.recent(x)) > 0
         return y
+
+    def keeps_a_factor(self, x):
+        y = x.numpy().astype(np.int8) * self.now  # here
+        self.now = x.numpy().argmax() * 40
+        return torch.from_numpy(y)
 
     def asks_for_a_scalar(self, x):
         return x + np.isscalar(x.numpy().mean())  # here
@@ -188,6 +229,7 @@ class Faulty(Base):
     [
         ("gains_a_keyword", "as many on each"),
         ("inverts_a_flag", "`not`"),
+        ("keeps_a_factor", "`astype`"),
         ("asks_for_a_scalar", "`ndim`"),
         ("calls_a_rare_function", "torch's functions"),
         ("subtracts_a_sentinel", "`math.inf`"),

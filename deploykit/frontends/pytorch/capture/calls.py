@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from enum import EnumType
 from functools import partial, singledispatchmethod
-from types import BuiltinMethodType, FunctionType, MethodType, MethodWrapperType
+from types import BuiltinMethodType, FunctionType, GeneratorType, MethodType, MethodWrapperType
 from typing import Any
 
 import numpy as np
@@ -189,6 +189,8 @@ def _method(function: Any) -> Any:
         return partial(_of_dict, function)
     if isinstance(owner, set) and name in ("add", "discard", "remove"):
         return partial(lifted, _of_set, function)
+    if isinstance(owner, str) and name == "join":
+        return lambda parts: formatted(function, list(parts) if isinstance(parts, GeneratorType) else taken(parts))
     if isinstance(owner, str):
         return lambda *args, **kwargs: formatted(function, *map(taken, args), **kwargs)
     return None
@@ -323,11 +325,15 @@ def adopt(root: nn.Module) -> None:
     for name, module in root.named_modules():
         if module not in current.modules:
             current.add_module(module, name, partial(_forward, module, _own_forward(module)))
-            for hooks, settled in zip(hooks_of(module), (_after_pre_hook, _after_hook), strict=True):
-                _follow_hooks(hooks, settled)
+            follow_hooks(*hooks_of(module))
 
 
-def _follow_hooks(hooks: dict[int, Any], settled: Callable[..., Any]) -> None:
+def follow_hooks(before: dict[int, Any], after: dict[int, Any]) -> None:
+    _follow(before, _after_pre_hook)
+    _follow(after, _after_hook)
+
+
+def _follow(hooks: dict[int, Any], settled: Callable[..., Any]) -> None:
     """PyTorch asks whether a hook has returned None, which a branch may decide. So they never do."""
     for key, hook in hooks.items():
         if not str(getattr(hook, "__module__", "")).startswith("torch."):

@@ -18,7 +18,7 @@ from torch import nn
 
 from deploykit.frontends.pytorch.calling import Call
 from deploykit.frontends.pytorch.capture import runtime, script
-from deploykit.frontends.pytorch.capture.calls import adopt, callee
+from deploykit.frontends.pytorch.capture.calls import adopt, callee, follow_hooks
 from deploykit.frontends.pytorch.capture.carrying.state import KeptState, StateTensor
 from deploykit.frontends.pytorch.capture.operators.complex_functions import held_as_pairs
 from deploykit.frontends.pytorch.capture.operators.interception import Interception
@@ -33,6 +33,7 @@ from deploykit.frontends.pytorch.capture.tracing.recording import Recording, ref
 from deploykit.frontends.pytorch.capture.values.mixing import check_decisions
 from deploykit.frontends.pytorch.events import Handle
 from deploykit.frontends.pytorch.internals import (
+    hooks_of_all_modules,
     is_traced,
     with_true_division,
     without_bookkeeping,
@@ -122,6 +123,7 @@ def _export(capture: Capture, request: Request, state: KeptState) -> None:
         guards = Guards(current)
         with current.active(), _patched(), guards.active(), python_arithmetic():
             adopt(call.model)
+            follow_hooks(*hooks_of_all_modules())
             _rewrite_in_place(current)
             current.add_roots([("", call.model), *((x.name, x) for x in call.loaded.globals.known.values())])
             current.undoing.callback((loaded := current.snapshot([])).restore)

@@ -25,6 +25,7 @@ from deploykit.frontends.pytorch.capture.python.arrays import (
     can_be_held,
     from_numpy,
     is_numpys,
+    may_be_numpys,
     refuse_write,
     unwrapped,
     wrapped,
@@ -56,7 +57,7 @@ def _applied(function: Any, *args: Any, **kwargs: Any) -> Any:
         return as_numpys(result) if isinstance(result, torch.SymFloat) else result
     if function in ROUTINES and _fits(ROUTINES[function], args, kwargs):
         return ROUTINES[function](Array(_tensor(args[0])), *map(_as_array, args[1:]), **kwargs)
-    if function is np.ndarray.fill and not isinstance(args[0], Array):
+    if function in (np.ndarray.fill, np.ndarray.sort) and not isinstance(args[0], Array):
         refuse_write()
     if function in _MAKERS:
         return Array(_MAKERS[function](*unwrapped(args), **kwargs))
@@ -143,6 +144,9 @@ def _ufunc(ufunc: np.ufunc, args: Any) -> Tensor:
     dtypes = [_dtype(dtype) for dtype in ufunc.resolve_dtypes((*kinds, None))]
     if dtypes[-1] == torch.bool and dtypes[0] != torch.bool and not dtypes[0].is_floating_point:
         dtypes = [torch.int64] * len(dtypes)  # a number may be beyond the array's type, and still be compared
+    is_narrow = dtypes[-1] in (torch.uint8, torch.int8, torch.int16, torch.int32)
+    if is_narrow and any(map(may_be_numpys, operands)):
+        raise refusal("mixes a narrow array with an integer that may be numpy's. Widen it with `astype`.")
     return getattr(torch, _UFUNCS[ufunc])(*map(boxed, operands, dtypes))
 
 
@@ -302,7 +306,7 @@ _ALIKE = (
     "add subtract multiply divide floor_divide remainder fmod negative abs sign sqrt square exp expm1 log log2 log10 "
     "log1p sin cos tan sinh cosh tanh floor ceil trunc maximum minimum copysign isnan isinf isfinite matmul greater "
     "greater_equal less less_equal not_equal logical_and logical_or logical_xor logical_not bitwise_and bitwise_or "
-    "bitwise_xor bitwise_not hypot pow asin acos atan atan2"
+    "bitwise_xor bitwise_not exp2 hypot pow asin acos atan atan2"
 )
 _UFUNCS = {**{getattr(np, name): name for name in _ALIKE.split()}, np.equal: "eq", np.rint: "round", np.fabs: "abs"}
 _OF_SIZES: dict[Any, Callable[..., Any]] = {
@@ -371,6 +375,7 @@ _FUNCTIONS: dict[Any, Callable[..., Any]] = {
     np.ndarray.flatten: lambda x: x.flatten().clone(),
     np.ndarray.item: lambda x: x.item(),
     np.ndarray.reshape: lambda x, *shape: x.reshape(*shape),
+    np.ndarray.sort: lambda x, axis=-1: Array(x).__setitem__(..., x.sort(axis)[0]),
     np.ndarray.tolist: lambda x: Tensor.tolist(x),
     np.percentile: partial(_quantile, 100),
     np.ptp: _reduction(lambda x: x.amax(-1) - x.amin(-1)),
@@ -382,7 +387,7 @@ _FUNCTIONS: dict[Any, Callable[..., Any]] = {
     np.tril: lambda x, k=0: x.tril(k),
     np.triu: lambda x, k=0: x.triu(k),
     np.where: _where,
-    np.flip: lambda x, axis=None: x.flip(list(range(x.dim())) if axis is None else axis),
+    np.flip: lambda x, axis=None: recording().may_alias(x.flip(list(range(x.dim())) if axis is None else axis), x),
     np.full_like: _filled_like,
     np.hstack: partial(_stacked_along, 1, 1),
     np.vstack: partial(_stacked_along, 0, 2),

@@ -57,6 +57,13 @@ def _polynomial(factors: Any, x: Any) -> Any:
     return total
 
 
+def _spaced(start: Any, stop: Any, num: Any = 50, endpoint: bool = True) -> Any:
+    if start.ndim or np.ndim(stop):
+        raise refusal("gives np.linspace arrays for its ends. Scale one from 0 to 1.")
+    places, steps = Array(torch.arange(num)), torch.sym_max(num - endpoint, 1)
+    return np.where(places == steps, stop, places * ((stop - start) / np.int64(1) / steps) + start)
+
+
 def _padded(x: Any, pad_width: Any, mode: str = "constant", *, constant_values: float = 0) -> Any:
     if mode not in ("constant", "edge"):
         raise refusal(f"pads a numpy array in the mode {mode!r}. Use torch's `pad`.")
@@ -92,6 +99,7 @@ ROUTINES: dict[Any, Callable[..., Any]] = {
     np.digitize: _bin_of,
     np.flatnonzero: lambda x: Array(unwrapped(x).flatten().nonzero()[:, 0]),
     np.isclose: _is_close,
+    np.linspace: _spaced,
     np.nan_to_num: _without_nan,
     np.nanmean: _nan_mean,
     np.ndim: lambda x: x.ndim,

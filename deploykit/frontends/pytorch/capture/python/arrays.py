@@ -169,7 +169,7 @@ def as_numpys(number: Any) -> Any:
     if isinstance(number, SYMBOLIC):
         number = type(number)(number.node)
         recording().numpy_numbers[id(number)] = number
-        recording().findings.has_numpy_bools |= isinstance(number, torch.SymBool)
+        recording().findings.numpys_types.add(type(number))
     return number
 
 
@@ -184,6 +184,14 @@ def as_number(value: Any) -> Any:
 
 def is_numpys(number: Any) -> bool:
     return id(number) in recording().numpy_numbers or isinstance(number, np.float64)
+
+
+def may_be_numpys(number: Any) -> bool:
+    """Of one that is taken for Python's. A branch, a loop or a call does not pass on which it was."""
+    current = recording()
+    return (
+        type(number) in current.findings.numpys_types and not number.node.expr.free_symbols <= current.dimensions.keys()
+    )
 
 
 def unwrapped(tree: Any) -> Any:

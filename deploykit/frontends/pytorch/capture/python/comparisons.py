@@ -19,7 +19,7 @@ from deploykit.frontends.pytorch.capture.python.objects import is_made_anew, is_
 from deploykit.frontends.pytorch.capture.python.plain_values import plain
 from deploykit.frontends.pytorch.capture.python.sequences import length
 from deploykit.frontends.pytorch.capture.python.subscripts import INDEXED
-from deploykit.frontends.pytorch.capture.rewriting.following import call
+from deploykit.frontends.pytorch.capture.rewriting.following import call, followed
 from deploykit.frontends.pytorch.capture.tracing import sizes
 from deploykit.frontends.pytorch.capture.tracing.conditions import truth
 from deploykit.frontends.pytorch.capture.tracing.recording import NUMBERS, form, recording, refusal
@@ -130,6 +130,9 @@ def ordered(relation: str, a: Any, b: Any) -> Any:
             a, b = (tuple(getattr(x, name) for name in names) for x in (a, b))
         if any(isinstance(a, kind) and isinstance(b, kind) for kind in (tuple, list)) and is_run_time((a, b)):
             return searching.in_order(relation, a, b)
+        method = getattr(type(a), f"__{relation}__")
+        if type(a) is type(b) and getattr(method, "__module__", "") == "functools":  # `total_ordering` has made it
+            return followed(method)(a, b)
         return getattr(operator, relation)(a, b)
 
     return lifted(compared, a, b)

@@ -14,7 +14,14 @@ import torch
 
 from deploykit.frontends.pytorch.capture.branching import lifting
 from deploykit.frontends.pytorch.capture.branching.branches import raise_unless
-from deploykit.frontends.pytorch.capture.python.arrays import Array, as_numpys, as_pythons, is_numpys, ufunc_of_number
+from deploykit.frontends.pytorch.capture.python.arrays import (
+    Array,
+    as_numpys,
+    as_pythons,
+    is_numpys,
+    may_be_numpys,
+    ufunc_of_number,
+)
 from deploykit.frontends.pytorch.capture.python.lists import repeated
 from deploykit.frontends.pytorch.capture.python.powers import as_wide, float_power, refuse_past_64_bits, whole_power
 from deploykit.frontends.pytorch.capture.tracing.conditions import truth
@@ -23,6 +30,7 @@ from deploykit.frontends.pytorch.capture.tracing.logic import kind
 from deploykit.frontends.pytorch.capture.tracing.recording import NUMBERS, boxed, form, recording, refusal
 from deploykit.frontends.pytorch.capture.tracing.sizes import both, either
 from deploykit.frontends.pytorch.capture.values.choices import COMPARISONS
+from deploykit.frontends.pytorch.capture.values.readings import Message
 from deploykit.frontends.pytorch.capture.values.widening import as_promoted, is_promoted_number, may_be_int
 from deploykit.frontends.pytorch.user_code import is_users
 from deploykit.frontends.pytorch.variables import SYMBOLIC
@@ -59,7 +67,7 @@ def _bit_count(number: Any) -> Any:
 
 def _inverted(number: Any) -> Any:
     is_flag = isinstance(number, torch.SymBool) and (is_numpys(number) or recording().in_operator)
-    if isinstance(number, torch.SymBool) and not is_flag and recording().findings.has_numpy_bools:
+    if isinstance(number, torch.SymBool) and not is_flag and may_be_numpys(number):
         raise refusal("takes `~` of a bool that may be numpy's or Python's, which differ. Use `not`.")
     return as_numpys(torch.sym_not(number)) if is_flag else -1 - whole(number)
 
@@ -116,6 +124,8 @@ def _result(name: str, original: Any, *operands: Any) -> Any:
     current = recording()
     if name in ("mul", "rmul") and isinstance(operands[1], list) and not current.in_operator:
         return repeated(operands[1], operands[0])
+    if name in ("mul", "rmul") and isinstance(operands[1], str):
+        return Message()
     if current.in_operator or not all(isinstance(x, NUMBERS) for x in operands):
         return NotImplemented if original is None else original(*operands)
     if any(isinstance(x, torch.SymBool) for x in operands) and (

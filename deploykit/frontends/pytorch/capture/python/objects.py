@@ -27,7 +27,7 @@ from deploykit.frontends.pytorch.capture.python.iterators import Once
 from deploykit.frontends.pytorch.capture.rewriting.following import always_followed
 from deploykit.frontends.pytorch.capture.tracing.recording import described, recording, refusal, users_line
 from deploykit.frontends.pytorch.capture.values.choices import Undefined, cases_of
-from deploykit.frontends.pytorch.capture.values.readings import Reading, Uniform
+from deploykit.frontends.pytorch.capture.values.readings import Message, Reading, Uniform
 from deploykit.frontends.pytorch.capture.values.symbolic_lists import Range
 from deploykit.frontends.pytorch.capture.values.trees import is_users_record
 from deploykit.frontends.pytorch.events import ReadOnly
@@ -61,7 +61,7 @@ def formatted(function: Callable[..., Any], *values: Any, **keys: Any) -> Any:
 
     def text(*values: Any, **keys: Any) -> Any:
         if is_run_time((values, keys)):
-            return Undefined(f"text that {users_line()} makes from a run-time value. Use the value itself.")
+            return Message()
         return function(*values, **keys)
 
     return lifted(text, *values, **keys)
@@ -80,11 +80,11 @@ def as_template(value: Any) -> Any:
     return _Template(value) if isinstance(value, str) else value
 
 
-class _Binary(Undefined):
+class _Binary(Message):
     """`bin(history)`, whose ones are counted."""
 
     def __init__(self, number: Any) -> None:
-        super().__init__(f"text that {users_line()} makes from a run-time value. Use the value itself.")
+        super().__init__()
         self.count = lambda digit: number.bit_count() if digit == "1" else self._refuse()
 
 

@@ -261,6 +261,11 @@ def _of_heap(original: Any, *args: Any) -> Any:
     return original(*args)
 
 
+@always_followed
+def _first_of_sorted(is_largest: bool, n: Any, iterable: Any, key: Any = None) -> list[Any]:
+    return sorted(iterable, key=key, reverse=is_largest)[: max(n, 0)]
+
+
 _HEAPS = heapq.heapify, heapq.heappop, heapq.heappush, heapq.heappushpop, heapq.heapreplace
 FUNCTIONS: dict[Any, Callable[..., Any]] = {
     all: partial(_quantifier, torch.all, both, True),
@@ -268,6 +273,8 @@ FUNCTIONS: dict[Any, Callable[..., Any]] = {
     max: partial(_extreme, max),
     min: partial(_extreme, min),
     sorted: _sorted,
+    heapq.nlargest: partial(_first_of_sorted, True),
+    heapq.nsmallest: partial(_first_of_sorted, False),
     statistics.mode: _mode,
     bisect.insort_left: partial(_insort, bisect.bisect_left),
     bisect.insort_right: partial(_insort, bisect.bisect_right),

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from deploykit.frontends.pytorch.capture.branching.branches import models_own, raise_unless
-from deploykit.frontends.pytorch.capture.branching.lifting import lifted, with_keys
+from deploykit.frontends.pytorch.capture.branching.lifting import lifted, lifted_through_lists, with_keys
 from deploykit.frontends.pytorch.capture.python import keys, lists
 from deploykit.frontends.pytorch.capture.python.arrays import Array, from_numpy, refuse_write, unwrapped
 from deploykit.frontends.pytorch.capture.python.changing import item_to_change
@@ -45,6 +45,8 @@ class _Subscripted:
 
 
 def _subscript(subject: Any, index: Any, native: Any, symbolic: Any, items: Any = ()) -> Any:
+    if isinstance(index, slice) and any(isinstance(bound, Choice) for bound in leaves(index)):
+        return lifted_through_lists(lambda index: _subscript(subject, index, native, symbolic, items), index)
     if own := own_method(subject, f"__{native.__name__}__"):
         return call(own, index, *items)
     if isinstance(subject, _KEYED):

@@ -42,7 +42,7 @@ class Findings:
     called_unseen: set[CodeType] = field(default_factory=set)  # the user's code that runs with no call in sight
     stepped: set[tuple[str, str]] = field(default_factory=set)  # by file and name: generators that branch at run time
     tags: dict[tuple[type, Any], int] = field(default_factory=dict)  # of the strings and enums that lists hold
-    has_numpy_bools: bool = False  # which become Python's where a branch, a loop or a call passes them on
+    numpys_types: set[type] = field(default_factory=set)  # of its scalars, which become Python's as they are passed on
     changes_items: str = ""  # a line that writes into an item of a list of dynamic length
 
     def take(self, precaution: Precaution) -> None:

@@ -1,4 +1,4 @@
-"""What a clock or a random generator gives. It may feed statistics and messages, but no result."""
+"""Clock readings, random draws and text. They may feed statistics and messages, but no result."""
 
 from typing import Any
 
@@ -8,9 +8,11 @@ from torch import Tensor
 from deploykit.frontends.pytorch.capture.tracing.recording import recording, users_line
 from deploykit.frontends.pytorch.capture.values.choices import Case, Undefined
 
+_GIVE_TEXT = ("center", "ljust", "lower", "lstrip", "replace", "rjust", "rstrip", "strip", "title", "upper", "zfill")
+
 
 class Reading(Undefined):
-    """Of a clock. All that is made from it is one too."""
+    """All that is made from it is one too. A test of it is refused only if a result depends on that."""
 
     def _passed_on(self, *_: Any, **__: Any) -> "Reading":
         return Reading(self._reason, self._first_use or users_line())
@@ -32,6 +34,19 @@ class Reading(Undefined):
     __call__ = __getitem__ = _passed_on
     __lt__ = __le__ = __gt__ = __ge__ = __eq__ = __ne__ = _test
     __hash__ = Undefined._refuse
+
+
+class Message(Undefined):
+    """Made from a run-time value. Its methods that give more text pass it on."""
+
+    def __init__(self) -> None:
+        super().__init__(f"text that {users_line()} makes from a run-time value. Use the value itself.")
+
+    def _passed_on(self, *_: Any, **__: Any) -> "Message":
+        return self
+
+    def __getattr__(self, name: str) -> Any:
+        return (lambda *args: self) if name in _GIVE_TEXT else super().__getattr__(name)
 
 
 class Uniform(Undefined):
