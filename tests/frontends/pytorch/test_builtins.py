@@ -170,8 +170,8 @@ class Sequences(nn.Module):
     def stops_early(self, x):
         return x * any(self.total.exceeds(frame, 1) for frame in x[0]) + len(self.total)  # here
 
-    def sorts_an_array_in_place(self, x):
-        x.numpy().sort()  # here
+    def partitions_an_array_in_place(self, x):
+        x.numpy().partition(1)  # here
         return x
 
     def goes_through_a_set(self, x):
@@ -191,7 +191,7 @@ def test_over_a_sequence(captured, name):
         ("writes_into_the_greater", "`.clone()`"),
         ("writes_into_a_kept_array", "Keep it in an attribute"),
         ("stops_early", "`for`, with `break`"),
-        ("sorts_an_array_in_place", "numpy's `sort`"),
+        ("partitions_an_array_in_place", "numpy's `partition`"),
         ("goes_through_a_set", "max(votes, key=votes.count)"),
     ],
 )
