@@ -116,8 +116,8 @@ def callee(function: Any) -> Any:
 
 def _in_mode(decorated: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Of the modes, a model can only tell whether gradients are on."""
-    factory = inspect.getclosurevars(decorated).nonlocals.get("ctx_factory")
-    with factory() if isinstance(getattr(factory, "__self__", None), torch.enable_grad) else nullcontext():
+    mode = getattr(inspect.getclosurevars(decorated).nonlocals.get("ctx_factory"), "__self__", None)
+    with torch.enable_grad() if isinstance(mode, torch.enable_grad) else nullcontext():
         return callee(decorated.__wrapped__)(*args, **kwargs)
 
 
