@@ -93,7 +93,7 @@ class Faulty(nn.Module):
         return frame
 
     def needs_a_number(self, x):
-        return x * len("*" * x.size(1))  # here
+        return x * len(bytes(x.size(1)))  # here
 
     def inverts(self, x):
         return torch.linalg.eigvalsh(x.transpose(1, 2) @ x)  # here
