@@ -474,3 +474,75 @@ def test_streams_are_found_wherever_the_module_keeps_its_state():
             net.reset()
             expected.append(torch.stack([net(x) for x in stream]))
     assert_gives(expected, net)
+
+
+KEPT, CALLS = {"level": 0}, 0
+
+
+def smoothed(x):
+    KEPT["level"] = KEPT["level"] / 2 + x
+    return KEPT["level"]
+
+
+class Peak:
+    def __call__(self, x):
+        global CALLS
+        CALLS += 1
+        self.peak = torch.maximum(self.peak, x)
+        return self.peak * CALLS
+
+
+class Outside(nn.Module):
+    """Each method keeps its state in one kind of place that is no attribute of a layer."""
+
+    calls = 0
+
+    def __init__(self):
+        super().__init__()
+        total, self.holder, self.shared = 0, Peak(), {"sum": torch.zeros(1, 5, 2)}
+        self.also = self.shared
+
+        def summed(x, keep=1):
+            nonlocal total
+            total = total * keep + x
+            return total
+
+        self.summed = summed
+
+    def reset(self):
+        global CALLS
+        CALLS = KEPT["level"] = Outside.calls = 0
+        self.holder.peak = self.summed(torch.zeros(1, 5, 2), 0).clone()
+        self.shared["sum"].zero_()
+        self.shared["count"] = 0
+
+    def in_a_global(self, x):
+        return smoothed(x)
+
+    def in_a_class(self, x):
+        Outside.calls += 1
+        return x * Outside.calls
+
+    def in_a_closure(self, x):
+        return self.summed(x)
+
+    def in_a_callable(self, x):
+        return self.holder(x)
+
+    def under_two_names(self, x):
+        self.shared["count"] += 1
+        self.shared["sum"] += x
+        return self.also["sum"] / self.also["count"]
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("name", ["in_a_global", "in_a_class", "in_a_closure", "in_a_callable", "under_two_names"])
+def test_streams_start_from_the_reset_of_a_state_outside_the_layers(name, mode):
+    net, expected = Outside(), []
+    with mode(), deploykit.record(method := getattr(net, name)):
+        for stream in (X[:3], X[3:] / 9):
+            net.reset()
+            expected.append(torch.stack([getattr(net, name)(x) for x in stream]))
+    left = CALLS, KEPT["level"], Outside.calls, net.shared["count"], net.shared["sum"].tolist()
+    assert_gives(expected, method)
+    assert left == (CALLS, KEPT["level"], Outside.calls, net.shared["count"], net.shared["sum"].tolist())

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 from types import FrameType
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from deploykit.frontends.pytorch.user_code import is_installed
 from deploykit.frontends.pytorch.variables import Snapshot
 from deploykit.frontends.pytorch.watching import Globals, Watcher, watching
 
@@ -33,8 +33,7 @@ class ModuleSnapshot:
     def restore(self) -> None:
         self.variables.restore()
         for tensor, saved in self._copies.values():
-            if not _are_equal(tensor, saved):
-                tensor.data = tensor.data.copy_(saved) if tensor.shape == saved.shape else saved.clone()
+            put_back(tensor, saved)
 
     def settle_weights(self, calls: Iterable[Callable[[], object]]) -> None:
         """A parameter that each of the calls leaves at one value, as a clamp or a mask does, starts from that value.
@@ -62,8 +61,7 @@ class ModuleSnapshot:
 
     def _include_globals(self, frame: FrameType) -> None:
         """Those of an installed package are its registries and caches, and are not ours to undo."""
-        is_installed = {"site-packages", "dist-packages"} & set(Path(frame.f_code.co_filename).parts)
-        if not is_installed and (roots := self.globals.new_in(frame)):
+        if not is_installed(frame.f_code.co_filename) and (roots := self.globals.new_in(frame.f_code, frame.f_globals)):
             self.roots += roots
             self.variables.include(roots)
             self._copy_tensors()
@@ -72,6 +70,13 @@ class ModuleSnapshot:
         for _, tensor in self.variables.tensors():
             if id(tensor) not in self._copies and tensor.layout == torch.strided and not nn.parameter.is_lazy(tensor):
                 self._copies[id(tensor)] = tensor, tensor.detach().clone()
+
+
+def put_back(tensor: Tensor, saved: Tensor) -> None:
+    """In place, so that its views follow."""
+    if not _are_equal(tensor, saved):
+        with torch.inference_mode(tensor.is_inference()):
+            tensor.data = tensor.data.copy_(saved) if tensor.shape == saved.shape else saved.clone()
 
 
 def _are_equal(a: Tensor, b: Tensor) -> bool:

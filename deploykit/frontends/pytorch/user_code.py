@@ -24,9 +24,14 @@ def is_users(file: str) -> bool:
     """Any other package that the model calls counts as theirs."""
     if (path := Path(file)) == _WRITTEN_AS_THEIRS:
         return True
-    is_standard = path.is_relative_to(_STANDARD_LIBRARY) and not {"site-packages", "dist-packages"} & set(path.parts)
+    is_standard = path.is_relative_to(_STANDARD_LIBRARY) and not is_installed(file)
     is_generated = file.startswith(("<frozen", "<eval_with_key>"))
     return not (is_standard or is_generated or any(map(path.is_relative_to, _LIBRARIES)))
+
+
+@cache
+def is_installed(file: str) -> bool:
+    return not {"site-packages", "dist-packages"}.isdisjoint(Path(file).parts)
 
 
 def is_written_by_user(code: CodeType) -> bool:

@@ -100,7 +100,7 @@ class Snapshot:
             return [(part, place, slot) for part in value._parts()]
         if key in self._ignored or isinstance(value, (Tensor, *CONSTANTS, *SYMBOLIC)):
             return []
-        found: list[tuple[Any, str | Path, Path | None]] = [(x, name or place, None) for name, x in _hidden_in(value)]
+        found: list[tuple[Any, str | Path, Path | None]] = [(x, name or place, None) for name, x in hidden_in(value)]
         if (contents := contents_of(value)) is not None:
             self.contents[key] = contents
             if _is_eager_module(value):
@@ -244,7 +244,7 @@ def is_same(a: Any, b: Any) -> bool:
     if isinstance(a, MethodType | BuiltinMethodType):
         return bool(a == b)
     if isinstance(a, FunctionType):
-        return a.__code__ is b.__code__ and is_same(*(tuple(x for _, x in _hidden_in(f)) for f in (a, b)))
+        return a.__code__ is b.__code__ and is_same(*(tuple(x for _, x in hidden_in(f)) for f in (a, b)))
     return False
 
 
@@ -296,7 +296,7 @@ def _rewire(module: nn.Module, wiring: dict[str, Any]) -> None:
         own.update({} if wiring["forward"] is None else {"forward": wiring["forward"]})
 
 
-def _hidden_in(value: Any) -> list[tuple[str, Any]]:
+def hidden_in(value: Any) -> list[tuple[str, Any]]:
     """What can be reached from it other than through its slots, with a name if that has one of its own."""
     if isinstance(value, FunctionType):
         cells = [(name, cell) for name, cell in variables_of(value) if name != "__class__"]

@@ -43,19 +43,19 @@ class Globals:
     def __init__(self) -> None:
         self.known: dict[tuple[int, str], Global] = {}
 
-    def new_in(self, frame: FrameType) -> list[tuple[str, Global]]:
+    def new_in(self, code: CodeType, namespace: dict[str, Any]) -> list[tuple[str, Global]]:
         """As roots. Those of another module of the user's count too, as in `config.count`."""
-        instructions = list(dis.get_instructions(frame.f_code))
-        places = [(frame.f_globals, each.argval) for each in instructions if each.opname.endswith("_GLOBAL")]
-        modules = [namespace.get(name) for namespace, name in places]
+        instructions = list(dis.get_instructions(code))
+        places = [(namespace, each.argval) for each in instructions if each.opname.endswith("_GLOBAL")]
+        modules = [namespace.get(name) for _, name in places]
         modules += [sys.modules.get(each.argval) for each in instructions if each.opname == "IMPORT_NAME"]
         for module in modules:
             if isinstance(module, ModuleType) and is_users(vars(module).get("__file__") or "<frozen>"):
-                names = [name for name in frame.f_code.co_names if not name.startswith("__")]
+                names = [name for name in code.co_names if not name.startswith("__")]
                 places += [(vars(module), name) for name in names]
                 inner = [vars(module).get(name) for name in names]
                 modules += [each for each in inner if isinstance(each, ModuleType) and each not in modules]
-        new = {(id(namespace), name): Global(namespace, name) for namespace, name in places}
+        new = {(id(table), name): Global(table, name) for table, name in places}
         new = {key: place for key, place in new.items() if key not in self.known}
         self.known |= new
         return [(place.name, place) for place in new.values()]

@@ -165,7 +165,7 @@ def _export(capture: Capture, request: Request, state: KeptState) -> None:
 
 
 def _notice(capture: Capture, call: Call, frame: FrameType) -> None:
-    capture.recording.add_roots(call.loaded.globals.new_in(frame))
+    capture.recording.add_roots(call.loaded.globals.new_in(frame.f_code, frame.f_globals))
     if not is_rewritten(frame.f_code):
         capture.unseen.add(frame.f_code)
 
