@@ -1,6 +1,7 @@
 """What rewritten code calls in place of Python's own syntax."""
 
 import itertools
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from types import GeneratorType
@@ -94,6 +95,14 @@ def scope(closure: Any) -> AbstractContextManager[None]:
         if isinstance((contents_of(cell) or {}).get(""), SymbolicList) and is_users(closure.__code__.co_filename):
             raise refusal("is given a list of dynamic length with `*`. Give it the list itself.")
     return recording().scope(closure)
+
+
+def looks_up_a_special_name() -> bool:
+    """Whether the `__getattribute__` that asks, or one that has called it, was given a name such as `__class__`."""
+    frame: Any = sys._getframe(1)
+    while frame.f_back.f_code.co_name == "__getattribute__":
+        frame = frame.f_back
+    return str(frame.f_locals.get(frame.f_code.co_varnames[1])).startswith("__")
 
 
 def assigned(variable: Any, value: Any) -> Any:

@@ -171,7 +171,8 @@ class Walk:
 
     def _by_decomposition(self, step: Step) -> list[Operand]:
         if not (found := self.program.decomposed(step)):
-            raise Untranslatable(f"PyTorch's {rule_name(step.action)}")
+            name = rule_name(step.action)
+            raise Untranslatable(f"the custom operator {name}" if "::" in name else f"PyTorch's {name}")
         steps, results = found
         try:
             for inner in steps:

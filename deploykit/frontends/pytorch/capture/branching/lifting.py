@@ -135,8 +135,9 @@ def with_keys(container: Any, keys: list[Any] | None, body: Callable[[], Any]) -
         refuse_unordered(container)
     if not recording().has_choices:
         return body()
-    table = table_of(container) or {}
-    unsure = [key for key in (table if keys is None else keys) if key in table and may_be_missing(table[key])]
+    table: Any = container if isinstance(container, dict) else table_of(container) or {}
+    kind = dict if isinstance(table, dict) else type(table)  # a subclass's own methods would lead back here
+    unsure = [key for key in (kind.keys(table) if keys is None else keys) if may_be_missing(kind.get(table, key))]
     if not unsure:
         return body()
     if len(unsure) > _MOST_UNSURE_KEYS:

@@ -48,7 +48,7 @@ def plain(key: Any, table: Any, may_add: bool) -> Any:
 
 def makes_values(table: Any) -> bool:
     """Whether it minds which key it lacks."""
-    return hasattr(table, "__missing__") and not isinstance(table, Counter)
+    return hasattr(type(table), "__missing__") and not isinstance(table, Counter)
 
 
 def member(kind: Any, value: Any) -> Any:

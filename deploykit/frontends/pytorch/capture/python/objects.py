@@ -208,9 +208,10 @@ def _has_property(owner: Any, getter: Callable[[Any], Any]) -> Any:
 def fail_if_unset(owner: Any, name: str) -> None:
     """Where it surely is, which may be on a path that no call takes."""
     is_plain = isinstance(owner, nn.Module) or is_users_record(owner)
-    if not is_plain or hasattr(type(owner), name) or own_method(owner, "__getattr__"):
+    if not is_plain or hasattr(type(owner), name):
         return
-    if not hasattr(owner, name):
+    is_computed = own_method(owner, "__getattr__") or own_method(owner, "__getattribute__")
+    if not is_computed and not hasattr(owner, name):
         raise models_own(AttributeError(f"'{type(owner).__name__}' object has no attribute '{name}'"))
 
 

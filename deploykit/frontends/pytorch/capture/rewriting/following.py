@@ -10,7 +10,7 @@ from functools import lru_cache
 from types import CellType, CodeType, FunctionType
 from typing import Any
 
-from deploykit.frontends.pytorch.capture.rewriting.rewriter import Rewriter
+from deploykit.frontends.pytorch.capture.rewriting.rewriter import Rewriter, take_declarations
 from deploykit.frontends.pytorch.capture.rewriting.syntax import RUNTIME, parsed
 
 _PLACEHOLDER = f"<{RUNTIME}>"
@@ -85,9 +85,10 @@ def _rewritten_code(code: CodeType, file: str, source: str, is_stepped: bool) ->
     *outer, _ = code.co_qualname.split(".")
     classes = ["_", *(name for name, after in itertools.pairwise([*outer, ""]) if "<" not in name + after)]
     factory = parsed(f"def factory({', '.join(code.co_freevars)}):\n class {classes[-1]}: pass")
-    factory.body[0].body = [
-        _Placeholders().visit(Rewriter(definition if is_stepped else None, classes[-1]).visit(definition))
-    ]
+    definition = Rewriter(definition if is_stepped else None, classes[-1]).visit(definition)
+    if code.co_name == "__getattribute__":
+        _leave_special_names(definition, copy.deepcopy(found[-1]))
+    factory.body[0].body = [_Placeholders().visit(definition)]
     # The function may name its own class, which is a global and not this one.
     if classes[-1] not in code.co_freevars:
         factory.body.insert(0, ast.Global([classes[-1]]))
@@ -95,6 +96,15 @@ def _rewritten_code(code: CodeType, file: str, source: str, is_stepped: bool) ->
     for name in ("factory", classes[-1], definition.name):
         compiled = [x for x in compiled.co_consts if isinstance(x, CodeType) and x.co_name == name][-1]
     return _bound(compiled, importlib.import_module("..runtime", __package__))
+
+
+def _leave_special_names(rewritten: ast.FunctionDef, original: Any) -> None:
+    """The capture itself asks each object for its `__class__`, and would do so again from inside the answer."""
+    branch = parsed(f"if {RUNTIME}.looks_up_a_special_name(): return", rewritten)
+    declarations = take_declarations(rewritten)
+    take_declarations(original)
+    branch.body[:0] = original.body
+    rewritten.body[:0] = [*declarations, branch]
 
 
 class _Placeholders(ast.NodeTransformer):

@@ -67,7 +67,7 @@ class Rewriter(ast.NodeTransformer):
         if self._in_generator:
             node.body = self._block(node.body)
         else:
-            declarations = _take_declarations(node)
+            declarations = take_declarations(node)
             declared = {x for each in declarations for x in each.names}
             node.body = Desugarer(self._fresh).block(node.body)
             node.body = without_walruses(node.body, declared)
@@ -345,7 +345,7 @@ def _name_supers(function: ast.FunctionDef) -> None:
             node.args = [ast.copy_location(name(each), node) for each in ("__class__", *first)]
 
 
-def _take_declarations(function: ast.FunctionDef) -> list[Any]:
+def take_declarations(function: ast.FunctionDef) -> list[Any]:
     """`global` and `nonlocal` must come first, and statements are about to be copied."""
     found = [node for node in within(function) if isinstance(node, ast.Global | ast.Nonlocal)]
     for statement in [function, *(node for node in within(function) if isinstance(node, ast.stmt))]:

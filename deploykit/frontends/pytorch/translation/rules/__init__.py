@@ -30,5 +30,7 @@ def rule_name(action: Any) -> str:
     """An operator that works in place has the rule of the one that does not. An event goes by its class."""
     if (schema := schema_of(action)) is None:
         return type(action).__name__
-    name = schema.name.partition("::")[2]
+    library, _, name = schema.name.partition("::")
+    if library not in ("aten", "prims"):  # a custom operator may have the name of one of PyTorch's
+        return str(schema.name)
     return name.strip("_").removeprefix("i") if name.startswith("__") else name.removesuffix("_")
