@@ -38,7 +38,7 @@ def set_item(x: Tensor, index: Any, value: Any) -> None:
 def select(input: Tensor, dim: int, index: Any) -> Tensor:
     sizes = recording().sizes
     at = position(index, size := sizes.dim(input.shape[dim]))
-    if is_in_try():  # elsewhere the library checks it
+    if is_in_try() or (isinstance(at, int) and isinstance(size, int)):  # elsewhere the library checks it
         raise_unless(both(sizes.number(at) >= 0, sizes.number(size - at) > 0), IndexError("index out of range"))
     return view(input, Window(dim % input.dim(), at))
 
