@@ -10,6 +10,7 @@ import inspect
 import re
 import sys
 import textwrap
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
@@ -29,6 +30,7 @@ from deploykit.frontends.pytorch.variables import Snapshot
 from deploykit.frontends.pytorch.watching import watching
 
 _TORCH = Path(torch.__file__).parent
+_DEVICES = {_TORCH / name for name in ("cuda", "mps", "xpu")}  # they fail where the device is absent
 _NOTHING = nullcontext()
 _STAND_INS = re.compile(r"DataDependent|'(Sym(Int|Float|Bool)|SymbolicList|Choice|Undefined|Once|Range|Array)'")
 
@@ -335,6 +337,8 @@ def _is_genuine(error: Any) -> bool:
     if is_of_a_stand_in(error):
         return False
     if isinstance(error, LookupError | AttributeError | NameError | ImportError | StopIteration):
+        return True
+    if any(Path(frame.filename).parent in _DEVICES for frame in traceback.extract_tb(error.__traceback__)):
         return True
     return not Path(_last_frame(error).tb_frame.f_code.co_filename).is_relative_to(_TORCH)
 

@@ -65,7 +65,7 @@ class Merge:
         self._branch, self._event, self._condition, self._sides, self._forced = branch, event, condition, sides, forced
         self._recording, self._sizes = branch.recording, branch.recording.sizes
         self._made: dict[tuple[int, int], tuple[Any, ...]] = {}
-        self._copied: list[Any] = []  # the containers that give way to merged ones
+        self._copied: dict[int, Any] = {}  # the containers that give way to merged ones
 
     def apply(self, before: Snapshot) -> None:
         """The variables are as the second side left them."""
@@ -84,15 +84,14 @@ class Merge:
             snapshot.put(path, value)
         for table, ours, theirs in dicts:
             fill(table, {key: table[key] for key in _interleaved(ours, theirs) if key in table})
-        for original in self._copied:
-            if id(original) in before.objects:
+        for key, original in self._copied.items():
+            if key in before.objects:
                 self._recording.note_replaced(original, self._branch.line)
 
     def _one_sided(self, own: Snapshot, before: Snapshot, key: int) -> list[Path]:
         """Nothing, if a copy of the object has been merged in its place."""
         value, paths = own.objects[key], [(key, name) for name in own.contents[key]]
-        slot = own.holders[key][0]
-        if own.is_owned(value) and slot and not all(is_same(own[slot[:2]], x.variables[slot[:2]]) for x in self._sides):
+        if key in self._copied:
             return []
         if isinstance(value, SEQUENCES):
             return (
@@ -107,7 +106,7 @@ class Merge:
         for place, side in enumerate(self._sides):
             with self._sizes.assuming(side.assumed):
                 trees.append(tree_at(path, side.variables) if only in (None, place) else UNUSED)
-        self._copied += [x for tree in trees for x in originals_in(tree) if id(x) != path[0]]
+        self._copied |= {id(x): x for tree in trees for x in originals_in(tree) if id(x) != path[0]}
         if path[1:] or only is not None:
             return built(self.merged(*trees))
         return built(self._sequences(*trees))

@@ -139,7 +139,7 @@ class Layout:
             ]
             return (*([place or 0] if own[1:] else []), *(leaf for some in own for leaf in some))
 
-        return list(for_each_case(tree, of_case))
+        return list(for_each_case(tree, of_case, forced=True))
 
     def value(self, leaves: Iterator[Any], carrier: Carrier) -> Any:
         if not self.variants[1:]:

@@ -1,0 +1,102 @@
+"""A step that makes its cache when it is given None, changes it in place and returns it, as language models do."""
+
+import pytest
+import torch
+from torch import nn
+
+from tests.frontends.pytorch.test_hidden_changes import is_loud
+from tests.frontends.pytorch.test_values import assert_same_stream, names
+from tests.random_modules.checking import capture
+
+pytestmark = pytest.mark.slow
+FRAME = {"x": [1, 4]}
+
+
+class Layer:
+    window = None
+
+    def start(self, x):
+        self.window = torch.zeros(1, 4, 3)
+        self.window[..., -1] = x
+
+
+class Cache:
+    def __init__(self):
+        self.layers = [Layer()]
+
+
+class Steps:
+    def a_row_for_each_layer(x, cache):
+        if cache is None:
+            cache = [torch.zeros(1, 4, 2) - n for n in range(2)]
+        for layer in range(2):
+            total, peak = (each[..., layer] for each in cache)
+            total, peak = total / 2 + x, torch.maximum(peak / 2, x)
+            cache[0][..., layer], cache[1][..., layer] = total, peak
+            x = total * peak.tanh()
+        return x, cache
+
+    def a_ring(x, cache):
+        cache = cache or {"ring": torch.zeros(3, 4), "count": 0}
+        if cache["count"] > 0:
+            cache["ring"].mul_(0.5)
+        cache["ring"][cache["count"] % 3] = x[0]
+        cache["count"] += 1
+        return cache["ring"].sum(0), cache if is_loud(x) or cache["count"] < 9 else None
+
+    def objects_in_an_object(x, cache):
+        if cache is None:
+            cache = Cache()
+        if cache.layers[0].window is None:
+            cache.layers[0].start(x)
+            return x, cache
+        window = cache.layers[0].window
+        window.copy_(torch.cat([window[..., 1:], x[..., None]], -1))
+        return window.sum(-1), cache
+
+
+class Streaming(nn.Module):
+    def __init__(self, name):
+        super().__init__()
+        self.step, self.cache = getattr(Steps, name), None
+
+    def forward(self, x):
+        y, self.cache = self.step(x, self.cache)
+        return y
+
+
+@pytest.mark.parametrize("name", names(Steps))
+def test_from_call_to_call(name):
+    assert_same_stream(capture(Streaming(name), FRAME), Streaming(name))
+
+
+class StartsEmpty(nn.Module):
+    """As Silero's voice detector keeps its state."""
+
+    def __init__(self):
+        super().__init__()
+        self.cell, self.state = nn.LSTMCell(4, 4), torch.zeros(0)
+
+    def forward(self, x):
+        if x.max() > 9:
+            self.state = torch.zeros(0)
+        h, c = self.cell(x, (self.state[0], self.state[1])) if len(self.state) else self.cell(x)
+        self.state = torch.stack([h, c])
+        return h
+
+
+def test_a_torchscript_state_that_starts_empty():
+    net = StartsEmpty()
+    assert_same_stream(capture(torch.jit.script(net), FRAME), net)
+
+
+def test_a_question_to_a_device_that_may_be_absent():
+    class Net(nn.Module):
+        def forward(self, x):
+            try:
+                is_capturing = torch.xpu.is_current_stream_capturing()
+            except Exception:
+                is_capturing = False
+            return -x if is_capturing else x + 1
+
+    assert_same_stream(capture(Net(), FRAME), Net())
