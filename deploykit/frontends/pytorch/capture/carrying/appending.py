@@ -169,6 +169,8 @@ class Appended(Carry):
             run = SymbolicList(closing.count, at, lambda: tree_unflatten(stacks, structure))
             return run.part(Window(0, run.length - 1, run.length, -1)) if backwards else run
         joined = closing.concatenate(first, later, ragged[0], backwards) if isinstance(later, Tensor) else None
+        if joined is not None:  # it is made now, and an item may be written to before the user's code joins them
+            self.recording.may_alias(joined, first, later, *stacks)
         return SymbolicList(
             closing.count,
             lambda step: at(closing.count - 1 - step if backwards else step),

@@ -133,7 +133,11 @@ class Closing:
         if (longest := self._longest(first, later, axis)) is None:
             cause = "collects tensors whose length has no bound. Use `min(n, most)`, or torch.repeat_interleave."
             raise refusal(cause, self.loop.line)
-        return self.stack(*self.in_iterations(lambda x: padded(x, axis, self.sizes.number(longest)), first, later))
+
+        def lengthened(x: Tensor) -> Tensor:
+            return self.recording.may_alias(padded(x, axis, self.sizes.number(longest)), x)
+
+        return self.stack(*self.in_iterations(lengthened, first, later))
 
     def are_repeats(self, first: Tensor, later: Tensor, axis: int) -> bool:
         """Whether each is one row any number of times, as FastSpeech's length regulator makes them."""

@@ -4,16 +4,17 @@ It is dynamic only because it would be empty past the end. So where it is used a
 """
 
 import re
-from itertools import zip_longest
+from itertools import count, zip_longest
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from deploykit.frontends.pytorch.capture.tracing.conditions import require
+from deploykit.frontends.pytorch.capture.tracing.constants import leaves
 from deploykit.frontends.pytorch.capture.tracing.recording import recording
-from deploykit.frontends.pytorch.capture.tracing.sizes import is_whole
-from deploykit.frontends.pytorch.capture.tracing.windows import sliced
+from deploykit.frontends.pytorch.capture.tracing.sizes import either, is_whole
+from deploykit.frontends.pytorch.capture.tracing.windows import padded, sliced
 from deploykit.symbolic.dims import Dim
 
 _BROADCASTS = re.compile(
@@ -52,10 +53,11 @@ def cut(x: Tensor, axis: int, part: slice) -> Tensor:
     return result
 
 
-def require_single_rows(name: str, operands: list[Any]) -> None:
-    """Those axes have a fixed size from here on."""
+def with_single_rows(name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+    """The arguments. Those axes have a fixed size from here on, or in this call if the other operand may be empty."""
     if name != "squeeze" and not _BROADCASTS.fullmatch(name):
-        return
+        return args
+    operands = leaves((args, kwargs))
     sizes, rows = recording().sizes, recording().single_rows
     shapes = [sizes.shape(x) for x in operands if isinstance(x, Tensor)]
     found: set[Dim] = set()
@@ -63,9 +65,22 @@ def require_single_rows(name: str, operands: list[Any]) -> None:
         found = rows & {*([shapes[0][axis] for axis in operands[1:] if shapes[0]] or shapes[0])}
     elif name == "expand":
         shapes.append(tuple(sizes.dim(size) for size in operands[1:] if is_whole(size)))
-    for column in ({*column} - {1, -1} for column in zip_longest(*(x[::-1] for x in shapes), fillvalue=1)):
+    for axis, each in zip(count(-1, -1), zip_longest(*(x[::-1] for x in shapes), fillvalue=1), strict=False):
+        column = {*each} - {1, -1}
         bounds = {size: (0, 1) if size in rows else sizes.bounds(size) for size in column if len(column) > 1}
+        short = {size for size in bounds if bounds[size] == (0, 1)}
         if any(least > 0 and most > 1 for least, most in bounds.values()):
-            found |= {size for size in column if bounds[size] == (0, 1)}
+            found |= short
+        elif long := [size for size in bounds if bounds[size][1] > 1]:
+            for size in sorted(short, key=str):
+                require(either(sizes.number(size) == 1, sizes.number(min(long, key=str)) == 0))
+                args = tuple(_with_a_row(x, axis, size) for x in args)
     for size in sorted((size for size in found if not isinstance(size, int)), key=str):
         require(sizes.number(size) == 1)
+    return args
+
+
+def _with_a_row(x: Any, axis: int, size: Dim) -> Any:
+    if not isinstance(x, Tensor) or x.dim() < -axis or recording().sizes.shape(x)[axis] != size:
+        return x
+    return recording().may_alias(padded(x, axis % x.dim(), 1), x)

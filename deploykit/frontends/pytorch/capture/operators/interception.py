@@ -148,9 +148,9 @@ class Interception(TorchFunctionMode):
             with self:
                 args = (current.may_alias(args[0].clone(), args[0]), *args[1:])
             current.promoted[id(args[0])] = args[0]
-        operands, is_direct = leaves((args, kwargs)), not self._replacing
         with self:
-            broadcasting.require_single_rows(name, operands)
+            args = broadcasting.with_single_rows(name, args, kwargs)
+        operands, is_direct = leaves((args, kwargs)), not self._replacing
         if is_direct:
             with self:
                 self._squeezes.check(name, args, kwargs, operands)

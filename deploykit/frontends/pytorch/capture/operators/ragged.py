@@ -14,20 +14,22 @@ from deploykit.frontends.pytorch.capture.tracing.sizes import ceiling
 from deploykit.frontends.pytorch.capture.values.symbolic_lists import is_symbolic
 
 
-def pad_sequence(sequences: Any, batch_first: bool = False, padding_value: float = 0.0, **side: str) -> Tensor:
+def pad_sequence(
+    sequences: Any, batch_first: bool = False, padding_value: float = 0.0, padding_side: str = "right"
+) -> Tensor:
     if not is_symbolic(sequences):
-        return rnn.pad_sequence(sequences, batch_first, padding_value, **side)
+        return rnn.pad_sequence(sequences, batch_first, padding_value, padding_side)
     sizes, older = recording().sizes, recording().sizes.free
     lengths = [sizes.dim(sample_of(x).shape[0]) for x in sequences]
     most = reduce(sizes.most, [ceiling(n, lambda size: sizes.newer(older, size)) for n in lengths])
     longest = recording().item(boxed(_longest(sequences)), 0, most)
-    padded = _padded(sequences, longest, padding_value, side.get("padding_side") == "left")
+    padded = _padded(sequences, longest, padding_value, padding_side == "left")
     return padded if batch_first else padded.transpose(0, 1)
 
 
-def split(x: Tensor, split_size_or_sections: Any = None, dim: int = 0, split_size: Any = None) -> Any:
+def split(tensor: Tensor, split_size_or_sections: Any = None, dim: int = 0, split_size: Any = None) -> Any:
     given = split_size if split_size_or_sections is None else split_size_or_sections
-    return _pieces(x, given, dim % x.dim()) if is_symbolic(given) else torch.split(x, given, dim)
+    return _pieces(tensor, given, dim % tensor.dim()) if is_symbolic(given) else torch.split(tensor, given, dim)
 
 
 @always_followed
