@@ -29,7 +29,7 @@ class Base(nn.Module):
         super().__init__()
         self.items, self.events, self.frames, self.full = [], deque(), torch.zeros(0, 4), [0.0] * 60
         self.n, self.m, self.seconds, self.text, self.seen = 0, 0, 0.0, "", set()
-        self.ring, self.marks = [0.0] * 20, [False] * 4
+        self.ring, self.marks, self.values = [0.0] * 20, [False] * 4, torch.zeros(0, 4)
 
 
 class Bounded(Base):
@@ -64,6 +64,10 @@ class Slower(Base):
         while self.events and self.events[0] < self.n - 20:
             self.events.popleft()
         return x + sum(self.events)
+
+    def keys_and_values_in_step(self, x):
+        self.frames, self.values = torch.cat([self.frames, x.tanh()])[-4:], torch.cat([self.values, x])[-4:]
+        return (x @ self.frames.T).softmax(-1) @ self.values
 
     def pairs_that_a_clock_filters(self, x):
         self.seconds += 0.1

@@ -55,6 +55,14 @@ def _on_case(value: Any, function: Callable[..., Any], /, *args: Any, **kwargs: 
         raise
 
 
+def _on_pair(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Two caches may grow in step, which nothing here knows. A call in which their sizes do not fit fails."""
+    try:
+        return function(*args, **kwargs)
+    except RuntimeError as error:
+        raise error if is_of_a_stand_in(error) else models_own(error) from None
+
+
 def lifted(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """The call, with no Choice among its arguments."""
     return _lifted(function, (args, kwargs), (), itertools.count())
@@ -76,7 +84,10 @@ def _lifted(function: Callable[..., Any], arguments: Any, through: tuple[type, .
         given = [_replaced(x, choice, defined(value), through) for x in args]
         keys = {key: _replaced(x, choice, value, through) for key, x in kwargs.items()}
         # The call may fail under the branch of another choice.
-        return _lifted(partial(_on_case, None, function) if value is None else function, (given, keys), through, calls)
+        run = partial(_on_case, None, function) if value is None else function
+        if isinstance(value, Tensor) and _first_choice((*given, *keys.values()), through) is not None:
+            run = partial(_on_pair, function)
+        return _lifted(run, (given, keys), through, calls)
 
     return for_each_case(choice, call)
 
