@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from deploykit.frontends.pytorch.internals import hooks_of_all_modules
 from deploykit.frontends.pytorch.user_code import is_installed
 from deploykit.frontends.pytorch.variables import Snapshot
 from deploykit.frontends.pytorch.watching import Globals, Watcher, watching
@@ -18,6 +19,7 @@ class ModuleSnapshot:
 
     def __init__(self, model: nn.Module) -> None:
         self.roots: list[tuple[str, object]] = [("", model)]
+        self.roots += [("hook", hook) for table in hooks_of_all_modules() for hook in table.values()]
         self.globals, self.variables = Globals(), Snapshot(self.roots)
         self.on_line: Watcher | None = None  # is shown each line that runs while it is `watched`
         self._copies: dict[int, tuple[Tensor, Tensor]] = {}

@@ -47,6 +47,14 @@ class Score:
         return self.value < other.value
 
 
+@dataclasses.dataclass
+class Recent:
+    scores: list
+
+    def __str__(self):
+        return f"{len(self.scores)} scores"
+
+
 class Base(nn.Module):
     def __init__(self):
         super().__init__()
@@ -55,6 +63,7 @@ class Base(nn.Module):
         self.start, self.delay, self.is_on = None, None, np.False_
         self.best, self.last, self.now = sys.maxsize, -sys.maxsize, 0
         self.register_buffer("previous", None)
+        self.tracks, self.history = [{"score": 0.0, "age": 0, "seen": 0.0} for _ in range(2)], Recent([])
 
     def recent(self, x):
         self.window.append(x[0, 0].item())
@@ -150,6 +159,38 @@ class Streams(Base):
             x = x + old.pair[1] + fields["pair"][1]
         return x + old.top.value + len(dataclasses.fields(now))
 
+    def picks_a_record_with_a_reading(self, x):
+        for track, score in zip(self.tracks, x[0, :2].tolist(), strict=True):
+            track.update(score=score, age=track["age"] + 1, seen=time.time())
+        max(self.tracks, key=lambda track: track["score"]).update(age=0)
+        self.start = max(self.start or (0.0, 0), (time.time(), self.tracks[1]["age"]))
+        return x + self.tracks[0]["age"]
+
+    def reports_an_object(self, x):
+        self.history.scores = [*self.history.scores[-2:], Score(x[0, 0].item())]
+        warning = f"loud after {self.history}" if is_loud(x) else None
+        if warning is not None:
+            LOG.debug(warning)
+        return x + sum(score["value"] for score in dataclasses.asdict(self.history)["scores"])
+
+    def rolls_a_window_back(self, x):
+        old = copy.deepcopy(self.window)
+        y = x + sum(self.recent(x))
+        if is_loud(x):
+            self.window = old
+        return y
+
+    def copies_an_array(self, x):
+        old, unclipped = copy.copy(self.mean), np.clip(self.mean, None, None)
+        self.mean += x[0].numpy()
+        return torch.tensor(2 * self.mean - old - unclipped)
+
+    def results_keep_their_types(self, x):
+        self.now += 1
+        blocks = torch.full((4,), np.ceil(self.now / 3))
+        blocks[0] = x[0, 0]
+        return blocks + torch.tensor(np.convolve(x[0].numpy() > 0, np.ones(3, bool), "same"))
+
     def converts_itself(self, x):
         self.type(x.dtype).to(x.device)
         y, self.previous = x if self.previous is None else x + self.previous, x
@@ -178,6 +219,19 @@ def test_a_hook_of_all_modules():
         assert_same_stream(capture(net, FRAME), net)
 
 
+class Counting:
+    calls = 0
+
+    def __call__(self, module, args, y):
+        self.calls += 1
+        return y + self.calls
+
+
+def test_a_state_in_a_hook_of_all_modules():
+    with nn.modules.module.register_module_forward_hook(Counting()):
+        assert_same_stream(capture(net := Layered(), FRAME), net)
+
+
 class Faulty(Base):
     def __init__(self):
         super().__init__()
@@ -196,6 +250,34 @@ class Faulty(Base):
         y = x if ~self.is_on else -x  # here
         self.is_on = np.mean(self.recent(x)) > 0
         return y
+
+    def inverts_a_comparison(self, x):
+        y = x if ~(self.now > 0) else -x  # here
+        self.now = np.mean(x[0].tolist())
+        return y
+
+    def adds_flags(self, x):
+        level = np.mean(self.recent(x)) if is_loud(x) else np.max(x[0].tolist())
+        return x + ((level > 0) + (level > 1))  # here
+
+    def compares_an_objects_text(self, x):
+        text = str(Score(x[0, 0].item()))  # here
+        y, self.start = x + (text == self.start), text
+        return y
+
+    def copies_a_view(self, x):
+        whole, head = copy.deepcopy((x, x[:, :2]))
+        head += 1  # here
+        return whole
+
+    def copies_a_module(self, x):
+        return copy.copy(self.cell)(x)  # here
+
+    def catches_everything(self, x):
+        try:  # here
+            return torch.tensor(np.pad(x[0].numpy(), 1, constant_values=(3, 4)))
+        except Exception:
+            return torch.zeros(6)
 
     def keeps_a_factor(self, x):
         y = x.numpy().astype(np.int8) * self.now  # here
@@ -229,6 +311,12 @@ class Faulty(Base):
     [
         ("gains_a_keyword", "as many on each"),
         ("inverts_a_flag", "`not`"),
+        ("inverts_a_comparison", "`not`"),
+        ("adds_flags", "`int(a) + int(b)`"),
+        ("compares_an_objects_text", "the value itself"),
+        ("copies_a_view", "`.clone()`"),
+        ("copies_a_module", "`copy.deepcopy`"),
+        ("catches_everything", "Test with `if`"),
         ("keeps_a_factor", "`astype`"),
         ("asks_for_a_scalar", "`ndim`"),
         ("calls_a_rare_function", "torch's functions"),

@@ -51,7 +51,7 @@ from deploykit.frontends.pytorch.capture.values.symbolic_lists import is_symboli
 from deploykit.frontends.pytorch.internals import TAKES_ONLY_REAL_LISTS, hooks_of
 from deploykit.frontends.pytorch.tables import CONSTANTS, SEQUENCES, is_record_class
 from deploykit.frontends.pytorch.user_code import is_users
-from deploykit.frontends.pytorch.variables import SYMBOLIC
+from deploykit.frontends.pytorch.variables import SYMBOLIC, StandIn
 
 _IN_THE_CALLERS_FRAME = (super, locals, globals, vars, eval, exec)
 _ONLY_STORE = (partial, slice)
@@ -229,7 +229,8 @@ def _native(function: Any, run: Callable[..., Any], /, *args: Any, **kwargs: Any
 
     def call(*args: Any, **kwargs: Any) -> Any:
         only_computes = function in _COMPUTE or (run is not function and module in ("math", "numpy", "statistics"))
-        if only_computes and (readings := [x for x in leaves(args) if isinstance(x, Reading)]) and "out" not in kwargs:
+        readings = [x for x in leaves(args) if isinstance(x, Reading)] if only_computes else []
+        if readings and "out" not in kwargs and not _picks_a_record(function, args, kwargs):
             return readings[0]._passed_on()
         for argument in (*args, *kwargs.values()):
             if isinstance(argument, Undefined):
@@ -256,6 +257,12 @@ def _native(function: Any, run: Callable[..., Any], /, *args: Any, **kwargs: Any
     if isinstance(function, FunctionType) and (reads_buffers or is_foreign):
         return lifted_throughout(call, *args, **kwargs)
     return (lifted_through_lists if is_numeric else lifted)(call, *args, **kwargs)
+
+
+def _picks_a_record(function: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    """It then gives the record itself, whatever readings that holds beside the rest."""
+    are_numbers = all(isinstance(x, (StandIn, *SYMBOLIC, *CONSTANTS)) for x in leaves(args))
+    return function in (max, min, sorted) and ("key" in kwargs or not are_numbers)
 
 
 def _with_items_taken(make: Callable[[], Any]) -> Any:

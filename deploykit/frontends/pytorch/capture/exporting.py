@@ -113,7 +113,7 @@ def _export(capture: Capture, request: Request, state: KeptState) -> None:
 
     The model's inputs and outputs pass through markers.
     """
-    current, call = capture.recording, request.call
+    current, call, hooks = capture.recording, request.call, [dict(table) for table in hooks_of_all_modules()]
 
     def _captured_forward(*carriers: torch.Tensor) -> tuple[()]:
         numbers = {name: x.shape[0] for name, x in zip(request.example, carriers, strict=True)}
@@ -123,9 +123,12 @@ def _export(capture: Capture, request: Request, state: KeptState) -> None:
         guards = Guards(current)
         with current.active(), _patched(), guards.active(), python_arithmetic():
             adopt(call.model)
+            for table, own in zip(hooks_of_all_modules(), hooks, strict=True):
+                current.undoing.enter_context(patch.dict(table, own))
             follow_hooks(*hooks_of_all_modules())
             _rewrite_in_place(current)
             current.add_roots([("", call.model), *((x.name, x) for x in call.loaded.globals.known.values())])
+            current.add_roots([("hook", hook) for table in hooks for hook in table.values()])
             current.undoing.callback((loaded := current.snapshot([])).restore)
             with Interception(current, guards), watching(partial(_notice, capture, call)):
                 capture.inputs = [Handle() for _ in request.inputs]
@@ -160,6 +163,8 @@ def _export(capture: Capture, request: Request, state: KeptState) -> None:
         torch.no_grad(),
         without_bookkeeping(),
         with_true_division(),
+        patch.dict(hooks_of_all_modules()[0], clear=True),  # they are not meant for the modules around the model
+        patch.dict(hooks_of_all_modules()[1], clear=True),
     ):
         capture.program = torch.export.export(Root(), carriers, dynamic_shapes=(free,) if free else None, strict=False)
 

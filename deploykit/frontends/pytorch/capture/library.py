@@ -28,12 +28,15 @@ from deploykit.frontends.pytorch.capture.python import (
     searching,
     sets,
 )
-from deploykit.frontends.pytorch.capture.python.arrays import from_numpy
+from deploykit.frontends.pytorch.capture.python.arrays import Array, from_numpy
 from deploykit.frontends.pytorch.capture.python.sequences import SEQUENCES, listed
 from deploykit.frontends.pytorch.capture.rewriting.following import always_followed
 from deploykit.frontends.pytorch.capture.tracing.conditions import require
-from deploykit.frontends.pytorch.capture.tracing.recording import refusal
+from deploykit.frontends.pytorch.capture.tracing.recording import recording, refusal
 from deploykit.frontends.pytorch.capture.values.choices import Choice, Undefined, cases_of
+from deploykit.frontends.pytorch.capture.values.items import Item
+from deploykit.frontends.pytorch.capture.values.stamps import stamped
+from deploykit.frontends.pytorch.capture.values.symbolic_lists import SymbolicList
 from deploykit.frontends.pytorch.internals import ASSERTIONS, FakeTensor, buffers_of, tree_leaves
 from deploykit.frontends.pytorch.variables import MISSING, SYMBOLIC, Snapshot, like_tuple
 
@@ -59,15 +62,30 @@ def _converted(module: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
     return module
 
 
+def _copy(value: Any) -> Any:
+    if isinstance(value, nn.Module):  # whose copy would run the original's `forward`
+        raise refusal("makes a shallow copy of a module. Use `copy.deepcopy`.")
+    if isinstance(value, Array):
+        return value.copy()
+    return value.detach() if isinstance(value, Tensor) else copy.copy(value)
+
+
 def _deepcopy(value: Any, *memo: Any) -> Any:
-    copies: dict[int, Any] = {id(MISSING): MISSING}
+    current, copies, bases = recording(), {id(MISSING): MISSING}, dict[int, Tensor]()
 
     def note(part: Any) -> None:
+        if id(part) in copies:
+            return
         if isinstance(part, Choice):
             for leaf in tree_leaves([each for _, each in part._cases()]):
                 note(leaf)
-        elif isinstance(part, (Tensor, Undefined, *SYMBOLIC)) and id(part) not in copies:
-            copies[id(part)] = part.clone() if isinstance(part, Tensor) else part
+        elif isinstance(part, Tensor):  # the copies of two views share their memory too
+            copies[id(part)] = clone = part.clone()
+            current.may_alias(clone, bases.setdefault(current.constants.key(part), clone))
+        elif isinstance(part, SymbolicList) and (item := Item.of([part])):
+            copies[id(part)] = stamped(item.run([x.clone() for x in item.stacks([part])], part.length), part.peaks)
+        elif isinstance(part, (Undefined, *SYMBOLIC)):
+            copies[id(part)] = part
 
     for leaf in tree_leaves([list(each.values()) for each in Snapshot([("", [value])]).contents.values()]):
         note(leaf)
@@ -82,10 +100,15 @@ def _as_plain(of_fields: Callable[[list[tuple[str, Any]]], Any], value: Any) -> 
     if dataclasses.is_dataclass(type(value)):
         return of_fields([(field.name, convert(getattr(value, field.name))) for field in dataclasses.fields(value)])
     if isinstance(value, tuple):
-        return like_tuple(value, map(convert, value))
+        return like_tuple(value, _each(convert, value))
     if isinstance(value, dict):
         return type(value)({key: convert(item) for key, item in value.items()})
-    return type(value)(map(convert, value)) if isinstance(value, list) else _deepcopy(value)
+    return type(value)(_each(convert, value)) if isinstance(value, list) else _deepcopy(value)
+
+
+@always_followed
+def _each(convert: Callable[[Any], Any], items: Any) -> list[Any]:
+    return [convert(item) for item in items]
 
 
 _LIBRARY: dict[Any, Callable[..., Any]] = {
@@ -100,7 +123,7 @@ _LIBRARY: dict[Any, Callable[..., Any]] = {
     **objects.FUNCTIONS,
     **dict.fromkeys(ASSERTIONS, lambda holds, *message: require(holds)),
     deque: lambda iterable=(), maxlen=None: lists.made_deque(listed(iterable), maxlen),
-    copy.copy: lambda value: value.detach() if isinstance(value, Tensor) else copy.copy(value),
+    copy.copy: _copy,
     copy.deepcopy: _deepcopy,
     dataclasses.asdict: lambda record, *, dict_factory=dict: _as_plain(dict_factory, record),
     dataclasses.astuple: lambda record, *, tuple_factory=tuple: _as_plain(

@@ -29,7 +29,7 @@ from deploykit.frontends.pytorch.user_code import is_users, quoted_line, users_f
 from deploykit.frontends.pytorch.variables import Snapshot
 from deploykit.frontends.pytorch.watching import watching
 
-_TORCH = Path(torch.__file__).parent
+_TORCH, _CAPTURE = Path(torch.__file__).parent, Path(__file__).parents[1]
 _DEVICES = {_TORCH / name for name in ("cuda", "mps", "xpu")}  # they fail where the device is absent
 _NOTHING = nullcontext()
 _STAND_INS = re.compile(r"DataDependent|'(Sym(Int|Float|Bool)|SymbolicList|Choice|Undefined|Once|Range|Array)'")
@@ -175,7 +175,8 @@ class Attempt(Construct):
         if error is not None and not isinstance(error, Exception):
             return False
         is_caught = error is not None and self.handler_of(error) is not None
-        if is_caught and (self.recording.open[-1] is not self or not _is_genuine(error)):
+        is_aimed_at = is_caught and self.handler_of(error) != self.handler_of(Exception())
+        if is_caught and (self.recording.open[-1] is not self or not _is_genuine(error, is_aimed_at)):
             raise refusal("catches an error that the capture may have caused. Test with `if`.", self.line) from error
         self.recording.open.remove(self)
         if is_caught:
@@ -330,8 +331,8 @@ def is_of_a_stand_in(error: BaseException) -> bool:
     return bool(_STAND_INS.search(f"{type(error).__name__} {error}"))
 
 
-def _is_genuine(error: Any) -> bool:
-    """Whether PyTorch would raise it with real tensors too."""
+def _is_genuine(error: Any, is_aimed_at: bool) -> bool:
+    """Whether PyTorch would raise it with real tensors too. A handler of all errors would hide a stand-in's own."""
     if is_models_own(error):
         return True
     if is_of_a_stand_in(error):
@@ -340,7 +341,9 @@ def _is_genuine(error: Any) -> bool:
         return True
     if any(Path(frame.filename).parent in _DEVICES for frame in traceback.extract_tb(error.__traceback__)):
         return True
-    return not Path(_last_frame(error).tb_frame.f_code.co_filename).is_relative_to(_TORCH)
+    file = Path(_last_frame(error).tb_frame.f_code.co_filename)
+    is_of_values = isinstance(error, ValueError | ArithmeticError) or "'NoneType'" in str(error)
+    return not file.is_relative_to(_TORCH) and (is_aimed_at or is_of_values or not file.is_relative_to(_CAPTURE))
 
 
 def _line_of(error: BaseException) -> str | None:

@@ -87,6 +87,10 @@ def _are_sizes(args: Any, in_a_list: bool) -> bool:
     return all(isinstance(x, NUMBERS) and not is_measured(x) for x in numbers) and (numbers is not args) == in_a_list
 
 
+def _in_its_type(to_whole: Callable[[Any], Any], number: Any) -> Any:
+    return torch.sym_float(to_whole(number)) if isinstance(number, torch.SymFloat) else to_whole(number)
+
+
 def _fits(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> bool:
     try:
         inspect.signature(function).bind(*args, **kwargs)
@@ -216,9 +220,10 @@ def _converted(x: Tensor, dtype: Any = None, *, copy: bool | None = True) -> Ten
 
 
 def _clip(x: Tensor, min: Any = None, max: Any = None, *, a_min: Any = None, a_max: Any = None) -> Tensor:
+    cut = x
     for ufunc, bound in ((np.maximum, min), (np.maximum, a_min), (np.minimum, max), (np.minimum, a_max)):
-        x = x if bound is None else _ufunc(ufunc, (x, bound))
-    return x
+        cut = cut if bound is None else _ufunc(ufunc, (cut, bound))
+    return x.clone() if cut is x else cut
 
 
 def _where(condition: Tensor, x: Any, y: Any) -> Tensor:
@@ -311,9 +316,9 @@ _ALIKE = (
 _UFUNCS = {**{getattr(np, name): name for name in _ALIKE.split()}, np.equal: "eq", np.rint: "round", np.fabs: "abs"}
 _OF_SIZES: dict[Any, Callable[..., Any]] = {
     np.abs: abs,
-    np.ceil: math.ceil,
+    np.ceil: partial(_in_its_type, math.ceil),
     np.clip: lambda x, least, most: torch.sym_min(torch.sym_max(x, least), most),
-    np.floor: math.floor,
+    np.floor: partial(_in_its_type, math.floor),
     np.log: log,
     np.log2: log2,
     np.maximum: torch.sym_max,

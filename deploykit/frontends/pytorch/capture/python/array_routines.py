@@ -86,8 +86,8 @@ def _convolved(a: Any, v: Any, mode: str = "full") -> Any:
     start, count = {"full": (0, size + taps - 1), "same": ((shorter - 1) // 2, longer)}.get(
         mode, (shorter - 1, longer - shorter + 1)
     )
-    windows = Array(unwrapped(_padded(a, taps - 1)).unfold(0, taps, 1))
-    return (windows * np.flip(v)).sum(-1)[start : start + count]
+    products = Array(unwrapped(_padded(a, taps - 1)).unfold(0, taps, 1)) * np.flip(v)
+    return products.sum(-1).astype(products.dtype)[start : start + count]
 
 
 ROUTINES: dict[Any, Callable[..., Any]] = {

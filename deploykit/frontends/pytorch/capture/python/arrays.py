@@ -169,7 +169,7 @@ def as_numpys(number: Any) -> Any:
     if isinstance(number, SYMBOLIC):
         number = type(number)(number.node)
         recording().numpy_numbers[id(number)] = number
-        recording().findings.numpys_types.add(type(number))
+        recording().findings.numpys_types |= {type(number), torch.SymBool}  # which comparing it gives
     return number
 
 

@@ -24,7 +24,7 @@ from deploykit.frontends.pytorch.capture.tracing import sizes
 from deploykit.frontends.pytorch.capture.tracing.conditions import truth
 from deploykit.frontends.pytorch.capture.tracing.recording import NUMBERS, form, recording, refusal
 from deploykit.frontends.pytorch.capture.values.choices import Choice, narrowed, refuse_undefined
-from deploykit.frontends.pytorch.capture.values.readings import Reading
+from deploykit.frontends.pytorch.capture.values.readings import Message, Reading
 from deploykit.frontends.pytorch.capture.values.symbolic_lists import Range, is_symbolic
 from deploykit.frontends.pytorch.tables import CONSTANTS, SEQUENCES, is_record_class
 from deploykit.frontends.pytorch.variables import MISSING, SYMBOLIC, is_same
@@ -145,7 +145,7 @@ def identical(a: Any, b: Any) -> Any:
 
 def _identical(a: Any, b: Any) -> Any:
     for one, other in ((a, b), (b, a)):
-        if isinstance(one, Reading) and other is None:
+        if isinstance(one, Reading | Message) and other is None:
             return False
         if not isinstance(one, tuple | list | dict):
             refuse_undefined(one)

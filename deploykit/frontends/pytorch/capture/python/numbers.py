@@ -93,11 +93,18 @@ def _as_method(function: Callable[..., Any]) -> Callable[..., Any]:
 def _operation(name: str, original: Any, *operands: Any) -> Any:
     operands = tuple(int(x) if isinstance(x, Enum) and isinstance(x, int) else x for x in operands)
     by_numpy = any(map(is_numpys, operands)) and not recording().in_operator and _are_data(operands)
+    if not by_numpy and name in ("add", "radd") and _may_add_as_numpy(operands):
+        raise refusal("adds two bools that may be numpy's or Python's, which differ. Use `int(a) + int(b)`.")
     if not by_numpy or (result := _as_numpy_does(name, operands)) is None:
         result = _result(name, original, *operands)
     result = as_numpys(result) if by_numpy else result
     is_unsure = "truediv" not in name and any(map(is_promoted_number, operands)) and all(map(may_be_int, operands))
     return as_promoted(result, is_unsure and isinstance(result, torch.SymFloat))
+
+
+def _may_add_as_numpy(operands: tuple[Any, ...]) -> bool:
+    are_bools = all(isinstance(x, bool | torch.SymBool) for x in operands) and not recording().in_operator
+    return are_bools and recording().findings.passes_on_numpys and any(map(may_be_numpys, operands))
 
 
 def _are_data(operands: tuple[Any, ...]) -> bool:

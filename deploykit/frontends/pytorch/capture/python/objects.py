@@ -25,6 +25,7 @@ from deploykit.frontends.pytorch.capture.branching.lifting import lifted, with_a
 from deploykit.frontends.pytorch.capture.python.arrays import Array, is_numpys
 from deploykit.frontends.pytorch.capture.python.iterators import Once
 from deploykit.frontends.pytorch.capture.rewriting.following import always_followed
+from deploykit.frontends.pytorch.capture.tracing.constants import leaves
 from deploykit.frontends.pytorch.capture.tracing.recording import described, recording, refusal, users_line
 from deploykit.frontends.pytorch.capture.values.choices import Undefined, cases_of
 from deploykit.frontends.pytorch.capture.values.readings import Message, Reading, Uniform
@@ -33,7 +34,7 @@ from deploykit.frontends.pytorch.capture.values.trees import is_users_record
 from deploykit.frontends.pytorch.events import ReadOnly
 from deploykit.frontends.pytorch.internals import is_traced
 from deploykit.frontends.pytorch.spectra import Spectrum
-from deploykit.frontends.pytorch.tables import CONSTANTS, SEQUENCES, Global
+from deploykit.frontends.pytorch.tables import CONSTANTS, SEQUENCES, Global, is_record_class
 from deploykit.frontends.pytorch.user_code import is_library, is_users
 from deploykit.frontends.pytorch.variables import MISSING, SYMBOLIC, Snapshot, StandIn
 
@@ -60,7 +61,8 @@ def formatted(function: Callable[..., Any], *values: Any, **keys: Any) -> Any:
     """Text is harmless in a message, so it is refused only if it is used."""
 
     def text(*values: Any, **keys: Any) -> Any:
-        if is_run_time((values, keys)):
+        records = [("", x) for x in leaves((values, keys)) if is_record_class(type(x))]
+        if is_run_time((values, keys, *Snapshot(records).contents.values())):
             return Message()
         return function(*values, **keys)
 

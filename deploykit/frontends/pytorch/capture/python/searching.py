@@ -108,6 +108,7 @@ def _extreme(builtin: Any, *args: Any, key: Any = None, **kwargs: Any) -> Any:
         return as_promoted(reduced(items, partial(_extreme_row, is_greatest)), _are_mixed(items))
     if all(isinstance(value, (Tensor, *NUMBERS)) for item in items for _, value in cases_of(item)):
         result = reduce(partial(lifted, _extreme_of_two, is_greatest), items)
+        recording().findings.passes_on_numpys |= any(map(is_numpys, items))
         return as_numpys(result) if all(map(is_numpys, items)) else result
     return _best(items, items, is_greatest)
 

@@ -43,6 +43,7 @@ class Findings:
     stepped: set[tuple[str, str]] = field(default_factory=set)  # by file and name: generators that branch at run time
     tags: dict[tuple[type, Any], int] = field(default_factory=dict)  # of the strings and enums that lists hold
     numpys_types: set[type] = field(default_factory=set)  # of its scalars, which become Python's as they are passed on
+    passes_on_numpys: bool = False  # whether one of those has been
     changes_items: str = ""  # a line that writes into an item of a list of dynamic length
 
     def take(self, precaution: Precaution) -> None:

@@ -56,6 +56,7 @@ class Column(NamedTuple):
     @classmethod
     def of(cls, value: Any) -> Self:
         shape, dtype = form(value)
+        recording().findings.passes_on_numpys |= id(value) in recording().numpy_numbers
         return cls(tuple(map(recording().sizes.dim, shape)), dtype, not isinstance(value, Tensor))
 
     def joined(self, other: "Column", forced: bool = False) -> "Column | None":
