@@ -166,6 +166,12 @@ class Streams(Base):
         self.start = max(self.start or (0.0, 0), (time.time(), self.tracks[1]["age"]))
         return x + self.tracks[0]["age"]
 
+    def keeps_readings_in_an_array(self, x):
+        self.mean[self.now % 4] = time.time()
+        self.now += 1
+        LOG.debug(" ".join(map("{:.1f}".format, [self.now, x.sum().item()])))
+        return x * self.now
+
     def reports_an_object(self, x):
         self.history.scores = [*self.history.scores[-2:], Score(x[0, 0].item())]
         warning = f"loud after {self.history}" if is_loud(x) else None

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from enum import EnumType
 from functools import partial, singledispatchmethod
-from types import BuiltinMethodType, FunctionType, GeneratorType, MethodType, MethodWrapperType
+from types import BuiltinMethodType, FunctionType, MethodType, MethodWrapperType
 from typing import Any
 
 import numpy as np
@@ -190,7 +190,7 @@ def _method(function: Any) -> Any:
     if isinstance(owner, set) and name in ("add", "discard", "remove"):
         return partial(lifted, _of_set, function)
     if isinstance(owner, str) and name == "join":
-        return lambda parts: formatted(function, list(parts) if isinstance(parts, GeneratorType) else taken(parts))
+        return lambda parts: formatted(function, list(each) if isinstance(each := taken(parts), Iterator) else each)
     if isinstance(owner, str):
         return lambda *args, **kwargs: formatted(function, *map(taken, args), **kwargs)
     return None

@@ -22,6 +22,7 @@ from deploykit.frontends.pytorch.capture.tracing.findings import Precaution
 from deploykit.frontends.pytorch.capture.tracing.recording import NUMBERS, boxed, recording, refusal
 from deploykit.frontends.pytorch.capture.values import symbolic_lists
 from deploykit.frontends.pytorch.capture.values.choices import Choice
+from deploykit.frontends.pytorch.capture.values.readings import Reading
 from deploykit.frontends.pytorch.internals import register_pytree_node
 from deploykit.frontends.pytorch.tables import OwnRecord
 from deploykit.frontends.pytorch.variables import SYMBOLIC, Snapshot
@@ -93,6 +94,7 @@ class Array(OwnRecord, NDArrayOperatorsMixin):
 
     def __setitem__(self, index: Any, value: Any) -> None:
         value = torch.tensor(value) if isinstance(value, list | tuple | np.ndarray | np.generic) else unwrapped(value)
+        value = value._tensor(self.tensor.dtype) if isinstance(value, Reading) else value
         self.tensor[self._checked(index)] = boxed(value, self.tensor.dtype).clone()
 
     def _checked(self, index: Any) -> Any:
