@@ -5,6 +5,7 @@ import dataclasses
 import enum
 import functools
 import heapq
+import io
 import json
 import logging
 import math
@@ -197,6 +198,14 @@ class Streams(Base):
         blocks[0] = x[0, 0]
         return blocks + torch.tensor(np.convolve(x[0].numpy() > 0, np.ones(3, bool), "same"))
 
+    def arrays_without_dimensions(self, x):
+        total = x.sum()
+        view, own = total.numpy(), np.array(x[0, 0].item())
+        other = own
+        view += 1
+        own += 2
+        return x + total + float(other)
+
     def converts_itself(self, x):
         self.type(x.dtype).to(x.device)
         y, self.previous = x if self.previous is None else x + self.previous, x
@@ -306,6 +315,10 @@ class Faulty(Base):
         self.best = 0 if is_loud(x) else self.best + 1
         return x + (self.best < 3)  # here
 
+    def reads_what_it_printed(self, x):
+        print("loud" if is_loud(x) else "", file=(text := io.StringIO()))  # here
+        return x * len(text.getvalue())
+
     def uses_an_old_reading(self, x):
         y = x + (self.delays[0] if self.delays else 0.0)
         self.delays.append(time.time())  # here
@@ -328,6 +341,7 @@ class Faulty(Base):
         ("calls_a_rare_function", "torch's functions"),
         ("subtracts_a_sentinel", "`math.inf`"),
         ("counts_on_from_a_sentinel", "`math.inf`"),
+        ("reads_what_it_printed", "the values themselves"),
         ("uses_an_old_reading", "from a clock"),
     ],
 )

@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import io
 import itertools
 import math
 from collections import deque
@@ -91,7 +92,7 @@ def callee(function: Any) -> Any:
     if isinstance(function, partial):
         return partial(callee(function.func), *function.args, **function.keywords)
     if is_for_people(function):
-        return lambda *args, **kwargs: None
+        return _shown
     if impure := stand_in_if_impure(function):
         return impure
     if id(function) in LIBRARY:
@@ -119,6 +120,11 @@ def _in_mode(decorated: Any, /, *args: Any, **kwargs: Any) -> Any:
     mode = getattr(inspect.getclosurevars(decorated).nonlocals.get("ctx_factory"), "__self__", None)
     with torch.enable_grad() if isinstance(mode, torch.enable_grad) else nullcontext():
         return callee(decorated.__wrapped__)(*args, **kwargs)
+
+
+def _shown(*args: Any, **kwargs: Any) -> None:
+    if isinstance(kwargs.get("file"), io.StringIO):
+        raise refusal("prints into a StringIO, whose text the export does not keep. Use the values themselves.")
 
 
 def _dict(*args: Any, **kwargs: Any) -> Any:

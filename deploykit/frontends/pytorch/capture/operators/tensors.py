@@ -17,7 +17,7 @@ from torch import Tensor
 from deploykit.frontends.pytorch.capture.branching.branches import is_in_try, raise_unless
 from deploykit.frontends.pytorch.capture.operators import indexing
 from deploykit.frontends.pytorch.capture.operators.doubles import is_double
-from deploykit.frontends.pytorch.capture.python.arrays import Array, from_numpy, unwrapped
+from deploykit.frontends.pytorch.capture.python.arrays import Array, as_array, from_numpy, unwrapped
 from deploykit.frontends.pytorch.capture.tracing import windows
 from deploykit.frontends.pytorch.capture.tracing.conditions import require
 from deploykit.frontends.pytorch.capture.tracing.constants import leaves
@@ -324,7 +324,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "narrow": windows.narrow,
     "new": lambda x, *args, **kwargs: constructed(x.dtype, *args),
     "new_tensor": lambda x, data, dtype=None, **kwargs: tensor(data, dtype or x.dtype),
-    "numpy": lambda x, **kwargs: Array(x),
+    "numpy": lambda x, **kwargs: as_array(x),
     "reshape": _reshape,
     "resize_": _resize,
     "resize_as_": lambda x, other: _resize(x, other.shape),

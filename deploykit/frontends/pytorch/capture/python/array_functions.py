@@ -20,6 +20,7 @@ from deploykit.frontends.pytorch.capture.branching.lifting import lifted_through
 from deploykit.frontends.pytorch.capture.python.array_routines import ROUTINES
 from deploykit.frontends.pytorch.capture.python.arrays import (
     Array,
+    as_array,
     as_held,
     as_numpys,
     can_be_held,
@@ -56,7 +57,7 @@ def _applied(function: Any, *args: Any, **kwargs: Any) -> Any:
         result = _OF_SIZES[function](*mapped(lambda x: rounded(whole(x)), args))
         return as_numpys(result) if isinstance(result, torch.SymFloat) else result
     if function in ROUTINES and _fits(ROUTINES[function], args, kwargs):
-        return ROUTINES[function](Array(_tensor(args[0])), *map(_as_array, args[1:]), **kwargs)
+        return ROUTINES[function](Array(_tensor(args[0])), *map(_stacked_if_run_time, args[1:]), **kwargs)
     if function in (np.ndarray.fill, np.ndarray.sort) and not isinstance(args[0], Array):
         refuse_write()
     if function in _MAKERS:
@@ -77,6 +78,7 @@ def _applied(function: Any, *args: Any, **kwargs: Any) -> Any:
         return result
     if function in (np.array, np.asarray):
         widening.note_result("tensor", given, result)
+        return as_array(result)
     is_of_numbers = form(result) in map(form, (0.0, 0, False)) and not any(isinstance(x, Array | Tensor) for x in given)
     return as_numpys(result.item()) if is_of_numbers else wrapped(result)
 
@@ -131,7 +133,7 @@ def _tensor(value: Any) -> Tensor:
     return _columns(held(value)) if is_symbolic(value) else torch.stack([_tensor(x) for x in value])
 
 
-def _as_array(value: Any) -> Any:
+def _stacked_if_run_time(value: Any) -> Any:
     return Array(_tensor(value)) if isinstance(value, Tensor | list) and is_run_time(value) else value
 
 

@@ -70,7 +70,7 @@ class Array(OwnRecord, NDArrayOperatorsMixin):
         return partial(_applied, member, self) if callable(member) else getattr(self.__array__(), name)
 
     def __array_ufunc__(self, ufunc: Any, method: str, *args: Any, **kwargs: Any) -> Any:
-        if self.ndim == 0:  # numpy's scalars never change, so `+=` gives a new one
+        if self.ndim == 0 and id(self) not in recording().numpy_arrays:  # `+=` of a scalar gives a new one
             kwargs.pop("out", None)
         return _applied(ufunc if method == "__call__" else getattr(ufunc, method), *args, **kwargs)
 
@@ -164,6 +164,12 @@ def wrapped(result: Tensor) -> Any:
     if result.dim():
         return Array(result)
     return as_numpys(result.item()) if result.dtype == torch.int64 else Array(result.clone())
+
+
+def as_array(tensor: Tensor) -> Array:
+    """Never a scalar."""
+    array = Array(tensor)
+    return recording().numpy_arrays.setdefault(id(array), array)
 
 
 def as_numpys(number: Any) -> Any:

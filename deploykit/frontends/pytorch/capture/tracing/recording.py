@@ -107,6 +107,7 @@ class Recording:
         self.single_rows: set[Dim] = set()  # the lengths of slices such as `x[i : i + 1]`
         self.repeats: dict[int, tuple[Tensor, Tensor]] = {}  # what `expand` or `repeat` gave, and from what
         self.numpy_numbers: dict[int, Any] = {}  # each stands for a bool, an int64 or a float64 of numpy's
+        self.numpy_arrays: dict[int, Any] = {}  # those that are no scalars, even with no dimensions
         self.powers: dict[Any, Any] = {}  # by an integer's expression: a float that holds it past 64 bits too
         self.assigned: dict[str, set[tuple[type, bool]]] = defaultdict(set)  # by name: a class, and whether to itself
         self.doubts: list[tuple[str, str]] = []  # each line where the graph may depart from PyTorch, and why
