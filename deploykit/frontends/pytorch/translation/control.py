@@ -158,7 +158,12 @@ class Body:
             x if each.part.length is None else g.Squeeze(x, [each.part.axis])
             for x, each in zip(new_rows, filled, strict=True)
         ]
-        g.finish(*going, *nexts, *kept, *steps, *new_rows)
+        outputs = g.finish(*going, *nexts, *kept, *steps, *new_rows).outputs[len(going) :]
+        likes = [*(self._program.sent[each.yielded.later] for each in carried), *held]
+        likes += [self._program.sent[each.yielded.later] for each in collected]
+        for value, like in zip(outputs, likes, strict=False):  # ONNX Runtime needs a rank, and may infer none
+            if value.shape is None:
+                value.dtype, value.shape = onnx_type(like.dtype), ir.Shape([None] * len(like.shape))
         prune(g.graph)
         layouts = [(0, False)] * len(steps) + [(each.part.axis, self._sweep(each.part)[1] < 0) for each in filled]
         outer.scope.prefix = self._prefix

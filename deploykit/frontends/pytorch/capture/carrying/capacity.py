@@ -4,6 +4,7 @@ Until then it has no capacity and only its length is followed, so that no proof 
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import reduce
 from typing import Any, NamedTuple
 
@@ -76,17 +77,33 @@ def _proved(transition: Transition, repetition: Repetition, varying: Callable[..
     # It is cut to a length each time, whatever it was.
     if (cut := most(following)) is not None:
         return cut
-    # Each iteration adds only so much.
-    total, changes = None, [n - count for n in _alternatives(following)]
-    if repetition.index is not None:
-        growth = reduce(dims.most, [ceiling(change, varying) for change in changes])
-        total = most(ceiling(sizes.dim(transition.first), varying) + dims.most(growth, 0) * repetition.index.upper)
+    total = None if repetition.index is None else most(_grown(transition, repetition.index.upper, varying))
     # Something else, such as a counter, keeps it short.
-    shrinks = not all(map(sizes.is_nonnegative, changes))
+    shrinks = not all(map(sizes.is_nonnegative, _changes(transition)))
     with watching(None):
         found = transition.leaf.filling.invariant = invariant_of(sizes, repetition, count, total is None, shrinks)
     bound = most(found.most) if found else None
     return total if bound is None or (total is not None and sizes.is_nonnegative(bound - total)) else bound
+
+
+def left_by_a_loop(transition: Transition, count: Dim, varying: Callable[..., Any]) -> Leaf:
+    """A length with no bound still grows only so much here, which may bound it in the loop around this one."""
+    leaf, sizes = transition.leaf, recording().sizes
+    if leaf.most != dims.UNBOUNDED or transition.initial is None:
+        return leaf
+    most = as_bound(dims.most(sizes.dim(transition.initial), _grown(transition, dims.most(count - 1, 0), varying)))
+    return leaf if most is None else replace(leaf, most=most)
+
+
+def _grown(transition: Transition, later: Dim, varying: Callable[..., Any]) -> Dim:
+    """The most that a length can be, if each of the `later` iterations adds as much as any can."""
+    growth = reduce(dims.most, [ceiling(change, varying) for change in _changes(transition)])
+    return ceiling(recording().sizes.dim(transition.first), varying) + dims.most(growth, 0) * later
+
+
+def _changes(transition: Transition) -> list[Dim]:
+    sizes = recording().sizes
+    return [n - sizes.symbol_of(transition.parameter) for n in _alternatives(sizes.dim(transition.next))]
 
 
 def check_growth(transition: Transition) -> None:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from deploykit.frontends.pytorch.capture.bounding.invariants import invariant_of
 from deploykit.frontends.pytorch.capture.branching.branches import choose
 from deploykit.frontends.pytorch.capture.branching.merging import tree_at
 from deploykit.frontends.pytorch.capture.carrying.appending import Appended, grew_at_front
@@ -27,6 +28,7 @@ from deploykit.frontends.pytorch.capture.values.symbolic_lists import is_long
 from deploykit.frontends.pytorch.events import Handle, Region, Window
 from deploykit.frontends.pytorch.tables import SEQUENCES
 from deploykit.frontends.pytorch.variables import MISSING, Path, Snapshot, are_aligned, is_same, is_under
+from deploykit.frontends.pytorch.watching import watching
 from deploykit.symbolic import dims
 from deploykit.symbolic.dims import Dim
 
@@ -233,7 +235,8 @@ class Plan:
         if not (again := again or is_stale):
             loop.before = Region()
             transitions = [each for carry in new.values() for each in carry.transitions()]
-            again = revise_capacities(transitions, loop.repetition(), loop.inner_symbols)
+            self._repetition = loop.repetition()
+            again = revise_capacities(transitions, self._repetition, loop.inner_symbols)
         if not again:
             with loop.inside(loop.later):
                 for each in transitions:
@@ -241,6 +244,14 @@ class Plan:
         # A concatenation is found anew from each iteration that runs.
         self._carries = {path: old[path] if again and isinstance(x, Concatenated) else x for path, x in new.items()}
         return again
+
+    def most_iterations(self) -> Dim:
+        """Of a `while` loop that fills a list, as a counter may bound them. Ask it once nothing widens."""
+        if not any(isinstance(carry, Appended) for carry in self._carries.values()):
+            return dims.UNBOUNDED
+        with watching(None):
+            found = invariant_of(self._loop.recording.sizes, self._repetition, self._loop.index, False, False)
+        return found.most + 1 if found else dims.UNBOUNDED
 
     def leave(self, closing: Closing) -> None:
         self._loop.first.end.restore()

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from deploykit.frontends.pytorch.capture.carrying.capacity import Transition
+from deploykit.frontends.pytorch.capture.carrying.capacity import Transition, left_by_a_loop
 from deploykit.frontends.pytorch.capture.carrying.variants import Leaf
 from deploykit.frontends.pytorch.capture.tracing.definitions import AtMost
 from deploykit.frontends.pytorch.capture.tracing.recording import boxed, form, refusal
@@ -96,7 +96,8 @@ class Closing:
 
     def follow(self, transition: Transition, parameter: Handle) -> Any:
         """As `carry`, where the bound of a list may depend on the result."""
-        result = self.carry(transition.leaf, parameter, transition.initial, transition.first, transition.next)
+        leaf = left_by_a_loop(transition, self.event.count, self.loop.inner_symbols)
+        result = self.carry(leaf, parameter, transition.initial, transition.first, transition.next)
         if steps := transition.steps():
             self._repetition.steps.update(steps)
             self.sizes.definitions |= steps

@@ -290,7 +290,7 @@ class Rolled(Construct):
             raise RestartCapture
         if self._test and self.first.goes_on is True and self.later.goes_on is True:
             raise refusal("is a loop that never ends by itself. Give it a `break`, or loop over a `range`.", self.line)
-        closing = self._close()
+        closing = self._close(plan)
         plan.leave(closing)
         for cell in self._temporaries:
             cell.cell_contents = UNUSED
@@ -388,9 +388,11 @@ class Rolled(Construct):
                 holds = _condition(self._test and self._test())
         return holds
 
-    def _close(self) -> Closing:
+    def _close(self, plan: Plan) -> Closing:
         sizes, first, later, self._is_closed = self.recording.sizes, self.first, self.later, True
         count, is_exact = self._counting.count(self._starts, first.goes_on, later.goes_on)
+        if not is_exact and self._most == UNBOUNDED and (most := plan.most_iterations()) != UNBOUNDED:
+            count = most * sizes.dim(self._starts)
         event = Loop(self.index, sizes.most(count, 0), first.region, later.region, self.first_differs, self.before)
         event.may_be_empty = not sizes.is_nonnegative(count - 1)
         closing = Closing(self, event)
