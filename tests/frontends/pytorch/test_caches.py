@@ -1,5 +1,7 @@
 """A step that makes its cache when it is given None, changes it in place and returns it, as language models do."""
 
+import math
+
 import pytest
 import torch
 from torch import nn
@@ -9,7 +11,7 @@ from tests.frontends.pytorch.test_values import assert_same_stream, names
 from tests.random_modules.checking import capture
 
 pytestmark = pytest.mark.slow
-FRAME = {"x": [1, 4]}
+FRAME, KERNEL = {"x": [1, 4]}, torch.linspace(-1, 1, 48).reshape(4, 4, 3)
 
 
 class Layer:
@@ -53,6 +55,27 @@ class Steps:
         window = cache.layers[0].window
         window.copy_(torch.cat([window[..., 1:], x[..., None]], -1))
         return window.sum(-1), cache
+
+    def frames_until_a_kernel_fits(x, cache):
+        cache = x[..., None] if cache is None else torch.cat([cache, x[..., None]], -1)
+        if cache.shape[-1] < 3:
+            return x, cache
+        return nn.functional.conv1d(cache, KERNEL)[..., 0], cache[..., 2:]
+
+    def a_stride_counted_in_floats(x, cache):
+        x = x[..., None] if cache is None else torch.cat([cache, x[..., None]], -1)
+        count = max(0, math.floor((x.shape[-1] - 3) / 2) + 1)
+        y = nn.functional.conv1d(x[..., : 2 * count + 1], KERNEL, stride=2) if count > 0 else torch.empty(1, 4, 0)
+        return y.sum(-1), x[..., 2 * count :]
+
+    def empty_along_every_axis(x, cache):
+        cache = torch.zeros(0, 0, 0) if cache is None or x.max() > 9 else cache
+        keys, values = x[:, None], x[:, None] * 2
+        if cache.size(0) > 0:
+            old = torch.split(cache, cache.size(-1) // 2, -1)
+            keys, values = torch.cat([old[0], keys], 1), torch.cat([old[1], values], 1)
+        y = (x[:, None] @ keys.mT / 99).softmax(-1) @ values
+        return y, torch.cat([keys, values], -1)[:, max(keys.size(1) - 4, 0) :]
 
 
 class Streaming(nn.Module):

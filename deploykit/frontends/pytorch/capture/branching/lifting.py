@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from deploykit.frontends.pytorch.capture.branching.branches import choose, is_of_a_stand_in, models_own
 from deploykit.frontends.pytorch.capture.tracing.conditions import truth
+from deploykit.frontends.pytorch.capture.tracing.findings import Precaution
 from deploykit.frontends.pytorch.capture.tracing.recording import recording, refusal, users_line
 from deploykit.frontends.pytorch.capture.values.choices import (
     ARITHMETIC,
@@ -43,7 +44,11 @@ def for_each_case(choice: Any, body: Callable[[Any], Any], forced: bool = False)
         (holds, value), *rest = cases
         return choose(holds, lambda: run(value), lambda: first_of(rest), forced) if rest else run(value)
 
-    return first_of(choice._cases()) if isinstance(choice, Choice) else body(choice)
+    if not isinstance(choice, Choice):
+        return body(choice)
+    shapes = {str(x.shape) for x in choice._values() if isinstance(x, Tensor)}
+    recording().suggest(Precaution.SIZES_APART, len(shapes) > 1)
+    return first_of(choice._cases())
 
 
 def _on_case(value: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -55,8 +60,8 @@ def _on_case(value: Any, function: Callable[..., Any], /, *args: Any, **kwargs: 
         raise
 
 
-def _on_pair(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Two caches may grow in step, which nothing here knows. A call in which their sizes do not fit fails."""
+def _on_tensor(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Nothing here may know that a test has ruled its size out, or that two caches grow in step. A misfit fails."""
     try:
         return function(*args, **kwargs)
     except RuntimeError as error:
@@ -85,8 +90,9 @@ def _lifted(function: Callable[..., Any], arguments: Any, through: tuple[type, .
         keys = {key: _replaced(x, choice, value, through) for key, x in kwargs.items()}
         # The call may fail under the branch of another choice.
         run = partial(_on_case, None, function) if value is None else function
-        if isinstance(value, Tensor) and _first_choice((*given, *keys.values()), through) is not None:
-            run = partial(_on_pair, function)
+        is_paired = _first_choice((*given, *keys.values()), through) is not None
+        if isinstance(value, Tensor) and (is_paired or all(isinstance(size, int) for size in value.shape)):
+            run = partial(_on_tensor, function)
         return _lifted(run, (given, keys), through, calls)
 
     return for_each_case(choice, call)

@@ -135,6 +135,8 @@ class Merge:
         """Whether one value can stand for both."""
         if a is UNUSED or b is UNUSED or are_same(a, b):
             return True
+        if not self._forced and self._recording.takes(Precaution.SIZES_APART) and _are_sizes(a, b):
+            return False
         if isinstance(a, Composite) and isinstance(b, Composite):
             has_run = any(isinstance(x, SymbolicList) for x in (*a.items.values(), *b.items.values()))
             if not a.is_like(b.like) or (isinstance(a.like, tuple) and not has_run):
@@ -392,6 +394,12 @@ class Merge:
     def _inside(self, place: int) -> Iterator[None]:
         with self._recording.inside(self._sides[place].region), self._sizes.assuming(self._sides[place].assumed):
             yield
+
+
+def _are_sizes(*trees: Any) -> bool:
+    """Whether they are shapes, or integers of which one is fixed."""
+    are_shapes = all(isinstance(x, Composite) and isinstance(x.like, torch.Size) for x in trees)
+    return are_shapes or (all(map(is_whole, trees)) and int in map(type, trees))
 
 
 def _interleaved(one: dict[Any, Any], other: dict[Any, Any]) -> list[Any]:

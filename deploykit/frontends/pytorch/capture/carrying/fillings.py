@@ -153,7 +153,9 @@ class FillingTensor(Filling):
     def _joined(self, tree: Any) -> list[Dim | None] | None:
         if not isinstance(tree, Tensor) or (tree.dim(), tree.dtype) != (len(self.shape), self.dtype):
             return None
-        return [m if m == n else None for m, n in zip(self.shape, Column.of(tree).shape, strict=True)]
+        pairs = list(zip(self.shape, Column.of(tree).shape, strict=True))
+        is_apart = any(n == 0 and m not in (0, None) for m, n in pairs)  # it stands for none at all
+        return None if is_apart else [m if m == n else None for m, n in pairs]
 
     def leaves(self) -> list[Leaf]:
         if self.capacity is None and not self.kept:

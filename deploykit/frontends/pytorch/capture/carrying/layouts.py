@@ -13,6 +13,7 @@ of value that may differ. Any other object is either one of a few, told apart by
 | One of several of those      | A tag, and the leaves of each             |
 """
 
+import operator
 import re
 from collections.abc import Iterator
 from dataclasses import replace
@@ -246,7 +247,11 @@ def _shape_if_like(variant: Variant, column: Column) -> tuple[Dim, ...] | None:
     is_tensor = isinstance(variant, Fixed) and isinstance(variant.fixed, Tensor)
     own = Column.of(variant.fixed) if is_tensor else getattr(variant, "column", None)  # type: ignore[attr-defined]
     is_like = own is not None and (len(own.shape), *own[1:]) == (len(column.shape), *column[1:])
-    return own.shape if own is not None and is_like else None
+    if own is None or not is_like:
+        return None
+    # `torch.zeros(0, 0, 0)` stands for no cache at all, and is not its shortest form.
+    is_apart = 0 in (*own.shape, *column.shape) and sum(map(operator.ne, own.shape, column.shape)) > 1
+    return None if is_apart else own.shape
 
 
 def _under(suffix: str, leaf: Leaf) -> Leaf:

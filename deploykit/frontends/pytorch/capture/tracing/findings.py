@@ -22,6 +22,7 @@ class Precaution(Enum):
     FIXED_LENGTHS_UNROLLED = auto()
     NUMBERS_APART_FROM_TENSORS = auto()  # as `mixing` explains
     TENSORS_APART = auto()  # two that a branch chooses between, so that a write goes to the one that was chosen
+    SIZES_APART = auto()  # of the cases of a tensor, so that a test of its size tells which it is
     KINDS_OF_NUMBER_APART = auto()  # bools, ints and floats
     SIGNED_ZEROS = auto()  # in complex tensors, where the sign makes a phase of pi or of minus pi
 
