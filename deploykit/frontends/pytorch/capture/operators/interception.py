@@ -22,6 +22,7 @@ from deploykit.frontends.pytorch.capture.operators import (
     grouping,
     recurrent,
     self_updating,
+    sparse,
     tensors,
 )
 from deploykit.frontends.pytorch.capture.operators.complex_functions import is_complex
@@ -127,6 +128,9 @@ class Interception(TorchFunctionMode):
                 with self:
                     self._squeezes.note_query(name, args, kwargs)
             return function(*args, **kwargs)
+        if any(map(sparse.is_sparse, leaves((args, kwargs)))):
+            with self:
+                return sparse.applied(function, name, args, kwargs)
         if name in _READS and name != "numpy" and current.constants.is_known(args[0]):
             return current.folded(function, *args, **kwargs)
         if name in _READS and name not in _STAND_INS:
