@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from tests.frontends.pytorch.test_hidden_changes import is_loud
+from tests.frontends.pytorch.test_refusals import place
 from tests.frontends.pytorch.test_values import assert_same_stream, names
 from tests.random_modules.checking import capture
 
@@ -91,6 +92,21 @@ class Streaming(nn.Module):
 @pytest.mark.parametrize("name", names(Steps))
 def test_from_call_to_call(name):
     assert_same_stream(capture(Streaming(name), FRAME), Streaming(name))
+
+
+def test_a_write_into_zeros_that_two_states_share_is_refused(refusal):
+    class Net(nn.Module):
+        cache = None
+
+        def forward(self, x):
+            if self.cache is None:
+                self.cache = [torch.zeros(1, 4)] * 2
+            self.cache[0] += x  # here
+            return self.cache[1] * 2
+
+    assert Net()(torch.ones(1, 4)).tolist() == [[2] * 4]
+    said = refusal(method := Net().forward, shape=FRAME)
+    assert place(method) in said and "`.clone()`" in said
 
 
 class StartsEmpty(nn.Module):

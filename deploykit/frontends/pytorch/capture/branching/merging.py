@@ -302,7 +302,7 @@ class Merge:
             symbols = constants.symbols(x)
             with self._inside(1 - place):
                 if y is not UNUSED and self._is_padding(x, y):
-                    return x
+                    return self._recording.may_alias(x, y)
                 is_outer = symbols is not None and symbols <= self._branch.outer_symbols
                 is_equal = is_outer and (
                     self._can_be_made_here(x) if y is UNUSED else constants.are_equal(x, y, self._are_equal_numbers)
