@@ -26,6 +26,14 @@ class AttributeDict(dict):
         self[key] = value
 
 
+class Lenient(dict):
+    __getattr__, __setattr__ = dict.get, dict.__setitem__
+
+
+class Strict(dict):
+    __getattr__, __setattr__ = dict.__getitem__, dict.__setitem__
+
+
 class Defaults:
     def __getattribute__(self, key):
         own = super().__getattribute__("__dict__")
@@ -52,10 +60,23 @@ class Streams(nn.Module):
     def __init__(self):
         super().__init__()
         self.state, self.config = AttributeDict(hangover=0, gain=2.0), Config()
+        self.lenient, self.strict = Lenient(), None
 
     def keys_as_attributes(self, x):
         self.state.hangover = 3 if is_loud(x) else max(self.state.hangover - 1, 0)
         return x * self.state.gain if self.state.hangover else x
+
+    def a_key_that_may_be_absent(self, x):
+        y = self.lenient.total = x if self.lenient.total is None else self.lenient.total + x
+        if is_loud(x):
+            self.lenient.clear()
+        return y
+
+    def made_on_first_use(self, x):
+        if self.strict is None:
+            self.strict = Strict(total=torch.zeros(1, 4))
+        self.strict.total = self.strict.total + x
+        return self.strict.total
 
     def computed_attributes(self, x):
         y = x + self.config.previous

@@ -172,7 +172,9 @@ def with_keys(container: Any, keys: list[Any] | None, body: Callable[[], Any]) -
 
 
 def with_attribute(owner: Any, name: str, body: Callable[[], Any]) -> Any:
-    """The same for an attribute, which may be its class's."""
+    """The same for an attribute, which may be its class's, or a key under `__getattr__ = dict.get`."""
+    if isinstance(owner, dict) and hasattr(type(owner), "__getattr__"):
+        body = partial(with_keys, owner, [name], body)
     own = getattr(owner, "__dict__", owner) if isinstance(owner, (dict, *SEQUENCES)) else owner
     return with_keys(own, [name], lambda: with_keys(type(owner), [name], body))
 

@@ -15,6 +15,7 @@ of value that may differ. Any other object is either one of a few, told apart by
 
 import operator
 import re
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import replace
 from fractions import Fraction
@@ -229,7 +230,7 @@ class Layout:
 
     def _add_container(self, value: Composite, carrier: Carrier) -> None:
         alike = [x for x in self.variants if isinstance(x, Record) and x.like.is_like(value.like)]
-        most = 1 if self._in_place or getattr(value.like, "maxlen", None) else _MOST_SHAPES
+        most = 1 if self._in_place or (isinstance(value.like, deque) and value.like.maxlen) else _MOST_SHAPES
         if value.is_sequence and self._lists and (len(alike) >= most or _is_symbolic(value)):
             self._stack_lists(value)
         elif len(alike) < MOST_CASES // 4:
