@@ -493,7 +493,7 @@ class Peak:
 
 
 class Outside(nn.Module):
-    """Each method keeps its state in one kind of place that is no attribute of a layer."""
+    """Each method keeps its state in one kind of place that is no plain attribute of the user's layers."""
 
     calls = 0
 
@@ -508,6 +508,10 @@ class Outside(nn.Module):
             return total
 
         self.summed = summed
+        self.plain, self.hooked, cache = nn.Identity(), nn.Identity(), {}
+        self.hooked.register_forward_hook(lambda layer, _, y: cache.update(y=cache.get("y", 0) + y) or cache["y"])
+        self.hooked.register_forward_hook(lambda layer, _, y: y.tanh())
+        self.forget = cache.clear
 
     def reset(self):
         global CALLS
@@ -515,6 +519,9 @@ class Outside(nn.Module):
         self.holder.peak = self.summed(torch.zeros(1, 5, 2), 0).clone()
         self.shared["sum"].zero_()
         self.shared["count"] = 0
+        self.plain.total = self.total_0 = torch.zeros(1, 5, 2)
+        self.ring, self.place = [0.0] * 300, 0
+        self.forget()
 
     def in_a_global(self, x):
         return smoothed(x)
@@ -534,9 +541,28 @@ class Outside(nn.Module):
         self.shared["sum"] += x
         return self.also["sum"] / self.also["count"]
 
+    def on_a_layer_of_pytorch(self, x):
+        self.plain.total = self.plain.total + x
+        return self.plain.total
+
+    def in_a_hook(self, x):
+        return self.hooked(x)
+
+    def under_a_computed_name(self, x, layer=0):
+        setattr(self, f"total_{layer}", getattr(self, f"total_{layer}") + x)
+        return getattr(self, f"total_{layer}")
+
+    def in_a_long_ring(self, x):
+        self.ring[self.place], self.place = x.sum().item(), (self.place + 1) % 300
+        return x + self.ring[2]
+
+
+OUTSIDE = ["in_a_global", "in_a_class", "in_a_closure", "in_a_callable", "under_two_names", "on_a_layer_of_pytorch"]
+OUTSIDE += ["in_a_hook", "under_a_computed_name", pytest.param("in_a_long_ring", marks=pytest.mark.slow)]
+
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-@pytest.mark.parametrize("name", ["in_a_global", "in_a_class", "in_a_closure", "in_a_callable", "under_two_names"])
+@pytest.mark.parametrize("name", OUTSIDE)
 def test_streams_start_from_the_reset_of_a_state_outside_the_layers(name, mode):
     net, expected = Outside(), []
     with mode(), deploykit.record(method := getattr(net, name)):

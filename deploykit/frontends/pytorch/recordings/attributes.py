@@ -33,6 +33,13 @@ class _Saved(NamedTuple):
     contents: Contents
     digests: Digests
 
+    def differs_from(self, other: "_Saved") -> bool:
+        return self.digests != other.digests or self._long_items() != other._long_items()
+
+    def _long_items(self) -> list[int]:
+        """The digests leave out the middle of a long list, where a ring is written."""
+        return [id(x) for _, items in self.contents if is_long(items) for x in items.values()]
+
 
 class _Start(NamedTuple):
     folder: Path
@@ -49,25 +56,30 @@ class AttributeLog:
         self._module, self._places = module, KeptPlaces(module)
         self._places.follow(method)
         self._starts: list[tuple[Digests, dict[KeptPlace, _Saved]]] = []
+        self._entered: Digests = {}
         self._left: Digests | None = None
+        self._changed = set[str]()  # the stems of the places that a call has changed
 
     def before(self) -> Digests:
-        found = self._digests()
+        found = self._entered = self._digests()
         is_new = found != self._left and all(found != known for known, _ in self._starts)
         if is_new and len(self._starts) < _MOST_STARTS:
-            self._starts.append((found, {place: self._saved(x) for place, x in self._places.readable().items()}))
+            self._starts.append((found, {place: self._saved(x) for place, x in self._places.values().items()}))
         return found
 
     def after(self) -> Digests:
         self._left = self._digests()
+        self._changed |= {name.partition(".")[0] for name, _ in self._entered.items() ^ self._left.items()}
         return self._left
 
     def remember(self, folder: Path, start: Digests | None) -> None:
         """`start` is what the recorded calls or streams started from, if they agree."""
         _STARTS.pop(self._module, None)
         for values in [values for found, values in self._starts if found == start]:
-            now = {place: _digests(self._places, x) for place, x in self._places.readable().items()}
-            left = {place: x for place, x in now.items() if x != values.get(place, _ABSENT).digests}
+            # A call may compute the name of what it reads, as in `getattr(self, f"h{n}")`.
+            changed = {place: x for place, x in self._places.values().items() if str(hash(place)) in self._changed}
+            now = {place: self._saved(x) for place, x in (self._places.readable() | changed).items()}
+            left = {place: x.digests for place, x in now.items() if x.differs_from(values.get(place, _ABSENT))}
             _STARTS[self._module] = _Start(folder.resolve(), {x: values.get(x, _ABSENT) for x in left}, left)
 
     def _saved(self, value: Any) -> _Saved:
@@ -91,9 +103,11 @@ def as_recorded(module: nn.Module, folders: Sequence[Path]) -> Iterator[list[str
             for place, table in set_back.items():
                 value, contents, _ = start.values[place]
                 afterwards.callback(_refill, _contents(x for x, _ in contents))
-                afterwards.callback(table.__setitem__, place.name, table.pop(place.name))
+                afterwards.callback(table.__setitem__, place.name, table[place.name])
                 _refill(contents)
-                if value is not MISSING:
+                if value is MISSING:
+                    del table[place.name]
+                else:
                     table[place.name] = value
         yield list(map(str, set_back))
 

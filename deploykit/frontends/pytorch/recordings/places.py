@@ -1,4 +1,4 @@
-"""Where a module's code can keep a value between calls: in its layers, its classes and the globals that it names."""
+"""Where a module's code can keep a value between calls: in its layers, hooks, classes and the globals that it names."""
 
 import inspect
 from collections import deque
@@ -23,16 +23,18 @@ from deploykit.frontends.pytorch.watching import Globals
 _MOST_ITEMS = 256  # of a container. A longer one, such as a vocabulary, is not looked into
 _DEEPEST = 6
 _LARGEST_PARAMETER = 1 << 14  # of those that are not trained, and may hold a state
+_OF_PYTORCH = ("_flat_weight", "bias", "num_batches_tracked", "running_", "weight")  # its layers change these
 _is_the_models: Any = lru_cache(is_the_models)
 
 
 class KeptPlace(NamedTuple):
     owner: str | type | Global  # a layer is given by its path, so that it can be collected
-    name: str
+    name: str | int  # a hook goes by its number
 
     def __str__(self) -> str:
+        name = self.name if isinstance(self.name, str) else "hook"
         stem = self.owner.__name__ if isinstance(self.owner, type) else self.owner
-        return self.name if isinstance(stem, Global) or not stem else f"{stem}.{self.name}"
+        return name if isinstance(stem, Global) or not stem else f"{stem}.{name}"
 
 
 class KeptPlaces:
@@ -47,10 +49,8 @@ class KeptPlaces:
         self._read |= attributes_reached(self._module, method)[0]
         count = None
         while count != (count := len(self._classes) + len(self._scanned)):
-            layers = [layer for _, layer in self._layers()]
-            hooks = [hook for layer in layers for table in hooks_of(layer) for hook in table.values()]
-            self._add_classes(map(type, layers))
-            parts = [part for value in [*hooks, *self.readable().values()] for _, part in self.inside(value)]
+            self._add_classes(type(layer) for _, layer in self._layers())
+            parts = [part for value in self.readable().values() for _, part in self.inside(value)]
             self._add_classes(map(type, parts))
             self._add_classes(x for x in self.readable().values() if isinstance(x, type))
             for function in parts:
@@ -58,11 +58,13 @@ class KeptPlaces:
                     self._scan(function.__code__, function.__globals__)
 
     def readable(self) -> dict[KeptPlace, Any]:
-        found = self.values().items()
-        return {place: x for place, x in found if isinstance(place.owner, Global) or place.name in self._read}
+        def is_readable(place: KeptPlace) -> bool:
+            return isinstance(place.owner, Global) or isinstance(place.name, int) or place.name in self._read
+
+        return {place: x for place, x in self.values().items() if is_readable(place)}
 
     def values(self) -> dict[KeptPlace, Any]:
-        found = {KeptPlace(path, name): x for path, layer in self._layers() for name, x in _attributes(layer).items()}
+        found = {KeptPlace(path, name): x for path, layer in self._layers() for name, x in self._kept_by(layer).items()}
         for cls in self._classes:
             found |= {KeptPlace(cls, name): x for name, x in vars(cls).items() if name in self._read}
         known = [each for each in self._globals.known.values() if each.name in each.namespace]
@@ -73,7 +75,7 @@ class KeptPlaces:
         if not isinstance(place.owner, str):
             return place.owner.namespace if isinstance(place.owner, Global) else table_of(place.owner)
         layer = dict(self._layers()).get(place.owner, nn.Module())
-        return next((x for x in (layer._buffers, layer._parameters) if place.name in x), vars(layer))
+        return next((x for x in (layer._buffers, layer._parameters, *hooks_of(layer)) if place.name in x), vars(layer))
 
     def inside(self, value: Any, name: str = "", depth: int = _DEEPEST) -> Iterator[tuple[str, Any]]:
         """Itself and its parts, each with a name. Layers and classes have places of their own."""
@@ -88,6 +90,13 @@ class KeptPlaces:
             parts, depth = self._parts(value) if depth else {}, min(depth, 2) if self._is_foreign(value) else depth
         for key, part in parts.items():
             yield from self.inside(part, f"{name}.{key}", depth - 1)
+
+    def _kept_by(self, layer: nn.Module) -> dict[Any, Any]:
+        """With its hooks, and what the user's code has put on one of PyTorch's layers."""
+        own = (vars(layer) | layer._buffers).items()
+        named = {name: x for name, x in own if name in self._read and not name.startswith(_OF_PYTORCH)}
+        hooks = {number: hook for table in hooks_of(layer) for number, hook in table.items()}
+        return {name: x for name, x in named.items() if name not in EVERY_MODULES_OWN} | _attributes(layer) | hooks
 
     def _parts(self, value: Any) -> dict[Any, Any]:
         if isinstance(value, CONSTANTS):
