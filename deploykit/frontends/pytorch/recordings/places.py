@@ -93,7 +93,7 @@ class KeptPlaces:
 
     def _kept_by(self, layer: nn.Module) -> dict[Any, Any]:
         """With its hooks, and what the user's code has put on one of PyTorch's layers."""
-        own = (vars(layer) | layer._buffers).items()
+        own = () if isinstance(layer, torch.jit.ScriptModule) else (vars(layer) | layer._buffers).items()
         named = {name: x for name, x in own if name in self._read and not name.startswith(_OF_PYTORCH)}
         hooks = {number: hook for table in hooks_of(layer) for number, hook in table.items()}
         return {name: x for name, x in named.items() if name not in EVERY_MODULES_OWN} | _attributes(layer) | hooks
