@@ -109,6 +109,24 @@ def test_a_write_into_zeros_that_two_states_share_is_refused(refusal):
     assert place(method) in said and "`.clone()`" in said
 
 
+class Attends(nn.Module):
+    keys = values = None
+
+    def __init__(self):
+        super().__init__()
+        self.attention = nn.MultiheadAttention(4, 2)
+
+    def forward(self, x):
+        self.keys = x if self.keys is None else torch.cat([self.keys[-2:], x])
+        self.values = -x if self.values is None else torch.cat([self.values[-2:], -x])
+        return self.attention(x, self.keys, self.values)[0]
+
+
+def test_attention_to_keys_and_values_that_start_as_none():
+    net = Attends().eval()
+    assert_same_stream(capture(net, FRAME), net)
+
+
 class StartsEmpty(nn.Module):
     """As Silero's voice detector keeps its state."""
 

@@ -64,8 +64,9 @@ def _on_tensor(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> An
     """Nothing here may know that a test has ruled its size out, or that two caches grow in step. A misfit fails."""
     try:
         return function(*args, **kwargs)
-    except RuntimeError as error:
-        raise error if is_of_a_stand_in(error) else models_own(error) from None
+    except (RuntimeError, AssertionError) as error:
+        is_misfit = isinstance(error, RuntimeError) or "shape" in str(error)  # attention asserts that its inputs fit
+        raise models_own(error) if is_misfit and not is_of_a_stand_in(error) else error from None
 
 
 def lifted(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
