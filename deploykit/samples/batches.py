@@ -13,7 +13,6 @@ from deploykit.errors import DeploykitError
 from deploykit.samples.batch_axis import Axes, batch_axis, leads_with_batch, possible_axes, row_of, surplus_axis
 from deploykit.samples.interface import Arrays, Interface
 from deploykit.samples.layout import SampleLayout
-from deploykit.samples.results import RecordedResults
 from deploykit.samples.sources import SampleSource
 
 # One way to cut a source's arrays: the number of pieces, and a function that gives any of them.
@@ -41,6 +40,9 @@ def unbatched(source: SampleSource, interface: Interface) -> list[SampleSource]:
     (rows, row), (calls, call) = cuts
     if rows * calls == 1 and (pair := _two_samples(arrays, layout, interface)):
         return pair
+    is_fed_state = not arrays.keys() <= {tensor.name for tensor in interface.inputs}
+    if interface.stacks_calls and not layout.stream and is_fed_state:
+        source = replace(source, recorded=None)  # the call started from another state than the model's first
     part, digits = ("row", len(str(rows * calls - 1))) if layout.stacked else ("part", 1)
 
     def piece(number: int) -> SampleSource:
@@ -48,7 +50,7 @@ def unbatched(source: SampleSource, interface: Interface) -> list[SampleSource]:
         name, place = source.name, source.place
         if rows * calls > 1:
             name, place = f"{name}_{number:0{digits}}", f"{place}, {part} {number}"
-        recorded = _part(source, interface, r, rows, c if call is _call else None)
+        recorded = source.recorded and replace(source.recorded, row=r, rows=rows, call=c if call is _call else None)
         return SampleSource(name, place, lambda: call(row(_read_last(source), r), c), recorded=recorded)
 
     return list(map(piece, range(rows * calls)))
@@ -86,12 +88,6 @@ def _lone_input(arrays: Arrays, layout: SampleLayout, interface: Interface) -> s
 
 def _renamed(arrays: Arrays, old: str, new: str) -> Arrays:
     return {new if name == old else name: x for name, x in arrays.items()}
-
-
-def _part(source: SampleSource, interface: Interface, row: int, rows: int, call: int | None) -> RecordedResults | None:
-    if source.recorded is None or (interface.stacks_calls and not source.recorded.layout.stream):
-        return None  # what state such a call found is not known
-    return replace(source.recorded, row=row, rows=rows, call=call)
 
 
 def first_calls(source: SampleSource, states: Container[str]) -> list[Arrays]:

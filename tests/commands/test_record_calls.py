@@ -572,3 +572,23 @@ def test_streams_start_from_the_reset_of_a_state_outside_the_layers(name, mode):
     left = CALLS, KEPT["level"], Outside.calls, net.shared["count"], net.shared["sum"].tolist()
     assert_gives(expected, method)
     assert left == (CALLS, KEPT["level"], Outside.calls, net.shared["count"], net.shared["sum"].tolist())
+
+
+class InAWeight(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.peak = nn.Parameter(torch.zeros(1, 5, 2))
+
+    def forward(self, x):
+        self.peak.data = torch.where(x > 9, x, self.peak.data)
+        return x + self.peak
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("gain", [1, 99])
+def test_a_state_that_changed_unseen_does_not_pass_for_the_recorded_model(gain):
+    with torch.no_grad(), deploykit.record(net := InAWeight()):
+        for x in X:
+            net(x * gain)
+    notes = " ".join(exported(net).notes)
+    assert "keeps a state" in notes and ("`record` saw no state change" in notes) == (gain > 1)

@@ -47,7 +47,7 @@ def _compared(model: ir.Model, exported: SourceCheck, samples: Samples) -> Recor
         judge.tolerance = QUANTIZED_TOLERANCE if sample.recorded.low_precision else usual_tolerance
         excused += _TURNED_IN_LOW_PRECISION * sample.recorded.low_precision
         if fault := judge.fault(Trial("", [sample.arrays]), [{name: got[name] for name in recorded}], [recorded]):
-            faults.append(_explained(sample, fault.output))
+            faults.append(_explained(sample, fault.output, judge.reference.interface.stacks_calls))
         if len(faults) > excused + _ENOUGH_FAULTS:
             break
     return Recorded(count, faults[0] if len(faults) > excused else None)
@@ -59,11 +59,11 @@ def _is_of_this_model(sample: Sample, exported: SourceCheck) -> bool:
     return same_method and not sample.recorded.contradicts(exported.fixed)
 
 
-def _explained(sample: Sample, output: str) -> str:
+def _explained(sample: Sample, output: str, has_state: bool) -> str:
     """It may be stored with the model, so it holds no figure that came from the sample."""
     assert sample.recorded
     reset = ", with its state as it was when each stream began" if sample.recorded.kept_state else ""
-    return (
-        f"the fp32 model does not give the {output!r} that was recorded for sample {sample.name}. "
-        f"Export the checkpoint that was recorded{reset}, or record this one"
-    )
+    advice = f"Export the checkpoint that was recorded{reset}, or record this one"
+    if has_state and not sample.recorded.layout.stream:
+        advice = f"`record` saw no state change. If one does, keep it in a plain attribute. {advice}"
+    return f"the fp32 model does not give the {output!r} that was recorded for sample {sample.name}. {advice}"
