@@ -185,7 +185,17 @@ def static_value(node: Any) -> Any:
 
 def is_sizing_memory() -> bool:
     """Whether PyTorch is laying out a tensor, as it does for its cache, and so asks nothing about the operator."""
-    return any(frame.f_code.co_name in _LAY_OUT for frame, _ in walk_stack(sys._getframe()))
+    return _is_inside(*_LAY_OUT)
+
+
+def _is_inside(*functions: str) -> bool:
+    return any(frame.f_code.co_name in functions for frame, _ in walk_stack(sys._getframe()))
+
+
+def _needs_a_result(node: Any) -> bool:
+    """Older releases ask whether a convolution's result has a length, where newer ones require it."""
+    is_unknown_bound = node.hint is None and getattr(node.expr, "rel_op", None) == ">"
+    return _IS_OLDER and is_unknown_bound and _is_inside("calc_conv_nd_return_shape")
 
 
 def _oblivious_answer(node: Any) -> bool | None:
@@ -195,8 +205,7 @@ def _oblivious_answer(node: Any) -> bool | None:
         return None
     if formula.rel_op in ("==", "!=") and {0, 1} & set(formula.args):
         return bool(formula.rel_op == "!=")
-    orders_strides = any(frame.f_code.co_name == "should_swap" for frame, _ in walk_stack(None))
-    return False if orders_strides else None
+    return False if _is_inside("should_swap") else None  # it orders strides
 
 
 @contextmanager
@@ -209,6 +218,8 @@ def answering(evaluate: Callable[[Any, Any], Any], expect: Callable[[Any], bool]
     own_evaluate, own_expect = ShapeEnv.evaluate_sym_node, SymNode.expect_true
 
     def evaluate_sym_node(env: Any, node: Any, size_oblivious: bool = False, fallback_value: Any = None) -> Any:
+        if _needs_a_result(node):
+            return expect_true(node, "", 0)
         value = evaluate(node, _oblivious_answer(node) if size_oblivious else fallback_value)
         return own_evaluate(env, node, size_oblivious, fallback_value) if value is NotImplemented else value
 

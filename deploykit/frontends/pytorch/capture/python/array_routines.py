@@ -60,7 +60,7 @@ def _polynomial(factors: Any, x: Any) -> Any:
 def _spaced(start: Any, stop: Any, num: Any = 50, endpoint: bool = True) -> Any:
     if start.ndim or np.ndim(stop):
         raise refusal("gives np.linspace arrays for its ends. Scale one from 0 to 1.")
-    places, steps = Array(torch.arange(num)), torch.sym_max(num - endpoint, 1)
+    places, steps = Array(torch.arange(num)), torch.sym_max(num - int(endpoint), 1)
     return np.where(places == steps, stop, places * ((stop - start) / np.int64(1) / steps) + start)
 
 
