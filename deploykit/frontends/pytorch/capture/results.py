@@ -49,5 +49,5 @@ def output(result: Any) -> Tensor:
         raise refusal("returns a list whose length is only known at run time. Return torch.stack of it.")
     if not isinstance(result, Tensor):
         raise refusal("returns a complex tensor, which ONNX does not have. Return torch.view_as_real of it.")
-    recording().untyped.pop(id(result), None)  # the wider type holds its values
+    recording().origins.untyped.pop(id(result), None)  # the wider type holds its values
     return result.float() if result.dtype == torch.float64 and recording().keeps_float64 else result

@@ -271,8 +271,8 @@ class Merge:
             for m, n in zip(one.shape, other.shape, strict=True)
         ]
         result = self._received(a, b, shape, dtype)
-        if one.is_number != other.is_number or {id(a), id(b)} & self._recording.promoted.keys():
-            self._recording.promoted[id(result)] = result
+        if one.is_number != other.is_number or {id(a), id(b)} & self._recording.origins.promoted.keys():
+            self._recording.origins.promoted[id(result)] = result
         return self._with_tail(result, a, b)
 
     def _is_a_size_here(self, size: Any) -> bool:
@@ -316,7 +316,7 @@ class Merge:
 
     def _is_padding(self, x: Tensor, zeros: Tensor) -> bool:
         """`zeros if h is None else h` is the tensor that holds `h`, which is zeros whenever `h` is None."""
-        constants, (_, present) = self._recording.constants, self._recording.zeros_unless.get(id(x), (x, True))
+        constants, (_, present) = self._recording.constants, self._recording.origins.zeros_unless.get(id(x), (x, True))
         if truth(present) is not False or constants.key(x) in constants.written or Column.of(x) != Column.of(zeros):
             return False
         constants.relied_on.add(constants.key(x))

@@ -56,14 +56,14 @@ class LoopCarried(Carry):
         self.handles = [Handle() for _ in self.leaves]
         self.parameters = [leaf.received(handle) for leaf, handle in zip(self.leaves, self.handles, strict=True)]
         self.value = self.layout.value(iter(self.parameters), self.carrier)
-        self.recording.reads[id(self.value)] = 0
+        self.recording.origins.reads[id(self.value)] = 0
         return self.value
 
     def revised(self) -> Carry:
         loop, value = self.loop, self.loop.later.end[self.path]
-        _, parts, axis = self.recording.concatenations.get(id(value), (None, [UNUSED], 0))
+        _, parts, axis = self.recording.origins.concatenations.get(id(value), (None, [UNUSED], 0))
         if len(parts) > 1 and any(parts[end] is self.value for end in (0, -1)) and isinstance(self.first, Tensor):
-            if (self.recording.reads[id(self.value)], self.recording.reads[id(value)]) == (1, 0):
+            if (self.recording.origins.reads[id(self.value)], self.recording.origins.reads[id(value)]) == (1, 0):
                 return Concatenated(loop, self.path, parts, axis, backwards=parts[0] is not self.value)
             growth = self.sizes.shape(value)[axis] - self.sizes.shape(self.value)[axis]
             is_steady = not loop.inner_symbols(growth, *self.sizes.shape(self.first))
@@ -149,7 +149,7 @@ class Concatenated(Carry):
 
     def left(self, closing: Closing) -> Any:
         end, others = (-1, slice(-1)) if self.backwards else (0, slice(1, None))
-        _, parts, axis = self.recording.concatenations.get(id(self.first), (None, [None], None))
+        _, parts, axis = self.recording.origins.concatenations.get(id(self.first), (None, [None], None))
         extends = axis == self.axis and parts[end] is self.initial
         is_alike = extends and self.initial.dim() == self.first.dim()
         closing.event.first_differs |= not is_alike

@@ -145,7 +145,7 @@ class Closing:
         return self._longest(first, later, axis) is None and all(self._row(x, axis) is not None for x in (first, later))
 
     def _row(self, x: Tensor, axis: int) -> Tensor | None:
-        (_, row), constants = self.recording.repeats.get(id(x), (x, None)), self.recording.constants
+        (_, row), constants = self.recording.origins.repeats.get(id(x), (x, None)), self.recording.constants
         if not isinstance(row, Tensor) or {constants.key(x), constants.key(row)} & constants.written.keys():
             return None
         ours, shape = self.sizes.shape(x), (1,) * (x.dim() - row.dim()) + self.sizes.shape(row)
@@ -160,7 +160,7 @@ class Closing:
 
     def _repeated(self, first: Tensor, later: Tensor, axis: int, backwards: bool) -> Tensor:
         def row(x: Any) -> Tensor:
-            return self.recording.repeats[id(x)][1].reshape(*x.shape[:axis], 1, *x.shape[axis + 1 :])
+            return self.recording.origins.repeats[id(x)][1].reshape(*x.shape[:axis], 1, *x.shape[axis + 1 :])
 
         stacks = self.stack(*self.in_iterations(row, first, later)), self.stack(first.shape[axis], later.shape[axis])
         rows, counts = (stack.flip(0) if backwards else stack for stack in stacks)

@@ -150,7 +150,7 @@ class Layout:
         for place, variant in enumerate(self.variants):
             own = [next(leaves) for _ in variant.leaves()]
             cases.append((tag == place, variant.value(iter(own), carrier)))
-            recording().zeros_unless |= {id(x): (x, cases[-1][0]) for x in own if isinstance(x, Tensor)}
+            recording().origins.zeros_unless |= {id(x): (x, cases[-1][0]) for x in own if isinstance(x, Tensor)}
         return Choice(cases)
 
     def peaks(self, tree: Any) -> dict[Any, Peaks]:

@@ -342,7 +342,7 @@ class Rolled(Construct):
     def _watch_constants(self) -> Callable[[], bool]:
         """Gives a test of whether an older tensor has since been taken for a constant, and been written to as well."""
         constants = self.recording.constants
-        written, older = set(constants.written), {*constants.noted, *self.recording.received}
+        written, older = set(constants.written), {*constants.noted, *self.recording.origins.received}
 
         def is_stale() -> bool:
             roots = [constants.written[key] for key in constants.written.keys() - written if key in constants.relied_on]

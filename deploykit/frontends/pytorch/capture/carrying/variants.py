@@ -122,7 +122,7 @@ class Plain(Variant):
     def value(self, leaves: Iterator[Any], carrier: Carrier) -> Any:
         value = next(leaves)
         if self.is_promoted:
-            recording().promoted[id(value)] = value
+            recording().origins.promoted[id(value)] = value
         return value
 
 

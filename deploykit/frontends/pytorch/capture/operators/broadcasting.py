@@ -29,7 +29,7 @@ def note_offset(name: str, operands: list[Any], result: Any) -> None:
     if name in _SIGNS and len(operands) == 2 and isinstance(operands[0], Tensor) and is_whole(operands[1]):
         base, offset = operands
         if base.dtype == torch.int64:
-            recording().offsets[id(result)] = result, base, _SIGNS[name] * offset, _writes(base, result)
+            recording().origins.offsets[id(result)] = result, base, _SIGNS[name] * offset, _writes(base, result)
 
 
 def _writes(*tensors: Tensor) -> list[int]:
@@ -38,7 +38,7 @@ def _writes(*tensors: Tensor) -> list[int]:
 
 
 def _based(end: Any) -> tuple[Any, Any]:
-    _, base, offset, writes = recording().offsets.get(id(end), (end, end, 0, None))
+    _, base, offset, writes = recording().origins.offsets.get(id(end), (end, end, 0, None))
     return (base, offset) if writes and writes == _writes(base, end) else (end, 0)
 
 
@@ -49,7 +49,7 @@ def cut(x: Tensor, axis: int, part: slice) -> Tensor:
         start, stop = (number := base.item()) + before, number + after
     result = sliced(x, axis, start, stop, part.step)
     if is_whole(start) and is_whole(stop) and current.sizes.dim(stop) - current.sizes.dim(start) == 1:
-        current.single_rows.add(current.sizes.dim(result.shape[axis]))
+        current.origins.single_rows.add(current.sizes.dim(result.shape[axis]))
     return result
 
 
@@ -58,7 +58,7 @@ def with_single_rows(name: str, args: Any, kwargs: dict[str, Any]) -> Any:
     if name != "squeeze" and not _BROADCASTS.fullmatch(name):
         return args
     operands = leaves((args, kwargs))
-    sizes, rows = recording().sizes, recording().single_rows
+    sizes, rows = recording().sizes, recording().origins.single_rows
     shapes = [sizes.shape(x) for x in operands if isinstance(x, Tensor)]
     found: set[Dim] = set()
     if name == "squeeze":

@@ -120,11 +120,11 @@ class Interception(TorchFunctionMode):
         if current.has_choices and any(isinstance(x, Choice) for x in leaves((args, kwargs))):
             with self:
                 return lifted_through_lists(function, *args, **kwargs)
-        if current.untyped and not self._replacing and (name != "dtype" or _is_called_by_user()):
+        if current.origins.untyped and not self._replacing and (name != "dtype" or _is_called_by_user()):
             widening.check_use(name, leaves((args, kwargs)))
         if name in _METADATA or (name.startswith("is_") and name != "is_nonzero"):
             if name in _SHAPES and _is_called_by_user():
-                current.note_read(args[0] if name in _SIZES else None)
+                current.origins.note_read(args[0] if name in _SIZES else None)
                 with self:
                     self._squeezes.note_query(name, args, kwargs)
             return function(*args, **kwargs)
@@ -148,10 +148,10 @@ class Interception(TorchFunctionMode):
             raise refusal(
                 f"rearranges a tensor in place in a branch, a loop or a state. Use what `{name[:-1]}` returns."
             )
-        if name in _AUGMENTED and id(args[0]) in current.promoted:  # where it is a number, `+=` makes a new one
+        if name in _AUGMENTED and id(args[0]) in current.origins.promoted:  # where it is a number, `+=` makes a new one
             with self:
                 args = (current.may_alias(args[0].clone(), args[0]), *args[1:])
-            current.promoted[id(args[0])] = args[0]
+            current.origins.promoted[id(args[0])] = args[0]
         with self:
             args = broadcasting.with_single_rows(name, args, kwargs)
         operands, is_direct = leaves((args, kwargs)), not self._replacing
@@ -178,7 +178,7 @@ class Interception(TorchFunctionMode):
             with self:
                 widening.note_result(name, operands, result)
         if name in ("expand", "repeat"):
-            current.repeats[id(result)] = result, operands[0]
+            current.origins.repeats[id(result)] = result, operands[0]
         if _IN_PLACE.fullmatch(name) or kwargs.get("inplace") or kwargs.get("out") is not None:
             for target in tree_leaves(leaves(kwargs["out"]) if kwargs.get("out") is not None else operands[0]):
                 if not is_complex(target):  # whose parts are written one by one
@@ -202,7 +202,7 @@ class Interception(TorchFunctionMode):
 
     def _is_older(self, tensor: Tensor) -> bool:
         """Than the call, or than a branch or loop that is open. A list's item may be."""
-        if id(tensor) in self._recording.items:
+        if id(tensor) in self._recording.origins.items:
             return True
         starts = [construct.start for construct in self._recording.open if construct.start]
         return not is_traced(tensor) or any(x is tensor for start in starts for _, x in start.tensors())
@@ -223,7 +223,7 @@ class Interception(TorchFunctionMode):
         else:
             return NotImplemented
         for x in () if _JOINS.fullmatch(name) else given:  # the stand-in may only look at its size
-            self._recording.note_read(x)
+            self._recording.origins.note_read(x)
         self._replacing.append(replacing)
         try:
             with self:
@@ -237,7 +237,7 @@ class Interception(TorchFunctionMode):
         def traced(x: Any) -> Any:
             if isinstance(x, SymbolicList):
                 x.__torch_function__()
-            current.note_read(x)
+            current.origins.note_read(x)
             return self._with_known_sizes(current.stand_in(x)) if isinstance(x, Tensor) else x
 
         args, kwargs = mapped(traced, (args, kwargs))

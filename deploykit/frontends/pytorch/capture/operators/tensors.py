@@ -59,7 +59,7 @@ def tensor(data: Any, dtype: Any = None, *args: Any, **kwargs: Any) -> Tensor:
             for x in data
         ]
         result = unwrapped(symbolic_lists.stacked(items)).clone()
-        has_doubles = any(is_double(x) and id(x) not in recording().promoted for x in leaves(data))
+        has_doubles = any(is_double(x) and id(x) not in recording().origins.promoted for x in leaves(data))
         if dtype is None and is_double(result) and not has_doubles:  # Python's floats give PyTorch's default
             result = result.float()
     else:
@@ -152,7 +152,7 @@ def _item(x: Tensor) -> Any:
     current = recording()
     if isinstance(count := x.numel(), torch.SymInt):
         raise_unless(count == 1, RuntimeError("only a tensor of one value is a number"))
-    _, region, most = current.places.get(key := current.constants.key(x), (x, None, 0))
+    _, region, most = current.origins.places.get(key := current.constants.key(x), (x, None, 0))
     return (
         current.item(x, 0, most)
         if region is current.region and key not in current.constants.written
@@ -171,7 +171,7 @@ def _of_some(name: str, input: Tensor, dim: Any = None, *args: Any, **kwargs: An
     if "arg" not in name or "axis" in kwargs:
         return NotImplemented
     place = getattr(torch, name)(input, dim, *args, **kwargs)
-    current.places[current.constants.key(place)] = place, current.region, current.sizes.dim(count) - 1
+    current.origins.places[current.constants.key(place)] = place, current.region, current.sizes.dim(count) - 1
     return place
 
 
@@ -181,8 +181,8 @@ def _cat(tensors: Any, dim: int = 0, axis: int | None = None) -> Any:
     parts = [symbolic_lists.concatenated(x, dim) if isinstance(x, SymbolicList) else x for x in tensors]
     present = [x for x in parts if current.sizes.shape(x) != (0,)] or parts  # `torch.tensor([])` goes with any rank
     result = torch.cat(present, dim)
-    current.concatenations[id(result)] = result, parts, dim % result.dim()
-    current.reads[id(result)] = 0
+    current.origins.concatenations[id(result)] = result, parts, dim % result.dim()
+    current.origins.reads[id(result)] = 0
     if (tail := windows.tail_of(present[0])) and tail.axis == dim % result.dim():
         windows.with_tail(result, tail._replace(last=torch.cat([tail.last, *present[1:]], dim)))
     return result

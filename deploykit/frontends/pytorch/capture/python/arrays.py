@@ -47,7 +47,7 @@ class Array(OwnRecord, NDArrayOperatorsMixin):
 
     @property
     def shape(self) -> tuple[Any, ...]:
-        recording().note_read(self.tensor)
+        recording().origins.note_read(self.tensor)
         return tuple(self.tensor.shape)
 
     @property
@@ -56,7 +56,7 @@ class Array(OwnRecord, NDArrayOperatorsMixin):
 
     @property
     def size(self) -> Any:
-        recording().note_read(self.tensor)
+        recording().origins.note_read(self.tensor)
         return self.tensor.numel()
 
     @property
@@ -70,7 +70,7 @@ class Array(OwnRecord, NDArrayOperatorsMixin):
         return partial(_applied, member, self) if callable(member) else getattr(self.__array__(), name)
 
     def __array_ufunc__(self, ufunc: Any, method: str, *args: Any, **kwargs: Any) -> Any:
-        if self.ndim == 0 and id(self) not in recording().numpy_arrays:  # `+=` of a scalar gives a new one
+        if self.ndim == 0 and id(self) not in recording().origins.numpy_arrays:  # `+=` of a scalar gives a new one
             kwargs.pop("out", None)
         return _applied(ufunc if method == "__call__" else getattr(ufunc, method), *args, **kwargs)
 
@@ -169,14 +169,14 @@ def wrapped(result: Tensor) -> Any:
 def as_array(tensor: Tensor) -> Array:
     """Never a scalar."""
     array = Array(tensor)
-    return recording().numpy_arrays.setdefault(id(array), array)
+    return recording().origins.numpy_arrays.setdefault(id(array), array)
 
 
 def as_numpys(number: Any) -> Any:
     """The number as numpy's scalar, which divides by zero without an error and adds bools as `or` does."""
     if isinstance(number, SYMBOLIC):
         number = type(number)(number.node)
-        recording().numpy_numbers[id(number)] = number
+        recording().origins.numpy_numbers[id(number)] = number
         recording().findings.numpys_types |= {type(number), torch.SymBool}  # which comparing it gives
     return number
 
@@ -191,7 +191,7 @@ def as_number(value: Any) -> Any:
 
 
 def is_numpys(number: Any) -> bool:
-    return id(number) in recording().numpy_numbers or isinstance(number, np.float64)
+    return id(number) in recording().origins.numpy_numbers or isinstance(number, np.float64)
 
 
 def may_be_numpys(number: Any) -> bool:

@@ -151,7 +151,7 @@ def _identical(a: Any, b: Any) -> Any:
             refuse_undefined(one)
         if isinstance(one, torch.SymBool) and isinstance(other, bool):
             return not is_numpys(one) and (one if other else negated(one))
-        if id(one) in recording().promoted and isinstance(other, NUMBERS):
+        if id(one) in recording().origins.promoted and isinstance(other, NUMBERS):
             raise refusal("uses `is` on a number whose type a branch or a loop decides. Use `==`.")
         if isinstance(one, SYMBOLIC) and isinstance(other, NUMBERS) and form(one) == form(other) and a is not b:
             if isinstance(one, torch.SymFloat):
@@ -171,9 +171,8 @@ def _may_be_one_tuple(a: Any, b: Any) -> bool:
 
 def _may_be_one_tensor(one: Any, other: Tensor) -> bool:
     """Each time that a list of dynamic length is asked for an item, it gives a new view."""
-    current = recording()
-    is_view = current.constants.is_marked_view
-    return id(one) in current.received or (is_view(one) and (is_view(other) or id(other) in current.items))
+    origins, is_view = recording().origins, recording().constants.is_marked_view
+    return id(one) in origins.received or (is_view(one) and (is_view(other) or id(other) in origins.items))
 
 
 def contained(item: Any, container: Any) -> Any:

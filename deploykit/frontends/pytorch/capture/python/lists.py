@@ -79,7 +79,7 @@ class Preallocated:
 
     def _refuse_written(self) -> None:
         """The stacks hold copies. What a loop carries may be the item of the iteration before."""
-        constants, received = self._recording.constants, self._recording.received
+        constants, received = self._recording.constants, self._recording.origins.received
         carried = {Column.of(x) for x in constants.written.values() if id(x) in received}
         if any(constants.writes[constants.key(x)] != n or Column.of(x) in carried for x, n in self._shared):
             raise refusal("makes a list whose items are later written in place. Write `h = h + y`.", self._line)

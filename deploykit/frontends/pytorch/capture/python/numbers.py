@@ -170,7 +170,7 @@ def _result(name: str, original: Any, *operands: Any) -> Any:
     if isinstance(result, torch.SymInt) and result.node.expr.free_symbols & current.sizes.data and not is_ours:
         result = simplified(result)
     if is_wide and plain in ("add", "sub", "mul", "neg") and isinstance(result, torch.SymInt):
-        current.powers[result.node.expr] = getattr(operator, plain)(*map(as_wide, in_order))
+        current.origins.powers[result.node.expr] = getattr(operator, plain)(*map(as_wide, in_order))
     may_be_nan = isinstance(result, torch.SymBool) and any(not x.is_integer for x in result.node.expr.free_symbols)
     return _as_new_symbol(result) if may_be_nan else result
 

@@ -54,7 +54,7 @@ def is_run_time(value: Any) -> bool:
 
 def is_made_anew(value: Any) -> bool:
     """Whether it stands for an object that Python would find by its identity, and is not that object."""
-    return recording().is_copy(value) or id(value) in recording().read_items
+    return recording().is_copy(value) or id(value) in recording().origins.read_items
 
 
 def formatted(function: Callable[..., Any], *values: Any, **keys: Any) -> Any:
@@ -178,7 +178,7 @@ def _by_type(test: Callable[..., Any], value: Any, *rest: Any) -> Any:
         return test(scalar, *rest)
     if isinstance(value, SYMBOLIC) and is_numpys(value):
         return test(np.array(_PLAIN[type(value)])[()], *rest)
-    if id(value) in recording().promoted:
+    if id(value) in recording().origins.promoted:
         examples = [0, 0.0, *([value] if isinstance(value, Tensor) else [])]
         if len({test(example, *rest) for example in examples}) > 1:
             raise refusal("asks for the type of a value that a branch or a loop decides. Give it one type throughout.")
@@ -190,7 +190,7 @@ def _type(value: Any, *rest: Any) -> type:
 
 
 def _id(value: Any) -> Any:
-    if id(value) in recording().received or recording().is_copy(value) or isinstance(value, SYMBOLIC):
+    if id(value) in recording().origins.received or recording().is_copy(value) or isinstance(value, SYMBOLIC):
         return Undefined(f"the `id` that {users_line()} takes, which a branch or a call decides. Keep a flag.")
     return id(value)
 
@@ -218,7 +218,7 @@ def fail_if_unset(owner: Any, name: str) -> None:
 
 
 def _of_attribute(builtin: Callable[..., Any], owner: Any, name: str, *rest: Any) -> Any:
-    if builtin is hasattr and (isinstance(owner, (Array, *SYMBOLIC)) or id(owner) in recording().promoted):
+    if builtin is hasattr and (isinstance(owner, (Array, *SYMBOLIC)) or id(owner) in recording().origins.promoted):
         return _by_type(hasattr, owner, name)
     if builtin is getattr and rest and isinstance(getattr(type(owner), name, None), property):
         return _property_or(owner, getattr(type(owner), name).fget, *rest)

@@ -45,13 +45,13 @@ def whole_power(base: int, exponent: torch.SymInt) -> Any:
     powers = [base**n for n in range(_EXACT_BITS + 1) if base**n <= 2**_EXACT_BITS]
     table, within = torch.tensor(powers), torch.sym_min(exponent, len(powers) - 1)
     exact, capped = (current.item(view(table, Window(0, current.sizes.dim(n))), 1) for n in (exponent, within))
-    current.powers[exact.node.expr] = capped * float(base) ** (exponent - within)
+    current.origins.powers[exact.node.expr] = capped * float(base) ** (exponent - within)
     return exact
 
 
 def as_wide(number: Any) -> Any:
     """A float in place of an integer that may outgrow 64 bits."""
-    return recording().powers.get(number.node.expr, number) if isinstance(number, torch.SymInt) else number
+    return recording().origins.powers.get(number.node.expr, number) if isinstance(number, torch.SymInt) else number
 
 
 def refuse_past_64_bits(name: str, operands: tuple[Any, ...]) -> None:

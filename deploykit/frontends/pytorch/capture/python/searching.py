@@ -124,8 +124,8 @@ def _extreme_tensor(is_greatest: bool, a: Any, b: Any) -> Tensor:
         result = torch.where(new > old if is_greatest else new < old, new, old)
     else:  # such as lengths, whose formulas this keeps
         result = (torch.maximum if is_greatest else torch.minimum)(old, new)
-    if numbers := [x for x in (a, b) if not isinstance(x, Tensor) or id(x) in current.promoted]:
-        is_computed = any(isinstance(x, torch.SymFloat) or id(x) in current.computed for x in numbers)
+    if numbers := [x for x in (a, b) if not isinstance(x, Tensor) or id(x) in current.origins.promoted]:
+        is_computed = any(isinstance(x, torch.SymFloat) or id(x) in current.origins.computed for x in numbers)
         note_either(result, is_computed)
     return current.may_alias(result, a, b)
 

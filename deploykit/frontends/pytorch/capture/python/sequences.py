@@ -69,7 +69,7 @@ def listed(sequence: Any) -> Any:
 
 def length(sequence: Any) -> Any:
     if isinstance(sequence, Tensor | Spectrum):
-        recording().note_read(sequence)
+        recording().origins.note_read(sequence)
         return sequence.shape[0]
     if is_record_class(type(sequence)) and isinstance(own := getattr(sequence, "__len__", None), MethodType):
         return own()  # from which Python would insist on an int

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from deploykit.frontends.pytorch.capture.tracing.constants import Constants, leaves
 from deploykit.frontends.pytorch.capture.tracing.findings import Findings, Precaution, Refused
+from deploykit.frontends.pytorch.capture.tracing.origins import Origins
 from deploykit.frontends.pytorch.capture.tracing.sizes import WIDEST, Sizes, ceiling
 from deploykit.frontends.pytorch.events import (
     Bind,
@@ -90,25 +91,7 @@ class Recording:
         self.dimensions: dict[Any, str] = {}  # the name of each dynamic dimension, by PyTorch's symbol
         self.streamed: set[Any] = set()  # the symbol of the length that a stream never sees whole
         self.unchecked: list[str] = []  # the lines of the checks that a stream cannot make
-        # By a tensor's id: each concatenation's parts and axis, how often it has been read, and when it is not zeros.
-        self.concatenations: dict[int, tuple[Tensor, list[Tensor], int]] = {}
-        self.reads: dict[int, int] = {}
-        self.tails: dict[int, tuple[Tensor, Any]] = {}  # of the tensors that grow without end
-        self.zeros_unless: dict[int, tuple[Tensor, Any]] = {}
-        self.received: dict[int, Tensor] = {}  # each stands for whichever tensor a branch, a loop or a call left
-        self.items: dict[int, Tensor] = {}  # each stands for a row of the stack that holds a list
-        self.read_items: dict[int, Any] = {}  # the containers that have been made from such rows
-        self.promoted: dict[int, Any] = {}  # each stands for values of several Python types
-        self.untyped: dict[int, tuple[Tensor, str]] = {}  # each takes its type from such a value, as its words say
-        self.computed: set[int] = set()  # those of them that may stand for the result of Python's float arithmetic
-        self.decides_on_promoted = self.passes_on_computed = False
-        self.places: dict[int, tuple[Tensor, Region, Dim]] = {}  # what `argmax` gave, and the most that it can be
-        self.offsets: dict[int, tuple[Tensor, Tensor, Any, list[int]]] = {}  # each is another plus a number
-        self.single_rows: set[Dim] = set()  # the lengths of slices such as `x[i : i + 1]`
-        self.repeats: dict[int, tuple[Tensor, Tensor]] = {}  # what `expand` or `repeat` gave, and from what
-        self.numpy_numbers: dict[int, Any] = {}  # each stands for a bool, an int64 or a float64 of numpy's
-        self.numpy_arrays: dict[int, Any] = {}  # those that are no scalars, even with no dimensions
-        self.powers: dict[Any, Any] = {}  # by an integer's expression: a float that holds it past 64 bits too
+        self.origins = Origins()
         self.assigned: dict[str, set[tuple[type, bool]]] = defaultdict(set)  # by name: a class, and whether to itself
         self.doubts: list[tuple[str, str]] = []  # each line where the graph may depart from PyTorch, and why
         self.constants = Constants(self.sizes)
@@ -195,7 +178,7 @@ class Recording:
         return has_changed
 
     def _has_other_names(self, item: Any, snapshot: Snapshot) -> bool:
-        return not snapshot.is_owned(item) or id(item) in self.read_items
+        return not snapshot.is_owned(item) or id(item) in self.origins.read_items
 
     @contextmanager
     def scope(self, closure: Any) -> Iterator[None]:
@@ -225,15 +208,15 @@ class Recording:
     def mark(self, event: Event, operands: Sequence[Tensor] = (), results: Sequence[Form] = ()) -> list[Tensor]:
         """An event with no results waits to share the next marker."""
         for operand in operands:
-            self.note_read(operand)
+            self.origins.note_read(operand)
         operands = [self.stand_in(operand) for operand in operands]
         self._note_place()
         self._waiting.append((event, operands))
         made = self._leave_marker(results) if results else []
         if isinstance(event, Window):
             self.constants.note_view(made[0], operands[0])
-            if id(operands[0]) in self.untyped:
-                self.untyped[id(made[0])] = made[0], self.untyped[id(operands[0])][1]
+            if id(operands[0]) in self.origins.untyped:
+                self.origins.untyped[id(made[0])] = made[0], self.origins.untyped[id(operands[0])][1]
         return made
 
     def _note_place(self) -> None:
@@ -277,10 +260,6 @@ class Recording:
         self.mark(Folded(), [x for x in leaves((args, kwargs)) if isinstance(x, Tensor)])
         return self.constants.call(function, *args, **kwargs)
 
-    def note_read(self, tensor: Any) -> None:
-        if id(tensor) in self.reads:
-            self.reads[id(tensor)] += 1
-
     def may_alias(self, copy: Tensor, *originals: Any) -> Tensor:
         """In PyTorch the copy may be one of the others, or a view of it.
 
@@ -291,15 +270,15 @@ class Recording:
         return copy
 
     def send(self, value: Any) -> Handle:
-        self.passes_on_computed |= id(value) in self.computed
-        if id(value) in self.untyped:
-            value = self.unavailable(self.untyped[id(value)][1], form(value))
+        self.origins.passes_on_computed |= id(value) in self.origins.computed
+        if id(value) in self.origins.untyped:
+            value = self.unavailable(self.origins.untyped[id(value)][1], form(value))
         self.mark(Send(handle := Handle()), [boxed(value)])
         return handle
 
     def receive(self, handle: Handle, of: Form) -> Tensor:
         (tensor,) = self.mark(Receive(handle), results=[of])
-        self.received[id(tensor)] = tensor
+        self.origins.received[id(tensor)] = tensor
         return tensor
 
     def unavailable(self, reason: str, of: Form) -> Tensor:
@@ -381,7 +360,7 @@ def boxed(value: Any, dtype: torch.dtype | None = None) -> Tensor:
         raise refusal(f"needs a tensor or a number, where it has {described(value)}. Give it zeros in that case.")
     if isinstance(value, SYMBOLIC):
         current.sizes.dim(value)
-        current.passes_on_computed |= isinstance(value, torch.SymFloat) and dtype == torch.float32
+        current.origins.passes_on_computed |= isinstance(value, torch.SymFloat) and dtype == torch.float32
         return current.mark(Number(value.node.expr), results=[((), dtype)])[0]
     (tensor,) = current.mark(Number(value), results=[((), dtype)])
     current.constants.note(torch.scalar_tensor, (value,), {"dtype": dtype}, tensor)

@@ -33,12 +33,12 @@ class Tail(NamedTuple):
 
 def tail_of(x: Any) -> Tail | None:
     current = recording()
-    is_known = id(x) in current.tails and current.constants.key(x) not in current.constants.written
-    return current.tails[id(x)][1] if is_known else None
+    is_known = id(x) in current.origins.tails and current.constants.key(x) not in current.constants.written
+    return current.origins.tails[id(x)][1] if is_known else None
 
 
 def with_tail(x: Tensor, tail: Tail) -> Tensor:
-    recording().tails[id(x)] = x, tail
+    recording().origins.tails[id(x)] = x, tail
     return x
 
 

@@ -36,7 +36,7 @@ def as_item(value: Any) -> Any:
         recording().note_copy(value, cause)
         as_item(tuple(contents.values()))
     if isinstance(value, Tensor):
-        recording().items[id(value)] = value
+        recording().origins.items[id(value)] = value
     for part in value if isinstance(value, tuple) else ():
         as_item(part)
     return value
@@ -44,7 +44,7 @@ def as_item(value: Any) -> Any:
 
 def read_item(leaves: list[Any], structure: Any) -> Any:
     item = as_item(tree_unflatten(leaves, structure))
-    recording().read_items[id(item)] = item
+    recording().origins.read_items[id(item)] = item
     return item
 
 
@@ -56,7 +56,7 @@ class Column(NamedTuple):
     @classmethod
     def of(cls, value: Any) -> Self:
         shape, dtype = form(value)
-        recording().findings.passes_on_numpys |= id(value) in recording().numpy_numbers
+        recording().findings.passes_on_numpys |= id(value) in recording().origins.numpy_numbers
         return cls(tuple(map(recording().sizes.dim, shape)), dtype, not isinstance(value, Tensor))
 
     def joined(self, other: "Column", forced: bool = False) -> "Column | None":

@@ -19,12 +19,12 @@ _DECIDING = re.compile(r"(__[ri]?)?(eq|ne|lt|le|gt|ge|item|mod|remainder|floordi
 
 def note_call(name: str, operands: list[Any], result: Any) -> None:
     """Of PyTorch's, which would have been Python's if all its tensors were numbers."""
-    current, tensors = recording(), [x for x in operands if isinstance(x, Tensor)]
-    if not tensors or any(id(x) not in current.promoted for x in tensors):
+    origins, tensors = recording().origins, [x for x in operands if isinstance(x, Tensor)]
+    if not tensors or any(id(x) not in origins.promoted for x in tensors):
         return
     if _DECIDING.fullmatch(name) and any(x.is_floating_point() for x in tensors):
-        current.decides_on_promoted = True
-        if any(id(x) in current.computed for x in tensors):
+        origins.decides_on_promoted = True
+        if any(id(x) in origins.computed for x in tensors):
             _keep_apart()
     elif _ARITHMETIC.fullmatch(name):
         if result.dtype == torch.bool:  # `True + True` is 2
@@ -34,14 +34,14 @@ def note_call(name: str, operands: list[Any], result: Any) -> None:
 
 def note_either(tensor: Tensor, is_computed: bool) -> Tensor:
     """It may stand for a number. One that `is_computed` may have more bits than it holds."""
-    recording().promoted[id(tensor)] = tensor
-    recording().computed |= {id(tensor)} if is_computed else set()
+    recording().origins.promoted[id(tensor)] = tensor
+    recording().origins.computed |= {id(tensor)} if is_computed else set()
     return tensor
 
 
 def check_decisions() -> None:
     """What a branch, a loop or a call has passed on may be what a decision reads."""
-    if recording().decides_on_promoted and recording().passes_on_computed:
+    if recording().origins.decides_on_promoted and recording().origins.passes_on_computed:
         _keep_apart()
 
 

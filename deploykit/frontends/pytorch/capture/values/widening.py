@@ -26,7 +26,7 @@ _DIFFERS_FOR_BOOLS = re.compile(r"__(getitem|setitem|invert)__|bitwise_not")
 
 
 def is_promoted_number(value: Any) -> bool:
-    return isinstance(value, NUMBERS) and id(value) in recording().promoted
+    return isinstance(value, NUMBERS) and id(value) in recording().origins.promoted
 
 
 def may_be_int(number: Any) -> bool:
@@ -35,7 +35,7 @@ def may_be_int(number: Any) -> bool:
 
 def as_promoted(number: Any, if_so: bool = True) -> Any:
     if if_so and isinstance(number, torch.SymInt | torch.SymFloat):
-        recording().promoted[id(number)] = number
+        recording().origins.promoted[id(number)] = number
     return number
 
 
@@ -46,7 +46,7 @@ def are_mixed(a: Any, b: Any) -> bool:
 
 def check_use(name: str, operands: list[Any]) -> None:
     """Of any call of PyTorch's."""
-    untyped, has_type = recording().untyped, any(isinstance(x, torch.dtype) for x in operands)
+    untyped, has_type = recording().origins.untyped, any(isinstance(x, torch.dtype) for x in operands)
     for place, x in enumerate(operands):
         if id(x) not in untyped:
             continue
@@ -57,8 +57,8 @@ def check_use(name: str, operands: list[Any]) -> None:
 
 
 def note_result(name: str, operands: list[Any], result: Any) -> None:
-    current, takes_lists = recording(), name in ("tensor", "as_tensor")
-    if not (current.promoted or current.untyped or takes_lists):
+    origins, takes_lists = recording().origins, name in ("tensor", "as_tensor")
+    if not (origins.promoted or origins.untyped or takes_lists):
         return
     if _CONVERTS.fullmatch(name) or any(isinstance(x, torch.dtype) for x in operands):
         return
@@ -67,15 +67,13 @@ def note_result(name: str, operands: list[Any], result: Any) -> None:
         as_promoted(result, bool(unsure))
     for made in (x for x in leaves(result) if isinstance(x, Tensor) and not any(x is each for each in operands)):
         if any(_decides(form(x)[1], made.dtype, sure) for x in unsure):
-            current.suggest(Precaution.KINDS_OF_NUMBER_APART)
+            recording().suggest(Precaution.KINDS_OF_NUMBER_APART)
             reason = (
                 f"a tensor that {users_line()} makes from numbers whose type is only known at run time. "
                 "Give it a `dtype`, or keep only floats there."
             )
-            current.untyped[id(made)] = (
-                made,
-                next((current.untyped[id(x)][1] for x in unsure if _is_untyped(x)), reason),
-            )
+            reason = next((origins.untyped[id(x)][1] for x in unsure if _is_untyped(x)), reason)
+            origins.untyped[id(made)] = made, reason
 
 
 def _decides(own: torch.dtype, result: torch.dtype, sure: list[torch.dtype]) -> bool:
@@ -84,7 +82,7 @@ def _decides(own: torch.dtype, result: torch.dtype, sure: list[torch.dtype]) -> 
 
 
 def _is_untyped(value: Any) -> bool:
-    return id(value) in recording().untyped
+    return id(value) in recording().origins.untyped
 
 
 def _by_type(operands: list[Any], takes_lists: bool) -> tuple[list[Any], list[torch.dtype]]:
