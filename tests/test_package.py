@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import pytest
 
 from tests.compiler.running import parse
 
@@ -16,6 +17,7 @@ ROOT = Path(__file__).parents[1]
 NOT_FOR_USERS = ("torch", "functorch", "safetensors", "deploykit", "_deploykit", "_editable")
 
 
+@pytest.mark.slow
 def test_the_wheel_compiles_and_verifies_for_rk3588(tmp_path):
     subprocess.run([sys.executable, "-m", "build", "--wheel", "--no-isolation", "-o", tmp_path, ROOT], check=True)
     venv.create(tmp_path / "env")

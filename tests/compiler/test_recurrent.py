@@ -102,5 +102,6 @@ def test_random_layers_match_float64(isa):
     check_layers(INSTRUCTION_SETS[isa], seed=list(INSTRUCTION_SETS).index(isa), sizes=sizes)
 
 
+@pytest.mark.slow
 def test_random_layers_match_float64_with_threads():
     check_layers("host", seed=9, threads=2, sizes=(70, 520))

@@ -53,7 +53,12 @@ def test_without_chance_it_continues_the_prompt_greedily(start, end, temperature
 
 @pytest.mark.parametrize(
     ("method", "temperature", "top_k", "seeds"),
-    [("forward", 1.0, None, 1), ("forward", 2.0, 3, 1), ("forward", 1.5, 100, 6000), ("probabilities", 0.8, None, 1)],
+    [
+        ("forward", 1.0, None, 1),
+        ("forward", 2.0, 3, 1),
+        pytest.param("forward", 1.5, 100, 6000, marks=pytest.mark.slow),
+        ("probabilities", 0.8, None, 1),
+    ],
 )
 def test_pairs_of_tokens_have_the_model_s_distribution(method, temperature, top_k, seeds):
     def distribution(tokens):

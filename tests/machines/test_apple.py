@@ -17,7 +17,9 @@ def library(tagger_for):
     return lambda target: runnable(target) and tagger_for(target, int8=True)
 
 
-@pytest.mark.parametrize(("target", "system"), [("macos-arm64", "macOS"), ("ios-arm64", "iOS")])
+@pytest.mark.parametrize(
+    ("target", "system"), [("macos-arm64", "macOS"), pytest.param("ios-arm64", "iOS", marks=pytest.mark.slow)]
+)
 def test_verify_runs_the_mach_o_code_and_says_so(library, target, system):
     verification = deploykit.verify(library(target))
     assert verification.accuracy.snr > 25 and verification.place.kind == "emulator"
@@ -46,6 +48,7 @@ def test_the_swift_package_holds_a_library_for_its_platform(library, target, pla
     assert {struct.unpack_from("<I", member.partition(BUILD_VERSION)[2])[0] for member in members} == {number}
 
 
+@pytest.mark.slow
 def test_a_universal_library_has_a_slice_that_runs_on_each_kind_of_mac(library, tmp_path):
     folder, intel = library("macos-universal"), runnable("macos-x86-64")
     (variant,) = plistlib.loads((folder / "swift/tagger.xcframework/Info.plist").read_bytes())["AvailableLibraries"]

@@ -56,7 +56,7 @@ def gcc(core, abi="hard"):
     return ["arm-none-eabi-gcc", "-mthumb", f"-mcpu={core}", f"-mfloat-abi={abi}", "-nostartfiles"]
 
 
-@pytest.mark.parametrize("core", [*CORES, *NO_FPU, "rv32imafc"])
+@pytest.mark.parametrize("core", [*CORES, *(pytest.param(x, marks=pytest.mark.slow) for x in [*NO_FPU, "rv32imafc"])])
 def test_each_core_verifies(library, core):
     assert deploykit.verify(library(core)).accuracy.snr > 25
     assert boot(core, library(core) / "bin/net-run.elf") == (0, "net: self-test passed\n")

@@ -53,6 +53,7 @@ def test_power_in_chunks_equals_the_whole_day(built):
     np.testing.assert_allclose(np.concatenate(chunks, 1), task.predict(task.trained(), day)["forecast"], atol=1e-4)
 
 
+@pytest.mark.slow
 def test_phonemes_of_a_plain_word(built):
     model = built(ROOT / "phonemes" / "deploy.toml")
     result = model.run(model.encode("Shipping"))

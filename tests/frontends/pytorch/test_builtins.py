@@ -119,7 +119,9 @@ def assert_same_stream(run_stream, name):
         assert_allclose(got["output"], method(torch.from_numpy(x)), atol=2e-5, rtol=1e-4, err_msg=f"call {call}")
 
 
-@pytest.mark.parametrize("name", ["extremes", "bits_and_tables", "majority", "helpers", "arrays"])
+@pytest.mark.parametrize(
+    "name", ["extremes", "bits_and_tables", pytest.param("majority", marks=pytest.mark.slow), "helpers", "arrays"]
+)
 def test_from_call_to_call(export, name):
     path = export(getattr(Streams(), name), shape={"x": [1, 4]}).path
     assert_same_stream(Reference(load_model(path)).run_stream, name)

@@ -123,6 +123,7 @@ class Around(nn.Module):
         return {"attended": self.attend(y, y, y)[0] * scale, "last": y[:, -1]}
 
 
+@pytest.mark.slow
 def test_video_tokens_and_attention_through_a_real_artifact(export):
     def inputs(batch, length):
         return {"video": torch.randn(batch, length, 2, 6, 6), "tokens": torch.randint(9, (batch, length))}

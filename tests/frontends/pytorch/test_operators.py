@@ -285,6 +285,7 @@ class WithGaps(nn.Module):
         return self.gru(torch.cat([x.nan_to_num(), x.isnan().float(), load], -1))[0]
 
 
+@pytest.mark.slow
 def test_nan_marks_a_missing_reading_where_the_model_tests_for_it(tmp_path):
     def sample():
         x = torch.randn(1, 20, 32)

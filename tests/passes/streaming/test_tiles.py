@@ -129,7 +129,8 @@ def test_names_are_kept_and_dequantized_weights_stay_outside():
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param("every kind of output", marks=pytest.mark.slow), "chomp", "merged with the batch"]
+    "name",
+    [*(pytest.param(x, marks=pytest.mark.slow) for x in ("every kind of output", "chomp")), "merged with the batch"],
 )
 def test_an_artifacts_workspace_does_not_grow_with_the_length(name, tmp_path):
     example, sizes = torch.from_numpy(noise(2, 9, 3)), []
