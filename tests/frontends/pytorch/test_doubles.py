@@ -98,6 +98,20 @@ def test_activations_keep_their_bits(tmp_path, engine):
     np.testing.assert_allclose(got["output"].sum(0, float), expected.sum(0, float), rtol=1e-13)
 
 
+class Resampled(nn.Module):
+    def forward(self, x):
+        x, resized = x.double().view(1, 1, 4) / 3, nn.functional.interpolate
+        ways = [{"scale_factor": 2}, {"size": 7, "mode": "linear"}, {"scale_factor": 1.7, "mode": "linear"}]
+        return torch.cat([resized(x, **way) for way in ways], -1).float()
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_interpolation(tmp_path, engine):
+    x = np.array([-4, -1, 2, 7], np.float32)
+    (got,) = runner(Resampled(), x.shape, engine, tmp_path)([{"x": x}])
+    np.testing.assert_allclose(got["output"], Resampled()(torch.from_numpy(x)), atol=1e-6)
+
+
 class Clock(nn.Module):
     def __init__(self):
         super().__init__()

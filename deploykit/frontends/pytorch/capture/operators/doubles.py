@@ -12,7 +12,7 @@ from torch import Tensor
 from deploykit.frontends.pytorch.capture.tracing.constants import mapped
 
 # ONNX Runtime or small processors have these for float32 alone.
-_LAYERS = re.compile(r"conv.*d|.*pool.d|.*fft.?|i?stft|interpolate|.*(batch|group|instance|layer)_norm")
+_LAYERS = re.compile(r"conv.*d|.*pool.d|.*fft.?|i?stft|.*(batch|group|instance|layer)_norm")
 
 
 def is_double(value: Any) -> bool:

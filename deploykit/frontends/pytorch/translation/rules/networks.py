@@ -11,7 +11,7 @@ import torch
 
 from deploykit.frontends.pytorch.events import Operator
 from deploykit.frontends.pytorch.layers import Recurrence, write_recurrence
-from deploykit.frontends.pytorch.translation.rules.adapters import Rule, converted, widened
+from deploykit.frontends.pytorch.translation.rules.adapters import Rule, converted, typed, widened
 from deploykit.frontends.pytorch.translation.rules.reductions import reduced, safe_softmax
 from deploykit.frontends.pytorch.translation.rules.shapes import swapped
 from deploykit.frontends.pytorch.translation.scope import Operand, Scope, Untranslatable, as_array
@@ -171,12 +171,14 @@ def _linear_upsample(g: Scope, x: Operand, output_size: Any, align_corners: bool
     if not x.dtype.is_floating_point:
         raise Untranslatable("a linear interpolation of integers")
     coordinates = "align_corners" if align_corners else "half_pixel"
-    resized = partial(g.Resize, x, None, mode="linear", coordinate_transformation_mode=coordinates)
+    narrow = g.cast(x, torch.float32)  # ONNX Runtime resizes no float64
+    resized = partial(g.Resize, narrow, None, mode="linear", coordinate_transformation_mode=coordinates)
     if output_size is not None:
-        return resized(None, g.sizes(g.shape))
+        return typed(g, resized(None, g.sizes(g.shape)), torch.float32)
     # PyTorch copies an axis that keeps its size.
     axes = zip(x.shape, g.shape, [1, 1, *keys["scale_factors"]], strict=True)
-    return resized(np.array([1 if old == new else scale for old, new, scale in axes], np.float32), None)
+    scales = np.array([1 if old == new else scale for old, new, scale in axes], np.float32)
+    return typed(g, resized(scales, None), torch.float32)
 
 
 def _nearest_upsample(g: Scope, x: Operand, **keys: Any) -> Any:
@@ -186,7 +188,8 @@ def _nearest_upsample(g: Scope, x: Operand, **keys: Any) -> Any:
     # Only the kernels for images ignore a scale that comes to the same size or to twice that.
     ignored = (1, 2) if x.rank > 3 else ()
     pairs = zip(factors[2:], scales, strict=True)
-    if all(isinstance(n, int) and (scale in (None, n) or n in ignored) for n, scale in pairs):
+    is_whole = all(isinstance(n, int) and (scale in (None, n) or n in ignored) for n, scale in pairs)
+    if is_whole and x.dtype != torch.float64:
         attributes = {"mode": "nearest", "coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
         return g.Resize(x, None, np.array(factors, np.float32), **attributes)
     result = x.value
