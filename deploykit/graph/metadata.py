@@ -27,6 +27,8 @@ class SourceCheck(BaseModel):
     fixed: dict[str, Any] = {}
     # False if stages follow the model. Only `export` can then compare it with a recording.
     gives_recorded_results: bool = True
+    # With `loop`, a call of the model is a whole stream of the source's calls.
+    is_looped: bool = False
 
 
 class Metadata(BaseModel):

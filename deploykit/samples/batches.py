@@ -40,9 +40,13 @@ def unbatched(source: SampleSource, interface: Interface) -> list[SampleSource]:
     (rows, row), (calls, call) = cuts
     if rows * calls == 1 and (pair := _two_samples(arrays, layout, interface)):
         return pair
-    is_fed_state = not arrays.keys() <= {tensor.name for tensor in interface.inputs}
-    if interface.stacks_calls and not layout.stream and is_fed_state:
-        source = replace(source, recorded=None)  # the call started from another state than the model's first
+    if interface.stacks_calls and not layout.stream:
+        is_fed_state = not arrays.keys() <= {tensor.name for tensor in interface.inputs}
+        is_batch = rows == 1 or rows in [
+            x.shape[a] for x, a in zip(arrays.values(), layout.batch_axes, strict=False) if a
+        ]
+        if is_fed_state or call is not _as_stream or not is_batch:  # only a first call repeats the recorded one
+            source = replace(source, recorded=None)
     part, digits = ("row", len(str(rows * calls - 1))) if layout.stacked else ("part", 1)
 
     def piece(number: int) -> SampleSource:
@@ -60,7 +64,10 @@ def _fitting_cuts(arrays: Arrays, layout: SampleLayout, interface: Interface) ->
     if not arrays.keys() >= {tensor.name for tensor in interface.inputs}:
         return
     by_row = _by_first_axis(arrays, interface) if layout.stacked else _by_row(arrays, layout, interface)
-    for (rows, row), (calls, call) in product(by_row, _by_call(arrays, layout, interface)):
+    cuts = list(product(by_row, _by_call(arrays, layout, interface)))
+    if layout.recorded:  # the rows of one call would also fit as the calls of one stream
+        cuts.sort(key=lambda cut: cut[1][1] is not _as_stream)
+    for (rows, row), (calls, call) in cuts:
         if rows and calls and interface.takes_shapes_of(call(row(arrays, 0), 0)):
             yield (rows, row), (calls, call)
 
@@ -162,7 +169,12 @@ def _by_call(arrays: Arrays, layout: SampleLayout, interface: Interface) -> Iter
     elif layout.stream and not interface.states:  # the module wrote to an attribute, and never read it
         yield len(next(iter(arrays.values()))), _call
     elif not layout.stream and interface.stacks_calls and (layout.recorded or layout.batch_axes):
-        yield 1, lambda arrays, _: {name: x[None] for name, x in arrays.items()}
+        yield 1, _as_stream
+
+
+def _as_stream(arrays: Arrays, index: int) -> Arrays:
+    """Of one call."""
+    return {name: x[None] for name, x in arrays.items()}
 
 
 def _call(arrays: Arrays, index: int) -> Arrays:

@@ -592,3 +592,23 @@ def test_a_state_that_changed_unseen_does_not_pass_for_the_recorded_model(gain):
             net(x * gain)
     notes = " ".join(exported(net).notes)
     assert "keeps a state" in notes and ("`record` saw no state change" in notes) == (gain > 1)
+
+
+class FromZeros(Net):
+    def forward(self, x, h=None):
+        return self.gru(x, h)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("rows", "frames", "keys", "compared"), [(3, "T", {}, 6), (3, 5, {}, 6), (1, 1, {}, 0), (3, 5, {"loop": "N"}, 0)]
+)
+def test_whole_sequences_may_be_recorded_for_a_model_with_state(rows, frames, keys, compared):
+    with torch.no_grad(), deploykit.record(net := FromZeros().eval()):
+        for x in X.reshape(-1, rows, 5, 2):
+            net(x)
+    shape = {"x": [1, frames, 2], "h": [1, 1, 8]}
+    keys = {"outputs": ["y", "hn"], "state": {"h": "hn"}, "shape": shape, **keys}
+    assert not any("was recorded" in note for note in exported(net, **keys).notes)
+    if compared:
+        assert_gives(net(X[:, 0])[0], net, **keys)

@@ -39,6 +39,7 @@ def check_on_samples(
     if method is None and recipe.outputs:  # an inner tensor could pass for a module's result, which has no name
         method = "run"
     found = SourceCheck(samples=taken, method=method, fixed={name: _plain(x) for name, x in recipe.fix.items()})
+    found.is_looped = bool(recipe.loop)
     if taken < given:
         check.notes.append(f"the source could not be run on {given - taken} of {given} samples that it was given")
     if given and not taken:

@@ -55,6 +55,8 @@ def _compared(model: ir.Model, exported: SourceCheck, samples: Samples) -> Recor
 
 def _is_of_this_model(sample: Sample, exported: SourceCheck) -> bool:
     assert sample.recorded
+    if exported.is_looped and not sample.recorded.layout.stream:
+        return False
     same_method = exported.method is None or sample.recorded.method in (exported.method, "run")
     return same_method and not sample.recorded.contradicts(exported.fixed)
 
@@ -62,7 +64,7 @@ def _is_of_this_model(sample: Sample, exported: SourceCheck) -> bool:
 def _explained(sample: Sample, output: str, has_state: bool) -> str:
     """It may be stored with the model, so it holds no figure that came from the sample."""
     assert sample.recorded
-    reset = ", with its state as it was when each stream began" if sample.recorded.kept_state else ""
+    reset = ", with its state as it was when each stream began" if has_state or sample.recorded.kept_state else ""
     advice = f"Export the checkpoint that was recorded{reset}, or record this one"
     if has_state and not sample.recorded.layout.stream:
         advice = f"`record` saw no state change. If one does, keep it in a plain attribute. {advice}"
