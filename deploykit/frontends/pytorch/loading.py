@@ -25,7 +25,7 @@ from deploykit.frontends.pytorch.checkpoints.files import (
 )
 from deploykit.frontends.pytorch.checkpoints.restoring import restore
 from deploykit.frontends.pytorch.checkpoints.reviving import Change, blank
-from deploykit.frontends.pytorch.checkpoints.settings import saved_arguments
+from deploykit.frontends.pytorch.checkpoints.settings import check_defaults, saved_arguments
 from deploykit.frontends.pytorch.checkpoints.untrained import (
     attributes_reached,
     random_attributes,
@@ -196,10 +196,10 @@ def _constructed(code: ModuleType, recipe: Recipe, checkpoint: Checkpoint | None
     name, made = ".".join(names[:count]), getattr(maker, names[1]) if count == 2 else maker
     saved: dict[str, Any] = {}
     try:
-        if not isinstance(made, nn.Module):
-            saved = saved_arguments(checkpoint, made, recipe.args) if checkpoint else {}
+        if not isinstance(maker := made, nn.Module):
+            saved = saved_arguments(checkpoint, maker, recipe.args) if checkpoint else {}
             with on_cpu():
-                made = called(made, recipe.args, **saved)
+                made = called(maker, recipe.args, **saved)
     except Exception as cause:
         raise DeploykitError(
             f"{path}: cannot make a {name}: {explained(cause)}. Give its arguments as `args`, or with --arg."
@@ -210,7 +210,10 @@ def _constructed(code: ModuleType, recipe: Recipe, checkpoint: Checkpoint | None
         raise DeploykitError(
             f"{path}: {name} gives a {type(made).__name__}. Name an nn.Module's class, or a function that returns one."
         )
-    return modules[0], ".".join(names[count:]) or "forward", list(saved)
+    method = ".".join(names[count:]) or "forward"
+    if checkpoint and made is not maker:
+        check_defaults(checkpoint, maker, recipe.args, saved, attributes_reached(modules[0], method)[0])
+    return modules[0], method, list(saved)
 
 
 def _is_factory_method(owner: Any, name: str) -> bool:

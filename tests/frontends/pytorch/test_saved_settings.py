@@ -164,6 +164,33 @@ class Nested(Net):
     def forward(self, x):
         return super().forward(self.module(x)) * self.time_step
 
+class Centre:
+    def __init__(self):
+        self.mean = 0.0
+
+    def __call__(self, x):
+        return x - self.mean
+
+class Centred(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.net, self.scaler, self.order = Net(), Centre(), [0, 1]
+
+    def forward(self, x):
+        return self.net(self.scaler(x))[..., self.order]
+
+class Optional(Wrapper):
+    def __init__(self, cfg=None):
+        super().__init__(Net(4, cfg.nonlinearity if cfg else "tanh"))
+
+class LooksUp(Wrapper):
+    def __init__(self, **keywords):
+        super().__init__(Net(4, keywords.get("nonlinearity", "tanh")))
+
+class HandsOn(Wrapper):
+    def __init__(self, **keywords):
+        super().__init__(Net(**keywords))
+
 def with_statistics():
     net, saved = Shifted(), torch.load("w.pt")
     net.load_state_dict(saved["model"])
@@ -349,6 +376,8 @@ CHECKPOINTS = {
     "a namespace": ("Net", {"args": argparse.Namespace(**SETTINGS, epochs=3)}),
     "beside the weights": ("Net", SETTINGS),
     "another name": ("Net", {"hyperparams": SETTINGS, "metrics": {"gain": 7}}),
+    "as a dict": ("Net", {"config_dict": SETTINGS}),
+    "for the constructor": ("Net", {"constructor_args": SETTINGS}),
     "as JSON": ("Net", {"train_config": json.dumps(SETTINGS)}),
     "by position": ("Net", {"args": (5, "relu"), "kwargs": {"gain": 2}}),
     "under another name than the argument's": ("Configured", {"config": SETTINGS | {"gain": 1.0}}),
@@ -520,3 +549,56 @@ def test_random_values_that_a_state_dict_lacks_are_refused(code):
         result("Reservoir")
     save(code, net)
     assert_close(result("Reservoir"), net(X))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"info": {"nonlinearity": np.str_("relu")}},
+        {"opt": {"rnn": {"nonlinearity": "relu"}}},
+        {"CFG": {"NONLINEARITY": "relu"}},
+    ],
+)
+def test_a_value_that_only_has_an_arguments_name_is_asked_for(code, settings):
+    net, others = code.Net(4, "relu"), {"scheduler": {"gain": 7}, "words": dict.fromkeys(["gain", *range(99)], 7)}
+    save(code, {"model": net.state_dict(), "sizes": {"hidden": 4, "lr": 7}} | settings | others)
+    with pytest.raises(DeploykitError, match="= 'relu', and the default of `nonlinearity` is 'tanh'"):
+        result("Net")
+    assert_close(result("Net", args={"nonlinearity": "relu"}), net(X))
+    assert_close(result("Net", args=[4, "relu"]), net(X))
+
+
+@pytest.mark.parametrize(
+    ("beside", "same", "other"),
+    [
+        (lambda x: {"scaler": {"mean": x}}, torch.zeros(1), torch.ones(1)),
+        (lambda x: {"scaler_mean": x}, torch.zeros(1), torch.ones(1)),
+        (lambda x: {"fitted": {"order": x}}, [0, 1], [1, 0]),
+        (lambda x: {"config": {"gain": x}}, 1, 2),
+    ],
+)
+def test_a_value_of_a_part_is_not_left_behind(code, beside, same, other):
+    save(code, {"model": (net := code.Centred()).state_dict(), **beside(same)})
+    assert_close(result("Centred"), net(X))
+    save(code, {"model": net.state_dict(), **beside(other)})
+    with pytest.raises(DeploykitError, match=r"this Centred has (another value|1\.0)"):
+        result("Centred")
+
+
+@pytest.mark.parametrize(
+    ("name", "table"), [("Optional", "config"), ("LooksUp", "config"), ("HandsOn", "model_kwargs")]
+)
+def test_settings_reach_a_constructor_that_does_not_list_them(code, name, table):
+    net = code.Wrapper(code.Net(4, "relu"))
+    save(code, {"state_dict": net.state_dict(), table: {"nonlinearity": "relu"}})
+    assert_close(result(name), net(X))
+    net = code.Wrapper(code.Net())
+    save(code, {"state_dict": net.state_dict(), "config": {"folder": "runs"}})
+    assert_close(result(name), net(X))
+
+
+@pytest.mark.parametrize("wrapped", [lambda x: x, nn.DataParallel])
+def test_parts_that_were_each_saved_whole_have_their_attributes_back(code, wrapped):
+    (net := code.Centred()).net = code.Net(4, "relu", 2)
+    save(code, {"net": wrapped(net.net), "epoch": 3})
+    assert_close(result("Centred"), net(X))

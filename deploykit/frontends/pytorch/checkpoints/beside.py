@@ -14,12 +14,11 @@ from deploykit.frontends.pytorch.checkpoints.files import Checkpoint
 from deploykit.frontends.pytorch.checkpoints.pickles import Pickled, is_module
 from deploykit.frontends.pytorch.checkpoints.progress import is_progress, is_trainers
 from deploykit.frontends.pytorch.checkpoints.reviving import EVERY_MODULES_OWN, Reviver, plain_attribute
-from deploykit.frontends.pytorch.checkpoints.settings import NEVER_MATTERS, TABLE
+from deploykit.frontends.pytorch.checkpoints.settings import LONGEST_TABLE, NEVER_MATTERS, TABLE
 from deploykit.frontends.pytorch.checkpoints.trained_forms import Key
 from deploykit.frontends.pytorch.structures import children
 
 _ABSENT = object()
-_LONGEST_TABLE = 64  # a longer one is a vocabulary, and its keys are no names
 
 
 class Attribute(NamedTuple):
@@ -50,8 +49,9 @@ class Beside:
 
     def __init__(self, checkpoint: Checkpoint, prefix: Key, reviver: Reviver, stated: Iterable[str]) -> None:
         self._checkpoint, self._prefix, self._reviver = checkpoint, prefix, reviver
+        self._stated = set(stated)
         closed = {key for key, x in checkpoint.entries.items() if is_module(x) or (key and is_trainers(key[-1], x))}
-        closed |= {(*place, name) for place in ((), prefix) for name in stated}
+        closed |= {(*place, name) for place in ((), prefix) for name in self._stated}
         self._left = {key: x for key, x in checkpoint.entries.items() if key and not _lies_in(key, closed)}
 
     def assign(self, module: nn.Module) -> None:
@@ -71,7 +71,8 @@ class Beside:
 
     def check(self, module: nn.Module, read: Container[str]) -> None:
         """An entry that only has an attribute's name may be its value or not, unless they are the same."""
-        entries = {key: x for key, x in self._left.items() if _may_be_fitted(key, x) and self._is_loose(key)}
+        unset = vars(module).keys() - self._stated
+        entries = {key: x for key, x in self._left.items() if _may_be_fitted(key, x, unset) and self._is_loose(key)}
         own = _values_by_name(module, {key[-1] for key in entries} - module.state_dict().keys(), read)
         for key, saved in entries.items():
             if not (places := own.get(key[-1])) or NEVER_MATTERS.fullmatch(key[-1]):
@@ -95,7 +96,7 @@ class Beside:
     def _is_loose(self, key: Key) -> bool:
         """No setting, no word of a vocabulary, and no part of a dotted name, as other sets of weights have them."""
         table = self._checkpoint.entries.get(key[:-1])
-        if key[1:] and (table is None or len(table) > _LONGEST_TABLE):
+        if key[1:] and (table is None or len(table) > LONGEST_TABLE):
             return False
         return not any(map(TABLE.fullmatch, key[:-1])) or _is_array(self._left[key])
 
@@ -108,30 +109,36 @@ def _is_array(saved: Any) -> bool:
     return isinstance(saved, torch.Tensor) or (isinstance(saved, Pickled) and saved.name == "_reconstruct")
 
 
-def _may_be_fitted(key: Key, saved: Any) -> bool:
-    """Whole numbers are sizes, which the weights confirm, and counts."""
+def _may_be_fitted(key: Key, saved: Any, own: Container[str]) -> bool:
+    """Most whole numbers are sizes and counts, whose names many layers share. So only the model's `own` count."""
+    number = int | float if key[-1] in own else float
     if isinstance(saved, list | tuple):
-        return bool(saved) and all(isinstance(x, float) for x in saved)
-    is_float = isinstance(saved, float) or (isinstance(saved, Pickled) and saved.name == "scalar")
-    return is_float or _is_array(saved) or (len(key) == 1 and isinstance(saved, bool | str))
+        return bool(saved) and all(isinstance(x, number) for x in saved)
+    is_number = isinstance(saved, number) or (isinstance(saved, Pickled) and saved.name == "scalar")
+    return is_number or _is_array(saved) or (len(key) == 1 and isinstance(saved, bool | str))
 
 
 def _values_by_name(module: nn.Module, names: set[str], read: Container[str]) -> dict[str, dict[str, Any]]:
-    """For each name, the places that have it: attributes that are read, and the fields of those."""
+    """For each name, the places that have it: attributes that are read, and the fields of those.
+
+    `scaler_mean` is a name of `scaler.mean` too.
+    """
     found = defaultdict[str, dict[str, Any]](dict)
     for path, layer in module.named_modules():
-        for place, name, value in _values(layer, names, read):
+        for place, value in _values(layer, names, read):
+            parts = f"{path}.{place}".lstrip(".").split(".")
             if isinstance(value, torch.Tensor | np.ndarray | np.generic | int | float | str | list | tuple | None):
-                found[name][f"{path}.{place}".lstrip(".")] = value
+                for name in names & {parts[-1], "_".join(parts[-2:])}:
+                    found[name][".".join(parts)] = value
     return found
 
 
-def _values(layer: nn.Module, names: set[str], read: Container[str]) -> Iterator[tuple[str, str, Any]]:
+def _values(layer: nn.Module, names: set[str], read: Container[str]) -> Iterator[tuple[str, Any]]:
     for name in sorted({*vars(layer), *names}):
         if name in read and (value := _attribute(layer, name)) is not _ABSENT:
-            yield from [(name, name, value)] if name in names else []
-            fields = children(value) or {}
-            yield from ((f"{name}.{field}", field, fields[field]) for field in names & fields.keys())
+            yield name, value
+            fields = children(value) or getattr(value, "__dict__", {})  # a transform with `__call__` has no children
+            yield from ((f"{name}.{field}", x) for field, x in fields.items() if isinstance(field, str))
 
 
 def _make_a_tensor(attributes: dict[str, Any], name: str) -> None:

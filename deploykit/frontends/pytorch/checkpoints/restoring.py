@@ -8,7 +8,7 @@ from torch import nn
 from deploykit.errors import stage
 from deploykit.frontends.pytorch.checkpoints.beside import Beside
 from deploykit.frontends.pytorch.checkpoints.files import HYPER_PARAMETERS, Checkpoint
-from deploykit.frontends.pytorch.checkpoints.pickles import is_module
+from deploykit.frontends.pytorch.checkpoints.pickles import Pickled, is_module
 from deploykit.frontends.pytorch.checkpoints.reviving import Change, Reviver
 from deploykit.frontends.pytorch.checkpoints.settings import check_settings
 from deploykit.frontends.pytorch.checkpoints.trained_forms import Key, settle
@@ -43,6 +43,10 @@ def restore(module: nn.Module, method: str, checkpoint: Checkpoint, under: Key, 
             load_weights(module, checkpoint, under)
         if whole.name != type(module).__qualname__:
             notes.append(f"{file} holds a {whole.name}, which runs with the code of {type(module).__name__}")
+    elif not is_blank and (parts := _whole_parts(module, checkpoint, prefix)):
+        for name, part in parts.items():
+            reviver.fill(part, module.get_submodule(name), name)
+        load_weights(module, checkpoint, under)  # a state dict may lie beside them
     beside = Beside(checkpoint, prefix, reviver, stated)
     beside.assign(module)
     read, written = attributes_reached(module, method)
@@ -54,3 +58,14 @@ def restore(module: nn.Module, method: str, checkpoint: Checkpoint, under: Key, 
     if unused := beside.unused():
         notes.append(f"{file} also holds {listed(unused)}, which this model does not use")
     return Restored(notes, reviver.changes)
+
+
+def _whole_parts(module: nn.Module, checkpoint: Checkpoint, prefix: Key) -> dict[str, Pickled]:
+    """The layers that were each saved whole, as in `{"encoder": encoder, "decoder": decoder}`."""
+    return {
+        name: saved
+        for name, layer in module.named_children()
+        for wrapper in ((), ("module",), ("_orig_mod",))
+        if is_module(saved := checkpoint.entries.get((*prefix, name, *wrapper)))
+        and saved.name == type(layer).__qualname__
+    }

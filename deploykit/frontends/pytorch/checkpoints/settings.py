@@ -2,27 +2,32 @@
 
 import inspect
 import re
+from collections import defaultdict
 from collections.abc import Callable, Container, Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
 from deploykit.errors import DeploykitError
 from deploykit.frontends.pytorch.arguments import Config, parameter_classes
 from deploykit.frontends.pytorch.checkpoints.files import HYPER_PARAMETERS, Checkpoint, Key
-from deploykit.frontends.pytorch.checkpoints.pickles import attributes_of, is_module
-from deploykit.frontends.pytorch.checkpoints.progress import is_progress, is_trainers_state
+from deploykit.frontends.pytorch.checkpoints.pickles import Pickled, attributes_of, is_module
+from deploykit.frontends.pytorch.checkpoints.progress import is_progress, is_trainers, is_trainers_state
 from deploykit.frontends.pytorch.checkpoints.reviving import Reviver, are_alike
 from deploykit.frontends.pytorch.structures import children
 
 # Where Lightning and people's own training scripts keep them.
 _MODEL = re.compile("model|net|network")
 TABLE = re.compile(
-    rf"(({_MODEL.pattern}|init|train(ing)?|run|exp(eriment)?|best)_?)?"
+    rf"(({_MODEL.pattern}|init|constructor|train(ing)?|run|exp(eriment)?|best)_?)?"
     r"((kw)?args|opts?|options|cfg|conf(ig(uration)?)?|settings|hps?|(h|hyper_?)?param(eter)?s|meta(data)?"
-    r"|arch(itecture)?)"
+    r"|arch(itecture)?)(_dict)?"
 )
+_CONFIG = re.compile("(model_)?(cfg|conf(ig)?|args|hparams)")
+_KEYWORDS = re.compile(rf"(({_MODEL.pattern})_?)?kwargs|(init|constructor)_?(kw)?args")
+LONGEST_TABLE = 64  # a longer one is a vocabulary, and its keys are no names
 _MAX_NESTING = 4
 NEVER_MATTERS = re.compile(".*(drop|batch(?!_first|_?norm)|device|cuda|training).*")
 _FOR_TRAINING = re.compile(r"lr.*|.*(_lr|learning_rate|decay|epoch|optim|sched|warmup|loss|seed).*")
@@ -39,18 +44,63 @@ def saved_arguments(checkpoint: Checkpoint, maker: Callable[..., Any], given: Ma
     if isinstance(saved.get("args"), tuple | list) and "kwargs" in saved:
         found |= zip(named, reviver.value(saved["args"], "args"), strict=False)
     takes_any = any(p.kind == p.VAR_KEYWORD for p in parameters.values())
+    mentioned = _mentioned(maker) - named.keys()
     tables = _tables(checkpoint, reviver, {name: p.default for name, p in named.items()})
     for table, settings in tables.items():
         if table[0] == HYPER_PARAMETERS and isinstance(whole := saved.get("hparams_name"), str) and whole in named:
             found |= {} if table[1:] else {whole: Config(settings)}
         elif named.keys().isdisjoint(table):
-            is_for_it = takes_any and table == (HYPER_PARAMETERS,)
-            found |= {name: x for name, x in settings.items() if name in named or (is_for_it and name[:1] != "_")}
+            is_for_it = table == (HYPER_PARAMETERS,) or _KEYWORDS.fullmatch(table[-1])
+            keywords = {name for name in settings if (is_for_it and name[:1] != "_") or repr(name) in mentioned}
+            found |= {name: x for name, x in settings.items() if name in named or (takes_any and name in keywords)}
     for name in filter(TABLE.fullmatch, named.keys() - found.keys()):
-        if config := _config(named[name], parameter_classes(maker).get(name), tables):
+        if config := _config(named[name], parameter_classes(maker).get(name), tables, mentioned):
             found[name] = config
-    stated = given.keys() if isinstance(given, Mapping) else list(parameters)[: len(given)]
-    return {name: value for name, value in found.items() if name not in stated}
+    return {name: value for name, value in found.items() if name not in _stated(maker, given)}
+
+
+def _stated(maker: Callable[..., Any], given: Mapping[str, Any] | list) -> list[str]:
+    return list(given) if isinstance(given, Mapping) else list(inspect.signature(maker).parameters)[: len(given)]
+
+
+def check_defaults(
+    checkpoint: Checkpoint,
+    maker: Callable[..., Any],
+    given: Mapping[str, Any] | list,
+    taken: Container[str],
+    read: Container[str],
+) -> None:
+    """A value that only has an argument's name, as `config.encoder.heads` has, may be the one that training gave it."""
+    if isinstance(maker, type) and checkpoint.whole(maker, ()) is not None:  # which has its settings in it
+        return
+    saved, reviver = defaultdict[str, dict[str, Any]](dict), _reviver(checkpoint, maker)
+    for key, x in checkpoint.entries.items():
+        if isinstance(x, Pickled) and x.name == "scalar" and isinstance(number := reviver.value(x, ""), np.generic):
+            x = number.item()
+        if key and _is_plain(x) and _may_be_a_setting(checkpoint, key):
+            saved[key[-1].lower()][".".join(key)] = x
+    for name, parameter in _named_parameters(maker).items():
+        places, default = saved.get(name.lower(), {}), parameter.default
+        is_settled = name in taken or name in _stated(maker, given)
+        if is_settled or _is_idle(name, read) or not (default is None or _is_plain(default)):
+            continue
+        if places and not any(are_alike(x, default) for x in places.values()):
+            place, x = next(iter(places.items()))
+            raise DeploykitError(
+                f"{checkpoint.path} holds {place} = {x!r}, and the default of `{name}` is {default!r}. "
+                f"Give the `{name}` that the model was trained with in `args`, or with --arg."
+            )
+
+
+def _may_be_a_setting(checkpoint: Checkpoint, key: Key) -> bool:
+    """Not the trainer's, no word of a vocabulary, and nothing that goes to a layer with its weights."""
+    entries = checkpoint.entries
+    # `opt` may be options or an optimizer.
+    around = [("" if TABLE.fullmatch(name) else name, entries.get(key[:n])) for n, name in enumerate(key, 1)]
+    if "_extra_state" in key or any(is_trainers(*each) for each in around):
+        return False
+    table = entries.get(key[:-1])
+    return any(map(TABLE.fullmatch, key[:-1])) or (isinstance(table, Mapping) and len(table) <= LONGEST_TABLE)
 
 
 def _named_parameters(maker: Any) -> dict[str, inspect.Parameter]:
@@ -69,14 +119,28 @@ def _named_parameters(maker: Any) -> dict[str, inspect.Parameter]:
     return named
 
 
-def _config(parameter: inspect.Parameter, cls: type | None, tables: Mapping[Key, dict[str, Any]]) -> Config:
+def _mentioned(maker: Any) -> set[str]:
+    """The attributes that it names, and in quotes the keys that it may look up, as `kwargs.get("heads", 1)` does."""
+    function = inspect.unwrap(inspect.getattr_static(maker, "__init__") if isinstance(maker, type) else maker)
+    if (code := getattr(function, "__code__", None)) is None:
+        return set()
+    looks_up = not {"get", "pop", "getattr"}.isdisjoint(code.co_names)
+    return {*code.co_names, *(repr(x) for x in code.co_consts if looks_up and isinstance(x, str))}
+
+
+def _config(
+    parameter: inspect.Parameter, cls: type | None, tables: Mapping[Key, dict[str, Any]], mentioned: set[str]
+) -> Config:
     """For a parameter such as `cfg`, when the checkpoint has another name for its table."""
     default = {} if parameter.default is parameter.empty else children(parameter.default) or {}
     if fields := default.keys() | getattr(cls, "__dataclass_fields__", ()):
         saved = {name: x for table in tables.values() for name, x in table.items() if name in fields}
         return Config(saved and default | saved)
     outermost = [table for path, table in tables.items() if len(path) == 1]
-    return Config(outermost[-1] if outermost and parameter.default is parameter.empty else {})
+    if parameter.default is not parameter.empty:  # it may have been left out, so the table must have something for it
+        is_config = parameter.default is None and _CONFIG.fullmatch(parameter.name)
+        outermost = [table for table in outermost if is_config and any(mentioned & {key, repr(key)} for key in table)]
+    return Config(outermost[-1] if outermost else {})
 
 
 def check_settings(checkpoint: Checkpoint, module: nn.Module, settled: Container[str], read: Container[str]) -> None:
@@ -86,11 +150,12 @@ def check_settings(checkpoint: Checkpoint, module: nn.Module, settled: Container
     """
     found = _tables(checkpoint, _reviver(checkpoint, type(module)), {})
     for table, name, saved in [(table, *item) for table, settings in found.items() for item in settings.items()]:
-        is_idle = NEVER_MATTERS.fullmatch(name) or (_FOR_TRAINING.fullmatch(name) and name not in read)
-        if name in settled or is_idle or not _is_plain(saved):
+        if name in settled or _is_idle(name, read) or not _is_plain(saved):
             continue
         # A training script's options are about much more than the model.
-        parts = module.modules() if table == (HYPER_PARAMETERS,) else [module]
+        layers = list(module.modules())
+        is_left_out = name in read and name not in vars(module) and any(_has_default(x, name) for x in layers)
+        parts = layers if table == (HYPER_PARAMETERS,) or is_left_out else [module]
         holders = [holder for part in parts for holder in (vars(part), vars(part).get("_hparams"))]
         own = [holder[name] for holder in holders if isinstance(holder, Mapping) and name in holder]
         own = [x for x in own if _is_plain(x) and isinstance(x, tuple | list) == isinstance(saved, tuple | list)]
@@ -99,6 +164,18 @@ def check_settings(checkpoint: Checkpoint, module: nn.Module, settled: Container
                 f"{checkpoint.path} was trained with {name} = {saved!r}, but this {type(module).__name__} has "
                 f"{own[0]!r}. Name the class that takes `{name}` as `model`, or make the model with that value."
             )
+
+
+def _is_idle(name: str, read: Container[str]) -> bool:
+    return bool(NEVER_MATTERS.fullmatch(name) or (_FOR_TRAINING.fullmatch(name) and name not in read))
+
+
+def _has_default(layer: nn.Module, name: str) -> bool:
+    """Whether one of the user's layers takes this argument, and seems not to have been given it."""
+    if name not in vars(layer) or type(layer).__module__.startswith("torch."):
+        return False
+    parameter = _named_parameters(type(layer)).get(name)
+    return parameter is not None and are_alike(parameter.default, vars(layer)[name])
 
 
 def _is_plain(value: Any) -> bool:
