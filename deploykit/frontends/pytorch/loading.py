@@ -25,7 +25,7 @@ from deploykit.frontends.pytorch.checkpoints.files import (
 )
 from deploykit.frontends.pytorch.checkpoints.restoring import restore
 from deploykit.frontends.pytorch.checkpoints.reviving import Change, blank
-from deploykit.frontends.pytorch.checkpoints.settings import check_defaults, saved_arguments
+from deploykit.frontends.pytorch.checkpoints.settings import check_defaults, saved_arguments, without_dropout_layers
 from deploykit.frontends.pytorch.checkpoints.untrained import (
     attributes_reached,
     random_attributes,
@@ -212,7 +212,8 @@ def _constructed(code: ModuleType, recipe: Recipe, checkpoint: Checkpoint | None
         )
     method = ".".join(names[count:]) or "forward"
     if checkpoint and made is not maker:
-        check_defaults(checkpoint, maker, recipe.args, saved, attributes_reached(modules[0], method)[0])
+        read = without_dropout_layers(modules[0], attributes_reached(modules[0], method)[0])
+        check_defaults(checkpoint, maker, recipe.args, saved, read)
     return modules[0], method, list(saved)
 
 

@@ -179,6 +179,22 @@ class Centred(nn.Module):
     def forward(self, x):
         return self.net(self.scaler(x))[..., self.order]
 
+class Annealed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.net, self.dropout, self.epoch = Net(), 0.0, 0
+
+    def forward(self, x):
+        return self.net(x) * (1 - self.dropout) / (1 + self.epoch)
+
+class Drops(nn.Module):
+    def __init__(self, dropout=0.0):
+        super().__init__()
+        self.net, self.dropout = Net(), nn.Dropout(dropout)
+
+    def forward(self, x):
+        return self.dropout(self.net(x))
+
 class Optional(Wrapper):
     def __init__(self, cfg=None):
         super().__init__(Net(4, cfg.nonlinearity if cfg else "tanh"))
@@ -602,3 +618,12 @@ def test_parts_that_were_each_saved_whole_have_their_attributes_back(code, wrapp
     (net := code.Centred()).net = code.Net(4, "relu", 2)
     save(code, {"net": wrapped(net.net), "epoch": 3})
     assert_close(result("Centred"), net(X))
+
+
+@pytest.mark.parametrize("beside", [{"epoch": 7}, {"config": {"dropout": 0.3}}, {"cfg": {"rnn": {"dropout": 0.3}}}])
+def test_a_setting_of_training_counts_only_where_the_method_reads_it(code, beside):
+    save(code, {"model": (net := code.Drops().eval()).state_dict(), **beside})
+    assert_close(result("Drops"), net(X))
+    if "cfg" not in beside:
+        with pytest.raises(DeploykitError, match=r"this Annealed has (another value as `epoch`|0\.0)"):
+            result("Annealed")

@@ -12,7 +12,7 @@ from torch import nn
 from deploykit.errors import DeploykitError
 from deploykit.frontends.pytorch.checkpoints.files import Checkpoint
 from deploykit.frontends.pytorch.checkpoints.pickles import Pickled, is_module
-from deploykit.frontends.pytorch.checkpoints.progress import is_progress, is_trainers
+from deploykit.frontends.pytorch.checkpoints.progress import SCHEDULED_BY, is_progress, is_trainers
 from deploykit.frontends.pytorch.checkpoints.reviving import EVERY_MODULES_OWN, Reviver, plain_attribute
 from deploykit.frontends.pytorch.checkpoints.settings import LONGEST_TABLE, NEVER_MATTERS, TABLE
 from deploykit.frontends.pytorch.checkpoints.trained_forms import Key
@@ -51,6 +51,7 @@ class Beside:
         self._checkpoint, self._prefix, self._reviver = checkpoint, prefix, reviver
         self._stated = set(stated)
         closed = {key for key, x in checkpoint.entries.items() if is_module(x) or (key and is_trainers(key[-1], x))}
+        closed -= {key for key in closed if key and SCHEDULED_BY.fullmatch(key[-1])}
         closed |= {(*place, name) for place in ((), prefix) for name in self._stated}
         self._left = {key: x for key, x in checkpoint.entries.items() if key and not _lies_in(key, closed)}
 

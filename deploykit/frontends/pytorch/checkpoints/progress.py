@@ -13,6 +13,8 @@ _PROGRESS = re.compile(
     r"|(.*_)?(opt|optim(izer)?s?|sched(uler)?s?|rng|random_states?|callbacks|loops|loss(es)?|hist(ory)?)"
     r"(_states?(_dicts?)?|_config|_cfg|_(kw)?args|_params)?"
 )
+# A model may anneal by these. Its own `step` is more often a hop.
+SCHEDULED_BY = re.compile(r"(.*_)?epoch|global_step")
 _WEIGHTS = re.compile(r"(.*_)?(model|net|state|state_dict)")
 
 

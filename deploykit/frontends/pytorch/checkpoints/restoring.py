@@ -10,7 +10,7 @@ from deploykit.frontends.pytorch.checkpoints.beside import Beside
 from deploykit.frontends.pytorch.checkpoints.files import HYPER_PARAMETERS, Checkpoint
 from deploykit.frontends.pytorch.checkpoints.pickles import Pickled, is_module
 from deploykit.frontends.pytorch.checkpoints.reviving import Change, Reviver
-from deploykit.frontends.pytorch.checkpoints.settings import check_settings
+from deploykit.frontends.pytorch.checkpoints.settings import check_settings, without_dropout_layers
 from deploykit.frontends.pytorch.checkpoints.trained_forms import Key, settle
 from deploykit.frontends.pytorch.checkpoints.untrained import attributes_reached
 from deploykit.frontends.pytorch.checkpoints.weights import load_weights
@@ -50,6 +50,7 @@ def restore(module: nn.Module, method: str, checkpoint: Checkpoint, under: Key, 
     beside = Beside(checkpoint, prefix, reviver, stated)
     beside.assign(module)
     read, written = attributes_reached(module, method)
+    read = without_dropout_layers(module, read)
     beside.check(module, read - written)
     check_settings(checkpoint, module, stated, read)
     settle(module)

@@ -29,8 +29,8 @@ _CONFIG = re.compile("(model_)?(cfg|conf(ig)?|args|hparams)")
 _KEYWORDS = re.compile(rf"(({_MODEL.pattern})_?)?kwargs|(init|constructor)_?(kw)?args")
 LONGEST_TABLE = 64  # a longer one is a vocabulary, and its keys are no names
 _MAX_NESTING = 4
-NEVER_MATTERS = re.compile(".*(drop|batch(?!_first|_?norm)|device|cuda|training).*")
-_FOR_TRAINING = re.compile(r"lr.*|.*(_lr|learning_rate|decay|epoch|optim|sched|warmup|loss|seed).*")
+NEVER_MATTERS = re.compile(".*(batch(?!_first|_?norm)|device|cuda|training).*")
+_FOR_TRAINING = re.compile(r"lr.*|.*(_lr|learning_rate|drop|decay|epoch|optim|sched|warmup|loss|seed).*")
 
 
 def saved_arguments(checkpoint: Checkpoint, maker: Callable[..., Any], given: Mapping[str, Any] | list) -> dict:
@@ -164,6 +164,12 @@ def check_settings(checkpoint: Checkpoint, module: nn.Module, settled: Container
                 f"{checkpoint.path} was trained with {name} = {saved!r}, but this {type(module).__name__} has "
                 f"{own[0]!r}. Name the class that takes `{name}` as `model`, or make the model with that value."
             )
+
+
+def without_dropout_layers(module: nn.Module, read: set[str]) -> set[str]:
+    """A rate of dropout can matter only where the user's own code holds it as a number."""
+    own = [vars(layer) for layer in module.modules() if not type(layer).__module__.startswith("torch.")]
+    return {name for name in read if "drop" not in name or any(_is_plain(x.get(name)) for x in own)}
 
 
 def _is_idle(name: str, read: Container[str]) -> bool:

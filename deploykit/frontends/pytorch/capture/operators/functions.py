@@ -56,6 +56,8 @@ def _windows(x: Tensor, axis: int, count: int, filler: float) -> tuple[Tensor, A
 
 def _interpolate(input: Tensor, size: Any = None, scale_factor: Any = None, mode: str = "nearest", **_: Any) -> Any:
     """PyTorch's "area" is an adaptive pool."""
+    if mode == "bicubic" and not input.is_floating_point():  # PyTorch rounds its weights and each pass
+        raise refusal("interpolates integers. Give it `.float()`.")
     if mode != "area":
         return NotImplemented
     if size is None:
