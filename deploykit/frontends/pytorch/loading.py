@@ -213,7 +213,7 @@ def _constructed(code: ModuleType, recipe: Recipe, checkpoint: Checkpoint | None
     method = ".".join(names[count:]) or "forward"
     if checkpoint and made is not maker:
         read = without_dropout_layers(modules[0], attributes_reached(modules[0], method)[0])
-        check_defaults(checkpoint, maker, recipe.args, saved, read)
+        check_defaults(checkpoint, maker, recipe.args, saved, modules[0], read)
     return modules[0], method, list(saved)
 
 

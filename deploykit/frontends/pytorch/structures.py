@@ -30,13 +30,14 @@ class Featureless(Slot):
     dtype: str = "float32"
 
 
-def is_record(cls: type) -> bool:
+def is_record(cls: type, or_callable: bool = False) -> bool:
     """Whether an object of this class is no more than its attributes, like a dataclass or a user's own `Batch`."""
     if dataclasses.is_dataclass(cls) or cls in (SimpleNamespace, argparse.Namespace):
         return True
     libraries = {*sys.stdlib_module_names, "torch", "numpy", "deploykit"} - {"__main__"}
     bases = [base for base in cls.__mro__ if base.__module__ not in ("abc", "typing") and base is not object]
-    acts = any(name in vars(base) for base in bases for name in ("__call__", "__del__", "__torch_function__"))
+    actions = ["__del__", "__torch_function__"] + ([] if or_callable else ["__call__"])
+    acts = any(name in vars(base) for base in bases for name in actions)
     is_users = bool(bases) and all(base.__module__.partition(".")[0] not in libraries for base in bases)
     return is_users and not acts and cls.__new__ is object.__new__
 

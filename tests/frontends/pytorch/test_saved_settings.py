@@ -627,3 +627,18 @@ def test_a_setting_of_training_counts_only_where_the_method_reads_it(code, besid
     if "cfg" not in beside:
         with pytest.raises(DeploykitError, match=r"this Annealed has (another value as `epoch`|0\.0)"):
             result("Annealed")
+
+
+def test_a_setting_that_keywords_would_hand_on_is_asked_for(code):
+    net = code.HandsOn(nonlinearity="relu")
+    save(code, {"state_dict": net.state_dict(), "config": {"nonlinearity": "relu", "folder": "runs"}})
+    with pytest.raises(DeploykitError, match="the default of `nonlinearity` is 'tanh'"):
+        result("HandsOn")
+    assert_close(result("HandsOn", args={"nonlinearity": "relu"}), net(X))
+
+
+@pytest.mark.parametrize("saved", [lambda net: net, lambda net: {"model": net.state_dict(), "scaler": net.scaler}])
+def test_a_fitted_object_that_is_called_has_its_values_back(code, saved):
+    (net := code.Centred()).scaler.mean = X.mean()
+    save(code, saved(net))
+    assert_close(result("Centred"), net(X))

@@ -227,10 +227,11 @@ class Reviver:
             return cls(self.value(arguments[0], place))
         if is_known and issubclass(cls, tuple) and hasattr(cls, "_fields"):
             return cls._make(self._items(dict(enumerate(arguments)), place, current).values())
-        if is_known and is_record(cls) and has_own_method(cls, "__setstate__", self._home):
+        is_plain = is_known and is_record(cls, or_callable=True)  # such as a fitted scaler
+        if is_plain and has_own_method(cls, "__setstate__", self._home):
             (made := object.__new__(cls)).__setstate__(self.value(saved.state, place))
             return made
-        if is_known and is_record(cls):
+        if is_plain:
             return with_children(object.__new__(cls), self._items(attributes, place, current))
         if saved and all(isinstance(key, str) for key in saved):  # a dict of some class
             items = self._items(saved, place, current)

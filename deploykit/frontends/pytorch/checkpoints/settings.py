@@ -12,6 +12,13 @@ from torch import nn
 
 from deploykit.errors import DeploykitError
 from deploykit.frontends.pytorch.arguments import Config, parameter_classes
+from deploykit.frontends.pytorch.checkpoints.constructors import (
+    handed_on,
+    has_default,
+    mentioned_by,
+    names_given,
+    parameters_of,
+)
 from deploykit.frontends.pytorch.checkpoints.files import HYPER_PARAMETERS, Checkpoint, Key
 from deploykit.frontends.pytorch.checkpoints.pickles import Pickled, attributes_of, is_module
 from deploykit.frontends.pytorch.checkpoints.progress import is_progress, is_trainers, is_trainers_state
@@ -36,7 +43,7 @@ _FOR_TRAINING = re.compile(r"lr.*|.*(_lr|learning_rate|drop|decay|epoch|optim|sc
 def saved_arguments(checkpoint: Checkpoint, maker: Callable[..., Any], given: Mapping[str, Any] | list) -> dict:
     """Those that `maker` takes and the recipe's `args` do not give, as in Lightning's `load_from_checkpoint`."""
     saved, parameters = checkpoint.top, inspect.signature(maker).parameters
-    reviver, found, named = _reviver(checkpoint, maker), {}, _named_parameters(maker)
+    reviver, found, named = _reviver(checkpoint, maker), {}, parameters_of(maker)
     for name in named.keys() & saved.keys():
         if not is_progress(name, saved[name]):
             value = reviver.value(saved[name], name, named[name].default)
@@ -44,7 +51,7 @@ def saved_arguments(checkpoint: Checkpoint, maker: Callable[..., Any], given: Ma
     if isinstance(saved.get("args"), tuple | list) and "kwargs" in saved:
         found |= zip(named, reviver.value(saved["args"], "args"), strict=False)
     takes_any = any(p.kind == p.VAR_KEYWORD for p in parameters.values())
-    mentioned = _mentioned(maker) - named.keys()
+    mentioned = mentioned_by(maker) - named.keys()
     tables = _tables(checkpoint, reviver, {name: p.default for name, p in named.items()})
     for table, settings in tables.items():
         if table[0] == HYPER_PARAMETERS and isinstance(whole := saved.get("hparams_name"), str) and whole in named:
@@ -56,11 +63,7 @@ def saved_arguments(checkpoint: Checkpoint, maker: Callable[..., Any], given: Ma
     for name in filter(TABLE.fullmatch, named.keys() - found.keys()):
         if config := _config(named[name], parameter_classes(maker).get(name), tables, mentioned):
             found[name] = config
-    return {name: value for name, value in found.items() if name not in _stated(maker, given)}
-
-
-def _stated(maker: Callable[..., Any], given: Mapping[str, Any] | list) -> list[str]:
-    return list(given) if isinstance(given, Mapping) else list(inspect.signature(maker).parameters)[: len(given)]
+    return {name: value for name, value in found.items() if name not in names_given(maker, given)}
 
 
 def check_defaults(
@@ -68,6 +71,7 @@ def check_defaults(
     maker: Callable[..., Any],
     given: Mapping[str, Any] | list,
     taken: Container[str],
+    module: nn.Module,
     read: Container[str],
 ) -> None:
     """A value that only has an argument's name, as `config.encoder.heads` has, may be the one that training gave it."""
@@ -79,9 +83,9 @@ def check_defaults(
             x = number.item()
         if key and _is_plain(x) and _may_be_a_setting(checkpoint, key):
             saved[key[-1].lower()][".".join(key)] = x
-    for name, parameter in _named_parameters(maker).items():
+    for name, parameter in (handed_on(maker, module) | parameters_of(maker)).items():
         places, default = saved.get(name.lower(), {}), parameter.default
-        is_settled = name in taken or name in _stated(maker, given)
+        is_settled = name in taken or name in names_given(maker, given)
         if is_settled or _is_idle(name, read) or not (default is None or _is_plain(default)):
             continue
         if places and not any(are_alike(x, default) for x in places.values()):
@@ -101,31 +105,6 @@ def _may_be_a_setting(checkpoint: Checkpoint, key: Key) -> bool:
         return False
     table = entries.get(key[:-1])
     return any(map(TABLE.fullmatch, key[:-1])) or (isinstance(table, Mapping) and len(table) <= LONGEST_TABLE)
-
-
-def _named_parameters(maker: Any) -> dict[str, inspect.Parameter]:
-    """With those of its bases that have defaults, as far as `**kwargs` hands them on."""
-    bases = [base for base in getattr(maker, "__mro__", ()) if not base.__module__.startswith("torch.")]
-    constructors = [x for base in bases if inspect.isfunction(x := vars(base).get("__init__"))]
-    named, passed = dict[str, inspect.Parameter](), set[Any]()
-    for depth, function in enumerate([maker, *constructors[1:]]):
-        parameters = inspect.signature(function).parameters.values()
-        own = [p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY) and p.name not in named]
-        named |= {p.name: p for p in own if not depth or (p.default is not p.empty and p.name not in passed)}
-        if not constructors or not any(p.kind == p.VAR_KEYWORD for p in parameters):
-            break
-        # The keywords that it passes itself.
-        passed.update(*(x for x in inspect.unwrap(constructors[depth]).__code__.co_consts if isinstance(x, tuple)))
-    return named
-
-
-def _mentioned(maker: Any) -> set[str]:
-    """The attributes that it names, and in quotes the keys that it may look up, as `kwargs.get("heads", 1)` does."""
-    function = inspect.unwrap(inspect.getattr_static(maker, "__init__") if isinstance(maker, type) else maker)
-    if (code := getattr(function, "__code__", None)) is None:
-        return set()
-    looks_up = not {"get", "pop", "getattr"}.isdisjoint(code.co_names)
-    return {*code.co_names, *(repr(x) for x in code.co_consts if looks_up and isinstance(x, str))}
 
 
 def _config(
@@ -154,7 +133,7 @@ def check_settings(checkpoint: Checkpoint, module: nn.Module, settled: Container
             continue
         # A training script's options are about much more than the model.
         layers = list(module.modules())
-        is_left_out = name in read and name not in vars(module) and any(_has_default(x, name) for x in layers)
+        is_left_out = name in read and name not in vars(module) and any(has_default(x, name) for x in layers)
         parts = layers if table == (HYPER_PARAMETERS,) or is_left_out else [module]
         holders = [holder for part in parts for holder in (vars(part), vars(part).get("_hparams"))]
         own = [holder[name] for holder in holders if isinstance(holder, Mapping) and name in holder]
@@ -174,14 +153,6 @@ def without_dropout_layers(module: nn.Module, read: set[str]) -> set[str]:
 
 def _is_idle(name: str, read: Container[str]) -> bool:
     return bool(NEVER_MATTERS.fullmatch(name) or (_FOR_TRAINING.fullmatch(name) and name not in read))
-
-
-def _has_default(layer: nn.Module, name: str) -> bool:
-    """Whether one of the user's layers takes this argument, and seems not to have been given it."""
-    if name not in vars(layer) or type(layer).__module__.startswith("torch."):
-        return False
-    parameter = _named_parameters(type(layer)).get(name)
-    return parameter is not None and are_alike(parameter.default, vars(layer)[name])
 
 
 def _is_plain(value: Any) -> bool:
