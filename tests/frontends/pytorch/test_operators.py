@@ -153,6 +153,9 @@ class Layouts(nn.Module):
         torch.einsum("btc->ctb", y := x * 2)[1:].mul_(0.5)
         return y
 
+    def summed_integers(self, x):
+        return torch.einsum("btc->bt", (x > 0) + 2**55) % 7
+
     def strided(self, x):
         return (x.t() if x.sum() > 0 else x).as_strided((1, 4), (4, 1))
 
@@ -162,6 +165,11 @@ class Layouts(nn.Module):
 
 def test_a_write_through_the_view_that_einsum_gives(captured):
     captured(Layouts().through_einsum)
+
+
+def test_einsum_adds_integers_exactly(export, tmp_path):
+    path = export(method := Layouts().summed_integers, shape={"x": [1, 3, 4]}).path
+    assert_same(deploykit.load(deploykit.compile(path, tmp_path / "artifact").artifact), method, x=torch.randn(1, 3, 4))
 
 
 def test_the_memory_of_a_tensor_that_a_branch_chose_is_not_read(refusal, captured):

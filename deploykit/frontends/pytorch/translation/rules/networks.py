@@ -46,7 +46,8 @@ def _einsum(g: Scope, equation: str, tensors: Sequence[Operand], **_: Any) -> An
     spans = {x.rank - len(term) + 3 for x, term in zip(tensors, terms.split(","), strict=True) if "..." in term}
     if len(spans) > 1 or (spans and arrow and "..." not in result):  # ONNX neither broadcasts nor sums an ellipsis
         return NotImplemented
-    if not g.dtype.is_floating_point:  # ONNX Runtime would add integers as float64
+    is_sum = any(axis not in result if arrow else terms.count(axis) > 1 for axis in terms if axis.isalpha())
+    if is_sum and not g.dtype.is_floating_point:  # ONNX Runtime would add integers as float64
         return NotImplemented
     return g.Einsum(*(_weight(g, converted(g, x, g.dtype)) for x in tensors), equation=terms + arrow + result)
 
