@@ -40,13 +40,9 @@ def unbatched(source: SampleSource, interface: Interface) -> list[SampleSource]:
     (rows, row), (calls, call) = cuts
     if rows * calls == 1 and (pair := _two_samples(arrays, layout, interface)):
         return pair
-    if interface.stacks_calls and not layout.stream:
-        is_fed_state = not arrays.keys() <= {tensor.name for tensor in interface.inputs}
-        is_batch = rows == 1 or rows in [
-            x.shape[a] for x, a in zip(arrays.values(), layout.batch_axes, strict=False) if a
-        ]
-        if is_fed_state or call is not _as_stream or not is_batch:  # only a first call repeats the recorded one
-            source = replace(source, recorded=None)
+    lacks_stream = interface.stacks_calls and not layout.stream
+    if lacks_stream and not (call is _as_stream and _are_first_calls(arrays, rows, layout, interface)):
+        source = replace(source, recorded=None)  # only a first call repeats the recorded one
     part, digits = ("row", len(str(rows * calls - 1))) if layout.stacked else ("part", 1)
 
     def piece(number: int) -> SampleSource:
@@ -70,6 +66,12 @@ def _fitting_cuts(arrays: Arrays, layout: SampleLayout, interface: Interface) ->
     for (rows, row), (calls, call) in cuts:
         if rows and calls and interface.takes_shapes_of(call(row(arrays, 0), 0)):
             yield (rows, row), (calls, call)
+
+
+def _are_first_calls(arrays: Arrays, rows: int, layout: SampleLayout, interface: Interface) -> bool:
+    """Whether the rows are those of a batch, which was fed no state."""
+    batches = (x.shape[axis] for x, axis in zip(arrays.values(), layout.batch_axes, strict=False) if axis)
+    return arrays.keys() <= {tensor.name for tensor in interface.inputs} and (rows == 1 or rows in batches)
 
 
 def _two_samples(arrays: Arrays, layout: SampleLayout, interface: Interface) -> list[SampleSource]:

@@ -38,8 +38,8 @@ def check_on_samples(
         check_parts(parts, undecoded, sets[0], recipe.decode)
     if method is None and recipe.outputs:  # an inner tensor could pass for a module's result, which has no name
         method = "run"
-    found = SourceCheck(samples=taken, method=method, fixed={name: _plain(x) for name, x in recipe.fix.items()})
-    found.is_looped = bool(recipe.loop)
+    fixed = {name: _plain(x) for name, x in recipe.fix.items()}
+    found = SourceCheck(samples=taken, method=method, fixed=fixed, is_looped=bool(recipe.loop))
     if taken < given:
         check.notes.append(f"the source could not be run on {given - taken} of {given} samples that it was given")
     if given and not taken:

@@ -21,6 +21,10 @@ def loaded_class(module: str, name: str, home: type) -> type | None:
     return max(alike, key=fitness, default=None)
 
 
+def is_pytorchs(cls: type) -> bool:
+    return cls.__module__.startswith("torch.")
+
+
 def is_the_models(cls: type, home: type) -> bool:
     """Whether the model's own code names it, or it is from the model's package."""
     return _is_named_by(cls, home) or cls.__module__.partition(".")[0] == home.__module__.partition(".")[0] != "torch"
@@ -38,7 +42,7 @@ def loaded_function(module: str, name: str, home: type) -> Any:
 def own_members(cls: type) -> Iterator[tuple[str, Any]]:
     """Those that it does not have from PyTorch, or from `object`."""
     for base in cls.__mro__[:-1]:
-        if not base.__module__.startswith("torch."):
+        if not is_pytorchs(base):
             yield from vars(base).items()
 
 

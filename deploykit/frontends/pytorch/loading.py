@@ -16,6 +16,7 @@ from torch import nn
 
 from deploykit.errors import DeploykitError, stage, suggestion
 from deploykit.frontends.pytorch.arguments import called
+from deploykit.frontends.pytorch.checkpoints.constructors import names_given
 from deploykit.frontends.pytorch.checkpoints.files import (
     QUANTIZED,
     Checkpoint,
@@ -213,7 +214,7 @@ def _constructed(code: ModuleType, recipe: Recipe, checkpoint: Checkpoint | None
     method = ".".join(names[count:]) or "forward"
     if checkpoint and made is not maker:
         read = without_dropout_layers(modules[0], attributes_reached(modules[0], method)[0])
-        check_defaults(checkpoint, maker, recipe.args, saved, modules[0], read)
+        check_defaults(checkpoint, maker, modules[0], {*saved, *names_given(maker, recipe.args)}, read)
     return modules[0], method, list(saved)
 
 

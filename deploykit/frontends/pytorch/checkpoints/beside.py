@@ -16,6 +16,7 @@ from deploykit.frontends.pytorch.checkpoints.progress import SCHEDULED_BY, is_pr
 from deploykit.frontends.pytorch.checkpoints.reviving import EVERY_MODULES_OWN, Reviver, plain_attribute
 from deploykit.frontends.pytorch.checkpoints.settings import LONGEST_TABLE, NEVER_MATTERS, TABLE
 from deploykit.frontends.pytorch.checkpoints.trained_forms import Key
+from deploykit.frontends.pytorch.classes import is_pytorchs
 from deploykit.frontends.pytorch.structures import children
 
 _ABSENT = object()
@@ -40,7 +41,7 @@ def attribute_at(module: nn.Module, key: Key) -> Attribute | None:
 
 def _attribute(layer: nn.Module, name: str) -> Any:
     is_weight = name in layer._buffers and name not in layer._non_persistent_buffers_set
-    is_torchs = name in EVERY_MODULES_OWN or hasattr(nn.Module, name) or type(layer).__module__.startswith("torch.")
+    is_torchs = name in EVERY_MODULES_OWN or hasattr(nn.Module, name) or is_pytorchs(type(layer))
     return _ABSENT if is_weight or is_torchs or name in layer._modules else plain_attribute(layer, name, _ABSENT)
 
 

@@ -9,11 +9,12 @@ from typing import Any
 from torch import nn
 
 from deploykit.frontends.pytorch.checkpoints.reviving import are_alike
+from deploykit.frontends.pytorch.classes import is_pytorchs
 
 
 def parameters_of(maker: Any) -> dict[str, inspect.Parameter]:
     """With those of its bases that have defaults, as far as `**kwargs` hands them on."""
-    bases = [base for base in getattr(maker, "__mro__", ()) if not base.__module__.startswith("torch.")]
+    bases = [base for base in getattr(maker, "__mro__", ()) if not is_pytorchs(base)]
     constructors = [x for base in bases if inspect.isfunction(x := vars(base).get("__init__"))]
     named, passed = dict[str, inspect.Parameter](), set[Any]()
     for depth, function in enumerate([maker, *constructors[1:]]):
@@ -40,7 +41,7 @@ def handed_on(maker: Any, module: nn.Module) -> dict[str, inspect.Parameter]:
     return {
         name: parameter
         for layer in module.children()
-        if not type(layer).__module__.startswith("torch.")
+        if not is_pytorchs(type(layer))
         for name, parameter in parameters_of(type(layer)).items()
         if name not in passed and (name not in vars(layer) or has_default(layer, name))
     }
@@ -56,7 +57,7 @@ def mentioned_by(maker: Any) -> set[str]:
 
 def has_default(layer: nn.Module, name: str) -> bool:
     """Whether one of the user's layers takes this argument, and seems not to have been given it."""
-    if name not in vars(layer) or type(layer).__module__.startswith("torch."):
+    if name not in vars(layer) or is_pytorchs(type(layer)):
         return False
     parameter = parameters_of(type(layer)).get(name)
     return parameter is not None and are_alike(parameter.default, vars(layer)[name])

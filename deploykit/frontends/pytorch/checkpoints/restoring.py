@@ -13,7 +13,7 @@ from deploykit.frontends.pytorch.checkpoints.reviving import Change, Reviver
 from deploykit.frontends.pytorch.checkpoints.settings import check_settings, without_dropout_layers
 from deploykit.frontends.pytorch.checkpoints.trained_forms import Key, settle
 from deploykit.frontends.pytorch.checkpoints.untrained import attributes_reached
-from deploykit.frontends.pytorch.checkpoints.weights import load_weights
+from deploykit.frontends.pytorch.checkpoints.weights import COMPILED, PARALLEL, load_weights
 from deploykit.support.units import listed
 
 _ADVICE = "Keep its values in tensors or plain attributes, or name a function that loads the model with torch.load."
@@ -66,7 +66,7 @@ def _whole_parts(module: nn.Module, checkpoint: Checkpoint, prefix: Key) -> dict
     return {
         name: saved
         for name, layer in module.named_children()
-        for wrapper in ((), ("module",), ("_orig_mod",))
+        for wrapper in ((), (PARALLEL,), (COMPILED,))
         if is_module(saved := checkpoint.entries.get((*prefix, name, *wrapper)))
         and saved.name == type(layer).__qualname__
     }

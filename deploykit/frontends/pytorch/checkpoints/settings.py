@@ -23,6 +23,7 @@ from deploykit.frontends.pytorch.checkpoints.files import HYPER_PARAMETERS, Chec
 from deploykit.frontends.pytorch.checkpoints.pickles import Pickled, attributes_of, is_module
 from deploykit.frontends.pytorch.checkpoints.progress import is_progress, is_trainers, is_trainers_state
 from deploykit.frontends.pytorch.checkpoints.reviving import Reviver, are_alike
+from deploykit.frontends.pytorch.classes import is_pytorchs
 from deploykit.frontends.pytorch.structures import children
 
 # Where Lightning and people's own training scripts keep them.
@@ -63,16 +64,12 @@ def saved_arguments(checkpoint: Checkpoint, maker: Callable[..., Any], given: Ma
     for name in filter(TABLE.fullmatch, named.keys() - found.keys()):
         if config := _config(named[name], parameter_classes(maker).get(name), tables, mentioned):
             found[name] = config
-    return {name: value for name, value in found.items() if name not in names_given(maker, given)}
+    stated = names_given(maker, given)
+    return {name: value for name, value in found.items() if name not in stated}
 
 
 def check_defaults(
-    checkpoint: Checkpoint,
-    maker: Callable[..., Any],
-    given: Mapping[str, Any] | list,
-    taken: Container[str],
-    module: nn.Module,
-    read: Container[str],
+    checkpoint: Checkpoint, maker: Callable[..., Any], module: nn.Module, settled: Container[str], read: Container[str]
 ) -> None:
     """A value that only has an argument's name, as `config.encoder.heads` has, may be the one that training gave it."""
     if isinstance(maker, type) and checkpoint.whole(maker, ()) is not None:  # which has its settings in it
@@ -85,8 +82,7 @@ def check_defaults(
             saved[key[-1].lower()][".".join(key)] = x
     for name, parameter in (handed_on(maker, module) | parameters_of(maker)).items():
         places, default = saved.get(name.lower(), {}), parameter.default
-        is_settled = name in taken or name in names_given(maker, given)
-        if is_settled or _is_idle(name, read) or not (default is None or _is_plain(default)):
+        if name in settled or _is_idle(name, read) or not (default is None or _is_plain(default)):
             continue
         if places and not any(are_alike(x, default) for x in places.values()):
             place, x = next(iter(places.items()))
@@ -127,12 +123,11 @@ def check_settings(checkpoint: Checkpoint, module: nn.Module, settled: Container
 
     `read` are the names that the exported method can read.
     """
-    found = _tables(checkpoint, _reviver(checkpoint, type(module)), {})
+    found, layers = _tables(checkpoint, _reviver(checkpoint, type(module)), {}), list(module.modules())
     for table, name, saved in [(table, *item) for table, settings in found.items() for item in settings.items()]:
         if name in settled or _is_idle(name, read) or not _is_plain(saved):
             continue
         # A training script's options are about much more than the model.
-        layers = list(module.modules())
         is_left_out = name in read and name not in vars(module) and any(has_default(x, name) for x in layers)
         parts = layers if table == (HYPER_PARAMETERS,) or is_left_out else [module]
         holders = [holder for part in parts for holder in (vars(part), vars(part).get("_hparams"))]
@@ -147,7 +142,7 @@ def check_settings(checkpoint: Checkpoint, module: nn.Module, settled: Container
 
 def without_dropout_layers(module: nn.Module, read: set[str]) -> set[str]:
     """A rate of dropout can matter only where the user's own code holds it as a number."""
-    own = [vars(layer) for layer in module.modules() if not type(layer).__module__.startswith("torch.")]
+    own = [vars(layer) for layer in module.modules() if not is_pytorchs(type(layer))]
     return {name for name in read if "drop" not in name or any(_is_plain(x.get(name)) for x in own)}
 
 

@@ -9,6 +9,8 @@ from torch import nn
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.utils import prune
 
+from deploykit.frontends.pytorch.classes import is_pytorchs
+
 Key = tuple[str, ...]
 
 
@@ -76,7 +78,7 @@ def _is_too_narrow(own: torch.Tensor, saved: torch.Tensor) -> bool:
 
 def _end_laziness(layer: Any) -> None:
     """As its first call would. That is no state of the model's."""
-    if not type(layer).__module__.startswith("torch."):
+    if not is_pytorchs(type(layer)):
         return
     if hasattr(layer, "in_features"):
         layer.in_features = layer.weight.shape[1]

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from deploykit.frontends.pytorch.checkpoints.reviving import EVERY_MODULES_OWN, are_alike
+from deploykit.frontends.pytorch.classes import is_pytorchs
 from deploykit.frontends.pytorch.structures import child_name, children, flattened
 
 
@@ -26,7 +27,7 @@ def unsaved_tensors(module: nn.Module, place: str = "") -> dict[str, Any]:
     found: dict[str, Any] = {}
     saved = {id(x) for x in (*module.modules(), *module.state_dict(keep_vars=True).values())}
     for path, part in module.named_modules(prefix=place):
-        if type(part).__module__.startswith("torch."):
+        if is_pytorchs(type(part)):
             continue
         own = {name: x for name, x in (vars(part) | part._buffers).items() if name not in EVERY_MODULES_OWN}
         for name, x in flattened(own, (torch.Tensor, np.ndarray, nn.Module), path):
@@ -48,7 +49,7 @@ def unregistered_layers(module: nn.Module) -> list[tuple[str, nn.Module]]:
     layers = list(module.named_modules())
     count, seen = len(layers), set(module.modules())
     for path, part in layers:
-        if not type(part).__module__.startswith("torch."):
+        if not is_pytorchs(type(part)):
             layers += inside({name: x for name, x in vars(part).items() if name not in EVERY_MODULES_OWN}, path, 4)
     return layers[count:]
 
@@ -72,7 +73,7 @@ def attributes_reached(module: nn.Module, method: str) -> tuple[set[str], set[st
     """The names that the method and each `forward` can read and assign, through whatever they call by name."""
     layers = [*module.named_modules(), *unregistered_layers(module)]
     classes = {base for _, part in layers for base in type(part).__mro__[:-1]}
-    classes = {cls for cls in classes if not cls.__module__.startswith("torch.")}
+    classes = {cls for cls in classes if not is_pytorchs(cls)}
     read, written, seen = {*method.split("."), "forward", "__call__"}, set[str](), set[CodeType]()
     waiting = [vars(cls).get(name) for cls in classes for name in read]
     while waiting:

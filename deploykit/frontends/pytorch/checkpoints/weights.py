@@ -17,7 +17,7 @@ from deploykit.frontends.pytorch.checkpoints.reviving import Reviver, are_alike
 from deploykit.frontends.pytorch.checkpoints.trained_forms import Key, folded, make_room
 from deploykit.support.units import listed
 
-_COMPILED, _PARALLEL = "_orig_mod", "module"  # what torch.compile and DataParallel add to each name
+COMPILED, PARALLEL = "_orig_mod", "module"  # what torch.compile and DataParallel add to each name
 _EXTRA_STATE = "_extra_state"  # what `get_extra_state` gave
 _COUNTS = {"num_batches_tracked", "total_ops", "total_params"}  # of BatchNorm's training, and of the profiler thop
 # What a training script did to the model, by the names that this leaves.
@@ -71,9 +71,9 @@ class _Search:
     def __init__(self, module: nn.Module, checkpoint: Checkpoint) -> None:
         self._module, self._checkpoint = module, checkpoint
         own = {tuple(name.split(".")): name for name in module.state_dict(keep_vars=True)}
-        self._wrappers = {_COMPILED, _PARALLEL}
+        self._wrappers = {COMPILED, PARALLEL}
         if len(set(map(self._plain, own))) < len(own):  # one of its own layers has that name
-            self._wrappers = {_COMPILED}
+            self._wrappers = {COMPILED}
         self.names = {self._plain(key): name for key, name in own.items()}
         saved = {self._renamed(key): x for key, x in checkpoint.entries.items() if key and _is_weight(key, x)}
         self.saved = folded(saved, lambda key: any(self._plain(key[cut:]) in self.names for cut in range(len(key))))

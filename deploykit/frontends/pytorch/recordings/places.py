@@ -13,7 +13,7 @@ from torch import nn
 
 from deploykit.frontends.pytorch.checkpoints.reviving import EVERY_MODULES_OWN
 from deploykit.frontends.pytorch.checkpoints.untrained import attributes_reached, unregistered_layers
-from deploykit.frontends.pytorch.classes import is_the_models
+from deploykit.frontends.pytorch.classes import is_pytorchs, is_the_models
 from deploykit.frontends.pytorch.internals import hooks_of, script_attributes
 from deploykit.frontends.pytorch.tables import CONSTANTS, Global, contents_of, is_record_class, is_users_class, table_of
 from deploykit.frontends.pytorch.user_code import is_installed, is_users
@@ -136,7 +136,7 @@ def _attributes(layer: nn.Module) -> dict[str, Any]:
     """PyTorch's own layers keep no state, though a BatchNorm that is training changes its buffers."""
     if isinstance(layer, torch.jit.ScriptModule):
         own = script_attributes(layer)
-    elif type(layer).__module__.startswith("torch."):
+    elif is_pytorchs(type(layer)):
         return {}
     else:
         frozen = {name: x for name, x in layer._parameters.items() if x is not None and not is_weight(x)}
