@@ -1,3 +1,7 @@
+import runpy
+from pathlib import Path
+from types import ModuleType
+
 import numpy as np
 import onnx_ir as ir
 import onnxruntime
@@ -8,6 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 from deploykit.frontends import pytorch
 from deploykit.recipe import Recipe
+from tests.frontends.pytorch.training_script import CODE
 
 
 @pytest.fixture
@@ -32,3 +37,13 @@ def captured():
 
     torch.manual_seed(0)
     return captured
+
+
+@pytest.fixture
+def code(tmp_path, monkeypatch):
+    """The training script, which is `__main__` to a pickle."""
+    monkeypatch.chdir(tmp_path)
+    Path("net.py").write_text(CODE)
+    torch.manual_seed(1)
+    vars(module := ModuleType("__main__")).update(runpy.run_path("net.py", run_name="__main__"))
+    return module
